@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := src/tensorgate/protos
+
+.PHONY: demo test lint bench protos
+
+demo: .venv/installed
+	$(BIN)/python examples/digits/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+protos: $(patsubst %.proto,%.binpb,$(wildcard $(PROTOS)/*.proto))
+
+$(PROTOS)/%.binpb: $(PROTOS)/%.proto
+	$(BIN)/python -m grpc_tools.protoc -I$(PROTOS) --include_imports --descriptor_set_out=$@ $*.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/installed

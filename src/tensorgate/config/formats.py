@@ -1,0 +1,51 @@
+"""Which file in a folder is the model."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from tensorgate.errors import ConfigError
+
+FORMAT_BY_SUFFIX = {
+    ".xml": "ir",
+    ".onnx": "onnx",
+    ".pdmodel": "paddle",
+    ".pb": "graphdef",
+    ".tflite": "tflite",
+}
+"""In order of preference."""
+
+_SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
+_USUAL_STEMS = ("model", "openvino_model")
+
+
+def format_of(file_name: str) -> str | None:
+    name = file_name.lower()
+    return "savedmodel" if name in _SAVED_MODEL else FORMAT_BY_SUFFIX.get(PurePath(name).suffix)
+
+
+def model_files(file_names: Iterable[str]) -> list[str]:
+    """One file for each model among the names. Of files that share a stem, the preferred format wins."""
+    models = sorted(name for name in file_names if format_of(name))
+    if saved := [name for name in models if format_of(name) == "savedmodel"]:
+        return saved[:1]  # the other .pb files beside it are its parts
+    by_stem: dict[str, str] = {}
+    for name in sorted(models, key=_preference):
+        by_stem.setdefault(PurePath(name).stem, name)
+    return list(by_stem.values())
+
+
+def the_model_file(file_names: Iterable[str]) -> str:
+    """The model in a folder that should hold one."""
+    found = model_files(file_names)
+    if not found:
+        raise ConfigError(f"no model file found; expected one ending in {', '.join(FORMAT_BY_SUFFIX)}")
+    best = [name for name in found if _preference(name) == _preference(found[0])]
+    usual = [name for name in best if PurePath(name).stem.lower() in _USUAL_STEMS]
+    if len(best) > 1 and len(usual) != 1:
+        raise ConfigError(f"found several models, {best}; keep one, or name one of them 'model'")
+    return (usual or best)[0]
+
+
+def _preference(file_name: str) -> int:
+    suffix = PurePath(file_name).suffix.lower()
+    return list(FORMAT_BY_SUFFIX).index(suffix) if suffix in FORMAT_BY_SUFFIX else 0

@@ -1,0 +1,100 @@
+"""What to serve. A spec is plain data, so another process can build the same servable from it."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol, Self
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.config.tensorflow import TensorFlowOptions
+
+
+class VersionPolicy(Struct, frozen=True, kw_only=True):
+    """Which of the versions on offer to serve: those in `specific` if it is given, else the highest."""
+
+    latest: int | None = 1
+    """How many, or None for all."""
+    specific: tuple[int, ...] | None = None
+
+
+class Batching(Struct, frozen=True, kw_only=True):
+    """Explicit limits. With them the operator vouches that the model's rows are independent."""
+
+    max_size: int = 32
+    """Rows in one run."""
+    max_wait_s: float = 0.0
+    """How long a request may wait for company."""
+    allowed_sizes: tuple[int, ...] = ()
+    """If given, a run is padded to the next of these numbers of rows."""
+    pad_lengths: bool = False
+    """Join requests that differ in other dimensions, by padding them to the largest."""
+    max_request_size: int | None = None
+    """If given, a request with more rows, or one that cannot be batched at all, is refused."""
+
+
+class QueueLimits(Struct, frozen=True, kw_only=True):
+    """How much may wait for one version of one model."""
+
+    requests: int = 4096
+    bytes: int = 2**30
+
+
+class SequenceLimits(Struct, frozen=True, kw_only=True):
+    max_open: int = 500
+    idle_s: float | None = 300.0
+    """A sequence is dropped after one to two times this long without a call. None keeps it."""
+
+
+class Spec(Struct, frozen=True, kw_only=True, tag=True):
+    """What every kind of servable has."""
+
+    name: str
+    location: str | None = None
+    """A file, a folder or a bucket URL. A servable with no files has the single version 1."""
+    policy: VersionPolicy = VersionPolicy()
+    labels: dict[str, int] = {}
+    """Other names for versions."""
+    isolation: Literal["none", "process"] = "none"
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        """The servables that this one calls. It is loaded after them, and again when they change."""
+        return ()
+
+    def essence(self) -> Self:
+        """The spec without the parts that can change while a loaded version stays as it is."""
+        return replace(self, policy=VersionPolicy(), labels={})
+
+
+class Invalid(Spec, frozen=True, kw_only=True):
+    """Stands in for an entry that could not be read. Whatever serves under its name keeps serving."""
+
+    reason: str
+
+
+class ModelSpec(Spec, frozen=True, kw_only=True):
+    runtime: str | None = None
+    """None chooses by the model's format and settings."""
+    device: str = "CPU"
+    batching: Literal["auto", "off"] | Batching = "auto"
+    queue: QueueLimits = QueueLimits()
+    slots: int | None = None
+    """Runs at the same time. None lets the runtime choose within the thread budget."""
+    threads: int | None = None
+    """Threads for one run, likewise."""
+    full_precision: bool = True
+    """False lets a device compute in a smaller type where that is its default."""
+    sequences: SequenceLimits | None = None
+    """Given for a stateful model."""
+    class_labels: dict[str, tuple[str, ...]] = {}
+    openvino: OpenVINOOptions = OpenVINOOptions()
+    tensorflow: TensorFlowOptions = TensorFlowOptions()
+
+
+class Source(Protocol):
+    """Says what should be served. It is asked again at every poll, always from one thread at a time."""
+
+    def specs(self) -> Sequence[Spec]:
+        """Raises an `Error` when it cannot tell, in which case its last answer stands."""
+        ...

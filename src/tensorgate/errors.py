@@ -1,0 +1,109 @@
+"""The errors that callers can tell apart. Any other exception is a fault of ours."""
+
+from enum import IntEnum
+
+
+class Code(IntEnum):
+    """gRPC's status codes, which every protocol and metric here uses to name an outcome."""
+
+    OK = 0
+    CANCELLED = 1
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
+    NOT_FOUND = 5
+    ALREADY_EXISTS = 6
+    PERMISSION_DENIED = 7
+    RESOURCE_EXHAUSTED = 8
+    FAILED_PRECONDITION = 9
+    ABORTED = 10
+    OUT_OF_RANGE = 11
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+    DATA_LOSS = 15
+    UNAUTHENTICATED = 16
+
+
+class Error(Exception):
+    """A failure whose message is written for the caller."""
+
+    code = Code.UNKNOWN
+
+
+class InvalidArgument(Error):
+    code = Code.INVALID_ARGUMENT
+
+
+class NotFound(Error):
+    code = Code.NOT_FOUND
+
+
+class AlreadyExists(Error):
+    code = Code.ALREADY_EXISTS
+
+
+class FailedPrecondition(Error):
+    code = Code.FAILED_PRECONDITION
+
+
+class Aborted(Error):
+    code = Code.ABORTED
+
+
+class Unimplemented(Error):
+    code = Code.UNIMPLEMENTED
+
+
+class Unavailable(Error):
+    """The same call may succeed later."""
+
+    code = Code.UNAVAILABLE
+
+
+class Overloaded(Error):
+    """A queue is full."""
+
+    code = Code.RESOURCE_EXHAUSTED
+
+
+class TooLarge(Error):
+    code = Code.RESOURCE_EXHAUSTED
+
+
+class DeadlineExceeded(Error):
+    code = Code.DEADLINE_EXCEEDED
+
+
+class Unauthenticated(Error):
+    code = Code.UNAUTHENTICATED
+
+
+class PermissionDenied(Error):
+    code = Code.PERMISSION_DENIED
+
+
+class Internal(Error):
+    """The server or a model is at fault. Remote clients get an id; the message goes to the log."""
+
+    code = Code.INTERNAL
+
+
+class ConfigError(Error):
+    """A flag, a configuration file or a model's files cannot be used as they are."""
+
+    code = Code.FAILED_PRECONDITION
+
+
+def code_of(error: BaseException | None) -> Code:
+    if error is None:
+        return Code.OK
+    if isinstance(error, Error):
+        return error.code
+    return Code.INTERNAL if isinstance(error, Exception) else Code.CANCELLED
+
+
+def brief(value: object, limit: int = 80) -> str:
+    """A caller's value, quoted and cut to a length that suits a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str | bytes | list | tuple) else value)
+    return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,0 +1,1 @@
+"""One set of measurements, and its spellings for Prometheus."""

@@ -1,0 +1,90 @@
+"""The measurements themselves. They are plain counters, since every request pays for them."""
+
+import threading
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from tensorgate.errors import Code
+from tensorgate.servable import Call, Via
+
+MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
+"""The buckets that dashboards made for OVMS and TensorFlow Serving expect."""
+SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
+ROW_BOUNDS = tuple(2**step for step in range(11))
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float] = SECOND_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def merge(self, other: "Histogram") -> None:
+        self.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        self.sum += other.sum
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def cumulative(self) -> list[int]:
+        """The count at or under each bound, and then the whole count."""
+        return list(accumulate(self.counts))
+
+
+class Stats:
+    """The measurements of one version of one servable. Hold `lock` to read or write them."""
+
+    def __init__(self, name: str, version: int, kind: str) -> None:
+        self.name = name
+        self.version = version
+        self.kind = kind
+        """The name of its spec's class."""
+        self.lock = threading.Lock()
+        self.outcomes: defaultdict[tuple[Via, Code], int] = defaultdict(int)
+        self.total: defaultdict[Via, Histogram] = defaultdict(Histogram)
+        """Successful inference calls, from lease to reply."""
+        self.failed_s = 0.0
+        self.queue = Histogram()
+        self.inference: defaultdict[Via, Histogram] = defaultdict(Histogram)
+        self.batch_rows = Histogram(ROW_BOUNDS)
+        """One entry for each run of the model."""
+        self.last_inference = 0.0
+        self.in_flight = 0
+        self.slots = 0
+        self.busy_slots = 0
+        self.streams = 0
+        """The runtime's parallel execution streams."""
+
+    def record(self, call: Call, code: Code, began: float) -> None:
+        now = time.monotonic()
+        via = call.via
+        with self.lock:
+            self.outcomes[via, code] += 1
+            if not via.infers:
+                return
+            if code:
+                self.failed_s += now - began
+                return
+            self.last_inference = now
+            self.total[via].add(now - began)
+            if call.ran:
+                arrived, started, finished = call.ran
+                self.queue.add(started - arrived)
+                self.inference[via].add(finished - started)
+
+
+def merged(histograms: "Sequence[Histogram]") -> Histogram:
+    result = Histogram()
+    for histogram in histograms:
+        result.merge(histogram)
+    return result

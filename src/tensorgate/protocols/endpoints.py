@@ -1,0 +1,112 @@
+"""What a protocol offers the server: REST routes and gRPC methods, with bytes in and bytes out."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar
+
+import orjson
+from google.protobuf.message import DecodeError
+
+from tensorgate.errors import Error, InvalidArgument
+from tensorgate.protocols.failures import http_status
+from tensorgate.servable import Call
+from tensorgate.tensors import Buffer
+
+T = TypeVar("T")
+
+LARGE_BYTES = 256 * 1024
+"""Work on more data than this leaves the event loop, unless it only takes views."""
+
+
+class Access(Enum):
+    """Which key a call needs."""
+
+    OPEN = auto()
+    USE = auto()
+    GENERATE = auto()
+    ADMIN = auto()
+
+
+class Request(NamedTuple):
+    params: Mapping[str, str]
+    """The named groups of the route's pattern that matched, percent-decoded."""
+    headers: Mapping[bytes, bytes]
+    """Names are in lower case."""
+    body: Buffer
+    """Already decompressed."""
+    call: Call
+
+
+class Response(NamedTuple):
+    body: bytes | AsyncGenerator[bytes] = b""
+    """A generator's pieces are sent as they come. It is closed when the client leaves."""
+    status: int = 200
+    headers: Sequence[tuple[bytes, bytes]] = ((b"content-type", b"application/json"),)
+
+
+def json_response(document: Any, status: int = 200) -> Response:
+    return Response(orjson.dumps(document), status)
+
+
+def error_response(error: Error) -> Response:
+    return json_response({"error": str(error)}, http_status(error))
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    method: str
+    pattern: str
+    """A regular expression for the whole path, before percent-decoding. The first that matches wins."""
+    handler: Callable[[Request], Awaitable[Response]]
+    access: Access = Access.USE
+    on_error: Callable[[Error], Response] = error_response
+
+
+MODEL_NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"
+"""A hub model is named `org/name`, and not every client escapes the slash."""
+
+Parts = Sequence[Buffer]
+"""A message in pieces, so that large tensors are copied only once, into the frame."""
+
+
+@dataclass(frozen=True, slots=True)
+class UnaryMethod:
+    path: str
+    """`/package.Service/Method`."""
+    handler: Callable[[Buffer, Call], Awaitable[Parts]]
+    access: Access = Access.USE
+
+
+@dataclass(frozen=True, slots=True)
+class StreamMethod:
+    """Any method with a stream on either side."""
+
+    path: str
+    handler: Callable[[AsyncIterator[Buffer], Call], AsyncGenerator[Parts]]
+    access: Access = Access.USE
+
+
+Method = UnaryMethod | StreamMethod
+
+
+class Endpoints(NamedTuple):
+    routes: Sequence[Route] = ()
+    methods: Sequence[Method] = ()
+    schemas: Sequence[str] = ()
+    """The compiled `.proto` files that describe the methods, for reflection."""
+
+
+def parse_message(kind: Any, data: Buffer) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidArgument(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
+
+
+async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Do `work` here if `size` bytes is little, and on a thread if not."""
+    if size <= LARGE_BYTES:
+        return work(*arguments)
+    return await asyncio.to_thread(work, *arguments)

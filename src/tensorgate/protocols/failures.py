@@ -1,0 +1,36 @@
+"""What a remote client is told when its call fails."""
+
+import logging
+import secrets
+
+from tensorgate.errors import Code, Error, Internal, TooLarge
+
+log = logging.getLogger(__name__)
+
+_HTTP_STATUS = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.OUT_OF_RANGE: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
+    Code.NOT_FOUND: 404,
+    Code.ALREADY_EXISTS: 409,
+    Code.ABORTED: 409,
+    Code.FAILED_PRECONDITION: 412,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+
+
+def http_status(error: Error) -> int:
+    return 413 if isinstance(error, TooLarge) else _HTTP_STATUS.get(error.code, 500)
+
+
+def disclose(error: Exception) -> Error:
+    """The error as a client may see it. Our own faults go to the log, and the client gets their id."""
+    if isinstance(error, Error) and not isinstance(error, Internal):
+        return error
+    incident = secrets.token_hex(6)
+    log.error("internal error %s", incident, exc_info=error)
+    return Internal(f"internal error; the server's log has the details under the id {incident}")

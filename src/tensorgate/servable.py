@@ -1,0 +1,168 @@
+"""The one shape that everything servable has, and the description of a call to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol, Self
+
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.tensors import Tensors, TensorSpec
+
+DEFAULT_SIGNATURE = "serving_default"
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+Parameter = bool | int | float | str
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    strict: bool = True
+    """False where the declared shapes are only advice and the runtime decides what it can run."""
+
+
+class Via(NamedTuple):
+    """How a call arrived, in the words that metrics use."""
+
+    api: str
+    interface: str
+    method: str
+    infers: bool = True
+    """False for calls, such as those for metadata, that are counted but not timed."""
+
+
+IN_PROCESS = Via("Python", "in-process", "infer")
+
+
+@dataclass(slots=True)
+class SequenceStep:
+    """A call's place in a sequence of calls to a stateful servable."""
+
+    id: int | str
+    """0 with `start` asks the servable to choose an id, which it writes here."""
+    start: bool = False
+    end: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    """Everything about one request except its tensors. Times are read from `time.monotonic`."""
+
+    via: Via = IN_PROCESS
+    deadline: float | None = None
+    trace: str | None = None
+    """The caller's W3C `traceparent`."""
+    signature: str = DEFAULT_SIGNATURE
+    outputs: tuple[str, ...] | None = None
+    """The outputs wanted, or None for all. A servable may return more; the engine drops them."""
+    out: Tensors | None = None
+    """Arrays for results. A servable may fill them itself and return them; else the engine copies."""
+    priority: int = 0
+    """1 is served first, then 2, and so on. 0, for none, comes last."""
+    parameters: Mapping[str, Parameter] | None = None
+    sequence: SequenceStep | None = None
+    state: dict[str, Any] | None = None
+    """A sequence's memory, which a stateful runtime reads before the run and rewrites after it."""
+    blocking: bool = False
+    """The caller has a thread and no event loop: block that thread rather than suspend."""
+    ran: tuple[float, float, float] | None = None
+    """Set by a model: when the call reached it, began to run and finished."""
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a servable says about itself."""
+
+    signatures: Mapping[str, Signature]
+    platform: str
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """The model's own metadata: nested mappings with text leaves."""
+    native: Mapping[str, bytes] = field(default_factory=dict)
+    """Descriptions in the model format's own encoding, for a protocol that shows them as stored."""
+    class_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of the classes that an output scores."""
+    stateful: bool = False
+    adapts_shape: bool = False
+    """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
+
+    def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
+        try:
+            return self.signatures[name]
+        except KeyError:
+            raise InvalidArgument(
+                f"there is no signature {brief(name)}; expected one of {sorted(self.signatures)}"
+            ) from None
+
+
+class Servable(ABC):
+    """Models, pipelines and graphs all look like this, so they nest and callers cannot tell them apart."""
+
+    can_block = False
+    """Whether `infer` honours `Call.blocking`, and so can run with no event loop."""
+
+    @property
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        """Answer validated inputs, without writing to them. No later call may overwrite the result."""
+
+    def notes(self) -> Mapping[str, str]:
+        """Decisions an operator may want to know about, by topic."""
+        return NOTHING
+
+    def close(self) -> None:  # noqa: B027 - most servables hold nothing that needs closing
+        """Free what the servable holds. Called once, off the event loop, after the last lease ends."""
+
+
+class Leased(Protocol):
+    """One version of a servable, pinned for one call until the `with` block ends."""
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def description(self) -> Description: ...
+
+    async def infer(self, inputs: Tensors) -> Tensors: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any, /) -> None: ...
+
+
+class Leaser(Protocol):
+    """How a servable that is made of others reaches them. With no call, nothing is counted."""
+
+    def __call__(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a model's graph proves about it."""
+
+    mixes_rows: str | None
+    """Why requests may not be joined along their first dimension, or None if they may."""
+    fixed_work: bool
+    """Whether the time of a run depends on the shapes of the inputs alone."""
+
+
+class Runner(ABC):
+    """A model loaded by a runtime. `run` blocks, and is called from up to `slots` threads at once."""
+
+    description: Description
+    traits: Traits
+    slots: int = 1
+    threads: int = 1
+    """The cores that one run keeps busy."""
+    tolerance: tuple[float, float] = (1e-4, 1e-5)
+    """The relative and absolute difference within which two of its answers count as the same."""
+
+    @abstractmethod
+    def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+
+    def close(self) -> None:  # noqa: B027 - most runtimes free a model with its last reference
+        """Free the model. No run is in progress."""

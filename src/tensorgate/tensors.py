@@ -1,0 +1,183 @@
+"""Tensors are NumPy arrays. This module names their types and describes the shapes a servable takes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tensorgate.errors import InvalidArgument, TooLarge, brief
+
+Array = np.ndarray[Any, np.dtype[Any]]
+Tensors = dict[str, Array]
+Buffer = bytes | memoryview
+
+BF16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+BYTES: np.dtype[Any] = np.dtype(object)
+"""Strings of any kind travel as object arrays of `bytes`."""
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype(np.bool_),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "FP16": np.dtype(np.float16),
+    "BF16": BF16,
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
+    "BYTES": BYTES,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**31 - 1
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return DTYPE_NAMES.get(dtype) or dtype.name.upper()
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == BF16
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A dimension that may vary, between inclusive bounds."""
+
+    low: int = 0
+    high: int | None = None
+
+    def __contains__(self, size: int) -> bool:
+        return size >= self.low and (self.high is None or size <= self.high)
+
+    def __str__(self) -> str:
+        return "-1" if self == ANY else f"{self.low}:{'' if self.high is None else self.high}"
+
+
+ANY = Span()
+Dim = int | Span
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """What one input or output looks like."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[Dim, ...] | None
+    """None when even the rank is unknown."""
+    layout: str | None = None
+    """Letters that name the dimensions as clients see them, such as `NHWC`."""
+    default: Array | None = field(default=None, compare=False)
+    """The value of an input that a caller leaves out."""
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.shape is None:
+            return True
+        if len(shape) != len(self.shape):
+            return False
+        for size, dim in zip(shape, self.shape):  # noqa: B905 - the lengths were just compared
+            if dim is not ANY and (size != dim if isinstance(dim, int) else size not in dim):
+                return False
+        return True
+
+    @property
+    def dims(self) -> list[int]:
+        """The shape as metadata shows it: -1 for what may vary, and `[-1]` for an unknown rank."""
+        if self.shape is None:
+            return [-1]
+        return [dim if isinstance(dim, int) else -1 for dim in self.shape]
+
+    def __str__(self) -> str:
+        return f"{dtype_name(self.dtype)} {format_shape(self.shape)}"
+
+
+def format_shape(shape: Iterable[Dim] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+def element_count(name: str, shape: Sequence[int]) -> int:
+    """How many elements a shape sent by a client holds. Call this before allocating anything for it."""
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"input {brief(name)} has {len(shape)} dimensions; the limit is {MAX_RANK}")
+    count = 1
+    for size in shape:
+        if size < 0:
+            raise InvalidArgument(
+                f"input {brief(name)} has shape {format_shape(shape)}; dimensions must be 0 or more"
+            )
+        count *= size or 1  # an empty tensor's other dimensions still size a model's buffers
+    if count > MAX_ELEMENTS:
+        raise InvalidArgument(
+            f"input {brief(name)} has shape {format_shape(shape)}; the limit is {MAX_ELEMENTS} elements"
+        )
+    return 0 if 0 in shape else count
+
+
+def from_buffer(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    """View little-endian, row-major bytes as an array. Only misaligned data is copied."""
+    expected = element_count(name, shape) * dtype.itemsize
+    if len(data) != expected:
+        raise InvalidArgument(
+            f"input {brief(name)} has {len(data)} bytes; "
+            f"expected {expected} for {dtype_name(dtype)} {format_shape(shape)}"
+        )
+    if dtype.kind == "b":  # native code may misread a boolean that is neither 0 nor 1
+        return np.ndarray(shape, np.uint8, data).astype(dtype)
+    array: Array = np.ndarray(shape, dtype, data)
+    return array if array.flags.aligned else array.copy()
+
+
+def to_buffer(array: Array) -> Buffer:
+    """The little-endian, row-major bytes of a numeric array. Large arrays are not copied."""
+    if array.nbytes < 4096:
+        return array.tobytes()
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def from_strings(strings: Sequence[bytes], shape: Sequence[int]) -> Array:
+    return np.fromiter(strings, BYTES, len(strings)).reshape(shape)
+
+
+MAX_STRINGS = 2**22
+"""Each string is a Python object, which costs far more memory than its bytes on the wire."""
+
+
+def check_string_count(name: str, count: int) -> None:
+    if count > MAX_STRINGS:
+        raise TooLarge(f"input {brief(name)} has {count} strings; the limit is {MAX_STRINGS}")
+
+
+def narrow(name: str, values: Array, dtype: np.dtype[Any]) -> Array:
+    """Convert integers or floats to a smaller type of the same kind, refusing any that do not fit."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(dtype)
+        if is_float(dtype):
+            lost = np.isinf(result)
+            if not np.count_nonzero(lost):
+                return result
+            lost &= np.isfinite(values)
+        else:
+            lost = result != values
+    if lost.any():
+        raise InvalidArgument(
+            f"input {brief(name)} holds {values[lost][0]}, which does not fit {dtype_name(dtype)}"
+        )
+    return result
+
+
+def size_in_bytes(tensors: Tensors) -> int:
+    total = 0
+    for array in tensors.values():
+        total += array.nbytes
+        if array.dtype == BYTES:
+            total += sum(map(len, array.flat))
+    return total

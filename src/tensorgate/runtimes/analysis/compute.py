@@ -1,15 +1,16 @@
 """Rules for operators that calculate: which axes each one combines, and the shape that results."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from math import floor
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 
 from tensorgate.runtimes.analysis import sizes
-from tensorgate.runtimes.analysis.graph import Refusal, Step, Value, known, small
+from tensorgate.runtimes.analysis.graph import ROW, Index, Refusal, Step, Value, known, small
 from tensorgate.runtimes.analysis.layout import agree, broadcast
 from tensorgate.runtimes.analysis.sizes import Dim, Item, as_dim, batched, unknown
 
@@ -19,13 +20,32 @@ def elementwise(step: Step, calculate: Callable[..., Item] = sizes.opaque) -> Va
     shape = broadcast(*(operand.shape for operand in operands))
     if not small(shape) or all(operand.items is None for operand in operands):
         return Value(shape)
-    arrays = [None if operand.items is None else operand.items for operand in operands]
+    arrays: list[Any] = [operand.items for operand in operands]
     items = np.frompyfunc(calculate, len(arrays), 1)(*arrays)
     return known(np.broadcast_to(np.asarray(items, dtype=object), np.array(shape, dtype=int)))
 
 
+def add(step: Step) -> Value:
+    y = elementwise(step, sizes.add)
+    for rows, offsets in permutations(operand.moved_index for operand in step.given()):
+        if rows and offsets and rows.span == 1 and offsets.stride == 0:
+            return replace(y, index=Index(rows.stride, offsets.span))
+    return y
+
+
+def multiply(step: Step) -> Value:
+    y = elementwise(step, sizes.multiply)
+    for rows, factor in permutations(step.given()):
+        if rows.index == ROW and factor.items is not None and factor.items.size == 1:
+            stride = sizes.multiply(1, factor.elements[0])
+            if isinstance(stride, int | sizes.Size):
+                return replace(y, index=Index(stride, 1))
+    return y
+
+
 def cast(step: Step) -> Value:
-    return elementwise(replace(step, operands=[step[0]]), partial(sizes.convert, to=step.get("to")))
+    y = elementwise(step, partial(sizes.convert, to=step.get("to")))
+    return replace(y, index=step[0].index) if step.get("to") == "i64" else y
 
 
 def dropout(step: Step) -> Value:
@@ -68,8 +88,20 @@ def per_sample(step: Step) -> Value:
 
 
 def per_sample_resized(step: Step) -> Value:
+    if step.outputs > 1:
+        raise Refusal("numbers elements across the batch")
     x = per_sample(step)
     return x.resized({axis: unknown() for axis in range(1, len(x.shape))})
+
+
+def transposed_convolution(step: Step) -> Value:
+    return per_sample_resized(step).resized({1: step[1].shape[1] * step.get("group", 1)})
+
+
+def scores(step: Step) -> list[Value]:
+    """Classical models, which map [sample, feature] to labels, if they classify, and to scores."""
+    rows, _ = per_sample(step).shape
+    return [Value((rows,)), Value((rows, unknown()))][-step.outputs :]
 
 
 def batch_norm(step: Step) -> Value:
@@ -80,27 +112,29 @@ def batch_norm(step: Step) -> Value:
 
 def global_pool(step: Step) -> Value:
     x = per_sample(step)
-    return x.resized(dict.fromkeys(range(2, len(x.shape)), 1))
+    spatial = range(1, len(x.shape) - 1) if step.get("channels_last") else range(2, len(x.shape))
+    return x.resized(dict.fromkeys(spatial, 1))
 
 
 def _windows(step: Step, channels: Dim, kernel: Sequence[Dim]) -> Value:
-    x, rank = per_sample(step), len(kernel)
+    x, rank = per_sample_resized(step), len(kernel)
     pads, mode = step.get("pads") or [0] * 2 * rank, step.get("auto_pad", "NOTSET")
     strides, dilations = step.get("strides") or [1] * rank, step.get("dilations") or [1] * rank
 
+    ceil = step.get("ceil_mode")
+
     def positions(axis: int, dim: Dim, width: Dim) -> Dim:
-        if not isinstance(dim, int) or not isinstance(width, int):
+        if not isinstance(dim, int) or not isinstance(width, int) or (ceil and mode != "NOTSET"):
             return unknown()
         if mode.startswith("SAME"):
             return int(-(-dim // strides[axis])) if dilations[axis] == 1 else unknown()
         before, after = (0, 0) if mode == "VALID" else pads[axis::rank]
-        last, rest = divmod(dim + before + after - dilations[axis] * (width - 1) - 1, strides[axis])
-        if rest and step.get("ceil_mode"):
-            # Runtimes disagree on a last window that starts in the padding.
-            return int(last + 2) if (last + 1) * strides[axis] < dim + before else unknown()
-        return int(last + 1) if last >= 0 else unknown()
+        room = dim + before + after - dilations[axis] * (width - 1) - 1
+        last = -(-room // strides[axis]) if ceil else room // strides[axis]
+        # Runtimes disagree on a rounded-up last window that starts in the padding.
+        return unknown() if room < 0 or (ceil and last * strides[axis] >= dim + before) else int(last + 1)
 
-    return Value((x.shape[0], channels, *map(positions, range(rank), x.shape[2:], kernel)))
+    return Value((x.shape[0], channels, *map(positions, range(rank), step[0].shape[2:], kernel)))
 
 
 def convolution(step: Step, weights: int = 1) -> Value:
@@ -108,35 +142,29 @@ def convolution(step: Step, weights: int = 1) -> Value:
 
 
 def pool(step: Step) -> Value:
-    if step.outputs > 1:
-        raise Refusal("numbers elements across the batch")
     return _windows(step, step[0].shape[1], step.get("kernel_shape"))
 
 
 def resize(step: Step) -> Value:
     x = step[0]
-    step.weights(1)
+    # Even at scale 1, these modes shift an axis, or add a neighbour with weight 0, which lets a NaN through.
+    if step.get("coordinate_transformation_mode", "").startswith("tf_"):
+        raise Refusal("may shift the batch axis")
     scales, targets = step.items("scales", 2), step.items("sizes", 3)
     axes = [x.axis(axis) for axis in step.integers("axes", 4)] or range(len(x.shape))
+    if step.get("mode", "nearest") != "nearest" and (len(x.shape) < 4 or x.batch_axis != 0):
+        x.across(axes)
     if step.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        targets = [None] * len(targets)
-    dims = {}
-    for axis, item in zip(axes, targets or scales, strict=True):
-        dim = x.shape[axis]
-        if item != (dim if targets else 1):
-            if batched(item):
-                raise Refusal("lets the batch size into values")
-            if not targets:
-                item = (
-                    sizes.multiply(dim, floor(item))
-                    if item in range(2, 65) and isinstance(item, float)
-                    else None
-                )
-            dims[x.across([axis])[0]] = as_dim(item)
-    # Even at scale 1, some modes shift an axis, or add a neighbour with weight 0, which lets a NaN through.
-    shifts = step.get("coordinate_transformation_mode", "").startswith("tf_")
-    blends = step.get("mode", "nearest") != "nearest" and (len(x.shape) < 4 or x.batch_axis != 0)
-    x.across(axes if shifts or blends else [])
+        targets = [sizes.opaque(*targets)] * len(targets)
+    if not targets:
+        factors = [
+            int(scale) if isinstance(scale, float) and scale.is_integer() else None for scale in scales
+        ]
+        targets = [sizes.multiply(x.shape[axis], factor) for axis, factor in zip(axes, factors, strict=True)]
+    dims = {axis: as_dim(size) for axis, size in zip(axes, targets, strict=True) if size != x.shape[axis]}
+    x.across(dims)
+    if any(map(batched, dims.values())):
+        raise Refusal("lets the batch size into values")
     return x.resized(dims)
 
 
@@ -157,16 +185,19 @@ def product(step: Step) -> Value:
     y = reduction(step)
     if step[0].items is None or any(dim != 1 for dim in y.shape):
         return y
-    return known(np.full([1] * len(y.shape), reduce(sizes.multiply, step[0].elements, 1), dtype=object))
+    return known(np.full([1] * len(y.shape), reduce(sizes.multiply, [1, *step[0].elements]), dtype=object))
 
 
 def arg_extreme(step: Step) -> Value:
-    return _reduced(step, [step.get("axis", 0)])
+    axis = step.get("axis", 0)
+    return replace(_reduced(step, [axis]), index=Index(0, step[0].shape[axis]))
 
 
 def top_k(step: Step) -> Value:
-    (axis,) = step[0].across([step.get("axis", -1)])
-    return step[0].resized({axis: as_dim(step.items("k", 1)[0])})
+    x, (k,) = step[0], step.items("k", 1)
+    (axis,) = x.across([step.get("axis", -1)])
+    dim = x.shape[axis]  # OpenVINO returns fewer than k from a short axis
+    return x.resized({axis: min(k, dim) if isinstance(k, int) and isinstance(dim, int) else unknown()})
 
 
 def triangle(step: Step) -> Value:
@@ -208,6 +239,8 @@ def packed_matmul(step: Step) -> Value:
 def einsum(step: Step) -> Value:
     left, arrow, right = step.get("equation").replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
+        if left != left.lower():
+            raise Refusal("leaves the order of its output axes to the runtime")
         right = "".join(
             sorted(label for label in {*left, "."} - {","} if label == "." or left.count(label) == 1)
         )
@@ -256,6 +289,26 @@ def attention(step: Step) -> Value:
         query.shape[:-2], key.shape[:-2], value.shape[:-2], *(m.shape[:-2] for m in step.given(3))
     )
     return Value((*leading, query.shape[-2], value.shape[-1]))
+
+
+def fused_attention(
+    step: Step, per_row: Container[int], masks: Container[int], shared: Container[int]
+) -> Value:
+    """The batch comes first in each operand, and `masks` may broadcast. Unlisted operands are caches."""
+    query, rows = step[0], step[0].shape[0]
+    for position, operand in enumerate(step.operands):
+        if operand is None:
+            continue
+        if position in per_row:
+            agree([rows, operand.shape[0]])
+        elif position in masks and len(operand.shape) == 4:
+            broadcast([rows], operand.shape[:1])
+        elif not (position in shared or position in masks) or operand.batch_axis is not None:
+            raise Refusal("has an operand that is not analysed")
+        operand.across(range(1, len(operand.shape)))
+    if step.outputs > 1 or len(query.shape) > 4:
+        raise Refusal("has a form that is not analysed")
+    return query.resized({len(query.shape) - 1: unknown()})
 
 
 def embed_layer_norm(step: Step) -> list[Value]:

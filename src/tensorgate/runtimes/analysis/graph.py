@@ -1,17 +1,18 @@
 """A graph as the analysis sees it, and what it knows about each tensor."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorgate.runtimes.analysis.sizes import Dim, Item, batched
+from tensorgate.runtimes.analysis.sizes import LEAKED, Dim, Item, batched
 
 # Tensors up to this size have their elements followed: enough for any shape, axes or padding.
 MAX_ITEMS = 64
+MAX_CONSTANT_BYTES = 2**16  # larger constants are weights, and only their shapes are read
 Declared = Sequence[int | None]  # a shape, with None for a free dimension
 
 
@@ -19,17 +20,38 @@ class Refusal(Exception):
     """Rows may not stay apart. The message completes a sentence that starts with the node."""
 
 
+@dataclass(frozen=True, slots=True)
+class Index:
+    """Integers `row * stride + offset`, where `0 <= offset < span` and only `row` changes in a batch.
+
+    Exporters write `mask[arange(batch), ...]` with these. They are harmless if each row only looks itself up.
+    """
+
+    stride: Dim
+    span: Dim
+    first_column: bool = False  # only the first entry of the last axis has this form; the others never move
+
+
+ROW = Index(stride=1, span=1)
+ROW_FIRST = Index(stride=1, span=1, first_column=True)
+SCRAMBLED = Index(
+    stride=LEAKED, span=LEAKED
+)  # computed from row numbers in another way: only its shape is of use
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Value:
     """A tensor in a merged run, compared with the same tensor when each request runs alone.
 
     If a dimension holds the batch size, that axis reads as [outer, batch, inner], and each request's part of
-    it equals the solo tensor. If none does, the tensor equals the solo one, except where `items` says not.
+    it equals the solo tensor. If none does, the tensor equals the solo one. `items` and `index` record the
+    exceptions: elements that hold the batch size, and elements that hold the number of their row.
     """
 
     shape: tuple[Dim, ...]
-    items: NDArray[np.object_] | None = None
+    items: NDArray[Any] | None = None
     outer: Dim | None = None  # a rule leaves it None to say that the batch axis is as in its operands
+    index: Index | None = None
 
     @property
     def batch_axis(self) -> int | None:
@@ -38,6 +60,15 @@ class Value:
     @property
     def holds_batch_size(self) -> bool:
         return self.items is not None and any(map(batched, self.items.flat))
+
+    @property
+    def holds_row_numbers(self) -> bool:
+        return self.index is not None and self.index.stride != 0
+
+    @property
+    def moved_index(self) -> Index | None:
+        """What is still true after the elements change places."""
+        return None if self.index == ROW_FIRST else self.index
 
     @property
     def elements(self) -> list[Item]:
@@ -62,9 +93,15 @@ class Value:
 
 
 def small(shape: Sequence[Dim]) -> bool:
-    return all(isinstance(dim, int) and dim <= MAX_ITEMS for dim in shape) and prod(shape) in range(
-        MAX_ITEMS + 1
-    )
+    fixed = [dim for dim in shape if isinstance(dim, int) and dim <= MAX_ITEMS]
+    return len(fixed) == len(shape) and prod(fixed) <= MAX_ITEMS
+
+
+def constant(array: NDArray[Any]) -> Value:
+    value = known(array) if small(array.shape) else Value(array.shape)
+    if array.dtype.kind == "i" and array.size and array.min() >= 0:
+        return replace(value, index=Index(stride=0, span=int(array.max()) + 1))
+    return value
 
 
 def known(items: Any) -> Value:

@@ -8,7 +8,17 @@ from typing import Any
 import numpy as np
 
 from tensorgate.runtimes.analysis import sizes
-from tensorgate.runtimes.analysis.graph import Refusal, Step, Value, known, small
+from tensorgate.runtimes.analysis.graph import (
+    ROW,
+    ROW_FIRST,
+    Index,
+    Refusal,
+    Step,
+    Value,
+    constant,
+    known,
+    small,
+)
 from tensorgate.runtimes.analysis.sizes import BATCH, Dim, Item, as_dim, batched, quotient, unknown
 
 TO_THE_END = 2**31 - 1
@@ -34,9 +44,12 @@ def _array(value: Value) -> Any:
 
 def _viewed(x: Value, shape: Sequence[Dim], outer: Dim | None = None) -> Value:
     """The same elements in the same order."""
-    if x.items is not None and small(shape):
-        return known(x.items.reshape(np.array(shape, dtype=int)))
-    return Value(tuple(shape), outer=outer)
+    items = x.items.reshape(np.array(shape, dtype=int)) if x.items is not None and small(shape) else None
+    return Value(tuple(shape), items, outer, x.moved_index)
+
+
+def identity(step: Step) -> Value:
+    return step[0]
 
 
 def _refolded(x: Value, shape: Sequence[Dim]) -> Value:
@@ -104,8 +117,8 @@ def expand(step: Step) -> Value:
     x = step[0]
     shape = broadcast(x.shape, [as_dim(item) for item in step[1].elements])
     if x.items is not None and small(shape):
-        return known(np.broadcast_to(x.items, np.array(shape, dtype=int)))
-    return Value(shape)
+        return Value(shape, np.broadcast_to(x.items, np.array(shape, dtype=int)), index=x.moved_index)
+    return Value(shape, index=x.moved_index)
 
 
 def constant_of_shape(step: Step) -> Value:
@@ -123,10 +136,22 @@ def tile(step: Step) -> Value:
 
 def arange(step: Step) -> Value:
     start, stop, stride = (step[position].elements[0] for position in range(3))
+    whole = step.get("to", "i64") in ("i32", "i64")
     if isinstance(start, int) and isinstance(stop, int) and isinstance(stride, int):
         numbers = range(start, stop, stride)
-        return known(numbers) if small([len(numbers)]) else Value((len(numbers),))
-    return Value((as_dim(stop) if (start, stride) == (0, 1) else unknown(),))
+        if whole and small([len(numbers)]):
+            return constant(np.array(numbers, dtype=np.int64))
+        return Value((len(numbers),), index=Index(0, stop) if whole and 0 <= start < stop else None)
+    if (
+        whole
+        and (start, stride) == (0, 1)
+        and isinstance(stop, sizes.Size)
+        and (stop == BATCH or not batched(stop))
+    ):
+        return Value((stop,), index=ROW if stop == BATCH else Index(0, stop))
+    if sizes.opaque(start, stop, stride):
+        raise Refusal("lets the batch size into values")
+    return Value((unknown(),))
 
 
 def concat(step: Step) -> Value:
@@ -136,7 +161,12 @@ def concat(step: Step) -> Value:
     lengths = [dim for dim in columns[axis] if isinstance(dim, int)]
     length = sum(lengths) if len(lengths) == len(parts) else unknown()
     shape = tuple(length if index == axis else agree(column) for index, column in enumerate(columns))
-    return known(np.concatenate([_array(part) for part in parts], axis)) if small(shape) else Value(shape)
+    if small(shape):
+        return known(np.concatenate([_array(part) for part in parts], axis))
+    rows_first = parts[0].index == ROW and parts[0].shape[axis:] == (1,)
+    if rows_first and not any(part.holds_row_numbers for part in parts[1:]):
+        return Value(shape, index=ROW_FIRST)
+    return Value(shape)
 
 
 def split(step: Step) -> list[Value]:
@@ -156,13 +186,11 @@ def _cut(x: Value, axis: int, start: Item, stop: Item, stride: Item) -> Value:
     (axis,) = x.across([axis])
     if sizes.opaque(start, stop, stride):
         raise Refusal("cuts at a place that depends on the batch size")
-    if isinstance(dim, int) and isinstance(start, int) and isinstance(stop, int) and isinstance(stride, int):
+    match dim, start, stop, stride:
         # Going backwards, runtimes differ from Python and from each other on bounds beyond the ends.
-        if stride > 0 or (start >= -dim and stop < TO_THE_END):
-            kept = range(dim)[start:stop:stride]
+        case int(size), int(first), int(last), int(by) if by > 0 or (first >= -size and last < TO_THE_END):
+            kept = range(size)[first:last:by]
             return x.resized({axis: len(kept)}) if x.items is None else known(x.items.take(kept, axis))
-    if x.holds_batch_size:
-        raise Refusal("lets the batch size into values")
     return x.resized({axis: unknown()})
 
 
@@ -223,12 +251,27 @@ def pad_ends(step: Step) -> Value:
 
 def gather(step: Step) -> Value:
     x, indices, shared = step[0], step[1], step.get("batch_dims", 0)
-    (axis,) = x.across(step.integers("axis", 2) or [0])
-    if x.items is not None and indices.items is not None and not shared:
-        if all(isinstance(index, int) for index in indices.elements):
-            return known(x.items.take(indices.items.astype(int), axis))
+    axis, outer = x.axis(*step.integers("axis", 2) or [0]), None
+    if indices.holds_row_numbers:
+        outer = _own_rows(x, axis, indices, None if shared else indices.moved_index)
+    else:
+        x.across([axis])
+    fixed = indices.items is not None and all(isinstance(index, int) for index in indices.elements)
+    if x.items is not None and fixed and not shared:
+        return known(x.items.take(_array(indices).astype(int), axis))
     leading = map(agree, zip(x.shape[:shared], indices.shape[:shared], strict=True))
-    return Value((*leading, *x.shape[shared:axis], *indices.shape[shared:], *x.shape[axis + 1 :]))
+    return Value(
+        (*leading, *x.shape[shared:axis], *indices.shape[shared:], *x.shape[axis + 1 :]), outer=outer
+    )
+
+
+def _own_rows(x: Value, axis: int, indices: Value, index: Index | None) -> Dim | None:
+    """Checks that `index` picks from its own row along `axis`. The result is laid out like the indices."""
+    if index is not None and x.outer == 1 and quotient(x.shape[axis], BATCH) == index.stride:
+        span, stride = index.span, index.stride
+        if span in (1, stride) or (isinstance(span, int) and isinstance(stride, int) and span < stride):
+            return indices.outer
+    raise Refusal("picks elements by their place in the batch")
 
 
 def gather_elements(step: Step) -> Value:
@@ -245,9 +288,13 @@ def gather_nd(step: Step) -> Value:
     depth = indices.shape[-1]
     if not isinstance(depth, int):
         raise Refusal("has indices of unknown depth")
-    x.across(range(shared, shared + depth))
+    outer = None
+    if indices.holds_row_numbers:
+        outer = _own_rows(x, 0, indices, ROW if indices.index == ROW_FIRST and not shared else None)
+    else:
+        x.across(range(shared, shared + depth))
     leading = map(agree, zip(x.shape[:shared], indices.shape[:shared], strict=True))
-    return Value((*leading, *indices.shape[shared:-1], *x.shape[shared + depth :]))
+    return Value((*leading, *indices.shape[shared:-1], *x.shape[shared + depth :]), outer=outer)
 
 
 def one_hot(step: Step) -> Value:

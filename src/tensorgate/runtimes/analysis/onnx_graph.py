@@ -1,21 +1,23 @@
 """Reads the graph of an ONNX file, with a small schema of our own in place of the `onnx` package."""
 
-from graphlib import CycleError, TopologicalSorter
+from collections.abc import Callable
+from graphlib import TopologicalSorter
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from tensorgate.protos import schema
-from tensorgate.runtimes.analysis.graph import Graph, Node, Value, known, small
+from tensorgate.runtimes.analysis.graph import MAX_CONSTANT_BYTES, Graph, Node, Value, constant
 from tensorgate.runtimes.analysis.verdict import judge
 from tensorgate.servable import Traits
 
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
 OLDEST_OPSET = 7  # earlier ones broadcast differently
 STRING = 8
+VARINT, SIZED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf wire types
 # The element types whose values are followed: the name in `sizes.convert`, the raw layout, the typed field.
 ELEMENTS = {
     1: ("f32", "<f4", "float_data"),
@@ -23,7 +25,7 @@ ELEMENTS = {
     7: ("i64", "<i8", "int64_data"),
     9: ("boolean", "u1", "int32_data"),
 }
-ATTRIBUTES = {
+ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
     1: lambda attribute: attribute.f,
     2: lambda attribute: attribute.i,
     3: lambda attribute: attribute.s.decode(errors="replace"),
@@ -34,12 +36,45 @@ ATTRIBUTES = {
 
 
 def traits(path: Path) -> Traits:
-    """Weights inside the file are in memory until the graph is read. External data is never opened."""
+    """Weights are never read, whether they are in this file or beside it."""
+    model = schema("onnx").Model()
     try:
-        graph = _read(schema("onnx").Model.FromString(path.read_bytes()))
-    except (DecodeError, CycleError, OSError, ValueError) as error:
-        return Traits(mixes_rows=f"the graph cannot be analysed: {error}", fixed_work=False)
+        with path.open("rb") as file:
+            _merge_without_weights(model, file, path.stat().st_size)
+        graph = _read(model)
+    except (DecodeError, LookupError, OSError, TypeError, ValueError) as error:
+        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
     return judge(graph)
+
+
+def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
+    """Parses up to `end` field by field, since protobuf alone would hold two copies of every weight."""
+    while (start := file.tell()) < end:
+        number, wire_type = divmod(_varint(file), 8)
+        size = _varint(file) if wire_type in (VARINT, SIZED) else FIXED_BYTES[wire_type]
+        stop = file.tell() + (0 if wire_type == VARINT else size)
+        if stop > end:
+            raise DecodeError("the file is cut short, or is not ONNX")
+        field = message.DESCRIPTOR.fields_by_number.get(number)
+        large = stop - file.tell() > MAX_CONSTANT_BYTES
+        if field is None or (large and message.DESCRIPTOR.name == "Tensor"):
+            file.seek(stop)
+        elif large and field.message_type:
+            part = getattr(message, field.name)
+            _merge_without_weights(part.add() if hasattr(part, "add") else part, file, stop)
+        else:
+            file.seek(start)
+            message.MergeFromString(file.read(stop - start))
+
+
+def _varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return number
 
 
 def _read(model: Any) -> Graph:
@@ -62,7 +97,9 @@ def _read(model: Any) -> Graph:
     for node in (_node(source, opset or 0) for source in model.graph.node):
         if node.op == "Constant" and len(node.attributes) == len(node.outputs) == 1:
             (value,) = node.attributes.values()
-            graph.constants[node.outputs[0]] = value if isinstance(value, Value) else known(value)
+            graph.constants[node.outputs[0]] = (
+                value if isinstance(value, Value) else constant(np.asarray(value))
+            )
         else:
             nodes.append(node)
     graph.nodes = _in_order(nodes)
@@ -85,8 +122,10 @@ def _node(source: Any, opset: int) -> Node:
     attributes = {a.name: ATTRIBUTES[a.type](a) for a in source.attribute if a.type in ATTRIBUTES}
     if op == "Cast":
         attributes["to"] = ELEMENTS.get(attributes.get("to", 0), [None])[0]
+    elif op == "CastLike":
+        op, inputs = "Cast", inputs[:1]
     elif op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
-        op = "FlatSoftmax"
+        op = "tg.FlatSoftmax"
     elif op == "Upsample" or (op == "Resize" and opset < 11):
         op, inputs = "Resize", [*inputs[:1], None, *inputs[1:]]
     name = source.name or next(iter(source.output), "")
@@ -96,9 +135,10 @@ def _node(source: Any, opset: int) -> Node:
 
 def _constant(tensor: Any) -> Value:
     shape = tuple(tensor.dims)
-    if tensor.data_type in ELEMENTS and small(shape):
+    if tensor.data_type in ELEMENTS:
         _, layout, field = ELEMENTS[tensor.data_type]
-        items = np.frombuffer(tensor.raw_data, layout).tolist() or list(getattr(tensor, field))
-        if len(items) == prod(shape):
-            return known(np.array(items, dtype=object).reshape(shape))
+        raw = tensor.raw_data
+        array = np.frombuffer(raw, layout) if raw else np.array(getattr(tensor, field), layout)
+        if array.size == prod(shape):
+            return constant(array.reshape(shape))
     return Value(shape)

@@ -1,4 +1,8 @@
-"""The table of operators. One that is missing here stops batching and keeps its model off the event loop."""
+"""The table of operators. One that is missing here stops batching and keeps its model off the event loop.
+
+Names are ONNX's, with `ms.` for the com.microsoft domain and `ml.` for ai.onnx.ml. Those that start with
+`tg.` stand for operators of OpenVINO, or of older ONNX versions, that have no equal among them.
+"""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
@@ -16,6 +20,7 @@ class Operator:
     rule: Rule
     sizing: Container[int] = ()  # operands whose values set the shape of the result, or the amount of work
     takes_batch_size: Container[int] = ()  # operands in which the rule itself handles the batch size
+    takes_row_numbers: Container[int] = ()
     reads_values: bool = True
     fixed_work: bool = True
     random: bool = False
@@ -44,23 +49,27 @@ def _arithmetic(calculate: Callable[..., sizes.Item]) -> Operator:
     return Operator(partial(compute.elementwise, calculate=calculate))
 
 
+def _attention(per_row: Container[int], masks: Container[int], shared: Container[int]) -> Operator:
+    return Operator(partial(compute.fused_attention, per_row=per_row, masks=masks, shared=shared))
+
+
 _ROWS = {
     """Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Clip
     Cos Cosh Elu Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less
     LessOrEqual Log Mean Min Mish Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
-    Softplus Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu Xor Elementwise
+    Softplus Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu Xor tg.Elementwise
     ms.BiasAdd ms.BiasGelu ms.FastGelu ms.Gelu ms.QuickGelu ml.Binarizer""": Operator(compute.elementwise),
-    "Identity": _arithmetic(lambda item: item),
+    "Identity": Operator(layout.identity),
     "Abs": _arithmetic(sizes.absolute),
-    "Add": _arithmetic(sizes.add),
+    "Add": Operator(compute.add),
     "Sub": _arithmetic(sizes.subtract),
-    "Mul": _arithmetic(sizes.multiply),
+    "Mul": Operator(compute.multiply),
     "Div": _arithmetic(sizes.divide),
     "Mod": _arithmetic(sizes.remainder),
     "Max": _arithmetic(lambda *items: reduce(sizes.maximum, items)),
     "Equal": _arithmetic(sizes.equal),
     "Where": _arithmetic(sizes.choose),
-    "Cast CastLike": Operator(compute.cast),
+    "Cast": Operator(compute.cast),
     "Dropout": Operator(compute.dropout),
     # Shapes and movement
     "Shape": Operator(layout.shape_of, reads_values=False),
@@ -73,22 +82,22 @@ _ROWS = {
     "Expand": Operator(layout.expand, REST, {1}),
     "ConstantOfShape": Operator(layout.constant_of_shape, {0}, {0}),
     "Tile": Operator(layout.tile, REST, {1}),
-    "Range": Operator(layout.arange, {0, 1, 2}),
+    "Range": Operator(layout.arange, {0, 1, 2}, {1}),
     "Concat": Operator(layout.concat),
     "Split": Operator(layout.split, REST),
     "Slice": Operator(layout.slice_, REST, {2}),
-    "StridedSlice": Operator(layout.strided_slice, REST, {2}),
+    "tg.StridedSlice": Operator(layout.strided_slice, REST, {2}),
     "Pad": Operator(layout.pad, {1, 3}),
-    "PadEnds": Operator(layout.pad_ends, {1, 2}),
-    "Gather": Operator(layout.gather, {2}),
+    "tg.PadEnds": Operator(layout.pad_ends, {1, 2}),
+    "Gather": Operator(layout.gather, {2}, takes_row_numbers={1}),
     "GatherElements": Operator(layout.gather_elements),
-    "GatherND": Operator(layout.gather_nd),
+    "GatherND": Operator(layout.gather_nd, takes_row_numbers={1}),
     "OneHot": Operator(layout.one_hot, {1}),
     "Resize": Operator(compute.resize, REST, {3}),
     # Along chosen axes
     "Softmax LogSoftmax Hardmax LpNormalization": Operator(compute.along, REST),
-    "CumSum Along": Operator(compute.along, REST),
-    "FlatSoftmax": Operator(partial(compute.trailing, default=1)),
+    "CumSum tg.Along": Operator(compute.along, REST),
+    "tg.FlatSoftmax": Operator(partial(compute.trailing, default=1)),
     "Trilu": Operator(compute.triangle),
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum
     ReduceSumSquare""": Operator(compute.reduction, REST),
@@ -98,12 +107,14 @@ _ROWS = {
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization": Operator(compute.layer_norm),
     "ms.SkipLayerNormalization ms.SkipSimplifiedLayerNormalization": Operator(compute.skip_layer_norm),
     # Within each sample
-    "InstanceNormalization GroupNormalization LRN PerSample ml.Imputer ml.Normalizer ml.Scaler": Operator(
+    "InstanceNormalization GroupNormalization LRN tg.PerSample ml.Imputer ml.Normalizer ml.Scaler": Operator(
         compute.per_sample
     ),
-    "ConvTranspose DepthToSpace SpaceToDepth": Operator(compute.per_sample_resized),
-    "PerSampleResized": Operator(compute.per_sample_resized),
-    "PerSampleSized": Operator(compute.per_sample_resized, REST),
+    "DepthToSpace SpaceToDepth tg.PerSampleResized": Operator(compute.per_sample_resized),
+    "ConvTranspose": Operator(compute.transposed_convolution),
+    """ml.LinearClassifier ml.LinearRegressor ml.SVMClassifier ml.SVMRegressor ml.TreeEnsembleClassifier
+    ml.TreeEnsembleRegressor""": Operator(compute.scores),
+    "tg.PerSampleSized": Operator(compute.per_sample_resized, REST),
     "BatchNormalization": Operator(compute.batch_norm),
     "Conv ConvInteger": Operator(compute.convolution),
     "QLinearConv": Operator(partial(compute.convolution, weights=3)),
@@ -113,9 +124,12 @@ _ROWS = {
     "MatMul Gemm ms.FusedGemm ms.FusedMatMul": Operator(compute.matmul),
     "Einsum": Operator(compute.einsum),
     "RNN GRU LSTM": Operator(compute.recurrent, {4}, per_row_sizes=True),
-    "GRUSequence": Operator(partial(compute.recurrent_batch_first, per_row=3), {2}, per_row_sizes=True),
-    "LSTMSequence": Operator(partial(compute.recurrent_batch_first, per_row=4), {3}, per_row_sizes=True),
-    "ScaledDotProductAttention": Operator(compute.attention),
+    "tg.GRUSequence": Operator(partial(compute.recurrent_batch_first, per_row=3), {2}, per_row_sizes=True),
+    "tg.LSTMSequence": Operator(partial(compute.recurrent_batch_first, per_row=4), {3}, per_row_sizes=True),
+    "tg.ScaledDotProductAttention": Operator(compute.attention),
+    "Attention": _attention(per_row={0, 1, 2}, masks={3}, shared=()),
+    "ms.Attention": _attention(per_row={0, 3}, masks={5}, shared={1, 2}),
+    "ms.MultiHeadAttention": _attention(per_row={0, 1, 2, 4}, masks={5}, shared={3}),
     "ms.EmbedLayerNormalization": Operator(compute.embed_layer_norm),
     # Static quantisation
     "QuantizeLinear DequantizeLinear ms.QuantizeLinear ms.DequantizeLinear": Operator(compute.quantize),
@@ -124,6 +138,7 @@ _ROWS = {
     "ms.QGemm": Operator(_quantized(compute.matmul, 0, 3, 6)),
     "ms.QLinearAdd ms.QLinearMul": Operator(_quantized(compute.elementwise, 0, 3)),
     "ms.QLinearLeakyRelu ms.QLinearSigmoid": Operator(_quantized(compute.elementwise, 0)),
+    "ms.QLinearGlobalAveragePool": Operator(compute.global_pool),
     "ms.MatMulNBits": Operator(compute.packed_matmul),
     # Never batched
     "DynamicQuantizeLinear ms.DynamicQuantizeMatMul": Operator(
@@ -137,7 +152,7 @@ _ROWS = {
     "Compress NonMaxSuppression NonZero Unique": Operator(
         _refuse("has a result whose size depends on values"), fixed_work=False
     ),
-    "State": Operator(_refuse("keeps state between calls"), fixed_work=False),
+    "tg.State": Operator(_refuse("keeps state between calls"), fixed_work=False),
 }
 
 OPERATORS = {name: operator for names, operator in _ROWS.items() for name in names.split()}

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tensorgate.runtimes.analysis.graph import Declared, Graph, Node, Refusal, Step, Value
+from tensorgate.runtimes.analysis.graph import SCRAMBLED, Declared, Graph, Node, Refusal, Step, Value
 from tensorgate.runtimes.analysis.operators import OPERATORS, UNKNOWN
 from tensorgate.runtimes.analysis.sizes import BATCH, LEAKED, Dim, batched, unknown
 from tensorgate.servable import Traits
@@ -40,12 +40,14 @@ def _mixes_rows(graph: Graph) -> str | None:
             values.update(zip(node.outputs, results, strict=True))
         except Refusal as refusal:
             return f"{node.label} {refusal}"
-        except (ArithmeticError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
             # Rules trust ranks, axes and attributes to be valid. If they are not, nothing is proved.
             return f"{node.label} has operands that the analysis cannot follow"
     for name, key in graph.outputs:
         if key not in values or values[key].shape[:1] != (BATCH,):
             return f"output {name!r} does not have the batch as its first dimension"
+        if values[key].holds_row_numbers:
+            return f"output {name!r} depends on the place of each row in the batch"
     return None
 
 
@@ -62,15 +64,17 @@ def _apply(node: Node, operands: list[Value | None]) -> list[Value]:
             continue
         if operand.holds_batch_size and not followed and position not in operator.takes_batch_size:
             raise Refusal("lets the batch size into values")
+        if operand.holds_row_numbers and position not in operator.takes_row_numbers:
+            results = [
+                value if value.holds_row_numbers else replace(value, index=SCRAMBLED) for value in results
+            ]
         if (axis := operand.batch_axis) is not None:
             if position in operator.sizing and not operator.per_row_sizes:
                 raise Refusal("takes a size from the values in the batch")
             folds.add((operand.shape[axis], operand.outer))
-    if len(folds) > 1:
-        raise Refusal("combines tensors whose rows are laid out differently")
     if node.declared is not None:
         results[0] = _refined(results[0], node.declared)
-    return [_checked(value, *folds) for value in results]
+    return [_checked(value, folds) for value in results]
 
 
 def _refined(value: Value, declared: Declared) -> Value:
@@ -81,17 +85,20 @@ def _refined(value: Value, declared: Declared) -> Value:
     return replace(value, shape=tuple(dim if size is None else size for dim, size in pairs))
 
 
-def _checked(value: Value, fold: tuple[Dim, Dim | None] | None = None) -> Value:
+def _checked(value: Value, folds: set[tuple[Dim, Dim | None]]) -> Value:
     """A result has the batch on one axis at most, and on exactly one if an operand has it."""
     dims = [dim for dim in value.shape if batched(dim)]
     if len(dims) > 1:
         raise Refusal("pairs each row with the other rows")
     if LEAKED in dims:
         raise Refusal("has a size that is not a multiple of the batch size")
-    if fold is None:
+    if not folds:
         return replace(value, outer=1) if dims else value
     if value.outer is not None:
         return value
-    if dims != [fold[0]]:
+    if len(folds) > 1:
+        raise Refusal("combines tensors whose rows are laid out differently")
+    ((dim, outer),) = folds
+    if dims != [dim]:
         raise Refusal("works along the batch axis")
-    return replace(value, outer=fold[1])
+    return replace(value, outer=outer)

@@ -1,0 +1,81 @@
+"""Contenders without a server: plain functions, and ONNX Runtime at its best."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from benchmarks.cases import RATE, Contender, Sample, timing
+from benchmarks.models import Model, Tensors
+
+SWEEP_SECONDS = 0.3
+FINALISTS = 3
+
+
+def time_calls(functions: Sequence[Callable[[], object]], seconds: float, rows: int = 1) -> Sample:
+    """Calls each function over and over, on a thread of its own. A call adds `rows` to the rate."""
+
+    def repeat(function: Callable[[], object]) -> np.ndarray:
+        function()
+        moments = [time.perf_counter()]
+        while moments[-1] - moments[0] < seconds:
+            function()
+            moments.append(time.perf_counter())
+        return np.diff(moments)
+
+    with ThreadPoolExecutor(len(functions)) as pool:
+        streams = list(pool.map(repeat, functions))
+    return timing(sum(rows / float(took.mean()) for took in streams), np.concatenate(streams))
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    sessions: int
+    threads: int
+    batch: int
+
+
+def best_batched(model: Model, inputs: Tensors, batches: Sequence[int] = (4, 8, 16, 32, 64)) -> Contender:
+    """The runtime's highest rate, over batch sizes and ways to divide the cores between sessions."""
+    cores = len(os.sched_getaffinity(0))
+    arrangements = [Arrangement(cores // n, n, batch) for n in _thread_counts() for batch in batches]
+    return _fastest(model, inputs, arrangements)
+
+
+def best_alone(model: Model, inputs: Tensors) -> Contender:
+    """The runtime's shortest time for one call at a time, over thread counts."""
+    return _fastest(model, inputs, [Arrangement(1, threads, 1) for threads in _thread_counts()])
+
+
+def _thread_counts() -> list[int]:
+    cores = len(os.sched_getaffinity(0))
+    return sorted({cores, *(2**power for power in range(cores.bit_length()))})
+
+
+def _fastest(model: Model, inputs: Tensors, arrangements: Sequence[Arrangement]) -> Contender:
+    @cache
+    def session(threads: int, _index: int):
+        return model.session(threads)
+
+    def run(how: Arrangement, seconds: float) -> Sample:
+        batch = {name: np.repeat(x, how.batch, axis=0) for name, x in inputs.items()}
+        calls = [partial(session(how.threads, index).run, None, batch) for index in range(how.sessions)]
+        return time_calls(calls, seconds, how.batch)
+
+    @cache
+    def winner() -> Arrangement:
+        # Short runs are noisy, so the leaders run again for longer.
+        ranked = sorted(arrangements, key=lambda how: run(how, SWEEP_SECONDS)[RATE])
+        return max(ranked[-FINALISTS:], key=lambda how: run(how, 3 * SWEEP_SECONDS)[RATE])
+
+    def measure(seconds: float) -> Sample:
+        how = winner()
+        return run(how, seconds) | {
+            "note": f"sessions {how.sessions}, threads {how.threads}, batch {how.batch}"
+        }
+
+    return Contender("bare-runtime", measure, session.cache_clear)

@@ -1,0 +1,54 @@
+"""What serving itself costs, on a model that only adds one."""
+
+from collections.abc import Iterator
+
+from benchmarks.calls import infer
+from benchmarks.cases import Case, Contender, Target
+from benchmarks.load import under_load
+from benchmarks.models import ADD_ONE, floats
+from benchmarks.servers import bare, kserve, mlserver, tensorgate, triton
+
+SMALL = floats(10)
+IMAGE = floats(3 * 224 * 224)
+
+
+def cases() -> Iterator[Case]:
+    servers = [
+        tensorgate.serve(ADD_ONE),
+        bare.serve(ADD_ONE),
+        triton.ceiling(),
+        triton.serve(ADD_ONE),
+        mlserver.serve(ADD_ONE),
+        kserve.serve(ADD_ONE),
+    ]
+
+    def everyone(protocol, inputs, in_flight) -> list[Contender]:
+        call = infer(protocol, ADD_ONE, inputs)
+        return [under_load(server, call, in_flight) for server in servers]
+
+    limits = [Target("triton-ceiling"), Target("bare-asgi")]
+    busy = [
+        Target("triton-python", at_least=2.5),
+        Target("mlserver", at_least=6),
+        Target("kserve", at_least=6),
+    ]
+    yield Case("grpc-small", "gRPC, 10 floats, 32 in flight", everyone("grpc", SMALL, 32), busy + limits)
+    yield Case("rest-small", "REST, 10 floats, 32 in flight", everyone("rest", SMALL, 32), busy + limits)
+    yield Case(
+        "grpc-alone",
+        "gRPC, 10 floats, 1 in flight",
+        everyone("grpc", SMALL, 1),
+        [Target("triton-python", at_least=1), *limits],
+    )
+    yield Case(
+        "grpc-large",
+        "gRPC, 150,528 floats, 4 in flight",
+        everyone("grpc", IMAGE, 4),
+        [Target("triton-python", at_least=0.8), *limits],
+    )
+    yield Case(
+        "json-large",
+        "JSON, 150,528 floats, 4 in flight",
+        everyone("rest", IMAGE, 4),
+        [Target("triton-ceiling", "triton-python", "mlserver", "kserve", at_least=1.8), *limits],
+    )

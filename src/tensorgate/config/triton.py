@@ -106,7 +106,7 @@ def _refusals(config: Any) -> Iterator[str]:
         for tensor in getattr(config, side):
             where = f"{side} {brief(tensor.name)}"
             if tensor.HasField("reshape") and list(tensor.reshape.shape) != list(tensor.dims):
-                yield f"reshape of {where} is not supported; remove it, and have clients use the model's shape"
+                yield f"reshape of {where} is not supported; remove it, and use the model's own shape"
             for flag in _UNSUPPORTED_ON_TENSORS:
                 if getattr(tensor, flag, False):
                     yield f"{flag} of {where} is not supported; export the model with plain tensors"

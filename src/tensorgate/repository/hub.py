@@ -6,9 +6,11 @@ import mmap
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -68,16 +70,19 @@ def download(url: str) -> Path:
     except Unavailable as error:
         file = _cached(hub, ref, error)
         log.warning("%s; using the cached %r", error, str(file))
-    else:
-        with suppress(OSError):  # a read-only cache still serves
-            _note(hub, ref).write_bytes(bytes(file))
+    with suppress(OSError):  # a read-only cache still serves
+        note = _asset(hub, ref)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_bytes(bytes(file))
+        file = _without_symlinks(file, _asset(hub, file))
     return file
 
 
 def choose(ref: HubRef, files: Collection[str]) -> str:
     """Which of a repository's files `ref` stands for."""
-    if certain := _named_or_usual(ref, files):
-        return certain
+    for name in _candidates(ref):
+        if name in files:
+            return name
     models = _models(files)
     inside = [name for name in models if PurePosixPath(name).is_relative_to(ref.path)]
     if len(inside) == 1:
@@ -105,42 +110,42 @@ def _library() -> Any:
 
 
 def _fetch(hub: Any, ref: HubRef) -> Path:
-    with _explained(hub, ref):
+    try:
         info = hub.HfApi().model_info(ref.name, revision=ref.revision, timeout=LISTING_TIMEOUT_S)
         files = {sibling.rfilename for sibling in info.siblings or ()}
         name = choose(ref, files)
         file = Path(hub.hf_hub_download(ref.name, name, revision=ref.revision))
         # The branch may move meanwhile, and weights must come from the same commit as their graph.
         commit = file.parents[name.count("/")].name
-        for weights in sorted(_weights(name, file, files)):
+        for weights in _needed(name, file, files):
             hub.hf_hub_download(ref.name, weights, revision=commit)
+    except Error:
+        raise
+    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between releases
+        raise _explain(hub, ref, error) from error
     return file
 
 
-@contextmanager
-def _explained(hub: Any, ref: HubRef) -> Iterator[None]:
+def _explain(hub: Any, ref: HubRef, error: BaseException) -> Error:
+    """`Unavailable` where trying again may help."""
     log_in = "run `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except Error:
-        raise
-    except hub.errors.GatedRepoError:
-        raise ConfigError(f"{ref.name!r} is gated; accept its terms on the Hub, then {log_in}") from None
-    except hub.errors.RepositoryNotFoundError:
-        raise ConfigError(f"the Hub has no model {ref.name!r}; if it is private, {log_in}") from None
-    except hub.errors.RevisionNotFoundError:
-        raise ConfigError(f"{ref.name!r} has no branch, tag or commit {ref.revision!r}") from None
-    except hub.errors.HFValidationError as error:
-        raise ConfigError(f"{ref.name!r} is not a valid name on the Hub: {error}") from None
-    except hub.errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status >= 500 or status in (408, 429):
-            raise Unavailable(f"the Hub answered HTTP {status} for {ref.name!r}") from None
-        raise ConfigError(
-            f"the Hub answered HTTP {status} for {ref.name!r}; check the name, and if it is private, {log_in}"
-        ) from None
-    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between releases
-        raise Unavailable(f"cannot download {ref.name!r} ({type(error).__name__}: {error})") from error
+    match error:
+        case hub.errors.LocalEntryNotFoundError(__cause__=BaseException() as cause):
+            return _explain(hub, ref, cause)
+        case hub.errors.GatedRepoError():
+            return ConfigError(f"{ref.name!r} is gated; accept its terms on the Hub, then {log_in}")
+        case hub.errors.RepositoryNotFoundError():
+            return ConfigError(f"the Hub has no model {ref.name!r}; if it is private, {log_in}")
+        case hub.errors.RevisionNotFoundError():
+            return ConfigError(f"{ref.name!r} has no branch, tag or commit {ref.revision!r}")
+        case hub.errors.HFValidationError():
+            return ConfigError(f"{ref.name!r} is not a valid name on the Hub: {error}")
+        case hub.errors.HfHubHTTPError(response=response):
+            problem = f"the Hub answered HTTP {response.status_code} for {ref.name!r}"
+            if response.status_code >= 500 or response.status_code in (408, 429):
+                return Unavailable(problem)
+            return ConfigError(f"{problem}; check the name, and if it is private, {log_in}")
+    return Unavailable(f"cannot download {ref.name!r} ({type(error).__name__}: {error})")
 
 
 def _cached(hub: Any, ref: HubRef, cause: Unavailable) -> Path:
@@ -149,29 +154,47 @@ def _cached(hub: Any, ref: HubRef, cause: Unavailable) -> Path:
     A cache holds only part of a repository, so being its only model does not make a file the right one.
     """
     with suppress(OSError):
-        if (file := Path(os.fsdecode(_note(hub, ref).read_bytes()))).is_file():
+        if (file := Path(os.fsdecode(_asset(hub, ref).read_bytes()))).is_file():
             return file
     for usual in _candidates(ref):
         found = hub.try_to_load_from_cache(ref.name, usual, revision=ref.revision)
         if isinstance(found, str):
-            return Path(found)
+            file = Path(found)
+            if all((file.parent / part).exists() for part in _parts(file)):
+                return file
+            break
     raise Unavailable(f"{cause}, and {_url(ref, ref.path)!r} is not in the cache")
 
 
-def _note(hub: Any, ref: HubRef) -> Path:
-    """Where the path of the last complete download of `ref` is kept."""
-    folder: Path = hub.cached_assets_path("tensorgate", subfolder="downloads")
-    return folder / hashlib.sha256(repr(tuple(ref)).encode()).hexdigest()
+def _asset(hub: Any, key: object) -> Path:
+    """A place of our own beside the Hub's cache."""
+    return Path(hub.constants.HF_ASSETS_CACHE, "tensorgate", hashlib.sha256(repr(key).encode()).hexdigest())
+
+
+def _without_symlinks(file: Path, folder: Path) -> Path:
+    """OpenVINO refuses ONNX external data behind the cache's symlinks, so such a model is linked anew."""
+    data = _parts(file) if format_of(file.name) == "onnx" else set()
+    if not any((file.parent / name).is_symlink() for name in data):
+        return file
+    if not folder.is_dir():
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            staged = Path(scratch, "model")
+            for name in {file.name, *data}:
+                if (source := (file.parent / name).resolve()).is_file():
+                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                    try:
+                        (staged / name).hardlink_to(source)
+                    except OSError:  # another file system
+                        shutil.copyfile(source, staged / name)
+            with suppress(OSError):  # another process was first
+                staged.rename(folder)
+    return folder / file.name
 
 
 def _candidates(ref: HubRef) -> list[str]:
     """The files that `ref` may stand for whatever else the repository holds, best first."""
     named = [ref.path] if format_of(posixpath.basename(ref.path)) else []
     return named + [posixpath.join(ref.path, usual) for usual in _USUAL_FILES]
-
-
-def _named_or_usual(ref: HubRef, files: Collection[str]) -> str | None:
-    return next((name for name in _candidates(ref) if name in files), None)
 
 
 def _models(files: Collection[str]) -> list[str]:
@@ -187,18 +210,23 @@ def _models(files: Collection[str]) -> list[str]:
     return models
 
 
-def _weights(name: str, file: Path, files: set[str]) -> set[str]:
-    """The other files of the repository that the model `name`, downloaded to `file`, needs."""
-    path = PurePosixPath(name)
-    kind = format_of(path.name)
+def _parts(file: Path) -> set[str]:
+    """The files and folders beside a model's file that hold its weights."""
+    kind = format_of(file.name)
     if kind in _WEIGHTS_SUFFIX:
-        return files & {str(path.with_suffix(_WEIGHTS_SUFFIX[kind]))}
+        return {file.with_suffix(_WEIGHTS_SUFFIX[kind]).name}
     if kind == "onnx":
-        return files & {str(path.parent / location) for location in _external_data(file)}
-    if kind == "savedmodel":
-        parts = tuple(f"{path.with_name(folder)}/" for folder in ("variables", "assets", "assets.extra"))
-        return {other for other in files if other.startswith(parts)}
-    return set()
+        paths = map(PurePosixPath, _external_data(file))
+        return {str(path) for path in paths if path.name and not path.root and ".." not in path.parts}
+    return {"variables"} if kind == "savedmodel" else set()
+
+
+def _needed(name: str, file: Path, files: Collection[str]) -> list[str]:
+    """The other files of the repository that go with the model `name`, which was downloaded to `file`."""
+    parts = _parts(file) | ({"assets", "assets.extra"} if format_of(file.name) == "savedmodel" else set())
+    wanted = {PurePosixPath(name).parent / part for part in parts}
+    paths = map(PurePosixPath, sorted(files))
+    return [str(path) for path in paths if path in wanted or not wanted.isdisjoint(path.parents)]
 
 
 def _external_data(file: Path) -> Iterator[str]:
@@ -215,7 +243,8 @@ def _external_data(file: Path) -> Iterator[str]:
             length = data[start - 1]
             if length > 127:  # a varint of two bytes covers any path
                 length, start = length - 128 + data[start] * 128, start + 1
-            yield data[start : start + length].decode(errors="replace")
+            if (location := data[start : start + length].decode(errors="replace")).isprintable():
+                yield location
 
 
 def _url(ref: HubRef, path: str) -> str:

@@ -1,0 +1,342 @@
+"""The OpenAPI document of the KServe REST routes."""
+
+import re
+from typing import Any
+
+from tensorgate import __version__
+from tensorgate.tensors import DTYPES, MAX_RANK
+
+Json = dict[str, Any]
+
+_TEXT = {"type": "string"}
+_FLAG = {"type": "boolean"}
+_COUNT = {"type": "integer", "minimum": 0}
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+
+_PATH_PARAMETERS = {
+    "name": {"description": "The model's name. A slash in it may be escaped or not.", "schema": _TEXT},
+    "version": {"description": "A version number.", "schema": {"type": "string", "pattern": "^[0-9]+$"}},
+    "region": {"description": "The name under which a region is registered.", "schema": _TEXT},
+}
+_FAILURES = {
+    400: "The request is malformed, or does not fit the model.",
+    404: "There is no such model, version or region.",
+    409: "A region of that name is already registered.",
+    413: "The body is over the size limit, before or after decompression.",
+    429: "The model's queue is full.",
+    501: "Shared memory is off.",
+    503: "The model is not ready.",
+    504: "The request's timeout passed.",
+}
+
+
+def document() -> Json:
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Tensorgate",
+            "version": __version__,
+            "description": "The KServe v2 inference protocol, with the extensions that Triton's clients use.",
+            "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
+        },
+        "paths": _server_paths() | _model_paths() | _repository_paths() | _shared_memory_paths(),
+        "components": {"schemas": _inference_schemas() | _description_schemas()},
+    }
+
+
+def _server_paths() -> Json:
+    ready = _json("Whether it is ready.", _object({"ready": _FLAG}))
+    return {
+        **_get("/v2", "serverMetadata", "Describe the server", _ref("ServerMetadata")),
+        **_get("/v2/health/live", "serverLive", "Tell that the process answers", _object({"live": _FLAG})),
+        **_operation(
+            "get",
+            "/v2/health/ready",
+            "serverReady",
+            "Tell whether start-up is over and shutdown has not begun",
+            {"200": ready, "503": ready},
+        ),
+    }
+
+
+def _model_paths() -> Json:
+    paths = _get("/v2/models/stats", "allStatistics", "Count the work of every model", _ref("Statistics"))
+    for model, kind in (("/v2/models/{name}", "model"), ("/v2/models/{name}/versions/{version}", "version")):
+        ready = _json("Whether it is ready.", _object({"name": _TEXT, "ready": _FLAG}))
+        paths |= {
+            **_get(model, f"{kind}Metadata", "Describe inputs and outputs", _ref("ModelMetadata"), 404, 503),
+            **_operation(
+                "get",
+                f"{model}/ready",
+                f"{kind}Ready",
+                "Tell whether it can take requests",
+                {"200": ready, "503": ready, **_failures(404)},
+            ),
+            **_infer(f"{model}/infer", f"{kind}Infer"),
+            **_get(
+                f"{model}/config",
+                f"{kind}Config",
+                "Describe it as Triton does",
+                _ref("ModelConfig"),
+                404,
+                503,
+            ),
+            **_get(f"{model}/stats", f"{kind}Statistics", "Count its work", _ref("Statistics"), 404, 503),
+        }
+    return paths
+
+
+def _infer(path: str, identifier: str) -> Json:
+    header = {"description": "How many bytes of the uncompressed body are JSON.", "schema": _COUNT}
+    binary: Json = {"application/octet-stream": {}}
+    answer = _json("The outputs. Any binary ones follow the JSON, in order.", _ref("InferResponse"))
+    return _operation(
+        "post",
+        path,
+        identifier,
+        "Run the model",
+        {
+            "200": {**answer, "content": answer["content"] | binary, "headers": {_HEADER_LENGTH: header}},
+            **_failures(400, 404, 413, 429, 503, 504),
+        },
+        description=(
+            f"With `{_HEADER_LENGTH}`, the body is JSON followed by the bytes of each input that has "
+            "`binary_data_size`, in order. These are little-endian and row-major; each BYTES element is a "
+            "32-bit length and then its bytes."
+        ),
+        parameters=[
+            {"name": _HEADER_LENGTH, "in": "header", **header},
+            {"name": "Content-Encoding", "in": "header", "schema": {"enum": ["gzip", "deflate", "identity"]}},
+        ],
+        requestBody={
+            "required": True,
+            "content": {"application/json": {"schema": _ref("InferRequest")}} | binary,
+        },
+    )
+
+
+def _repository_paths() -> Json:
+    index = _object({}, {"ready": {**_FLAG, "description": "List only the versions that serve."}})
+    dependents = {**_FLAG, "description": "Also unload the models that this one calls."}
+    unload = _object({}, {"parameters": _parameters(unload_dependents=dependents)})
+    model = "/v2/repository/models/{name}"
+    return {
+        **_post(
+            "/v2/repository/index", "index", "List every version", index, _array(_ref("IndexEntry")), 400
+        ),
+        **_post(
+            f"{model}/load",
+            "load",
+            "Load a model from the server's sources; no files or configuration may be sent",
+            None,
+            _object({"name": _TEXT, "load": _FLAG}),
+            400,
+            404,
+        ),
+        **_post(
+            f"{model}/unload",
+            "unload",
+            "Stop serving a model until it is loaded again",
+            unload,
+            _object({"name": _TEXT, "unload": _FLAG}),
+            400,
+            404,
+        ),
+    }
+
+
+def _shared_memory_paths() -> Json:
+    key = {**_TEXT, "description": "The name of a POSIX shared memory object, such as `/data`."}
+    place = _object({"key": key, "byte_size": _COUNT}, {"offset": _COUNT})
+    regions = _array(_object({"name": _TEXT, **place["properties"]}))
+    every, one, done = "/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{region}", _object({})
+    return {
+        **_get(f"{every}/status", "allRegions", "List the regions of shared memory", regions),
+        **_get(f"{one}/status", "region", "Describe a region", regions, 404),
+        **_post(f"{one}/register", "register", "Register a region", place, done, 400, 409, 501),
+        **_post(f"{one}/unregister", "unregister", "Forget a region", None, done),
+        **_post(f"{every}/unregister", "unregisterAll", "Forget every region", None, done),
+    }
+
+
+def _inference_schemas() -> Json:
+    tensor = {"name": _TEXT, "datatype": _ref("Datatype"), "shape": _array(_COUNT, maxItems=MAX_RANK)}
+    shared = {
+        "shared_memory_region": _TEXT,
+        "shared_memory_offset": _COUNT,
+        "shared_memory_byte_size": _COUNT,
+    }
+    elsewhere = _parameters(binary_data_size=_COUNT, **shared) | {
+        "description": "Where the values are, for a tensor without `data`."
+    }
+    sequence_id = {
+        "type": ["integer", "string"],
+        "description": "For a model that keeps state between calls.",
+    }
+    request_parameters = _parameters(
+        binary_data_output={**_FLAG, "description": "The default for each output's `binary_data`."},
+        priority={**_COUNT, "description": "1 is served first, then 2, and so on. 0, for none, comes last."},
+        timeout={**_COUNT, "description": "In microseconds."},
+        signature_name={**_TEXT, "description": "For a model with several signatures."},
+        sequence_id=sequence_id,
+        sequence_start=_FLAG,
+        sequence_end=_FLAG,
+    )
+    output_parameters = _parameters(
+        binary_data=_FLAG,
+        classification={**_COUNT, "description": "Return this many best classes, as `score:index[:label]`."},
+        **shared,
+    )
+    return {
+        "Datatype": {"type": "string", "enum": list(DTYPES)},
+        "InputData": _array(
+            {"anyOf": [{"type": ["number", "boolean", "string", "null"]}, _ref("InputData")]},
+            description='Row-major, flat or nested. A float may be "NaN", null (NaN) or "[-]Infinity".',
+        ),
+        "InferRequest": _object(
+            {"inputs": _array(_object(tensor, {"data": _ref("InputData"), "parameters": elsewhere}))},
+            {
+                "id": {**_TEXT, "description": "Repeated in the response."},
+                "parameters": request_parameters,
+                "outputs": _array(
+                    _object({"name": _TEXT}, {"parameters": output_parameters}),
+                    description="The outputs wanted. The default is all of them.",
+                ),
+            },
+        ),
+        "OutputData": _array(
+            {"type": ["number", "boolean", "string"]},
+            description='Row-major and flat. Floats include "NaN", "Infinity" and "-Infinity".',
+        ),
+        "InferResponse": _object(
+            {
+                "model_name": _TEXT,
+                "model_version": _TEXT,
+                "outputs": _array(_object(tensor, {"data": _ref("OutputData"), "parameters": elsewhere})),
+            },
+            {"id": _TEXT, "parameters": _parameters(sequence_id=sequence_id)},
+        ),
+        "Error": _object({"error": _TEXT}),
+    }
+
+
+def _description_schemas() -> Json:
+    dims = _array({"type": "integer", "minimum": -1}, description="-1 stands for a size that may vary.")
+    datatype = {"type": "string", "enum": [*DTYPES, "INVALID"]}
+    tensors = _array(_object({"name": _TEXT, "datatype": datatype, "shape": dims}))
+    stages = ("success", "fail", "queue", "compute_input", "compute_infer", "compute_output")
+    statistics = {
+        "name": _TEXT,
+        "version": _TEXT,
+        "last_inference": {**_COUNT, "description": "In milliseconds since 1970."},
+        "inference_count": _COUNT,
+        "execution_count": _COUNT,
+        "inference_stats": _object(dict.fromkeys((*stages, "cache_hit", "cache_miss"), _ref("Duration"))),
+        "batch_stats": _array({"type": "object"}),
+    }
+    return {
+        "ServerMetadata": _object({"name": _TEXT, "version": _TEXT, "extensions": _array(_TEXT)}),
+        "ModelMetadata": _object(
+            {
+                "name": _TEXT,
+                "versions": _array(_TEXT),
+                "platform": _TEXT,
+                "inputs": tensors,
+                "outputs": tensors,
+            },
+            {"rt_info": {"type": "object", "description": "The model's own metadata, with text for values."}},
+        ),
+        "ModelConfig": _config_schema(dims),
+        "Duration": _object({"count": _COUNT, "ns": _COUNT}),
+        "Statistics": _object({"model_stats": _array(_object(statistics))}),
+        "IndexEntry": _object(
+            {
+                "name": _TEXT,
+                "version": _TEXT,
+                "state": {"type": "string", "enum": ["READY", "LOADING", "UNLOADING", "UNAVAILABLE"]},
+                "reason": {**_TEXT, "description": "Why the version does not serve."},
+            }
+        ),
+    }
+
+
+def _config_schema(dims: Json) -> Json:
+    tensor = {"name": _TEXT, "data_type": {**_TEXT, "examples": ["TYPE_FP32"]}, "dims": dims}
+    policies = {
+        "latest": _object({"num_versions": _COUNT}),
+        "all": _object({}),
+        "specific": _object({"versions": _array(_COUNT)}),
+    }
+    return _object(
+        {
+            "name": _TEXT,
+            "platform": _TEXT,
+            "backend": _TEXT,
+            "version_policy": _object({}, policies),
+            "max_batch_size": {**_COUNT, "description": "Above 0, `dims` leave out the first dimension."},
+            "input": _array(_object({**tensor, "format": _TEXT, "optional": _FLAG})),
+            "output": _array(_object(tensor)),
+            "parameters": {
+                "type": "object",
+                "description": "What the server decided about the model, by topic.",
+                "additionalProperties": _object({"string_value": _TEXT}),
+            },
+        },
+        {
+            "dynamic_batching": _object({"max_queue_delay_microseconds": _COUNT}),
+            "sequence_batching": _object({}),
+        },
+    )
+
+
+def _operation(method: str, path: str, identifier: str, summary: str, responses: Json, **more: Any) -> Json:
+    """One entry of `paths`."""
+    in_path = [
+        {"name": name, "in": "path", "required": True, **_PATH_PARAMETERS[name]}
+        for name in re.findall(r"{(\w+)}", path)
+    ]
+    operation = {
+        "operationId": identifier,
+        "summary": summary,
+        **more,
+        "parameters": in_path + more.get("parameters", []),
+        "responses": {**responses, "default": _json("Any other failure.", _ref("Error"))},
+    }
+    return {path: {method: operation}}
+
+
+def _get(path: str, identifier: str, summary: str, schema: Json, *failures: int) -> Json:
+    responses = {"200": _json("Success.", schema), **_failures(*failures)}
+    return _operation("get", path, identifier, summary, responses)
+
+
+def _post(path: str, identifier: str, summary: str, body: Json | None, reply: Json, *failures: int) -> Json:
+    responses = {"200": _json("Success.", reply), **_failures(*failures)}
+    if body is None:
+        return _operation("post", path, identifier, summary, responses)
+    request = {"required": bool(body["required"]), "content": {"application/json": {"schema": body}}}
+    return _operation("post", path, identifier, summary, responses, requestBody=request)
+
+
+def _failures(*statuses: int) -> Json:
+    return {str(status): _json(_FAILURES[status], _ref("Error")) for status in statuses}
+
+
+def _json(description: str, schema: Json) -> Json:
+    return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+
+def _object(required: Json, optional: Json | None = None) -> Json:
+    return {"type": "object", "required": list(required), "properties": required | (optional or {})}
+
+
+def _parameters(**known: Json) -> Json:
+    return _object({}, known) | {"additionalProperties": {"type": ["string", "number", "boolean"]}}
+
+
+def _array(items: Json, **more: Any) -> Json:
+    return {"type": "array", "items": items, **more}
+
+
+def _ref(name: str) -> Json:
+    return {"$ref": f"#/components/schemas/{name}"}

@@ -1,0 +1,254 @@
+"""Downloads go through the real huggingface_hub, to a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import re
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import onnx
+import pytest
+from huggingface_hub import constants
+from onnx import TensorProto, helper, numpy_helper
+
+from tensorgate import runtimes
+from tensorgate.config.specs import ModelSpec
+from tensorgate.errors import ConfigError, Unavailable
+from tensorgate.repository import hub
+from tensorgate.servable import Call
+
+COMMIT = "c0ffee" + "0" * 34
+WEIGHTS = np.arange(512, dtype=np.float32)
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        path = unquote(urlsplit(self.path).path)
+        listing = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(.+))?", path)
+        name, revision, *file = (listing or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", path)).groups()
+        if server.outage == "hang up":
+            self.close_connection = True
+        elif server.outage:
+            self.answer(server.outage)
+        elif name == "org/gated":
+            self.answer(403, X_Error_Code="GatedRepo")
+        elif name != "org/repo":
+            self.answer(404, X_Error_Code="RepoNotFound")
+        elif revision not in (None, "main", "v1", COMMIT):
+            self.answer(404, X_Error_Code="RevisionNotFound")
+        elif listing:
+            siblings = [{"rfilename": each} for each in server.files]
+            self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
+        elif (content := server.files[file[0]]) is None:
+            self.answer(403)
+        else:
+            if self.command == "GET":
+                server.fetched.append(file[0])
+            self.answer(200, content, X_Repo_Commit=COMMIT, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content_Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def remote(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.files, server.fetched, server.outage = {}, [], None
+        origin = f"http://127.0.0.1:{server.server_port}"
+        settings = {
+            "ENDPOINT": origin,
+            "HUGGINGFACE_CO_URL_TEMPLATE": origin + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def adder():
+    ports = [helper.make_tensor_value_info(name, TensorProto.FLOAT, [512]) for name in "xy"]
+    node = helper.make_node("Add", ["x", "w"], ["y"])
+    graph = helper.make_graph([node], "add", ports[:1], ports[1:], [numpy_helper.from_array(WEIGHTS, "w")])
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+
+
+def published(folder, prefix=""):
+    return {f"{prefix}{file.name}": file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def assert_adds_its_weights(file, runtime):
+    runner = runtimes.load(file, ModelSpec(name="adder", runtime=runtime), 1)
+    np.testing.assert_array_equal(runner.run({"x": np.ones(512, np.float32)}, Call())["y"], WEIGHTS + 1)
+
+
+@pytest.mark.parametrize(
+    ("url", "ref"),
+    [
+        ("hf://org/name", ("org/name", "", None)),
+        ("hf://org/name/", ("org/name", "", None)),
+        ("hf://org/na.me-2/onnx/model.onnx", ("org/na.me-2", "onnx/model.onnx", None)),
+        ("hf://org/name@v1.0/onnx/", ("org/name", "onnx", "v1.0")),
+        ("hf://org/name@refs/pr/3/model.onnx", ("org/name", "model.onnx", "refs/pr/3")),
+        ("hf://models/org/name@team%2Fbranch", ("org/name", "", "team/branch")),
+    ],
+)
+def test_a_url_names_a_repository_a_path_and_a_revision(url, ref):
+    assert hub.parse(url) == ref
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "",
+        "org",
+        "org/",
+        "../name",
+        "org/name@",
+        "org/a b",
+        "org/name/../x",
+        "org/name//x",
+        "org/name@..%2Fx",
+        "org/name/model.onnx@v1",
+    ],
+)
+def test_a_malformed_url_is_shown_the_right_form(rest):
+    with pytest.raises(ConfigError, match=re.escape("hf://org/name[@revision]")):
+        hub.parse(f"hf://{rest}")
+
+
+@pytest.mark.parametrize(
+    ("path", "files", "chosen"),
+    [
+        ("", "onnx/model_quantized.onnx onnx/model.onnx openvino/openvino_model.xml", "onnx/model.onnx"),
+        ("", "openvino_tokenizer.xml openvino_tokenizer.bin openvino_model.xml", "openvino_model.xml"),
+        ("", "pom.xml README.md weights/yolo.onnx", "weights/yolo.onnx"),
+        ("unet", "vae/model.onnx unet/model.onnx", "unet/model.onnx"),
+        ("tf", "tf/1/saved_model.pb tf/1/fingerprint.pb", "tf/1/saved_model.pb"),
+        ("small.onnx", "model.onnx small.onnx", "small.onnx"),
+    ],
+)
+def test_the_plain_model_is_chosen(path, files, chosen):
+    assert hub.choose(hub.HubRef("org/repo", path), files.split()) == chosen
+
+
+@pytest.mark.parametrize(
+    ("path", "files", "message"),
+    [
+        ("", "vae/model.onnx unet/model.onnx", "several models: 'unet/model.onnx', 'vae/model.onnx'"),
+        ("", "model.safetensors config.json", "no model in a format that can be served"),
+        ("modle.onnx", "model.onnx", "no model at 'modle.onnx'; its models are 'model.onnx'"),
+        ("config.json", "model.onnx config.json", "no model at 'config.json'"),
+        ("on", "onnx/model.onnx", "no model at 'on'"),
+    ],
+)
+def test_an_unclear_choice_lists_what_there_is(path, files, message):
+    with pytest.raises(ConfigError, match=message):
+        hub.choose(hub.HubRef("org/repo", path), files.split())
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("location", ["model.onnx_data", "w" * 150])
+def test_an_onnx_model_runs_from_the_cache_with_its_external_data(remote, tmp_path, runtime, location):
+    model = adder()
+    helper.set_model_props(model, {"location": "Oslo"})
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location=location)
+    remote.files = published(tmp_path, "onnx/") | {
+        "onnx/model_q4.onnx": b"other",
+        "model.safetensors": b"big",
+    }
+    file = hub.download("hf://org/repo")
+    assert remote.fetched == ["onnx/model.onnx", f"onnx/{location}"]
+    assert_adds_its_weights(file, runtime)
+
+
+def test_an_openvino_model_runs_from_the_cache_with_its_weights(remote, tmp_path):
+    import openvino  # after `runtimes`, which turns its telemetry off
+
+    model = openvino.Core().read_model(adder().SerializeToString())
+    openvino.save_model(model, tmp_path / "openvino_model.xml", compress_to_fp16=False)
+    remote.files = published(tmp_path) | {"pytorch_model.bin": b"big"}
+    file = hub.download("hf://org/repo@v1")
+    assert remote.fetched == ["openvino_model.xml", "openvino_model.bin"]
+    assert_adds_its_weights(file, "openvino")
+
+
+def test_a_saved_model_comes_with_its_variables_and_assets(remote):
+    needed = ["saved_model.pb", "assets/words.txt", "variables/variables.index"]
+    remote.files = {name: name.encode() for name in [*needed, "logs/events"]}
+    hub.download("hf://org/repo")
+    assert remote.fetched == needed
+
+
+def test_a_file_is_downloaded_once(remote):
+    remote.files = {"model.onnx": b"graph"}
+    assert hub.download("hf://org/repo") == hub.download("hf://org/repo/model.onnx")
+    assert remote.fetched == ["model.onnx"]
+
+
+@pytest.mark.parametrize("outage", ["hang up", 503, 429])
+def test_the_cache_answers_while_the_hub_is_down(remote, outage):
+    remote.files = {"yolo.onnx": b"graph"}
+    file = hub.download("hf://org/repo")
+    remote.outage = outage
+    assert hub.download("hf://org/repo") == file
+
+
+def test_a_cache_that_another_tool_filled_works_offline(remote, tmp_path, monkeypatch):
+    remote.files = {"onnx/model.onnx": b"graph"}
+    file = hub.download("hf://org/repo")
+    shutil.rmtree(tmp_path / "assets")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.download("hf://org/repo") == file
+
+
+def test_an_outage_never_swaps_in_another_cached_model(remote):
+    remote.files = {"model.onnx": b"plain", "model_quantized.onnx": b"quantised"}
+    hub.download("hf://org/repo/model_quantized.onnx")
+    remote.outage = 503
+    with pytest.raises(Unavailable, match=r"HTTP 503.*not in the cache"):
+        hub.download("hf://org/repo")
+
+
+def test_a_model_without_its_weights_does_not_count_as_cached(remote):
+    remote.files = {"model.xml": b"graph", "model.bin": None}
+    with pytest.raises(ConfigError, match="HTTP 403"):
+        hub.download("hf://org/repo")
+    remote.outage = 503
+    with pytest.raises(Unavailable, match="not in the cache"):
+        hub.download("hf://org/repo")
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("hf://org/absent", "the Hub has no model 'org/absent'; if it is private"),
+        ("hf://org/gated", "is gated; accept its terms"),
+        ("hf://org/repo@v9", "no branch, tag or commit 'v9'"),
+        ("hf://org/repo/absent.onnx", "no model at 'absent.onnx'"),
+        ("hf://org/re--po", "not a valid name"),
+    ],
+)
+def test_a_refusal_says_what_to_do(remote, url, message):
+    remote.files = {"model.onnx": b"graph"}
+    with pytest.raises(ConfigError, match=message):
+        hub.download(url)

@@ -1,0 +1,236 @@
+import logging
+
+import pytest
+from google.protobuf import text_format
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tritonclient.grpc import model_config_pb2
+
+from tensorgate.config import pbtxt, triton
+from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
+from tensorgate.errors import ConfigError, NotFound
+from tensorgate.protos import schema
+
+SPEC = ModelSpec(name="classifier")
+
+FULL = """\
+# Exported for the café's cameras
+name: "classifier"
+platform: "onnxruntime_onnx"
+max_batch_size : 16
+input [
+  {
+    name: "pixels"
+    data_type: TYPE_FP32
+    format: FORMAT_NCHW
+    dims: [ 3, -1, -1 ]
+  }
+]
+output [ { name: "scores", data_type: TYPE_FP32, dims: 3, label_filename: "labels.txt" } ]
+version_policy: { latest: { num_versions: 2 } }
+instance_group [ { count: 2 kind: KIND_CPU }, { count: 4 kind: KIND_GPU gpus: [ 0, 1 ] } ]
+dynamic_batching {
+  preferred_batch_size: [ 4, 8 ]
+  max_queue_delay_microseconds: 500
+  default_queue_policy { max_queue_size: 64 }
+}
+optimization { graph { level: 1 } execution_accelerators {
+  gpu_execution_accelerator: [ { name: "tensorrt" parameters { key: "precision_mode" value: "FP16" } } ]
+} }
+model_warmup [ { name: "zeros" batch_size: 1
+  inputs { key: "pixels" value { data_type: TYPE_FP32 dims: [ 3, 8, 8 ] zero_data: true } } } ]
+parameters { key: "intra_op_thread_count" value: { string_value: "3" } }
+parameters { key: "execution_mode" value: { string_value: "0" } }
+"""
+
+
+def apply(config, spec=SPEC, labels=b"cat\ndog\nguinea pig\n"):
+    files = {"config.pbtxt": config if isinstance(config, bytes) else config.encode(), "labels.txt": labels}
+
+    def read(name):
+        if name not in files:
+            raise NotFound(f"{name!r} does not exist")
+        return files[name]
+
+    return triton.apply_config(spec, read)
+
+
+def test_a_full_config_gives_its_settings():
+    spec = apply(FULL)
+    assert spec.policy == VersionPolicy(latest=2)
+    assert spec.batching == Batching(max_size=16, max_wait_s=0.0005)
+    assert spec.class_labels == {"scores": ("cat", "dog", "guinea pig")}
+    assert (spec.slots, spec.threads, spec.queue.requests) == (2, 3, 64)
+
+
+def test_what_has_no_effect_is_named_in_one_warning(caplog):
+    with caplog.at_level(logging.WARNING):
+        apply(FULL)
+    (warning,) = caplog.messages
+    assert set(warning.partition("here: ")[2].split(", ")) == {
+        "instance_group.kind (the model runs on CPU)",
+        "instance_group.gpus",
+        "optimization",
+        "model_warmup",
+        "dynamic_batching.preferred_batch_size",
+        "input.format",
+        "parameter 'execution_mode'",
+    }
+
+
+def test_a_config_that_only_describes_the_model_changes_nothing(caplog):
+    config = 'name: "classifier" backend: "onnxruntime" input { name: "x" dims: 3 reshape { shape: 3 } }'
+    assert apply(config) == apply("") == SPEC
+    assert not caplog.messages
+
+
+def test_a_config_as_tritons_own_schema_prints_it_reads_the_same():
+    printed = text_format.MessageToString(text_format.Parse(FULL, model_config_pb2.ModelConfig()))
+    assert apply(printed) == apply(FULL)
+
+
+def test_every_field_of_tritons_schema_is_read_or_refused_by_name():
+    def missing(theirs, ours):
+        for field in theirs.fields:
+            mine = ours.fields_by_name.get(field.name)
+            if mine is None:
+                yield field.name
+            elif field.enum_type:
+                yield from set(field.enum_type.values_by_name) - set(mine.enum_type.values_by_name)
+            elif field.message_type:
+                yield from missing(field.message_type, mine.message_type)
+
+    ours = schema("triton_config").ModelConfig.DESCRIPTOR
+    assert set(missing(model_config_pb2.ModelConfig.DESCRIPTOR, ours)) == set(triton._UNSUPPORTED)
+
+
+@pytest.mark.parametrize(
+    ("config", "batching"),
+    [
+        ("max_batch_size: 8 dynamic_batching {}", Batching(max_size=8)),
+        ("max_batch_size: 8", "off"),
+        ("max_batch_size: 0", "off"),
+        ("max_batch_size: 0 dynamic_batching {}", "off"),
+        ("dynamic_batching {}", "auto"),
+    ],
+)
+def test_requests_are_merged_only_where_the_config_allows(config, batching):
+    assert apply(config).batching == batching
+
+
+@pytest.mark.parametrize(
+    ("config", "policy"),
+    [
+        ("version_policy { all {} }", VersionPolicy(latest=None)),
+        ("version_policy: { specific: { versions: [3, 1, 3] } }", VersionPolicy(specific=(1, 3))),
+        ("version_policy {}", VersionPolicy()),
+    ],
+)
+def test_version_policies(config, policy):
+    assert apply(config).policy == policy
+
+
+def test_the_operators_own_settings_win():
+    spec = ModelSpec(name="m", runtime="onnxruntime", slots=5, threads=1)
+    config = FULL.replace('platform: "onnxruntime_onnx"', 'backend: "openvino"')
+    result = apply(config, spec)
+    assert (result.runtime, result.slots, result.threads) == ("onnxruntime", 5, 1)
+    assert apply(config).runtime == "openvino"
+
+
+def test_a_gpu_takes_the_count_of_the_gpu_group():
+    assert apply(FULL, ModelSpec(name="classifier", device="CUDA")).slots == 4
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ('input { name: "x" dims: 1 reshape { shape: [] } }', "reshape of input 'x'"),
+        ('output { name: "y" dims: 4 reshape { shape: [2, 2] } }', "reshape of output 'y'"),
+        ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch of input 'x'"),
+        ('input { name: "x" is_shape_tensor: true }', "is_shape_tensor"),
+        ("sequence_batching { oldest { max_candidate_sequences: 4 } }", "sequence_batching is not supported"),
+        ('platform: "ensemble" ensemble_scheduling { step [] }', "ensemble_scheduling is not supported"),
+        ('batch_input [{ target_name: "n" }]', "batch_input is not supported"),
+        ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents"),
+        ("model_transaction_policy { decoupled: true }", "decoupled"),
+        ('backend: "python"', "backend 'python'"),
+        ('platform: "tensorrt_plan"', "platform 'tensorrt_plan'"),
+        ('default_model_filename: "../other.onnx"', "default_model_filename"),
+        ('parameters { key: "RESHAPE_IO_LAYERS" value { string_value: "YES" } }', "RESHAPE_IO_LAYERS"),
+        ('parameters { key: "intra_op_thread_count" value { string_value: "-1" } }', "intra_op_thread_count"),
+        ("max_batch_size: -1", "max_batch_size is -1"),
+        ("instance_group { count: 100000 }", "the limit is 256"),
+        ("version_policy { latest {} }", "num_versions"),
+        ("version_policy { specific {} }", "version_policy.specific"),
+        ("version_policy { specific { versions: -1 } }", "version_policy.specific"),
+    ],
+)
+def test_what_would_change_answers_is_refused_by_name(config, named):
+    with pytest.raises(ConfigError, match=r"^'config\.pbtxt'") as refusal:
+        apply(config)
+    assert named in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["../labels.txt", "/labels.txt", "a/../../b", r"..\\b", "C:b", r"a\000"])
+def test_a_label_file_outside_the_folder_is_refused(name):
+    with pytest.raises(ConfigError, match="inside the model's folder"):
+        apply(f'output {{ name: "y" label_filename: "{name}" }}')
+
+
+def test_a_label_file_that_has_not_arrived_is_not_a_fault_of_the_config():
+    with pytest.raises(NotFound, match=r"later\.txt"):
+        apply('output { name: "y" label_filename: "later.txt" }')
+
+
+def test_a_label_keeps_the_number_of_its_line():
+    labels = "\nb\u2028c \n\nd\n\n".encode()
+    assert apply(FULL, labels=labels).class_labels["scores"] == ("", "b\u2028c", "", "d")
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_bom_and_other_line_ends_change_nothing(newline):
+    def saved(text):
+        return text.replace("\n", newline).encode("utf-8-sig")
+
+    assert apply(saved(FULL), labels=saved("cat\ndog\nguinea pig")) == apply(FULL)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            "\n  Max_Batch_Size: 8",
+            "line 2, column 3: unknown field 'Max_Batch_Size'; did you mean 'max_batch_size'",
+        ),
+        (
+            "version_policy { zzz {} }",
+            "line 1, column 18: unknown field 'zzz'; expected latest, all, specific",
+        ),
+        ("\n\nmax_batch_size: eight", "line 3, column 17: Couldn't parse integer: eight"),
+        ("input { data_type: FP32 }", "has no value named FP32"),
+        ("dynamic_batching {", 'Expected "}"'),
+        (FULL.encode("utf-16"), "line 1: this is not UTF-8"),
+        (b"#" * (pbtxt.MAX_BYTES + 1), "the limit is"),
+        ("optimization { cuda { graph_spec {" + "graph_lower_bound {" * 5000, "deep"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_a_malformed_file_is_explained(config, message):
+    with pytest.raises(ConfigError, match=r"^'config\.pbtxt'") as refusal:
+        apply(config)
+    assert message in str(refusal.value)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    start=st.integers(0, len(FULL)),
+    length=st.integers(0, 12),
+    text=st.text("{}[]<>:,;\"'\\#-.09xu \n\0é", max_size=5),
+)
+def test_a_damaged_file_loads_or_gets_a_one_line_error(start, length, text):
+    try:
+        outcome = apply(FULL[:start] + text + FULL[start + length :]).name
+    except (ConfigError, NotFound) as error:
+        outcome = str(error)
+    assert outcome.isprintable()

@@ -45,7 +45,7 @@ def multiply(step: Step) -> Value:
 
 def cast(step: Step) -> Value:
     y = elementwise(step, partial(sizes.convert, to=step.get("to")))
-    return replace(y, index=step[0].index) if step.get("to") == "i64" else y
+    return replace(y, index=step[0].index) if step.get("to") in ("i32", "i64") else y
 
 
 def dropout(step: Step) -> Value:
@@ -54,10 +54,11 @@ def dropout(step: Step) -> Value:
     return Value(step[0].shape)
 
 
-def along(step: Step, position: int = 1, default: int = -1) -> Value:
+def along(step: Step, position: int = 1) -> Value:
     """Softmax, scans and the like: the shape stays, and elements meet along some axes."""
     x = step[0]
-    x.across(step.integers("axis", position) or [default])
+    step.weights(1)
+    x.across(step.integers("axis", position) or [-1])
     return Value(x.shape)
 
 

@@ -13,7 +13,7 @@ UNKNOWN = "?"
 # Sizes that a rule leaves open, such as those after a convolution, come from OpenVINO's shape inference.
 _RENAMED = {
     "tg.Elementwise": """Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceiling
-        Clamp Cos Cosh Elu Erf Exp FakeQuantize Floor Gelu Greater GreaterEqual HardSigmoid HSigmoid HSwish
+        Clamp Cos Cosh Elu Erf Exp FakeQuantize Gelu Greater GreaterEqual HardSigmoid HSigmoid HSwish
         IsFinite IsInf IsNaN Less LessEqual Log LogicalAnd LogicalNot LogicalOr LogicalXor Minimum Mish
         Negative NotEqual Power Relu Round Selu Sigmoid Sign Sin Sinh SoftPlus SoftSign Sqrt
         SquaredDifference Swish Tan Tanh""",
@@ -32,6 +32,7 @@ _RENAMED = {
     "ScatterND": "ScatterElementsUpdate ScatterNDUpdate ScatterUpdate",
     "Loop": "TensorIterator",
     "tg.Along": "LRN MVN NormalizeL2 ShuffleChannels",
+    "tg.Roll": "Roll",
     "tg.PadEnds": "Pad",
     "tg.StridedSlice": "StridedSlice",
     "tg.PerSample": "BatchNormInference GroupNormalization",
@@ -43,9 +44,9 @@ _RENAMED = {
     "tg.ScaledDotProductAttention": "ScaledDotProductAttention",
     "tg.State": "Assign ReadValue",
 }
-_SAME = """Abs Add Concat CumSum Einsum Equal Gather GatherElements GatherND Identity If LogSoftmax Loop
-    MatMul Mod NonMaxSuppression NonZero OneHot PRelu RandomUniform Range ReduceProd ReduceSum Reshape Slice
-    Softmax Split Squeeze Tile TopK Transpose Unique Unsqueeze"""
+_SAME = """Abs Add Concat CumSum Einsum Equal Floor Gather GatherElements GatherND Identity If LogSoftmax
+    Loop MatMul Mod NonMaxSuppression NonZero OneHot PRelu RandomUniform Range ReduceProd ReduceSum
+    Reshape Slice Softmax Split Squeeze Tile TopK Transpose Unique Unsqueeze"""
 NAMES = {name: op for op, names in _RENAMED.items() for name in names.split()} | {n: n for n in _SAME.split()}
 # Early versions whose operands or results differ from today's.
 RETIRED = {

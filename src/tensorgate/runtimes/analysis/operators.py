@@ -20,10 +20,10 @@ class Operator:
     rule: Rule
     sizing: Container[int] = ()  # operands whose values set the shape of the result, or the amount of work
     takes_batch_size: Container[int] = ()  # operands in which the rule itself handles the batch size
-    takes_row_numbers: Container[int] = ()
+    takes_row_numbers: Container[int] = ()  # likewise, for indices made from the numbers of the rows
     reads_values: bool = True
     fixed_work: bool = True
-    random: bool = False
+    random: bool = False  # its result varies from run to run, like an input
     per_row_sizes: bool = False  # the sizing operand has an entry for each row, which the rule checks
 
 
@@ -54,12 +54,13 @@ def _attention(per_row: Container[int], masks: Container[int], shared: Container
 
 
 _ROWS = {
-    """Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Celu Clip
-    Cos Cosh Elu Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less
-    LessOrEqual Log Mean Min Mish Neg Not Or Pow PRelu Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh
-    Softplus Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu Xor tg.Elementwise
-    ms.BiasAdd ms.BiasGelu ms.FastGelu ms.Gelu ms.QuickGelu ml.Binarizer""": Operator(compute.elementwise),
+    """Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Celu Clip
+    Cos Cosh Elu Erf Exp Gelu Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN LeakyRelu Less
+    LessOrEqual Log Mean Min Mish Neg Not Or Pow PRelu Reciprocal Relu Selu Shrink Sigmoid Sign Sin Sinh
+    Softplus Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu Xor tg.Elementwise ms.BiasAdd ms.BiasGelu
+    ms.FastGelu ms.Gelu ms.QuickGelu ml.Binarizer""": Operator(compute.elementwise),
     "Identity": Operator(layout.identity),
+    "Ceil Floor Round": _arithmetic(sizes.rounded),
     "Abs": _arithmetic(sizes.absolute),
     "Add": Operator(compute.add),
     "Sub": _arithmetic(sizes.subtract),
@@ -98,6 +99,7 @@ _ROWS = {
     "Softmax LogSoftmax Hardmax LpNormalization": Operator(compute.along, REST),
     "CumSum tg.Along": Operator(compute.along, REST),
     "tg.FlatSoftmax": Operator(partial(compute.trailing, default=1)),
+    "tg.Roll": Operator(partial(compute.along, position=2), {2}),
     "Trilu": Operator(compute.triangle),
     """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceSum
     ReduceSumSquare""": Operator(compute.reduction, REST),
@@ -116,7 +118,7 @@ _ROWS = {
     ml.TreeEnsembleRegressor""": Operator(compute.scores),
     "tg.PerSampleSized": Operator(compute.per_sample_resized, REST),
     "BatchNormalization": Operator(compute.batch_norm),
-    "Conv ConvInteger": Operator(compute.convolution),
+    "Conv ConvInteger ms.FusedConv": Operator(compute.convolution),
     "QLinearConv": Operator(partial(compute.convolution, weights=3)),
     "AveragePool LpPool MaxPool": Operator(compute.pool),
     "GlobalAveragePool GlobalLpPool GlobalMaxPool": Operator(compute.global_pool),

@@ -90,7 +90,7 @@ def _arithmetic(
 
 
 def _least(dim: Dim) -> int:
-    """Requests with empty tensors are never merged, so the batch size is at least 1."""
+    """Requests without rows are never merged, so the batch size is at least 1."""
     return dim if isinstance(dim, int) else int(dim == BATCH)
 
 
@@ -111,6 +111,10 @@ equal = _arithmetic(
 
 def absolute(item: Item) -> Item:
     return abs(item) if isinstance(item, int | float) else item
+
+
+def rounded(item: Item) -> Item:
+    return None if isinstance(item, float) else item
 
 
 def choose(condition: Item, a: Item, b: Item) -> Item:

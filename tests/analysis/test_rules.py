@@ -147,6 +147,9 @@ MIXED = {
     "doubled batch": case(lambda g: g.Concat(g.x, g.x, axis=0)),
     "tiled batch": case(lambda g: g.view(g.Tile(g.x, [2, 1, 1]), g.rows(), -1)),
     "unfolded in the wrong order": case(lambda g: g.view(g.view(swapped(g), -1, 6), g.rows(), 4, 6)),
+    "unfolded in the wrong order, later": case(
+        lambda g: g.view(g.Tanh(g.view(swapped(g), -1, 6)), g.rows(), 4, 6)
+    ),
     "folds that differ": case(
         lambda g: g.view(g.Add(g.view(g.x, -1, 6), g.view(swapped(g), -1, 6)), g.rows(), 4, 6)
     ),

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 CACHE = Path(__file__).resolve().parent.parent / ".bench"
+CORES = len(os.sched_getaffinity(0))
 
 # Set before any runtime is imported, and inherited by every server that we start.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")

@@ -17,7 +17,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="SUITE, SUITE/CASE or a glob (default: all)")
     parser.add_argument("--servers", type=lambda text: text.split(","), help="only these, as NAME,NAME")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=2, help="length of one run (default: %(default)s)")
+    parser.add_argument("--seconds", type=float, default=1.7, help="length of one run (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=CACHE / "results", help="default: .bench/results")
     parser.add_argument("--list", action="store_true", help="show the cases and their servers, and run none")
     arguments = parser.parse_args()

@@ -1,6 +1,5 @@
 """Contenders without a server: plain functions, and ONNX Runtime at its best."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from benchmarks import CORES
 from benchmarks.cases import RATE, Contender, Sample, timing
 from benchmarks.models import Model, Tensors
 
@@ -41,8 +41,7 @@ class Arrangement:
 
 def best_batched(model: Model, inputs: Tensors, batches: Sequence[int] = (4, 8, 16, 32, 64)) -> Contender:
     """The runtime's highest rate, over batch sizes and ways to divide the cores between sessions."""
-    cores = len(os.sched_getaffinity(0))
-    arrangements = [Arrangement(cores // n, n, batch) for n in _thread_counts() for batch in batches]
+    arrangements = [Arrangement(CORES // n, n, batch) for n in _thread_counts() for batch in batches]
     return _fastest(model, inputs, arrangements)
 
 
@@ -52,8 +51,7 @@ def best_alone(model: Model, inputs: Tensors) -> Contender:
 
 
 def _thread_counts() -> list[int]:
-    cores = len(os.sched_getaffinity(0))
-    return sorted({cores, *(2**power for power in range(cores.bit_length()))})
+    return sorted({CORES, *(2**power for power in range(CORES.bit_length()))})
 
 
 def _fastest(model: Model, inputs: Tensors, arrangements: Sequence[Arrangement]) -> Contender:

@@ -1,7 +1,6 @@
 """Writes results as Markdown, JSON and a chart."""
 
 import json
-import os
 import platform
 import re
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,7 @@ from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks import CORES
 from benchmarks.chart import chart, figure
 from benchmarks.rounds import Result
 
@@ -18,7 +18,7 @@ def conditions(rounds: int, seconds: float) -> str:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"Medians of {rounds} alternating rounds of {seconds:g} s, on {date.today()}. "
-        f"{len(os.sched_getaffinity(0))} cores ({processor[1] if processor else platform.machine()}), "
+        f"{CORES} cores ({processor[1] if processor else platform.machine()}), "
         f"shared with the load generator. Python {platform.python_version()}, "
         f"Tensorgate {version('tensorgate')}, ONNX Runtime {version('onnxruntime')}."
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
+from benchmarks import CORES
 from benchmarks.install import ONNXRUNTIME, environment
 from benchmarks.models import ADD_ONE, Model
 from benchmarks.process import HOST, Launch, Server, free_ports
@@ -59,27 +60,34 @@ def add_model(repository: Path, name: str, config: str, python: str | None = Non
     return version
 
 
-def add_onnx(repository: Path, model: Model, *, batched: bool = False, name: str | None = None) -> None:
-    """Runs `model` on ONNX Runtime in one instance of the Python backend."""
+def add_onnx(repository: Path, model: Model, *, per_core: bool = False, batched: bool = False) -> None:
+    """Runs `model` on the Python backend: in one instance (Triton's default), or in one for each core."""
+    instances, threads = (CORES, 1) if per_core else (1, model.threads)
     path = json.dumps(str(model.path), ensure_ascii=False)
     lines = [
         'backend: "python"',
-        "instance_group { kind: KIND_CPU }",
+        f"instance_group {{ kind: KIND_CPU count: {instances} }}",
         f'parameters {{ key: "path" value {{ string_value: {path} }} }}',
-        f'parameters {{ key: "threads" value {{ string_value: "{model.threads}" }} }}',
+        f'parameters {{ key: "threads" value {{ string_value: "{threads}" }} }}',
         *_signature(model, batched),
     ]
     if batched:
         lines.append(f"max_batch_size: {MAX_BATCH} dynamic_batching {{}}")
-    add_model(repository, name or model.name, "\n".join(lines), (PROGRAMS / "triton_model.py").read_text())
+    add_model(repository, model.name, "\n".join(lines), (PROGRAMS / "triton_model.py").read_text())
 
 
 def serve(model: Model) -> Server:
     return server("triton-python", lambda repository: add_onnx(repository, model))
 
 
+def serve_per_core(model: Model) -> Server:
+    return server("triton-per-core", lambda repository: add_onnx(repository, model, per_core=True))
+
+
 def serve_batched(model: Model) -> Server:
-    return server("triton-batched", lambda repository: add_onnx(repository, model, batched=True))
+    return server(
+        "triton-batched", lambda repository: add_onnx(repository, model, per_core=True, batched=True)
+    )
 
 
 def ceiling() -> Server:

@@ -6,6 +6,7 @@ from benchmarks.calls import infer
 from benchmarks.cases import Case, Contender, Target
 from benchmarks.load import under_load
 from benchmarks.models import ADD_ONE, floats
+from benchmarks.process import Server
 from benchmarks.servers import bare, kserve, mlserver, tensorgate, triton
 
 SMALL = floats(10)
@@ -21,19 +22,22 @@ def cases() -> Iterator[Case]:
         mlserver.serve(ADD_ONE),
         kserve.serve(ADD_ONE),
     ]
+    per_core = triton.serve_per_core(ADD_ONE)
 
-    def everyone(protocol, inputs, in_flight) -> list[Contender]:
+    def everyone(protocol, inputs, in_flight, *more: Server) -> list[Contender]:
         call = infer(protocol, ADD_ONE, inputs)
-        return [under_load(server, call, in_flight) for server in servers]
+        return [under_load(server, call, in_flight) for server in (*servers, *more)]
 
     limits = [Target("triton-ceiling"), Target("bare-asgi")]
     busy = [
         Target("triton-python", at_least=2.5),
         Target("mlserver", at_least=6),
         Target("kserve", at_least=6),
+        Target("triton-per-core"),
+        *limits,
     ]
-    yield Case("grpc-small", "gRPC, 10 floats, 32 in flight", everyone("grpc", SMALL, 32), busy + limits)
-    yield Case("rest-small", "REST, 10 floats, 32 in flight", everyone("rest", SMALL, 32), busy + limits)
+    yield Case("grpc-small", "gRPC, 10 floats, 32 in flight", everyone("grpc", SMALL, 32, per_core), busy)
+    yield Case("rest-small", "REST, 10 floats, 32 in flight", everyone("rest", SMALL, 32, per_core), busy)
     yield Case(
         "grpc-alone",
         "gRPC, 10 floats, 1 in flight",

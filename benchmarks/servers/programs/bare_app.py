@@ -1,6 +1,8 @@
-"""KServe inference on a float model, with no validation, lookup or metrics. Arguments: path, port."""
+"""KServe inference on the add-one model, with no validation, lookup or metrics. Arguments: path, port."""
 
+import math
 import sys
+from functools import cache
 
 import h2corn
 import numpy as np
@@ -29,18 +31,26 @@ def varint(value: int) -> bytes:
     return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + varint(value >> 7)
 
 
+@cache
+def plan(head: bytes) -> tuple[tuple[int, ...], bytes]:
+    """From all of a request but its tensor: the tensor's shape, and all of the reply but its tensor."""
+    request = ModelInferRequest.FromString(head)
+    shape = tuple(request.inputs[0].shape)
+    size = 4 * math.prod(shape)
+    response = ModelInferResponse(model_name=request.model_name)
+    response.outputs.add(name="y", datatype="FP32", shape=shape)
+    reply = response.SerializeToString() + bytes([RAW_OUTPUT_TAG]) + varint(size)
+    return shape, (len(reply) + size).to_bytes(5) + reply
+
+
 def answer_grpc(body: bytes) -> bytes:
     # The tensor is the last field. Protobuf sees only what precedes it, and so never copies it.
     at = 5
     while body[at] != RAW_INPUT_TAG:
         at = sum(read_varint(body, at + 1))
-    request = ModelInferRequest.FromString(body[5:at])
-    x = np.frombuffer(body, np.float32, offset=read_varint(body, at + 1)[1]).reshape(request.inputs[0].shape)
-    y = session.run({"x": x})["y"]
-    response = ModelInferResponse(model_name=request.model_name)
-    response.outputs.add(name="y", datatype="FP32", shape=y.shape)
-    head = response.SerializeToString() + bytes([RAW_OUTPUT_TAG]) + varint(y.nbytes)
-    return b"".join([(len(head) + y.nbytes).to_bytes(5), head, y.data])
+    shape, reply = plan(body[5:at])
+    x = np.ndarray(shape, np.float32, body, read_varint(body, at + 1)[1])
+    return reply + session.run({"x": x})["y"].data
 
 
 def answer_json(body: bytes) -> bytes:

@@ -1,11 +1,13 @@
 """Downloads go through the real huggingface_hub, to a stand-in for the Hub on loopback."""
 
+import errno
 import hashlib
 import json
 import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -197,6 +199,19 @@ def test_a_saved_model_comes_with_its_variables_and_assets(remote):
     remote.files = {name: name.encode() for name in [*needed, "logs/events"]}
     hub.download("hf://org/repo")
     assert remote.fetched == needed
+
+
+def test_external_data_is_copied_where_it_cannot_be_linked(remote, tmp_path, monkeypatch):
+    def across_file_systems(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    onnx.save(adder(), tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    remote.files = published(tmp_path)
+    monkeypatch.setattr(Path, "hardlink_to", across_file_systems)
+    file = hub.download("hf://org/repo")
+    assert_adds_its_weights(file, "openvino")
+    remote.outage = 503
+    assert hub.download("hf://org/repo") == file
 
 
 def test_a_file_is_downloaded_once(remote):

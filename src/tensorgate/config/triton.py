@@ -50,9 +50,8 @@ _IGNORED = {
         "metric_tags",
         "model_metrics",
     ),
-    "DynamicBatching": (
+    "DynamicBatching": (  # preserve_ordering always holds: a stream is answered in order
         "preferred_batch_size",
-        "preserve_ordering",
         "priority_levels",
         "default_priority_level",
         "priority_queue_policy",

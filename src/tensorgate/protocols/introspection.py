@@ -113,8 +113,7 @@ class Reflection:
                 return _with_imports(self._find("file", name, lambda pool: pool.FindFileByName(name)))
             case "file_containing_symbol":
                 name = request.file_containing_symbol
-                file = self._find("symbol", name, lambda pool: pool.FindFileContainingSymbol(name))
-                return _with_imports(file)
+                return _with_imports(self._find("symbol", name, lambda pool: _file_of(pool, name)))
             case "file_containing_extension":
                 wanted = request.file_containing_extension
                 for extension in self._extensions(wanted.containing_type):
@@ -139,6 +138,12 @@ class Reflection:
             with suppress(KeyError):
                 return look_up(schema(schema_name).pool)
         raise NotFound(f"there is no {kind} {brief(name)}")
+
+
+def _file_of(pool: Any, symbol: str) -> Any:
+    with suppress(KeyError):  # the pool's own search leaves out methods
+        return pool.FindMethodByName(symbol).containing_service.file
+    return pool.FindFileContainingSymbol(symbol)
 
 
 def _with_imports(file: Any) -> dict[str, Any]:

@@ -161,7 +161,7 @@ def _shared_memory_paths() -> Json:
 
 def _inference_schemas() -> Json:
     tensor = {"name": _TEXT, "datatype": _ref("Datatype"), "shape": _array(_COUNT, maxItems=MAX_RANK)}
-    shared = {
+    shared: Json = {
         "shared_memory_region": _TEXT,
         "shared_memory_offset": _COUNT,
         "shared_memory_byte_size": _COUNT,

@@ -54,6 +54,8 @@ class Call:
     deadline: float | None = None
     trace: str | None = None
     """The caller's W3C `traceparent`."""
+    admin: bool = False
+    """Whether it carried the admin key."""
     signature: str = DEFAULT_SIGNATURE
     outputs: tuple[str, ...] | None = None
     """The outputs wanted, or None for all. A servable may return more; the engine drops them."""

@@ -1,10 +1,11 @@
 """The measurements themselves. They are plain counters, since every request pays for them."""
 
+import copy
 import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from tensorgate.errors import Code
@@ -27,6 +28,11 @@ class Histogram:
     def add(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value
+
+    def copy(self) -> "Histogram":
+        result = Histogram(self.bounds)
+        result.counts, result.sum = self.counts.copy(), self.sum
+        return result
 
     def merge(self, other: "Histogram") -> None:
         self.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
@@ -59,11 +65,25 @@ class Stats:
         self.batch_rows = Histogram(ROW_BOUNDS)
         """One entry for each run of the model."""
         self.last_inference = 0.0
+        self.load_s = 0.0
+        self.available = False
         self.in_flight = 0
         self.slots = 0
         self.busy_slots = 0
         self.streams = 0
         """The runtime's parallel execution streams."""
+
+    def snapshot(self) -> "Stats":
+        """A consistent copy, to read at leisure."""
+        with self.lock:
+            result = copy.copy(self)
+            result.outcomes = self.outcomes.copy()
+            result.total = defaultdict(Histogram, {via: each.copy() for via, each in self.total.items()})
+            result.inference = defaultdict(
+                Histogram, {via: each.copy() for via, each in self.inference.items()}
+            )
+            result.queue, result.batch_rows = self.queue.copy(), self.batch_rows.copy()
+        return result
 
     def record(self, call: Call, code: Code, began: float) -> None:
         now = time.monotonic()
@@ -83,7 +103,7 @@ class Stats:
                 self.inference[via].add(finished - started)
 
 
-def merged(histograms: "Sequence[Histogram]") -> Histogram:
+def merged(histograms: Iterable[Histogram]) -> Histogram:
     result = Histogram()
     for histogram in histograms:
         result.merge(histogram)

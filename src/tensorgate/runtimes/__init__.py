@@ -1,0 +1,68 @@
+"""One module for each library that runs models, imported on first use.
+
+Each offers `load(file, spec, budget) -> Runner`, where `budget` is the number of cores the engine may use.
+"""
+
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorgate.config.formats import format_of
+from tensorgate.config.specs import ModelSpec
+from tensorgate.errors import ConfigError
+from tensorgate.servable import Runner
+
+# ONNX Runtime and OpenVINO report home unless stopped before they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+
+
+class Runtime(NamedTuple):
+    module: str
+    formats: tuple[str, ...]
+    extra: str | None = None
+    """The pip extra that installs its library."""
+
+
+RUNTIMES = {
+    "onnxruntime": Runtime("onnx_runtime", ("onnx",)),
+    "openvino": Runtime("openvino", ("ir", "onnx", "paddle", "graphdef", "savedmodel", "tflite")),
+}
+DEFAULT_RUNTIME = {"onnx": "onnxruntime"}
+"""By format. The rest go to OpenVINO."""
+
+
+def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+    name = choose_runtime(file, spec)
+    runtime = RUNTIMES[name]
+    try:
+        module = import_module(f"{__name__}.{runtime.module}")
+    except ModuleNotFoundError as error:
+        if runtime.extra is None:
+            raise
+        raise ConfigError(
+            f"{file.name!r} needs the {name} runtime ({error}); "
+            f"install it with: pip install 'tensorgate[{runtime.extra}]'"
+        ) from None
+    runner: Runner = module.load(file, spec, budget)
+    return runner
+
+
+def choose_runtime(file: Path, spec: ModelSpec) -> str:
+    kind = format_of(file.name)
+    if kind is None:
+        raise ConfigError(f"{file.name!r} is not in a known model format")
+    only_openvino = spec.openvino.needed or spec.sequences is not None
+    if spec.runtime is None:
+        if only_openvino or not spec.device.upper().startswith(("CPU", "CUDA")):
+            return "openvino"
+        return DEFAULT_RUNTIME.get(kind, "openvino")
+    if spec.runtime not in RUNTIMES:
+        raise ConfigError(f"unknown runtime {spec.runtime!r}; expected one of {', '.join(RUNTIMES)}")
+    if kind not in RUNTIMES[spec.runtime].formats:
+        raise ConfigError(f"runtime {spec.runtime!r} cannot read {file.name!r}; leave the runtime unset")
+    if only_openvino and spec.runtime != "openvino":
+        raise ConfigError(f"these settings need OpenVINO, but the runtime is set to {spec.runtime!r}")
+    return spec.runtime

@@ -1,0 +1,38 @@
+"""The `tensorgate` command. Each subcommand is a module with a `main(arguments) -> exit code`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tensorgate import __version__
+from tensorgate.errors import Error
+
+COMMANDS = {
+    "serve": "serve models over REST and gRPC",
+    "check": "load models, and print their signatures and problems",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tensorgate",
+        usage="tensorgate COMMAND [ARGUMENTS]",
+        description="An inference server. `tensorgate COMMAND --help` describes a command.",
+        epilog="commands:\n" + "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"tensorgate {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    # NumPy only moves data here, so its BLAS need not start a thread for every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        return int(import_module(f"{__name__}.{command}").main(list(arguments[1:])))
+    except Error as error:
+        print(f"tensorgate: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,111 @@
+"""Flags that several commands share."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from tensorgate.config.server import Tls
+from tensorgate.config.specs import Batching, ModelSpec, QueueLimits
+from tensorgate.errors import ConfigError
+from tensorgate.runtimes import RUNTIMES
+
+N = TypeVar("N", int, float)
+
+SOURCE_HELP = (
+    "a model file; a folder holding a model, its numbered versions, or such folders; or hf://org/name[/file]"
+)
+
+
+def between(low: N, high: float = 2**53) -> Callable[[str], N]:
+    """An argument type for numbers of the same kind as `low`."""
+
+    def number(text: str) -> N:
+        value = type(low)(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            limits = f"{low} or more" if high == 2**53 else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{text} is out of range; expected {limits}")
+        return value
+
+    return number
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sources", nargs="+", metavar="[NAME=]SOURCE", help=SOURCE_HELP)
+    group = parser.add_argument_group("models", "A model's own configuration overrides these.")
+    add = group.add_argument
+    add("--runtime", type=str.lower, choices=RUNTIMES, help="default: chosen by the model's format")
+    add("--device", type=str.upper, default="CPU", help="CPU, CUDA[:N], GPU[.N], NPU, AUTO (default: CPU)")
+    add("--batching", type=_batching, default="auto", metavar="auto|off|ROWS", help="default: auto")
+    add(
+        "--threads",
+        type=between(1, 4096),
+        metavar="N",
+        help="for all models together (default: the usable cores)",
+    )
+    limits = QueueLimits()
+    add(
+        "--max-queue",
+        type=between(1),
+        default=limits.requests,
+        metavar="N",
+        help="default: %(default)s a model",
+    )
+    add(
+        "--max-queue-bytes", type=between(1), default=limits.bytes, metavar="N", help="default: 1 GiB a model"
+    )
+
+
+def model_defaults(flags: argparse.Namespace) -> ModelSpec:
+    queue = QueueLimits(requests=flags.max_queue, bytes=flags.max_queue_bytes)
+    return ModelSpec(
+        name="", runtime=flags.runtime, device=flags.device, batching=flags.batching, queue=queue
+    )
+
+
+def add_security_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("security").add_argument
+    add("--api-key-file", type=Path, metavar="F", help="its first line is the key that clients must send")
+    add("--admin-key-file", type=Path, metavar="F", help="likewise, for calls that change what is served")
+    add("--tls-cert", type=Path, metavar="F", help="a PEM certificate chain")
+    add("--tls-key", type=Path, metavar="F", help="its PEM private key")
+    add("--tls-client-ca", type=Path, metavar="F", help="require client certificates signed by this CA")
+    add("--shared-memory", action="store_true", help="let clients on this host pass tensors in shared memory")
+
+
+def read_key(file: Path | None) -> str | None:
+    if file is None:
+        return None
+    try:
+        key = _read(file).decode("utf-8-sig").partition("\n")[0].strip()
+    except UnicodeDecodeError:
+        raise ConfigError(f"{str(file)!r} is not UTF-8 text; save it as UTF-8") from None
+    if not key:
+        raise ConfigError(f"the first line of {str(file)!r} is empty; put the key there")
+    return key
+
+
+def read_tls(flags: argparse.Namespace) -> Tls | None:
+    if not (flags.tls_cert or flags.tls_key or flags.tls_client_ca):
+        return None
+    if not (flags.tls_cert and flags.tls_key):
+        raise ConfigError("TLS needs both --tls-cert and --tls-key")
+    return Tls(
+        _read(flags.tls_cert), _read(flags.tls_key), flags.tls_client_ca and _read(flags.tls_client_ca)
+    )
+
+
+def _read(file: Path) -> bytes:
+    try:
+        return file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
+
+
+def _batching(text: str) -> str | Batching:
+    if text.lower() in ("auto", "off"):
+        return text.lower()
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected auto, off or a number of rows, not {text!r}")
+    return Batching(max_size=int(text))

@@ -1,0 +1,99 @@
+"""What `serve` and `check` print about the servables."""
+
+import json
+import math
+import shlex
+from collections.abc import Mapping
+from urllib.parse import quote
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.servable import DEFAULT_SIGNATURE, Description
+from tensorgate.server.lifecycle import Bound
+from tensorgate.tensors import DTYPE_NAMES, TensorSpec
+
+_MAX_ROWS_AT_START = 50
+_MAX_EXAMPLE_VALUES = 64
+
+
+def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
+    """Print what is served and where. The line that begins with "Ready on" comes last."""
+    print_servables(engine, complete=False)
+    scheme = "https" if settings.http and settings.http.tls else "http"
+    places = [f"{scheme}://{address}" for address in bound.http] + [
+        f"grpc://{address}" for address in bound.grpc
+    ]
+    if bound.http:
+        url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+        needs_key = bool(settings.keys.api) and settings.keys.api_guards == "everything"
+        print(f"\nTry: {_curl_line(engine, url, needs_key)}\n")
+    print(f"Ready on {' and '.join(places)}", flush=True)
+
+
+def print_servables(engine: Engine, complete: bool) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Model", "Version", "Runtime", "Inputs", "Outputs", "Notes"):
+        table.add_column(heading, overflow="fold")
+    versions = [
+        (name, version, loaded.servable)
+        for name, entry in sorted(engine.catalog.entries.items())
+        for version, loaded in sorted(entry.serving.items())
+    ]
+    for name, version, servable in versions if complete else versions[:_MAX_ROWS_AT_START]:
+        description = servable.description
+        notes = "\n".join(f"{topic} is {note}" for topic, note in servable.notes().items())
+        head = [name, str(version), description.platform]
+        for key, signature in description.signatures.items():
+            title = "" if list(description.signatures) == [DEFAULT_SIGNATURE] else f"{key}:\n"
+            cells = (
+                *head,
+                title + _tensors(signature.inputs),
+                "\n" * bool(title) + _tensors(signature.outputs),
+            )
+            table.add_row(*map(Text, (*cells, notes)))
+            head, notes = ["", "", ""], ""
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # a log has no edge to wrap at
+    if versions:
+        with console.capture() as captured:
+            console.print(table)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    if not complete and len(versions) > _MAX_ROWS_AT_START:
+        print(f"... and {len(versions) - _MAX_ROWS_AT_START} more")
+
+
+def _curl_line(engine: Engine, url: str, needs_key: bool) -> str:
+    """A request that works as printed: an inference where that fits on a line, else a question."""
+    curl = 'curl -H "Authorization: Bearer $API_KEY"' if needs_key else "curl"
+    serving = {name: entry.latest for name, entry in sorted(engine.catalog.entries.items()) if entry.latest}
+    paths = {name: f"{url}/v2/models/{quote(name, safe='')}" for name in serving}
+    for name, loaded in serving.items():
+        if body := _example_request(loaded.servable.description):
+            return f"{curl} {shlex.quote(paths[name] + '/infer')} -d {shlex.quote(body)}"
+    return f"{curl} {shlex.quote(next(iter(paths.values()), f'{url}/v2'))}"
+
+
+def _tensors(specs: Mapping[str, TensorSpec]) -> str:
+    return "\n".join(f"{name} {spec}" for name, spec in specs.items())
+
+
+def _example_request(description: Description) -> str | None:
+    signature = description.signatures.get(DEFAULT_SIGNATURE)
+    if signature is None or description.stateful:
+        return None
+    inputs = []
+    for name, spec in signature.inputs.items():
+        shape = [dim if isinstance(dim, int) else max(dim.low, 1) for dim in spec.shape or ()]
+        # A picture of one pixel would fit the signature, and then not the model's filters.
+        is_picture = len(shape) > 3 and -1 in spec.dims[1:]
+        if math.prod(shape) > _MAX_EXAMPLE_VALUES or is_picture or spec.dtype not in DTYPE_NAMES:
+            return None
+        value = {"b": True, "O": "a"}.get(spec.dtype.kind, 1)
+        data = [value] * math.prod(shape)
+        inputs.append({"name": name, "shape": shape, "datatype": DTYPE_NAMES[spec.dtype], "data": data})
+    return json.dumps({"inputs": inputs}, separators=(",", ":"))

@@ -1,0 +1,94 @@
+"""`tensorgate serve`."""
+
+import argparse
+import ipaddress
+
+from tensorgate.cli.flags import (
+    add_model_flags,
+    add_security_flags,
+    between,
+    model_defaults,
+    read_key,
+    read_tls,
+)
+from tensorgate.cli.logs import add_log_flags, start_logging
+from tensorgate.cli.report import announce
+from tensorgate.config.server import Keys, Listener, ServerSettings, address
+from tensorgate.engine import Engine
+from tensorgate.errors import ConfigError
+from tensorgate.server.lifecycle import Bound, serve
+
+
+def main(arguments: list[str]) -> int:
+    flags = _parser().parse_intermixed_args(arguments)
+    start_logging(flags.log_level)
+    settings = _settings(flags)
+    engine = Engine(
+        *flags.sources, poll_seconds=flags.poll_seconds, threads=flags.threads, defaults=model_defaults(flags)
+    )
+
+    def on_ready(bound: Bound) -> None:
+        problems = engine.repository.problems()
+        if problems and not any(entry.serving for entry in engine.catalog.entries.values()):
+            raise ConfigError(f"nothing could be loaded; {problems[0]}")
+        announce(engine, settings, bound)
+
+    serve(engine, settings, on_ready)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tensorgate serve", description="Serve models over REST and gRPC.")
+    add_model_flags(parser)
+    defaults = ServerSettings(None)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=between(0, 65535), default=8000, help="for REST and gRPC; 0 picks one (default: 8000)")
+    add("--grpc-port", type=between(0, 65535), metavar="PORT", help="also serve gRPC on a port of its own")
+    add("--poll-seconds", type=between(0.0, 1e6), default=1.0, metavar="S", help="0 never looks (default: 1)")
+    add(
+        "--max-request-bytes",
+        type=between(1),
+        default=defaults.max_request_bytes,
+        metavar="N",
+        help="default: 1 GiB",
+    )
+    add(
+        "--unready-seconds",
+        type=between(0.0, 1e6),
+        default=defaults.unready_s,
+        metavar="S",
+        help="after SIGTERM, keep accepting requests this long while reporting unready (default: 0)",
+    )
+    add(
+        "--drain-seconds",
+        type=between(0.1, 1e6),
+        default=defaults.drain_s,
+        metavar="S",
+        help="then give accepted requests this long to finish (default: 30)",
+    )
+    add_security_flags(parser)
+    add_log_flags(parser)
+    return parser
+
+
+def _settings(flags: argparse.Namespace) -> ServerSettings:
+    tls = read_tls(flags)
+    return ServerSettings(
+        http=Listener((address(flags.host, flags.port),), tls),
+        grpc=None if flags.grpc_port is None else Listener((address(flags.host, flags.grpc_port),), tls),
+        keys=Keys(
+            read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=_is_loopback(flags.host)
+        ),
+        max_request_bytes=flags.max_request_bytes,
+        shared_memory=flags.shared_memory,
+        unready_s=flags.unready_seconds,
+        drain_s=flags.drain_seconds,
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

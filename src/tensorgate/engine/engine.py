@@ -1,0 +1,86 @@
+"""Owns the repository and the workers, and hands out leases."""
+
+import asyncio
+import os
+from time import monotonic
+from typing import Any, Self
+
+from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.engine.lease import Lease, Observer
+from tensorgate.errors import DeadlineExceeded
+from tensorgate.loading import Builder, open_source
+from tensorgate.repository.repository import Repository
+from tensorgate.repository.stores import Stores
+from tensorgate.repository.versions import StillLoading
+from tensorgate.scheduling.budget import core_budget
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import Call
+
+LOADING_WAIT_S = 10.0
+"""How long a request waits for a model that is being loaded."""
+
+
+class Engine:
+    """Serves what its sources hold, from `start` until `close`. Safe to use from any thread."""
+
+    def __init__(
+        self,
+        *sources: str | os.PathLike[str] | Source,
+        poll_seconds: float = 1.0,
+        threads: int | None = None,
+        defaults: ModelSpec | None = None,
+    ) -> None:
+        """`threads` is the budget for all models together. `defaults` holds for models with no config."""
+        stores = Stores()
+        opened = [
+            open_source(source, stores, defaults or ModelSpec(name=""))
+            if isinstance(source, str | os.PathLike)
+            else source
+            for source in sources
+        ]
+        self._workers = Workers(threads or core_budget())
+        self.repository = Repository(opened, stores, Builder(self._workers, self.lease), poll_seconds)
+        self.catalog = self.repository.catalog
+        self.observer: Observer | None = None
+        self.ready = False
+        """True from the end of the first pass over the sources until shutdown begins."""
+
+    def start(self) -> None:
+        self.repository.start()
+        self.ready = True
+
+    def close(self, wait_s: float = 30.0) -> None:
+        """Waits up to `wait_s` for calls in progress."""
+        self.ready = False
+        give_up = monotonic() + wait_s
+        self.repository.close(wait_s)
+        self._workers.close(max(1.0, give_up - monotonic()))
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def lease(self, name: str, version: int | str | None = None, call: Call | None = None, /) -> Lease:
+        """Pin a version, given by number or by label, for use in a `with` block."""
+        return Lease(self.catalog, name, version, call, self.observer)
+
+    async def lease_when_loaded(self, name: str, version: int | str | None, call: Call) -> Lease:
+        """Like `lease`, but waits a while for a model that is loading."""
+        give_up = None
+        while True:
+            try:
+                return Lease(self.catalog, name, version, call, self.observer)
+            except StillLoading as loading:
+                give_up = give_up or monotonic() + LOADING_WAIT_S
+                limit = min(give_up, call.deadline or give_up)
+                try:
+                    await asyncio.wait_for(asyncio.wrap_future(loading.progress), limit - monotonic())
+                except TimeoutError:
+                    raise DeadlineExceeded(str(loading)) if limit < give_up else loading from None

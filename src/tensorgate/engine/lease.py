@@ -1,0 +1,94 @@
+"""The one request path: lease, validate, admit, run, record."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, Self
+
+from tensorgate.engine import validation
+from tensorgate.errors import Code, DeadlineExceeded, InvalidArgument, code_of
+from tensorgate.metrics.stats import Stats
+from tensorgate.repository.catalog import Catalog
+from tensorgate.servable import Call, Signature
+from tensorgate.tensors import Tensors
+
+Observer = Callable[[Stats, Call, float, BaseException | None], None]
+"""Told of each call as it ends: whose it was, when it began, and how it failed."""
+
+
+class Lease:
+    """One version of a servable, pinned until the `with` block ends, when the call's outcome is recorded.
+
+    Protocols decode and encode inside the block, so that their time and their failures count too.
+    """
+
+    __slots__ = ("_began", "_call", "_catalog", "_loaded", "_observer", "description", "servable", "version")
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        name: str,
+        version: int | str | None,
+        call: Call | None,
+        observer: Observer | None,
+    ) -> None:
+        self._began = monotonic()
+        self._loaded = loaded = catalog.acquire(name, version)
+        self._catalog = catalog
+        self._call = call
+        self._observer = observer
+        self.version = loaded.stats.version
+        self.servable = loaded.servable
+        self.description = loaded.servable.description
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._catalog.release(self._loaded)
+        if (call := self._call) is not None:
+            self._loaded.stats.record(call, Code.OK if error is None else code_of(error), self._began)
+            if self._observer:
+                self._observer(self._loaded.stats, call, self._began, error)
+
+    async def infer(self, inputs: Tensors) -> Tensors:
+        call = self._call or Call()
+        description = self.description
+        signature = description.signature(call.signature)
+        if call.sequence is not None and not description.stateful:
+            raise InvalidArgument(
+                "this model is not stateful, so a request to it cannot be part of a sequence"
+            )
+        if call.outputs or call.out:
+            validation.check_wanted_outputs(signature, call)
+        if call.deadline is not None and call.deadline <= monotonic():
+            raise DeadlineExceeded("the deadline had passed before the request could be queued")
+        if not validation.fits_as_it_is(signature, inputs):
+            inputs = validation.checked_inputs(
+                description, signature, await _decoded(signature, inputs, call)
+            )
+
+        if call.deadline is None or call.blocking:
+            outputs = await self.servable.infer(inputs, call)
+        else:
+            try:
+                async with asyncio.timeout(call.deadline - monotonic()) as timeout:
+                    outputs = await self.servable.infer(inputs, call)
+            except TimeoutError:
+                if not timeout.expired():
+                    raise
+                name = self._loaded.stats.name
+                raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
+        return validation.checked_outputs(description, signature, outputs, call)
+
+
+async def _decoded(signature: Signature, inputs: Tensors, call: Call) -> Tensors:
+    for name in validation.encoded_inputs(signature, inputs):
+        from tensorgate.decoding import decode_bytes
+
+        arguments = (name, inputs[name], signature.inputs[name])
+        array = (
+            decode_bytes(*arguments) if call.blocking else await asyncio.to_thread(decode_bytes, *arguments)
+        )
+        inputs = {**inputs, name: array}
+    return inputs

@@ -1,0 +1,186 @@
+"""Tensors in JSON, exactly and quickly. A large array of numbers never becomes a Python list."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import orjson
+import simdjson
+
+from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.tensors import BYTES, MAX_RANK, Array, Buffer, dtype_name, is_float, narrow
+
+MAX_DEPTH = 100
+MAX_SLOW_BYTES = 64 * 2**20
+"""For JSON that must become Python objects, which take many times the memory of their text."""
+NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+
+_SMALL_BYTES = 4096
+_LONG_ARRAY = 128
+_MANY_KEYS = 64
+_EXACT_FLOAT_LIMIT = 2**53
+_WIDE: dict[str, tuple[Any, type]] = {"i": ("i", np.int64), "u": ("u", np.uint64), "f": ("d", np.float64)}
+
+
+def parse(body: Buffer) -> Any:
+    """Python objects, except that a long array of numbers stays a `simdjson.Array`, for `flat_array`."""
+    try:
+        if len(body) <= _SMALL_BYTES:
+            return orjson.loads(body)
+        return _unwrap(simdjson.Parser().parse(body), 0, len(body))
+    except (ValueError, RuntimeError):
+        pass  # both refuse bare NaN and Infinity, which Python's own clients write
+    _check_slow_size(len(body))
+    try:
+        return json.loads(bytes(body), parse_float=_finite_float)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise InvalidArgument(f"the body is not valid JSON: {error}") from None
+
+
+def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
+    """The values of a JSON array, however it is nested, in order. None is wrapped or truncated."""
+    if isinstance(data, simdjson.Array):
+        if dtype.kind not in "bO":
+            code, wide = _WIDE["f" if is_float(dtype) else dtype.kind]
+            try:
+                return narrow(name, np.frombuffer(data.as_buffer(of_type=code), wide), dtype)
+            except (TypeError, ValueError):
+                pass  # something other than a plain number; the slower path deals with it or names it
+        _check_slow_size(len(data.mini))
+        data = data.as_list()
+    elif not isinstance(data, list):
+        raise InvalidArgument(f"the data of input {brief(name)} is {brief(data)}; expected an array")
+
+    values, kinds = _leaves(name, data)
+    if is_float(dtype):
+        if not kinds <= {float, int}:
+            values = [_as_float(name, value, dtype) for value in values]
+        return _numbers(name, values, np.float64, dtype)
+    if dtype.kind in "iu":
+        if not kinds <= {int}:
+            values = [_as_integer(name, value, dtype) for value in values]
+        return _numbers(name, values, _WIDE[dtype.kind][1], dtype)
+    wanted = str if dtype == BYTES else bool
+    if not kinds <= {wanted}:
+        raise _wrong_value(name, next(value for value in values if type(value) is not wanted), dtype)
+    try:
+        return np.fromiter(map(str.encode, values) if dtype == BYTES else values, dtype, len(values))
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"input {brief(name)} holds a string with half a surrogate pair") from None
+
+
+def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
+    """A numeric or boolean array of rank 1 or more, with the shortest floats that read back the same."""
+    if is_float(array.dtype) and array.itemsize < 4:
+        array = array.astype(np.float32)
+    text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
+    if array.dtype.kind != "f":
+        return text
+    if b"n" in text:  # orjson writes null for whatever is not finite
+        quote = b'"' if quote_non_finite else b""
+        special = array[~np.isfinite(array)].tolist()
+        words = (quote + json.dumps(value).encode() + quote for value in special)
+        text = b"".join(chain.from_iterable(zip(text.split(b"null"), chain(words, [b""]), strict=True)))
+    if array.itemsize == 4 and b"e" in text:
+        # The one float32 whose shortest form comes back as its neighbour when it is read as a double first.
+        text = text.replace(b"7.038531e-26", b"7.0385307e-26")
+    return text
+
+
+def _unwrap(value: Any, depth: int, body_size: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise _too_deep()
+    if isinstance(value, simdjson.Object):
+        if len(value) <= _MANY_KEYS:  # each look-up scans the keys
+            return {key: _unwrap(value[key], depth + 1, body_size) for key in value}
+        _check_slow_size(body_size)
+        return value.as_dict()
+    if not isinstance(value, simdjson.Array):
+        return value
+    first: Any = value
+    count = 1
+    while isinstance(first, simdjson.Array) and len(first):
+        count *= len(first)
+        first = first[0]
+    if count >= _LONG_ARRAY and type(first) in (int, float):
+        return value
+    if count >= _LONG_ARRAY:
+        _check_slow_size(body_size)
+    if isinstance(first, simdjson.Object):
+        return [_unwrap(item, depth + 1, body_size) for item in value]
+    if body_size > MAX_SLOW_BYTES:
+        _check_slow_size(len(value.mini))
+    return value.as_list()
+
+
+def _leaves(name: str, values: list[Any]) -> tuple[list[Any], set[type]]:
+    for _ in range(MAX_RANK + 1):
+        kinds = set(map(type, values))
+        if list not in kinds and simdjson.Array not in kinds:
+            return values, kinds
+        values = list(chain.from_iterable(map(_as_list, values)))
+    raise InvalidArgument(f"the data of input {brief(name)} is nested more than {MAX_RANK} deep")
+
+
+def _as_list(value: Any) -> Sequence[Any]:
+    if isinstance(value, simdjson.Array):
+        return value.as_list()
+    return value if isinstance(value, list) else (value,)
+
+
+def _numbers(name: str, values: list[Any], wide: type, dtype: np.dtype[Any]) -> Array:
+    try:
+        return narrow(name, np.array(values, wide), dtype)
+    except OverflowError:
+        culprit = min(values) if dtype.kind == "u" and min(values) < 0 else max(values, key=abs)
+        raise InvalidArgument(
+            f"input {brief(name)} holds {brief(culprit)}, which does not fit {dtype_name(dtype)}"
+        ) from None
+
+
+def _as_float(name: str, value: Any, dtype: np.dtype[Any]) -> float:
+    if type(value) in (float, int):
+        return value  # type: ignore[no-any-return]
+    if value is None:
+        return math.nan
+    if type(value) is str and value in NON_FINITE:
+        return NON_FINITE[value]
+    raise _wrong_value(name, value, dtype)
+
+
+def _as_integer(name: str, value: Any, dtype: np.dtype[Any]) -> int:
+    # A larger float may already have been rounded from what the client wrote.
+    if type(value) is int or (
+        type(value) is float and value.is_integer() and abs(value) < _EXACT_FLOAT_LIMIT
+    ):
+        return int(value)
+    raise _wrong_value(name, value, dtype)
+
+
+def _finite_float(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"{brief(text)} is too large for a 64-bit float")
+    return value
+
+
+def _wrong_value(name: str, value: Any, dtype: np.dtype[Any]) -> InvalidArgument:
+    return InvalidArgument(
+        f"input {brief(name)} holds {brief(value)}, which is not a valid {dtype_name(dtype)}"
+    )
+
+
+def _too_deep() -> InvalidArgument:
+    return InvalidArgument(f"the JSON is nested more than {MAX_DEPTH} deep")
+
+
+def _check_slow_size(size: int) -> None:
+    if size > MAX_SLOW_BYTES:
+        raise TooLarge(
+            f"{size} bytes of JSON that is malformed, or is not plain arrays of finite numbers, "
+            f"is over the limit of {MAX_SLOW_BYTES}; send the tensors in binary form"
+        )

@@ -1,0 +1,19 @@
+"""KServe v2, with the extensions that tritonclient uses."""
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.protocols.endpoints import Endpoints
+from tensorgate.protocols.kserve.grpc import GrpcApi
+from tensorgate.protocols.kserve.management import Management
+from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.kserve.rest import RestApi
+
+
+def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+    regions = Regions(settings.shared_memory, settings.max_request_bytes)
+    management = Management(engine, settings)
+    return Endpoints(
+        RestApi(engine, management, regions).routes(),
+        GrpcApi(engine, management, regions).methods(),
+        ["kserve"],
+    )

@@ -1,0 +1,107 @@
+"""KServe's gRPC methods."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from tensorgate.engine import Engine
+from tensorgate.protocols.endpoints import Access, Method, Parts, StreamMethod, UnaryMethod, parse_message
+from tensorgate.protocols.kserve.grpc_codec import decode_parameters, pb
+from tensorgate.protocols.kserve.grpc_inference import Inference
+from tensorgate.protocols.kserve.management import Document, Management
+from tensorgate.protocols.kserve.options import option
+from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.servable import Call, Via
+from tensorgate.tensors import Buffer
+
+SERVICE = "/inference.GRPCInferenceService"
+
+METADATA = Via("KServe", "gRPC", "ModelMetadata", infers=False)
+READY = Via("KServe", "gRPC", "ModelReady", infers=False)
+
+
+class GrpcApi:
+    def __init__(self, engine: Engine, management: Management, regions: Regions) -> None:
+        self._engine = engine
+        self._management = management
+        self._regions = regions
+
+    def methods(self) -> list[Method]:
+        inference = Inference(self._engine, self._regions)
+        return [
+            UnaryMethod(f"{SERVICE}/ModelInfer", inference.unary),
+            StreamMethod(f"{SERVICE}/ModelStreamInfer", inference.stream),
+            _method("ServerLive", self.live, Access.OPEN),
+            _method("ServerReady", self.ready, Access.OPEN),
+            _method("ServerMetadata", self.server_metadata),
+            _method("ModelReady", self.model_ready, Access.OPEN),
+            _method("ModelMetadata", self.metadata),
+            _method("ModelConfig", self.config),
+            _method("ModelStatistics", self.statistics),
+            _method("RepositoryIndex", self.index),
+            _method("RepositoryModelLoad", self.load, Access.ADMIN),
+            _method("RepositoryModelUnload", self.unload, Access.ADMIN),
+            _method("SystemSharedMemoryStatus", self.region_status),
+            _method("SystemSharedMemoryRegister", self.register),
+            _method("SystemSharedMemoryUnregister", self.unregister),
+        ]
+
+    async def live(self, request: Any, call: Call) -> Document:
+        return {"live": True}
+
+    async def ready(self, request: Any, call: Call) -> Document:
+        return {"ready": self._engine.ready}
+
+    async def server_metadata(self, request: Any, call: Call) -> Document:
+        return self._management.server_metadata()
+
+    async def model_ready(self, request: Any, call: Call) -> Document:
+        call.via = READY
+        return {"ready": self._management.is_ready(request.name, request.version, call)}
+
+    async def metadata(self, request: Any, call: Call) -> Document:
+        call.via = METADATA
+        document = self._management.metadata(request.name, request.version, call)
+        document.pop("rt_info", None)  # the message has no field for it
+        return document
+
+    async def config(self, request: Any, call: Call) -> Document:
+        return {"config": self._management.config(request.name, request.version)}
+
+    async def statistics(self, request: Any, call: Call) -> Document:
+        return self._management.statistics(request.name, request.version)
+
+    async def index(self, request: Any, call: Call) -> Document:
+        return {"models": self._management.index(request.ready)}
+
+    async def load(self, request: Any, call: Call) -> Document:
+        name = request.model_name or request.repository_name
+        await self._management.load(name, request.parameters)
+        return {"model_name": name, "done": True}
+
+    async def unload(self, request: Any, call: Call) -> Document:
+        name = request.model_name or request.repository_name
+        await self._management.unload(
+            name, option(decode_parameters(request.parameters), "unload_dependents", False)
+        )
+        return {"model_name": name, "done": True}
+
+    async def region_status(self, request: Any, call: Call) -> Document:
+        return {"regions": {region["name"]: region for region in self._regions.status(request.name)}}
+
+    async def register(self, request: Any, call: Call) -> Document:
+        self._regions.register(request.name, request.key, request.offset, request.byte_size)
+        return {}
+
+    async def unregister(self, request: Any, call: Call) -> Document:
+        self._regions.unregister(request.name)
+        return {}
+
+
+def _method(
+    name: str, answer: Callable[[Any, Call], Awaitable[Document]], access: Access = Access.USE
+) -> Method:
+    async def handler(message: Buffer, call: Call) -> Parts:
+        fields = await answer(parse_message(getattr(pb, f"{name}Request"), message), call)
+        return [getattr(pb, f"{name}Response")(**fields).SerializeToString()]
+
+    return UnaryMethod(f"{SERVICE}/{name}", handler, access)

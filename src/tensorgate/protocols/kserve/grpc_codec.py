@@ -1,0 +1,179 @@
+"""ModelInferRequest in, ModelInferResponse out."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.protocols import wire
+from tensorgate.protocols.endpoints import Parts, parse_message
+from tensorgate.protocols.kserve.options import Parameters
+from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_datatype, shaped
+from tensorgate.protocols.kserve.regions import REGION, Regions
+from tensorgate.protos import schema
+from tensorgate.servable import NOTHING, Parameter
+from tensorgate.tensors import Array, Buffer, Tensors, check_string_count, narrow
+
+pb = schema("kserve")
+
+_RAW_INPUT_FIELD = 7
+_RAW_OUTPUT_FIELD = 6
+_INFER_RESPONSE_FIELD = 2
+_VIEW_BYTES = 16 * 1024
+"""From this size, taking views of the tensors beats letting protobuf copy them."""
+
+_TYPED_FIELDS: dict[str, tuple[str, type]] = {
+    "BOOL": ("bool_contents", np.bool_),
+    "INT8": ("int_contents", np.int32),
+    "INT16": ("int_contents", np.int32),
+    "INT32": ("int_contents", np.int32),
+    "INT64": ("int64_contents", np.int64),
+    "UINT8": ("uint_contents", np.uint32),
+    "UINT16": ("uint_contents", np.uint32),
+    "UINT32": ("uint_contents", np.uint32),
+    "UINT64": ("uint64_contents", np.uint64),
+    "FP32": ("fp32_contents", np.float32),
+    "FP64": ("fp64_contents", np.float64),
+    "BYTES": ("bytes_contents", object),
+}
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
+
+FINAL_RESPONSE: bytes = pb.ModelInferResponse(
+    parameters={"triton_final_response": {"bool_param": True}}
+).SerializeToString()
+"""Appended to a response, marks it as the last for its request."""
+
+
+def parse_request(message: Buffer) -> tuple[Any, Sequence[Buffer]]:
+    """The request, and its raw input contents."""
+    if len(message) < _VIEW_BYTES:
+        request = parse_message(pb.ModelInferRequest, message)
+        return request, request.raw_input_contents
+    rest, raw = wire.split_field(message, _RAW_INPUT_FIELD)
+    return parse_message(pb.ModelInferRequest, rest), raw
+
+
+def decode_parameters(parameters: Any) -> dict[str, Parameter]:
+    decoded = {}
+    for key, value in parameters.items():
+        if choice := value.WhichOneof("parameter_choice"):
+            decoded[key] = getattr(value, choice)
+    return decoded
+
+
+def wanted_outputs(request: Any) -> tuple[tuple[str, ...], Mapping[str, Parameters]]:
+    outputs = request.outputs
+    parameters = {output.name: decode_parameters(output.parameters) for output in outputs}
+    return tuple([output.name for output in outputs]), parameters
+
+
+def only_views(request: Any, raw: Sequence[Buffer]) -> bool:
+    """Whether decoding takes the same short time whatever the size."""
+    return len(raw) == len(request.inputs) and all(tensor.datatype != "BYTES" for tensor in request.inputs)
+
+
+def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions) -> Tensors:
+    inputs: Tensors = {}
+    used = 0
+    for tensor in request.inputs:
+        name = tensor.name
+        if name in inputs:
+            raise InvalidArgument(f"input {brief(name)} is given twice")
+        dtype, shape = input_dtype(name, tensor.datatype), tensor.shape[:]
+        if tensor.parameters and REGION in tensor.parameters:
+            data = regions.read(name, decode_parameters(tensor.parameters))
+            inputs[name] = decode_raw(name, data, dtype, shape)
+        elif not raw:
+            inputs[name] = shaped(name, _typed_values(tensor, dtype), shape)
+        elif tensor.HasField("contents") and tensor.contents.ByteSize():
+            raise InvalidArgument(
+                f"input {brief(name)} has typed contents, but the request also has raw ones"
+            )
+        else:
+            if used < len(raw):
+                inputs[name] = decode_raw(name, raw[used], dtype, shape)
+            used += 1
+    if used != len(raw):
+        raise InvalidArgument(
+            f"the request has {len(raw)} raw_input_contents; expected {used}, one for each input"
+        )
+    return inputs
+
+
+def encode_response(
+    name: str,
+    version: int,
+    request_id: str,
+    outputs: Tensors,
+    wanted: Mapping[str, Parameters],
+    regions: Regions,
+    parameters: Parameters = NOTHING,
+) -> Parts:
+    parts: list[Buffer] = [_response_start(name, version)]
+    if request_id or parameters:
+        response = pb.ModelInferResponse(id=request_id, parameters=_encode_parameters(parameters))
+        parts.append(response.SerializeToString())
+    for output, array in outputs.items():
+        data, datatype = encode_raw(array), output_datatype(output, array)
+        if wanted and REGION in wanted[output]:
+            place = regions.write(output, wanted[output], data)
+            parts.append(_output_start.__wrapped__(output, datatype, array.shape, 0, place))
+        else:
+            parts += (_output_start(output, datatype, array.shape, len(data)), data)
+    return parts
+
+
+def stream_reply(response: Parts) -> Parts:
+    return [wire.field_header(_INFER_RESPONSE_FIELD, sum(map(len, response))), *response]
+
+
+def stream_error(message: str, request_id: str = "") -> Parts:
+    reply = pb.ModelStreamInferResponse(error_message=message, infer_response={"id": request_id})
+    return [reply.SerializeToString()]
+
+
+def _typed_values(tensor: Any, dtype: np.dtype[Any]) -> Array:
+    if tensor.datatype not in _TYPED_FIELDS:
+        if tensor.contents.ByteSize() or 0 not in tensor.shape:
+            raise InvalidArgument(f"input {brief(tensor.name)} is {tensor.datatype}, which must be sent raw")
+        return np.empty(0, dtype)
+    field, wide = _TYPED_FIELDS[tensor.datatype]
+    for other, _ in tensor.contents.ListFields():
+        if other.name != field:
+            raise InvalidArgument(
+                f"input {brief(tensor.name)} has {other.name}; expected {field} for {tensor.datatype}"
+            )
+    values = getattr(tensor.contents, field)
+    if wide is object:
+        check_string_count(tensor.name, len(values))
+    return narrow(tensor.name, np.fromiter(values, wide, len(values)), dtype)
+
+
+def _encode_parameters(parameters: Parameters) -> dict[str, Any]:
+    def field(value: Parameter) -> str:
+        return "uint64_param" if type(value) is int and value >= 2**63 else _PARAMETER_FIELDS[type(value)]
+
+    return {key: {field(value): value} for key, value in parameters.items()}
+
+
+@lru_cache(1024)
+def _response_start(name: str, version: int) -> bytes:
+    start: bytes = pb.ModelInferResponse(model_name=name, model_version=str(version)).SerializeToString()
+    return start
+
+
+@lru_cache(4096)
+def _output_start(
+    name: str, datatype: str, shape: tuple[int, ...], size: int, parameters: Parameters = NOTHING
+) -> bytes:
+    """An entry of `outputs`, and the header of its entry in `raw_output_contents`."""
+    output = {
+        "name": name,
+        "datatype": datatype,
+        "shape": shape,
+        "parameters": _encode_parameters(parameters),
+    }
+    entry: bytes = pb.ModelInferResponse(outputs=[output]).SerializeToString()
+    return entry + wire.field_header(_RAW_OUTPUT_FIELD, size)

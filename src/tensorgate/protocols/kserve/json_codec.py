@@ -1,0 +1,150 @@
+"""KServe's JSON inference request and response, with the binary tensor extension."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import orjson
+
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.protocols import json_tensors
+from tensorgate.protocols.endpoints import Response
+from tensorgate.protocols.kserve.options import Parameters, option
+from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_datatype, shaped
+from tensorgate.protocols.kserve.regions import REGION, Regions
+from tensorgate.servable import NOTHING, Parameter
+from tensorgate.tensors import BYTES, Array, Buffer, Tensors, element_count
+
+HEADER_LENGTH = b"inference-header-content-length"
+_BINARY_SIZE = "binary_data_size"
+
+
+class Input(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: Any = None
+    parameters: dict[str, Parameter] | None = None
+
+
+class Output(msgspec.Struct):
+    name: str
+    parameters: dict[str, Parameter] | None = None
+
+
+class InferRequest(msgspec.Struct):
+    inputs: list[Input]
+    outputs: list[Output] | None = None
+    id: str | None = None
+    parameters: dict[str, Parameter] | None = None
+
+
+def decode_request(
+    body: Buffer, header_length: bytes | None, regions: Regions
+) -> tuple[InferRequest, Tensors]:
+    binary: Buffer = b""
+    if header_length is not None:
+        if not header_length.isdigit() or len(header_length) > 18 or int(header_length) > len(body):
+            raise InvalidArgument(
+                f"Inference-Header-Content-Length is {brief(header_length.decode('latin-1'))}; "
+                f"expected a number up to the body's {len(body)} bytes"
+            )
+        view = memoryview(body)
+        body, binary = view[: int(header_length)], view[int(header_length) :]
+    try:
+        request = msgspec.convert(json_tensors.parse(body), InferRequest)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidArgument(f"the body is not an inference request: {error}") from None
+
+    inputs: Tensors = {}
+    for tensor in request.inputs:
+        name, parameters = tensor.name, tensor.parameters or NOTHING
+        if name in inputs:
+            raise InvalidArgument(f"input {brief(name)} is given twice")
+        dtype = input_dtype(name, tensor.datatype)
+        if tensor.data is not None:
+            if parameters and (_BINARY_SIZE in parameters or REGION in parameters):
+                raise InvalidArgument(
+                    f"input {brief(name)} has data, and parameters that point to more; send one"
+                )
+            inputs[name] = shaped(name, json_tensors.flat_array(name, tensor.data, dtype), tensor.shape)
+        elif REGION in parameters:
+            inputs[name] = decode_raw(name, regions.read(name, parameters), dtype, tensor.shape)
+        else:
+            size = _binary_size(tensor, len(request.inputs), len(binary))
+            inputs[name] = decode_raw(name, binary[:size], dtype, tensor.shape)
+            binary = binary[size:]
+    return request, inputs
+
+
+def encode_response(
+    name: str,
+    version: int,
+    request: InferRequest,
+    outputs: Tensors,
+    wanted: Mapping[str, Parameters],
+    regions: Regions,
+    parameters: Parameters = NOTHING,
+) -> Response:
+    all_binary = bool(request.parameters) and option(
+        request.parameters or NOTHING, "binary_data_output", False
+    )
+    entries, buffers = [], []
+    for output, array in outputs.items():
+        entry: dict[str, Any] = {
+            "name": output,
+            "datatype": output_datatype(output, array),
+            "shape": array.shape,
+        }
+        options = wanted.get(output)
+        if options and REGION in options:
+            entry["parameters"] = regions.write(output, options, encode_raw(array))
+        elif option(options, "binary_data", all_binary) if options else all_binary:
+            buffers.append(encode_raw(array))
+            entry["parameters"] = {_BINARY_SIZE: len(buffers[-1])}
+        else:
+            entry["data"] = _json_data(output, array)
+        entries.append(entry)
+
+    document: dict[str, Any] = {"model_name": name, "model_version": str(version), "outputs": entries}
+    if request.id is not None:
+        document["id"] = request.id
+    if parameters:
+        document["parameters"] = parameters
+    try:
+        text = orjson.dumps(document)
+    except TypeError:
+        raise InvalidArgument("the request's id is not valid Unicode") from None
+    if not buffers:
+        return Response(text)
+    headers = ((b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text)))
+    return Response(b"".join([text, *buffers]), 200, headers)
+
+
+def _binary_size(tensor: Input, input_count: int, available: int) -> int:
+    name, dtype = tensor.name, input_dtype(tensor.name, tensor.datatype)
+    count = element_count(name, tensor.shape)
+    if tensor.parameters and _BINARY_SIZE in tensor.parameters:
+        size = option(tensor.parameters, _BINARY_SIZE, 0)
+    elif count and not available:
+        raise InvalidArgument(f"input {brief(name)} has no data, and no binary data follows the JSON")
+    elif dtype is not BYTES or not count:
+        size = count * dtype.itemsize
+    elif input_count == count == 1:
+        size = available
+    else:
+        raise InvalidArgument(f"BYTES input {brief(name)} needs the parameter {_BINARY_SIZE!r}")
+    if size > available:
+        raise InvalidArgument(f"input {brief(name)} needs {size} bytes of binary data; {available} are left")
+    return size
+
+
+def _json_data(name: str, array: Array) -> Any:
+    if array.dtype.kind != "O":
+        return orjson.Fragment(json_tensors.dump_numbers(array.reshape(-1)))
+    try:
+        return [string.decode() for string in array.flat]
+    except UnicodeDecodeError:
+        raise InvalidArgument(
+            f"output {name!r} is not UTF-8 text; ask for it with 'binary_data': true"
+        ) from None

@@ -1,0 +1,202 @@
+"""The calls about servables, as opposed to those to them. Answers are plain documents for both transports."""
+
+import asyncio
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tensorgate import __version__
+from tensorgate.config.server import Dialect, ServerSettings
+from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
+from tensorgate.engine import Engine
+from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.metrics.stats import Stats, merged
+from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.repository.versions import State, Status
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Signature
+from tensorgate.tensors import DTYPE_NAMES, TensorSpec
+
+Document = dict[str, Any]
+
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "parameters",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+]
+_INDEX_STATES = {
+    State.LOADING: "LOADING",
+    State.AVAILABLE: "READY",
+    State.UNLOADING: "UNLOADING",
+    State.END: "UNAVAILABLE",
+}
+
+
+class Management:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self._engine = engine
+        self._catalog = engine.catalog
+        self._settings = settings
+
+    def server_metadata(self) -> Document:
+        extensions = _EXTENSIONS + ["system_shared_memory"] * self._settings.shared_memory
+        return {"name": "tensorgate", "version": __version__, "extensions": extensions}
+
+    def is_ready(self, name: str, version_text: str, call: Call) -> bool:
+        """False for a version that is known but not serving. Anything unknown is an error."""
+        version = parse_version(version_text)
+        try:
+            with self._engine.lease(name, version, call):
+                return True
+        except Unavailable:
+            return False
+        except NotFound:
+            if any(status.version == version for status in self._catalog.statuses(name)):
+                return False
+            raise
+
+    def metadata(self, name: str, version_text: str, call: Call) -> Document:
+        with self._engine.lease(name, parse_version(version_text), call) as model:
+            description = model.description
+        signature = _main_signature(description)
+        document: Document = {
+            "name": name,
+            "versions": [str(version) for version in sorted(self._catalog.entry(name).serving)],
+            "platform": "OpenVINO" if self._settings.dialect is Dialect.OVMS else description.platform,
+            "inputs": _tensor_metadata(signature.inputs),
+            "outputs": _tensor_metadata(signature.outputs),
+        }
+        if description.info:
+            document["rt_info"] = {"model_info": description.info}
+        return document
+
+    def config(self, name: str, version_text: str) -> Document:
+        """As Triton's ModelConfig, in which a `max_batch_size` takes the first dimension out of `dims`."""
+        with self._engine.lease(name, parse_version(version_text)) as model:
+            description, notes = model.description, model.servable.notes()
+        spec, signature = self._catalog.entry(name).spec, _main_signature(description)
+        config: Document = {
+            "name": name,
+            "platform": description.platform,
+            "backend": description.platform.partition("_")[0],
+            "version_policy": _version_policy(spec.policy),
+            "max_batch_size": 0,
+            "parameters": {topic: {"string_value": note} for topic, note in notes.items()},
+        }
+        batching = spec.batching if isinstance(spec, ModelSpec) else None
+        if description.stateful:
+            config["sequence_batching"] = {}
+        elif isinstance(batching, Batching):
+            config["max_batch_size"] = batching.max_size
+            config["dynamic_batching"] = {"max_queue_delay_microseconds": round(batching.max_wait_s * 1e6)}
+        first = 1 if config["max_batch_size"] else 0
+        config["input"] = [
+            _tensor_config(key, tensor, first)
+            | {"format": "FORMAT_NONE", "optional": tensor.default is not None}
+            for key, tensor in signature.inputs.items()
+        ]
+        config["output"] = [_tensor_config(key, tensor, first) for key, tensor in signature.outputs.items()]
+        return config
+
+    def statistics(self, name: str, version_text: str) -> Document:
+        version = parse_version(version_text)
+        if name:
+            with self._engine.lease(name, version) as model:
+                version = version and model.version
+        entries = [self._catalog.entry(name)] if name else self._catalog.entries.values()
+        return {
+            "model_stats": [
+                _statistics(loaded.stats)
+                for entry in entries
+                for number, loaded in sorted(entry.serving.items())
+                if not version or version == number
+            ]
+        }
+
+    def index(self, only_ready: bool) -> list[Document]:
+        rows = []
+        for name, entry in sorted(self._catalog.entries.items()):
+            problem = str(entry.problem or "")
+            statuses = self._catalog.statuses(name)
+            rows += [_index_row(name, status, problem) for status in statuses]
+            if not statuses:
+                state, reason = (
+                    ("UNAVAILABLE", problem or "no version found") if entry.scanned else ("LOADING", "")
+                )
+                rows.append({"name": name, "version": "", "state": state, "reason": reason})
+        return [row for row in rows if row["state"] == "READY" or not only_ready]
+
+    async def load(self, name: str, parameters: Collection[str]) -> None:
+        if parameters:
+            raise InvalidArgument(
+                f"load takes only a name, and {brief(sorted(parameters))} came with it; "
+                "put the model's files and configuration where the server reads them"
+            )
+        await asyncio.to_thread(self._engine.repository.load, name)
+
+    async def unload(self, name: str, dependents: bool) -> None:
+        for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
+            await asyncio.to_thread(self._engine.repository.unload, each)
+
+
+def _main_signature(description: Description) -> Signature:
+    """KServe can show only one. The `signature_name` parameter reaches the others."""
+    signatures = description.signatures
+    return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), Signature({}, {}))
+
+
+def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[Document]:
+    return [
+        {"name": name, "datatype": DTYPE_NAMES.get(spec.dtype, "INVALID"), "shape": spec.dims}
+        for name, spec in sorted(specs.items())
+    ]
+
+
+def _tensor_config(name: str, spec: TensorSpec, first_dim: int) -> Document:
+    datatype = DTYPE_NAMES.get(spec.dtype, "INVALID").replace("BYTES", "STRING")
+    return {"name": name, "data_type": f"TYPE_{datatype}", "dims": spec.dims[first_dim:]}
+
+
+def _version_policy(policy: VersionPolicy) -> Document:
+    if policy.specific is not None:
+        return {"specific": {"versions": list(policy.specific)}}
+    return {"all": {}} if policy.latest is None else {"latest": {"num_versions": policy.latest}}
+
+
+def _index_row(name: str, status: Status, problem: str) -> Document:
+    failed = status.state is State.LOADING and status.error
+    reason = problem or str(status.error or "") or ("unloaded" if status.state is State.END else "")
+    state = "UNAVAILABLE" if failed else _INDEX_STATES[status.state]
+    return {"name": name, "version": str(status.version), "state": state, "reason": reason}
+
+
+def _statistics(stats: Stats) -> Document:
+    def duration(count: int, seconds: float = 0.0) -> Document:
+        return {"count": count, "ns": round(seconds * 1e9)}
+
+    with stats.lock:
+        total, inference = merged(stats.total.values()), merged(stats.inference.values())
+        failures = sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK)
+        last = stats.last_inference and time.time() - (time.monotonic() - stats.last_inference)
+        return {
+            "name": stats.name,
+            "version": str(stats.version),
+            "last_inference": round(last * 1000),
+            "inference_count": round(stats.batch_rows.sum) or total.count,
+            "execution_count": stats.batch_rows.count or total.count,
+            "inference_stats": {
+                "success": duration(total.count, total.sum),
+                "fail": duration(failures, stats.failed_s),
+                "queue": duration(stats.queue.count, stats.queue.sum),
+                "compute_input": duration(inference.count),
+                "compute_infer": duration(inference.count, inference.sum),
+                "compute_output": duration(inference.count),
+                "cache_hit": duration(0),
+                "cache_miss": duration(0),
+            },
+            "batch_stats": [],
+        }

@@ -1,0 +1,46 @@
+"""What goes into a reply, whichever transport carries it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorgate.errors import InvalidArgument
+from tensorgate.protocols.kserve.options import Parameters, option
+from tensorgate.protocols.text_outputs import with_text_rows
+from tensorgate.servable import NOTHING, Call, Description
+from tensorgate.tensors import Array, Tensors, dtype_name, from_strings, is_float
+
+
+def present(outputs: Tensors, wanted: Mapping[str, Parameters], description: Description) -> Tensors:
+    outputs = with_text_rows(outputs)
+    for name, parameters in wanted.items():
+        if parameters and (count := option(parameters, "classification", 0)):
+            outputs[name] = top_classes(name, outputs[name], count, description.class_labels.get(name, ()))
+    return outputs
+
+
+def reply_parameters(call: Call) -> Parameters:
+    """A client that let the server choose its sequence's id learns it here."""
+    return {"sequence_id": call.sequence.id} if call.sequence else NOTHING
+
+
+def reply_size(outputs: Tensors) -> int:
+    return sum([array.nbytes for array in outputs.values()])
+
+
+def top_classes(name: str, scores: Array, count: int, labels: tuple[str, ...]) -> Array:
+    """`score:index` or `score:index:label` for the highest scores along the last dimension."""
+    if not scores.ndim or not (is_float(scores.dtype) or scores.dtype.kind in "iu"):
+        raise InvalidArgument(
+            f"output {name!r} is {dtype_name(scores.dtype)} of rank {scores.ndim}; "
+            "classification needs numbers of rank 1 or more"
+        )
+    if is_float(scores.dtype) and scores.itemsize < 4:
+        scores = scores.astype(np.float32)
+    descending = -scores if is_float(scores.dtype) else ~scores
+    best = np.argsort(descending, axis=-1, kind="stable")[..., : min(count, scores.shape[-1])]
+    strings = [
+        ":".join((str(score), str(index), *labels[index : index + 1])).encode()
+        for score, index in zip(np.take_along_axis(scores, best, -1).flat, best.flat, strict=True)
+    ]
+    return from_strings(strings, best.shape)

@@ -1,0 +1,75 @@
+"""KServe's datatypes, and their raw form, which gRPC and the binary extension share."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorgate.errors import Internal, InvalidArgument, brief
+from tensorgate.tensors import (
+    BYTES,
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    Buffer,
+    check_string_count,
+    element_count,
+    format_shape,
+    from_buffer,
+    from_strings,
+    to_buffer,
+)
+
+_LENGTH = struct.Struct("<I")
+
+
+def input_dtype(name: str, datatype: str) -> np.dtype[Any]:
+    try:
+        return DTYPES[datatype]
+    except KeyError:
+        raise InvalidArgument(
+            f"input {brief(name)} has datatype {brief(datatype)}; expected one of {', '.join(DTYPES)}"
+        ) from None
+
+
+def output_datatype(name: str, array: Array) -> str:
+    try:
+        return DTYPE_NAMES[array.dtype]
+    except KeyError:
+        raise Internal(f"output {name!r} has type {array.dtype}, which KServe cannot carry") from None
+
+
+def shaped(name: str, values: Array, shape: Sequence[int]) -> Array:
+    """Give a flat list of values the shape that came with it."""
+    count = element_count(name, shape)
+    if values.size != count:
+        raise InvalidArgument(
+            f"input {brief(name)} has {values.size} values; expected {count} for shape {format_shape(shape)}"
+        )
+    return values.reshape(shape)
+
+
+def decode_raw(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    if dtype is not BYTES:
+        return from_buffer(name, data, dtype, shape)
+    count = element_count(name, shape)
+    check_string_count(name, count)
+    strings: list[bytes] = []
+    end = 0
+    while len(strings) < count and end + _LENGTH.size <= len(data):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        strings.append(bytes(data[start:end]))
+    if len(strings) != count or end != len(data):
+        raise InvalidArgument(
+            f"the {len(data)} bytes of input {brief(name)} are not the {count} strings of shape "
+            f"{format_shape(shape)}, each after a 4-byte little-endian length"
+        )
+    return from_strings(strings, shape)
+
+
+def encode_raw(array: Array) -> Buffer:
+    if array.dtype.kind != "O":
+        return to_buffer(array)
+    return b"".join(part for string in array.flat for part in (_LENGTH.pack(len(string)), string))

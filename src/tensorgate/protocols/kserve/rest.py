@@ -1,0 +1,171 @@
+"""KServe's REST routes."""
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from tensorgate.engine import Engine
+from tensorgate.errors import InvalidArgument
+from tensorgate.protocols.endpoints import (
+    LARGE_BYTES,
+    MODEL_NAME,
+    Access,
+    Request,
+    Response,
+    Route,
+    json_response,
+    sized,
+)
+from tensorgate.protocols.kserve import json_codec, openapi
+from tensorgate.protocols.kserve.management import Management
+from tensorgate.protocols.kserve.options import apply_parameters, option, parse_version
+from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
+from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.servable import NOTHING, Via
+
+T = TypeVar("T")
+
+INFER = Via("KServe", "REST", "ModelInfer")
+METADATA = Via("KServe", "REST", "ModelMetadata", infers=False)
+READY = Via("KServe", "REST", "ModelReady", infers=False)
+
+
+class IndexBody(msgspec.Struct):
+    ready: bool = False
+
+
+class LoadBody(msgspec.Struct):
+    parameters: dict[str, Any] = {}
+
+
+class RegisterBody(msgspec.Struct):
+    key: str
+    byte_size: int
+    offset: int = 0
+
+
+class RestApi:
+    def __init__(self, engine: Engine, management: Management, regions: Regions) -> None:
+        self._engine = engine
+        self._management = management
+        self._regions = regions
+
+    def routes(self) -> list[Route]:
+        model = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?"
+        region = r"/v2/systemsharedmemory(?:/region/(?P<region>[^/]+))?"
+        return [
+            Route("POST", f"{model}/infer", self.infer),
+            Route("GET", "/v2/health/live", self.live, Access.OPEN),
+            Route("GET", "/v2/health/ready", self.ready, Access.OPEN),
+            Route("GET", "/v2/?", self.server_metadata),
+            Route("GET", "/v2/models/stats", self.statistics),
+            Route("GET", f"{model}/ready", self.model_ready, Access.OPEN),
+            Route("GET", f"{model}/config", self.config),
+            Route("GET", f"{model}/stats", self.statistics),
+            Route("GET", f"{model}/?", self.metadata),
+            Route("POST", "/v2/repository/index", self.index),
+            Route("POST", f"/v2/repository/models/{MODEL_NAME}/load", self.load, Access.ADMIN),
+            Route("POST", f"/v2/repository/models/{MODEL_NAME}/unload", self.unload, Access.ADMIN),
+            Route("GET", f"{region}/status", self.region_status),
+            Route("POST", f"{region}/register", self.register),
+            Route("POST", f"{region}/unregister", self.unregister),
+            Route("GET", r"/openapi\.json", self.openapi),
+        ]
+
+    async def infer(self, request: Request) -> Response:
+        params, headers, body, call = request
+        name = params["name"]
+        call.via = INFER
+        with await self._engine.lease_when_loaded(
+            name, parse_version(params.get("version", "")), call
+        ) as model:
+            header_length = headers.get(json_codec.HEADER_LENGTH)
+            parsed, inputs = await sized(
+                len(body), json_codec.decode_request, body, header_length, self._regions
+            )
+            if parsed.parameters:
+                apply_parameters(parsed.parameters, call)
+            wanted = NOTHING
+            if parsed.outputs:
+                call.outputs = tuple([output.name for output in parsed.outputs])
+                wanted = {output.name: output.parameters or NOTHING for output in parsed.outputs}
+            outputs = await model.infer(inputs)
+
+            def encode() -> Response:
+                shown = present(outputs, wanted, model.description)
+                return json_codec.encode_response(
+                    name, model.version, parsed, shown, wanted, self._regions, reply_parameters(call)
+                )
+
+            return await sized(reply_size(outputs), encode)
+
+    async def live(self, request: Request) -> Response:
+        return json_response({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        return _readiness({}, self._engine.ready)
+
+    async def server_metadata(self, request: Request) -> Response:
+        return json_response(self._management.server_metadata())
+
+    async def model_ready(self, request: Request) -> Response:
+        request.call.via = READY
+        name, version = _model(request)
+        return _readiness({"name": name}, self._management.is_ready(name, version, request.call))
+
+    async def metadata(self, request: Request) -> Response:
+        request.call.via = METADATA
+        return json_response(self._management.metadata(*_model(request), request.call))
+
+    async def config(self, request: Request) -> Response:
+        return json_response(self._management.config(*_model(request)))
+
+    async def statistics(self, request: Request) -> Response:
+        return json_response(self._management.statistics(*_model(request)))
+
+    async def index(self, request: Request) -> Response:
+        return json_response(self._management.index(_body(request, IndexBody).ready))
+
+    async def load(self, request: Request) -> Response:
+        name = request.params["name"]
+        await self._management.load(name, _body(request, LoadBody).parameters)
+        return json_response({"name": name, "load": True})
+
+    async def unload(self, request: Request) -> Response:
+        name = request.params["name"]
+        await self._management.unload(
+            name, option(_body(request, LoadBody).parameters, "unload_dependents", False)
+        )
+        return json_response({"name": name, "unload": True})
+
+    async def region_status(self, request: Request) -> Response:
+        return json_response(self._regions.status(request.params.get("region", "")))
+
+    async def register(self, request: Request) -> Response:
+        body = _body(request, RegisterBody)
+        self._regions.register(request.params.get("region", ""), body.key, body.offset, body.byte_size)
+        return json_response({})
+
+    async def unregister(self, request: Request) -> Response:
+        self._regions.unregister(request.params.get("region", ""))
+        return json_response({})
+
+    async def openapi(self, request: Request) -> Response:
+        return json_response(openapi.document())
+
+
+def _model(request: Request) -> tuple[str, str]:
+    return request.params.get("name", ""), request.params.get("version", "")
+
+
+def _readiness(document: dict[str, Any], ready: bool) -> Response:
+    return json_response(document | {"ready": ready}, 200 if ready else 503)
+
+
+def _body(request: Request, kind: type[T]) -> T:
+    if len(request.body) > LARGE_BYTES:
+        raise InvalidArgument(f"the body has {len(request.body)} bytes; this call takes names, not files")
+    try:
+        return msgspec.json.decode(request.body or b"{}", type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+        raise InvalidArgument(f"the body is not valid: {error}") from None

@@ -1,0 +1,26 @@
+"""The Prometheus page."""
+
+import asyncio
+import re
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.protocols.endpoints import Endpoints, Request, Response, Route
+
+
+def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+    wanted = settings.metrics
+    if wanted.path is None:
+        return Endpoints()
+
+    def render() -> Response:
+        from tensorgate.metrics import prometheus
+
+        spellings: list[prometheus.Families] = [prometheus.own_families] if wanted.own else []
+        page = prometheus.render(engine.catalog.stats(), spellings)
+        return Response(page, 200, ((b"content-type", prometheus.CONTENT_TYPE),))
+
+    async def page(request: Request) -> Response:
+        return await asyncio.to_thread(render)
+
+    return Endpoints([Route("GET", re.escape(wanted.path), page)])

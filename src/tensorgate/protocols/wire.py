@@ -1,0 +1,71 @@
+"""Just enough of protobuf's wire format to move large `bytes` fields without copying them."""
+
+from collections.abc import Iterator
+
+from tensorgate.errors import InvalidArgument
+from tensorgate.tensors import Buffer
+
+LENGTH_DELIMITED = 2
+_FIXED_SIZES = {1: 8, 5: 4}
+MAX_FIELDS = 65_536
+"""In one message that is taken apart here, a field at a time."""
+
+
+def varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value > 0x7F:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def field_header(number: int, size: int) -> bytes:
+    """What goes before `size` bytes to make them a field. Serialised fields may simply be concatenated."""
+    return varint(number << 3 | LENGTH_DELIMITED) + varint(size)
+
+
+def split_field(message: Buffer, number: int) -> tuple[bytes, list[memoryview]]:
+    """The message without its length-delimited field `number`, and views of that field's values."""
+    view = memoryview(message)
+    rest, values = [], []
+    for tag, start, value_start, end in _fields(view):
+        if tag == number << 3 | LENGTH_DELIMITED:
+            values.append(view[value_start:end])
+        else:
+            rest.append(view[start:end])
+    return b"".join(rest), values
+
+
+def _fields(view: memoryview) -> Iterator[tuple[int, int, int, int]]:
+    end = 0
+    for _ in range(MAX_FIELDS):
+        if end == len(view):
+            return
+        start = end
+        tag, value_start = _read_varint(view, start)
+        kind = tag & 7
+        if kind == LENGTH_DELIMITED:
+            size, value_start = _read_varint(view, value_start)
+            end = value_start + size
+        elif kind == 0:
+            end = _read_varint(view, value_start)[1]
+        elif kind in _FIXED_SIZES:
+            end = value_start + _FIXED_SIZES[kind]
+        else:
+            raise InvalidArgument(f"the message is not valid protobuf: wire type {kind} at byte {start}")
+        if end > len(view):
+            raise InvalidArgument(
+                f"the message is not valid protobuf: the field at byte {start} is cut short"
+            )
+        yield tag, start, value_start, end
+    raise InvalidArgument(f"the message has more than {MAX_FIELDS} fields")
+
+
+def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(view[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise InvalidArgument(f"the message is not valid protobuf: the number at byte {start} does not end")

@@ -1,0 +1,143 @@
+"""Brings the versions of one servable in line with its spec and its files."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from tensorgate.config.specs import Invalid, Spec
+from tensorgate.errors import ConfigError, Error, Internal, Unavailable
+from tensorgate.metrics.stats import Stats
+from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.layout import find_versions
+from tensorgate.repository.policy import to_retire, wanted_versions
+from tensorgate.repository.stores import Stores
+from tensorgate.repository.versions import Entry, Failure, Loaded, Recipe
+from tensorgate.servable import Servable
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[Spec, Path | None, Stats], Servable]
+
+MAX_BACKOFF_S = 60
+REMEMBERED_VERSIONS = 100
+"""For each name, how many retired versions keep their status and their metrics."""
+
+
+class Reconciler:
+    """A new copy always loads beside the old one, and takes over only once it works."""
+
+    def __init__(self, catalog: Catalog, stores: Stores, build: Build) -> None:
+        self._catalog = catalog
+        self._stores = stores
+        self._build = build
+        self._serials = itertools.count()
+
+    def reconcile(self, entry: Entry, spec: Spec, retry: bool) -> None:
+        """With `retry`, versions that failed are tried again even if nothing about them has changed."""
+        try:
+            if isinstance(spec, Invalid):
+                raise ConfigError(spec.reason)
+            offered = self._offered(spec)
+        except Error as error:
+            if str(error) != str(entry.problem):
+                log.error("model %r: %s", spec.name, error)
+            entry.problem = error.with_traceback(None)
+            self._follow_dependencies(entry)
+            return
+        entry.spec, entry.problem = spec, None
+
+        broken: set[int] = set()
+        seen: set[int] = set()
+        while pending := wanted_versions(spec.policy, offered.keys(), broken) - seen:
+            entry.loading = frozenset(pending - entry.serving.keys() - entry.failures.keys())
+            entry.scanned = True
+            seen.add(version := max(pending))
+            self._update(entry, version, offered[version], retry)
+            if version not in entry.serving:
+                broken.add(version)
+        entry.loading = frozenset()
+        entry.failures = {version: failure for version, failure in entry.failures.items() if version in seen}
+        if leaving := to_retire(spec.policy, offered.keys(), broken, entry.serving.keys()):
+            self._catalog.publish(entry, {n: kept for n, kept in entry.serving.items() if n not in leaving})
+        self._follow_dependencies(entry)
+
+    def retire(self, entry: Entry) -> None:
+        entry.failures, entry.problem = {}, None
+        self._catalog.publish(entry, {})
+
+    def _offered(self, spec: Spec) -> Mapping[int, str | None]:
+        if spec.location is None:
+            return {1: None}
+        return find_versions(self._stores[spec.location], spec.location)
+
+    def _update(self, entry: Entry, version: int, location: str | None, retry: bool) -> None:
+        """Load one version, unless it already serves, or has already failed, just as it is now."""
+        current, failure = entry.serving.get(version), entry.failures.get(version)
+        recipe = Recipe(entry.spec.essence(), location, None, self._dependencies(entry.spec))
+        try:
+            recipe = recipe._replace(files=self._stamp(location))
+            if not current or current.recipe != recipe:
+                if failure and failure.recipe == recipe and not retry and time.monotonic() < failure.retry_at:
+                    return
+                self._load(entry, version, recipe)
+        except Exception as raised:
+            entry.failures = {**entry.failures, version: _failure(raised, recipe, version, failure)}
+        else:
+            if failure:
+                entry.failures = {n: other for n, other in entry.failures.items() if n != version}
+
+    def _load(self, entry: Entry, version: int, recipe: Recipe) -> None:
+        spec, location = recipe.spec, recipe.location
+        stats = entry.stats.get(version) or Stats(spec.name, version, type(spec).__name__)
+        started = time.monotonic()
+        with ExitStack() as resources:
+            path = resources.enter_context(self._stores[location].fetch(location)) if location else None
+            servable = self._build(spec, path, stats)
+            resources.callback(servable.close)
+            if self._stamp(location) != recipe.files:
+                raise Unavailable("its files changed while they were being read")
+            loaded = Loaded(servable, stats, recipe, next(self._serials), resources.pop_all())
+        stats.load_s = time.monotonic() - started
+        ended = [number for number in entry.stats if number not in entry.serving]
+        forgotten = set(ended[:-REMEMBERED_VERSIONS])
+        entry.stats = {n: kept for n, kept in entry.stats.items() if n not in forgotten} | {version: stats}
+        self._catalog.publish(entry, {**entry.serving, version: loaded})
+        self._catalog.announce()
+        notes = "".join(f"; {topic} is {note}" for topic, note in servable.notes().items())
+        log.info("model %r version %d loaded in %.2f s%s", spec.name, version, stats.load_s, notes)
+
+    def _follow_dependencies(self, entry: Entry) -> None:
+        """An old definition that outlives a bad edit must still fit the servables it uses, or go."""
+        for version, loaded in entry.serving.items():
+            recipe = loaded.recipe._replace(uses=self._dependencies(loaded.recipe.spec))
+            if recipe.uses == loaded.recipe.uses:
+                continue
+            try:
+                self._load(entry, version, recipe)
+            except Exception:
+                self._catalog.publish(entry, {n: kept for n, kept in entry.serving.items() if n != version})
+
+    def _dependencies(self, spec: Spec) -> tuple[int, ...]:
+        used = (self._catalog.entries.get(name) for name in spec.uses)
+        return tuple(loaded.serial for entry in used if entry for loaded in entry.serving.values())
+
+    def _stamp(self, location: str | None) -> object:
+        return location and self._stores[location].stamp(location)
+
+
+def _failure(raised: Exception, recipe: Recipe, version: int, previous: Failure | None) -> Failure:
+    # A fresh error, since the raised one's traceback holds on to whatever was half loaded.
+    error = type(raised)(*raised.args) if isinstance(raised, Error) else Internal(repr(raised))
+    attempts = previous.attempts + 1 if previous and previous.recipe == recipe else 1
+    if not previous or str(previous.error) != str(error):
+        unexpected = None if isinstance(raised, Error) else raised
+        log.error(
+            "model %r version %d failed to load: %s", recipe.spec.name, version, error, exc_info=unexpected
+        )
+    passing = isinstance(raised, Unavailable | OSError | MemoryError)
+    delay = min(2 ** min(attempts - 1, 16), MAX_BACKOFF_S) if passing else math.inf
+    return Failure(recipe, error, attempts, time.monotonic() + delay)

@@ -1,0 +1,101 @@
+"""Turns a `[NAME=]SOURCE` that names files into specs, and notices when its contents change."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import PurePosixPath
+
+from msgspec.structs import replace
+
+from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, model_files
+from tensorgate.config.specs import Invalid, ModelSpec, Spec
+from tensorgate.errors import ConfigError, Error
+from tensorgate.repository.layout import version_folders
+from tensorgate.repository.stores import Listing, Store
+
+TRITON_CONFIG = "config.pbtxt"
+
+
+class FileSource:
+    """A model file, a folder holding a model or its versions, or a repository of any of those."""
+
+    def __init__(self, store: Store, location: str, name: str | None, defaults: ModelSpec) -> None:
+        self._store = store
+        self._location = location.rstrip("/") if "://" in location else os.path.abspath(location)  # noqa: PTH100 - links must stay unresolved
+        self._name = name
+        self._defaults = defaults
+        self._is_repository: bool | None = False if name else None
+        self._triton: dict[str, tuple[bytes, Spec]] = {}
+
+    def specs(self) -> Sequence[Spec]:
+        path = PurePosixPath(self._location)
+        listing = self._store.list(self._location)
+        if listing is None:
+            if not format_of(path.name):
+                raise ConfigError(
+                    f"{self._location!r} is not a model file; expected one of {', '.join(FORMAT_BY_SUFFIX)}"
+                )
+            return [self._model(self._name or path.stem, self._location)]
+
+        # Decided once, so that adding a file later cannot rename what clients already call.
+        if self._is_repository is None:
+            models = model_files(listing.files)
+            if version_folders(listing) or len(models) == 1 or TRITON_CONFIG in listing.files:
+                self._is_repository = False
+            elif models or listing.folders:
+                self._is_repository = True
+            else:
+                return []
+        if not self._is_repository:
+            return [self._folder(self._name or path.name, self._location, listing)]
+
+        specs = [self._child(name) for name in sorted(listing.folders)]
+        for file in model_files(listing.files):
+            specs.append(self._model(PurePosixPath(file).stem, f"{self._location}/{file}"))
+        return specs
+
+    def _child(self, name: str) -> Spec:
+        location = f"{self._location}/{name}"
+        try:
+            return self._folder(name, location, self._store.list(location))
+        except Error as error:
+            return Invalid(name=name, reason=str(error))
+
+    def _folder(self, name: str, location: str, listing: Listing | None) -> Spec:
+        spec = self._model(name, location)
+        if listing is None or TRITON_CONFIG not in listing.files:
+            return spec
+        text = self._store.read(f"{location}/{TRITON_CONFIG}")
+        if name not in self._triton or self._triton[name][0] != text:
+            self._triton[name] = (
+                text,
+                _configured(spec, lambda file: self._store.read(f"{location}/{file}")),
+            )
+        return self._triton[name][1]
+
+    def _model(self, name: str, location: str) -> ModelSpec:
+        return replace(self._defaults, name=name, location=location)
+
+
+class HubSource:
+    """A model on the Hugging Face Hub, downloaded once."""
+
+    def __init__(self, url: str, name: str | None, defaults: ModelSpec) -> None:
+        from tensorgate.repository import hub
+
+        self._download = partial(hub.download, url)
+        self._spec = replace(defaults, name=name or hub.parse(url).name)
+
+    def specs(self) -> Sequence[Spec]:
+        if self._spec.location is None:
+            self._spec = replace(self._spec, location=str(self._download()))
+        return [self._spec]
+
+
+def _configured(spec: ModelSpec, read: Callable[[str], bytes]) -> Spec:
+    from tensorgate.config.triton import apply_config
+
+    try:
+        return apply_config(spec, read)
+    except ConfigError as error:
+        return Invalid(name=spec.name, reason=str(error))

@@ -1,0 +1,27 @@
+"""Whose fault a runtime's exception is."""
+
+import re
+
+from tensorgate.errors import Error, Internal, InvalidArgument
+
+_ABOUT_THE_INPUTS = re.compile(
+    r"broadcast|shape|dimension|\bdims?\b|\brank\b|\baxis\b|out of (?:data )?(?:bounds|range)|mismatch",
+    re.IGNORECASE,
+)
+_SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '.*?' failed at )?\S+\.(?:cc|cpp|h|hpp):\d+:?")
+
+
+def one_line(error: BaseException) -> str:
+    """A native library's message, without its source locations."""
+    return " ".join(_SOURCE_LOCATION.sub("", str(error)).split())[:1000]
+
+
+def run_failure(error: Exception) -> Error:
+    """Inputs can fit a signature and still not fit each other, or a table inside the model.
+
+    The libraries have no error type for that, so their words are all there is to go by.
+    """
+    message = one_line(error)
+    if _ABOUT_THE_INPUTS.search(message):
+        return InvalidArgument(f"the model cannot run on these inputs: {message}")
+    return Internal(f"the model failed: {message}")

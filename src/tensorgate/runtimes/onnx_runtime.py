@@ -1,0 +1,169 @@
+"""ONNX models on ONNX Runtime."""
+
+import ctypes
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from tensorgate.config.specs import ModelSpec
+from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.protos import schema
+from tensorgate.runtimes.analysis.onnx_graph import traits
+from tensorgate.runtimes.failures import one_line, run_failure
+from tensorgate.runtimes.threads import arrange
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.tensors import ANY, BF16, BYTES, DTYPES, Array, Tensors, TensorSpec, from_strings
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {f"tensor({dtype.name})": dtype for dtype in DTYPES.values()} | {
+    "tensor(float)": DTYPES["FP32"],
+    "tensor(double)": DTYPES["FP64"],
+    "tensor(string)": BYTES,
+}
+_ONNX_BFLOAT16 = 16
+_FATAL_ONLY = 4
+
+
+def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+    slots, threads = arrange(file, spec, budget)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY  # failures reach us as exceptions
+    # Threads spin between the operators of a run, but not between runs, when the server needs the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    provider, provider_options = _provider(spec)
+    try:
+        session = ort.InferenceSession(file, options, [provider], [provider_options], enable_fallback=False)
+    except Exception as error:
+        raise ConfigError(f"ONNX Runtime cannot load {file.name!r}: {one_line(error)}") from None
+    if provider not in session.get_providers():
+        raise ConfigError(f"device {spec.device!r} did not start; check the CUDA and cuDNN installation")
+
+    on_cpu = provider == "CPUExecutionProvider"
+    found = traits(file)
+    runner = OnnxRunner(
+        session, _signature(session, file), Traits(found.mixes_rows, found.fixed_work and on_cpu)
+    )
+    runner.slots, runner.threads = slots, threads if on_cpu else 0
+    return runner
+
+
+class OnnxRunner(Runner):
+    def __init__(self, session: Any, signature: Signature, found: Traits) -> None:
+        info = dict(session.get_modelmeta().custom_metadata_map)
+        self.description = Description({DEFAULT_SIGNATURE: signature}, "onnxruntime_onnx", info)
+        self.traits = found
+        self._session = session
+        self._run = session._sess.run  # the wrapper around it repeats checks that the engine has made
+        self._outputs = tuple(signature.outputs)
+        dtypes = {spec.dtype for spec in (*signature.inputs.values(), *signature.outputs.values())}
+        if BF16 in dtypes and BYTES in dtypes:
+            raise ConfigError(
+                "ONNX Runtime cannot take BF16 and strings in one model; set the runtime to openvino"
+            )
+        if BF16 in dtypes:
+            self._run = self._run_with_bf16
+        elif BYTES in dtypes:
+            self._run = self._run_with_strings
+
+    def run(self, inputs: Tensors, call: Call) -> Tensors:
+        names = call.outputs or self._outputs
+        try:
+            return dict(zip(names, self._run(names, inputs, None), strict=True))
+        except InvalidArgument:
+            raise
+        except Exception as error:
+            raise run_failure(error) from None
+
+    def close(self) -> None:
+        del self._run, self._session
+
+    def _run_with_strings(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        feed = {
+            name: _as_text(name, array) if array.dtype == BYTES else array for name, array in inputs.items()
+        }
+        return [
+            from_strings([text.encode() for text in array.flat], array.shape)
+            if array.dtype == BYTES
+            else array
+            for array in self._session.run(names, feed)
+        ]
+
+    def _run_with_bf16(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        feed = {name: _as_value(np.require(array, requirements="C")) for name, array in inputs.items()}
+        return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
+
+
+def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
+    device = spec.device.upper()
+    if device == "CPU":
+        return "CPUExecutionProvider", {}
+    cuda = re.fullmatch(r"CUDA(?:[:.](\d+))?", device)
+    if not cuda:
+        raise ConfigError(f"ONNX Runtime has no device {spec.device!r}; expected CPU, CUDA or CUDA:N")
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
+        raise ConfigError(
+            f"device {spec.device!r} is absent: this ONNX Runtime was built without CUDA; "
+            "replace it with: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+        )
+    return "CUDAExecutionProvider", {
+        "device_id": cuda[1] or "0",
+        "use_tf32": str(int(not spec.full_precision)),
+    }
+
+
+def _signature(session: Any, file: Path) -> Signature:
+    inputs, outputs = session.get_inputs(), session.get_outputs()
+    for port in inputs:
+        if port.type not in _DTYPES:
+            raise ConfigError(f"input {port.name!r} is a {port.type}, which no protocol can carry")
+    for port in outputs:
+        if port.type not in _DTYPES:
+            log.warning(
+                "%r: output %r is left out, since no protocol can carry a %s", file.name, port.name, port.type
+            )
+    outputs = [port for port in outputs if port.type in _DTYPES]
+    if not outputs:
+        raise ConfigError("the model has no output that is a plain tensor")
+    # The session shows a scalar and an unknown rank alike; only the file tells them apart.
+    scalars = _scalars(file) if any(not port.shape for port in (*inputs, *outputs)) else set()
+
+    def specs(ports: list[Any]) -> dict[str, TensorSpec]:
+        result = {}
+        for port in sorted(ports, key=lambda port: port.name):
+            shape = tuple(dim if isinstance(dim, int) and dim >= 0 else ANY for dim in port.shape)
+            result[port.name] = TensorSpec(
+                _DTYPES[port.type], shape if shape or port.name in scalars else None
+            )
+        return result
+
+    return Signature(specs(inputs), specs(outputs))
+
+
+def _scalars(file: Path) -> set[str]:
+    graph = schema("onnx").Model.FromString(file.read_bytes()).graph
+    return {port.name for port in (*graph.input, *graph.output) if port.type.tensor_type.HasField("shape")}
+
+
+def _as_text(name: str, array: Array) -> Array:
+    """ONNX Runtime would turn `b"a"` into the text `"b'a'"`."""
+    try:
+        return np.fromiter((item.decode() for item in array.flat), BYTES, array.size).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"input {name!r} is not valid UTF-8, which ONNX strings must be") from None
+
+
+def _as_value(array: Array) -> Any:
+    if array.dtype == BF16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any) -> Array:
+    data = ctypes.string_at(value.data_ptr(), size) if (size := value.tensor_size_in_bytes()) else b""
+    return np.ndarray(value.shape(), _DTYPES[value.data_type()], bytearray(data))

@@ -1,0 +1,21 @@
+"""How one model divides the engine's cores between parallel runs and threads within a run."""
+
+from pathlib import Path
+
+from tensorgate.config.specs import ModelSpec
+
+SMALL_MODEL_BYTES = 128 * 1024
+"""Below this, waking a second thread costs more than it saves."""
+MAX_THREADS = 8
+"""Beyond this, more runs side by side do better than more threads in one."""
+
+
+def arrange(file: Path, spec: ModelSpec, budget: int) -> tuple[int, int]:
+    """The slots, and the threads for each."""
+    threads = spec.threads
+    if threads is None and spec.slots:
+        threads = max(1, budget // spec.slots)
+    if threads is None:
+        size = sum(part.stat().st_size for part in file.parent.iterdir() if part.name.startswith(file.stem))
+        threads = 1 if size < SMALL_MODEL_BYTES else budget // -(-budget // MAX_THREADS)
+    return spec.slots or max(1, budget // threads), threads

@@ -1,0 +1,1 @@
+"""Decides where and with what company each request runs."""

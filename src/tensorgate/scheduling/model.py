@@ -1,0 +1,209 @@
+"""Makes a runtime's blocking `run` into a servable, with a bounded queue and batching."""
+
+import asyncio
+import threading
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+from tensorgate.config.specs import QueueLimits
+from tensorgate.errors import DeadlineExceeded
+from tensorgate.metrics.stats import Stats
+from tensorgate.scheduling.batching import Batcher, Outcome
+from tensorgate.scheduling.cheap import CheapShapes
+from tensorgate.scheduling.queue import Job, JobQueue
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import Call, Description, Runner, Servable
+from tensorgate.tensors import Tensors, size_in_bytes
+
+LOOP_SLICE_S = 0.001
+"""After this much running on an event loop, the loop gets a turn."""
+
+
+class Model(Servable):
+    """Safe to call from any thread and any event loop.
+
+    Each run holds one of the runner's slots. A caller that finds one free runs the model itself if it may
+    block, or if the run is cheap. Any other queues its request, and a worker takes all that fit in a batch.
+    """
+
+    can_block = True
+
+    def __init__(
+        self, runner: Runner, batcher: Batcher, workers: Workers, limits: QueueLimits, stats: Stats
+    ) -> None:
+        self._runner = runner
+        self._batcher = batcher
+        self._workers = workers
+        self._stats = stats
+        self._queue = JobQueue(stats.name, limits)
+        self._cheap = CheapShapes()
+        self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
+        self._changed = threading.Condition(self._lock)
+        self._free_slots = runner.slots
+        self._held_loop_s = 0.0
+        self._closing = False
+
+    @property
+    def description(self) -> Description:
+        return self._runner.description
+
+    def notes(self) -> Mapping[str, str]:
+        return {"batching": self._batcher.status}
+
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        shapes = _shapes(inputs)
+        may_run_here = shapes in self._cheap or (call.blocking and call.deadline is None)
+        if may_run_here and self._batcher.optional and self._claim_slot():
+            outputs, seconds = self._run_here(inputs, call, shapes)
+            if not call.blocking:
+                self._held_loop_s += seconds
+                if self._held_loop_s > LOOP_SLICE_S:
+                    self._held_loop_s = 0.0
+                    await asyncio.sleep(0)
+            return outputs
+
+        key, rows = self._batcher.classify(inputs, call)
+        job = Job(inputs, call, monotonic(), size_in_bytes(inputs), rows, key)
+        try:
+            outcome = self._block_on(job) if call.blocking else await self._wait_for(job)
+        except BaseException:
+            with self._lock:
+                self._queue.discard(job)
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        with self._lock:  # a run may outlast the caller that gave up on it
+            self._closing = True
+            self._changed.wait_for(lambda: self._free_slots == self._runner.slots)
+        self._runner.close()
+
+    def _run_here(self, inputs: Tensors, call: Call, shapes: Hashable) -> tuple[Tensors, float]:
+        started = monotonic()
+        try:
+            outputs = self._runner.run(inputs, call)
+        finally:
+            finished = monotonic()
+            with self._lock:
+                self._stats.batch_rows.add(_rows(inputs))
+                more = self._keep_slot()
+            if more:
+                self._workers.submit(self._run_batch)
+        call.ran = (started, started, finished)
+        if self._runner.traits.fixed_work:
+            self._cheap.observe(shapes, finished - started)
+        return outputs, finished - started
+
+    def _wait_for(self, job: Job) -> "asyncio.Future[Outcome]":
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Outcome] = loop.create_future()
+
+        def finish(outcome: Outcome) -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(_settle, future, outcome)
+
+        job.finish = finish
+        self._enqueue(job)
+        return future
+
+    def _block_on(self, job: Job) -> Outcome:
+        outcomes: SimpleQueue[Outcome] = SimpleQueue()
+        job.finish = outcomes.put
+        self._enqueue(job)
+        deadline = job.call.deadline
+        try:
+            return outcomes.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+        except Empty:
+            raise self._too_late() from None
+
+    def _enqueue(self, job: Job) -> None:
+        with self._lock:
+            self._queue.add(job)
+            if self._batcher.max_wait_s:
+                self._changed.notify_all()
+        if self._claim_slot():
+            self._workers.submit(self._run_batch)
+
+    def _run_batch(self) -> bool:
+        """A worker's turn with a slot."""
+        if self._batcher.max_wait_s:
+            self._wait_for_company()
+        with self._workers.cores(self._runner.threads):
+            jobs = self._take_batch()
+            started = monotonic()
+            outcomes = self._batcher.run(jobs)
+            finished = monotonic()
+        with self._lock:
+            if jobs:
+                self._stats.batch_rows.add(sum(job.rows for job in jobs))
+            more = self._keep_slot()
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            job.call.ran = (job.arrived, started, finished)
+            if self._runner.traits.fixed_work and not isinstance(outcome, Exception):
+                self._cheap.observe(_shapes(job.inputs), finished - started)
+            job.finish(outcome)
+        return more
+
+    def _wait_for_company(self) -> None:
+        with self._lock:
+            while True:
+                batch, has_room = self._queue.next_batch(self._batcher.max_rows)
+                if not has_room:
+                    return
+                left = min(job.arrived for job in batch) + self._batcher.max_wait_s - monotonic()
+                if left <= 0:
+                    return
+                self._changed.wait(left)
+
+    def _take_batch(self) -> list[Job]:
+        with self._lock:
+            jobs, _ = self._queue.next_batch(self._batcher.max_rows)
+            self._queue.remove(jobs)
+        now = monotonic()
+        live = []
+        for job in jobs:  # a busy event loop may not yet have withdrawn those that expired
+            if job.call.deadline is not None and job.call.deadline <= now:
+                job.finish(self._too_late())
+            else:
+                live.append(job)
+        return live
+
+    def _claim_slot(self) -> bool:
+        with self._lock:
+            if not self._free_slots:
+                return False
+            self._free_slots -= 1
+            self._stats.busy_slots += 1
+            return True
+
+    def _keep_slot(self) -> bool:
+        """With the lock held: keep a slot if requests are waiting for it, and free it if not."""
+        if self._queue:
+            return True
+        self._free_slots += 1
+        self._stats.busy_slots -= 1
+        if self._closing:
+            self._changed.notify_all()
+        return False
+
+    def _too_late(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the deadline passed before model {self._stats.name!r} answered")
+
+
+def _shapes(inputs: Tensors) -> Hashable:
+    return tuple([array.shape for array in inputs.values()])
+
+
+def _rows(inputs: Tensors) -> int:
+    for array in inputs.values():
+        return len(array) if array.ndim else 1
+    return 1
+
+
+def _settle(future: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
+    if not future.done():
+        future.set_result(outcome)

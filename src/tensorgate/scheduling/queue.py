@@ -1,0 +1,78 @@
+"""The requests that wait for one model. No threads and no clock: its owner brings both."""
+
+import math
+from bisect import insort
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from tensorgate.config.specs import QueueLimits
+from tensorgate.errors import Overloaded
+from tensorgate.servable import Call
+from tensorgate.tensors import Tensors
+
+MAX_BATCH_BYTES = 64 * 2**20
+LOOKAHEAD = 1024
+"""How far down the queue to look for a request's company, which bounds the cost of one batch."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    inputs: Tensors
+    call: Call
+    arrived: float = 0.0
+    size: int = 0
+    """In bytes."""
+    rows: int = 1
+    key: Hashable | None = None
+    """Jobs with equal keys can share a run. None runs alone."""
+    finish: Callable[[Tensors | Exception], None] = lambda outcome: None
+
+
+class JobQueue:
+    """First by priority, then first come, first served."""
+
+    def __init__(self, name: str, limits: QueueLimits) -> None:
+        self._name = name
+        self._limits = limits
+        self._jobs: list[Job] = []
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, job: Job) -> None:
+        if len(self._jobs) >= self._limits.requests:
+            raise self._full(f"{self._limits.requests} requests")
+        if self._jobs and self._bytes + job.size > self._limits.bytes:
+            raise self._full(f"{self._limits.bytes} bytes")
+        insort(self._jobs, job, key=lambda other: other.call.priority or math.inf)
+        self._bytes += job.size
+
+    def discard(self, job: Job) -> None:
+        if job in self._jobs:
+            self.remove([job])
+
+    def remove(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._jobs.remove(job)
+            self._bytes -= job.size
+
+    def next_batch(self, max_rows: int) -> tuple[list[Job], bool]:
+        """The first job with those that can join it, and whether that batch has room for more."""
+        if not self._jobs:
+            return [], False
+        first = self._jobs[0]
+        batch, rows, size = [first], first.rows, first.size
+        if first.key is None:
+            return batch, False
+        for job in self._jobs[1:LOOKAHEAD]:
+            if job.key == first.key:
+                if rows + job.rows > max_rows or size + job.size > MAX_BATCH_BYTES:
+                    return batch, False
+                batch.append(job)
+                rows += job.rows
+                size += job.size
+        return batch, rows < max_rows
+
+    def _full(self, limit: str) -> Overloaded:
+        return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")

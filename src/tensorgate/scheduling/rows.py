@@ -1,0 +1,69 @@
+"""Joining requests along their first dimension, parting the answers, and comparing them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from tensorgate.errors import FailedPrecondition
+from tensorgate.tensors import Array, Tensors, is_float
+
+
+def row_count(inputs: Tensors) -> int | None:
+    """The first dimension that all inputs share, if there is one."""
+    counts = {array.shape[0] if array.ndim else None for array in inputs.values()}
+    return counts.pop() if len(counts) == 1 else None
+
+
+def join(requests: Sequence[Tensors], padded_rows: int = 0) -> Tensors:
+    """Stack requests, repeating the first row until there are `padded_rows`."""
+    joined = {}
+    for name in requests[0]:
+        parts = _same_lengths([request[name] for request in requests])
+        missing = padded_rows - sum(map(len, parts))
+        if missing > 0:
+            parts.append(parts[0][:1].repeat(missing, axis=0))
+        joined[name] = np.concatenate(parts)
+    return joined
+
+
+def part(outputs: Tensors, counts: Sequence[int], padded_rows: int = 0) -> list[Tensors]:
+    expected = max(sum(counts), padded_rows)
+    for name, array in outputs.items():
+        if array.shape[:1] != (expected,):
+            raise FailedPrecondition(
+                f"output {name!r} has shape {list(array.shape)} for {expected} rows of input, "
+                "so the model cannot be batched"
+            )
+    bounds = pairwise(accumulate(counts, initial=0))
+    return [{name: array[start:end] for name, array in outputs.items()} for start, end in bounds]
+
+
+def difference(first: Tensors, second: Tensors, tolerance: tuple[float, float]) -> str | None:
+    """The name of an output on which two answers disagree."""
+    for name, array in first.items():
+        other = second[name]
+        if array.shape != other.shape:
+            return name
+        if is_float(array.dtype):
+            if not np.allclose(array.astype(float), other.astype(float), *tolerance, equal_nan=True):
+                return name
+        elif not np.array_equal(array, other):
+            return name
+    return None
+
+
+def _same_lengths(parts: list[Array]) -> list[Array]:
+    shapes = {array.shape[1:] for array in parts}
+    if len(shapes) == 1:
+        return parts
+    longest = tuple(map(max, *shapes))
+    padded = []
+    for array in parts:
+        # TensorFlow Serving pads a tensor with its first element, and its users' models expect that.
+        filler = array.flat[0] if array.size else b"" if array.dtype == object else 0
+        whole = np.empty((len(array), *longest), array.dtype)
+        whole.fill(filler)
+        whole[tuple(map(slice, array.shape))] = array
+        padded.append(whole)
+    return padded

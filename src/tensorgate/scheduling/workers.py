@@ -1,0 +1,79 @@
+"""The threads and the cores that all models of an engine share."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+Task = Callable[[], bool]
+"""Does one piece of work without raising, and says whether it has more."""
+
+PATIENCE_S = 0.01
+"""How long a run waits for cores before it shares them instead, so that a slow model stalls no other."""
+
+
+class Workers:
+    """Threads start when first needed, and tasks with more to do take turns on them."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self._max_threads = max(64, 4 * budget)
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
+        self._cores_in_use = 0
+        self._cores_freed = threading.Condition(self._lock)
+        self._line: deque[object] = deque()
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            self._unfinished += 1
+            if len(self._threads) < min(self._unfinished, self._max_threads):
+                thread = threading.Thread(target=self._work, name="tensorgate-worker", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        self._tasks.put(task)
+
+    @contextmanager
+    def cores(self, count: int) -> Iterator[None]:
+        """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
+        count = min(count, self.budget)
+        with self._lock:
+            if count and (self._line or self._cores_in_use + count > self.budget):
+                self._wait_for(count)
+            self._cores_in_use += count
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._cores_in_use -= count
+                if self._line:
+                    self._cores_freed.notify_all()
+
+    def close(self, wait_s: float) -> None:
+        """End the threads, giving up on any that a run still holds after `wait_s`."""
+        for _ in self._threads:
+            self._tasks.put(None)
+        for thread in self._threads:
+            thread.join(wait_s / len(self._threads))
+
+    def _wait_for(self, count: int) -> None:
+        self._line.append(ticket := object())
+        self._cores_freed.wait_for(
+            lambda: self._line[0] is ticket and self._cores_in_use + count <= self.budget, PATIENCE_S
+        )
+        self._line.remove(ticket)
+        self._cores_freed.notify_all()
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            while (more := task()) and self._tasks.empty():
+                pass
+            if more:
+                self._tasks.put(task)
+            else:
+                with self._lock:
+                    self._unfinished -= 1
+            del task  # an idle thread must not keep an unloaded model alive

@@ -1,0 +1,34 @@
+"""The ASGI app: every protocol, over REST and gRPC."""
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.protocols import introspection, kserve, monitoring
+from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
+from tensorgate.server.grpc_asgi import GrpcBinding
+from tensorgate.server.guard import Guard
+from tensorgate.server.rest import RestBinding
+
+PROTOCOLS = (kserve.endpoints, monitoring.endpoints)
+"""Earlier routes win."""
+
+
+class App:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        offered = [endpoints(engine, settings) for endpoints in PROTOCOLS]
+        offered.append(introspection.endpoints(lambda: engine.ready, list(offered)))
+        self.guard = Guard(settings.keys)
+        self.methods = {method.path: method for each in offered for method in each.methods}
+        self._grpc = GrpcBinding(self.methods, self.guard, settings.max_request_bytes)
+        self._rest = RestBinding([route for each in offered for route in each.routes], self.guard, settings)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        headers = dict(scope["headers"])
+        binding = (
+            self._grpc if headers.get(b"content-type", b"").startswith(b"application/grpc") else self._rest
+        )
+        try:  # noqa: SIM105 - `suppress` would cost every request an object and two calls
+            await binding(scope, headers, receive, send)
+        except (ClientLeft, OSError):  # ASGI's `send` raises the second once the client has gone
+            pass

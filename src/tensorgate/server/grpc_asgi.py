@@ -1,0 +1,143 @@
+"""gRPC over ASGI, on the port that REST uses."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Mapping
+from contextlib import aclosing
+from time import monotonic
+
+from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unimplemented, brief
+from tensorgate.protocols.compression import WINDOW_BITS, decompress
+from tensorgate.protocols.endpoints import Method, StreamMethod, UnaryMethod
+from tensorgate.protocols.failures import disclose
+from tensorgate.servable import Call
+from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, WatchingClient
+from tensorgate.server.framing import PREFIX, Deframer, frame, parse_timeout, status_header
+from tensorgate.server.guard import Guard
+from tensorgate.tensors import Buffer
+
+EARLY_FRACTION, EARLY_MAX_S = 0.2, 0.2
+"""How far ahead of a deadline we give up. A client that gives up first resets its stream, and h2corn closes
+a connection, healthy calls and all, that has about 200 resets in 10 seconds."""
+
+_HEADERS = [(b"content-type", b"application/grpc")]
+_START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
+_OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
+_ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
+
+
+class GrpcBinding:
+    def __init__(self, methods: Mapping[str, Method], guard: Guard, limit: int) -> None:
+        self._methods = methods
+        self._guard = guard
+        self._limit = limit
+
+    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        try:
+            method, call = self._admit(scope["path"], headers)
+            if isinstance(method, UnaryMethod):
+                message = await self._only_message(headers, receive)
+                with WatchingClient(receive):
+                    reply = frame(await method.handler(message, call))
+        except ClientLeft:
+            raise
+        except Exception as error:
+            await send(_START)
+            await _fail(send, error)
+            return
+        await send(_START)
+        if isinstance(method, UnaryMethod):
+            await send({"type": "http.response.body", "body": reply})
+            await send(_OK)
+        else:
+            await self._stream(method, call, headers, receive, send)
+
+    def _admit(self, path: str, headers: Headers) -> tuple[Method, Call]:
+        if (method := self._methods.get(path)) is None:
+            raise Unimplemented(f"there is no method {brief(path)}")
+        call = Call()
+        if self._guard.needed:
+            call.admin = self._guard.check(method.access, headers.get(b"authorization"))
+        if timeout := headers.get(b"grpc-timeout"):
+            seconds = parse_timeout(timeout)
+            call.deadline = monotonic() + seconds - min(seconds * EARLY_FRACTION, EARLY_MAX_S)
+        if trace := headers.get(b"traceparent"):
+            call.trace = trace.decode("latin-1")
+        return method, call
+
+    async def _only_message(self, headers: Headers, receive: Receive) -> Buffer:
+        event = await receive()
+        body: bytes = event.get("body", b"")
+        size = len(body) - PREFIX.size
+        if not event.get("more_body") and 0 <= size <= self._limit and PREFIX.unpack_from(body) == (0, size):
+            return memoryview(body)[PREFIX.size :]  # the usual small call: one plain frame in one piece
+
+        found = None
+        async with aclosing(self._messages(headers, receive, event)) as messages:
+            async for message in messages:
+                if found is not None:
+                    raise InvalidArgument("a unary call takes one message, and more came")
+                found = message
+        if found is None:
+            raise InvalidArgument("a unary call takes one message, and none came")
+        return found
+
+    async def _messages(
+        self, headers: Headers, receive: Receive, first: Mapping[str, object] | None = None
+    ) -> AsyncGenerator[Buffer]:
+        deframer = Deframer(self._limit)
+        event = first or await receive()
+        while event["type"] != "http.disconnect":
+            deframer.feed(event.get("body", b""))  # type: ignore[arg-type]
+            while found := deframer.next():
+                compressed, message = found
+                yield await self._decompress(message, headers) if compressed else message
+            if not event.get("more_body"):
+                deframer.finish()
+                return
+            event = await receive()
+        raise ClientLeft
+
+    def _decompress(self, message: Buffer, headers: Headers) -> Awaitable[bytes]:
+        encoding = headers.get(b"grpc-encoding", b"identity")
+        if encoding not in WINDOW_BITS:
+            raise Unimplemented(
+                f"grpc-encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
+            )
+        return asyncio.to_thread(decompress, message, encoding, self._limit)
+
+    async def _stream(
+        self, method: StreamMethod, call: Call, headers: Headers, receive: Receive, send: Send
+    ) -> None:
+        # One task reads the socket for the whole call, so a disconnect is seen while the handler is busy.
+        # It stays one event ahead and no more, which passes back-pressure on to the client.
+        events: asyncio.Queue[Scope] = asyncio.Queue(1)
+
+        async def until_disconnect() -> Scope:
+            while (event := await receive())["type"] != "http.disconnect":
+                await events.put(event)
+            return event
+
+        try:
+            with WatchingClient(until_disconnect):
+                async with (
+                    asyncio.timeout(call.deadline and call.deadline - monotonic()),
+                    aclosing(method.handler(self._messages(headers, events.get), call)) as replies,
+                ):
+                    async for reply in replies:
+                        await send({"type": "http.response.body", "body": frame(reply), "more_body": True})
+        except ClientLeft:
+            raise
+        except TimeoutError:
+            await _fail(send, DeadlineExceeded("the stream's deadline passed"))
+        except Exception as error:
+            await _fail(send, error)
+        else:
+            await send({"type": "http.response.body", "body": b""})
+            await send(_OK)
+
+
+async def _fail(send: Send, raised: Exception) -> None:
+    await send({"type": "http.response.body", "body": b""})
+    error = disclose(raised)
+    status = [(b"grpc-status", b"%d" % error.code), (b"grpc-message", status_header(str(error))), _ENCODINGS]
+    await send({"type": "http.response.trailers", "headers": status})

@@ -1,0 +1,43 @@
+"""Which calls need which key."""
+
+from hashlib import sha256
+from hmac import compare_digest
+
+from tensorgate.config.server import Keys
+from tensorgate.errors import PermissionDenied, Unauthenticated
+from tensorgate.protocols.endpoints import Access
+
+
+class Guard:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._api = _digest(keys.api.encode()) if keys.api else None
+        self._admin = _digest(keys.admin.encode()) if keys.admin else None
+        guarded = {Access.GENERATE} if keys.api_guards == "generation" else set(Access) - {Access.OPEN}
+        self._need_api_key = guarded if keys.api else set()
+        self.needed = bool(keys.api or keys.admin or not keys.open_admin)
+        """False when `check` lets everything through."""
+
+    def check(self, access: Access, authorization: bytes | None) -> bool:
+        """Raise unless the call may go ahead. Returns whether it carries the admin key."""
+        scheme, _, key = (authorization or b"").partition(b" ")
+        shown = _digest(key.strip()) if scheme.lower() == b"bearer" else b""
+        is_user = self._api is not None and compare_digest(shown, self._api)
+        if self._admin is not None and compare_digest(shown, self._admin):
+            return True
+        if access is Access.ADMIN and self._admin:
+            refusal = PermissionDenied if is_user else Unauthenticated
+            raise refusal("this call needs the admin key, as 'Authorization: Bearer KEY'")
+        if access in self._need_api_key and not is_user:
+            raise Unauthenticated("this call needs the API key, as 'Authorization: Bearer KEY'")
+        if access is Access.ADMIN and not self._keys.open_admin:
+            raise PermissionDenied(
+                "other hosts can reach this server, so this call needs an admin key; "
+                "start it with --admin-key-file"
+            )
+        return False
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests have one length, so comparing them reveals nothing about the key's."""
+    return sha256(key).digest()

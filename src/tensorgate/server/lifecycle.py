@@ -1,0 +1,115 @@
+"""The life of a serving process: listen, load, serve until told to stop, drain."""
+
+import asyncio
+import gc
+import logging
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+import uvloop
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.server.app import App
+from tensorgate.server.http_port import HttpPort
+
+log = logging.getLogger(__name__)
+
+CLOSE_WAIT_S = 2.0
+"""After the drain no call is left, so this only bounds the wait for a load or a run that is stuck."""
+
+
+class Port(Protocol):
+    addresses: list[str]
+
+    async def start(self) -> None: ...
+
+    async def stop(self, drain_s: float) -> None: ...
+
+
+class Bound(NamedTuple):
+    """The addresses in use, with the real number in place of a port 0."""
+
+    http: list[str]
+    grpc: list[str]
+
+
+def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
+    """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start."""
+    try:
+        uvloop.run(_serve(engine, settings, on_ready))
+    finally:
+        engine.close(CLOSE_WAIT_S)
+
+
+async def _serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
+    loop = asyncio.get_running_loop()
+    stop: asyncio.Future[None] = loop.create_future()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, _on_signal, stop, number)
+
+    ports = _ports(App(engine, settings), settings)
+    listening: list[Port] = []
+
+    async def listen() -> None:
+        for port in ports.values():
+            await port.start()
+            listening.append(port)
+
+    try:
+        if settings.listen_before_ready:
+            await listen()
+        loading = _in_background(engine.start)
+        await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
+        if not stop.done():
+            loading.result()
+            if not settings.listen_before_ready:
+                await listen()
+            on_ready(Bound(*(ports[kind].addresses if kind in ports else [] for kind in Bound._fields)))
+            gc.freeze()  # what start-up made lives on, so collections need not look at it again
+            await stop
+        loading.cancel()
+        engine.ready = False
+        log.info("stopping: accepted requests have %g s to finish", settings.drain_s)
+        await asyncio.sleep(settings.unready_s)
+    finally:
+        await asyncio.gather(*(port.stop(settings.drain_s) for port in listening))
+
+
+def _ports(app: App, settings: ServerSettings) -> dict[str, Port]:
+    ports: dict[str, Port] = {}
+    if settings.http:
+        ports["http"] = HttpPort(settings.http, app, settings)
+    if settings.grpc:
+        from tensorgate.server.grpc_port import GrpcPort
+
+        ports["grpc"] = GrpcPort(settings.grpc, app.methods, app.guard, settings)
+    return ports
+
+
+def _on_signal(stop: asyncio.Future[None], number: int) -> None:
+    if not stop.done():
+        stop.set_result(None)
+    elif number == signal.SIGINT:  # a second Ctrl-C does not wait
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
+    """Unlike `to_thread`, this does not keep the process from exiting during a long download."""
+    done: Future[None] = Future()
+    done.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    threading.Thread(target=run, name="tensorgate-start", daemon=True).start()
+    return asyncio.wrap_future(done)

@@ -1,0 +1,120 @@
+"""REST over ASGI: reads a request whole, calls its route, and sends the answer."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from functools import lru_cache
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
+from tensorgate.protocols.endpoints import Request, Response, Route, error_response, json_response
+from tensorgate.protocols.failures import disclose
+from tensorgate.servable import Call
+from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, WatchingClient, join_chunks
+from tensorgate.server.guard import Guard
+from tensorgate.server.routing import Router, WrongMethod
+from tensorgate.tensors import Buffer
+
+MIN_COMPRESSED_BYTES = 1024
+_QUICK_TO_COMPRESS_BYTES = 16 * 1024
+
+
+class RestBinding:
+    def __init__(self, routes: Sequence[Route], guard: Guard, settings: ServerSettings) -> None:
+        self._router = Router(routes)
+        self._guard = guard
+        self._limit = settings.max_request_bytes
+        self._cors = [(name.lower().encode(), value.encode()) for name, value in settings.cors_headers]
+
+    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        body, status, reply_headers = await self._respond(scope, headers, receive)
+        if isinstance(body, bytes) and len(body) >= MIN_COMPRESSED_BYTES:
+            encoding = _accepted_encoding(headers.get(b"accept-encoding", b""))
+            if encoding:
+                quick = len(body) <= _QUICK_TO_COMPRESS_BYTES
+                body = (
+                    compress(body, encoding) if quick else await asyncio.to_thread(compress, body, encoding)
+                )
+                reply_headers = [
+                    *reply_headers,
+                    (b"content-encoding", encoding),
+                    (b"vary", b"accept-encoding"),
+                ]
+        start = {"type": "http.response.start", "status": status, "headers": [*reply_headers, *self._cors]}
+        if isinstance(body, bytes):
+            await send(start)
+            await send({"type": "http.response.body", "body": body})
+        else:
+            async with aclosing(body):
+                await send(start)
+                await _stream(body, receive, send)
+
+    async def _respond(self, scope: Scope, headers: Headers, receive: Receive) -> Response:
+        method, render_error = scope["method"], error_response
+        if method == "OPTIONS":
+            return Response(headers=())
+        try:
+            route, params = self._router.find(method, _route_path(scope))
+            render_error = route.on_error  # type: ignore[assignment]
+            call = Call()
+            if self._guard.needed:
+                call.admin = self._guard.check(route.access, headers.get(b"authorization"))
+            if trace := headers.get(b"traceparent"):
+                call.trace = trace.decode("latin-1")
+            body = await self._read_body(headers, receive)
+            with WatchingClient(receive):
+                return await route.handler(Request(params, headers, body, call))
+        except ClientLeft:
+            raise
+        except WrongMethod as wrong:
+            reply = json_response({"error": f"this path takes {wrong.allowed}, not {brief(method)}"}, 405)
+            return reply._replace(headers=[*reply.headers, (b"allow", wrong.allowed.encode())])
+        except Exception as error:
+            return render_error(disclose(error))
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> Buffer:
+        size = int(headers.get(b"content-length", 0))  # the HTTP server has checked its form
+        chunks: list[Buffer] = []
+        received = 0
+        while size <= self._limit and received <= self._limit:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeft
+            chunks.append(chunk := message.get("body", b""))
+            received += len(chunk)
+            if not message.get("more_body") and received <= self._limit:
+                body = join_chunks(chunks, received)
+                encoding = headers.get(b"content-encoding")
+                return await self._decompressed(body, encoding.lower()) if encoding and received else body
+        raise TooLarge(f"the body has {max(size, received)} bytes or more; the limit is {self._limit}")
+
+    async def _decompressed(self, body: Buffer, encoding: bytes) -> Buffer:
+        if encoding == b"identity":
+            return body
+        if encoding not in WINDOW_BITS:
+            raise InvalidArgument(
+                f"Content-Encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
+            )
+        return await asyncio.to_thread(decompress, body, encoding, self._limit)
+
+
+async def _stream(pieces: AsyncGenerator[bytes], receive: Receive, send: Send) -> None:
+    with WatchingClient(receive):
+        async for piece in pieces:
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+    await send({"type": "http.response.body", "body": b""})
+
+
+def _route_path(scope: Scope) -> bytes:
+    """The path as it was sent, less the prefix under which the app is mounted."""
+    path: bytes = scope["raw_path"]
+    root = scope.get("root_path")
+    return path.removeprefix(root.encode()) if root else path
+
+
+@lru_cache(256)
+def _accepted_encoding(header: bytes) -> bytes | None:
+    offers = (offer.partition(b";q=") for offer in header.lower().replace(b" ", b"").split(b","))
+    accepted = {name for name, weighted, weight in offers if not weighted or weight.strip(b"0.")}
+    return next((encoding for encoding in WINDOW_BITS if encoding in accepted), None)

@@ -1,0 +1,20 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+# Before any test imports a runtime or the hub's client.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+sys.modules["openvino_telemetry"] = None
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(params=["http", "grpc", "grpc-port"])
+def client(request, server):
+    """tritonclient, over each transport, for the module's `server` fixture."""
+    with server.client(request.param) as connected:
+        yield connected

@@ -1,0 +1,1 @@
+"""What the tests share: tiny real models, and real servers to put them in."""

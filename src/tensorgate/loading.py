@@ -1,12 +1,19 @@
-"""The one place that knows every kind of source and every kind of servable."""
+"""The one place that knows every kind of source and every kind of servable.
+
+Each kind is imported when it is first needed, so a server pays only for what it serves.
+"""
 
 import os
 import re
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 from tensorgate import runtimes
 from tensorgate.config.formats import the_model_file
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Source, Spec
 from tensorgate.errors import ConfigError
 from tensorgate.metrics.stats import Stats
@@ -19,6 +26,9 @@ from tensorgate.servable import Leaser, Servable
 
 _NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
 
+Rehearsal = Callable[[Spec, Path | None, Servable, Stats], None]
+"""Runs on a servable before it takes traffic, and raises to hold it back."""
+
 
 def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelSpec) -> Source:
     """Interpret `[NAME=]SOURCE`. A path that exists is never split at an `=`."""
@@ -29,6 +39,12 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
         return HubSource(location, name, defaults)
     if "://" not in location:
         location = os.path.expanduser(location)  # noqa: PTH111 - a shell leaves the ~ in NAME=~/model alone
+    if location.lower().endswith(".json"):
+        from tensorgate.config.ovms import ConfigFile
+
+        if name or "://" in location:
+            raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
+        return ConfigFile(Path(location), defaults)
     return FileSource(stores[location], location, name, defaults)
 
 
@@ -38,16 +54,37 @@ class Builder:
     def __init__(self, workers: Workers, lease: Leaser) -> None:
         self._workers = workers
         self._lease = lease
+        self.rehearsals: list[Rehearsal] = []
 
     def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        servable = self._assemble(spec, path, stats)
+        with ExitStack() as on_failure:
+            on_failure.callback(servable.close)
+            for rehearse in self.rehearsals:
+                rehearse(spec, path, servable, stats)
+            on_failure.pop_all()
+        return servable
+
+    def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        if spec.isolation == "process":
+            from tensorgate import isolation
+
+            return isolation.build(spec, path, stats, self._workers, self._lease, Builder)
         match spec:
             case ModelSpec() if path:
                 return self._model(spec, path, stats)
+            case PipelineSpec():
+                from tensorgate import pipelines
+
+                return pipelines.build(spec, stats, self._workers, self._lease)
+            case GraphSpec():
+                from tensorgate import graphs
+
+                return graphs.build(spec, path, stats, self._workers, self._lease)
         raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
 
     def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
-        file = path / the_model_file(_file_names(path)) if path.is_dir() else path
-        runner = runtimes.load(file, spec, self._workers.budget)
+        runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)
         if spec.class_labels:
             runner.description = replace(runner.description, class_labels=spec.class_labels)
         batcher = choose_batcher(spec.name, runner, spec.batching)
@@ -55,5 +92,14 @@ class Builder:
         return Model(runner, batcher, self._workers, spec.queue, stats)
 
 
-def _file_names(folder: Path) -> list[str]:
-    return [file.name for file in folder.iterdir() if not file.name.startswith(".") and not file.is_dir()]
+def _model_file(spec: ModelSpec, path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    names = [entry.name for entry in path.iterdir() if not entry.name.startswith(".")]
+    if spec.tensorflow.prefer_tflite and "model.tflite" in names:
+        return path / "model.tflite"
+    if spec.file and spec.file not in names:
+        raise ConfigError(f"the configuration names the model file {spec.file!r}, and the folder has {names}")
+    found = path / (spec.file or the_model_file(names))
+    # Triton lets `model.onnx` be a folder that holds the file of that name with its external data.
+    return found / the_model_file(entry.name for entry in found.iterdir()) if found.is_dir() else found

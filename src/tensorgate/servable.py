@@ -1,13 +1,15 @@
 """The one shape that everything servable has, and the description of a call to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Coroutine, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.tensors import Tensors, TensorSpec
+
+T = TypeVar("T")
 
 DEFAULT_SIGNATURE = "serving_default"
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -86,6 +88,8 @@ class Description:
     class_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The names of the classes that an output scores."""
     stateful: bool = False
+    streams: bool = False
+    """One request may have any number of answers, so it should go to `Servable.stream`."""
     adapts_shape: bool = False
     """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
 
@@ -112,12 +116,26 @@ class Servable(ABC):
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         """Answer validated inputs, without writing to them. No later call may overwrite the result."""
 
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        """The answers to one request, as they are made. Closing the generator cancels the work."""
+        yield await self.infer(inputs, call)
+
     def notes(self) -> Mapping[str, str]:
         """Decisions an operator may want to know about, by topic."""
         return NOTHING
 
     def close(self) -> None:  # noqa: B027 - most servables hold nothing that needs closing
         """Free what the servable holds. Called once, off the event loop, after the last lease ends."""
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Finish a blocking call on this thread. It never suspends, so it needs no event loop."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    work.close()
+    raise RuntimeError("a blocking call tried to wait on an event loop")
 
 
 class Leased(Protocol):

@@ -11,6 +11,8 @@ from tensorgate.errors import Error
 
 COMMANDS = {
     "serve": "serve models over REST and gRPC",
+    "ovms": "the same, with the flags and files of OpenVINO Model Server",
+    "tfserving": "the same, with the flags and files of tensorflow_model_server",
     "check": "load models, and print their signatures and problems",
 }
 

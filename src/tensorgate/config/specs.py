@@ -74,6 +74,8 @@ class Invalid(Spec, frozen=True, kw_only=True):
 
 
 class ModelSpec(Spec, frozen=True, kw_only=True):
+    file: str | None = None
+    """The model's file in each version's folder. None finds it."""
     runtime: str | None = None
     """None chooses by the model's format and settings."""
     device: str = "CPU"

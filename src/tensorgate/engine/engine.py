@@ -39,7 +39,8 @@ class Engine:
             for source in sources
         ]
         self._workers = Workers(threads or core_budget())
-        self.repository = Repository(opened, stores, Builder(self._workers, self.lease), poll_seconds)
+        self.builder = Builder(self._workers, self.lease)
+        self.repository = Repository(opened, stores, self.builder, poll_seconds)
         self.catalog = self.repository.catalog
         self.observer: Observer | None = None
         self.ready = False

@@ -1,9 +1,11 @@
 """The one request path: lease, validate, admit, run, record."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tensorgate.engine import validation
 from tensorgate.errors import Code, DeadlineExceeded, InvalidArgument, code_of
@@ -11,6 +13,8 @@ from tensorgate.metrics.stats import Stats
 from tensorgate.repository.catalog import Catalog
 from tensorgate.servable import Call, Signature
 from tensorgate.tensors import Tensors
+
+T = TypeVar("T")
 
 Observer = Callable[[Stats, Call, float, BaseException | None], None]
 """Told of each call as it ends: whose it was, when it began, and how it failed."""
@@ -53,9 +57,25 @@ class Lease:
 
     async def infer(self, inputs: Tensors) -> Tensors:
         call = self._call or Call()
-        description = self.description
-        signature = description.signature(call.signature)
-        if call.sequence is not None and not description.stateful:
+        signature = self._admit(call)
+        if not validation.fits_as_it_is(signature, inputs):
+            inputs = await self._fitted(signature, inputs, call)
+        work = self.servable.infer(inputs, call)
+        outputs = await (work if call.deadline is None or call.blocking else self._by(call.deadline, work))
+        return validation.checked_outputs(self.description, signature, outputs, call)
+
+    async def stream(self, inputs: Tensors) -> AsyncGenerator[Tensors]:
+        """Every answer to one request. An ordinary model has one."""
+        call = self._call or Call()
+        signature = self._admit(call)
+        inputs = await self._fitted(signature, inputs, call)
+        async with aclosing(self.servable.stream(inputs, call)) as answers:
+            while (outputs := await self._by(call.deadline, anext(answers, None))) is not None:
+                yield validation.checked_outputs(self.description, signature, outputs, call)
+
+    def _admit(self, call: Call) -> Signature:
+        signature = self.description.signature(call.signature)
+        if call.sequence is not None and not self.description.stateful:
             raise InvalidArgument(
                 "this model is not stateful, so a request to it cannot be part of a sequence"
             )
@@ -63,32 +83,22 @@ class Lease:
             validation.check_wanted_outputs(signature, call)
         if call.deadline is not None and call.deadline <= monotonic():
             raise DeadlineExceeded("the deadline had passed before the request could be queued")
-        if not validation.fits_as_it_is(signature, inputs):
-            inputs = validation.checked_inputs(
-                description, signature, await _decoded(signature, inputs, call)
-            )
+        return signature
 
-        if call.deadline is None or call.blocking:
-            outputs = await self.servable.infer(inputs, call)
-        else:
-            try:
-                async with asyncio.timeout(call.deadline - monotonic()) as timeout:
-                    outputs = await self.servable.infer(inputs, call)
-            except TimeoutError:
-                if not timeout.expired():
-                    raise
-                name = self._loaded.stats.name
-                raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
-        return validation.checked_outputs(description, signature, outputs, call)
+    async def _fitted(self, signature: Signature, inputs: Tensors, call: Call) -> Tensors:
+        for name in validation.encoded_inputs(signature, inputs):
+            from tensorgate.decoding import decode_bytes
 
+            decode = partial(decode_bytes, name, inputs[name], signature.inputs[name])
+            inputs = {**inputs, name: decode() if call.blocking else await asyncio.to_thread(decode)}
+        return validation.checked_inputs(self.description, signature, inputs)
 
-async def _decoded(signature: Signature, inputs: Tensors, call: Call) -> Tensors:
-    for name in validation.encoded_inputs(signature, inputs):
-        from tensorgate.decoding import decode_bytes
-
-        arguments = (name, inputs[name], signature.inputs[name])
-        array = (
-            decode_bytes(*arguments) if call.blocking else await asyncio.to_thread(decode_bytes, *arguments)
-        )
-        inputs = {**inputs, name: array}
-    return inputs
+    async def _by(self, deadline: float | None, work: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(deadline and deadline - monotonic()) as timeout:
+                return await work
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            name = self._loaded.stats.name
+            raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None

@@ -7,9 +7,12 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 from tensorgate.errors import Code
 from tensorgate.servable import Call, Via
+
+K = TypeVar("K")
 
 MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
 """The buckets that dashboards made for OVMS and TensorFlow Serving expect."""
@@ -72,16 +75,18 @@ class Stats:
         self.busy_slots = 0
         self.streams = 0
         """The runtime's parallel execution streams."""
+        self.counts: defaultdict[tuple[str, Via | None], int] = defaultdict(int)
+        """By name, what only some kinds of servable count, such as a graph's responses."""
+        self.histograms: defaultdict[tuple[str, Via | None], Histogram] = defaultdict(Histogram)
+        """Likewise."""
 
     def snapshot(self) -> "Stats":
         """A consistent copy, to read at leisure."""
         with self.lock:
             result = copy.copy(self)
-            result.outcomes = self.outcomes.copy()
-            result.total = defaultdict(Histogram, {via: each.copy() for via, each in self.total.items()})
-            result.inference = defaultdict(
-                Histogram, {via: each.copy() for via, each in self.inference.items()}
-            )
+            result.outcomes, result.counts = self.outcomes.copy(), self.counts.copy()
+            result.total, result.inference = _copied(self.total), _copied(self.inference)
+            result.histograms = _copied(self.histograms)
             result.queue, result.batch_rows = self.queue.copy(), self.batch_rows.copy()
         return result
 
@@ -108,3 +113,7 @@ def merged(histograms: Iterable[Histogram]) -> Histogram:
     for histogram in histograms:
         result.merge(histogram)
     return result
+
+
+def _copied(histograms: defaultdict[K, Histogram]) -> defaultdict[K, Histogram]:
+    return defaultdict(Histogram, {key: histogram.copy() for key, histogram in histograms.items()})

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import partial
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
@@ -17,6 +18,14 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         from tensorgate.metrics import prometheus
 
         spellings: list[prometheus.Families] = [prometheus.own_families] if wanted.own else []
+        if wanted.ovms:
+            from tensorgate.metrics import ovms
+
+            spellings.append(partial(ovms.families, names=wanted.ovms))
+        if wanted.tfserving:
+            from tensorgate.metrics import tfserving
+
+            spellings.append(tfserving.families)
         page = prometheus.render(engine.catalog.stats(), spellings)
         return Response(page, 200, ((b"content-type", prometheus.CONTENT_TYPE),))
 

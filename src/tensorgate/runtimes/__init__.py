@@ -29,8 +29,10 @@ class Runtime(NamedTuple):
 RUNTIMES = {
     "onnxruntime": Runtime("onnx_runtime", ("onnx",)),
     "openvino": Runtime("openvino", ("ir", "onnx", "paddle", "graphdef", "savedmodel", "tflite")),
+    "tensorflow": Runtime("tensorflow", ("savedmodel",), "tensorflow"),
+    "litert": Runtime("litert", ("tflite",), "litert"),
 }
-DEFAULT_RUNTIME = {"onnx": "onnxruntime"}
+DEFAULT_RUNTIME = {"onnx": "onnxruntime", "savedmodel": "tensorflow", "tflite": "litert"}
 """By format. The rest go to OpenVINO."""
 
 

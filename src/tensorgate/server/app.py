@@ -2,13 +2,13 @@
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
-from tensorgate.protocols import introspection, kserve, monitoring
+from tensorgate.protocols import introspection, kserve, monitoring, ovms, tfserving
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
 from tensorgate.server.grpc_asgi import GrpcBinding
 from tensorgate.server.guard import Guard
 from tensorgate.server.rest import RestBinding
 
-PROTOCOLS = (kserve.endpoints, monitoring.endpoints)
+PROTOCOLS = (kserve.endpoints, monitoring.endpoints, ovms.endpoints, tfserving.endpoints)
 """Earlier routes win."""
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
+from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
 from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
 from tensorgate.errors import ConfigError, brief
 from tensorgate.protos import schema
@@ -24,7 +25,6 @@ MAX_THREADS = 1024
 
 _BACKENDS = ("onnxruntime", "openvino")
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "openvino": "openvino"}
-_MODEL_FILES = ("model.onnx", "model.xml")
 _THREADS = "intra_op_thread_count"
 
 _UNSUPPORTED = {
@@ -71,6 +71,7 @@ def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
         queue_size = config.dynamic_batching.default_queue_policy.max_queue_size
         spec = replace(
             _with_batching(spec, config),
+            file=spec.file or config.default_model_filename or None,
             policy=_policy(config.version_policy) or spec.policy,
             queue=replace(spec.queue, requests=queue_size or spec.queue.requests),
             runtime=spec.runtime or ("openvino" if _backend(config) == "openvino" else None),
@@ -94,10 +95,12 @@ def _refusals(config: Any) -> Iterator[str]:
         yield f"backend {brief(config.backend)} is not supported; expected {' or '.join(_BACKENDS)}"
     elif config.platform and config.platform not in _PLATFORMS:
         yield f"platform {brief(config.platform)} is not supported; expected {' or '.join(_PLATFORMS)}"
-    if config.default_model_filename not in ("", *_MODEL_FILES):
+    if (file := config.default_model_filename) and (
+        file != PureWindowsPath(file).name or not format_of(file)
+    ):
         yield (
-            f"default_model_filename {brief(config.default_model_filename)} is not supported; "
-            "remove it, and keep only that model in each version folder"
+            f"default_model_filename {brief(file)} must name a file directly in the version folder, "
+            f"ending in {', '.join(FORMAT_BY_SUFFIX)}"
         )
     if config.model_transaction_policy.decoupled:
         yield "model_transaction_policy.decoupled is not supported; a request gets one response"

@@ -9,10 +9,10 @@ from tritonclient.grpc import model_config_pb2
 
 from tensorgate.config import pbtxt, triton
 from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
-from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, NotFound
 from tensorgate.protos import schema
 from tests.support import models
+from tests.support.server import infer, serve
 
 SPEC = ModelSpec(name="classifier")
 
@@ -137,8 +137,8 @@ def test_the_named_file_is_served_whatever_lies_beside_it(tmp_path):
     models.write(tmp_path / "m/1/model.onnx", models.add(1))
     models.write(tmp_path / "m/1/tuned.onnx", models.add(2))
     models.write(tmp_path / "m/config.pbtxt", 'default_model_filename: "tuned.onnx"')
-    with Engine(tmp_path) as engine:
-        assert engine.infer("m", {"x": np.zeros((1, 1), np.float32)})["y"].item() == 2
+    with serve(tmp_path) as server, server.client() as client:
+        assert infer(client, "m", {"x": np.zeros((1, 1), np.float32)}).as_numpy("y").item() == 2
 
 
 def test_the_operators_own_settings_win():

@@ -1,7 +1,67 @@
 """Graphs as a config file or a folder declares them."""
 
-from tensorgate.config.specs import Spec
+import os
+import re
+from pathlib import Path
+
+from tensorgate.config.specs import Invalid, Spec
+
+GRAPH_FILE = "graph.pbtxt"
+
+_HANDLER = re.compile(rb"""^[^#\r\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MULTILINE)
 
 
 class GraphSpec(Spec, frozen=True, kw_only=True):
-    pass
+    """It has no `location`, so files that its nodes write in its folder never reload it."""
+
+    folder: str
+    """What paths in the graph are relative to."""
+    file: str
+    text: bytes
+    """The contents of `file`."""
+    code: tuple[tuple[str, int, int], ...] = ()
+    """The path, size and time of each Python file beside a handler, so that an edit changes the spec."""
+    ovms: bool = False
+    """Whether the graph's models default to OVMS's settings."""
+
+
+def graph_spec(
+    name: str, folder: Path, graph_path: str | None, subconfig: str | None, ovms: bool
+) -> tuple[Spec, Path | None] | None:
+    """The graph in `folder` or in its version 1, and the subconfig of its models. None if there is none."""
+    for base in (folder, folder / "1"):
+        file = base / (graph_path or GRAPH_FILE)
+        try:
+            text = file.read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError as error:
+            return Invalid(name=name, reason=f"cannot read {str(file)!r}: {error.strerror}"), None
+        spec = GraphSpec(
+            name=name, folder=str(base), file=str(file), text=text, code=_code(base, text), ovms=ovms
+        )
+        return spec, _subconfig(base, subconfig)
+    return None
+
+
+def _code(folder: Path, text: bytes) -> tuple[tuple[str, int, int], ...]:
+    homes = {(folder / os.fsdecode(match[2])).parent for match in _HANDLER.finditer(text)}
+    stamps = []
+    for file in sorted(file for home in homes for file in home.glob("*.py")):
+        try:
+            status = file.stat()
+        except OSError:  # an editor's lock file, or a save in progress
+            continue
+        stamps.append((str(file), status.st_size, status.st_mtime_ns))
+    return tuple(stamps)
+
+
+def _subconfig(folder: Path, named: str | None) -> Path | None:
+    if (file := folder / (named or "subconfig.json")).is_file():
+        return file
+    file = folder / "config.json"
+    try:
+        # A Hugging Face model has a config.json of another kind.
+        return file if b'"model_config_list"' in file.read_bytes() else None
+    except OSError:
+        return None

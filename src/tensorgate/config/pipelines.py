@@ -1,7 +1,108 @@
 """Pipelines as a config file describes them."""
 
-from tensorgate.config.specs import Spec
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tensorgate.config.specs import Invalid, Spec
+
+MAX_SHARDS = 10_000
+
+SplitCount = Annotated[int, Meta(ge=-1, le=MAX_SHARDS)]
+"""-1 and 0 both take the count from the tensor."""
+
+
+class SourceEntry(Struct, frozen=True, kw_only=True):
+    node_name: str
+    data_item: str
+    """An alias of that node, or an input of the pipeline when the node is `request`."""
+
+
+LinkEntry = Annotated[dict[str, SourceEntry], Meta(min_length=1)]
+"""By the name of the input, or of the pipeline's output, that is fed."""
+
+
+class AliasEntry(Struct, frozen=True, kw_only=True):
+    data_item: str
+    alias: str
+
+
+class NodeEntry(Struct, frozen=True, kw_only=True):
+    name: str
+    type: Literal["DL model", "custom", "python"]
+    inputs: tuple[LinkEntry, ...]
+    outputs: tuple[AliasEntry, ...]
+    model_name: str | None = None
+    version: Annotated[int, Meta(ge=1)] | None = None
+    library_name: str | None = None
+    file: str | None = None
+    """A Python node's source, absolute or relative to the config file."""
+    function: str | None = None
+    """The function or class in that file."""
+    params: dict[str, str] = {}
+    demultiply_count: SplitCount | None = None
+    gather_from_node: str | None = None
+
+
+class PipelineEntry(Struct, frozen=True, kw_only=True):
+    """An item of `pipeline_config_list`."""
+
+    name: str
+    inputs: tuple[str, ...]
+    nodes: tuple[NodeEntry, ...]
+    outputs: tuple[LinkEntry, ...]
+    demultiply_count: SplitCount | None = None
+
+
+class LibraryEntry(Struct, frozen=True, kw_only=True):
+    """An item of `custom_node_library_config_list`."""
+
+    name: str
+    base_path: str
 
 
 class PipelineSpec(Spec, frozen=True, kw_only=True):
-    pass
+    entry: PipelineEntry
+    code: dict[str, str] = {}
+    """By node, the absolute path of its library or Python file."""
+    ovms: bool = False
+    """Where OVMS answers differently, answer as it does."""
+
+    @property
+    def uses(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node.model_name for node in self.entry.nodes if node.model_name))
+
+    @property
+    def watches(self) -> tuple[str, ...]:
+        return tuple(self.code[node.name] for node in self.entry.nodes if node.type == "python")
+
+
+_KEY_BY_TYPE = {"DL model": "model_name", "custom": "library_name", "python": "file"}
+
+
+def pipeline_spec(
+    entry: PipelineEntry, libraries: Sequence[LibraryEntry], base_dir: Path, ovms: bool
+) -> Spec:
+    """Never raises: an entry that cannot be used becomes `Invalid`, and the rest of its file is served."""
+    paths = {library.name: library.base_path for library in reversed(libraries)}  # the first of a name wins
+    code = {}
+    for node in entry.nodes:
+        if mistake := _mistake(node, paths):
+            return Invalid(name=entry.name, reason=f"pipeline {entry.name!r}, node {node.name!r}: {mistake}")
+        if (path := node.file if node.library_name is None else paths[node.library_name]) is not None:
+            code[node.name] = str((base_dir / path).absolute())
+    return PipelineSpec(name=entry.name, entry=entry, code=code, ovms=ovms)
+
+
+def _mistake(node: NodeEntry, paths: dict[str, str]) -> str | None:
+    for kind, key in _KEY_BY_TYPE.items():
+        if (getattr(node, key) is not None) != (kind == node.type):
+            return f"a node of type {node.type!r} {'needs' if kind == node.type else 'takes no'} {key!r}"
+    if (name := node.library_name) is not None:
+        if name not in paths:
+            return f"there is no library {name!r} in custom_node_library_config_list, which has {list(paths)}"
+        if "://" in paths[name]:
+            return f"library {name!r} is at {paths[name]!r}; it must be a local file"
+    return None

@@ -1,0 +1,179 @@
+"""Loads a user's Python file, with the modules beside it, apart from every other user's file.
+
+Each load is a private package, and its `import` statements look there for whatever is not installed. So two
+folders can both have a `model.py` and a `helpers.py`, and an old version keeps its code while a new one loads.
+"""
+
+import builtins
+import itertools
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib import import_module, machinery
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, Self
+
+from tensorgate.errors import ConfigError, Error
+
+_PREFIX = "_tensorgate_user_"
+_numbers = itertools.count(1)
+_loaded: dict[str, "UserCode"] = {}
+
+
+class UserCode:
+    """Runs `file` and keeps it as `module` until `close`. `provide` names more modules that it may import."""
+
+    def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None) -> None:
+        self.file = file.absolute()
+        if not self.file.is_file():
+            raise ConfigError(f"there is no Python file {str(file)!r}")
+        self._folder = self.file.parent
+        self._provided = dict(provide or {})
+        self._is_own: dict[str, bool] = {}
+        self._package = f"{_PREFIX}{next(_numbers)}"
+        self._builtins = {**vars(builtins), "__import__": self._import}
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        _loaded[self._package] = self
+        sys.modules[self._package] = package = ModuleType(self._package)
+        package.__path__ = [str(self._folder)]
+        try:
+            with self.loading():
+                self.module = self._run_file()
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Whatever the user's code raises in this block becomes a ConfigError with its file and line."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if isinstance(error, ConfigError) and not self._lines(error):
+                raise
+            raise ConfigError(self.explain(error)) from error
+
+    def explain(self, error: BaseException) -> str:
+        """An exception in one line, after the last of the user's lines that it passed through."""
+        places, text = self._lines(error), str(error)
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            places, text = [(error.filename, error.lineno)], error.msg
+        where = "{}, line {}".format(*places[-1]) if places else self.file
+        kind = "" if isinstance(error, Error) else type(error).__name__
+        return ": ".join(part for part in (str(where), kind, text) if part)
+
+    def close(self) -> None:
+        """Forget the modules, so that they are freed with the last object made from them."""
+        _loaded.pop(self._package, None)
+        for name in list(sys.modules):
+            if name.partition(".")[0] == self._package:
+                sys.modules.pop(name, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run_file(self) -> ModuleType:
+        name = f"{self._package}.{self.file.stem.replace('.', '_')}"
+        loader = _Loader(name, str(self.file))
+        spec = spec_from_file_location(name, self.file, loader=loader)
+        assert spec
+        sys.modules[name] = module = module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
+    def _lines(self, error: BaseException) -> list[tuple[str, int]]:
+        return [
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_builtins is self._builtins
+        ]
+
+    def _import(
+        self,
+        name: str,
+        globals: Any = None,  # noqa: A002 - the signature of __import__
+        locals: Any = None,  # noqa: A002
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        if not level and name in self._provided:
+            return self._provided[name]
+        top = name.partition(".")[0]
+        if level or not self._owns(top):
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        if fromlist == []:  # from C, as pickle does, which then looks in sys.modules for the plain name
+            return import_module(name)
+        module = builtins.__import__(f"{self._package}.{name}", fromlist=fromlist)
+        return module if fromlist else sys.modules[f"{self._package}.{top}"]
+
+    def _owns(self, name: str) -> bool:
+        """Whether a top-level name means a module in the user's folder. What is installed comes first."""
+        if name not in self._is_own:
+            self._is_own[name] = bool(_find(name, str(self._folder))) and not self._is_installed(name)
+        return self._is_own[name]
+
+    def _is_installed(self, name: str) -> bool:
+        incidental = (self._folder, Path.cwd())
+        path = [entry for entry in sys.path if Path(entry).absolute() not in incidental]
+        return name in sys.stdlib_module_names or bool(machinery.PathFinder.find_spec(name, path))
+
+
+class _Loader(machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        # Cached bytecode would survive an edit that kept the file's size and second.
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = _loaded[self.name.partition(".")[0]]._builtins
+        super().exec_module(module)
+
+
+class _ByCaller(ModuleType):
+    """Stands in sys.modules under a plain name, for pickle and importlib, and is each caller's own module."""
+
+    def __getattr__(self, attribute: str) -> Any:
+        if code := _calling_code(self.__name__):
+            return getattr(import_module(f"{code._package}.{self.__name__}"), attribute)
+        raise AttributeError(attribute)
+
+
+class _Finder:
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> machinery.ModuleSpec | None:
+        if name.startswith(_PREFIX):
+            return _find(name, path[0]) if path else None
+        if (code := _calling_code(name)) and _find(name, str(code._folder.joinpath(*name.split(".")[:-1]))):
+            return machinery.ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    @staticmethod
+    def create_module(spec: machinery.ModuleSpec) -> ModuleType:
+        return _ByCaller(spec.name)
+
+    @staticmethod
+    def exec_module(module: ModuleType) -> None:
+        pass
+
+
+def _find(name: str, folder: str) -> machinery.ModuleSpec | None:
+    """Uses a new finder each time, since a finder remembers its folder's listing."""
+    extensions = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES)
+    return machinery.FileFinder(folder, extensions, (_Loader, [".py"])).find_spec(name)
+
+
+def _calling_code(name: str) -> UserCode | None:
+    """The user's code that is nearest on this thread's stack, if the module `name` is its own."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = getattr(frame.f_builtins.get("__import__"), "__self__", None)
+        if isinstance(code, UserCode):
+            return code if code._owns(name.partition(".")[0]) else None
+    return None

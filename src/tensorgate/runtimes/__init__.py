@@ -31,8 +31,9 @@ RUNTIMES = {
     "openvino": Runtime("openvino", ("ir", "onnx", "paddle", "graphdef", "savedmodel", "tflite")),
     "tensorflow": Runtime("tensorflow", ("savedmodel",), "tensorflow"),
     "litert": Runtime("litert", ("tflite",), "litert"),
+    "python": Runtime("python", ("python",)),
 }
-DEFAULT_RUNTIME = {"onnx": "onnxruntime", "savedmodel": "tensorflow", "tflite": "litert"}
+DEFAULT_RUNTIME = {"onnx": "onnxruntime", "savedmodel": "tensorflow", "tflite": "litert", "python": "python"}
 """By format. The rest go to OpenVINO."""
 
 

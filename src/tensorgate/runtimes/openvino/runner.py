@@ -1,0 +1,191 @@
+"""Runs one compiled model, through the binding beneath OpenVINO's Python wrapper."""
+
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from openvino._pyopenvino import CompiledModel, Tensor
+
+from tensorgate.errors import Error, InvalidArgument, TooLarge
+from tensorgate.runtimes.analysis.openvino_graph import traits
+from tensorgate.runtimes.failures import run_failure
+from tensorgate.runtimes.openvino.compiling import Compiler
+from tensorgate.runtimes.openvino.ports import Names, describe
+from tensorgate.servable import Call, Runner, Traits
+from tensorgate.tensors import BF16, BYTES, Array, Tensors, from_strings
+
+REDUCED_TOLERANCE = (2e-2, 2e-2)
+"""BF16 keeps 8 bits of a number."""
+LARGE_OUTPUT_BYTES = 128 * 1024
+"""From this size, giving each run a new array to write into costs less than copying out of an old one."""
+BRIEF_RUN_S = 0.001
+MAX_PADDED_STRING_BYTES = 2**30
+
+
+class OpenVINORunner(Runner):
+    def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
+        self.description = describe(model, names)
+        found = traits(model)
+        compiled = compiler.compile(model)
+        self.traits = Traits(found.mixes_rows, found.fixed_work and compiled.threads > 0)
+        self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
+        if not compiled.full_precision:
+            self.tolerance = REDUCED_TOLERANCE
+        self._model = compiled.model
+        self._idle = [CompiledModel.create_infer_request(self._model)]
+        self._has_state = bool(self._idle[0].query_state())
+        self._hand_off = False
+
+        specs = self.description.signature().outputs
+        self._inputs = [
+            (name, port.element_type) for name, port in zip(names.inputs, model.inputs, strict=True)
+        ]
+        self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
+        self._static = {
+            name: (tuple(port.shape), port.element_type)
+            for name, port in zip(names.outputs, model.outputs, strict=True)
+            if port.partial_shape.is_static and specs[name].dtype != BYTES
+        }
+        self._large = [
+            name
+            for name, (shape, _) in self._static.items()
+            if np.prod(shape) * specs[name].dtype.itemsize >= LARGE_OUTPUT_BYTES
+        ]
+
+    def run(self, inputs: Tensors, call: Call) -> Tensors:
+        # The request points into these tensors without owning them, so they must outlive the run.
+        feed = {index: _tensor(name, inputs[name], kind) for index, (name, kind) in enumerate(self._inputs)}
+        try:
+            request = self._idle.pop()
+        except IndexError:
+            request = CompiledModel.create_infer_request(self._model)
+        try:  # a request that fails is dropped, with whatever it was left pointing at
+            if self._has_state:
+                _restore(request, call.state)
+            if call.out or self._large:
+                outputs = self._run_in_place(request, feed, inputs, call)
+            else:
+                results = self._infer(request, feed)
+                outputs = {name: self._own(name, results) for name in call.outputs or self._outputs}
+            if self._has_state and call.state is not None:
+                _save(request, call.state)
+        except Error:
+            raise
+        except Exception as error:
+            raise run_failure(error) from None
+        self._idle.append(request)
+        return outputs
+
+    def close(self) -> None:
+        del self._idle, self._model
+
+    def _infer(self, request: Any, feed: dict[int, Any]) -> list[Array]:
+        """Views of the request's buffers, good until its next run."""
+        if self.streams == 1:
+            return list(request.infer(feed, True, False).values())
+        # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
+        # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
+        began = perf_counter()
+        if self._hand_off:
+            request.start_async(feed, None)
+            request.wait()
+            results = [_view(tensor) for tensor in request.output_tensors]
+        else:
+            results = list(request.infer(feed, True, False).values())
+        self._hand_off = perf_counter() - began > BRIEF_RUN_S
+        return results
+
+    def _run_in_place(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
+        """The model writes outputs of a fixed shape straight into the arrays that are returned."""
+        given = call.out or {}
+        targets = {name: array for name, array in given.items() if self._can_write(name, array, inputs)}
+        for name in self._large:
+            if name not in targets:
+                targets[name] = np.empty(self._static[name][0], self._outputs[name][1])
+        displaced = {}
+        for name, array in targets.items():
+            index = self._outputs[name][0]
+            if name not in self._large:
+                displaced[index] = request.get_output_tensor(index)
+            request.set_output_tensor(index, _tensor(name, array, self._static[name][1]))
+        results = self._infer(request, feed)
+        outputs = {
+            name: targets[name] if name in targets else self._own(name, results, given.get(name))
+            for name in call.outputs or self._outputs
+        }
+        for index, tensor in displaced.items():
+            request.set_output_tensor(index, tensor)
+        return outputs
+
+    def _can_write(self, name: str, array: Array, inputs: Tensors) -> bool:
+        return (
+            name in self._static
+            and _can_hold(array, self._outputs[name][1], self._static[name][0])
+            and array.flags.carray
+            and not any(np.may_share_memory(array, other) for other in inputs.values())
+        )
+
+    def _own(self, name: str, results: list[Array], target: Array | None = None) -> Array:
+        """A copy of one result, in `target` if it fits there."""
+        index, dtype = self._outputs[name]
+        result = results[index]
+        if dtype is BYTES:
+            return from_strings(result.ravel().tolist(), result.shape)
+        if result.dtype is not dtype:  # BF16 comes out labelled as another type of its size
+            result = result.view(dtype)
+        if target is None or not _can_hold(target, dtype, result.shape):
+            return result.copy()
+        target[...] = result
+        return target
+
+
+def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    return array.dtype == dtype and array.shape == shape and array.flags.writeable
+
+
+def _tensor(name: str, array: Array, kind: Any) -> Any:
+    """A view of the array. Of the constructors, only this one takes read-only memory without a copy."""
+    if array.dtype == BYTES:
+        return _string_tensor(name, array, kind)
+    if not array.flags.c_contiguous:
+        array = array.copy()
+    return Tensor(array.view(np.uint16) if array.dtype == BF16 else array, array.shape, kind)
+
+
+def _string_tensor(name: str, array: Array, kind: Any) -> Any:
+    """The binding takes strings only as an array of fixed width, padded with zero bytes."""
+    width = max(map(len, array.flat), default=0)
+    if width * array.size > MAX_PADDED_STRING_BYTES:
+        raise TooLarge(
+            f"input {name!r} has {array.size} strings of up to {width} bytes; "
+            f"padded to that length they exceed the limit of {MAX_PADDED_STRING_BYTES} bytes"
+        )
+    if any(item.endswith(b"\0") for item in array.flat):
+        raise InvalidArgument(
+            f"input {name!r} has a string that ends in a zero byte, which OpenVINO would drop"
+        )
+    tensor = Tensor(kind, array.shape)
+    if array.size:
+        tensor.bytes_data = array.astype(f"S{width or 1}")
+    return tensor
+
+
+def _view(tensor: Any) -> Array:
+    view: Array = tensor.bytes_data if tensor.element_type.get_type_name() == "string" else tensor.data
+    return view
+
+
+def _restore(request: Any, state: dict[str, Any] | None) -> None:
+    """With no saved state a run starts afresh, so that no caller sees what another left behind."""
+    for variable in request.query_state():
+        if state:
+            variable.state = state[variable.name]
+        else:
+            variable.reset()
+
+
+def _save(request: Any, state: dict[str, Any]) -> None:
+    for variable in request.query_state():
+        live = variable.state
+        state[variable.name] = saved = Tensor(live.element_type, live.shape)
+        live.copy_to(saved)

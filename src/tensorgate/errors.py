@@ -51,6 +51,10 @@ class Aborted(Error):
     code = Code.ABORTED
 
 
+class NoResults(Aborted):
+    """A pipeline split into nothing, which OVMS reports as a failure with no content."""
+
+
 class Unimplemented(Error):
     code = Code.UNIMPLEMENTED
 

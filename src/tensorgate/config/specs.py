@@ -62,6 +62,11 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
         """The servables that this one calls. It is loaded after them, and again when they change."""
         return ()
 
+    @property
+    def watches(self) -> tuple[str, ...]:
+        """Local files outside `location` that it is built from. It is loaded again when they change."""
+        return ()
+
     def essence(self) -> Self:
         """The spec without the parts that can change while a loaded version stays as it is."""
         return replace(self, policy=VersionPolicy(), labels={})

@@ -51,7 +51,9 @@ def json_response(document: Any, status: int = 200) -> Response:
 
 
 def error_response(error: Error) -> Response:
-    return json_response({"error": str(error)}, http_status(error))
+    status = http_status(error)
+    message = str(error).encode(errors="replace").decode()  # a file's name may not be Unicode
+    return Response(status=status) if status == 204 else json_response({"error": message}, status)
 
 
 @dataclass(frozen=True, slots=True)

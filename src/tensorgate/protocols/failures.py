@@ -3,7 +3,7 @@
 import logging
 import secrets
 
-from tensorgate.errors import Code, Error, Internal, TooLarge
+from tensorgate.errors import Code, Error, Internal, NoResults, TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +21,11 @@ _HTTP_STATUS = {
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
+_OWN_STATUS: dict[type[Error], int] = {TooLarge: 413, NoResults: 204}
 
 
 def http_status(error: Error) -> int:
-    return 413 if isinstance(error, TooLarge) else _HTTP_STATUS.get(error.code, 500)
+    return _OWN_STATUS.get(type(error)) or _HTTP_STATUS.get(error.code, 500)
 
 
 def disclose(error: Exception) -> Error:

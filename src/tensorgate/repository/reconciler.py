@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -79,7 +79,7 @@ class Reconciler:
         current, failure = entry.serving.get(version), entry.failures.get(version)
         recipe = Recipe(entry.spec.essence(), location, None, self._dependencies(entry.spec))
         try:
-            recipe = recipe._replace(files=self._stamp(location))
+            recipe = recipe._replace(files=self._stamp(entry.spec, location))
             if not current or current.recipe != recipe:
                 if failure and failure.recipe == recipe and not retry and time.monotonic() < failure.retry_at:
                     return
@@ -98,7 +98,7 @@ class Reconciler:
             path = resources.enter_context(self._stores[location].fetch(location)) if location else None
             servable = self._build(spec, path, stats)
             resources.callback(servable.close)
-            if self._stamp(location) != recipe.files:
+            if self._stamp(spec, location) != recipe.files:
                 raise Unavailable("its files changed while they were being read")
             loaded = Loaded(servable, stats, recipe, next(self._serials), resources.pop_all())
         stats.load_s = time.monotonic() - started
@@ -125,8 +125,8 @@ class Reconciler:
         used = (self._catalog.entries.get(name) for name in spec.uses)
         return tuple(loaded.serial for entry in used if entry for loaded in entry.serving.values())
 
-    def _stamp(self, location: str | None) -> object:
-        return location and self._stores[location].stamp(location)
+    def _stamp(self, spec: Spec, location: str | None) -> Hashable:
+        return tuple(self._stores[place].stamp(place) for place in (location, *spec.watches) if place)
 
 
 def _failure(raised: Exception, recipe: Recipe, version: int, previous: Failure | None) -> Failure:

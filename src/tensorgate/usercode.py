@@ -1,7 +1,7 @@
 """Loads a user's Python file, with the modules beside it, apart from every other user's file.
 
 Each load is a private package, and its `import` statements look there for whatever is not installed. So two
-folders can both have a `model.py` and a `helpers.py`, and an old version keeps its code while a new one loads.
+folders can both have a `model.py` and a `helpers.py`, and each version of a model keeps its own code.
 """
 
 import builtins

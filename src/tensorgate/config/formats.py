@@ -14,13 +14,29 @@ FORMAT_BY_SUFFIX = {
 }
 """In order of preference."""
 
+PYTHON_MODEL = "model.py"
+"""The only script that is ever run without being named."""
+
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 _USUAL_STEMS = ("model", "openvino_model")
 
 
 def format_of(file_name: str) -> str | None:
+    """Scripts have no format, so that nothing which searches the hub or a repository can pick one."""
     name = file_name.lower()
     return "savedmodel" if name in _SAVED_MODEL else FORMAT_BY_SUFFIX.get(PurePath(name).suffix)
+
+
+def is_python(file_name: str) -> bool:
+    return file_name.lower().endswith(".py")
+
+
+def python_model(file_names: Iterable[str]) -> str | None:
+    """The script that is a folder's model. Beside another model or a graph, it is only a part of that."""
+    names = sorted(file_names)
+    if any(format_of(name) or name.lower() == "graph.pbtxt" for name in names):
+        return None
+    return next((name for name in reversed(names) if name.lower() == PYTHON_MODEL), None)
 
 
 def model_files(file_names: Iterable[str]) -> list[str]:
@@ -36,9 +52,14 @@ def model_files(file_names: Iterable[str]) -> list[str]:
 
 def the_model_file(file_names: Iterable[str]) -> str:
     """The model in a folder that should hold one."""
-    found = model_files(file_names)
+    names = list(file_names)
+    if script := python_model(names):
+        return script
+    found = model_files(names)
     if not found:
-        raise ConfigError(f"no model file found; expected one ending in {', '.join(FORMAT_BY_SUFFIX)}")
+        raise ConfigError(
+            f"no model file found; expected {PYTHON_MODEL} or one ending in {', '.join(FORMAT_BY_SUFFIX)}"
+        )
     best = [name for name in found if _preference(name) == _preference(found[0])]
     usual = [name for name in best if PurePath(name).stem.lower() in _USUAL_STEMS]
     if len(best) > 1 and len(usual) != 1:

@@ -30,23 +30,31 @@ GRPC_PREFIX_BYTES = 5
 
 def under_load(server: Server, call: Call, in_flight: int, name: str | None = None) -> Contender:
     """`server`, kept busy with `call`. Give a `name` where one server contends twice in a case."""
-    generate = wrk if call.protocol == "rest" else h2load
     reply_size = None
+    rate = 0.0
+
+    def run(launch: Launch, reply_size: int, seconds: float) -> Sample:
+        nonlocal rate
+        if call.protocol == "rest":
+            return wrk(launch, call, reply_size, in_flight, seconds)
+        # Triton can crash when a client hangs up on gRPC calls in flight, as a timed run of h2load does.
+        # So a run is a count of calls, sized from the last run's rate, and repeated if it fell well short.
+        while True:
+            count = in_flight * max(2, math.ceil(rate * seconds / in_flight))
+            sample = h2load(launch, call, reply_size, in_flight, count)
+            rate = float(sample[RATE])
+            if count / rate >= seconds / 2:
+                return sample
 
     def measure(seconds: float) -> Sample:
         nonlocal reply_size
         with server.turn() as launch:
             if reply_size is None:
                 reply_size = len(ask(launch, call))
-            while True:
-                sample = generate(launch, call, reply_size, in_flight, seconds)
-                # This call also waits behind the requests that the load left, so the server freezes idle.
-                ask(launch, call)
-                if sample:
-                    return sample | server.memory()
-                if seconds > REPLY_TIMEOUT_S:
-                    raise BenchmarkError(f"no reply came in {seconds:g} s of load")
-                seconds *= 3
+            sample = run(launch, reply_size, seconds)
+            # This call also waits behind any request that the load left, so the server freezes idle.
+            ask(launch, call)
+            return sample | server.memory()
 
     return Contender(name or server.name, measure, server.stop)
 
@@ -69,8 +77,8 @@ def ask(launch: Launch, call: Call) -> bytes:
     return reply
 
 
-def wrk(launch: Launch, call: Call, reply_size: int, in_flight: int, seconds: float) -> Sample | None:
-    """One connection for each request in flight. Returns None if the run ended before the first reply."""
+def wrk(launch: Launch, call: Call, reply_size: int, in_flight: int, seconds: float) -> Sample:
+    """One connection for each request in flight. A run that saw no reply is repeated for longer."""
     with tempfile.NamedTemporaryFile() as body:
         Path(body.name).write_bytes(call.body)
         command = [
@@ -88,36 +96,35 @@ def wrk(launch: Launch, call: Call, reply_size: int, in_flight: int, seconds: fl
     if run["wrong"]:
         raise BenchmarkError(f"{run['wrong']} calls under load failed or had a reply of the wrong size")
     if not run["replies"]:
-        return None
+        ask(launch, call)  # Raises if the server is stuck, and not only slow.
+        return wrk(launch, call, reply_size, in_flight, 3 * seconds)
     return {RATE: run["replies"] / run["seconds"], P50: run["p50_us"] / 1000, P99: run["p99_us"] / 1000}
 
 
-def h2load(launch: Launch, call: Call, reply_size: int, in_flight: int, seconds: float) -> Sample | None:
-    """Calls share up to four connections. Returns None if the run ended before the first reply."""
+def h2load(launch: Launch, call: Call, reply_size: int, in_flight: int, count: int) -> Sample:
+    """Makes `count` calls, which share up to four connections."""
     connections = math.gcd(in_flight, GRPC_CONNECTIONS)
     with tempfile.TemporaryDirectory() as folder:
         body, log = Path(folder, "body"), Path(folder, "log")
         body.write_bytes(len(call.body).to_bytes(GRPC_PREFIX_BYTES) + call.body)
         command = [
             *("h2load", f"--clients={connections}", f"--max-concurrent-streams={in_flight // connections}"),
-            *(f"--duration={round(seconds * 1000)}ms", f"--data={body}", f"--log-file={log}"),
+            *(f"--requests={count}", f"--data={body}", f"--log-file={log}"),
+            f"--connection-inactivity-timeout={REPLY_TIMEOUT_S}",
             *("--header=content-type: application/grpc", "--header=te: trailers"),
             f"http://{HOST}:{launch.grpc_port}{call.path}",
         ]
-        output = subprocess.check_output(command, text=True, timeout=seconds + REPLY_TIMEOUT_S)
+        output = subprocess.check_output(command, text=True)
         rows = [line.split()[:3] for line in log.read_text().splitlines()]
-    if not rows:
-        return None
-    began_us, statuses, took_us = np.array(rows, np.int64).T
-    failed = _figure(r"(\d+) failed", output) or np.count_nonzero(statuses != 200)
-    if failed:
-        raise BenchmarkError(f"{failed} calls under load failed")
+    if failed := count - _figure(r"(\d+) succeeded", output):
+        raise BenchmarkError(f"{failed} of {count} calls under load failed")
     # A gRPC error is an HTTP 200 without a message, and h2load reads no trailers: only the bytes show it.
     messages = _figure(r"\((\d+)\) data", output) / (GRPC_PREFIX_BYTES + reply_size)
-    if not len(rows) <= messages <= len(rows) + in_flight:
-        raise BenchmarkError(f"{len(rows)} calls under load brought the bytes of {messages:.1f} replies")
+    if messages != count:
+        raise BenchmarkError(f"{count} calls under load brought the bytes of {messages:.2f} replies")
+    began_us, _status, took_us = np.array(rows, np.int64).T
     elapsed_s = float((began_us + took_us).max() - began_us.min()) / 1e6
-    return timing(len(rows) / elapsed_s, took_us / 1e6)
+    return timing(count / elapsed_s, took_us / 1e6)
 
 
 def _figure(pattern: str, output: str) -> int:

@@ -54,12 +54,13 @@ class Server:
         folder.mkdir(parents=True)
         self._log.parent.mkdir(exist_ok=True)
         self.launch = self._prepare(folder)
-        with self._log.open("wb") as log:
+        with self._log.open("ab") as log:
             began = time.perf_counter()
             self._process = subprocess.Popen(
                 [str(word) for word in self.launch.command],
                 cwd=folder,
-                env={**os.environ, **self.launch.env},
+                # Without its cached bytecode, a Python server would compile itself at every start.
+                env={**os.environ, "PYTHONDONTWRITEBYTECODE": "", **self.launch.env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -75,7 +76,8 @@ class Server:
     @contextmanager
     def turn(self) -> Iterator[Launch]:
         """Lets the server run. Outside its turns it is frozen, so it takes no CPU from the others."""
-        if self._process is None:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()  # A crash failed its own case, and need not fail the next.
             self.start()
         self._signal(signal.SIGCONT)
         try:

@@ -1,0 +1,54 @@
+"""`tensorgate ovms`: the flags and files of OpenVINO Model Server, translated into our settings."""
+
+import logging
+from argparse import Namespace
+
+from tensorgate.cli.logs import start_logging
+from tensorgate.cli.ovms import flags as command_line
+from tensorgate.cli.ovms.settings import server_settings, source_of
+from tensorgate.cli.report import announce
+from tensorgate.config.ovms import ConfigFile
+from tensorgate.config.server import Keys
+from tensorgate.engine import Engine
+from tensorgate.errors import ConfigError
+from tensorgate.server.lifecycle import Bound, serve
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: list[str]) -> int:
+    flags = command_line.parse(arguments)
+    if flags.list_models or flags.add_to_config or flags.remove_from_config:
+        from tensorgate.cli.ovms import housekeeping
+
+        housekeeping.run(flags)
+    else:
+        _serve(flags)
+    return 0
+
+
+def _serve(flags: Namespace) -> None:
+    start_logging(flags.log_level)
+    if idle := command_line.without_effect(flags):
+        log.warning("these flags have no effect here: %s", ", ".join(idle))
+    source = source_of(flags)
+    settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
+    _state_key_scope(settings.keys)
+    engine = Engine(source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads)
+
+    def on_ready(bound: Bound) -> None:
+        # One model is all there is to serve, unless its versions have yet to arrive.
+        if flags.model_name and not engine.catalog.entry(flags.model_name).serving:
+            for problem in engine.repository.problems():
+                raise ConfigError(str(problem))
+        announce(engine, settings, bound)
+
+    serve(engine, settings, on_ready)
+
+
+def _state_key_scope(keys: Keys) -> None:
+    if keys.api and keys.api_guards == "generation":
+        log.warning(
+            "as in OVMS, the API key guards only the generative endpoints; "
+            "add --api_key_scope=everything to guard inference, metadata and metrics too"
+        )

@@ -1,0 +1,106 @@
+"""From OVMS's flags to a source of models and the server's settings."""
+
+import logging
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tensorgate.cli.flags import read_key, read_tls
+from tensorgate.cli.ovms.flags import MODEL_FLAGS, usage_error
+from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.config.ovms import ConfigFile, SingleModel
+from tensorgate.config.ovms.document import Document
+from tensorgate.config.ovms.entries import ModelEntry
+from tensorgate.config.ovms.models import BadValue
+from tensorgate.config.ovms.monitoring import chosen_metrics
+from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
+from tensorgate.config.specs import ModelSpec, QueueLimits, SequenceLimits
+from tensorgate.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+USUAL_CACHE = "/opt/cache"
+"""OVMS caches compiled models there if the folder exists."""
+
+
+def source_of(flags: Namespace) -> ConfigFile | SingleModel:
+    cache = flags.cache_dir or (USUAL_CACHE if Path(USUAL_CACHE).is_dir() else None)
+    defaults = ModelSpec(
+        name="",
+        runtime=None if flags.runtime == "auto" else flags.runtime,
+        batching=flags.batching,
+        queue=QueueLimits(requests=flags.max_queue, bytes=2**53),
+        full_precision=bool(flags.full_precision),
+        openvino=OpenVINOOptions(cache_dir=cache, cpu_extension=flags.cpu_extension or None),
+    )
+    sequences = SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None)
+    if flags.config_path:
+        return ConfigFile(Path(flags.config_path), defaults, True, sequences)
+    try:
+        return SingleModel(model_entry(flags, flags.model_path)[1], defaults, sequences)
+    except BadValue as error:
+        flag = {"base_path": "--model_path: ", "": ""}.get(error.key, f"--{error.key}: ")
+        raise ConfigError(f"{flag}{error}") from None
+
+
+def model_entry(flags: Namespace, base_path: str) -> tuple[dict[str, Any], ModelEntry]:
+    """The entry of config.json that says what the flags say, as JSON and as a type."""
+    entry: dict[str, Any] = {"name": flags.model_name, "base_path": base_path}
+    for key in MODEL_FLAGS:
+        value = getattr(flags, key)
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = Document(value, f"--{key}").value
+        if value not in (None, ""):
+            entry[key] = value
+    try:
+        return entry, msgspec.convert(entry, ModelEntry)
+    except msgspec.ValidationError as error:
+        usage_error(str(error).replace("`$.", "`--").replace(" | null", ""))
+
+
+def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> ServerSettings:
+    tls = read_tls(flags)
+
+    def listener(hosts: list[str], port: int) -> Listener | None:
+        return Listener(tuple(address(host, port) for host in hosts), tls) if port else None
+
+    cors = {
+        "Access-Control-Allow-Origin": flags.allowed_origins,
+        "Access-Control-Allow-Methods": flags.allowed_methods,
+        "Access-Control-Allow-Headers": flags.allowed_headers,
+        "Access-Control-Allow-Credentials": flags.allow_credentials and "true",
+    }
+    return ServerSettings(
+        http=listener(flags.rest_bind_address, flags.rest_port),
+        grpc=listener(flags.grpc_bind_address, flags.port),
+        grpc_options=flags.grpc_channel_arguments,
+        dialect=Dialect.OVMS,
+        keys=_keys(flags),
+        cors_headers=tuple((name, value) for name, value in cors.items() if value),
+        metrics=_metrics(flags, file_metrics),
+        max_request_bytes=flags.max_request_bytes,
+        shared_memory=flags.shared_memory,
+        drain_s=flags.drain_seconds,
+        unready_s=flags.unready_seconds,
+    )
+
+
+def _keys(flags: Namespace) -> Keys:
+    api = read_key(flags.api_key_file) or os.environ.get("API_KEY", "").strip() or None
+    if flags.api_key_scope == "everything" and not api:
+        usage_error("--api_key_scope=everything needs --api_key_file, or the variable API_KEY")
+    return Keys(api, read_key(flags.admin_key_file), flags.api_key_scope)
+
+
+def _metrics(flags: Namespace, from_file: tuple[str, ...] | None) -> MetricsSettings:
+    names = from_file
+    if flags.metrics_enable:
+        if from_file is not None:
+            raise ConfigError("both --metrics_enable and the config file set the metrics; keep one")
+        names = chosen_metrics(flags.metrics_list.split(",") if flags.metrics_list else None)
+    if names and not flags.rest_port:
+        raise ConfigError("the config file turns metrics on, which needs --rest_port")
+    return MetricsSettings(own=False, ovms=names) if names else MetricsSettings(path=None)

@@ -1,0 +1,187 @@
+"""A JSON text that can say where each of its values stands, and what is wrong with it."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from tensorgate.errors import ConfigError, brief
+
+T = TypeVar("T")
+
+Place = tuple[str | int, ...]
+"""The keys and indexes that lead to a value."""
+
+MAX_BYTES = 64 * 2**20
+
+_BETWEEN_VALUES = re.compile(r"[\s,:]*")
+_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
+_SYNTAX_HINTS = {
+    r",?\s*[\]}]": "remove the comma before the closing bracket",
+    r"/[/*]|#": "JSON has no comments",
+    r"['\u2018\u201c\u201d]": "use straight double quotes",
+    r"(True|False|None)\b": "write true, false and null in lower case",
+}
+_type_info = cache(inspect.type_info)
+
+
+class Span(NamedTuple):
+    """Where a member of an object or an array stands in the text."""
+
+    start: int
+    """Of its key, if it has one."""
+    value: int
+    end: int
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that is not known."""
+    by_lower = {each.lower(): each for each in known}
+    close = get_close_matches(word[:100].strip().lower(), by_lower, n=1)
+    return f"; did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def read_text(file: Path) -> str:
+    """Line ends stay as they are, so that an edit can keep them."""
+    try:
+        with file.open(encoding="utf-8-sig", newline="") as opened:
+            text = opened.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{str(file)!r} is not UTF-8 text; save it as UTF-8") from None
+    if len(text) > MAX_BYTES:
+        raise ConfigError(f"{str(file)!r} is larger than the {MAX_BYTES >> 20} MiB that a config may have")
+    return text
+
+
+class Document:
+    def __init__(self, text: str, title: str) -> None:
+        """`title` names the text in messages."""
+        self.text = text
+        self.title = title
+        self.warnings: list[str] = []
+        self._members: dict[Place, dict[str | int, Span]] = {}
+        try:
+            self.value = json.loads(text, object_pairs_hook=self._first_wins)
+        except json.JSONDecodeError as error:
+            hints = (hint for start, hint in _SYNTAX_HINTS.items() if re.match(start, text[error.pos :]))
+            problem = "; ".join([f"not valid JSON: {error.msg}", *hints]) if text.strip() else "it is empty"
+            raise ConfigError(f"{title}, line {error.lineno}, column {error.colno}: {problem}") from None
+        except (RecursionError, ValueError):
+            raise ConfigError(f"{title}: it is nested too deeply, or has a number that is too long") from None
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls(read_text(file), repr(str(file)))
+
+    def convert(self, kind: type[T]) -> T:
+        """The value as `kind`. Keys that `kind` does not have are left out, and added to `warnings`."""
+        nodes = {place: node for place, *node in _walk(self.value, _type_info(kind), ())}
+        try:
+            result = msgspec.convert(self.value, kind)
+        except msgspec.ValidationError as error:
+            problem, _, path = str(error).partition(" - at `")
+            place = tuple(key or int(index) for key, index in _STEP.findall(path.partition("[...]")[0]))
+            hint = _hint(problem, *nodes[place]) if place in nodes else ""
+            problem = problem[0].lower() + problem[1:200].replace(" | null", "")
+            raise ConfigError(f"{self.where(place)}: {problem}{hint}") from None
+        for place, (value, info) in nodes.items():
+            if isinstance(info, inspect.StructType) and isinstance(value, dict):
+                known = [field.encode_name for field in info.fields]
+                self.warnings += [
+                    f"{self.where((*place, key))}: this unknown key is ignored{suggestion(key, known)}"
+                    for key in value
+                    if key not in known
+                ]
+        return result
+
+    def where(self, place: Place) -> str:
+        """Such as `'config.json', line 4, at model_config_list[0].config`."""
+        if not place:
+            return self.title
+        path = "".join(f".{step}" if str(step).isidentifier() else f"[{brief(step)}]" for step in place)
+        line = self.text.count("\n", 0, self.span(place).start) + 1
+        return f"{self.title}, line {line}, at {path.removeprefix('.')}"
+
+    def span(self, place: Place) -> Span:
+        """Of the value, or of the nearest one around it if it is absent."""
+        if not place:
+            start = len(self.text) - len(self.text.lstrip())
+            return Span(start, start, len(self.text.rstrip()))
+        return self.members(place[:-1]).get(place[-1]) or self.span(place[:-1])
+
+    def members(self, place: Place) -> dict[str | int, Span]:
+        if place not in self._members:
+            self._members[place] = dict(reversed(list(self._scan(self.span(place).value))))
+        return self._members[place]
+
+    def _scan(self, opening: int) -> Iterator[tuple[str | int, Span]]:
+        text, decode = self.text, json.JSONDecoder().raw_decode
+        end = opening + 1
+        for index in range(len(text) if text[opening] in "[{" else 0):
+            start = value = self._next(end)
+            if text[start] in "]}":
+                return
+            key = index
+            if text[opening] == "{":
+                key, end = decode(text, start)
+                value = self._next(end)
+            _, end = decode(text, value)
+            yield key, Span(start, value, end)
+
+    def _next(self, position: int) -> int:
+        gap = _BETWEEN_VALUES.match(self.text, position)
+        return gap.end() if gap else position
+
+    def _first_wins(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """As in OVMS's parser. Python's lets the last win."""
+        members: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in members:
+                self.warnings.append(f"{self.title}: an object has {brief(key)} twice; the first one counts")
+            members.setdefault(key, value)
+        return members
+
+
+def _walk(value: Any, info: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
+    """Each value that has a declared type, with that type. Of a union, the member of the value's kind."""
+    if isinstance(info, inspect.UnionType):
+        kinds = {dict: (inspect.StructType, inspect.DictType), list: (inspect.CollectionType,)}
+        wanted = kinds.get(type(value), (inspect.LiteralType, inspect.IntType, inspect.BoolType))
+        info = next((member for member in map(_bare, info.types) if isinstance(member, wanted)), info)
+    yield place, value, info
+    if isinstance(value, dict) and isinstance(info, inspect.StructType):
+        members = [(each.encode_name, each.type) for each in info.fields if each.encode_name in value]
+    elif isinstance(value, dict) and isinstance(info, inspect.DictType):
+        members = [(key, info.value_type) for key in value]
+    elif isinstance(value, list) and isinstance(info, inspect.CollectionType):
+        members = [(index, info.item_type) for index in range(len(value))]  # type: ignore[misc]
+    else:
+        return
+    for step, member in members:
+        yield from _walk(value[step], _bare(member), (*place, step))
+
+
+def _bare(info: inspect.Type) -> inspect.Type:
+    return info.type if isinstance(info, inspect.Metadata) else info
+
+
+def _hint(problem: str, value: Any, info: Any) -> str:
+    if isinstance(info, inspect.LiteralType):
+        return f"; expected {' or '.join(map(json.dumps, info.values))}"
+    if missing := re.search(r"missing required field `(.+)`", problem):
+        if close := get_close_matches(missing[1], value, n=1):
+            return f"; is {brief(close[0])} a misspelling of it?"
+        return '; wrap the entry as {"config": {...}}' if missing[1] == "config" else ""
+    if isinstance(value, str) and re.fullmatch(r"-?[\d.]+|true|false", value.strip().lower()):
+        return "; write it without quotes"
+    if isinstance(value, list) and "`str" in problem:
+        return f"; write it as text, like {brief('(' + ','.join(map(str, value)) + ')')}".replace("'", '"')
+    return ""

@@ -1,0 +1,143 @@
+"""From a model's entry to its spec."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.config.ovms.entries import BatchingEntry, ModelEntry, PerChannel, PolicyEntry
+from tensorgate.config.specs import Batching, ModelSpec, SequenceLimits, VersionPolicy
+from tensorgate.errors import ConfigError
+
+S = TypeVar("S", bound=Struct)
+
+_STATEFUL_KEYS = ("low_latency_transformation", "idle_sequence_cleanup", "max_sequence_number")
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What the command line says about every entry."""
+
+    defaults: ModelSpec
+    ovms: bool = False
+    """Whether to behave as OVMS does where we would otherwise differ."""
+    sequences: SequenceLimits = SequenceLimits()
+    """For stateful models."""
+
+
+class BadValue(ConfigError):
+    def __init__(self, message: str, key: str) -> None:
+        super().__init__(message)
+        self.key = key
+        """The entry's key whose value is wrong."""
+
+
+def locate(base_path: str, folder: Path) -> str:
+    """A URL as it is, and a path made absolute. Links stay unresolved, so that a swap is noticed."""
+    if base_path.lower().startswith("azfs://"):
+        raise BadValue("azfs:// is not supported; mount the share, or use blobs with az://", "base_path")
+    if "://" in base_path:
+        return base_path.rstrip("/")
+    if ".." in PurePosixPath(base_path).parts or "\0" in base_path:
+        raise BadValue("a path may not contain '..' or NUL; use an absolute path", "base_path")
+    return os.path.abspath(folder / base_path)  # noqa: PTH100
+
+
+def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
+    if entry.custom_loader_options is not None:
+        raise BadValue(
+            "C++ custom loaders are not supported; serve the model's files", "custom_loader_options"
+        )
+    defaults = context.defaults
+    spec = _with(
+        defaults,
+        name=entry.name,
+        location=location,
+        policy=entry.model_version_policy and _policy(entry.model_version_policy),
+        labels=entry.version_labels,
+        isolation=entry.isolation,
+        device=(entry.target_device or "").replace(" ", "").upper() or None,
+        batching=_batching(entry.batching) if isinstance(entry.batching, BatchingEntry) else entry.batching,
+        queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),
+        slots=entry.nireq or None,
+        threads=entry.threads,
+        full_precision=entry.full_precision,
+        sequences=_sequences(entry, context.sequences),
+        openvino=_openvino(entry, defaults.openvino),
+    )
+    runtime = (entry.runtime or "").strip().lower()
+    return replace(spec, runtime=None if runtime == "auto" else runtime or defaults.runtime)
+
+
+def _with(struct: S, **changes: Any) -> S:
+    """None stands for a key that the file leaves out."""
+    return replace(struct, **{key: value for key, value in changes.items() if value is not None})
+
+
+def _policy(entry: PolicyEntry) -> VersionPolicy:
+    if [entry.latest, entry.specific, entry.all].count(None) != 2:
+        raise BadValue('expected exactly one of "latest", "specific" and "all"', "model_version_policy")
+    if entry.specific:
+        return VersionPolicy(specific=tuple(entry.specific.versions))
+    return VersionPolicy(latest=entry.latest.num_versions if entry.latest else None)
+
+
+def _batching(entry: BatchingEntry) -> Batching:
+    sizes = tuple(sorted(set(entry.allowed_sizes or ())))
+    if sizes and entry.max_size not in (None, sizes[-1]):
+        raise BadValue(f"the largest of allowed_sizes must equal max_size, {entry.max_size}", "batching")
+    limits = _with(Batching(), **asdict(entry))
+    return replace(limits, allowed_sizes=sizes, max_size=sizes[-1]) if sizes else limits
+
+
+def _sequences(entry: ModelEntry, usual: SequenceLimits) -> SequenceLimits | None:
+    if not entry.stateful:
+        for key in _STATEFUL_KEYS:
+            if getattr(entry, key) is not None:
+                raise BadValue("only a stateful model takes this; set stateful to true", key)
+        return None
+    limits = _with(usual, max_open=entry.max_sequence_number)
+    return replace(limits, idle_s=None) if entry.idle_sequence_cleanup is False else limits
+
+
+def _openvino(entry: ModelEntry, usual: OpenVINOOptions) -> OpenVINOOptions:
+    settings = {
+        "shape": entry.shape or None,
+        "batch_size": None if entry.batch_size in (None, "") else str(entry.batch_size),
+        "layout": entry.layout or None,
+        "mean": _per_channel(entry.mean),
+        "scale": _per_channel(entry.scale),
+        "color_format": entry.color_format or None,
+        "precision": entry.precision or None,
+        "plugin_config": {key: _property(value) for key, value in entry.plugin_config.items()} or None,
+        "low_latency_transformation": entry.low_latency_transformation,
+        "allow_cache": entry.allow_cache,
+    }
+    options = _with(usual, **settings)
+    try:
+        options.check()
+    except ConfigError as error:
+        culprit = next((key for key in settings if _objects_to(key, options, usual, error)), "")
+        raise BadValue(str(error), culprit) from None
+    return options
+
+
+def _objects_to(key: str, options: OpenVINOOptions, usual: OpenVINOOptions, error: ConfigError) -> bool:
+    """Whether the error goes away with this key, which then is the place to point at."""
+    try:
+        replace(options, **{key: getattr(usual, key)}).check()
+    except ConfigError as other:
+        return str(other) != str(error)
+    return True
+
+
+def _per_channel(value: PerChannel | None) -> str | None:
+    return None if value in (None, "") else str(value).replace(" ", "")
+
+
+def _property(value: str | bool | float) -> str:
+    return ("YES" if value else "NO") if isinstance(value, bool) else str(value)

@@ -1,0 +1,193 @@
+"""What a config file asks to serve. Every file is read afresh at each poll, and parsed when it differs."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from tensorgate.config import graphs, pipelines
+from tensorgate.config.ovms.document import Document, Place, read_text
+from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
+from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
+from tensorgate.config.ovms.monitoring import chosen_metrics
+from tensorgate.config.specs import Invalid, ModelSpec, SequenceLimits, Spec
+from tensorgate.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=Subconfig)
+
+
+class _Parsed(NamedTuple, Generic[C]):
+    document: Document
+    content: C
+    specs: dict[tuple[Place, str], Spec]
+    """The models translated so far, by place and location."""
+
+
+class _File(Generic[C]):
+    def __init__(self, path: Path, kind: type[C], context: Context) -> None:
+        self.path = path.absolute()
+        self._kind = kind
+        self._context = context
+        self._parsed: _Parsed[C] | None = None
+
+    def read(self) -> _Parsed[C]:
+        text = read_text(self.path)
+        if self._parsed is None or self._parsed.document.text != text:
+            document = Document(text, repr(str(self.path)))
+            self._parsed = _Parsed(document, document.convert(self._kind), {})
+        return self._parsed
+
+    def model(self, parsed: _Parsed[C], place: Place, entry: ModelEntry) -> Spec:
+        key = (place, locate(entry.base_path or self._unstated_path(entry.name), self.path.parent))
+        if key not in parsed.specs:
+            parsed.specs[key] = model_spec(entry, key[1], self._context)
+        return parsed.specs[key]
+
+    def _unstated_path(self, name: str) -> str:
+        """OVMS looks for versions beside the file. With none there, the key was more likely misspelled."""
+        folder = self.path.parent
+        if any(child.name.isdecimal() for child in folder.glob("[0-9]*/")):
+            return "."
+        if (folder / name).is_dir():
+            return name
+        raise BadValue("base_path is missing; give the folder that holds the model's versions", "base_path")
+
+
+class _Declared:
+    """What both kinds of source share: graphs, the models that come with them, and one namespace."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._subconfigs: dict[str, _File[Subconfig]] = {}
+        self._companions: dict[str, list[Spec]] = {}
+        """By graph, the models of its subconfig as it last could be read."""
+        self._warned: set[str] = set()
+        self._warnings: list[str] = []
+
+    def _graph(self, entry: GraphEntry, folder: str) -> Spec | None:
+        found = None
+        if "://" not in folder:
+            found = graphs.graph_spec(
+                entry.name, Path(folder), entry.graph_path, entry.subconfig, self._context.ovms
+            )
+        spec, subconfig = found or (None, None)
+        if subconfig is None:
+            self._companions.pop(entry.name, None)
+        else:
+            file = self._subconfigs.get(entry.name)
+            if file is None or file.path != subconfig.absolute():
+                file = self._subconfigs[entry.name] = _File(subconfig, Subconfig, self._context)
+            self._companions[entry.name] = _models(file)
+            self._warnings += file.read().document.warnings
+        return replace(spec, isolation=entry.isolation) if spec and entry.isolation else spec
+
+    def _conclude(self, declared: Sequence[Spec]) -> list[Spec]:
+        """Add the graphs' models. Of two specs with one name, the first wins."""
+        names = {spec.name for spec in declared}
+        self._subconfigs = {name: file for name, file in self._subconfigs.items() if name in names}
+        self._companions = {name: specs for name, specs in self._companions.items() if name in names}
+        chosen: dict[str, Spec] = {}
+        for spec in [*declared, *(spec for specs in self._companions.values() for spec in specs)]:
+            if chosen.setdefault(spec.name, spec) != spec:
+                self._warnings.append(f"several entries are named {spec.name!r}; only the first is served")
+        for warning in dict.fromkeys(self._warnings):
+            if warning not in self._warned:
+                log.warning("%s", warning)
+        self._warned, self._warnings = set(self._warnings), []
+        return list(chosen.values())
+
+
+class ConfigFile(_Declared):
+    """A file that is not JSON or breaks the schema is refused whole. A bad value spoils only its entry."""
+
+    def __init__(
+        self, path: Path, defaults: ModelSpec, ovms: bool = False, sequences: SequenceLimits | None = None
+    ) -> None:
+        super().__init__(Context(defaults, ovms, sequences or SequenceLimits()))
+        self._file = _File(path, Config, self._context)
+
+    def specs(self) -> Sequence[Spec]:
+        parsed = self._file.read()
+        self._warnings += parsed.document.warnings
+        if parsed.content.custom_loader_config_list:
+            where = parsed.document.where(("custom_loader_config_list",))
+            self._warnings.append(f"{where}: C++ custom loaders are not supported, nor models that use them")
+        return self._conclude([_or_invalid(parsed.document, *each) for each in self._entries(parsed)])
+
+    def metrics(self) -> tuple[str, ...] | None:
+        """The `ovms_*` metrics that the file turns on, or None if it does not speak of metrics."""
+        document, content, _ = self._file.read()
+        if not (wanted := content.monitoring and content.monitoring.metrics):
+            return None
+        try:
+            return chosen_metrics(wanted.metrics_list) if wanted.enable else ()
+        except ConfigError as error:
+            raise ConfigError(
+                f"{document.where(('monitoring', 'metrics', 'metrics_list'))}: {error}"
+            ) from None
+
+    def _entries(self, parsed: _Parsed[Config]) -> Iterator[tuple[Place, str, Callable[[], Spec]]]:
+        content, folder = parsed.content, self._file.path.parent
+        for index, item in enumerate(content.model_config_list):
+            place = ("model_config_list", index, "config")
+            yield place, item.config.name, partial(self._model_or_graph, parsed, place, item.config)
+        libraries = content.custom_node_library_config_list
+        for index, pipeline in enumerate(content.pipeline_config_list):
+            make = partial(pipelines.pipeline_spec, pipeline, libraries, folder, self._context.ovms)
+            yield ("pipeline_config_list", index), pipeline.name, make
+        for index, graph in enumerate(content.mediapipe_config_list):
+            yield ("mediapipe_config_list", index), graph.name, partial(self._listed_graph, graph)
+
+    def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:
+        return self._graph(entry, self._folder(entry)) or self._file.model(parsed, place, entry)
+
+    def _listed_graph(self, entry: GraphEntry) -> Spec:
+        if spec := self._graph(entry, folder := self._folder(entry)):
+            return spec
+        raise ConfigError(f"there is no {entry.graph_path or 'graph.pbtxt'!r} in the local folder {folder!r}")
+
+    def _folder(self, entry: GraphEntry) -> str:
+        return locate(entry.base_path or entry.name, self._file.path.parent)
+
+
+class SingleModel(_Declared):
+    """One model or graph, described by flags. Raises at once if they are malformed."""
+
+    def __init__(self, entry: ModelEntry, defaults: ModelSpec, sequences: SequenceLimits) -> None:
+        super().__init__(Context(defaults, True, sequences))
+        self._entry = entry
+        path = entry.base_path or ""
+        self._location = locate(path, Path()) if "://" in path else str(Path(path).absolute())
+        self._model = model_spec(entry, self._location, self._context)
+
+    def specs(self) -> Sequence[Spec]:
+        return self._conclude([self._graph(self._entry, self._location) or self._model])
+
+
+def subconfig_specs(file: Path, defaults: ModelSpec) -> list[Spec]:
+    """The models that a graph's subconfig lists."""
+    return _models(_File(file, Subconfig, Context(defaults)))
+
+
+def _models(file: _File[Subconfig]) -> list[Spec]:
+    parsed = file.read()
+    specs = []
+    for index, item in enumerate(parsed.content.model_config_list):
+        place = ("model_config_list", index, "config")
+        make = partial(file.model, parsed, place, item.config)
+        specs.append(_or_invalid(parsed.document, place, item.config.name, make))
+    return specs
+
+
+def _or_invalid(document: Document, place: Place, name: str, make: Callable[[], Spec]) -> Spec:
+    try:
+        return make()
+    except (ConfigError, OSError) as error:
+        if isinstance(error, BadValue) and error.key:
+            place = (*place, error.key)
+        return Invalid(name=name, reason=f"{document.where(place)}: {error}")

@@ -1,0 +1,29 @@
+"""`tensorgate ovms` on loopback, and its config file."""
+
+import json
+
+from tests.support.models import write
+from tests.support.server import Server, free_port
+
+LOOPBACK = ("--grpc_bind_address", "127.0.0.1", "--rest_bind_address", "127.0.0.1")
+
+
+def ovms_flags():
+    """Two free ports on loopback."""
+    port = free_port()
+    while (rest_port := free_port()) == port:
+        pass
+    return (*LOOPBACK, "--port", port, "--rest_port", rest_port)
+
+
+def ovms(*arguments, **options):
+    """Polls quickly, unless the arguments say otherwise."""
+    return Server("ovms", *ovms_flags(), "--file_system_poll_wait_seconds", 0.05, *arguments, **options)
+
+
+def config_text(*models, **sections):
+    return json.dumps({"model_config_list": [{"config": model} for model in models], **sections}, indent=2)
+
+
+def write_config(file, *models, **sections):
+    return write(file, config_text(*models, **sections))

@@ -66,7 +66,7 @@ class LibraryEntry(Struct, frozen=True, kw_only=True):
 class PipelineSpec(Spec, frozen=True, kw_only=True):
     entry: PipelineEntry
     code: dict[str, str] = {}
-    """By node, the absolute path of its library or Python file."""
+    """By node, the absolute path of its Python file, or of its library if that is declared."""
     ovms: bool = False
     """Where OVMS answers differently, answer as it does."""
 
@@ -76,7 +76,7 @@ class PipelineSpec(Spec, frozen=True, kw_only=True):
 
     @property
     def watches(self) -> tuple[str, ...]:
-        return tuple(self.code[node.name] for node in self.entry.nodes if node.type == "python")
+        return tuple(self.code.values())
 
 
 _KEY_BY_TYPE = {"DL model": "model_name", "custom": "library_name", "python": "file"}
@@ -91,7 +91,7 @@ def pipeline_spec(
     for node in entry.nodes:
         if mistake := _mistake(node, paths):
             return Invalid(name=entry.name, reason=f"pipeline {entry.name!r}, node {node.name!r}: {mistake}")
-        if (path := node.file if node.library_name is None else paths[node.library_name]) is not None:
+        if (path := node.file if node.library_name is None else paths.get(node.library_name)) is not None:
             code[node.name] = str((base_dir / path).absolute())
     return PipelineSpec(name=entry.name, entry=entry, code=code, ovms=ovms)
 
@@ -100,9 +100,6 @@ def _mistake(node: NodeEntry, paths: dict[str, str]) -> str | None:
     for kind, key in _KEY_BY_TYPE.items():
         if (getattr(node, key) is not None) != (kind == node.type):
             return f"a node of type {node.type!r} {'needs' if kind == node.type else 'takes no'} {key!r}"
-    if (name := node.library_name) is not None:
-        if name not in paths:
-            return f"there is no library {name!r} in custom_node_library_config_list, which has {list(paths)}"
-        if "://" in paths[name]:
-            return f"library {name!r} is at {paths[name]!r}; it must be a local file"
+    if "://" in (path := node.file or paths.get(node.library_name or "", "")):
+        return f"its code is at {path!r}; it must be a local file"
     return None

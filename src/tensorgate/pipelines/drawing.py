@@ -1,0 +1,56 @@
+"""A pipeline's graph and shapes, as text and as a Mermaid flowchart."""
+
+import re
+from collections.abc import Iterator
+
+from tensorgate.pipelines.pipeline import Pipeline
+from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed
+
+
+def as_text(pipeline: Pipeline) -> str:
+    lines = [f"pipeline {pipeline.spec.name}"]
+    for name, remarks, feeds in _boxes(pipeline):
+        lines.append(f"  {name}" + (f": {', '.join(remarks)}" if remarks else ""))
+        if name == REQUEST:
+            lines += [f"    {key} {spec}" for key, spec in pipeline.plan.signature.inputs.items()]
+        lines += [f"    {feed.name} {feed.spec} <- {feed.node}.{feed.output}" for feed in feeds]
+    return "\n".join(lines)
+
+
+def as_mermaid(pipeline: Pipeline) -> str:
+    """Thick arrows gather."""
+    boxes = list(_boxes(pipeline))
+    ids = {name: f"n{number}" for number, (name, _, _) in enumerate(boxes)}
+    lines = ["flowchart TD", f"  subgraph pipeline [{_label(pipeline.spec.name)}]"]
+    for name, remarks, _ in boxes:
+        label = _label(name, *remarks)
+        lines.append(
+            f"    {ids[name]}([{label}])" if name in (REQUEST, RESPONSE) else f"    {ids[name]}[{label}]"
+        )
+    for name, _, feeds in boxes:
+        for feed in feeds:
+            arrow = "==>" if feed.gathers else "-->"
+            lines.append(f"    {ids[feed.node]} {arrow}|{_label(feed.name, str(feed.spec))}| {ids[name]}")
+    return "\n".join([*lines, "  end"])
+
+
+def _boxes(pipeline: Pipeline) -> Iterator[tuple[str, list[str], tuple[Feed, ...]]]:
+    plan = pipeline.plan
+
+    def remarks(name: str, feeds: tuple[Feed, ...]) -> Iterator[str]:
+        if gathers := max((feed.gathers for feed in feeds), default=()):
+            yield f"gathers {' and '.join(gathers)}"
+        if (count := plan.splits.get(name)) is not None:
+            yield f"splits into {count if isinstance(count, int) else 'any number'}"
+
+    yield REQUEST, list(remarks(REQUEST, ())), ()
+    for step in plan.steps:
+        runs = [f"for each shard of {' and '.join(step.level)}"] if step.level else []
+        yield step.name, [pipeline.nodes[step.name].label, *runs, *remarks(step.name, step.feeds)], step.feeds
+    yield RESPONSE, list(remarks(RESPONSE, plan.outputs)), plan.outputs
+
+
+def _label(*lines: str) -> str:
+    """Anything that Mermaid could take for syntax, Markdown or HTML becomes a character code."""
+    escaped = (re.sub(r"[^\w ,.\[\]-]", lambda found: f"#{ord(found[0])};", line) for line in lines)
+    return f'"{"<br>".join(escaped)}"'

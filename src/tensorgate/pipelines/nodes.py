@@ -1,0 +1,109 @@
+"""What a node runs: a model that the server already serves, or code that belongs to the pipeline."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from tensorgate.config.pipelines import NodeEntry, PipelineSpec
+from tensorgate.config.specs import QueueLimits
+from tensorgate.errors import ConfigError, Error, InvalidArgument
+from tensorgate.metrics.stats import Stats
+from tensorgate.scheduling.batching import Batcher
+from tensorgate.scheduling.model import Model
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner
+from tensorgate.tensors import Tensors, TensorSpec
+
+PLATFORM = "pipeline"
+
+
+class Node(ABC):
+    description: Description
+    label: str
+    """What it runs, for a drawing."""
+    cheap = False
+    """Whether its last run finished on the event loop, without waiting in a queue."""
+
+    @abstractmethod
+    async def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+
+    def close(self) -> None:  # noqa: B027 - a model belongs to the repository
+        """Called once, when no request is in the pipeline."""
+
+
+class ModelNode(Node):
+    """Calls a model as any client does, so its runs are checked, batched and counted with all the others."""
+
+    def __init__(self, name: str, version: int | None, lease: Leaser) -> None:
+        self._name = name
+        self._version = version
+        self._lease = lease
+        self.label = f"model {name}" + (f" version {version}" if version else "")
+        try:
+            with lease(name, version) as model:
+                self.description = model.description
+        except Error as error:
+            raise ConfigError(f"its model is not available: {error}") from None
+        if reason := _unfit(self.description):
+            raise ConfigError(f"{name!r} cannot be a node, since it {reason}")
+
+    async def run(self, inputs: Tensors, call: Call) -> Tensors:
+        with self._lease(self._name, self._version, call) as model:
+            outputs = await model.infer(inputs)
+        self.cheap = call.ran is not None and call.ran[0] == call.ran[1]
+        return outputs
+
+
+class CodeNode(Node):
+    """Runs a library or a Python function on the engine's workers, behind a queue of its own."""
+
+    def __init__(self, name: str, label: str, runner: Runner, workers: Workers) -> None:
+        self.label = label
+        self.description = runner.description
+        self._signature = self.description.signature()
+        self._model = Model(runner, Batcher(runner, "off"), workers, QueueLimits(), Stats(name, 1, "node"))
+
+    async def run(self, inputs: Tensors, call: Call) -> Tensors:
+        for name, spec in self._signature.inputs.items():
+            array = inputs.get(name)
+            if array is None:  # the wiring lets only an input with a default go unfed
+                assert spec.default is not None
+                inputs[name] = spec.default
+            elif array.dtype != spec.dtype or (self._signature.strict and not spec.fits(array.shape)):
+                found = TensorSpec(array.dtype, array.shape)
+                raise InvalidArgument(f"input {name!r} is {found}; expected {spec}")
+        return await self._model.infer(inputs, call)
+
+    def close(self) -> None:
+        self._model.close()
+
+
+def open_node(node: NodeEntry, spec: PipelineSpec, workers: Workers, lease: Leaser) -> Node:
+    if node.model_name is not None:
+        return ModelNode(node.model_name, node.version, lease)
+    if node.name not in spec.code:
+        raise ConfigError(f"there is no library {node.library_name!r} in custom_node_library_config_list")
+    name, file = f"{spec.name}/{node.name}", Path(spec.code[node.name])
+    if node.type == "custom":
+        from tensorgate.pipelines.native import NativeRunner
+
+        runner: Runner = NativeRunner(file, node.params, workers.budget)
+        return CodeNode(name, f"library {node.library_name}", runner, workers)
+
+    from tensorgate.pipelines.functions import load_function
+
+    runner = load_function(name, file, node, workers.budget)
+    return CodeNode(name, f"python {node.function or file.name}", runner, workers)
+
+
+def _unfit(description: Description) -> str | None:
+    if description.platform == PLATFORM:
+        return "is a pipeline itself"
+    if description.streams:
+        return "may give several answers to one request"
+    if description.stateful:
+        return "is stateful"
+    if description.adapts_shape:
+        return "has the shape or batch size 'auto'; give it -1 or a range instead"
+    if DEFAULT_SIGNATURE not in description.signatures:
+        return f"has no signature {DEFAULT_SIGNATURE!r}"
+    return None

@@ -1,0 +1,189 @@
+"""Runs a plan. A node runs for all its shards before its readers start, which fills a model's batches."""
+
+import asyncio
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, partial
+
+import numpy as np
+
+from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
+from tensorgate.errors import Error, InvalidArgument, NoResults
+from tensorgate.pipelines.concurrency import Waves, together
+from tensorgate.pipelines.nodes import PLATFORM, Node
+from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Step, Task, schedule
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
+from tensorgate.tensors import Array, Tensors, TensorSpec, format_shape
+
+NODE = Via("Pipeline", "in-process", "infer")
+
+
+class Pipeline(Servable):
+    def __init__(
+        self, spec: PipelineSpec, plan: Plan, nodes: Mapping[str, Node], resources: ExitStack
+    ) -> None:
+        self.spec = spec
+        self.plan = plan
+        self.nodes = nodes
+        self.waves = Waves()
+        self._resources = resources
+        self._schedule = lru_cache(64)(partial(schedule, plan))
+        self._all_outputs = tuple(plan.signature.outputs)
+        labels = {
+            feed.name: names
+            for feed in plan.outputs
+            if feed.node in nodes and (names := nodes[feed.node].description.class_labels.get(feed.output))
+        }
+        self._description = Description({DEFAULT_SIGNATURE: plan.signature}, PLATFORM, class_labels=labels)
+
+    @property
+    def description(self) -> Description:
+        return self._description
+
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        wanted = call.outputs or self._all_outputs
+        run = _Run(self, call)
+        run.keep(REQUEST, [inputs])
+        for stage in self._schedule(wanted):
+            if len(stage.tasks) == 1:
+                await run.perform(stage.tasks[0])
+            else:
+                await run.perform_together(stage.tasks)
+            run.forget(stage.spent)
+        return {feed.name: run.output(feed) for feed in self.plan.outputs if feed.name in wanted}
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+class _Run:
+    """One request's way through a pipeline."""
+
+    __slots__ = ("_call", "_counts", "_failed", "_pipeline", "_values")
+
+    def __init__(self, pipeline: Pipeline, call: Call) -> None:
+        self._pipeline = pipeline
+        self._call = call
+        self._values: dict[str, list[Tensors]] = {}
+        """Each node's outputs, shard by shard. The innermost split varies fastest."""
+        self._counts: dict[str, int] = {}
+        self._failed = False
+
+    async def perform(self, task: Task) -> None:
+        step = task.step
+        node = self._pipeline.nodes[step.name]
+        if not step.level:
+            self.keep(step.name, [await self._run_node(node, task, 0, 1)])
+            return
+        runs = math.prod(self._counts[split] for split in step.level)
+        results: list[Tensors] = [{}] * runs
+
+        async def run_shard(index: int) -> None:
+            results[index] = await self._run_node(node, task, index, runs)
+
+        await self._pipeline.waves.run(runs, run_shard, lambda: node.cheap)
+        self.keep(step.name, results)
+
+    async def perform_together(self, tasks: Sequence[Task]) -> None:
+        done = {task.step.name: asyncio.Event() for task in tasks}
+
+        async def when_fed(task: Task) -> None:
+            for feed in task.step.feeds:
+                if feed.node in done:
+                    await done[feed.node].wait()
+            if self._failed:  # and its cancellation is on the way
+                return
+            try:
+                await self.perform(task)
+            except Exception:
+                self._failed = True
+                raise
+            done[task.step.name].set()
+
+        await together(map(when_fed, tasks))
+
+    def keep(self, name: str, results: list[Tensors]) -> None:
+        if name in self._pipeline.plan.splits:
+            results = [shard for outputs in results for shard in self._split(name, outputs)]
+        self._values[name] = results
+
+    def forget(self, names: Sequence[str]) -> None:
+        for name in names:
+            del self._values[name]
+
+    def output(self, feed: Feed) -> Array:
+        if not feed.gathers:
+            return self._values[feed.node][0][feed.output]
+        return self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
+
+    async def _run_node(self, node: Node, task: Task, index: int, runs: int) -> Tensors:
+        caller = self._call
+        call = Call(
+            NODE,
+            caller.deadline,
+            caller.trace,
+            outputs=task.outputs,
+            priority=caller.priority,
+            parameters=caller.parameters,
+        )
+        inputs = self._inputs(task.step, index, runs)
+        try:
+            return await node.run(inputs, call)
+        except Error as error:
+            shard = f", shard {index}" if task.step.level else ""
+            error.args = (f"{self._place(task.step.name)}{shard}: {error}",)
+            raise
+
+    def _inputs(self, step: Step, index: int, runs: int) -> Tensors:
+        inputs = {}
+        for feed in step.feeds:
+            if feed.gathers:
+                inputs[feed.name] = self._gather(step.name, feed, index)
+            else:  # a source outside some of the splits has fewer shards, each shared by a row of runs
+                shards = self._values[feed.node]
+                inputs[feed.name] = shards[index * len(shards) // runs][feed.output]
+        return inputs
+
+    def _split(self, name: str, outputs: Tensors) -> list[Tensors]:
+        """Each shard is a view."""
+        spec = self._pipeline.spec
+        refusal = InvalidArgument if name == REQUEST and not spec.ovms else Error
+        fixed = self._pipeline.plan.splits[name]
+        sizes = {array.shape[0] if array.ndim else None for array in outputs.values()}
+        count = sizes.pop() if len(sizes) == 1 else None
+        if count is None or (isinstance(fixed, int) and count != fixed):
+            shapes = ", ".join(f"{key!r} {format_shape(array.shape)}" for key, array in outputs.items())
+            expected = fixed if isinstance(fixed, int) else "one size"
+            raise refusal(
+                f"{self._place(name)}: cannot split {shapes}; expected {expected} in the first dimension"
+            )
+        if count > MAX_SHARDS:
+            raise refusal(f"{self._place(name)}: cannot split into {count} shards; the limit is {MAX_SHARDS}")
+        if not count and spec.ovms:
+            raise NoResults(f"{self._place(name)}: the split has no shards, so there are no results")
+        self._counts[name] = count
+        return [{key: array[index, ...] for key, array in outputs.items()} for index in range(count)]
+
+    def _gather(self, target: str, feed: Feed, index: int, out: Array | None = None) -> Array:
+        counts = [self._counts[split] for split in feed.gathers]
+        if not (size := math.prod(counts)):
+            smallest = [dim if isinstance(dim, int) else dim.low for dim in feed.spec.shape or ()]
+            return np.empty((0, *smallest[1:]), feed.spec.dtype)
+        shards = [shard[feed.output] for shard in self._values[feed.node][index * size : (index + 1) * size]]
+        shape, dtype = shards[0].shape, shards[0].dtype
+        for number, shard in enumerate(shards):
+            if shard.shape != shape or shard.dtype != dtype:
+                first, other = TensorSpec(dtype, shape), TensorSpec(shard.dtype, shard.shape)
+                raise Error(
+                    f"{self._place(target)}: cannot gather {feed.name!r}: "
+                    f"shard 0 is {first}, but shard {number} is {other}"
+                )
+        whole = (*counts, *shape)
+        if out is None or out.shape != whole or out.dtype != dtype or not out.flags.c_contiguous:
+            out = np.empty(whole, dtype)
+        np.stack(shards, out=out.reshape(size, *shape))
+        return out
+
+    def _place(self, node: str) -> str:
+        return f"pipeline {self._pipeline.spec.name!r}, node {node!r}"

@@ -1,0 +1,98 @@
+"""A pipeline once its wiring has been checked, and the order in which its nodes can run."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorgate.servable import Signature
+from tensorgate.tensors import Dim, TensorSpec
+
+REQUEST = "request"
+RESPONSE = "response"
+
+Level = tuple[str, ...]
+"""The splits that something is inside, outermost first, each named after the node that made it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """One tensor's way from a node, or the request, to a node or the response."""
+
+    name: str
+    """Its name where it arrives."""
+    node: str
+    output: str
+    """Its real name at `node`, not its alias."""
+    gathers: Level
+    """The splits whose shards are stacked on the way, each adding a leading dimension."""
+    spec: TensorSpec
+    """What arrives."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    feeds: tuple[Feed, ...]
+    level: Level
+    """It runs once for each shard of these splits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    signature: Signature
+    steps: tuple[Step, ...]
+    """Each comes after those that feed it."""
+    outputs: tuple[Feed, ...]
+    splits: Mapping[str, Dim]
+    """The number of shards that each splitting node makes: fixed, or a span if the tensor decides."""
+
+
+class Task(NamedTuple):
+    step: Step
+    outputs: tuple[str, ...]
+    """Those that something reads."""
+
+
+class Stage(NamedTuple):
+    """Tasks that may overlap. They all need every earlier stage, so nothing is lost by waiting for it."""
+
+    tasks: tuple[Task, ...]
+    spent: tuple[str, ...]
+    """The nodes whose outputs nothing reads after this stage."""
+
+
+def schedule(plan: Plan, wanted: Collection[str]) -> tuple[Stage, ...]:
+    """The work behind the `wanted` outputs, and no more. In a plain chain each stage has one task."""
+    read: dict[str, set[str]] = {}
+    for feed in plan.outputs:
+        if feed.name in wanted:
+            read.setdefault(feed.node, set()).add(feed.output)
+    still_read = set(read)
+    for step in reversed(plan.steps):
+        for feed in step.feeds if step.name in read else ():
+            read.setdefault(feed.node, set()).add(feed.output)
+
+    stages = []
+    for group in reversed(_series([step for step in plan.steps if step.name in read])):
+        sources = {feed.node for step in group for feed in step.feeds}
+        tasks = tuple(Task(step, tuple(sorted(read[step.name]))) for step in group)
+        stages.append(Stage(tasks, tuple(sources - still_read)))
+        still_read |= sources
+    return tuple(reversed(stages))
+
+
+def _series(steps: list[Step]) -> list[list[Step]]:
+    """Cut the steps wherever all those after the cut depend on all those before it."""
+    lineage = {REQUEST: 0}  # a bit for the position of a step and of each of its ancestors
+    for position, step in enumerate(steps):
+        lineage[step.name] = 1 << position
+        for feed in step.feeds:
+            lineage[step.name] |= lineage[feed.node]
+    groups, end, common = [], len(steps), -1
+    for position in reversed(range(len(steps))):
+        common &= lineage[steps[position].name]
+        earlier = (1 << position) - 1
+        if common & earlier == earlier:
+            groups.append(steps[position:end])
+            end = position
+    return groups[::-1]

@@ -1,14 +1,60 @@
-"""Where the commands' log goes."""
+"""Where the commands' log goes, and in what form."""
 
 import argparse
+import json
 import logging
+import sys
+from datetime import UTC, datetime
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+
+from tensorgate.errors import ConfigError
+
+FORMATS = ("text", "json")
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
 
 
 def add_log_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("logging").add_argument
     add("--log-level", type=str.upper, default="INFO", choices=("DEBUG", "INFO", "WARNING", "ERROR"))
+    add("--log-format", type=str.lower, default="text", choices=FORMATS, help="json writes an object a line")
 
 
-def start_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+def start_logging(level: str, form: str = "text", file: Path | None = None) -> None:
+    """Log to standard error, and to `file` as well if one is given."""
+    handlers: list[logging.Handler] = [logging.StreamHandler()]
+    if file:
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            handlers.append(WatchedFileHandler(file, encoding="utf-8"))  # it reopens a rotated file
+        except OSError as error:
+            raise ConfigError(f"cannot write the log to {str(file)!r}: {error.strerror}") from None
+    for handler in handlers if form == "json" else ():
+        handler.setFormatter(JsonLines())
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level="WARNING", handlers=handlers)
+    logging.captureWarnings(True)
     logging.getLogger("tensorgate").setLevel(level)
+
+
+def is_json() -> bool:
+    return any(isinstance(handler.formatter, JsonLines) for handler in logging.root.handlers)
+
+
+def tell(message: str, level: int = logging.INFO) -> None:
+    """Say something that no log level hides: as a plain line, or as a record if the log is JSON."""
+    if is_json():
+        logging.root.handle(logging.LogRecord("tensorgate", level, "", 0, message, None, None))
+    else:
+        print(message, file=sys.stderr if level >= logging.ERROR else sys.stdout, flush=True)

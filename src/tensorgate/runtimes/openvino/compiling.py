@@ -56,6 +56,12 @@ class Compiler:
 
     def compile(self, model: Any) -> Compiled:
         properties = self._properties()
+        for port in model.inputs:
+            if port.partial_shape.rank.is_dynamic:
+                raise ConfigError(
+                    f"OpenVINO needs the rank of input {port.node.friendly_name!r}, which the model leaves open; "
+                    "set its shape, with -1 for each size that may vary"
+                )
         try:
             compiled = self._core.compile_model(model, self._device, properties)
         except Exception as error:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import openvino as ov
 
 from tensorgate.errors import ConfigError
+from tensorgate.runtimes.mapping import NameMapping, served_names
 from tensorgate.servable import DEFAULT_SIGNATURE, Description, Signature
 from tensorgate.tensors import ANY, DTYPES, Dim, Span, TensorSpec
 
@@ -35,10 +36,11 @@ class Names(NamedTuple):
     outputs: list[str]
 
 
-def port_names(model: Any) -> Names:
+def port_names(model: Any, mapping: NameMapping) -> Names:
+    inputs = [port.names or {port.node.friendly_name} for port in model.inputs]
+    outputs = [port.names or {f"out_{index}"} for index, port in enumerate(model.outputs)]
     return Names(
-        [min(port.names, default=port.node.friendly_name) for port in model.inputs],
-        [min(port.names, default=f"out_{index}") for index, port in enumerate(model.outputs)],
+        served_names("inputs", inputs, mapping.inputs), served_names("outputs", outputs, mapping.outputs)
     )
 
 
@@ -46,7 +48,7 @@ def describe(model: Any, names: Names) -> Description:
     signature = Signature(
         _specs("input", names.inputs, model.inputs), _specs("output", names.outputs, model.outputs)
     )
-    info = {"model_info": _text(model.get_rt_info("model_info"))} if model.has_rt_info("model_info") else {}
+    info = _text(model.get_rt_info("model_info")) if model.has_rt_info("model_info") else {}
     return Description({DEFAULT_SIGNATURE: signature}, "OpenVINO", info)
 
 

@@ -41,6 +41,8 @@ class OpenVINORunner(Runner):
             (name, port.element_type) for name, port in zip(names.inputs, model.inputs, strict=True)
         ]
         self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
+        self._share_outputs = all(spec.dtype != BYTES for spec in specs.values())  # else it warns, and copies
+        self._narrowed = _narrowed_inputs(model, names, compiled.model) if compiled.threads else []
         self._static = {
             name: (tuple(port.shape), port.element_type)
             for name, port in zip(names.outputs, model.outputs, strict=True)
@@ -53,6 +55,8 @@ class OpenVINORunner(Runner):
         ]
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
+        for name in self._narrowed:
+            _check_32_bits(name, inputs[name])
         # The request points into these tensors without owning them, so they must outlive the run.
         feed = {index: _tensor(name, inputs[name], kind) for index, (name, kind) in enumerate(self._inputs)}
         try:
@@ -82,7 +86,7 @@ class OpenVINORunner(Runner):
     def _infer(self, request: Any, feed: dict[int, Any]) -> list[Array]:
         """Views of the request's buffers, good until its next run."""
         if self.streams == 1:
-            return list(request.infer(feed, True, False).values())
+            return list(request.infer(feed, self._share_outputs, False).values())
         # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
         # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
         began = perf_counter()
@@ -91,7 +95,7 @@ class OpenVINORunner(Runner):
             request.wait()
             results = [_view(tensor) for tensor in request.output_tensors]
         else:
-            results = list(request.infer(feed, True, False).values())
+            results = list(request.infer(feed, self._share_outputs, False).values())
         self._hand_off = perf_counter() - began > BRIEF_RUN_S
         return results
 
@@ -137,6 +141,32 @@ class OpenVINORunner(Runner):
             return result.copy()
         target[...] = result
         return target
+
+
+def _narrowed_inputs(model: Any, names: Names, compiled: Any) -> list[str]:
+    """The inputs whose integers the CPU plugin cuts to 32 bits, as the graph that it built shows."""
+    wide = {
+        port.node.friendly_name: name
+        for name, port in zip(names.inputs, model.inputs, strict=True)
+        if port.element_type.get_type_name() in ("i64", "u64", "u32")
+    }
+    return [
+        wide[node.friendly_name]
+        for node in (compiled.get_runtime_model().get_ops() if wide else ())
+        if node.friendly_name in wide
+        and any(
+            reader.get_node().get_output_element_type(0).get_type_name() == "i32"
+            for reader in node.output(0).get_target_inputs()
+        )
+    ]
+
+
+def _check_32_bits(name: str, array: Array) -> None:
+    lost = array.astype(np.int32) != array
+    if np.count_nonzero(lost):
+        raise InvalidArgument(
+            f"input {name!r} holds {array[lost][0]}, but OpenVINO computes this model's integers in 32 bits"
+        )
 
 
 def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:

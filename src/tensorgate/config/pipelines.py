@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tensorgate.config.specs import Invalid, Spec
+from tensorgate.config.specs import Invalid, ModelSpec, Spec
 
 MAX_SHARDS = 10_000
 
@@ -103,3 +103,30 @@ def _mistake(node: NodeEntry, paths: dict[str, str]) -> str | None:
     if "://" in (path := node.file or paths.get(node.library_name or "", "")):
         return f"its code is at {path!r}; it must be a local file"
     return None
+
+
+def protect_nodes(specs: Sequence[Spec], previous: Sequence[Spec]) -> list[Spec]:
+    """Refuse an edit that makes a pipeline's model stateful or `auto`, unless it also ends that use.
+
+    `previous` is this function's last result. A refused model keeps serving with its old settings.
+    """
+    protected = _users(previous).keys() - {spec.name for spec in previous if _cannot_be_node(spec)}
+    protected &= {spec.name for spec in previous}
+    users = _users(specs)
+    return [
+        Invalid(
+            name=spec.name,
+            reason=f"pipeline {users[spec.name]!r} uses this model, so it cannot become stateful or 'auto'",
+        )
+        if spec.name in protected and spec.name in users and _cannot_be_node(spec)
+        else spec
+        for spec in specs
+    ]
+
+
+def _users(specs: Sequence[Spec]) -> dict[str, str]:
+    return {model: spec.name for spec in specs if isinstance(spec, PipelineSpec) for model in spec.uses}
+
+
+def _cannot_be_node(spec: Spec) -> bool:
+    return isinstance(spec, ModelSpec) and (spec.sequences is not None or spec.openvino.adapts)

@@ -77,7 +77,7 @@ class NativeRunner(Runner):
         self.description = Description({DEFAULT_SIGNATURE: signature}, "custom_node")
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
-        arrays = [np.require(array, requirements="CA") for array in inputs.values()]
+        arrays = [np.require(array, requirements=("C", "A")) for array in inputs.values()]
         shapes = [(c_uint64 * array.ndim)(*array.shape) for array in arrays]
         tensors = [
             _Tensor(

@@ -1,0 +1,102 @@
+"""Runs a servable in a supervised child process, where its crashes and hangs harm nothing else.
+
+From the bottom up: `frames` carries bytes, `link` makes calls and streams of them, and `supervisor` keeps an
+object alive at the far end. Those three suit any object. `tenant`, `leases` and this module add servables.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import aclosing
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from tensorgate.config.specs import Spec
+from tensorgate.errors import Error
+from tensorgate.isolation.calls import outgoing, write_back
+from tensorgate.isolation.leases import Lender
+from tensorgate.isolation.supervisor import Supervisor
+from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
+from tensorgate.metrics.stats import Histogram, Stats
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import Call, Description, Leaser, Message, Servable
+from tensorgate.tensors import Tensors
+
+
+def build(
+    spec: Spec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser, builder_class: BuilderClass
+) -> Servable:
+    inner = replace(spec, isolation="none")
+    return Isolated(
+        spec, partial(Tenant, builder_class, inner, path, stats.version, workers.budget), stats, lease
+    )
+
+
+class Isolated(Servable):
+    can_block = True
+
+    def __init__(self, spec: Spec, tenant: partial[Tenant], stats: Stats, lease: Leaser) -> None:
+        self._stats = stats
+        self._busy_slots = 0
+        self._supervisor = Supervisor(
+            f"model {spec.name!r}", tenant, spec.hang_s, partial(Lender, lease), self._absorb
+        )
+
+    @property
+    def description(self) -> Description:
+        return self._description
+
+    def notes(self) -> Mapping[str, str]:
+        return {**self._notes, "isolation": "a process of its own"}
+
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        link, request = self._supervisor.link, (self._given(inputs, call), outgoing(call))
+        outputs: Tensors
+        if call.blocking:
+            outputs, marks = link.call_blocking("infer", *request, deadline=call.deadline)
+        else:
+            outputs, marks = await link.call("infer", *request)
+        write_back(call, marks)
+        return outputs
+
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        answers = self._supervisor.link.stream("stream", self._given(inputs, call), outgoing(call))
+        async with aclosing(answers):
+            async for outputs, marks in answers:
+                write_back(call, marks)
+                yield outputs
+
+    def session(
+        self, messages: AsyncIterator[Message | Error], call: Call
+    ) -> AsyncGenerator[Message | Error]:
+        return self._supervisor.link.stream("session", messages, outgoing(call))
+
+    def close(self) -> None:
+        self._supervisor.close()
+        with self._stats.lock:
+            self._stats.busy_slots -= self._busy_slots
+
+    def _given(self, inputs: Tensors, call: Call) -> Tensors:
+        """Defaults stay behind: the child has its own, and a runtime may know them by identity."""
+        specs = self._description.signature(call.signature).inputs
+        return {
+            name: array
+            for name, array in inputs.items()
+            if name not in specs or array is not specs[name].default
+        }
+
+    def _absorb(self, report: Report) -> None:
+        if report.description:
+            self._description = report.description
+        self._notes = report.notes
+        stats = self._stats
+        with stats.lock:
+            if report.description:
+                stats.slots, stats.streams = report.slots, report.streams
+            stats.busy_slots += report.busy_slots - self._busy_slots
+            self._busy_slots = report.busy_slots
+            stats.batch_rows.merge(report.batch_rows)
+            for key, count in report.counts.items():
+                stats.counts[key] += count
+            for key, histogram in report.histograms.items():
+                stats.histograms.setdefault(key, Histogram(histogram.bounds)).merge(histogram)

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := src/tensorgate/protos
 
-.PHONY: demo test lint bench protos
+.PHONY: demo test lint bench protos schema
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
@@ -19,8 +19,12 @@ lint: .venv/installed-dev
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+schema:
+	$(BIN)/python -m tensorgate.config.ovms.schema > docs/config.schema.json
+
 protos: $(patsubst %.proto,%.binpb,$(wildcard $(PROTOS)/*.proto))
 
+$(PROTOS)/tfserving.binpb: $(PROTOS)/tensorflow.proto
 $(PROTOS)/%.binpb: $(PROTOS)/%.proto
 	$(BIN)/python -m grpc_tools.protoc -I$(PROTOS) --include_imports --descriptor_set_out=$@ $*.proto
 

@@ -21,6 +21,9 @@ from tensorgate.repository.sources import FileSource, HubSource
 from tensorgate.repository.stores import Stores
 from tensorgate.scheduling.batching import choose_batcher
 from tensorgate.scheduling.model import Model
+from tensorgate.scheduling.preparing import Preparing
+from tensorgate.scheduling.sequences import Sequences
+from tensorgate.scheduling.waiting import WaitingRoom
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Leaser, Servable
 
@@ -84,12 +87,26 @@ class Builder:
         raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
 
     def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
+        if spec.tensorflow.batching_per_version:
+            from tensorgate.config.tfserving.batching import with_version_batching
+
+            spec = with_version_batching(spec, path)
         runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)
         if spec.class_labels:
             runner.description = replace(runner.description, class_labels=spec.class_labels)
-        batcher = choose_batcher(spec.name, runner, spec.batching)
-        stats.slots = stats.streams = runner.slots
-        return Model(runner, batcher, self._workers, spec.queue, stats)
+        # Probing or merging the calls of sequences would mix their states.
+        batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
+        stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
+        model = Model(runner, batcher, self._workers, spec.queue, stats)
+        if spec.sequences:
+            return Sequences(model, spec.sequences, WaitingRoom(spec.name, spec.queue))
+        if runner.description.adapts_shape:
+            return Preparing(model, runner, WaitingRoom(spec.name, spec.queue))
+        if runner.description.streams:
+            from tensorgate.runtimes.python.streams import Streams
+
+            return Streams(spec.name, model, spec.queue)
+        return model
 
 
 def _model_file(spec: ModelSpec, path: Path) -> Path:

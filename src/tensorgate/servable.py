@@ -1,12 +1,13 @@
 """The one shape that everything servable has, and the description of a call to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from tensorgate.errors import InvalidArgument, brief
+from tensorgate.errors import Error, InvalidArgument, Unimplemented, brief
 from tensorgate.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ class Signature:
     outputs: Mapping[str, TensorSpec]
     strict: bool = True
     """False where the declared shapes are only advice and the runtime decides what it can run."""
+    typed: bool = True
+    """False where only the names are known, as for a graph. It checks its own inputs, and they may be opaque."""
 
 
 class Via(NamedTuple):
@@ -33,6 +36,8 @@ class Via(NamedTuple):
     method: str
     infers: bool = True
     """False for calls, such as those for metadata, that are counted but not timed."""
+    origin: "Via | None" = None
+    """For a call made by a pipeline, how the pipeline was called."""
 
 
 IN_PROCESS = Via("Python", "in-process", "infer")
@@ -73,6 +78,15 @@ class Call:
     """The caller has a thread and no event loop: block that thread rather than suspend."""
     ran: tuple[float, float, float] | None = None
     """Set by a model: when the call reached it, began to run and finished."""
+    reply: Mapping[str, Parameter] | None = None
+    """Set by a servable that has parameters for the response."""
+
+
+class Message(NamedTuple):
+    """What passes either way in a session: any of the inputs or outputs, for one moment."""
+
+    tensors: Tensors
+    timestamp: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +104,8 @@ class Description:
     stateful: bool = False
     streams: bool = False
     """One request may have any number of answers, so it should go to `Servable.stream`."""
+    sessions: bool = False
+    """The requests of one stream belong together, so they should go to `Servable.session`."""
     adapts_shape: bool = False
     """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
 
@@ -119,6 +135,12 @@ class Servable(ABC):
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         """The answers to one request, as they are made. Closing the generator cancels the work."""
         yield await self.infer(inputs, call)
+
+    def session(
+        self, messages: AsyncIterator[Message | Error], call: Call
+    ) -> AsyncGenerator[Message | Error]:
+        """A two-way stream. An `Error` in either direction stands for one refused message, and ends nothing."""
+        raise Unimplemented("only a graph can hold a session")
 
     def notes(self) -> Mapping[str, str]:
         """Decisions an operator may want to know about, by topic."""
@@ -176,6 +198,8 @@ class Runner(ABC):
     description: Description
     traits: Traits
     slots: int = 1
+    streams: int | None = None
+    """Runs that the runtime really executes side by side, where that differs from `slots`."""
     threads: int = 1
     """The cores that one run keeps busy."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)
@@ -183,6 +207,10 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+
+    def prepare(self, inputs: Tensors) -> Future[Any] | None:
+        """Begin, without blocking, slow work that `run` would otherwise wait for, such as a compilation."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - most runtimes free a model with its last reference
         """Free the model. No run is in progress."""

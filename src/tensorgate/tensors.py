@@ -145,6 +145,17 @@ def from_strings(strings: Sequence[bytes], shape: Sequence[int]) -> Array:
     return np.fromiter(strings, BYTES, len(strings)).reshape(shape)
 
 
+def opaque(data: Buffer, datatype: str, shape: Sequence[int]) -> Array:
+    """Bytes that only a client and a graph's handler understand: flat UINT8, with a label on the dtype."""
+    return np.frombuffer(data, np.dtype(np.uint8, metadata={"label": (datatype, tuple(shape))}))
+
+
+def label_of(array: Array) -> tuple[str, tuple[int, ...]] | None:
+    """The datatype and shape that an opaque array claims."""
+    metadata = array.dtype.metadata
+    return metadata.get("label") if metadata else None
+
+
 MAX_STRINGS = 2**22
 """Each string is a Python object, which costs far more memory than its bytes on the wire."""
 

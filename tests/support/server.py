@@ -62,7 +62,7 @@ class Server:
         except BaseException:
             self.stop(signal.SIGKILL)
             raise
-        places = dict(re.findall(r"(http|grpc)s?://(\S+)", ready))
+        places = dict(re.findall(r'(http|grpc)s?://([^\s"]+)', ready))
         self.address = places.get("http")
         """HOST:PORT of REST and gRPC together."""
         self.grpc_address = places.get("grpc")

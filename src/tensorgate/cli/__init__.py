@@ -1,12 +1,14 @@
 """The `tensorgate` command. Each subcommand is a module with a `main(arguments) -> exit code`."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
 from tensorgate import __version__
+from tensorgate.cli import logs
 from tensorgate.errors import Error
 
 COMMANDS = {
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(import_module(f"{__name__}.{command}").main(list(arguments[1:])))
     except Error as error:
-        print(f"tensorgate: {error}", file=sys.stderr)
+        logs.tell(f"tensorgate: {error}", logging.ERROR)
         return 1
     except KeyboardInterrupt:
         return 130

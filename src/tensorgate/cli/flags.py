@@ -1,7 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+import codecs
 import math
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -44,6 +46,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for all models together (default: the usable cores)",
     )
+    add(
+        "--isolation", choices=("none", "process"), default="none", help="process: each in a child of its own"
+    )
+    add(
+        "--hang-seconds",
+        type=between(0.1, 1e6),
+        default=60.0,
+        metavar="S",
+        help="kill a child stuck this long",
+    )
     limits = QueueLimits()
     add(
         "--max-queue",
@@ -60,7 +72,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def model_defaults(flags: argparse.Namespace) -> ModelSpec:
     queue = QueueLimits(requests=flags.max_queue, bytes=flags.max_queue_bytes)
     return ModelSpec(
-        name="", runtime=flags.runtime, device=flags.device, batching=flags.batching, queue=queue
+        name="",
+        runtime=flags.runtime,
+        device=flags.device,
+        batching=flags.batching,
+        queue=queue,
+        isolation=flags.isolation,
+        hang_s=flags.hang_seconds,
     )
 
 
@@ -91,9 +109,23 @@ def read_tls(flags: argparse.Namespace) -> Tls | None:
         return None
     if not (flags.tls_cert and flags.tls_key):
         raise ConfigError("TLS needs both --tls-cert and --tls-key")
-    return Tls(
-        _read(flags.tls_cert), _read(flags.tls_key), flags.tls_client_ca and _read(flags.tls_client_ca)
-    )
+    certificate, key = _pem(flags.tls_cert, "CERTIFICATE"), _pem(flags.tls_key, "PRIVATE KEY")
+    if b"ENCRYPTED" in key:
+        raise ConfigError(f"{str(flags.tls_key)!r} has a passphrase; remove it with `openssl pkey`")
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(flags.tls_cert, flags.tls_key)
+    except ssl.SSLError as error:
+        raise ConfigError(
+            f"{str(flags.tls_key)!r} is not the key of {str(flags.tls_cert)!r} ({error.reason})"
+        ) from None
+    return Tls(certificate, key, flags.tls_client_ca and _pem(flags.tls_client_ca, "CERTIFICATE"))
+
+
+def _pem(file: Path, label: str) -> bytes:
+    content = _read(file).removeprefix(codecs.BOM_UTF8)
+    if f"{label}-----".encode() not in content:
+        raise ConfigError(f"{str(file)!r} holds no {label.lower()} in PEM form")
+    return content
 
 
 def _read(file: Path) -> bytes:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tensorgate.cli import logs
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.servable import DEFAULT_SIGNATURE, Description
@@ -22,16 +23,17 @@ _MAX_EXAMPLE_VALUES = 64
 
 def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
     """Print what is served and where. The line that begins with "Ready on" comes last."""
-    print_servables(engine, complete=False)
+    if not logs.is_json():
+        print_servables(engine, complete=False)
     scheme = "https" if settings.http and settings.http.tls else "http"
     places = [f"{scheme}://{address}" for address in bound.http] + [
         f"grpc://{address}" for address in bound.grpc
     ]
-    if bound.http:
+    if bound.http and not logs.is_json():
         url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         needs_key = bool(settings.keys.api) and settings.keys.api_guards == "everything"
         print(f"\nTry: {_curl_line(engine, url, needs_key)}\n")
-    print(f"Ready on {' and '.join(places)}", flush=True)
+    logs.tell(f"Ready on {' and '.join(places)}")
 
 
 def print_servables(engine: Engine, complete: bool) -> None:

@@ -13,7 +13,7 @@ from tensorgate.cli.flags import (
 )
 from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.cli.report import announce
-from tensorgate.config.server import Keys, Listener, ServerSettings, address
+from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError
 from tensorgate.server.lifecycle import Bound, serve
@@ -21,11 +21,11 @@ from tensorgate.server.lifecycle import Bound, serve
 
 def main(arguments: list[str]) -> int:
     flags = _parser().parse_intermixed_args(arguments)
-    start_logging(flags.log_level)
-    settings = _settings(flags)
+    start_logging(flags.log_level, flags.log_format)
     engine = Engine(
         *flags.sources, poll_seconds=flags.poll_seconds, threads=flags.threads, defaults=model_defaults(flags)
     )
+    settings = _settings(flags, engine)
 
     def on_ready(bound: Bound) -> None:
         problems = engine.repository.problems()
@@ -72,7 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _settings(flags: argparse.Namespace) -> ServerSettings:
+def _settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
+    config_files = [source for source in engine.repository.sources if hasattr(source, "metrics")]
+    ovms_metrics = dict.fromkeys(name for file in config_files for name in file.metrics() or ())
     tls = read_tls(flags)
     return ServerSettings(
         http=Listener((address(flags.host, flags.port),), tls),
@@ -80,6 +82,7 @@ def _settings(flags: argparse.Namespace) -> ServerSettings:
         keys=Keys(
             read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=_is_loopback(flags.host)
         ),
+        metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,
         unready_s=flags.unready_seconds,

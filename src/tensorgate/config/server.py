@@ -68,6 +68,8 @@ class ServerSettings:
     """REST, and gRPC on the same port."""
     grpc: Listener | None = None
     """A port for gRPC alone."""
+    grpc_on_http: bool = True
+    """False keeps gRPC to that port."""
     grpc_options: tuple[tuple[str, int | str], ...] = ()
     """Channel arguments for that port."""
     dialect: Dialect = Dialect.TENSORGATE

@@ -43,7 +43,14 @@ class QueueLimits(Struct, frozen=True, kw_only=True):
 class SequenceLimits(Struct, frozen=True, kw_only=True):
     max_open: int = 500
     idle_s: float | None = 300.0
-    """A sequence is dropped after one to two times this long without a call. None keeps it."""
+    """A sequence is dropped after this long without a call. None keeps it."""
+
+
+class Retries(Struct, frozen=True, kw_only=True):
+    """How often a version that failed to load is tried again while its files stay the same."""
+
+    count: int
+    interval_s: float
 
 
 class Spec(Struct, frozen=True, kw_only=True, tag=True):
@@ -56,6 +63,10 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     labels: dict[str, int] = {}
     """Other names for versions."""
     isolation: Literal["none", "process"] = "none"
+    hang_s: float = 60.0
+    """An isolated servable's process is killed when one run takes this long, or it is silent this long."""
+    retries: Retries | None = None
+    """None retries only the failures that may pass by themselves, and for ever."""
 
     @property
     def uses(self) -> tuple[str, ...]:

@@ -6,9 +6,10 @@ from time import monotonic
 from typing import Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
-from tensorgate.engine.lease import Lease, Observer
+from tensorgate.engine.lease import Lease
 from tensorgate.errors import DeadlineExceeded
 from tensorgate.loading import Builder, open_source
+from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import StillLoading

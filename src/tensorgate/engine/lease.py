@@ -1,7 +1,7 @@
 """The one request path: lease, validate, admit, run, record."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 from functools import partial
 from time import monotonic
@@ -9,15 +9,12 @@ from typing import Any, Self, TypeVar
 
 from tensorgate.engine import validation
 from tensorgate.errors import Code, DeadlineExceeded, InvalidArgument, code_of
-from tensorgate.metrics.stats import Stats
+from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.catalog import Catalog
 from tensorgate.servable import Call, Signature
 from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
-
-Observer = Callable[[Stats, Call, float, BaseException | None], None]
-"""Told of each call as it ends: whose it was, when it began, and how it failed."""
 
 
 class Lease:
@@ -26,7 +23,7 @@ class Lease:
     Protocols decode and encode inside the block, so that their time and their failures count too.
     """
 
-    __slots__ = ("_began", "_call", "_catalog", "_loaded", "_observer", "description", "servable", "version")
+    __slots__ = ("_began", "_call", "_catalog", "_ended", "_loaded", "description", "servable", "version")
 
     def __init__(
         self,
@@ -40,7 +37,7 @@ class Lease:
         self._loaded = loaded = catalog.acquire(name, version)
         self._catalog = catalog
         self._call = call
-        self._observer = observer
+        self._ended = observer(loaded.stats, call) if observer and call else None
         self.version = loaded.stats.version
         self.servable = loaded.servable
         self.description = loaded.servable.description
@@ -52,8 +49,8 @@ class Lease:
         self._catalog.release(self._loaded)
         if (call := self._call) is not None:
             self._loaded.stats.record(call, Code.OK if error is None else code_of(error), self._began)
-            if self._observer:
-                self._observer(self._loaded.stats, call, self._began, error)
+            if self._ended:
+                self._ended(error)
 
     async def infer(self, inputs: Tensors) -> Tensors:
         call = self._call or Call()
@@ -79,13 +76,15 @@ class Lease:
             raise InvalidArgument(
                 "this model is not stateful, so a request to it cannot be part of a sequence"
             )
-        if call.outputs or call.out:
+        if (call.outputs or call.out) and signature.typed:
             validation.check_wanted_outputs(signature, call)
         if call.deadline is not None and call.deadline <= monotonic():
             raise DeadlineExceeded("the deadline had passed before the request could be queued")
         return signature
 
     async def _fitted(self, signature: Signature, inputs: Tensors, call: Call) -> Tensors:
+        if not signature.typed:
+            return inputs
         for name in validation.encoded_inputs(signature, inputs):
             from tensorgate.decoding import decode_bytes
 

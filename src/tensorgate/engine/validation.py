@@ -60,6 +60,8 @@ def check_wanted_outputs(signature: Signature, call: Call) -> None:
 
 def checked_outputs(description: Description, signature: Signature, outputs: Tensors, call: Call) -> Tensors:
     """Just the wanted outputs, in the order wanted."""
+    if not signature.typed:
+        return outputs
     specs = signature.outputs
     result = {}
     for name in call.outputs or specs:

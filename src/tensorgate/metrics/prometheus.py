@@ -1,6 +1,8 @@
 """The `tensorgate_*` metrics, and the page that shows every family."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -18,13 +20,7 @@ _VIA = ("api", "interface", "method")
 
 def render(stats: Iterable[Stats], spellings: Sequence[Families]) -> bytes:
     snapshots = [each.snapshot() for each in stats]
-
-    class Page:
-        def collect(self) -> Iterator[Metric]:
-            for families in spellings:
-                yield from families(snapshots)
-
-    return generate_latest(Page())
+    return b"".join(_text(family) for families in spellings for family in families(snapshots))
 
 
 def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
@@ -45,8 +41,11 @@ def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
     serving = GaugeMetricFamily("tensorgate_model_available", "1 while the version is served.", labels=_MODEL)
     for stats in all_stats:
         model = (stats.name, str(stats.version))
+        outcomes: Counter[tuple[str, ...]] = Counter()
         for (via, code), count in stats.outcomes.items():
-            requests.add_metric((*model, via.api, via.interface, via.method, code.name), count)
+            outcomes[via.api, via.interface, via.method, code.name] += count
+        for labels, count in outcomes.items():
+            requests.add_metric((*model, *labels), count)
         _add(total, model, merged(stats.total.values()))
         _add(queue, model, stats.queue)
         _add(inference, model, merged(stats.inference.values()))
@@ -60,3 +59,10 @@ def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
 def _add(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
     bounds = [*map(str, histogram.bounds), "+Inf"]
     family.add_metric(labels, list(zip(bounds, histogram.cumulative(), strict=True)), histogram.sum)
+
+
+def _text(family: Metric) -> bytes:
+    """The library adds `_total` to every counter's header, which is wrong for the originals' bare names."""
+    text = generate_latest(SimpleNamespace(collect=lambda: [family]))
+    bare = family.type == "counter" and family.samples and family.samples[0].name == family.name
+    return text.replace(b"_total ", b" ", 2) if bare else text

@@ -68,6 +68,8 @@ class Stats:
         self.batch_rows = Histogram(ROW_BOUNDS)
         """One entry for each run of the model."""
         self.last_inference = 0.0
+        self.location: str | None = None
+        self.loads = self.failed_loads = 0
         self.load_s = 0.0
         self.available = False
         self.in_flight = 0

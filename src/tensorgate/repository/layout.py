@@ -2,7 +2,7 @@
 
 import re
 
-from tensorgate.config.formats import model_files
+from tensorgate.config.formats import model_files, python_model
 from tensorgate.errors import ConfigError
 from tensorgate.repository.stores import Listing, Store
 
@@ -24,4 +24,4 @@ def find_versions(store: Store, location: str) -> dict[int, str]:
         path = f"{location.rstrip('/')}/{folder}"
         if (twin := versions.setdefault(int(folder), path)) != path:
             raise ConfigError(f"{twin!r} and {path!r} are both version {int(folder)}; remove one")
-    return versions or ({1: location} if model_files(listing.files) else {})
+    return versions or ({1: location} if model_files(listing.files) or python_model(listing.files) else {})

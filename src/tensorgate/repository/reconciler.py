@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 Build = Callable[[Spec, Path | None, Stats], Servable]
 
 MAX_BACKOFF_S = 60
-REMEMBERED_VERSIONS = 100
-"""For each name, how many retired versions keep their status and their metrics."""
 
 
 class Reconciler:
@@ -92,19 +90,22 @@ class Reconciler:
 
     def _load(self, entry: Entry, version: int, recipe: Recipe) -> None:
         spec, location = recipe.spec, recipe.location
-        stats = entry.stats.get(version) or Stats(spec.name, version, type(spec).__name__)
+        stats = entry.stats_for(version)
+        stats.location = location
         started = time.monotonic()
         with ExitStack() as resources:
-            path = resources.enter_context(self._stores[location].fetch(location)) if location else None
-            servable = self._build(spec, path, stats)
-            resources.callback(servable.close)
-            if self._stamp(spec, location) != recipe.files:
-                raise Unavailable("its files changed while they were being read")
+            try:
+                path = resources.enter_context(self._stores[location].fetch(location)) if location else None
+                servable = self._build(spec, path, stats)
+                resources.callback(servable.close)
+                if self._stamp(spec, location) != recipe.files:
+                    raise Unavailable("its files changed while they were being read")
+            except Exception:
+                stats.failed_loads += 1
+                raise
             loaded = Loaded(servable, stats, recipe, next(self._serials), resources.pop_all())
+        stats.loads += 1
         stats.load_s = time.monotonic() - started
-        ended = [number for number in entry.stats if number not in entry.serving]
-        forgotten = set(ended[:-REMEMBERED_VERSIONS])
-        entry.stats = {n: kept for n, kept in entry.stats.items() if n not in forgotten} | {version: stats}
         self._catalog.publish(entry, {**entry.serving, version: loaded})
         self._catalog.announce()
         notes = "".join(f"; {topic} is {note}" for topic, note in servable.notes().items())
@@ -140,4 +141,6 @@ def _failure(raised: Exception, recipe: Recipe, version: int, previous: Failure 
         )
     passing = isinstance(raised, Unavailable | OSError | MemoryError)
     delay = min(2 ** min(attempts - 1, 16), MAX_BACKOFF_S) if passing else math.inf
+    if retries := recipe.spec.retries:
+        delay = retries.interval_s if attempts <= retries.count else math.inf
     return Failure(recipe, error, attempts, time.monotonic() + delay)

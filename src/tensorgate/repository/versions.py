@@ -12,6 +12,9 @@ from tensorgate.errors import Error, NotFound, Unavailable, brief
 from tensorgate.metrics.stats import Stats
 from tensorgate.servable import Servable
 
+REMEMBERED_VERSIONS = 100
+"""For each name, how many versions that no longer serve keep their status and their metrics."""
+
 
 class State(IntEnum):
     """Numbered as TensorFlow Serving and OVMS number them."""
@@ -76,7 +79,7 @@ class Entry:
     loading: frozenset[int] = frozenset()
     failures: dict[int, Failure] = field(default_factory=dict)
     stats: dict[int, Stats] = field(default_factory=dict)
-    """For every version that has served, oldest first."""
+    """For every version that has been tried, oldest first."""
     problem: Error | None = None
     """What is wrong with its settings or its location."""
     scanned: bool = False
@@ -84,6 +87,13 @@ class Entry:
     def serve(self, serving: dict[int, Loaded]) -> None:
         self.serving = serving
         self.latest = serving[max(serving)] if serving else None
+
+    def stats_for(self, version: int) -> Stats:
+        if version not in self.stats:
+            forgotten = set([old for old in self.stats if old not in self.serving][:-REMEMBERED_VERSIONS])
+            kept = {old: stats for old, stats in self.stats.items() if old not in forgotten}
+            self.stats = kept | {version: Stats(self.spec.name, version, type(self.spec).__name__)}
+        return self.stats[version]
 
     def select(self, version: int | str | None) -> Loaded | None:
         """The serving version with this number or label. None means the highest; so does an absent 0."""

@@ -18,7 +18,9 @@ class App:
         offered.append(introspection.endpoints(lambda: engine.ready, list(offered)))
         self.guard = Guard(settings.keys)
         self.methods = {method.path: method for each in offered for method in each.methods}
-        self._grpc = GrpcBinding(self.methods, self.guard, settings.max_request_bytes)
+        self._grpc = GrpcBinding(
+            self.methods if settings.grpc_on_http else {}, self.guard, settings.max_request_bytes
+        )
         self._rest = RestBinding([route for each in offered for route in each.routes], self.guard, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

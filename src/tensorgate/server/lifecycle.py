@@ -13,6 +13,7 @@ import uvloop
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
+from tensorgate.metrics import tracing
 from tensorgate.server.app import App
 from tensorgate.server.http_port import HttpPort
 
@@ -40,7 +41,8 @@ class Bound(NamedTuple):
 def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
     """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start."""
     try:
-        uvloop.run(_serve(engine, settings, on_ready))
+        with tracing.from_environment() as engine.observer:
+            uvloop.run(_serve(engine, settings, on_ready))
     finally:
         engine.close(CLOSE_WAIT_S)
 

@@ -71,7 +71,10 @@ class RestBinding:
             reply = json_response({"error": f"this path takes {wrong.allowed}, not {brief(method)}"}, 405)
             return reply._replace(headers=[*reply.headers, (b"allow", wrong.allowed.encode())])
         except Exception as error:
-            return render_error(disclose(error))
+            reply = render_error(disclose(error))
+            if reply.status == 401:
+                return reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
+            return reply
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Buffer:
         size = int(headers.get(b"content-length", 0))  # the HTTP server has checked its form

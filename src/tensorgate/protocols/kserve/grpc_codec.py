@@ -10,7 +10,7 @@ from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.kserve.options import Parameters
-from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_datatype, shaped
+from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import REGION, Regions
 from tensorgate.protos import schema
 from tensorgate.servable import NOTHING, Parameter
@@ -74,26 +74,26 @@ def only_views(request: Any, raw: Sequence[Buffer]) -> bool:
     return len(raw) == len(request.inputs) and all(tensor.datatype != "BYTES" for tensor in request.inputs)
 
 
-def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions) -> Tensors:
+def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions, typed: bool = True) -> Tensors:
     inputs: Tensors = {}
     used = 0
     for tensor in request.inputs:
         name = tensor.name
         if name in inputs:
             raise InvalidArgument(f"input {brief(name)} is given twice")
-        dtype, shape = input_dtype(name, tensor.datatype), tensor.shape[:]
+        datatype, shape = tensor.datatype, tensor.shape[:]
         if tensor.parameters and REGION in tensor.parameters:
             data = regions.read(name, decode_parameters(tensor.parameters))
-            inputs[name] = decode_raw(name, data, dtype, shape)
+            inputs[name] = decode_raw(name, data, datatype, shape, typed)
         elif not raw:
-            inputs[name] = shaped(name, _typed_values(tensor, dtype), shape)
+            inputs[name] = shaped(name, _typed_values(tensor, input_dtype(name, datatype)), shape)
         elif tensor.HasField("contents") and tensor.contents.ByteSize():
             raise InvalidArgument(
                 f"input {brief(name)} has typed contents, but the request also has raw ones"
             )
         else:
             if used < len(raw):
-                inputs[name] = decode_raw(name, raw[used], dtype, shape)
+                inputs[name] = decode_raw(name, raw[used], datatype, shape, typed)
             used += 1
     if used != len(raw):
         raise InvalidArgument(
@@ -116,12 +116,12 @@ def encode_response(
         response = pb.ModelInferResponse(id=request_id, parameters=_encode_parameters(parameters))
         parts.append(response.SerializeToString())
     for output, array in outputs.items():
-        data, datatype = encode_raw(array), output_datatype(output, array)
-        if wanted and REGION in wanted[output]:
+        data, (datatype, shape) = encode_raw(array), output_label(output, array)
+        if wanted and REGION in wanted.get(output, NOTHING):
             place = regions.write(output, wanted[output], data)
-            parts.append(_output_start.__wrapped__(output, datatype, array.shape, 0, place))
+            parts.append(_output_start.__wrapped__(output, datatype, shape, 0, place))
         else:
-            parts += (_output_start(output, datatype, array.shape, len(data)), data)
+            parts += (_output_start(output, datatype, shape, len(data)), data)
     return parts
 
 

@@ -10,10 +10,10 @@ from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import Response
 from tensorgate.protocols.kserve.options import Parameters, option
-from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_datatype, shaped
+from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import REGION, Regions
 from tensorgate.servable import NOTHING, Parameter
-from tensorgate.tensors import BYTES, Array, Buffer, Tensors, element_count
+from tensorgate.tensors import BYTES, DTYPES, Array, Buffer, Tensors, element_count, label_of, to_buffer
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
@@ -40,7 +40,7 @@ class InferRequest(msgspec.Struct):
 
 
 def decode_request(
-    body: Buffer, header_length: bytes | None, regions: Regions
+    body: Buffer, header_length: bytes | None, regions: Regions, typed: bool = True
 ) -> tuple[InferRequest, Tensors]:
     binary: Buffer = b""
     if header_length is not None:
@@ -61,18 +61,20 @@ def decode_request(
         name, parameters = tensor.name, tensor.parameters or NOTHING
         if name in inputs:
             raise InvalidArgument(f"input {brief(name)} is given twice")
-        dtype = input_dtype(name, tensor.datatype)
         if tensor.data is not None:
+            dtype = input_dtype(name, tensor.datatype)
             if parameters and (_BINARY_SIZE in parameters or REGION in parameters):
                 raise InvalidArgument(
                     f"input {brief(name)} has data, and parameters that point to more; send one"
                 )
             inputs[name] = shaped(name, json_tensors.flat_array(name, tensor.data, dtype), tensor.shape)
         elif REGION in parameters:
-            inputs[name] = decode_raw(name, regions.read(name, parameters), dtype, tensor.shape)
+            inputs[name] = decode_raw(
+                name, regions.read(name, parameters), tensor.datatype, tensor.shape, typed
+            )
         else:
             size = _binary_size(tensor, len(request.inputs), len(binary))
-            inputs[name] = decode_raw(name, binary[:size], dtype, tensor.shape)
+            inputs[name] = decode_raw(name, binary[:size], tensor.datatype, tensor.shape, typed)
             binary = binary[size:]
     return request, inputs
 
@@ -91,11 +93,8 @@ def encode_response(
     )
     entries, buffers = [], []
     for output, array in outputs.items():
-        entry: dict[str, Any] = {
-            "name": output,
-            "datatype": output_datatype(output, array),
-            "shape": array.shape,
-        }
+        datatype, shape = output_label(output, array)
+        entry: dict[str, Any] = {"name": output, "datatype": datatype, "shape": shape}
         options = wanted.get(output)
         if options and REGION in options:
             entry["parameters"] = regions.write(output, options, encode_raw(array))
@@ -122,7 +121,7 @@ def encode_response(
 
 
 def _binary_size(tensor: Input, input_count: int, available: int) -> int:
-    name, dtype = tensor.name, input_dtype(tensor.name, tensor.datatype)
+    name, dtype = tensor.name, DTYPES.get(tensor.datatype, BYTES)
     count = element_count(name, tensor.shape)
     if tensor.parameters and _BINARY_SIZE in tensor.parameters:
         size = option(tensor.parameters, _BINARY_SIZE, 0)
@@ -133,13 +132,23 @@ def _binary_size(tensor: Input, input_count: int, available: int) -> int:
     elif input_count == count == 1:
         size = available
     else:
-        raise InvalidArgument(f"BYTES input {brief(name)} needs the parameter {_BINARY_SIZE!r}")
+        raise InvalidArgument(
+            f"{brief(tensor.datatype)} input {brief(name)} needs the parameter {_BINARY_SIZE!r}"
+        )
     if size > available:
         raise InvalidArgument(f"input {brief(name)} needs {size} bytes of binary data; {available} are left")
     return size
 
 
 def _json_data(name: str, array: Array) -> Any:
+    if label := label_of(array):
+        try:
+            array = decode_raw(name, to_buffer(array), *label)
+        except InvalidArgument:
+            raise InvalidArgument(
+                f"output {name!r}, of datatype {brief(label[0])}, has no JSON form; "
+                "ask for it with 'binary_data': true"
+            ) from None
     if array.dtype.kind != "O":
         return orjson.Fragment(json_tensors.dump_numbers(array.reshape(-1)))
     try:

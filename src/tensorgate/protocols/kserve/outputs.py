@@ -14,14 +14,14 @@ from tensorgate.tensors import Array, Tensors, dtype_name, from_strings, is_floa
 def present(outputs: Tensors, wanted: Mapping[str, Parameters], description: Description) -> Tensors:
     outputs = with_text_rows(outputs)
     for name, parameters in wanted.items():
-        if parameters and (count := option(parameters, "classification", 0)):
+        if parameters and name in outputs and (count := option(parameters, "classification", 0)):
             outputs[name] = top_classes(name, outputs[name], count, description.class_labels.get(name, ()))
     return outputs
 
 
 def reply_parameters(call: Call) -> Parameters:
     """A client that let the server choose its sequence's id learns it here."""
-    return {"sequence_id": call.sequence.id} if call.sequence else NOTHING
+    return {"sequence_id": call.sequence.id} if call.sequence else call.reply or NOTHING
 
 
 def reply_size(outputs: Tensors) -> int:

@@ -18,6 +18,8 @@ from tensorgate.tensors import (
     format_shape,
     from_buffer,
     from_strings,
+    label_of,
+    opaque,
     to_buffer,
 )
 
@@ -33,9 +35,10 @@ def input_dtype(name: str, datatype: str) -> np.dtype[Any]:
         ) from None
 
 
-def output_datatype(name: str, array: Array) -> str:
+def output_label(name: str, array: Array) -> tuple[str, tuple[int, ...]]:
+    """The datatype and the shape to send with an array."""
     try:
-        return DTYPE_NAMES[array.dtype]
+        return label_of(array) or (DTYPE_NAMES[array.dtype], array.shape)
     except KeyError:
         raise Internal(f"output {name!r} has type {array.dtype}, which KServe cannot carry") from None
 
@@ -50,10 +53,14 @@ def shaped(name: str, values: Array, shape: Sequence[int]) -> Array:
     return values.reshape(shape)
 
 
-def decode_raw(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typed: bool = True) -> Array:
+    """With `typed` false, BYTES and datatypes that we do not know stay as they came."""
+    dtype = input_dtype(name, datatype) if typed else DTYPES.get(datatype, BYTES)
     if dtype is not BYTES:
         return from_buffer(name, data, dtype, shape)
     count = element_count(name, shape)
+    if not typed:
+        return opaque(data, datatype, shape)
     check_string_count(name, count)
     strings: list[bytes] = []
     end = 0

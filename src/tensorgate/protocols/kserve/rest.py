@@ -81,7 +81,12 @@ class RestApi:
         ) as model:
             header_length = headers.get(json_codec.HEADER_LENGTH)
             parsed, inputs = await sized(
-                len(body), json_codec.decode_request, body, header_length, self._regions
+                len(body),
+                json_codec.decode_request,
+                body,
+                header_length,
+                self._regions,
+                not model.description.sessions,
             )
             if parsed.parameters:
                 apply_parameters(parsed.parameters, call)

@@ -1,7 +1,18 @@
+"""TensorFlow Serving's API, as TensorFlow Serving answers it or, under `tensorgate ovms`, as OVMS does."""
+
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Endpoints
+from tensorgate.protocols.tfserving.grpc import GrpcApi
+from tensorgate.protocols.tfserving.models import Models
+from tensorgate.protocols.tfserving.reload import Reloader
+from tensorgate.protocols.tfserving.rest import RestApi
 
 
 def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
-    return Endpoints()
+    models = Models(engine, settings.dialect)
+    return Endpoints(
+        RestApi(models, settings).routes(),
+        GrpcApi(models, Reloader(engine, settings.dialect), settings).methods(),
+        ["tfserving"],
+    )

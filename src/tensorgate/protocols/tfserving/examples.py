@@ -1,0 +1,101 @@
+"""Classify and Regress: tf.Examples in, and one result for each out."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
+from tensorgate.protocols.tfserving.signatures import CLASSIFY, REGRESS, check_method
+from tensorgate.servable import Call, Description, Leased
+from tensorgate.tensors import BYTES, Array, Tensors, TensorSpec, check_string_count, from_strings
+
+INPUT = "inputs"
+_FP32 = np.dtype(np.float32)
+
+
+class Classes(NamedTuple):
+    """Both have one row for each example, and one column for each class."""
+
+    labels: list[list[str]]
+    scores: Array
+
+
+def serialise(given: Any, limit: int) -> Array:
+    """The examples of an Input message as one tensor."""
+    if given.HasField("example_list_with_context"):
+        listed = given.example_list_with_context
+        context = listed.context.SerializeToString()
+    else:
+        listed, context = given.example_list, b""
+    return with_context([example.SerializeToString() for example in listed.examples], context, limit)
+
+
+def with_context(examples: Sequence[bytes], context: bytes, limit: int) -> Array:
+    """Messages merge when they are joined, and the later one's features win."""
+    if not examples:
+        raise InvalidArgument("the request has no examples")
+    check_string_count(INPUT, len(examples))
+    if (size := len(context) * len(examples)) > limit:
+        raise TooLarge(f"the context, repeated for each example, takes {size} bytes; the limit is {limit}")
+    return from_strings([context + example for example in examples], [len(examples)])
+
+
+async def run(model: Leased, call: Call, method: str, examples: Array, check_name: bool) -> Tensors:
+    """Call `call.signature`, if it has the form that the method needs."""
+    call.outputs = wanted_outputs(model.description, call.signature, method, check_name)
+    return await model.infer({INPUT: examples})
+
+
+def wanted_outputs(description: Description, name: str, method: str, check_name: bool) -> tuple[str, ...]:
+    if method not in (CLASSIFY, REGRESS):
+        raise Unimplemented(f"a task has method {brief(method)}; expected {CLASSIFY} or {REGRESS}")
+    signature = description.signature(name)
+    if check_name:
+        check_method(description, name, method)
+    if list(signature.inputs) != [INPUT] or signature.inputs[INPUT].dtype != BYTES:
+        found = ", ".join(f"{key} {spec}" for key, spec in signature.inputs.items()) or "nothing"
+        raise InvalidArgument(
+            f"signature {name!r} takes {found}; examples need a single string input {INPUT!r}, so use Predict"
+        )
+    keys, most = (("classes", "scores"), 2) if method == CLASSIFY else (("outputs",), 1)
+    wanted = tuple(key for key in keys if key in signature.outputs)
+    if not wanted or len(signature.outputs) > most:
+        needed = " or ".join(map(repr, keys))
+        raise InvalidArgument(f"signature {name!r} gives {list(signature.outputs)}; {method} needs {needed}")
+    return wanted
+
+
+def classes(outputs: Tensors, count: int) -> Classes:
+    shape = next(iter(outputs.values())).shape
+    for name, array in outputs.items():
+        dtype = BYTES if name == "classes" else _FP32
+        if array.dtype != dtype or array.shape != shape or array.ndim != 2 or len(array) != count:
+            raise _unfit(
+                name, array, f"{TensorSpec(dtype, None)} with {count} rows and a column for each class"
+            )
+    if "classes" in outputs:
+        labels = [[label.decode(errors="replace") for label in row] for row in outputs["classes"]]
+    else:
+        labels = [[""] * shape[1]] * count
+    return Classes(labels, outputs.get("scores", np.zeros(shape, _FP32)))
+
+
+def values(outputs: Tensors, count: int) -> Array:
+    array = outputs["outputs"]
+    if array.dtype != _FP32 or array.shape not in ((count,), (count, 1)):
+        raise _unfit("outputs", array, f"FP32 [{count}] or [{count}, 1]")
+    return array.reshape(-1)
+
+
+def result_message(method: str, outputs: Tensors, count: int) -> dict[str, Any]:
+    """The fields of a ClassificationResult or a RegressionResult."""
+    if method == REGRESS:
+        return {"regressions": [{"value": value} for value in values(outputs, count).tolist()]}
+    labels, scores = classes(outputs, count)
+    rows = (zip(*row, strict=True) for row in zip(labels, scores.tolist(), strict=True))
+    return {"classifications": [{"classes": [{"label": a, "score": b} for a, b in row]} for row in rows]}
+
+
+def _unfit(name: str, array: Array, expected: str) -> InvalidArgument:
+    return InvalidArgument(f"output {name!r} is {TensorSpec(array.dtype, array.shape)}; expected {expected}")

@@ -1,0 +1,80 @@
+"""PredictRequest in, PredictResponse out."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from tensorgate.errors import InvalidArgument
+from tensorgate.protocols import wire
+from tensorgate.protocols.endpoints import Parts, parse_message
+from tensorgate.protocols.tfserving import tensor_proto
+from tensorgate.protos import schema
+from tensorgate.servable import NOTHING
+from tensorgate.tensors import Buffer, Tensors, size_in_bytes
+
+pb = schema("tfserving")
+_Entry = pb.message("tensorflow.serving.PredictRequest.InputsEntry")
+
+_INPUTS_FIELD = _VALUE_FIELD = 2
+_STRING_TENSOR = b"\x08\x07"
+"""How a TensorProto of strings begins. It has a field for each, too many to step through in Python."""
+_VIEW_BYTES = 32 * 1024
+"""From this size, taking views of the tensors beats letting protobuf copy them."""
+_MAX_VIEWED_INPUTS = 16
+
+Contents = Mapping[str, Buffer]
+
+
+def parse_request(message: Buffer) -> tuple[Any, Contents]:
+    """The request, and views of the `tensor_content` that was taken out of its inputs."""
+    if len(message) >= _VIEW_BYTES:
+        with suppress(InvalidArgument):  # protobuf's own parser has the last word
+            if viewed := _with_views(message):
+                return viewed
+    return parse_message(pb.PredictRequest, message), NOTHING
+
+
+def decode_inputs(request: Any, contents: Contents, room: int, pad: bool = True) -> Tensors:
+    """Padding stops with `TooLarge` before the tensors together pass `room` bytes."""
+    inputs: Tensors = {}
+    tensors = request.inputs
+    for name in tensors:
+        tensor = tensors[name]
+        content = contents.get(name) or tensor.tensor_content
+        inputs[name] = array = tensor_proto.decode(name, tensor, content, room, pad)
+        room -= len(content) or size_in_bytes({name: array})
+    return inputs
+
+
+def encode_outputs(outputs: Tensors, numbers_as_content: bool, strings_as_content: bool) -> list[Buffer]:
+    parts: list[Buffer] = []
+    for name, array in outputs.items():
+        as_content = strings_as_content if array.dtype.hasobject else numbers_as_content
+        parts += tensor_proto.encode_output(name, array, as_content)
+    return parts
+
+
+@lru_cache(1024)
+def response_end(name: str, version: int, signature: str) -> Parts:
+    spec = {"name": name, "version": {"value": version}, "signature_name": signature}
+    return (pb.PredictResponse(model_spec=spec).SerializeToString(),)
+
+
+def _with_views(message: Buffer) -> tuple[Any, Contents] | None:
+    rest, entries = wire.split_field(message, _INPUTS_FIELD)
+    if len(entries) > _MAX_VIEWED_INPUTS:
+        return None
+    request = parse_message(pb.PredictRequest, rest)
+    contents: dict[str, Buffer] = {}
+    for entry in entries:
+        key, values = wire.split_field(entry, _VALUE_FIELD)
+        if len(values) != 1 or values[0][:2] == _STRING_TENSOR:
+            return None
+        tensor, content = wire.split_field(values[0], tensor_proto.CONTENT_FIELD)
+        name = parse_message(_Entry, key).key
+        if not content or name in contents:
+            return None
+        request.inputs[name].CopyFrom(parse_message(tensor_proto.TensorProto, tensor))
+        contents[name] = content[-1]
+    return request, contents

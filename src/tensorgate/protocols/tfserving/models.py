@@ -1,0 +1,123 @@
+"""Finding the model that a request names, and reporting on it, in the words of either dialect."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+from tensorgate.config.server import Dialect
+from tensorgate.engine import Engine, Lease
+from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Unavailable
+from tensorgate.protocols.text_outputs import with_text_rows
+from tensorgate.protocols.tfserving import sequences
+from tensorgate.protocols.tfserving.signatures import signature_map
+from tensorgate.protos import schema
+from tensorgate.repository.versions import State, Status, StillLoading
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description
+from tensorgate.tensors import Tensors
+
+pb = schema("tfserving")
+
+API = "TensorFlowServing"
+Version = int | str | None
+"""A number, a label, or None for the latest."""
+
+_MAX_ECHO = 256
+"""Of a client's text in a message whose form leaves no room for quotes."""
+
+
+class Models:
+    def __init__(self, engine: Engine, dialect: Dialect) -> None:
+        self._engine = engine
+        self._waits = dialect is not Dialect.TFSERVING
+        self.as_ovms = dialect is Dialect.OVMS
+
+    async def lease(self, name: str, version: Version, call: Call) -> Lease:
+        if not name:
+            raise InvalidArgument("the request names no model; set model_spec.name")
+        if self.as_ovms and isinstance(version, str):
+            version = None
+        try:
+            try:
+                return self._engine.lease(name, version, call)
+            except StillLoading:
+                if not self._waits:
+                    raise
+            return await self._engine.lease_when_loaded(name, version, call)
+        except (NotFound, Unavailable, InvalidArgument) as error:
+            raise self._not_found(name, version, error) from None
+
+    def signature_name(self, description: Description, wanted: str) -> str:
+        """OVMS takes no notice of the name, so its clients may send any."""
+        if self.as_ovms and wanted not in description.signatures:
+            return DEFAULT_SIGNATURE
+        return wanted or DEFAULT_SIGNATURE
+
+    async def predict(self, model: Lease, inputs: Tensors, call: Call) -> Tensors:
+        if model.description.stateful:
+            call.sequence = sequences.take_step(inputs)
+        outputs = await model.infer(inputs)
+        if self.as_ovms:
+            outputs = with_text_rows(outputs)
+        if call.sequence:
+            outputs[sequences.ID] = sequences.id_output(call.sequence)
+        return outputs
+
+    async def metadata(self, name: str, version: Version, call: Call) -> tuple[Any, Any]:
+        """A ModelSpec and a SignatureDefMap."""
+        with await self.lease(name, version, call) as model:
+            spec = pb.ModelSpec(name=name, version={"value": model.version})
+            return spec, signature_map(model.description, self.as_ovms)
+
+    def status(self, name: str, version: Version, call: Call) -> Any:
+        """A GetModelStatusResponse. A label, or a version 0 that does not exist, asks for all versions."""
+        catalog = self._engine.catalog
+        known = catalog.statuses(name) if name in catalog.entries else []
+        if not known:
+            raise self._missing("name", f"Could not find any versions of model {name[:_MAX_ECHO]}")
+        shown = [status for status in known if status.version == version]
+        if not shown and version and isinstance(version, int):
+            raise self._missing("version", f"Could not find version {version} of model {name}")
+        with suppress(Error), self._engine.lease(name, shown[0].version if shown else None, call):
+            pass  # so that the call is counted
+        ordered = shown or (known if self.as_ovms else reversed(known))
+        return pb.GetModelStatusResponse(model_version_status=[self._status(name, each) for each in ordered])
+
+    def count_examples(self, name: str, version: int, count: int) -> None:
+        from tensorgate.metrics import tfserving
+
+        tfserving.count_examples(self._engine.catalog.entry(name).stats[version], count)
+
+    def _status(self, name: str, status: Status) -> dict[str, Any]:
+        version, state, error = status
+        if state is State.AVAILABLE:
+            error = None  # what failed was a changed copy; the one that serves is sound
+        code = Code.UNKNOWN if error else Code.OK
+        failure = self._engine.catalog.entry(name).failures.get(version)
+        if error and failure and failure.retry_at == math.inf and not self.as_ovms:
+            state = State.END
+        message = code.name if self.as_ovms else str(error or "").encode(errors="replace").decode()
+        return {"version": version, "state": state, "status": {"error_code": code, "error_message": message}}
+
+    def _not_found(self, name: str, version: Version, cause: Error) -> Error:
+        if isinstance(cause, StillLoading) and self._waits:
+            return cause
+        entry = self._engine.catalog.entries.get(name)
+        if isinstance(version, str):
+            if entry is None or version not in entry.spec.labels:
+                return InvalidArgument(f"Unrecognized servable version label: {version[:_MAX_ECHO]}")
+            version = entry.spec.labels[version]
+        name = name[:_MAX_ECHO]
+        wanted = f"Specific({name}, {version})" if version else f"Latest({name})"
+        why = f"; {cause}" if isinstance(cause, Unavailable) else ""
+        return self._missing("version" if entry else "name", f"Servable not found for request: {wanted}{why}")
+
+    def _missing(self, part: str, message: str) -> NotFound:
+        return NotFound(f"Model with requested {part} is not found" if self.as_ovms else message)
+
+
+def version_of(spec: Any) -> Version:
+    """What a ModelSpec asks for."""
+    choice = spec.WhichOneof("version_choice")
+    if choice is None:
+        return None
+    return int(spec.version.value) if choice == "version" else str(spec.version_label)

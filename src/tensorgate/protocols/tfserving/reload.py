@@ -1,0 +1,90 @@
+"""HandleReloadConfigRequest, which replaces the list of models."""
+
+import asyncio
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from tensorgate.config.server import Dialect
+from tensorgate.config.specs import ModelSpec, Spec
+from tensorgate.config.tfserving.models import ModelList, specs_of
+from tensorgate.engine import Engine
+from tensorgate.errors import Error, NotFound, PermissionDenied, brief
+from tensorgate.protocols.endpoints import Access, Parts, parse_message
+from tensorgate.protos import schema
+from tensorgate.servable import Call
+from tensorgate.tensors import Buffer
+
+pb = schema("tfserving")
+
+
+class Reloader:
+    def __init__(self, engine: Engine, dialect: Dialect) -> None:
+        self._engine = engine
+        self._ignores = dialect is Dialect.OVMS
+        # TensorFlow Serving's clients have no key to send, so there the roots are what limits them.
+        self.access = Access.ADMIN if dialect is Dialect.TENSORGATE else Access.USE
+        self._turn = asyncio.Lock()  # so that calls in line hold no threads
+        self._reloading = threading.Lock()  # a reload outlives a caller that gives up
+
+    async def reload(self, message: Buffer, call: Call) -> Parts:
+        request = parse_message(pb.ReloadConfigRequest, message)
+        metrics = []
+        if not self._ignores:
+            async with self._turn:
+                metrics = await asyncio.to_thread(self._measured, request, call.admin)
+        return [pb.ReloadConfigResponse(status={}, metric=metrics).SerializeToString()]
+
+    def _measured(self, request: Any, admin: bool) -> list[dict[str, Any]]:
+        from tensorgate.metrics.tfserving import counter_totals
+
+        with self._reloading:
+            before = counter_totals(self._engine.catalog.stats())
+            self._apply(request.config, admin)
+            after = counter_totals(self._engine.catalog.stats())
+        return [
+            {"name": name, "int64_value_increase": after.get(name, 0) - before.get(name, 0)}
+            for name in request.metric_names
+        ]
+
+    def _apply(self, config: Any, admin: bool) -> None:
+        repository = self._engine.repository
+        models = self._model_list()
+        served = {spec.name: spec for spec in models.current}
+        specs = specs_of(config, models.defaults, served)
+        for spec in specs:
+            if spec.location and not admin and not models.may_name(spec.location):
+                raise PermissionDenied(
+                    f"base_path {brief(spec.location)} is outside the server's model roots; "
+                    "move the model, or send the admin key"
+                )
+        models.check_labels(specs, lambda name: available_versions(self._engine, name))
+        models.current = specs
+        repository.sources = [models]
+        repository.sync()
+        for spec in specs:
+            if spec.name not in served:
+                self._check_loaded(spec)
+
+    def _model_list(self) -> ModelList:
+        """Under `serve`, the first reload takes over from the sources on the command line."""
+        sources = self._engine.repository.sources
+        if len(sources) == 1 and isinstance(sources[0], ModelList):
+            return sources[0]
+        models = ModelList(ModelSpec(name=""))
+        models.current = [entry.spec for entry in self._engine.catalog.entries.values() if entry.serving]
+        models.trust(models.current)
+        return models
+
+    def _check_loaded(self, spec: Spec) -> None:
+        if available_versions(self._engine, spec.name):
+            return
+        if failures := self._engine.catalog.entry(spec.name).failures:
+            raise Error(f"model {spec.name!r} failed to load: {failures[max(failures)].error}")
+        why = self._engine.catalog.entry(spec.name).problem or f"{spec.location!r} has no version to load"
+        raise NotFound(f"model {spec.name!r}: {why}; it will be served once a version appears")
+
+
+def available_versions(engine: Engine, name: str) -> Collection[int]:
+    entry = engine.catalog.entries.get(name)
+    return entry.serving if entry else ()

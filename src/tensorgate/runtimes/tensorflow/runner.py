@@ -1,0 +1,121 @@
+"""Calls a SavedModel's signatures."""
+
+import logging
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tensorgate.errors import Code, ConfigError, Error, Internal
+from tensorgate.runtimes.failures import one_line
+from tensorgate.runtimes.tensorflow.session import Session, Tensor
+from tensorgate.servable import Call, Description, Runner, Signature, Traits
+from tensorgate.tensors import ANY, Array, Tensors, TensorSpec
+
+log = logging.getLogger(__name__)
+
+INIT_SIGNATURE = "__saved_model_init_op"
+_NOT_FOR_CLIENTS = (INIT_SIGNATURE, "__saved_model_train_op")
+
+
+class _Ports(NamedTuple):
+    """The graph's tensors behind the keys of one signature."""
+
+    feeds: dict[str, Tensor]
+    fetches: dict[str, Tensor]
+    echoes: dict[str, str]
+    """Outputs that are inputs. A session refuses to fetch what it is fed."""
+
+
+class TensorFlowRunner(Runner):
+    traits = Traits("a SavedModel may keep state, so it is batched only when configured", fixed_work=False)
+
+    def __init__(self, model: str, session: Session, definitions: Mapping[str, Any]) -> None:
+        self._session = session
+        self._ports: dict[str, _Ports] = {}
+        signatures = {}
+        for name, definition in sorted(definitions.items()):
+            if name not in _NOT_FOR_CLIENTS:
+                try:
+                    signatures[name], self._ports[name] = self._bind(definition)
+                except ConfigError as error:
+                    log.warning("model %r: signature %r cannot be called: %s", model, name, error)
+        if not signatures:
+            raise ConfigError("the SavedModel has no signature that can be called; export it with one")
+        stored = {name: definition.SerializeToString() for name, definition in definitions.items()}
+        self.description = Description(signatures, "tensorflow_savedmodel", native=stored)
+
+    def run(self, inputs: Tensors, call: Call) -> Tensors:
+        feeds, fetches, echoes = self._ports[call.signature]
+        names = [name for name in call.outputs or fetches if name in fetches]
+        outputs = {name: inputs[source] for name, source in echoes.items()}
+        if not names:
+            return outputs
+        try:
+            values = self._session.run(
+                {feeds[name]: array for name, array in inputs.items()},
+                [fetches[name] for name in names],
+                timeout_s=call.deadline and call.deadline - monotonic(),
+            )
+        except tf.errors.OpError as error:
+            raise _failure(error) from None
+        outputs.update(zip(names, map(_as_array, values), strict=True))
+        return outputs
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _bind(self, definition: Any) -> tuple[Signature, _Ports]:
+        ports = _Ports({}, {}, {})
+        inputs, outputs, fed = {}, {}, dict[str, str]()
+        for key, info in sorted(definition.inputs.items()):
+            default = tf.make_ndarray(definition.defaults[key]) if key in definition.defaults else None
+            ports.feeds[key], inputs[key] = self._port(key, info, default)
+            if fed.setdefault(info.name.removesuffix(":0"), key) != key:
+                raise ConfigError(f"two of its inputs feed the tensor {info.name!r}")
+        for key, info in sorted(definition.outputs.items()):
+            if info.WhichOneof("encoding") != "name" and len(definition.outputs) > 1:
+                log.warning(
+                    "output %r is left out, since no protocol can carry a sparse or ragged tensor", key
+                )
+                continue
+            tensor, outputs[key] = self._port(key, info)
+            if source := fed.get(info.name.removesuffix(":0")):
+                ports.echoes[key] = source
+            else:
+                ports.fetches[key] = tensor
+        return Signature(inputs, outputs, strict=False), ports
+
+    def _port(self, key: str, info: Any, default: Array | None = None) -> tuple[Tensor, TensorSpec]:
+        if info.WhichOneof("encoding") != "name":
+            raise ConfigError(f"{key!r} is a sparse or ragged tensor, which no protocol can carry")
+        try:
+            tensor = self._session.tensor(info.name)
+        except KeyError:
+            raise ConfigError(f"{key!r} names the tensor {info.name!r}, which the graph lacks") from None
+        dtype = self._session.dtype(tensor)  # the signature's own word for it may be wrong
+        if not dtype.is_numpy_compatible:
+            raise ConfigError(f"{key!r} is a {dtype.name}, which no protocol can carry")
+        shape = tuple(dim.size if dim.size >= 0 else ANY for dim in info.tensor_shape.dim)
+        known = not info.tensor_shape.unknown_rank
+        return tensor, TensorSpec(np.dtype(dtype.as_numpy_dtype), shape if known else None, default=default)
+
+
+def explain(error: Any) -> str:
+    return one_line(Exception(error.message.partition("=== Source Location Trace")[0]))
+
+
+def _failure(error: Any) -> Error:
+    """TensorFlow numbers its errors as gRPC does."""
+    if error.error_code == Code.INTERNAL:
+        return Internal(f"the model failed: {explain(error)}")
+    failure = Error(f"the model failed: {explain(error)}")
+    failure.code = Code(error.error_code)
+    return failure
+
+
+def _as_array(value: Any) -> Array:
+    """Scalars come back as NumPy's scalar types, or as `bytes`."""
+    return np.asarray(value, object if isinstance(value, bytes) else None)

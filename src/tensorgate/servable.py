@@ -25,7 +25,7 @@ class Signature:
     strict: bool = True
     """False where the declared shapes are only advice and the runtime decides what it can run."""
     typed: bool = True
-    """False where only the names are known, as for a graph. It checks its own inputs, and they may be opaque."""
+    """False where only the names are known, as for a graph. It checks its inputs, which may be opaque."""
 
 
 class Via(NamedTuple):
@@ -139,7 +139,7 @@ class Servable(ABC):
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call
     ) -> AsyncGenerator[Message | Error]:
-        """A two-way stream. An `Error` in either direction stands for one refused message, and ends nothing."""
+        """A two-way stream. An `Error` in either direction stands for one refused message only."""
         raise Unimplemented("only a graph can hold a session")
 
     def notes(self) -> Mapping[str, str]:

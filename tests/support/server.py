@@ -1,5 +1,6 @@
 """Runs the real `tensorgate` command, and talks to it."""
 
+import os
 import re
 import signal
 import socket
@@ -15,7 +16,7 @@ import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
 COMMAND = [sys.executable, "-m", "tensorgate"]
-PATIENCE_S = 90
+PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 90))
 
 
 def run(*arguments, **options):

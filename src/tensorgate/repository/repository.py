@@ -153,13 +153,14 @@ class Repository:
             self._wake.clear()
             if self._closing:
                 return
+            poll = self._poll_s and time.monotonic() >= due
             try:
                 with self._syncing:
                     self.catalog.reap()
-                    if self._poll_s and time.monotonic() >= due:
+                    if poll:
                         self.sync()
             except Exception:
                 if not self._closing:
                     log.exception("looking for changed models failed")
-            if time.monotonic() >= due:
+            if poll:
                 due = time.monotonic() + self._poll_s

@@ -6,6 +6,7 @@ from tensorgate.protocols import introspection, kserve, monitoring, ovms, tfserv
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
 from tensorgate.server.grpc_asgi import GrpcBinding
 from tensorgate.server.guard import Guard
+from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.rest import RestBinding
 
 PROTOCOLS = (kserve.endpoints, monitoring.endpoints, ovms.endpoints, tfserving.endpoints)
@@ -13,7 +14,7 @@ PROTOCOLS = (kserve.endpoints, monitoring.endpoints, ovms.endpoints, tfserving.e
 
 
 class App:
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+    def __init__(self, engine: Engine, settings: ServerSettings, hang_ups: HangUps | None = None) -> None:
         offered = [endpoints(engine, settings) for endpoints in PROTOCOLS]
         offered.append(introspection.endpoints(lambda: engine.ready, list(offered)))
         self.guard = Guard(settings.keys)
@@ -21,7 +22,9 @@ class App:
         self._grpc = GrpcBinding(
             self.methods if settings.grpc_on_http else {}, self.guard, settings.max_request_bytes
         )
-        self._rest = RestBinding([route for each in offered for route in each.routes], self.guard, settings)
+        self._rest = RestBinding(
+            [route for each in offered for route in each.routes], self.guard, settings, hang_ups
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

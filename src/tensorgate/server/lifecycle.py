@@ -14,6 +14,7 @@ import uvloop
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.metrics import tracing
+from tensorgate.server import hang_ups
 from tensorgate.server.app import App
 from tensorgate.server.http_port import HttpPort
 
@@ -53,7 +54,7 @@ async def _serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[B
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, _on_signal, stop, number)
 
-    ports = _ports(App(engine, settings), settings)
+    ports = _ports(App(engine, settings, hang_ups.HangUps() if hang_ups.AVAILABLE else None), settings)
     listening: list[Port] = []
 
     async def listen() -> None:

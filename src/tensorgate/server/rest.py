@@ -1,7 +1,7 @@
 """REST over ASGI: reads a request whole, calls its route, and sends the answer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, WatchingClient, join_chunks
 from tensorgate.server.guard import Guard
+from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.routing import Router, WrongMethod
 from tensorgate.tensors import Buffer
 
@@ -21,7 +22,10 @@ _QUICK_TO_COMPRESS_BYTES = 16 * 1024
 
 
 class RestBinding:
-    def __init__(self, routes: Sequence[Route], guard: Guard, settings: ServerSettings) -> None:
+    def __init__(
+        self, routes: Sequence[Route], guard: Guard, settings: ServerSettings, hang_ups: HangUps | None
+    ) -> None:
+        self._hang_ups = hang_ups
         self._router = Router(routes)
         self._guard = guard
         self._limit = settings.max_request_bytes
@@ -48,7 +52,10 @@ class RestBinding:
         else:
             async with aclosing(body):
                 await send(start)
-                await _stream(body, receive, send)
+                with WatchingClient(receive, scope, self._hang_ups):
+                    async for piece in body:
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
 
     async def _respond(self, scope: Scope, headers: Headers, receive: Receive) -> Response:
         method, render_error = scope["method"], error_response
@@ -63,7 +70,7 @@ class RestBinding:
             if trace := headers.get(b"traceparent"):
                 call.trace = trace.decode("latin-1")
             body = await self._read_body(headers, receive)
-            with WatchingClient(receive):
+            with WatchingClient(receive, scope, self._hang_ups):
                 return await route.handler(Request(params, headers, body, call))
         except ClientLeft:
             raise
@@ -100,13 +107,6 @@ class RestBinding:
                 f"Content-Encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
             )
         return await asyncio.to_thread(decompress, body, encoding, self._limit)
-
-
-async def _stream(pieces: AsyncGenerator[bytes], receive: Receive, send: Send) -> None:
-    with WatchingClient(receive):
-        async for piece in pieces:
-            await send({"type": "http.response.body", "body": piece, "more_body": True})
-    await send({"type": "http.response.body", "body": b""})
 
 
 def _route_path(scope: Scope) -> bytes:

@@ -98,12 +98,14 @@ def open_node(node: NodeEntry, spec: PipelineSpec, workers: Workers, lease: Leas
 def _unfit(description: Description) -> str | None:
     if description.platform == PLATFORM:
         return "is a pipeline itself"
+    if DEFAULT_SIGNATURE not in description.signatures:
+        return f"has no signature {DEFAULT_SIGNATURE!r}"
+    if not description.signature().typed:
+        return "is a graph, whose tensors have no declared types"
     if description.streams:
         return "may give several answers to one request"
     if description.stateful:
         return "is stateful"
     if description.adapts_shape:
         return "has the shape or batch size 'auto'; give it -1 or a range instead"
-    if DEFAULT_SIGNATURE not in description.signatures:
-        return f"has no signature {DEFAULT_SIGNATURE!r}"
     return None

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Step, Task,
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
 from tensorgate.tensors import Array, Tensors, TensorSpec, format_shape
 
-NODE = Via("Pipeline", "in-process", "infer")
+
+@cache
+def _node_via(via: Via) -> Via:
+    return Via("Pipeline", "in-process", "infer", origin=via.origin or via)
 
 
 class Pipeline(Servable):
@@ -120,7 +123,7 @@ class _Run:
     async def _run_node(self, node: Node, task: Task, index: int, runs: int) -> Tensors:
         caller = self._call
         call = Call(
-            NODE,
+            _node_via(caller.via),
             caller.deadline,
             caller.trace,
             outputs=task.outputs,

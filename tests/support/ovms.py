@@ -27,3 +27,22 @@ def config_text(*models, **sections):
 
 def write_config(file, *models, **sections):
     return write(file, config_text(*models, **sections))
+
+
+def _adding(name, source, item):
+    return {
+        "name": name,
+        "type": "DL model",
+        "model_name": "m",
+        "inputs": [{"x": {"node_name": source, "data_item": item}}],
+        "outputs": [{"data_item": "y", "alias": "y"}],
+    }
+
+
+ADD_TWICE = {
+    "name": "twice",
+    "inputs": ["x"],
+    "nodes": [_adding("first", "request", "x"), _adding("second", "first", "y")],
+    "outputs": [{"y": {"node_name": "second", "data_item": "y"}}],
+}
+"""A pipeline that runs the model `m` on its own output."""

@@ -28,12 +28,12 @@ def main(arguments: list[str]) -> int:
 
 
 def _serve(flags: Namespace) -> None:
-    start_logging(flags.log_level)
+    start_logging(flags.log_level.replace("TRACE", "DEBUG"), flags.log_format, flags.log_path)
     if idle := command_line.without_effect(flags):
         log.warning("these flags have no effect here: %s", ", ".join(idle))
     source = source_of(flags)
     settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
-    _state_key_scope(settings.keys)
+    _state_what_is_open(settings.keys)
     engine = Engine(source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads)
 
     def on_ready(bound: Bound) -> None:
@@ -46,7 +46,9 @@ def _serve(flags: Namespace) -> None:
     serve(engine, settings, on_ready)
 
 
-def _state_key_scope(keys: Keys) -> None:
+def _state_what_is_open(keys: Keys) -> None:
+    if not keys.admin:
+        log.info("any client that may infer may also unload and load models; --admin_key_file restricts that")
     if keys.api and keys.api_guards == "generation":
         log.warning(
             "as in OVMS, the API key guards only the generative endpoints; "

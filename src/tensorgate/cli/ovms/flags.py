@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from tensorgate import __version__
 from tensorgate.cli.flags import add_security_flags, between
+from tensorgate.cli.logs import FORMATS
 from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.server import ServerSettings
 from tensorgate.runtimes import RUNTIMES
@@ -101,6 +102,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     commands = sum(map(bool, (flags.list_models, flags.add_to_config, flags.remove_from_config)))
     if commands > 1:
         usage_error("give only one of --list_models, --add_to_config and --remove_from_config")
+    if flags.model_name and flags.model_repository_path and not flags.model_path:
+        flags.model_path = str(Path(flags.model_repository_path).resolve() / flags.model_name)
     if not commands:
         _check_serving(flags)
     return flags
@@ -196,9 +199,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--config_path", metavar="F", help="a config.json")
     add("--model_name", metavar="NAME")
     add("--model_path", metavar="PATH", help="a folder of versions, a model file or a bucket URL")
-    seconds, minutes = between(0.0, 2**32), between(0.0, 2**32)
-    add("--file_system_poll_wait_seconds", type=seconds, default=1, metavar="S", help="0 is off (default: 1)")
-    add("--sequence_cleaner_poll_wait_minutes", type=minutes, default=5, metavar="M", help="default: 5")
+    period = between(0.0, 2**32)
+    add("--file_system_poll_wait_seconds", type=period, default=1, metavar="S", help="0 is off (default: 1)")
+    add("--sequence_cleaner_poll_wait_minutes", type=period, default=5, metavar="M", help="default: 5")
     add("--cache_dir", metavar="DIR", help="for compiled models (default: /opt/cache if it exists)")
     add("--cpu_extension", metavar="F", help="an OpenVINO extension library")
 
@@ -236,4 +239,5 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--max_request_bytes", type=between(1), default=largest, metavar="N", help="default: 1 GiB")
     add("--unready_seconds", type=between(0.0, 1e6), default=0.0, metavar="S", help="default: 0")
     add("--drain_seconds", type=between(0.1, 1e6), default=5.0, metavar="S", help="default: 5")
-    add("--log_format", type=str.lower, choices=("text", "json"), default="text")
+    add("--log_format", type=str.lower, choices=FORMATS, default="text")
+    add("--tensorgate_metrics", **_SWITCH, help="add the tensorgate_* metrics to /metrics")

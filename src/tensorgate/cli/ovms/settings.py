@@ -1,8 +1,9 @@
 """From OVMS's flags to a source of models and the server's settings."""
 
-import logging
 import os
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,6 @@ from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
 from tensorgate.config.specs import ModelSpec, QueueLimits, SequenceLimits
 from tensorgate.errors import ConfigError
-
-log = logging.getLogger(__name__)
 
 USUAL_CACHE = "/opt/cache"
 """OVMS caches compiled models there if the folder exists."""
@@ -39,8 +38,15 @@ def source_of(flags: Namespace) -> ConfigFile | SingleModel:
     sequences = SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None)
     if flags.config_path:
         return ConfigFile(Path(flags.config_path), defaults, True, sequences)
-    try:
+    with naming_flags():
         return SingleModel(model_entry(flags, flags.model_path)[1], defaults, sequences)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Blames the flag for a bad value in the entry that was made from it."""
+    try:
+        yield
     except BadValue as error:
         flag = {"base_path": "--model_path: ", "": ""}.get(error.key, f"--{error.key}: ")
         raise ConfigError(f"{flag}{error}") from None
@@ -103,4 +109,5 @@ def _metrics(flags: Namespace, from_file: tuple[str, ...] | None) -> MetricsSett
         names = chosen_metrics(flags.metrics_list.split(",") if flags.metrics_list else None)
     if names and not flags.rest_port:
         raise ConfigError("the config file turns metrics on, which needs --rest_port")
-    return MetricsSettings(own=False, ovms=names) if names else MetricsSettings(path=None)
+    own = bool(flags.tensorgate_metrics)
+    return MetricsSettings(own=own, ovms=names or ()) if names or own else MetricsSettings(path=None)

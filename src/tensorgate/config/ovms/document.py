@@ -4,9 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -21,14 +20,18 @@ Place = tuple[str | int, ...]
 MAX_BYTES = 64 * 2**20
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
-_STEP = re.compile(r"\.([^.\[]+)|\[(\d+)\]")
+_STEP = re.compile(r"\.([^.\[`]+)|\[(\d+)\]")
 _SYNTAX_HINTS = {
     r",?\s*[\]}]": "remove the comma before the closing bracket",
     r"/[/*]|#": "JSON has no comments",
     r"['\u2018\u201c\u201d]": "use straight double quotes",
     r"(True|False|None)\b": "write true, false and null in lower case",
 }
-_type_info = cache(inspect.type_info)
+_MEMBERS_BY_KIND: dict[type, tuple[type, ...]] = {
+    dict: (inspect.StructType, inspect.DictType),
+    list: (inspect.CollectionType,),
+    str: (inspect.LiteralType,),
+}
 
 
 class Span(NamedTuple):
@@ -70,6 +73,9 @@ class Document:
         self._members: dict[Place, dict[str | int, Span]] = {}
         try:
             self.value = json.loads(text, object_pairs_hook=self._first_wins)
+            json.dumps(self.value, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            raise ConfigError(f"{title}: a \\u escape in it is not valid Unicode") from None
         except json.JSONDecodeError as error:
             hints = (hint for start, hint in _SYNTAX_HINTS.items() if re.match(start, text[error.pos :]))
             problem = "; ".join([f"not valid JSON: {error.msg}", *hints]) if text.strip() else "it is empty"
@@ -77,13 +83,9 @@ class Document:
         except (RecursionError, ValueError):
             raise ConfigError(f"{title}: it is nested too deeply, or has a number that is too long") from None
 
-    @classmethod
-    def read(cls, file: Path) -> Self:
-        return cls(read_text(file), repr(str(file)))
-
     def convert(self, kind: type[T]) -> T:
         """The value as `kind`. Keys that `kind` does not have are left out, and added to `warnings`."""
-        nodes = {place: node for place, *node in _walk(self.value, _type_info(kind), ())}
+        nodes = {place: node for place, *node in _walk(self.value, inspect.type_info(kind), ())}
         try:
             result = msgspec.convert(self.value, kind)
         except msgspec.ValidationError as error:
@@ -153,8 +155,7 @@ class Document:
 def _walk(value: Any, info: Any, place: Place) -> Iterator[tuple[Place, Any, Any]]:
     """Each value that has a declared type, with that type. Of a union, the member of the value's kind."""
     if isinstance(info, inspect.UnionType):
-        kinds = {dict: (inspect.StructType, inspect.DictType), list: (inspect.CollectionType,)}
-        wanted = kinds.get(type(value), (inspect.LiteralType, inspect.IntType, inspect.BoolType))
+        wanted = _MEMBERS_BY_KIND.get(type(value), ())
         info = next((member for member in map(_bare, info.types) if isinstance(member, wanted)), info)
     yield place, value, info
     if isinstance(value, dict) and isinstance(info, inspect.StructType):

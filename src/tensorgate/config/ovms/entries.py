@@ -55,6 +55,7 @@ class GraphEntry(Struct, kw_only=True):
     graph_path: str | None = None
     subconfig: str | None = None
     isolation: Literal["none", "process"] | None = None
+    hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
 
 class ModelEntry(GraphEntry, kw_only=True):
@@ -78,7 +79,7 @@ class ModelEntry(GraphEntry, kw_only=True):
     idle_sequence_cleanup: bool | None = None
     max_sequence_number: Annotated[int, Meta(ge=0, le=2**32 - 1)] | None = None
 
-    # OVMS does not know these, nor `isolation`.
+    # OVMS does not know these, nor `isolation` and `hang_seconds`.
     runtime: str | None = None
     batching: Literal["auto", "off"] | BatchingEntry | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tensorgate.config import graphs, pipelines
 from tensorgate.config.ovms.document import Document, Place, read_text
 from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
-from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
+from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec, with_given
 from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.specs import Invalid, ModelSpec, SequenceLimits, Spec
 from tensorgate.errors import ConfigError
@@ -61,8 +61,9 @@ class _File(Generic[C]):
 class _Declared:
     """What both kinds of source share: graphs, the models that come with them, and one namespace."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, main_file: Path | None = None) -> None:
         self._context = context
+        self._main_file = main_file
         self._subconfigs: dict[str, _File[Subconfig]] = {}
         self._companions: dict[str, list[Spec]] = {}
         """By graph, the models of its subconfig as it last could be read."""
@@ -76,7 +77,11 @@ class _Declared:
                 entry.name, Path(folder), entry.graph_path, entry.subconfig, self._context.ovms
             )
         spec, subconfig = found or (None, None)
-        if subconfig is None:
+        if isinstance(spec, Invalid):  # the graph that serves may still need its models
+            return spec
+        if spec and (ignored := _model_keys(entry)):
+            self._warnings.append(f"{entry.name!r} is a graph, which ignores {', '.join(ignored)}")
+        if subconfig is None or subconfig.absolute() == self._main_file:
             self._companions.pop(entry.name, None)
         else:
             file = self._subconfigs.get(entry.name)
@@ -84,7 +89,7 @@ class _Declared:
                 file = self._subconfigs[entry.name] = _File(subconfig, Subconfig, self._context)
             self._companions[entry.name] = _models(file)
             self._warnings += file.read().document.warnings
-        return replace(spec, isolation=entry.isolation) if spec and entry.isolation else spec
+        return spec and with_given(spec, isolation=entry.isolation, hang_s=entry.hang_seconds)
 
     def _conclude(self, declared: Sequence[Spec]) -> list[Spec]:
         """Add the graphs' models. Of two specs with one name, the first wins."""
@@ -108,8 +113,9 @@ class ConfigFile(_Declared):
     def __init__(
         self, path: Path, defaults: ModelSpec, ovms: bool = False, sequences: SequenceLimits | None = None
     ) -> None:
-        super().__init__(Context(defaults, ovms, sequences or SequenceLimits()))
+        super().__init__(Context(defaults, ovms, sequences or SequenceLimits()), path.absolute())
         self._file = _File(path, Config, self._context)
+        self._last: Sequence[Spec] = []
 
     def specs(self) -> Sequence[Spec]:
         parsed = self._file.read()
@@ -117,7 +123,9 @@ class ConfigFile(_Declared):
         if parsed.content.custom_loader_config_list:
             where = parsed.document.where(("custom_loader_config_list",))
             self._warnings.append(f"{where}: C++ custom loaders are not supported, nor models that use them")
-        return self._conclude([_or_invalid(parsed.document, *each) for each in self._entries(parsed)])
+        specs = self._conclude([_or_invalid(parsed.document, *each) for each in self._entries(parsed)])
+        self._last = pipelines.protect_nodes(specs, self._last)
+        return self._last
 
     def metrics(self) -> tuple[str, ...] | None:
         """The `ovms_*` metrics that the file turns on, or None if it does not speak of metrics."""
@@ -136,12 +144,12 @@ class ConfigFile(_Declared):
         for index, item in enumerate(content.model_config_list):
             place = ("model_config_list", index, "config")
             yield place, item.config.name, partial(self._model_or_graph, parsed, place, item.config)
+        for index, graph in enumerate(content.mediapipe_config_list):
+            yield ("mediapipe_config_list", index), graph.name, partial(self._listed_graph, graph)
         libraries = content.custom_node_library_config_list
         for index, pipeline in enumerate(content.pipeline_config_list):
             make = partial(pipelines.pipeline_spec, pipeline, libraries, folder, self._context.ovms)
             yield ("pipeline_config_list", index), pipeline.name, make
-        for index, graph in enumerate(content.mediapipe_config_list):
-            yield ("mediapipe_config_list", index), graph.name, partial(self._listed_graph, graph)
 
     def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:
         return self._graph(entry, self._folder(entry)) or self._file.model(parsed, place, entry)
@@ -184,10 +192,22 @@ def _models(file: _File[Subconfig]) -> list[Spec]:
     return specs
 
 
+def _model_keys(entry: GraphEntry) -> list[str]:
+    """The keys that it sets and that only a model can use."""
+    bare = ModelEntry(name=entry.name)
+    keys = (key for key in entry.__struct_fields__ if key not in GraphEntry.__struct_fields__)
+    return [key for key in keys if getattr(entry, key) != getattr(bare, key)]
+
+
 def _or_invalid(document: Document, place: Place, name: str, make: Callable[[], Spec]) -> Spec:
     try:
-        return make()
-    except (ConfigError, OSError) as error:
+        spec = make()
+        return (
+            replace(spec, reason=f"{document.where(place)}: {spec.reason}")
+            if isinstance(spec, Invalid)
+            else spec
+        )
+    except (ConfigError, OSError, ValueError) as error:  # the last two are for paths the system refuses
         if isinstance(error, BadValue) and error.key:
             place = (*place, error.key)
         return Invalid(name=name, reason=f"{document.where(place)}: {error}")

@@ -78,16 +78,18 @@ def _check_layout(name: str, layout: str, rank: int) -> None:
     wanted = "NHWC" if rank == 4 else "N?HWC"
     letters = layout.replace("...", "?" * (rank - len(layout) + 3))
     if len(letters) != rank or any(mine not in ("?", its) for mine, its in zip(letters, wanted, strict=True)):
+        of_model = layout.replace("N?", "N") if rank == 5 else layout
         raise InvalidArgument(
             f"input {name!r} has layout {layout}, but pictures are decoded to {wanted}; "
-            f"send numbers, or set the model's layout to NHWC:{layout.replace('N?', 'N') if rank == 5 else layout}"
+            f"send numbers, or set the model's layout to NHWC:{of_model}"
         )
 
 
 def _check_size(name: str, shape: tuple[int, ...], item_size: int) -> None:
     if math.prod(shape) * item_size > MAX_DECODED_BYTES:
         raise TooLarge(
-            f"input {name!r} would decode to shape {format_shape(shape)}; the limit is {MAX_DECODED_BYTES} bytes"
+            f"input {name!r} would decode to shape {format_shape(shape)}; "
+            f"the limit is {MAX_DECODED_BYTES} bytes"
         )
 
 

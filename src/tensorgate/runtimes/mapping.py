@@ -35,7 +35,7 @@ def read_mapping(model_file: Path) -> NameMapping:
         pass
     except (UnicodeDecodeError, msgspec.DecodeError) as error:
         log.warning(
-            '%r is ignored: %s; expected UTF-8 JSON such as {"inputs": {"NAME IN THE MODEL": "NAME TO SERVE"}}',
+            '%r is ignored: %s; expected UTF-8 JSON such as {"inputs": {"MODEL NAME": "SERVED NAME"}}',
             str(file),
             error,
         )

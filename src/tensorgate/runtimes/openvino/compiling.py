@@ -14,7 +14,6 @@ from tensorgate.runtimes.failures import one_line
 from tensorgate.runtimes.threads import arrange
 
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
-_PRECISION = "INFERENCE_PRECISION_HINT"
 
 
 class Compiled(NamedTuple):
@@ -32,11 +31,18 @@ class Compiler:
         self._spec = spec
         self._budget = budget
         self._core = _core(spec.openvino.cpu_extension)
-        self._device = spec.device.upper().replace(" ", "")
-        self._supported = self._supported_properties()
+        self._device, self._members = self._find_device()
+        self._supported = {"CACHE_DIR", "CACHE_MODE"} | {
+            key
+            for device in self._members
+            for key, access in self._core.get_property(device, "SUPPORTED_PROPERTIES").items()
+            if access != "RO"
+        }
         self._slots, self._threads = arrange(file, spec, budget)
         self._given = spec.openvino.properties()
         self._mmap = self._given.pop("ENABLE_MMAP", "NO")
+        precision = self._given.get("INFERENCE_PRECISION_HINT", "f32")
+        self._full_precision = spec.full_precision and precision.lower() in ("f32", "fp32")
         for key in self._given:
             if key not in self._supported:
                 raise ConfigError(
@@ -55,68 +61,66 @@ class Compiler:
             raise ConfigError(f"OpenVINO cannot read {file.name!r}: {one_line(error)}") from None
 
     def compile(self, model: Any) -> Compiled:
-        properties = self._properties()
         for port in model.inputs:
             if port.partial_shape.rank.is_dynamic:
                 raise ConfigError(
-                    f"OpenVINO needs the rank of input {port.node.friendly_name!r}, which the model leaves open; "
-                    "set its shape, with -1 for each size that may vary"
+                    f"OpenVINO needs the rank of input {port.node.friendly_name!r}, which the model leaves "
+                    "open; set its shape, with -1 for each size that may vary"
                 )
         try:
-            compiled = self._core.compile_model(model, self._device, properties)
+            compiled = self._core.compile_model(model, self._device, self._properties())
         except Exception as error:
             raise ConfigError(
                 f"OpenVINO cannot compile {self._file.name!r} for {self._device}: {one_line(error)}"
             ) from None
-        optimal = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
-        exact = self._spec.full_precision and _PRECISION not in self._given
-        if self._device != "CPU":
-            return Compiled(compiled, self._spec.slots or optimal, optimal, 0, exact)
-        threads = max(1, compiled.get_property("INFERENCE_NUM_THREADS") // optimal)
-        exact = exact or compiled.get_property(_PRECISION) == ov.Type.f32
-        return Compiled(compiled, self._spec.slots or optimal, optimal, threads, exact)
+        streams = compiled.get_property("OPTIMAL_NUMBER_OF_INFER_REQUESTS")
+        threads = 0
+        if self._device == "CPU":
+            threads = max(1, compiled.get_property("INFERENCE_NUM_THREADS") // streams)
+        return Compiled(compiled, self._spec.slots or streams, streams, threads, self._full_precision)
 
-    def _properties(self) -> dict[str, str]:
+    def _properties(self) -> dict[str, Any]:
         options = self._spec.openvino
+        ours: dict[str, Any] = {}
         # Pinned threads of different models, or of different servers, would pile onto the same cores.
-        ours = {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(self._budget)}
-        if self._spec.full_precision:
+        on_cpu = {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(self._budget)}
+        if self._full_precision and "EXECUTION_MODE_HINT" in self._supported:
             ours["EXECUTION_MODE_HINT"] = "ACCURACY"
         if not self._given.keys() & {"NUM_STREAMS", "PERFORMANCE_HINT"}:
             ours["PERFORMANCE_HINT"] = "LATENCY"
             if self._device == "CPU":
                 streams = min(self._slots, self._budget)
-                ours["NUM_STREAMS"] = str(streams)
-                ours["INFERENCE_NUM_THREADS"] = str(streams * self._threads)
+                on_cpu.update(NUM_STREAMS=str(streams), INFERENCE_NUM_THREADS=str(streams * self._threads))
         if options.cache_dir and (options.allow_cache or not options.adapts):
             ours["CACHE_DIR"] = options.cache_dir
-        if self._device != "CPU":
-            del ours["ENABLE_CPU_PINNING"], ours["INFERENCE_NUM_THREADS"]
-        return {key: value for key, value in ours.items() if key in self._supported} | self._given
+        if self._device == "CPU":
+            ours |= on_cpu
+        elif "CPU" in self._members:
+            ours["DEVICE_PROPERTIES"] = {"CPU": {key: on_cpu[key] for key in on_cpu.keys() - self._given}}
+        return ours | self._given
 
-    def _supported_properties(self) -> set[str]:
-        """Of the device and, for one such as `AUTO:GPU,CPU`, of those it stands for."""
-        kind, _, listed = self._device.partition(":")
-        if kind == "CUDA" or kind.startswith("CUDA."):
+    def _find_device(self) -> tuple[str, list[str]]:
+        """The name to compile for, and the plugins behind it: `AUTO:GPU,CPU` has three."""
+        device = self._spec.device.upper().replace(" ", "")
+        kind, _, listed = device.partition(":")
+        if kind.startswith("CUDA"):
             raise ConfigError(
                 f"device {self._spec.device!r} is absent: OpenVINO has no CUDA device; "
                 "CUDA serves ONNX models on the onnxruntime runtime, without OpenVINO's settings"
             )
-        devices = [self._device]
-        if kind in _VIRTUAL_DEVICES:
+        virtual = kind in _VIRTUAL_DEVICES
+        named = [device]
+        if virtual:
             named = [re.sub(r"\(\d+\)", "", name) for name in listed.split(",") if name and name[0] != "-"]
-            present = [name for name in named if self._is_present(name)]
-            # AUTO is a list of preferences, so one is enough.
-            devices = [kind, *(present if kind == "AUTO" and present else named or ["CPU"])]
-        supported = {"CACHE_DIR", "CACHE_MODE"}
-        for device in devices:
-            if device not in _VIRTUAL_DEVICES and not self._is_present(device):
+        present = [name for name in named if self._is_present(name)]
+        if present != named:
+            if kind != "AUTO" or not present:  # AUTO lists preferences, so one is enough
+                absent = next(name for name in named if name not in present)
                 raise ConfigError(
-                    f"device {device!r} is absent; OpenVINO finds {', '.join(self._core.available_devices)}"
+                    f"device {absent!r} is absent; OpenVINO finds {', '.join(self._core.available_devices)}"
                 )
-            properties = self._core.get_property(device, "SUPPORTED_PROPERTIES")
-            supported.update(key for key, access in properties.items() if access != "RO")
-        return supported
+            device = f"AUTO:{','.join(present)}"
+        return device, [kind, *(present or ["CPU"])] if virtual else present
 
     def _is_present(self, device: str) -> bool:
         if device == "CPU":  # looking for the others loads their plugins

@@ -27,6 +27,7 @@ _COLORS = {
     "I420": ColorFormat.I420_SINGLE_PLANE,
     "I420_3": ColorFormat.I420_THREE_PLANES,
 }
+_PLANES = {"NV12_2": ["Y", "UV"], "I420_3": ["Y", "U", "V"]}
 _TYPES = ports.TYPES | {"INT4": ov.Type.i4, "UINT4": ov.Type.u4, "UINT1": ov.Type.u1}
 
 
@@ -108,11 +109,12 @@ def _preprocessed(model: Any, names: Names, options: OpenVINOOptions) -> Any:
     if colors or types or means or scales:
         if len(names.inputs) != 1:
             raise ConfigError(
-                f"color_format, precision, mean and scale need a model with one input; this one has {names.inputs}"
+                f"color_format, precision, mean and scale need a model with one input; "
+                f"this one has {names.inputs}"
             )
         tensor, steps = editor.input().tensor(), editor.input().preprocess()
         if colors:
-            tensor.set_color_format(_COLORS[colors.client])
+            tensor.set_color_format(_COLORS[colors.client], _PLANES.get(colors.client, []))
             steps.convert_color(_COLORS[colors.model])
         if types:
             tensor.set_element_type(_TYPES[types.client])

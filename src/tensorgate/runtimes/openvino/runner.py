@@ -1,5 +1,6 @@
 """Runs one compiled model, through the binding beneath OpenVINO's Python wrapper."""
 
+import math
 from time import perf_counter
 from typing import Any
 
@@ -10,9 +11,9 @@ from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.runtimes.analysis.openvino_graph import traits
 from tensorgate.runtimes.failures import run_failure
 from tensorgate.runtimes.openvino.compiling import Compiler
-from tensorgate.runtimes.openvino.ports import Names, describe
+from tensorgate.runtimes.openvino.ports import TYPES, Names, describe
 from tensorgate.servable import Call, Runner, Traits
-from tensorgate.tensors import BF16, BYTES, Array, Tensors, from_strings
+from tensorgate.tensors import BF16, BYTES, DTYPES, Array, Tensors, from_strings
 
 REDUCED_TOLERANCE = (2e-2, 2e-2)
 """BF16 keeps 8 bits of a number."""
@@ -21,8 +22,12 @@ LARGE_OUTPUT_BYTES = 128 * 1024
 BRIEF_RUN_S = 0.001
 MAX_PADDED_STRING_BYTES = 2**30
 
+_TYPES = {DTYPES[name]: kind for name, kind in TYPES.items()}
+
 
 class OpenVINORunner(Runner):
+    """Keeps no part of `model`. Even the element type of a port would keep the whole graph in memory."""
+
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
         found = traits(model)
@@ -37,28 +42,26 @@ class OpenVINORunner(Runner):
         self._hand_off = False
 
         specs = self.description.signature().outputs
-        self._inputs = [
-            (name, port.element_type) for name, port in zip(names.inputs, model.inputs, strict=True)
-        ]
+        self._inputs = names.inputs
         self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
         self._share_outputs = all(spec.dtype != BYTES for spec in specs.values())  # else it warns, and copies
-        self._narrowed = _narrowed_inputs(model, names, compiled.model) if compiled.threads else []
+        self._narrowed = _narrowed_inputs(model, names, compiled.model)
         self._static = {
-            name: (tuple(port.shape), port.element_type)
-            for name, port in zip(names.outputs, model.outputs, strict=True)
-            if port.partial_shape.is_static and specs[name].dtype != BYTES
+            name: tuple(spec.dims)
+            for name, spec in specs.items()
+            if spec.dtype != BYTES and -1 not in spec.dims
         }
         self._large = [
             name
-            for name, (shape, _) in self._static.items()
-            if np.prod(shape) * specs[name].dtype.itemsize >= LARGE_OUTPUT_BYTES
+            for name, shape in self._static.items()
+            if math.prod(shape) * specs[name].dtype.itemsize >= LARGE_OUTPUT_BYTES
         ]
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         for name in self._narrowed:
             _check_32_bits(name, inputs[name])
         # The request points into these tensors without owning them, so they must outlive the run.
-        feed = {index: _tensor(name, inputs[name], kind) for index, (name, kind) in enumerate(self._inputs)}
+        feed = {index: _tensor(name, inputs[name]) for index, name in enumerate(self._inputs)}
         try:
             request = self._idle.pop()
         except IndexError:
@@ -105,16 +108,18 @@ class OpenVINORunner(Runner):
         targets = {name: array for name, array in given.items() if self._can_write(name, array, inputs)}
         for name in self._large:
             if name not in targets:
-                targets[name] = np.empty(self._static[name][0], self._outputs[name][1])
+                targets[name] = np.empty(self._static[name], self._outputs[name][1])
         displaced = {}
         for name, array in targets.items():
             index = self._outputs[name][0]
             if name not in self._large:
                 displaced[index] = request.get_output_tensor(index)
-            request.set_output_tensor(index, _tensor(name, array, self._static[name][1]))
+            request.set_output_tensor(index, _tensor(name, array))
         results = self._infer(request, feed)
         outputs = {
-            name: targets[name] if name in targets else self._own(name, results, given.get(name))
+            name: targets[name]
+            if name in targets and (name not in given or targets[name] is given[name])
+            else self._own(name, results, given.get(name))
             for name in call.outputs or self._outputs
         }
         for index, tensor in displaced.items():
@@ -124,7 +129,7 @@ class OpenVINORunner(Runner):
     def _can_write(self, name: str, array: Array, inputs: Tensors) -> bool:
         return (
             name in self._static
-            and _can_hold(array, self._outputs[name][1], self._static[name][0])
+            and _can_hold(array, self._outputs[name][1], self._static[name])
             and array.flags.carray
             and not any(np.may_share_memory(array, other) for other in inputs.values())
         )
@@ -150,9 +155,10 @@ def _narrowed_inputs(model: Any, names: Names, compiled: Any) -> list[str]:
         for name, port in zip(names.inputs, model.inputs, strict=True)
         if port.element_type.get_type_name() in ("i64", "u64", "u32")
     }
+    on_cpu = "CPU" in str(compiled.get_property("EXECUTION_DEVICES"))
     return [
         wide[node.friendly_name]
-        for node in (compiled.get_runtime_model().get_ops() if wide else ())
+        for node in (compiled.get_runtime_model().get_ops() if wide and on_cpu else ())
         if node.friendly_name in wide
         and any(
             reader.get_node().get_output_element_type(0).get_type_name() == "i32"
@@ -173,16 +179,16 @@ def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> boo
     return array.dtype == dtype and array.shape == shape and array.flags.writeable
 
 
-def _tensor(name: str, array: Array, kind: Any) -> Any:
+def _tensor(name: str, array: Array) -> Any:
     """A view of the array. Of the constructors, only this one takes read-only memory without a copy."""
     if array.dtype == BYTES:
-        return _string_tensor(name, array, kind)
+        return _string_tensor(name, array)
     if not array.flags.c_contiguous:
         array = array.copy()
-    return Tensor(array.view(np.uint16) if array.dtype == BF16 else array, array.shape, kind)
+    return Tensor(array.view(np.uint16) if array.dtype == BF16 else array, array.shape, _TYPES[array.dtype])
 
 
-def _string_tensor(name: str, array: Array, kind: Any) -> Any:
+def _string_tensor(name: str, array: Array) -> Any:
     """The binding takes strings only as an array of fixed width, padded with zero bytes."""
     width = max(map(len, array.flat), default=0)
     if width * array.size > MAX_PADDED_STRING_BYTES:
@@ -194,7 +200,7 @@ def _string_tensor(name: str, array: Array, kind: Any) -> Any:
         raise InvalidArgument(
             f"input {name!r} has a string that ends in a zero byte, which OpenVINO would drop"
         )
-    tensor = Tensor(kind, array.shape)
+    tensor = Tensor(_TYPES[BYTES], array.shape)
     if array.size:
         tensor.bytes_data = array.astype(f"S{width or 1}")
     return tensor

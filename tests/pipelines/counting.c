@@ -3,10 +3,24 @@
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
 #include <semaphore.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "custom_node_interface.h"
+
+/* The layout that libraries compiled for OVMS have built in. */
+#define AT(type, field, offset) _Static_assert(offsetof(struct type, field) == offset, #field)
+AT(CustomNodeTensor, data, 8);
+AT(CustomNodeTensor, dataBytes, 16);
+AT(CustomNodeTensor, dims, 24);
+AT(CustomNodeTensor, dimsCount, 32);
+AT(CustomNodeTensor, precision, 40);
+AT(CustomNodeTensorInfo, dims, 8);
+AT(CustomNodeTensorInfo, dimsCount, 16);
+AT(CustomNodeTensorInfo, precision, 24);
+AT(CustomNodeParam, value, 8);
+_Static_assert(sizeof(struct CustomNodeTensor) == 48 && sizeof(struct CustomNodeTensorInfo) == 32, "sizes");
 
 enum { FAIL = -1, NO_ARRAY = -2, NO_COUNT = -3, NO_NAME = -4, NO_PRECISION = -5, NO_DATA = -6, WRONG_SIZE = -7,
        WRONG_NAME = -8, NO_DIMS = -9, HUGE_RANK = -10, WRONG_TYPE = -11, EMPTY = -12, WAIT = -13 };

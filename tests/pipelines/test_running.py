@@ -11,6 +11,7 @@ import pytest
 
 from tensorgate.engine import Engine
 from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument
+from tensorgate.pipelines.pipeline import LOOP_COPY_BYTES
 from tensorgate.tensors import from_strings
 from tests.support.models import write
 from tests.support.pipelines import MODELS, SPLIT, call, floats, node, pipeline, write_config
@@ -65,6 +66,13 @@ PIPELINES = [
     pipeline("miscounted", [python("a", "repeat", split=2), AFTER], {"r": "after.y"}),
     pipeline("scribbling", [python("a", "scribble")], {"r": "a.output"}),
     pipeline("shared", [SPLIT, node("m", "minus", {"p": "split.part", "q": "request.v"}, "d")], {"r": "m.d"}),
+    pipeline("large", [python("a", "head")], {"r": "a.output"}, split=2),
+    pipeline(
+        "runtimes",
+        [node("a", "openvino", V), node("b", "twice", {"x": "a.y"}), node("c", "openvino", {"x": "b.y"})],
+        {"r": "c.y", "s": "a.y"},
+        split=-1,
+    ),
     pipeline("batched", [node("a", "batching", V)], {"r": "a.y"}, split=-1),
     pipeline("narrow", [node("a", "short_queue", V)], {"r": "a.y"}, split=-1),
     pipeline(
@@ -76,8 +84,9 @@ PIPELINES = [
         {"r": "b.output"},
     ),
 ]
-# A wait keeps even a tiny model from running on the event loop, past its queue.
 SETTINGS = {
+    "openvino": {"nireq": 1, "runtime": "openvino"},
+    # A wait keeps even a tiny model from running on the event loop, past its queue.
     "batching": {"nireq": 1, "batching": {"max_size": 64, "max_wait_s": 0.001}},
     "short_queue": {"nireq": 1, "batching": {"max_size": 2, "max_wait_s": 0.001}, "queue": {"requests": 3}},
 }
@@ -158,6 +167,19 @@ def test_shards_of_many_requests_share_batches_and_never_overflow_the_queue(engi
 def test_shards_wait_for_a_short_queue(engine):
     v = floats(range(200), (100, 1, 2))
     np.testing.assert_array_equal(answer(engine, "narrow", v), 2 * v)
+
+
+def test_nodes_may_mix_runtimes_and_no_result_is_overwritten(engine):
+    v = floats(range(600), (300, 1, 2))
+    outputs = asyncio.run(call(engine, "runtimes", {"v": v}))
+    np.testing.assert_array_equal(answer(engine, "runtimes", -v), -8 * v)
+    np.testing.assert_array_equal(outputs["r"], 8 * v)
+    np.testing.assert_array_equal(outputs["s"], 2 * v)
+
+
+def test_a_gather_too_large_for_the_loop_keeps_its_order(engine):
+    v = floats(np.arange(LOOP_COPY_BYTES) + LOOP_COPY_BYTES, (2, 1, -1))
+    np.testing.assert_array_equal(answer(engine, "large", v), v, strict=True)
 
 
 def test_a_gather_fills_the_callers_array(engine):

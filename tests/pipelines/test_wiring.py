@@ -122,6 +122,7 @@ MISTAKES = {
     ),
     "too many shards": wrong("a", "the limit is 1000000", function("few", split=1000), split=10_000),
     "no function": wrong("a", "no function or class named 'absent'", function("absent")),
+    "no file": wrong("a", "absent.py", [node("a", "absent.py:f", V)]),
     "generator": wrong("a", "generator", function("stream")),
     "unknown param": wrong("a", "param 'bye'", function("scale", params={"bye": "2"})),
     "fraction": wrong("a", "param 'by' is '2.5'.*INT64", function("scale", params={"by": "2.5"})),
@@ -160,6 +161,13 @@ def test_a_mistake_names_its_pipeline_node_and_tensor(engine, name):
     [problem] = engine.repository.problems(name)
     assert re.search(f"pipeline '{name}', node '{at}': .*{message}", str(problem))
     assert not engine.catalog.entries[name].serving
+
+
+def test_an_alias_that_nothing_reads_may_be_wrong_but_is_reported(tmp_path, caplog):
+    config = write_config(tmp_path, [pipeline("p", [node("a", "twice", V, "y q:spare")], OUT)])
+    with Engine(config, poll_seconds=0) as engine:
+        assert not engine.repository.problems()
+    assert "pipeline 'p', node 'a': alias 'spare' stands for output 'q'" in caplog.text
 
 
 def test_a_shared_input_takes_what_all_its_readers_take(engine):

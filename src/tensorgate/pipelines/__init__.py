@@ -1,15 +1,18 @@
 """Models, libraries and Python functions wired into a graph that is called like one model."""
 
+import logging
 from contextlib import ExitStack
 
-from tensorgate.config.pipelines import PipelineSpec
+from tensorgate.config.pipelines import NodeEntry, PipelineSpec
 from tensorgate.errors import ConfigError
 from tensorgate.metrics.stats import Stats
 from tensorgate.pipelines.nodes import open_node
 from tensorgate.pipelines.pipeline import Pipeline
 from tensorgate.pipelines.wiring import check_names, mistake, wire
 from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Leaser, Servable
+from tensorgate.servable import Leaser, Servable, Signature
+
+log = logging.getLogger(__name__)
 
 
 def build(spec: PipelineSpec, stats: Stats, workers: Workers, lease: Leaser) -> Servable:
@@ -22,5 +25,16 @@ def build(spec: PipelineSpec, stats: Stats, workers: Workers, lease: Leaser) -> 
             except ConfigError as error:
                 raise mistake(spec.name, entry.name, str(error)) from None
             resources.callback(node.close)
-        plan = wire(spec.entry, {name: node.description.signature() for name, node in nodes.items()})
+        signatures = {name: node.description.signature() for name, node in nodes.items()}
+        plan = wire(spec.entry, signatures)
+        for entry in spec.entry.nodes:
+            _warn_of_idle_aliases(spec.name, entry, signatures[entry.name])
         return Pipeline(spec, plan, nodes, resources.pop_all())
+
+
+def _warn_of_idle_aliases(pipeline: str, node: NodeEntry, signature: Signature) -> None:
+    """No link reads these, or the wiring would have failed. OVMS loads such a pipeline, so this does too."""
+    for output in node.outputs:
+        if output.data_item not in signature.outputs:
+            what = f"alias {output.alias!r} stands for output {output.data_item!r}, which does not exist"
+            log.warning("%s", mistake(pipeline, node.name, what))

@@ -12,9 +12,12 @@ from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
 from tensorgate.errors import Error, InvalidArgument, NoResults
 from tensorgate.pipelines.concurrency import Waves, together
 from tensorgate.pipelines.nodes import PLATFORM, Node
-from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Step, Task, schedule
+from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Task, schedule
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
 from tensorgate.tensors import Array, Tensors, TensorSpec, format_shape
+
+LOOP_COPY_BYTES = 4 * 2**20
+"""A larger gather would hold the event loop for a millisecond or more, so it goes to a thread."""
 
 
 @cache
@@ -54,7 +57,7 @@ class Pipeline(Servable):
             else:
                 await run.perform_together(stage.tasks)
             run.forget(stage.spent)
-        return {feed.name: run.output(feed) for feed in self.plan.outputs if feed.name in wanted}
+        return {feed.name: await run.output(feed) for feed in self.plan.outputs if feed.name in wanted}
 
     def close(self) -> None:
         self._resources.close()
@@ -115,10 +118,10 @@ class _Run:
         for name in names:
             del self._values[name]
 
-    def output(self, feed: Feed) -> Array:
+    async def output(self, feed: Feed) -> Array:
         if not feed.gathers:
             return self._values[feed.node][0][feed.output]
-        return self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
+        return await self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
 
     async def _run_node(self, node: Node, task: Task, index: int, runs: int) -> Tensors:
         caller = self._call
@@ -130,23 +133,19 @@ class _Run:
             priority=caller.priority,
             parameters=caller.parameters,
         )
-        inputs = self._inputs(task.step, index, runs)
+        inputs = {}
+        for feed in task.step.feeds:
+            if feed.gathers:
+                inputs[feed.name] = await self._gather(task.step.name, feed, index)
+            else:  # a source outside some of the splits has fewer shards, each shared by a row of runs
+                shards = self._values[feed.node]
+                inputs[feed.name] = shards[index * len(shards) // runs][feed.output]
         try:
             return await node.run(inputs, call)
         except Error as error:
             shard = f", shard {index}" if task.step.level else ""
             error.args = (f"{self._place(task.step.name)}{shard}: {error}",)
             raise
-
-    def _inputs(self, step: Step, index: int, runs: int) -> Tensors:
-        inputs = {}
-        for feed in step.feeds:
-            if feed.gathers:
-                inputs[feed.name] = self._gather(step.name, feed, index)
-            else:  # a source outside some of the splits has fewer shards, each shared by a row of runs
-                shards = self._values[feed.node]
-                inputs[feed.name] = shards[index * len(shards) // runs][feed.output]
-        return inputs
 
     def _split(self, name: str, outputs: Tensors) -> list[Tensors]:
         """Each shard is a view."""
@@ -168,7 +167,7 @@ class _Run:
         self._counts[name] = count
         return [{key: array[index, ...] for key, array in outputs.items()} for index in range(count)]
 
-    def _gather(self, target: str, feed: Feed, index: int, out: Array | None = None) -> Array:
+    async def _gather(self, target: str, feed: Feed, index: int, out: Array | None = None) -> Array:
         counts = [self._counts[split] for split in feed.gathers]
         if not (size := math.prod(counts)):
             smallest = [dim if isinstance(dim, int) else dim.low for dim in feed.spec.shape or ()]
@@ -183,10 +182,12 @@ class _Run:
                     f"shard 0 is {first}, but shard {number} is {other}"
                 )
         whole = (*counts, *shape)
-        if out is None or out.shape != whole or out.dtype != dtype or not out.flags.c_contiguous:
-            out = np.empty(whole, dtype)
-        np.stack(shards, out=out.reshape(size, *shape))
-        return out
+        if out is not None and out.shape == whole and out.dtype == dtype and out.flags.c_contiguous:
+            # Never on a thread, which could still be writing to the caller's array after a cancellation.
+            np.stack(shards, out=out.reshape(size, *shape))
+            return out
+        large = size * shards[0].nbytes > LOOP_COPY_BYTES
+        return (await asyncio.to_thread(np.stack, shards) if large else np.stack(shards)).reshape(whole)
 
     def _place(self, node: str) -> str:
         return f"pipeline {self._pipeline.spec.name!r}, node {node!r}"

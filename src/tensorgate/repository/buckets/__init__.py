@@ -1,0 +1,114 @@
+"""Models in S3, Google Cloud Storage and Azure Blob Storage."""
+
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from tensorgate.errors import ConfigError, NotFound, Unavailable
+from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
+from tensorgate.repository.buckets.download import download
+from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
+from tensorgate.repository.buckets.locations import Address, Key, parse
+from tensorgate.repository.stores import MAX_FILES, Listing
+
+MAX_SMALL_FILE_BYTES = 16 << 20
+"""For settings and labels, which are kept in memory."""
+FORGET_AFTER_S = 600
+"""The listing of a location that nothing has named for this long is dropped."""
+
+
+class _Place(NamedTuple):
+    watch: Watch
+    key: Key
+    node: "Folder | Object"
+    top: Folder
+
+
+class Buckets:
+    """A `Store` in which one listing of a location answers for everything under it."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[Address, Bucket] = {}
+        self._watches: dict[tuple[Address, Key], Watch] = {}
+        self._swept_at = time.monotonic()
+
+    def list(self, location: str) -> Listing | None:
+        node = self._find(location).node
+        if isinstance(node, Object):
+            return None
+        listing = Listing([], [])
+        for name, child in visible(node).items():
+            (listing.files if isinstance(child, Object) else listing.folders).append(name)
+        return listing
+
+    def stamp(self, location: str) -> Hashable:
+        return _files(self._find(location))
+
+    @contextmanager
+    def fetch(self, location: str) -> Iterator[Path]:
+        place = self._find(location)
+        is_file = isinstance(place.node, Object)
+        with TemporaryDirectory(prefix="tensorgate-model-") as name:
+            try:
+                download(
+                    place.watch.bucket, _files(place), place.key[:-1] if is_file else place.key, Path(name)
+                )
+            except Changed:
+                place.watch.expire()
+                raise
+            except OSError as error:
+                raise Unavailable(f"cannot keep a copy of {location!r}: {error.strerror}") from None
+            yield Path(name, place.key[-1]) if is_file else Path(name)
+
+    def read(self, location: str) -> bytes:
+        watch, _, item, _ = self._find(location)
+        if not isinstance(item, Object) or item.size > MAX_SMALL_FILE_BYTES:
+            raise ConfigError(f"{location!r} must be a file of at most {MAX_SMALL_FILE_BYTES >> 20} MiB")
+        return watch.read(item)
+
+    def refresh(self) -> None:
+        """Have the next look at each location wait for a new listing."""
+        for bucket in self._buckets.values():
+            bucket.forget_outage()
+        for watch in self._watches.values():
+            watch.expire()
+
+    def _find(self, location: str) -> _Place:
+        address, key = parse(location)
+        watch = self._watch(address, key)
+        top = watch.top()
+        node = find(top, key)
+        if node is None:
+            raise NotFound(f"{location!r} does not exist")
+        return _Place(watch, key, node, top)
+
+    def _watch(self, address: Address, key: Key) -> Watch:
+        now = time.monotonic()
+        if now - self._swept_at > FORGET_AFTER_S:
+            self._watches = {at: kept for at, kept in self._watches.items() if kept.asked_at > self._swept_at}
+            self._swept_at = now
+        for depth in range(len(key)):
+            if (above := self._watches.get((address, key[:depth]))) and above.has_worked:
+                return above
+        if (address, key) not in self._watches:
+            self._watches[address, key] = Watch(self._buckets.setdefault(address, Bucket(address)), key)
+        watch = self._watches[address, key]
+        watch.asked_at = now
+        return watch
+
+
+def _files(place: _Place) -> frozenset[Object]:
+    """All that is in a folder, or a file with those beside it that share its stem, as weights do."""
+    if isinstance(place.node, Object):
+        stem, folder = f"{PurePosixPath(place.key[-1]).stem}.", find(place.top, place.key[:-1])
+        assert isinstance(folder, dict)
+        files = frozenset(n for name, n in folder.items() if isinstance(n, Object) and name.startswith(stem))
+    else:
+        files = frozenset(walk(place.node))
+    if len(files) > MAX_FILES:
+        url = place.watch.bucket.address.url(place.key)
+        raise ConfigError(f"{url!r} holds over {MAX_FILES} files; keep only the model there")
+    return files

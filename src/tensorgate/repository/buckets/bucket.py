@@ -1,0 +1,134 @@
+"""The requests made of one bucket, and what their failures mean."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
+from tensorgate.repository.buckets.accounts import HINTS, connect
+from tensorgate.repository.buckets.locations import Address, Key, is_plain
+
+MAX_OBJECTS = 100_000
+"""Under one location, all of which is listed to notice changes."""
+OUTAGE_S = 2
+"""After a request gets no answer, others fail at once for this long, so many models wait for one timeout."""
+
+_REASONS = {
+    "timed out|TimedOut": "it did not answer in time",
+    "refused": "the connection was refused",
+    "dns error": "its host name was not found",
+    "certificate": "its TLS certificate is not trusted",
+}
+
+
+class Object(NamedTuple):
+    key: Key
+    size: int
+    etag: str
+    modified: datetime
+
+
+class Changed(Unavailable):
+    """An object is no longer as it was listed."""
+
+
+class Outage(Unavailable):
+    """The service gave no answer, so other requests would fare no better."""
+
+
+class Bucket:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._client: Any = None
+        self._outage = ("", 0.0)
+        """Its message, and when to try again."""
+
+    def below(self, folder: Key) -> list[Object]:
+        """Every object in a folder, at any depth."""
+        found: list[Object] = []
+        with self._asking(folder) as client:
+            for page in client.list("/".join(folder) or None, chunk_size=1000):
+                found += map(_object, page)
+                if len(found) > MAX_OBJECTS:
+                    raise ConfigError(
+                        f"{self.address.url(folder)!r} holds over {MAX_OBJECTS} objects; "
+                        "name a folder further down, or remove old versions"
+                    )
+        return found
+
+    def inside(self, folder: Key) -> list[Object]:
+        """The objects directly in a folder."""
+        with self._asking(folder) as client:
+            return list(map(_object, client.list_with_delimiter("/".join(folder) or None)["objects"]))
+
+    def read(self, listed: Object, start: int, stop: int) -> memoryview:
+        """Part of an object, provided that it is still the one that was listed."""
+        changed = Changed(f"{self.address.url(listed.key)!r} changed while it was being read")
+        try:
+            with self._asking(listed.key) as client:
+                reply = client.get("/".join(listed.key), options={"range": (start, stop)})
+                if _etag(reply.meta) != listed.etag or reply.meta["size"] != listed.size:
+                    raise changed
+                return memoryview(reply.bytes())
+        except NotFound:
+            raise changed from None
+
+    def forget_outage(self) -> None:
+        self._outage = ("", 0.0)
+
+    @contextmanager
+    def _asking(self, key: Key) -> Iterator[Any]:
+        message, until = self._outage
+        if time.monotonic() < until:
+            raise Outage(message)
+        client = self._client = self._client or connect(self.address)
+        try:
+            yield client
+        except Error:
+            raise
+        except Exception as raised:
+            error = _explain(raised, self.address, key)
+            if isinstance(error, Outage):
+                self._outage = (str(error), time.monotonic() + OUTAGE_S)
+            elif isinstance(error, Unavailable):
+                self._client = None  # keys that were replaced on disk are read again
+            raise error from None
+
+
+def _object(meta: Any) -> Object:
+    key = tuple(meta["path"].split("/"))
+    if not all(map(is_plain, key)):
+        raise ConfigError(f"the object {brief(meta['path'], 200)} cannot be a file; rename it")
+    return Object(key, meta["size"], _etag(meta), meta["last_modified"])
+
+
+def _etag(meta: Any) -> str:
+    """Azure quotes it in a reply, but not in a listing."""
+    return str(meta["e_tag"] or "").strip('"')
+
+
+def _explain(raised: Exception, address: Address, key: Key) -> Error:
+    """The library's text quotes signed URLs and whole replies, so only harmless parts are picked out."""
+    text, url, hint = str(raised), repr(address.url(key)), HINTS[address.scheme]
+    if path := re.search(r'Path "(.*?)" contained empty|Error parsing Path "(.*?)"', text):
+        return ConfigError(
+            f"{url} holds the object {brief(path[1] or path[2], 200)}, which cannot be a file; "
+            "rename it without '//', '.', '..' or control characters"
+        )
+    if "redirect without LOCATION" in text:
+        return Unavailable(f"{address.url()!r} is in another region; set AWS_REGION")
+    if found := re.search(r"status code: (\d{3})", text):
+        status, code = int(found[1]), re.search(r"<Code>(\w{1,64})</Code>", text)
+        answer = f"HTTP {status} {code[1]}" if code else f"HTTP {status}"
+        if status in (404, 416):
+            return NotFound(f"{url} does not exist ({answer})")
+        if status >= 500 or status in (408, 429):
+            return Unavailable(f"cannot read {url}: the service answered {answer}")
+        return Unavailable(f"access to {url} was refused ({answer}); {hint}")
+    if "HTTP error" in text:
+        reasons = (reason for sign, reason in _REASONS.items() if re.search(sign, text))
+        return Outage(f"cannot reach {address.url()!r}: {next(reasons, 'the connection failed')}")
+    return Unavailable(f"cannot read {url} ({type(raised).__name__}); check the endpoint, and {hint}")

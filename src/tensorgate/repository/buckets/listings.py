@@ -1,0 +1,144 @@
+"""Keeps the listing of one location up to date, without making a poll wait for a slow service."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, wait
+from pathlib import PurePosixPath
+from typing import TypeAlias, TypeVar
+
+from tensorgate.errors import Error, Unavailable
+from tensorgate.repository.buckets.bucket import Bucket, Object
+from tensorgate.repository.buckets.locations import Key
+
+MIN_INTERVAL_S = 5
+"""Every listing is a billed request."""
+MAX_INTERVAL_S = 60
+"""The interval doubles up to this while listings fail."""
+POLL_WAIT_S = 0.5
+"""A poll waits this long for a new listing, then goes on with the previous one."""
+FIRST_WAIT_S = 120
+
+Folder: TypeAlias = "dict[str, Folder | Object]"
+_T = TypeVar("_T")
+
+
+class Watch:
+    """Used by one thread at a time. Each listing runs on a thread of its own."""
+
+    def __init__(self, bucket: Bucket, key: Key) -> None:
+        self.bucket = bucket
+        self.asked_at = time.monotonic()
+        self.has_worked = False
+        self._key = key
+        self._contents: dict[Object, bytes | Error] = {}
+        self._latest: Folder | Error | None = None
+        self._pending: Future[Folder] | None = None
+        self._due = 0.0
+        self._backoff_s = MIN_INTERVAL_S
+
+    def top(self) -> Folder:
+        """The top of the bucket, holding only what leads to this location and what is under it."""
+        patience = 0.0
+        if self._pending is None and time.monotonic() >= self._due:
+            self._pending = Future()
+            threading.Thread(
+                target=self._list, args=[self._pending], name="tensorgate-list", daemon=True
+            ).start()
+            if not isinstance(self._latest, Error):
+                patience = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
+        if self._pending and wait([self._pending], patience).done:
+            self._adopt(self._pending)
+        if self._latest is None:
+            raise Unavailable(f"{self.bucket.address.url(self._key)!r} is still being listed")
+        return _unwrap(self._latest)
+
+    def read(self, item: Object) -> bytes:
+        """A small file. It is asked for once, and after a failure once for each listing."""
+        if item not in self._contents:
+            try:
+                self._contents[item] = bytes(self.bucket.read(item, 0, item.size)) if item.size else b""
+            except Error as error:
+                self._contents[item] = error
+        return _unwrap(self._contents[item])
+
+    def expire(self) -> None:
+        """The next `top` waits for a listing that begins then."""
+        self._latest, self._pending, self._due = None, None, 0.0
+
+    def _adopt(self, done: Future[Folder]) -> None:
+        self._pending = None
+        try:
+            top = self._latest = done.result()
+        except Error as error:
+            self._latest = error
+            self._due = time.monotonic() + self._backoff_s
+            self._backoff_s = min(2 * self._backoff_s, MAX_INTERVAL_S)
+        else:
+            self._due = time.monotonic() + MIN_INTERVAL_S
+            self._backoff_s, self.has_worked = MIN_INTERVAL_S, True
+            self._contents = {
+                item: content
+                for item, content in self._contents.items()
+                if isinstance(content, bytes) and find(top, item.key) == item
+            }
+
+    def _list(self, result: Future[Folder]) -> None:
+        key = self._key
+        try:
+            objects = self.bucket.below(key)
+            if objects or not key:
+                result.set_result(arrange(objects, key))
+            else:  # it may be a file, whose weights lie beside it
+                may_be_file = PurePosixPath(key[-1]).suffix
+                result.set_result(arrange(self.bucket.inside(key[:-1]) if may_be_file else ()))
+        except Error as error:
+            result.set_exception(error)
+        except BaseException as error:  # a panic in the library is no Exception
+            url = self.bucket.address.url(key)
+            result.set_exception(Unavailable(f"listing {url!r} failed ({type(error).__name__})"))
+
+
+def arrange(objects: Iterable[Object], known_folder: Key = ()) -> Folder:
+    """Consoles mark a folder with an empty object of its name, so a folder wins over an object."""
+    top: Folder = {}
+
+    def make(key: Key) -> Folder:
+        folder = top
+        for name in key:
+            if not isinstance(child := folder.get(name), dict):
+                child = folder[name] = {}
+            folder = child
+        return folder
+
+    make(known_folder)
+    for item in objects:
+        make(item.key[:-1]).setdefault(item.key[-1], item)
+    return top
+
+
+def find(top: Folder, key: Key) -> "Folder | Object | None":
+    node: Folder | Object | None = top
+    for name in key:
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
+
+
+def visible(folder: Folder) -> Folder:
+    return {name: node for name, node in folder.items() if not name.startswith((".", "__"))}
+
+
+def walk(folder: Folder) -> Iterator[Object]:
+    pending = [folder]
+    while pending:
+        for node in visible(pending.pop()).values():
+            if isinstance(node, dict):
+                pending.append(node)
+            else:
+                yield node
+
+
+def _unwrap(outcome: _T | Error) -> _T:
+    if isinstance(outcome, Error):
+        raise type(outcome)(*outcome.args)  # a copy, or its traceback would grow at every poll
+    return outcome

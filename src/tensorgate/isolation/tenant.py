@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
@@ -35,10 +35,8 @@ class Report(NamedTuple):
 
 
 class WatchedWorkers(Workers):
-    def __init__(self, budget: int) -> None:
-        super().__init__(budget)
-        self.running: dict[object, float] = {}
-        """When each run in progress began."""
+    running: ClassVar[dict[object, float]] = {}
+    """When each run in progress began. A child has one tenant, which may make more pools of this class."""
 
     def submit(self, task: Task) -> None:
         def watched() -> bool:
@@ -61,9 +59,8 @@ class Tenant(Resident):
         budget: int,
         link: Link,
     ) -> None:
-        self._workers = WatchedWorkers(budget)
         self._stats = Stats(spec.name, version, type(spec).__name__)
-        self._servable = builder_class(self._workers, Borrower(link))(spec, path, self._stats)
+        self._servable = builder_class(WatchedWorkers(budget), Borrower(link))(spec, path, self._stats)
         self._described: Description | None = None
 
     async def infer(self, inputs: Tensors, call: Call) -> tuple[Tensors, Written]:
@@ -84,7 +81,7 @@ class Tenant(Resident):
 
     def busy_s(self) -> float:
         now = monotonic()
-        return now - min(self._workers.running.copy().values(), default=now)
+        return now - min(WatchedWorkers.running.copy().values(), default=now)
 
     def report(self) -> Report:
         description, notes, stats = self._servable.description, self._servable.notes(), self._stats

@@ -1,0 +1,129 @@
+import asyncio
+import gc
+import os
+from contextlib import aclosing, nullcontext
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorgate import errors
+from tensorgate.isolation.link import WINDOW
+from tensorgate.isolation.supervisor import Supervisor, restart_delay
+from tensorgate.tensors import BYTES, DTYPES
+from tests.support.residents import Echo
+from tests.support.server import eventually
+
+
+class Host:
+    async def double(self, value):
+        return 2 * value
+
+
+@pytest.fixture(scope="module")
+def link():
+    reports = []
+    supervisor = Supervisor("echo", partial(Echo, "hello"), 60, partial(nullcontext, Host()), reports.append)
+    assert reports[0] == "hello"
+    yield supervisor.link
+    supervisor.close()
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(st.sampled_from(list(DTYPES.values())))
+    size = draw(st.sampled_from([0, 1, 1000, 16383, 16384, 40_001]))
+    numbers = np.random.default_rng(draw(st.integers(0, 9))).integers(0, 100, (size, 2))
+    array = numbers.astype("S").astype(BYTES) if dtype == BYTES else numbers.astype(dtype)
+    return draw(st.sampled_from([lambda a: a, lambda a: a.T, lambda a: a[::2]]))(array)
+
+
+@settings(max_examples=40)
+@given(st.lists(st.lists(arrays(), max_size=3), max_size=4))
+def test_concurrent_calls_of_any_size_each_get_their_own_arrays(link, calls):
+    async def everything():
+        return await asyncio.gather(*(link.call("echo", call) for call in calls))
+
+    for sent, received in zip(calls, asyncio.run(everything()), strict=True):
+        for original, copy in zip(sent, received, strict=True):
+            assert (copy.dtype, copy.shape, copy.flags.aligned) == (original.dtype, original.shape, True)
+            assert np.array_equal(copy, original)
+
+
+def test_a_burst_larger_than_the_sockets_buffer_arrives_whole(link):
+    sent = [os.urandom(number * 37 % 40_000) for number in range(1500)]
+
+    async def burst():
+        return await asyncio.gather(*(link.call("echo", data) for data in sent))
+
+    assert asyncio.run(burst()) == sent
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="reads /proc")
+def test_shared_memory_takes_no_descriptors_and_goes_with_its_arrays(link):
+    def mappings(pid):
+        gc.collect()
+        return Path(f"/proc/{pid}/maps").read_text().count("memfd:tensorgate")
+
+    child, descriptors = link.call_blocking("pid"), psutil.Process().num_fds()
+    before = mappings("self")
+    held = [link.call_blocking("echo", np.full(100_000, number)) for number in range(50)]
+    assert mappings("self") == before + 50
+    assert psutil.Process().num_fds() <= descriptors + 2
+    assert [array[-1] for array in held] == list(range(50))
+    del held
+    eventually(lambda: (mappings("self"), mappings(child)) == (before, 0))
+
+
+@pytest.mark.parametrize("kind", errors.Error.__subclasses__())
+def test_errors_keep_their_class(link, kind):
+    with pytest.raises(kind, match=r"^why$") as raised:
+        link.call_blocking("fail", kind("why"))
+    assert raised.type is kind
+
+
+def test_a_result_that_cannot_cross_fails_only_its_call(link):
+    with pytest.raises(errors.Internal, match="local object"):
+        link.call_blocking("unpicklable")
+    assert link.call_blocking("ask_parent", 21) == 42
+
+
+def test_cancelling_a_call_cancels_it_in_the_child(link):
+    async def cancel():
+        call = asyncio.create_task(link.call("forever"))
+        await link.call("until", "waiting")
+        call.cancel()
+        await link.call("until", "cancelled")
+        assert call.cancelled()
+
+    asyncio.run(cancel())
+
+
+def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
+    made = []
+
+    async def source():
+        for number in range(200):
+            made.append(number)
+            yield errors.InvalidArgument("one bad message") if number == 5 else number
+
+    async def read():
+        items = []
+        async with aclosing(link.stream("relay", source())) as stream:
+            async for item in stream:
+                items.append(item)
+                await link.call("echo", None)
+                assert len(made) <= len(items) + 2 * WINDOW
+        return items
+
+    items = asyncio.run(read())
+    assert isinstance(items.pop(5), errors.InvalidArgument)
+    assert items == [number for number in range(200) if number != 5]
+
+
+def test_restarts_back_off_to_a_limit():
+    assert [restart_delay(failures) for failures in (1, 2, 3, 4, 8, 10**6)] == [0, 0.5, 1, 2, 30, 30]

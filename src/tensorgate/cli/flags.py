@@ -16,7 +16,8 @@ from tensorgate.runtimes import RUNTIMES
 N = TypeVar("N", int, float)
 
 SOURCE_HELP = (
-    "a model file; a folder holding a model, its numbered versions, or such folders; or hf://org/name[/file]"
+    "a model file; a folder holding a model, its numbered versions, or such folders; "
+    "a config.json; hf://org/name[/file]; or s3://, gs:// or az://"
 )
 
 

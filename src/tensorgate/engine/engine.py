@@ -51,12 +51,12 @@ class Engine:
         self.repository.start()
         self.ready = True
 
-    def close(self, wait_s: float = 30.0) -> None:
-        """Waits up to `wait_s` for calls in progress."""
+    def close(self, wait_s: float = 30.0) -> bool:
+        """Waits up to `wait_s` for work in progress. False if a load or a run is still going after that."""
         self.ready = False
         give_up = monotonic() + wait_s
-        self.repository.close(wait_s)
-        self._workers.close(max(1.0, give_up - monotonic()))
+        unloaded = self.repository.close(wait_s)
+        return self._workers.close(max(1.0, give_up - monotonic())) and unloaded
 
     def __enter__(self) -> Self:
         try:

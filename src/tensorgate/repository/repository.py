@@ -23,6 +23,7 @@ class Repository:
         self.catalog = Catalog(on_idle=self._wake.set)
         self.sources = sources
         self._reconciler = Reconciler(self.catalog, stores, build)
+        self._stores = stores
         self._poll_s = poll_s
         self._last_specs: dict[Source, Sequence[Spec]] = {}
         self._complaints: set[str] = set()
@@ -44,6 +45,8 @@ class Repository:
     def sync(self, retry: bool = False) -> list[Error]:
         """Apply every change now, and return all that is wrong afterwards."""
         with self._syncing:
+            if retry:
+                self._stores.refresh()
             specs, problems = self._wanted()
             complaints = {str(problem) for problem in problems}
             for complaint in complaints - self._complaints:
@@ -67,6 +70,7 @@ class Repository:
         """Undo `unload`, or pick up a servable's changes now. The name must come from a source."""
         with self._syncing:
             self._unloaded.discard(name)
+            self._stores.refresh()
             specs, _ = self._wanted()
             if name not in specs:
                 raise NotFound(f"no source offers a model named {brief(name)}")
@@ -83,15 +87,15 @@ class Repository:
             self._unloaded.add(name)
             self.sync()
 
-    def close(self, wait_s: float) -> None:
-        """Retire everything, waiting up to `wait_s` for a load in progress and for calls to end."""
+    def close(self, wait_s: float) -> bool:
+        """Retire everything, waiting up to `wait_s` for calls to end. False if a load outlasts that."""
         self._closing = True
         self._wake.set()
         give_up = time.monotonic() + wait_s
         if self._thread.is_alive():
             self._thread.join(wait_s)
         if not self._syncing.acquire(timeout=max(0, give_up - time.monotonic())):
-            return
+            return False
         try:
             for entry in self.catalog.entries.values():
                 self._reconciler.retire(entry)
@@ -101,6 +105,7 @@ class Repository:
                 self._wake.clear()
         finally:
             self._syncing.release()
+        return True
 
     def _wanted(self) -> tuple[dict[str, Spec], list[Error]]:
         if self._closing:

@@ -4,9 +4,12 @@ import os
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorgate.errors import ConfigError, NotFound, Unavailable
+
+if TYPE_CHECKING:
+    from tensorgate.repository.buckets import Buckets
 
 MAX_FILES = 20_000
 """In one version, which is looked over at every poll."""
@@ -20,7 +23,7 @@ class Listing(NamedTuple):
 
 
 class Store(Protocol):
-    """Locations are joined with `/`. Methods raise `NotFound` for a missing one, else `Unavailable`."""
+    """Locations are joined with `/`. A missing one raises `NotFound`, and an outage `Unavailable`."""
 
     def list(self, location: str) -> Listing | None:
         """None if the location is a file."""
@@ -89,7 +92,7 @@ class Stores:
 
     def __init__(self) -> None:
         self._disk = Disk()
-        self._buckets: Store | None = None
+        self._buckets: Buckets | None = None
 
     def __getitem__(self, location: str) -> Store:
         if "://" not in location:
@@ -99,6 +102,11 @@ class Stores:
 
             self._buckets = Buckets()
         return self._buckets
+
+    def refresh(self) -> None:
+        """Have the next look at a bucket ask it afresh, however recently it was listed."""
+        if self._buckets:
+            self._buckets.refresh()
 
 
 def _visible(folder: str | Path) -> Iterator[os.DirEntry[str]]:

@@ -9,10 +9,10 @@ from typing import Literal
 from tensorgate.config.specs import Batching
 from tensorgate.errors import InvalidArgument
 from tensorgate.scheduling import rows
-from tensorgate.scheduling.probe import Verdict, made_up_requests, probe
+from tensorgate.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
 from tensorgate.scheduling.queue import Job
 from tensorgate.servable import Call, Runner
-from tensorgate.tensors import Tensors
+from tensorgate.tensors import Span, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +111,13 @@ class CheckedBatcher(Batcher):
         self._proven = False
         self._next_trial = 0.0
         self._sampled: dict[Hashable, int] = {}
-        self.max_rows = TRIAL_ROWS
+        firsts = [spec.shape[0] for spec in runner.description.signature().inputs.values() if spec.shape]
+        self._most_rows = min(
+            (dim.high for dim in firsts if isinstance(dim, Span) and dim.high), default=MAX_ROWS
+        )
+        self.max_rows = min(TRIAL_ROWS, self._most_rows)
         for requests in made_up_requests(runner.description.signature()):
-            if verdict := probe(runner, requests, Call()):
+            if verdict := probe(runner, requests[: self._most_rows], Call()):
                 self._accept(verdict)
                 break
 
@@ -134,8 +138,10 @@ class CheckedBatcher(Batcher):
 
     def _accept(self, verdict: Verdict) -> None:
         self._proven = verdict.max_rows > 1
-        self.max_rows = verdict.max_rows
-        self.status = f"{'on' if self._proven else 'off'}: {verdict.reason}"
+        self.max_rows = min(verdict.max_rows, self._most_rows)
+        self.status = (
+            f"on, up to {self.max_rows} rows: {verdict.reason}" if self._proven else f"off: {verdict.reason}"
+        )
 
     def _sample_due(self, key: Hashable) -> bool:
         """The first batch of each shape is checked, since the probe saw only one shape."""

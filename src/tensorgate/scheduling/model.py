@@ -77,9 +77,16 @@ class Model(Servable):
         return outcome
 
     def close(self) -> None:
-        with self._lock:  # a run may outlast the caller that gave up on it
+        """A run may outlast the caller that gave up on it. If one has, its worker closes the runner."""
+        with self._lock:
             self._closing = True
-            self._changed.wait_for(lambda: self._free_slots == self._runner.slots)
+        self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        with self._lock:
+            if self._free_slots < self._runner.slots:
+                return
+            self._free_slots = 0
         self._runner.close()
 
     def _run_here(self, inputs: Tensors, call: Call, shapes: Hashable) -> tuple[Tensors, float]:
@@ -135,7 +142,10 @@ class Model(Servable):
         with self._workers.cores(self._runner.threads):
             jobs = self._take_batch()
             started = monotonic()
-            outcomes = self._batcher.run(jobs)
+            try:
+                outcomes = self._batcher.run(jobs) if jobs else []
+            except Exception as error:  # a fault of ours must not leave the callers waiting
+                outcomes = [error] * len(jobs)
             finished = monotonic()
         with self._lock:
             if jobs:
@@ -146,6 +156,8 @@ class Model(Servable):
             if self._runner.traits.fixed_work and not isinstance(outcome, Exception):
                 self._cheap.observe(_shapes(job.inputs), finished - started)
             job.finish(outcome)
+        if self._closing:
+            self._close_if_idle()
         return more
 
     def _wait_for_company(self) -> None:
@@ -186,8 +198,6 @@ class Model(Servable):
             return True
         self._free_slots += 1
         self._stats.busy_slots -= 1
-        if self._closing:
-            self._changed.notify_all()
         return False
 
     def _too_late(self) -> DeadlineExceeded:

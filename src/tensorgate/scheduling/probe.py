@@ -63,7 +63,7 @@ def _time_merging(runner: Runner, requests: Sequence[Tensors], call: Call, count
         merged_s = min(merged_s, end - middle + HANDOFF_S)
         if merged_s < alone_s:
             max_rows = max(count, min(MAX_ROWS, int(MAX_BATCH_S * count / merged_s)))
-            return Verdict(max_rows, f"merged and solo answers agree; up to {max_rows} rows")
+            return Verdict(max_rows, "merged and solo answers agree")
         if end > give_up:
             break
     return Verdict(1, "merged answers agree with solo ones, but merging is no faster")

@@ -1,13 +1,17 @@
 """The threads and the cores that all models of an engine share."""
 
+import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+log = logging.getLogger(__name__)
+
 Task = Callable[[], bool]
-"""Does one piece of work without raising, and says whether it has more."""
+"""Does one piece of work, and says whether it has more."""
 
 PATIENCE_S = 0.01
 """How long a run waits for cores before it shares them instead, so that a slow model stalls no other."""
@@ -52,12 +56,14 @@ class Workers:
                 if self._line:
                     self._cores_freed.notify_all()
 
-    def close(self, wait_s: float) -> None:
-        """End the threads, giving up on any that a run still holds after `wait_s`."""
+    def close(self, wait_s: float) -> bool:
+        """End the threads. False if a run still holds one after `wait_s`."""
+        give_up = time.monotonic() + wait_s
         for _ in self._threads:
             self._tasks.put(None)
         for thread in self._threads:
-            thread.join(wait_s / len(self._threads))
+            thread.join(max(0, give_up - time.monotonic()))
+        return not any(thread.is_alive() for thread in self._threads)
 
     def _wait_for(self, count: int) -> None:
         self._line.append(ticket := object())
@@ -69,8 +75,12 @@ class Workers:
 
     def _work(self) -> None:
         while task := self._tasks.get():
-            while (more := task()) and self._tasks.empty():
-                pass
+            try:
+                while (more := task()) and self._tasks.empty():
+                    pass
+            except Exception:
+                log.exception("a worker's task failed")
+                more = False
             if more:
                 self._tasks.put(task)
             else:

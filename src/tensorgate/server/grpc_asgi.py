@@ -15,10 +15,6 @@ from tensorgate.server.framing import PREFIX, Deframer, frame, parse_timeout, st
 from tensorgate.server.guard import Guard
 from tensorgate.tensors import Buffer
 
-EARLY_FRACTION, EARLY_MAX_S = 0.2, 0.2
-"""How far ahead of a deadline we give up. A client that gives up first resets its stream, and h2corn closes
-a connection, healthy calls and all, that has about 200 resets in 10 seconds."""
-
 _HEADERS = [(b"content-type", b"application/grpc")]
 _START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}
 _OK = {"type": "http.response.trailers", "headers": [(b"grpc-status", b"0")]}
@@ -30,8 +26,10 @@ class GrpcBinding:
         self._methods = methods
         self._guard = guard
         self._limit = limit
+        self._open_calls = 0
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        self._open_calls += 1
         try:
             method, call = self._admit(scope["path"], headers)
             if isinstance(method, UnaryMethod):
@@ -44,6 +42,8 @@ class GrpcBinding:
             await send(_START)
             await _fail(send, error)
             return
+        finally:
+            self._open_calls -= 1
         await send(_START)
         if isinstance(method, UnaryMethod):
             await send({"type": "http.response.body", "body": reply})
@@ -59,7 +59,7 @@ class GrpcBinding:
             call.admin = self._guard.check(method.access, headers.get(b"authorization"))
         if timeout := headers.get(b"grpc-timeout"):
             seconds = parse_timeout(timeout)
-            call.deadline = monotonic() + seconds - min(seconds * EARLY_FRACTION, EARLY_MAX_S)
+            call.deadline = monotonic() + seconds - _head_start(seconds, self._open_calls)
         if trace := headers.get(b"traceparent"):
             call.trace = trace.decode("latin-1")
         return method, call
@@ -134,6 +134,16 @@ class GrpcBinding:
         else:
             await send({"type": "http.response.body", "body": b""})
             await send(_OK)
+
+
+def _head_start(timeout_s: float, open_calls: int) -> float:
+    """How far ahead of a deadline we give up.
+
+    A client that gives up first resets its stream, and h2corn closes a connection, healthy calls and all,
+    that has about 200 resets in 10 seconds. Calls that expire together are answered in turn, so each open
+    call adds to the time needed.
+    """
+    return min(timeout_s / 3, 0.02 + 0.001 * open_calls)
 
 
 async def _fail(send: Send, raised: Exception) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -45,7 +46,11 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
         with tracing.from_environment() as engine.observer:
             uvloop.run(_serve(engine, settings, on_ready))
     finally:
-        engine.close(CLOSE_WAIT_S)
+        closed = engine.close(CLOSE_WAIT_S)
+    if not closed:  # the interpreter's own exit would abort, with a thread still inside a native library
+        log.warning("exiting while a load or a run is still in progress")
+        logging.shutdown()
+        os._exit(0)
 
 
 async def _serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:

@@ -73,7 +73,7 @@ class RestBinding:
             with WatchingClient(receive, scope, self._hang_ups):
                 return await route.handler(Request(params, headers, body, call))
         except ClientLeft:
-            raise
+            return Response(status=499)  # nobody reads it, but the HTTP server complains if there is none
         except WrongMethod as wrong:
             reply = json_response({"error": f"this path takes {wrong.allowed}, not {brief(method)}"}, 405)
             return reply._replace(headers=[*reply.headers, (b"allow", wrong.allowed.encode())])

@@ -1,0 +1,147 @@
+"""Versions come and go on disk while clients keep calling."""
+
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorgate.config.specs import VersionPolicy
+from tensorgate.repository.policy import to_retire, wanted_versions
+from tests.support import models
+from tests.support.server import eventually, infer, serve
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("repository")
+    models.write(folder / "bad/1/model.onnx", b"not a model")
+    models.write(folder / "good/1/model.onnx", models.add())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with serve(root) as running:
+        yield running
+
+
+def answer(server, name):
+    """The version that answers, and what it adds."""
+    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [0]}]}
+    reply = server.http.post(f"/v2/models/{name}/infer", json=body)
+    if reply.status_code != 200:
+        return reply.status_code
+    return int(reply.json()["model_version"]), reply.json()["outputs"][0]["data"][0]
+
+
+def index(server, name):
+    rows = server.http.post("/v2/repository/index").json()
+    return {row["version"]: (row["state"], row["reason"]) for row in rows if row["name"] == name}
+
+
+def publish(server, root, name, version):
+    models.write(root / name / str(version) / "model.onnx", models.add(version))
+    eventually(lambda: answer(server, name) == (version, version))
+
+
+def test_one_bad_model_stops_no_other(server):
+    assert answer(server, "good") == (1, 1)
+    assert answer(server, "bad") == 404
+    assert server.http.get("/v2/models/bad/versions/1/ready").status_code == 503
+    assert index(server, "bad")["1"][0] == "UNAVAILABLE"
+
+
+def test_new_versions_take_over_without_failing_a_request(server, root):
+    publish(server, root, "rolling", 1)
+    done = threading.Event()
+
+    def keep_calling():
+        seen = []
+        with server.client() as client:
+            while not done.is_set():
+                result = infer(client, "rolling", {"x": np.zeros((1, 1), np.float32)})
+                seen.append(int(result.get_response().model_version))
+                assert result.as_numpy("y").item() == seen[-1]
+        return seen
+
+    with ThreadPoolExecutor() as pool:
+        callers = [pool.submit(keep_calling) for _ in range(4)]
+        try:
+            for version in range(2, 12):
+                publish(server, root, "rolling", version)
+        finally:
+            done.set()
+    for caller in callers:
+        assert caller.result() == sorted(caller.result())
+    assert len({version for caller in callers for version in caller.result()}) > 1
+    eventually(lambda: index(server, "rolling")["10"] == ("UNAVAILABLE", "unloaded"))
+
+
+def test_a_half_copied_version_waits_its_turn_and_is_retried_when_its_files_change(server, root):
+    publish(server, root, "halves", 1)
+    whole = models.add(2)
+    models.write(root / "halves/2/model.onnx", whole[:40])
+    eventually(lambda: "cannot load" in index(server, "halves").get("2", ("", ""))[1])
+    assert answer(server, "halves") == (1, 1)
+    publish(server, root, "halves", 2)
+    assert index(server, "halves")["2"] == ("READY", "")
+
+
+def test_a_file_replaced_in_place_is_served_only_if_it_works(server, root):
+    publish(server, root, "edited", 1)
+    models.write(root / "edited/1/model.onnx", b"broken")
+    eventually(lambda: "cannot load" in index(server, "edited")["1"][1])
+    assert (answer(server, "edited"), index(server, "edited")["1"][0]) == ((1, 1), "READY")
+    models.write(root / "edited/1/model.onnx", models.add(9))
+    eventually(lambda: answer(server, "edited") == (1, 9))
+
+
+def test_deleting_a_version_rolls_back_and_deleting_the_folder_unloads(server, root):
+    publish(server, root, "undone", 1)
+    publish(server, root, "undone", 2)
+    shutil.rmtree(root / "undone/2")
+    eventually(lambda: answer(server, "undone") == (1, 1))
+    shutil.rmtree(root / "undone")
+    eventually(lambda: answer(server, "undone") == 404)
+
+
+def test_a_source_that_vanishes_keeps_serving(tmp_path):
+    models.write(tmp_path / "mount/kept/1/model.onnx", models.add())
+    with serve(tmp_path / "mount") as server:
+        (tmp_path / "mount").rename(tmp_path / "gone")
+        server.wait_for("does not exist")
+        assert answer(server, "kept") == (1, 1)
+
+
+def test_unload_and_load_go_by_name_and_take_no_files(server, root, client):
+    publish(server, root, "switched", 1)
+    client.unload_model("switched")
+    assert answer(server, "switched") == 404
+    with pytest.raises(Exception, match="takes only a name"):
+        client.load_model("switched", config="{}", files={"file:1/model.onnx": models.add(5)})
+    client.load_model("switched")
+    assert answer(server, "switched") == (1, 1)
+    with pytest.raises(Exception, match="cannot load"):
+        client.load_model("bad")
+
+
+VERSIONS = st.frozensets(st.integers(0, 6))
+POLICIES = st.builds(
+    VersionPolicy, latest=st.none() | st.integers(1, 3), specific=st.none() | VERSIONS.map(tuple)
+)
+
+
+@given(POLICIES, VERSIONS, VERSIONS, VERSIONS)
+def test_the_policy_never_leaves_a_wanted_model_with_nothing_serving(policy, offered, broken, serving):
+    wanted = wanted_versions(policy, offered, broken)
+    leaving = to_retire(policy, offered, broken, serving)
+    assert wanted <= offered - broken
+    assert leaving.isdisjoint(wanted)
+    if serving and wanted_versions(policy, offered, frozenset()):
+        assert serving - leaving
+    if wanted and wanted <= serving:
+        assert serving - leaving == wanted

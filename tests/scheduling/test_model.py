@@ -1,0 +1,205 @@
+"""The scheduler, on runners whose every run the test can see and hold."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorgate.config.specs import Batching, QueueLimits
+from tensorgate.errors import InvalidArgument, Overloaded
+from tensorgate.metrics.stats import Stats
+from tensorgate.scheduling.batching import SAMPLE_EVERY, choose_batcher
+from tensorgate.scheduling.budget import cgroup_quota
+from tensorgate.scheduling.cheap import CHEAP_S, STRIKES, CheapShapes
+from tensorgate.scheduling.model import Model
+from tensorgate.scheduling.queue import Job, JobQueue
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.tensors import ANY, TensorSpec
+from tests.support import models
+
+MATRIX = TensorSpec(np.dtype(float), (ANY, ANY))
+
+
+class Spy(Runner):
+    """Its graph looks harmless whatever `function` does, so only the probe stands between it and clients."""
+
+    description = Description({DEFAULT_SIGNATURE: Signature({"x": MATRIX}, {"y": MATRIX})}, "spy")
+    traits = Traits(None, fixed_work=False)
+
+    def __init__(self, function=lambda x: 2 * x):
+        self.function = function
+        self.runs = []
+        self.entered, self.gate = threading.Event(), threading.Event()
+        self.gate.set()
+
+    def run(self, inputs, call):
+        self.runs.append(inputs["x"][:, 0].tolist())
+        self.entered.set()
+        assert self.gate.wait(60)
+        return {"y": self.function(inputs["x"])}
+
+
+@pytest.fixture
+def model_of():
+    workers = Workers(2)
+    yield lambda runner, batching="auto": Model(
+        runner, choose_batcher("spy", runner, batching), workers, QueueLimits(), Stats("spy", 1, "ModelSpec")
+    )
+    workers.close(60)
+
+
+def pile_up(model, runner, requests, calls=None):
+    """Queue requests behind one that is held, release them all, and return their answers."""
+
+    async def main():
+        runner.entered.clear()
+        runner.gate.clear()
+        first = asyncio.create_task(model.infer({"x": np.zeros((1, 1))}, Call()))
+        await asyncio.to_thread(runner.entered.wait)
+        runner.runs.clear()
+        pairs = zip(requests, calls or [Call() for _ in requests], strict=True)
+        waiting = [asyncio.create_task(model.infer({"x": np.array(x, float)}, call)) for x, call in pairs]
+        await asyncio.sleep(0)
+        runner.gate.set()
+        _, *answers = await asyncio.gather(first, *waiting, return_exceptions=True)
+        return [each if isinstance(each, Exception) else each["y"].tolist() for each in answers]
+
+    return asyncio.run(main())
+
+
+def test_a_free_worker_merges_what_is_queued_and_alike(model_of):
+    runner = Spy()
+    requests = [[[1]], [[2, 2]], [[3], [4]], [[5, 5]], [[6]], [[7]]]
+    answers = pile_up(model_of(runner, Batching(max_size=4)), runner, requests)
+    assert answers == [(2 * np.array(x)).tolist() for x in requests]
+    assert runner.runs == [[1, 3, 4, 6], [2, 5], [7]]
+
+
+def test_priority_goes_first_and_an_expired_request_never_runs(model_of):
+    runner = Spy()
+    calls = [Call(), Call(priority=2), Call(deadline=0.0), Call(priority=1), Call()]
+    answers = pile_up(model_of(runner, "off"), runner, [[[n]] for n in range(5)], calls)
+    assert runner.runs == [[3], [1], [0], [4]]
+    assert "deadline passed" in str(answers[2])
+
+
+def test_a_bad_request_fails_alone_when_its_batch_is_retried(model_of):
+    def picky(x):
+        if (x < 0).any():
+            raise InvalidArgument("negative")
+        return x
+
+    runner = Spy(picky)
+    first, second, third = pile_up(model_of(runner), runner, [[[1]], [[-1]], [[3]]])
+    assert (first, str(second), third) == ([[1]], "negative", [[3]])
+    assert runner.runs[0] == [1, -1, 3]
+
+
+def test_a_configured_delay_gathers_a_full_batch(model_of):
+    runner = Spy()
+    model = model_of(runner, Batching(max_size=3, max_wait_s=600))
+
+    async def main():
+        await asyncio.gather(*(model.infer({"x": np.full((1, 1), n)}, Call()) for n in range(3)))
+
+    asyncio.run(main())
+    assert runner.runs == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda x: x - x.mean(0) / 2, lambda x: x[::-1], lambda x: x * len(x), lambda x: x[:1]]
+)
+def test_the_probe_keeps_a_model_that_mixes_rows_from_ever_merging(model_of, mix):
+    runner = Spy(mix)
+    model = model_of(runner)
+    assert model.notes()["batching"].startswith("off")
+    assert pile_up(model, runner, [[[1]], [[5]]]) == [mix(np.array([[n]])).tolist() for n in (1, 5)]
+
+
+def test_a_model_that_refuses_made_up_inputs_is_probed_on_live_ones(model_of):
+    runner = Spy(lambda x: x.reshape(len(x), 1))
+    model = model_of(runner)
+    assert model.notes()["batching"].startswith("undecided")
+    assert pile_up(model, runner, [[[1]], [[2]]]) == [[[1]], [[2]]]
+    assert model.notes()["batching"].startswith("on")
+
+
+def test_rows_that_are_all_the_same_prove_nothing(model_of):
+    runner = Spy(lambda x: x.reshape(len(x), 1)[::-1])
+    model = model_of(runner)
+    assert pile_up(model, runner, [[[1]], [[1]]]) == [[[1]], [[1]]]
+    assert model.notes()["batching"].startswith("undecided")
+
+
+def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
+    runner = Spy()
+    model = model_of(runner)
+    assert pile_up(model, runner, [[[1]], [[2]]]) == [[[2]], [[4]]]
+    runner.function = lambda x: x[::-1]
+    for _ in range(SAMPLE_EVERY):
+        answers = pile_up(model, runner, [[[1]], [[2]]])
+    assert answers == [[[1]], [[2]]]
+    assert "live request differed" in model.notes()["batching"]
+
+
+def test_a_shape_leaves_the_event_loop_after_overruns_in_a_row():
+    cheap = CheapShapes()
+    cheap.observe("slow", 2 * CHEAP_S)
+    for seconds in [CHEAP_S, *[1] * (STRIKES - 1), CHEAP_S, *[1] * (STRIKES - 1)]:
+        cheap.observe("quick", seconds)
+    assert list(cheap) == ["quick"]
+    cheap.observe("quick", 1)
+    assert not cheap
+
+
+JOBS = st.builds(
+    Job,
+    inputs=st.just({}),
+    call=st.builds(Call, priority=st.integers(0, 2)),
+    size=st.integers(0, 50),
+    rows=st.integers(1, 5),
+    key=st.sampled_from([None, "a", "b"]),
+)
+
+
+@given(st.lists(JOBS, max_size=30), st.integers(1, 8))
+def test_every_admitted_job_leaves_the_queue_once_and_in_a_legal_batch(jobs, max_rows):
+    queue, admitted = JobQueue("m", QueueLimits(requests=12, bytes=300)), []
+    for job in jobs:
+        if len(admitted) < 12 and sum(other.size for other in admitted) + job.size <= 300:
+            queue.add(job)
+            admitted.append(job)
+        else:
+            with pytest.raises(Overloaded):
+                queue.add(job)
+    admitted.sort(key=lambda job: job.call.priority or 99)
+    while admitted:
+        batch, _ = queue.next_batch(max_rows)
+        queue.remove(batch)
+        assert batch == [job for job in admitted if job.key == admitted[0].key][: len(batch)]
+        assert len(batch) == 1 or (batch[0].key and sum(job.rows for job in batch) <= max_rows)
+        admitted = [job for job in admitted if job not in batch]
+    assert not queue
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/pod/box", {"pod/cpu.max": "150000 100000", "pod/box/cpu.max": "max 100000"}, 1.5),
+        ("0::/seen/from/outside", {"cpu.max": "400000 100000\n"}, 4),
+        (
+            "3:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            0.5,
+        ),
+        ("3:cpu:/\n2:memory:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+    ],
+)
+def test_the_budget_follows_the_tightest_cgroup_quota(tmp_path, membership, files, expected):
+    for name, text in files.items():
+        models.write(tmp_path / name, text)
+    assert cgroup_quota(tmp_path, models.write(tmp_path / "membership", membership)) == expected

@@ -1,0 +1,89 @@
+"""Servables that answer OpenAI's routes. Options that OVMS also has keep its names."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tensorgate.config.specs import Spec
+
+Task = Literal["text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation"]
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Gigabytes = Annotated[int, Meta(ge=0, le=2**16)]
+
+
+class Scheduling(Struct, frozen=True, kw_only=True):
+    """How a language model's requests share its steps and its cache."""
+
+    max_num_batched_tokens: Count = 256
+    """Tokens in one step."""
+    max_num_seqs: Count = 256
+    """Sequences in one step."""
+    cache_size: Gigabytes = 0
+    """0 grows as needed."""
+    dynamic_split_fuse: bool = True
+    """Read a long prompt over several steps, so that other requests keep moving."""
+    enable_prefix_caching: bool = True
+    cache_interval_multiplier: Count | None = None
+    cache_eviction_config: dict[str, Any] | None = None
+    """The fields of OpenVINO GenAI's `CacheEvictionConfig`, with enum values by name."""
+    sparse_attention_config: dict[str, Any] | None = None
+    """Likewise, of its `SparseAttentionConfig`."""
+
+
+class Draft(Struct, frozen=True, kw_only=True):
+    """A small model that proposes tokens for the served one to check."""
+
+    path: str
+    """A local folder."""
+    device: str | None = None
+    """None uses the served model's, as for `scheduling`."""
+    scheduling: Scheduling | None = None
+
+
+class TextOptions(Struct, frozen=True, kw_only=True):
+    scheduling: Scheduling = Scheduling()
+    draft: Draft | None = None
+    prompt_lookup: bool = False
+    """Propose tokens by finding the latest ones earlier in the text."""
+    best_of_limit: Count = 20
+    """The most that `n` and `best_of` may be."""
+    max_tokens_limit: Count | None = None
+    max_requests: Count = 1024
+    """Running and waiting together."""
+    tool_parser: str | None = None
+    """None chooses by the chat template, and "none" turns it off. Likewise `reasoning_parser`."""
+    reasoning_parser: str | None = None
+    enable_tool_guided_generation: bool = False
+    """Hold every tool call to its tool's schema, and not only those that a request demands."""
+
+
+class EmbeddingOptions(Struct, frozen=True, kw_only=True):
+    normalize: bool | None = None
+    """None follows the model's own files, as for `pooling`."""
+    pooling: Literal["CLS", "LAST", "MEAN"] | None = None
+    truncate: bool = False
+
+
+class RerankOptions(Struct, frozen=True, kw_only=True):
+    max_allowed_chunks: Count = 10_000
+    max_position_embeddings: Count | None = None
+
+
+class SpeechOptions(Struct, frozen=True, kw_only=True):
+    enable_word_timestamps: bool = False
+
+
+class GenerativeSpec(Spec, frozen=True, kw_only=True):
+    """Its `location` is the model's folder. Only the options of its task are read."""
+
+    task: Task
+    device: str = "CPU"
+    plugin_config: dict[str, Any] = {}
+    """OpenVINO's properties."""
+    full_precision: bool = True
+    """False lets a device compute in a smaller type where that is its default."""
+    text: TextOptions = TextOptions()
+    embeddings: EmbeddingOptions = EmbeddingOptions()
+    rerank: RerankOptions = RerankOptions()
+    speech: SpeechOptions = SpeechOptions()

@@ -1,0 +1,100 @@
+"""The steps that every handler takes: read the body, lease the model and, for some, stream the answer.
+
+async def create(engine: Engine, request: Request) -> Response:
+    body = await read(request, EmbeddingRequest)
+    async with leased(engine, body.model, Embedder, request.call, "Embeddings") as model:
+        return json_response(...)
+"""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from typing import Any, TypeVar
+
+import msgspec
+
+from tensorgate.engine import Engine
+from tensorgate.errors import Error, InvalidArgument, TooLarge
+from tensorgate.generation.base import Generative
+from tensorgate.protocols.endpoints import Request, Response, sized
+from tensorgate.protocols.failures import disclose
+from tensorgate.protocols.openai.errors import BadField, error_object
+from tensorgate.servable import Call, Via
+from tensorgate.tensors import Buffer
+
+T = TypeVar("T")
+G = TypeVar("G", bound=Generative)
+
+API = "OpenAI"
+MAX_JSON_BYTES = 32 * 2**20
+DONE = b"data: [DONE]\n\n"
+
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+)
+_PLACE = re.compile(r"(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)$")
+_MISSING = re.compile(r"missing required field `(\w+)`")
+
+
+async def read(request: Request, kind: type[T]) -> T:
+    """The JSON body as a msgspec Struct, whose annotations hold the ranges."""
+    if (size := len(request.body)) > MAX_JSON_BYTES:
+        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_JSON_BYTES}")
+    return await sized(size, _decode, request.body, kind)
+
+
+@asynccontextmanager
+async def leased(engine: Engine, name: str, kind: type[G], call: Call, method: str) -> AsyncIterator[G]:
+    """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
+    call.via = Via(API, "REST", method)
+    with await engine.lease_when_loaded(name, None, call) as lease:
+        if isinstance(model := lease.servable, kind):
+            yield model
+        elif isinstance(model, Generative):
+            raise model.misused()
+        else:
+            raise BadField(f"model {name!r} takes tensors; call it at /v2/models/{name}/infer", "model")
+
+
+def event(document: Any) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(document)
+
+
+def error_event(error: Error) -> bytes:
+    return event({"error": error_object(error)})
+
+
+async def event_stream(
+    events: AsyncGenerator[bytes], on_error: Callable[[Error], bytes] = error_event
+) -> Response:
+    """A failure before the first event gets its HTTP status. A later one becomes the last event."""
+    first = await anext(events)
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        async with aclosing(events):
+            yield first
+            try:
+                async for piece in events:
+                    yield piece
+            except Exception as error:
+                yield on_error(disclose(error))
+
+    return Response(pieces(), 200, _EVENT_HEADERS)
+
+
+def _decode(body: Buffer, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        message, missing = str(error), _MISSING.search(str(error))
+        if (place := _PLACE.search(message)) and place["path"]:
+            raise BadField(
+                f"{place['path'][:200]}: {message[: place.start()][:200]}", place["path"]
+            ) from None
+        raise BadField(message[:200], missing[1] if missing else None) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidArgument(f"the body is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidArgument("the body is nested too deeply") from None

@@ -1,0 +1,32 @@
+"""The list of models, and one model's object."""
+
+import time
+from typing import Any
+
+from tensorgate.engine import Engine
+from tensorgate.generation.base import Generative
+from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.servable import Via
+
+_RETRIEVE = Via("OpenAI", "REST", "Model", infers=False)
+_STARTED = int(time.time())
+
+
+async def list_all(engine: Engine, request: Request) -> Response:
+    names = sorted(name for name, entry in engine.catalog.entries.items() if entry.latest)
+    return json_response({"object": "list", "data": [_model(name) for name in names]})
+
+
+async def retrieve(engine: Engine, request: Request) -> Response:
+    name, request.call.via = request.params["name"], _RETRIEVE
+    with await engine.lease_when_loaded(name, None, request.call):
+        return json_response(_model(name))
+
+
+def is_generative(engine: Engine, name: str) -> bool:
+    entry = engine.catalog.entries.get(name)
+    return bool(entry and (latest := entry.latest) and isinstance(latest.servable, Generative))
+
+
+def _model(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "tensorgate"}

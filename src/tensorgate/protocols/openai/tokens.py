@@ -1,0 +1,41 @@
+"""OVMS's tokenize route, for any model that reads text."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from tensorgate.engine import Engine
+from tensorgate.generation.base import Generative
+from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.protocols.openai.calls import leased, read
+from tensorgate.protocols.openai.errors import BadField
+
+MAX_TEXTS = 2048
+MAX_PADDED_TOKENS = 2**22
+
+
+class TokenizeRequest(Struct, frozen=True):
+    model: str
+    text: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_TEXTS)]
+    max_length: Annotated[int, Meta(ge=1)] | None = None
+    pad_to_max_length: bool | None = None
+    padding_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool | None = None
+
+
+async def tokenize(engine: Engine, request: Request) -> Response:
+    body = await read(request, TokenizeRequest)
+    texts = [body.text] if isinstance(body.text, str) else body.text
+    async with leased(engine, body.model, Generative, request.call, "Tokenize") as model:
+        rows = [
+            row[: body.max_length]
+            for row in await model.tokenize(texts, body.add_special_tokens is not False)
+        ]
+        if body.pad_to_max_length:
+            length = body.max_length or max(map(len, rows))
+            if length * len(rows) > MAX_PADDED_TOKENS:
+                raise BadField(f"padding would make over {MAX_PADDED_TOKENS} tokens; lower it", "max_length")
+            for row in rows:
+                place = 0 if body.padding_side == "left" else len(row)
+                row[place:place] = [model.pad_token] * (length - len(row))
+        return json_response({"tokens": rows[0] if len(rows) == 1 else rows})

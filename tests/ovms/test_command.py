@@ -169,7 +169,7 @@ def test_the_key_can_come_from_the_environment_and_guard_everything(folder):
 def test_a_failed_start_exits_with_1_and_names_the_cause(folder, arguments, words):
     result = run("ovms", *ovms_flags(), *arguments.split(), "--log_format=json", cwd=folder)
     assert result.returncode == 1
-    assert words in [json.loads(line) for line in result.stderr.splitlines()][-1]["message"]
+    assert words in json.loads(result.stderr.splitlines()[-1])["message"]
 
 
 def test_a_port_in_use_fails_the_start(folder):

@@ -2,8 +2,10 @@
 
 import json
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -109,7 +111,7 @@ class Document:
         if not place:
             return self.title
         path = "".join(f".{step}" if str(step).isidentifier() else f"[{brief(step)}]" for step in place)
-        line = self.text.count("\n", 0, self.span(place).start) + 1
+        line = bisect(self._line_ends, self.span(place).start) + 1
         return f"{self.title}, line {line}, at {path.removeprefix('.')}"
 
     def span(self, place: Place) -> Span:
@@ -123,6 +125,10 @@ class Document:
         if place not in self._members:
             self._members[place] = dict(reversed(list(self._scan(self.span(place).value))))
         return self._members[place]
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [found.start() for found in re.finditer("\n", self.text)]
 
     def _scan(self, opening: int) -> Iterator[tuple[str | int, Span]]:
         text, decode = self.text, json.JSONDecoder().raw_decode

@@ -53,7 +53,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
             "C++ custom loaders are not supported; serve the model's files", "custom_loader_options"
         )
     defaults = context.defaults
-    spec = with_given(
+    spec = _with(
         defaults,
         name=entry.name,
         location=location,
@@ -63,7 +63,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         hang_s=entry.hang_seconds,
         device=(entry.target_device or "").replace(" ", "").upper() or None,
         batching=_batching(entry.batching) if isinstance(entry.batching, BatchingEntry) else entry.batching,
-        queue=entry.queue and with_given(defaults.queue, **asdict(entry.queue)),
+        queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),
         slots=entry.nireq or None,
         threads=entry.threads,
         full_precision=entry.full_precision,
@@ -74,7 +74,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
     return replace(spec, runtime=None if runtime == "auto" else runtime or defaults.runtime)
 
 
-def with_given(struct: S, **changes: Any) -> S:
+def _with(struct: S, **changes: Any) -> S:
     """None stands for a key that the file leaves out."""
     return replace(struct, **{key: value for key, value in changes.items() if value is not None})
 
@@ -91,7 +91,7 @@ def _batching(entry: BatchingEntry) -> Batching:
     sizes = tuple(sorted(set(entry.allowed_sizes or ())))
     if sizes and entry.max_size not in (None, sizes[-1]):
         raise BadValue(f"the largest of allowed_sizes must equal max_size, {entry.max_size}", "batching")
-    limits = with_given(Batching(), **asdict(entry))
+    limits = _with(Batching(), **asdict(entry))
     return replace(limits, allowed_sizes=sizes, max_size=sizes[-1]) if sizes else limits
 
 
@@ -101,7 +101,7 @@ def _sequences(entry: ModelEntry, usual: SequenceLimits) -> SequenceLimits | Non
             if getattr(entry, key) is not None:
                 raise BadValue("only a stateful model takes this; set stateful to true", key)
         return None
-    limits = with_given(usual, max_open=entry.max_sequence_number)
+    limits = _with(usual, max_open=entry.max_sequence_number)
     return replace(limits, idle_s=None) if entry.idle_sequence_cleanup is False else limits
 
 
@@ -118,7 +118,7 @@ def _openvino(entry: ModelEntry, usual: OpenVINOOptions) -> OpenVINOOptions:
         "low_latency_transformation": entry.low_latency_transformation,
         "allow_cache": entry.allow_cache,
     }
-    options = with_given(usual, **settings)
+    options = _with(usual, **settings)
     try:
         options.check()
     except ConfigError as error:

@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from tensorgate import runtimes
+from tensorgate import generation, runtimes
 from tensorgate.config.formats import the_model_file
+from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Source, Spec
@@ -69,6 +70,13 @@ class Builder:
         return servable
 
     def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        if isinstance(spec, GraphSpec):
+            from tensorgate.generation.ovms_graphs import translate
+
+            if generative := translate(spec):
+                spec, path = generative, Path(generative.location or "")
+        if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
+            return generation.build(spec, path, stats, self._workers, self._lease)
         if spec.isolation == "process":
             from tensorgate import isolation
 

@@ -46,17 +46,17 @@ def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
             outcomes[via.api, via.interface, via.method, code.name] += count
         for labels, count in outcomes.items():
             requests.add_metric((*model, *labels), count)
-        _add(total, model, merged(stats.total.values()))
-        _add(queue, model, stats.queue)
-        _add(inference, model, merged(stats.inference.values()))
-        _add(batch, model, stats.batch_rows)
+        add_histogram(total, model, merged(stats.total.values()))
+        add_histogram(queue, model, stats.queue)
+        add_histogram(inference, model, merged(stats.inference.values()))
+        add_histogram(batch, model, stats.batch_rows)
         in_flight.add_metric(model, stats.in_flight)
         serving.add_metric(model, stats.available)
     yield from (requests, total, queue, inference, batch, in_flight, serving)
     yield from ProcessCollector(registry=CollectorRegistry()).collect()
 
 
-def _add(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
+def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
     bounds = [*map(str, histogram.bounds), "+Inf"]
     family.add_metric(labels, list(zip(bounds, histogram.cumulative(), strict=True)), histogram.sum)
 

@@ -81,6 +81,8 @@ class Stats:
         """By name, what only some kinds of servable count, such as a graph's responses."""
         self.histograms: defaultdict[tuple[str, Via | None], Histogram] = defaultdict(Histogram)
         """Likewise."""
+        self.gauges: dict[str, float] = {}
+        """Likewise, for levels such as a cache's use. Replaced whole."""
 
     def snapshot(self) -> "Stats":
         """A consistent copy, to read at leisure."""

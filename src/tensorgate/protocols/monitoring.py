@@ -15,9 +15,11 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.metrics import prometheus
+        from tensorgate.metrics import generation, prometheus
 
-        spellings: list[prometheus.Families] = [prometheus.own_families] if wanted.own else []
+        spellings: list[prometheus.Families] = (
+            [prometheus.own_families, generation.families] if wanted.own else []
+        )
         if wanted.ovms:
             from tensorgate.metrics import ovms
 

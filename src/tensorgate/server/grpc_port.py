@@ -1,5 +1,6 @@
 """gRPC on a port of its own, through grpcio, which takes any number of cancelled calls."""
 
+import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from time import monotonic
@@ -16,6 +17,11 @@ from tensorgate.server.framing import status_text
 from tensorgate.server.guard import Guard
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback for every reply whose client has just left."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
 
 
 class GrpcPort:
@@ -42,6 +48,7 @@ class GrpcPort:
         self.addresses: list[str] = []
 
     async def start(self) -> None:
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
         for address in self._listener.addresses:
             try:
                 port = self._bind(address)

@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorgate.config.formats import format_of
+from tensorgate.config.formats import format_of, is_python
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
 from tensorgate.runtimes.mapping import NameMapping, Renamed, read_mapping
@@ -63,18 +63,22 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
 
 
 def choose_runtime(file: Path, spec: ModelSpec) -> str:
+    if is_python(file.name):  # a runtime and a device given for all models are meant for the others
+        if spec.openvino.needed:
+            raise ConfigError(f"these settings need OpenVINO, which cannot run {file.name!r}; remove them")
+        return DEFAULT_RUNTIME["python"]
     kind = format_of(file.name)
     if kind is None:
         raise ConfigError(f"{file.name!r} is not in a known model format")
-    only_openvino = spec.openvino.needed or (spec.sequences is not None and kind != "python")
-    name = spec.runtime
-    if name is None:
-        prefer_openvino = only_openvino or not spec.device.upper().startswith(("CPU", "CUDA"))
-        name = "openvino" if prefer_openvino and kind != "python" else DEFAULT_RUNTIME.get(kind, "openvino")
-    if name not in RUNTIMES:
-        raise ConfigError(f"unknown runtime {name!r}; expected one of {', '.join(RUNTIMES)}")
-    if kind not in RUNTIMES[name].formats:
-        raise ConfigError(f"runtime {name!r} cannot read {file.name!r}; leave the runtime unset")
-    if only_openvino and name != "openvino":
-        raise ConfigError(f"these settings need OpenVINO, but {file.name!r} runs on the {name} runtime")
-    return name
+    only_openvino = spec.openvino.needed or spec.sequences is not None
+    if spec.runtime is None:
+        if only_openvino or not spec.device.upper().startswith(("CPU", "CUDA")):
+            return "openvino"
+        return DEFAULT_RUNTIME.get(kind, "openvino")
+    if spec.runtime not in RUNTIMES:
+        raise ConfigError(f"unknown runtime {spec.runtime!r}; expected one of {', '.join(RUNTIMES)}")
+    if kind not in RUNTIMES[spec.runtime].formats:
+        raise ConfigError(f"runtime {spec.runtime!r} cannot read {file.name!r}; leave the runtime unset")
+    if only_openvino and spec.runtime != "openvino":
+        raise ConfigError(f"these settings need OpenVINO, but the runtime is set to {spec.runtime!r}")
+    return spec.runtime

@@ -76,13 +76,13 @@ static int asked(const char* fault, const struct CustomNodeParam* params, int co
 int initialize(void** context, const struct CustomNodeParam* params, int count) {
     if (*context || (!count && params) || asked("initialize", params, count)) return 3;
     *context = malloc(1);
-    initialized++;
+    __atomic_add_fetch(&initialized, 1, __ATOMIC_SEQ_CST);
     return 0;
 }
 
 int deinitialize(void* context) {
     free(context);
-    deinitialized++;
+    __atomic_add_fetch(&deinitialized, 1, __ATOMIC_SEQ_CST);
     return 0;
 }
 

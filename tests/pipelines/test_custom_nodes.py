@@ -138,7 +138,7 @@ def test_a_context_outlives_a_run_whose_caller_has_gone(engine, ledger, tmp_path
 
     before = ledger.allocated
     asyncio.run(abandon())
-    assert ledger.deinitialized == 1
+    assert eventually(lambda: ledger.deinitialized) == 1
     assert ledger.released - before == 2 * 5  # the three shards that were queued never ran
 
 

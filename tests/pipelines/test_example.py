@@ -65,7 +65,7 @@ def test_check_prints_the_graph_that_the_docs_show():
 def test_mermaid_keeps_names_as_text_and_problems_apart(tmp_path):
     odd = 'a"] --> <b>`x`\nend'
     pipelines = [
-        pipeline("p", [SPLIT, WORK, JOIN], {odd: "join.sum"}),
+        pipeline("p", [SPLIT, WORK, JOIN], {odd: "join.sum"}) | {"isolation": "process"},
         pipeline("bad", [WORK], {"r": "work.big"}),
     ]
     result = run("check", "--mermaid", write_config(tmp_path, pipelines))

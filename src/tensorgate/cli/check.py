@@ -3,10 +3,15 @@
 import argparse
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import closing
+
+from msgspec.structs import replace
 
 from tensorgate.cli.flags import add_model_flags, model_defaults
 from tensorgate.cli.logs import start_logging
 from tensorgate.cli.report import print_servables
+from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.engine import Engine
 from tensorgate.pipelines.drawing import as_mermaid, as_text
 from tensorgate.pipelines.pipeline import Pipeline
@@ -23,22 +28,29 @@ def main(arguments: list[str]) -> int:
     with Engine(
         *flags.sources, poll_seconds=0, threads=flags.threads, defaults=model_defaults(flags)
     ) as engine:
-        servables = [entry.latest.servable for entry in engine.catalog.entries.values() if entry.latest]
-        pipelines = [servable for servable in servables if isinstance(servable, Pipeline)]
-        if flags.mermaid:
-            print(*map(as_mermaid, pipelines), sep="\n\n")
-        else:
+        drawings = [(as_mermaid if flags.mermaid else as_text)(pipeline) for pipeline in _pipelines(engine)]
+        if not flags.mermaid:
             print_servables(engine, complete=True)
-            for pipeline in pipelines:
-                print(f"\n{as_text(pipeline)}")
+        for number, drawing in enumerate(drawings):
+            print(drawing if flags.mermaid and not number else f"\n{drawing}")
         problems = [str(problem) for problem in engine.repository.problems()]
         for name, entry in engine.catalog.entries.items():
             if not (entry.serving or entry.problem or entry.failures):
                 problems.append(f"model {name!r}: no version found in {entry.spec.location!r}")
         if not engine.catalog.entries:
             problems.append("no model found")
-        elif flags.mermaid and not (pipelines or problems):
+        elif flags.mermaid and not (drawings or problems):
             problems.append("there is no pipeline to draw")
     for problem in problems:
         print(f"problem: {problem}", file=sys.stderr if flags.mermaid else sys.stdout)
     return 1 if problems else 0
+
+
+def _pipelines(engine: Engine) -> Iterator[Pipeline]:
+    for loaded in filter(None, (entry.latest for entry in engine.catalog.entries.values())):
+        if isinstance(loaded.servable, Pipeline):
+            yield loaded.servable
+        elif isinstance(spec := loaded.recipe.spec, PipelineSpec):  # its plan is in another process
+            with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as twin:
+                assert isinstance(twin, Pipeline)
+                yield twin

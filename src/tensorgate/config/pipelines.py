@@ -54,6 +54,8 @@ class PipelineEntry(Struct, frozen=True, kw_only=True):
     nodes: tuple[NodeEntry, ...]
     outputs: tuple[LinkEntry, ...]
     demultiply_count: SplitCount | None = None
+    isolation: Literal["none", "process"] = "none"
+    hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] = Spec(name="").hang_s
 
 
 class LibraryEntry(Struct, frozen=True, kw_only=True):
@@ -93,7 +95,14 @@ def pipeline_spec(
             return Invalid(name=entry.name, reason=f"pipeline {entry.name!r}, node {node.name!r}: {mistake}")
         if (path := node.file if node.library_name is None else paths.get(node.library_name)) is not None:
             code[node.name] = str((base_dir / path).absolute())
-    return PipelineSpec(name=entry.name, entry=entry, code=code, ovms=ovms)
+    return PipelineSpec(
+        name=entry.name,
+        entry=entry,
+        code=code,
+        ovms=ovms,
+        isolation=entry.isolation,
+        hang_s=entry.hang_seconds,
+    )
 
 
 def _mistake(node: NodeEntry, paths: dict[str, str]) -> str | None:

@@ -144,8 +144,10 @@ class _Run:
             return await node.run(inputs, call)
         except Error as error:
             shard = f", shard {index}" if task.step.level else ""
-            error.args = (f"{self._place(task.step.name)}{shard}: {error}",)
-            raise
+            # A copy, since the requests of one batch may share an error. Its constructor could take anything.
+            located = Error.__new__(type(error), f"{self._place(task.step.name)}{shard}: {error}")
+            vars(located).update(vars(error))
+            raise located from error
 
     def _split(self, name: str, outputs: Tensors) -> list[Tensors]:
         """Each shard is a view."""

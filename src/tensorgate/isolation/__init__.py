@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import outgoing, write_back
+from tensorgate.isolation.calls import outgoing, received
 from tensorgate.isolation.leases import Lender
 from tensorgate.isolation.supervisor import Supervisor
 from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
@@ -51,20 +51,15 @@ class Isolated(Servable):
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         link, request = self._supervisor.link, (self._given(inputs, call), outgoing(call))
-        outputs: Tensors
         if call.blocking:
-            outputs, marks = link.call_blocking("infer", *request, deadline=call.deadline)
-        else:
-            outputs, marks = await link.call("infer", *request)
-        write_back(call, marks)
-        return outputs
+            return received(call, link.call_blocking("infer", *request, deadline=call.deadline))
+        return received(call, await link.call("infer", *request))
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         answers = self._supervisor.link.stream("stream", self._given(inputs, call), outgoing(call))
         async with aclosing(answers):
-            async for outputs, marks in answers:
-                write_back(call, marks)
-                yield outputs
+            async for answer in answers:
+                yield received(call, answer)
 
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgate.servable import Call
+from tensorgate.tensors import Tensors
 
-Written = tuple[Any, ...]
+Answer = tuple[Tensors, Any, Any, int | str | None]
 
 
 def outgoing(call: Call) -> Call:
@@ -13,11 +14,15 @@ def outgoing(call: Call) -> Call:
     return replace(call, out=None, blocking=False) if call.out or call.blocking else call
 
 
-def written(call: Call) -> Written:
-    return call.ran, call.reply, call.sequence and call.sequence.id
+def answer(call: Call, outputs: Tensors) -> Answer:
+    return outputs, call.ran, call.reply, call.sequence.id if call.sequence else None
 
 
-def write_back(call: Call, marks: Written) -> None:
-    call.ran, call.reply, sequence_id = marks
-    if call.sequence:
-        call.sequence.id = sequence_id
+def received(call: Call | None, sent: Answer) -> Tensors:
+    """The answer's tensors, once the rest of it is in the caller's own `Call`."""
+    outputs, ran, reply, sequence_id = sent
+    if call:
+        call.ran, call.reply = ran, reply
+        if call.sequence and sequence_id is not None:
+            call.sequence.id = sequence_id
+    return outputs

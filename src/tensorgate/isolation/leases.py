@@ -5,7 +5,7 @@ import itertools
 from typing import Any, NamedTuple, Self
 
 from tensorgate.errors import Unavailable
-from tensorgate.isolation.calls import Written, outgoing, write_back, written
+from tensorgate.isolation.calls import Answer, answer, outgoing, received
 from tensorgate.isolation.link import Link
 from tensorgate.servable import Call, Description, Leased, Leaser
 from tensorgate.tensors import Tensors
@@ -44,9 +44,9 @@ class Lender:
             self._known[name, version] = known = Known(number, leased.description)
         return number, leased.version, None if known.serial == serial else known
 
-    async def infer(self, number: int, inputs: Tensors) -> tuple[Tensors, Written | None]:
+    async def infer(self, number: int, inputs: Tensors) -> Answer:
         leased, call = self._held[number]
-        return await leased.infer(inputs), written(call) if call else None
+        return answer(call or Call(), await leased.infer(inputs))
 
     async def release(self, number: int, error: BaseException | None, cancelled: bool) -> None:
         self._release(number, asyncio.CancelledError() if cancelled else error)
@@ -86,14 +86,9 @@ class _Borrowed:
         self._call = call
 
     async def infer(self, inputs: Tensors) -> Tensors:
-        outputs: Tensors
         if self._call and self._call.blocking:
-            outputs, marks = self._link.call_blocking("infer", self._number, inputs)
-        else:
-            outputs, marks = await self._link.call("infer", self._number, inputs)
-        if self._call:
-            write_back(self._call, marks)
-        return outputs
+            return received(self._call, self._link.call_blocking("infer", self._number, inputs))
+        return received(self._call, await self._link.call("infer", self._number, inputs))
 
     def __enter__(self) -> Self:
         return self

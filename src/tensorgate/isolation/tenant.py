@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import Written, written
+from tensorgate.isolation.calls import Answer, answer
 from tensorgate.isolation.leases import Borrower
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Resident
@@ -63,16 +63,16 @@ class Tenant(Resident):
         self._servable = builder_class(WatchedWorkers(budget), Borrower(link))(spec, path, self._stats)
         self._described: Description | None = None
 
-    async def infer(self, inputs: Tensors, call: Call) -> tuple[Tensors, Written]:
+    async def infer(self, inputs: Tensors, call: Call) -> Answer:
         outputs = await self._servable.infer(self._with_defaults(inputs, call), call)
         if call.outputs and self._servable.description.signature(call.signature).typed:
             outputs = {name: array for name, array in outputs.items() if name in call.outputs}
-        return outputs, written(call)
+        return answer(call, outputs)
 
-    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[tuple[Tensors, Written]]:
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Answer]:
         async with aclosing(self._servable.stream(self._with_defaults(inputs, call), call)) as answers:
             async for outputs in answers:
-                yield outputs, written(call)
+                yield answer(call, outputs)
 
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call

@@ -1,0 +1,55 @@
+"""What a child holds for its callers, and what becomes of that when it dies."""
+
+import os
+import signal
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from tensorgate.config.specs import ModelSpec, SequenceLimits
+from tensorgate.engine import Engine
+from tensorgate.errors import NotFound, Unavailable
+from tensorgate.isolation.leases import Lender
+from tensorgate.servable import Call, SequenceStep, run_blocking
+from tests.support import ir_models, models
+from tests.support.server import eventually
+
+
+def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
+    file = ir_models.save(tmp_path, ir_models.horner())
+    defaults = ModelSpec(name="", isolation="process", sequences=SequenceLimits())
+    others = psutil.Process().children()
+
+    def send(step, value):
+        with engine.lease("m", None, Call(sequence=step, blocking=True)) as model:
+            [(name, spec)] = model.description.signature().inputs.items()
+            [total] = run_blocking(model.infer({name: np.full(spec.dims, value, spec.dtype)})).values()
+        return total.item()
+
+    def answer_once_back():
+        with suppress(Unavailable):
+            return send(SequenceStep(first.id), 1)
+
+    with Engine(f"m={file}", defaults=defaults) as engine:
+        first = SequenceStep(0, start=True)
+        assert send(first, 1) == 1
+        assert send(SequenceStep(first.id), 2) == 4
+        [stats] = engine.catalog.stats()
+        eventually(lambda: stats.snapshot().batch_rows.count == 2)
+        assert stats.queue.count == 2
+        [child] = set(psutil.Process().children()) - set(others)
+        os.kill(child.pid, signal.SIGKILL)
+        with pytest.raises(NotFound, match="is not open"):
+            eventually(answer_once_back)
+    assert psutil.Process().children() == others
+
+
+def test_a_dead_childs_leases_end_with_it(tmp_path):
+    with Engine(models.write(tmp_path / "add.onnx", models.add())) as engine:
+        [stats] = engine.catalog.stats()
+        with Lender(engine.lease) as lender:
+            run_blocking(lender.acquire("add", None, Call(), 0))
+            assert stats.in_flight == 1
+        assert stats.in_flight == 0

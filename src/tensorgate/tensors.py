@@ -1,5 +1,6 @@
 """Tensors are NumPy arrays. This module names their types and describes the shapes a servable takes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,14 +77,24 @@ class TensorSpec:
     """Letters that name the dimensions as clients see them, such as `NHWC`."""
     default: Array | None = field(default=None, compare=False)
     """The value of an input that a caller leaves out."""
+    _bounds: tuple[tuple[int, int, float], ...] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        spans = (Span(dim, dim) if isinstance(dim, int) else dim for dim in self.shape or ())
+        bounds = [
+            (axis, span.low, math.inf if span.high is None else span.high)
+            for axis, span in enumerate(spans)
+            if span != ANY
+        ]
+        object.__setattr__(self, "_bounds", tuple(bounds))
 
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True
         if len(shape) != len(self.shape):
             return False
-        for size, dim in zip(shape, self.shape):  # noqa: B905 - the lengths were just compared
-            if dim is not ANY and (size != dim if isinstance(dim, int) else size not in dim):
+        for axis, low, high in self._bounds:  # noqa: SIM110 - a generator would double the time
+            if not low <= shape[axis] <= high:
                 return False
         return True
 

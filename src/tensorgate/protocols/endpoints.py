@@ -1,7 +1,7 @@
 """What a protocol offers the server: REST routes and gRPC methods, with bytes in and bytes out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
@@ -61,7 +61,7 @@ class Route:
     method: str
     pattern: str
     """A regular expression for the whole path, before percent-decoding. The first that matches wins."""
-    handler: Callable[[Request], Awaitable[Response]]
+    handler: Callable[[Request], Coroutine[Any, Any, Response]]
     access: Access = Access.USE
     on_error: Callable[[Error], Response] = error_response
 
@@ -77,7 +77,7 @@ Parts = Sequence[Buffer]
 class UnaryMethod:
     path: str
     """`/package.Service/Method`."""
-    handler: Callable[[Buffer, Call], Awaitable[Parts]]
+    handler: Callable[[Buffer, Call], Coroutine[Any, Any, Parts]]
     access: Access = Access.USE
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -11,7 +12,7 @@ import orjson
 import simdjson
 
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.tensors import BYTES, MAX_RANK, Array, Buffer, dtype_name, is_float, narrow
+from tensorgate.tensors import BYTES, DTYPES, MAX_RANK, Array, Buffer, dtype_name, is_float, narrow
 
 MAX_DEPTH = 100
 MAX_SLOW_BYTES = 64 * 2**20
@@ -22,6 +23,7 @@ _SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
 _EXACT_FLOAT_LIMIT = 2**53
+_STRUCT_CODES = {DTYPES["FP32"]: "f", DTYPES["FP64"]: "d", DTYPES["INT32"]: "i", DTYPES["INT64"]: "q"}
 _WIDE: dict[str, tuple[Any, type]] = {"i": ("i", np.int64), "u": ("u", np.uint64), "f": ("d", np.float64)}
 
 
@@ -134,6 +136,11 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 
 def _numbers(name: str, values: list[Any], wide: type, dtype: np.dtype[Any]) -> Array:
+    if len(values) < _LONG_ARRAY and (code := _STRUCT_CODES.get(dtype)):
+        try:  # packing checks the range too, and for a few values takes a third of NumPy's time
+            return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), dtype)
+        except (OverflowError, struct.error):
+            pass
     try:
         return narrow(name, np.array(values, wide), dtype)
     except OverflowError:

@@ -27,6 +27,7 @@ class Workers:
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
+        self._closing = False
         self._cores_in_use = 0
         self._cores_freed = threading.Condition(self._lock)
         self._line: deque[object] = deque()
@@ -57,13 +58,19 @@ class Workers:
                     self._cores_freed.notify_all()
 
     def close(self, wait_s: float) -> bool:
-        """End the threads. False if a run still holds one after `wait_s`."""
+        """End the threads once all tasks are done. False if a run still holds one after `wait_s`."""
         give_up = time.monotonic() + wait_s
-        for _ in self._threads:
-            self._tasks.put(None)
+        with self._lock:
+            self._closing = True
+            self._end_if_done()
         for thread in self._threads:
             thread.join(max(0, give_up - time.monotonic()))
         return not any(thread.is_alive() for thread in self._threads)
+
+    def _end_if_done(self) -> None:
+        if self._closing and not self._unfinished:
+            for _ in self._threads:
+                self._tasks.put(None)
 
     def _wait_for(self, count: int) -> None:
         self._line.append(ticket := object())
@@ -86,4 +93,5 @@ class Workers:
             else:
                 with self._lock:
                     self._unfinished -= 1
+                    self._end_if_done()
             del task  # an idle thread must not keep an unloaded model alive

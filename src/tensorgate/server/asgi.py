@@ -1,12 +1,16 @@
 """The parts of ASGI that REST and gRPC share."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar, cast
 
 from tensorgate.server.hang_ups import HangUps
 from tensorgate.tensors import Buffer
 
+T = TypeVar("T")
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -28,46 +32,62 @@ def join_chunks(chunks: list[Buffer], size: int) -> Buffer:
     return memoryview(b"".join([bytes(padding), *chunks]))[padding:]
 
 
-class WatchingClient:
-    """Ends its block with `ClientLeft` if the client disconnects, which ASGI does not do by itself.
+@types.coroutine
+def watching(
+    work: Coroutine[Any, Any, T],
+    receive: Receive,
+    scope: Scope | None = None,
+    hang_ups: HangUps | None = None,
+) -> Generator[Any, Any, T]:
+    """Await `work`, but cancel it and raise `ClientLeft` if the client disconnects, as ASGI itself does not.
 
-    Use it once the request has been read. Most calls finish without ever waiting, so the watch, which
-    costs a task, begins only if the event loop gets a turn before the block ends.
+    Use it once the request has been read. The watch costs a task and most calls never wait, so this steps
+    through the coroutine by hand, as `await` would, and begins to watch only at its first suspension.
     """
+    try:
+        awaited = work.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    with _cancelled_on_leaving(receive, scope, hang_ups):
+        while True:
+            try:
+                yield awaited
+            except BaseException as error:  # a cancellation or a future's failure, on its way to the work
+                resume = partial(work.throw, error)
+            else:
+                resume = partial(work.send, None)
+            try:
+                awaited = resume()
+            except StopIteration as done:
+                return cast(T, done.value)
 
-    __slots__ = ("_hang_ups", "_left", "_pending", "_receive", "_scope", "_task")
 
-    def __init__(self, receive: Receive, scope: Scope | None = None, hang_ups: HangUps | None = None) -> None:
-        self._receive = receive
-        self._scope = scope
-        self._hang_ups = hang_ups
-        self._left = False
+@contextmanager
+def _cancelled_on_leaving(receive: Receive, scope: Scope | None, hang_ups: HangUps | None) -> Iterator[None]:
+    task = cast("asyncio.Task[Any]", asyncio.current_task())
+    left = False
 
-    def __enter__(self) -> None:
-        task = asyncio.current_task()
-        assert task is not None
-        self._task = task
-        self._pending: asyncio.Handle | asyncio.Task[None] = task.get_loop().call_soon(self._begin)
+    def leave() -> None:
+        nonlocal left
+        if not left:
+            left = True
+            task.cancel()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._pending.cancel()
-        if self._hang_ups:
-            self._hang_ups.forget(self._leave)
-        if self._left and not self._task.uncancel() and kind is asyncio.CancelledError:
-            raise ClientLeft from None
-
-    def _begin(self) -> None:
-        self._pending = asyncio.create_task(self._watch())
-        scope = self._scope
-        if self._hang_ups and scope and scope["http_version"] != "2" and scope.get("client"):
-            self._hang_ups.watch(self._leave, (scope["client"][1], scope["server"][1]))
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
             pass
-        self._leave()
+        leave()
 
-    def _leave(self) -> None:
-        if not self._left:
-            self._left = True
-            self._task.cancel()
+    watcher = asyncio.create_task(watch())
+    if hang_ups and scope and scope["http_version"] != "2" and scope.get("client"):
+        hang_ups.watch(leave, (scope["client"][1], scope["server"][1]))
+    try:
+        yield
+    except asyncio.CancelledError:
+        if left and not task.uncancel():
+            raise ClientLeft from None
+        raise
+    finally:
+        watcher.cancel()
+        if hang_ups:
+            hang_ups.forget(leave)

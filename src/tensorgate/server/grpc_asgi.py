@@ -10,7 +10,7 @@ from tensorgate.protocols.compression import WINDOW_BITS, decompress
 from tensorgate.protocols.endpoints import Method, StreamMethod, UnaryMethod
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
-from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, WatchingClient
+from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
 from tensorgate.server.framing import PREFIX, Deframer, frame, parse_timeout, status_header
 from tensorgate.server.guard import Guard
 from tensorgate.tensors import Buffer
@@ -34,8 +34,7 @@ class GrpcBinding:
             method, call = self._admit(scope["path"], headers)
             if isinstance(method, UnaryMethod):
                 message = await self._only_message(headers, receive)
-                with WatchingClient(receive):
-                    reply = frame(await method.handler(message, call))
+                reply = frame(await watching(method.handler(message, call), receive))
         except ClientLeft:
             raise
         except Exception as error:
@@ -117,14 +116,16 @@ class GrpcBinding:
                 await events.put(event)
             return event
 
+        async def answer() -> None:
+            async with (
+                asyncio.timeout(call.deadline and call.deadline - monotonic()),
+                aclosing(method.handler(self._messages(headers, events.get), call)) as replies,
+            ):
+                async for reply in replies:
+                    await send({"type": "http.response.body", "body": frame(reply), "more_body": True})
+
         try:
-            with WatchingClient(until_disconnect):
-                async with (
-                    asyncio.timeout(call.deadline and call.deadline - monotonic()),
-                    aclosing(method.handler(self._messages(headers, events.get), call)) as replies,
-                ):
-                    async for reply in replies:
-                        await send({"type": "http.response.body", "body": frame(reply), "more_body": True})
+            await watching(answer(), until_disconnect)
         except ClientLeft:
             raise
         except TimeoutError:

@@ -1,7 +1,7 @@
 """REST over ASGI: reads a request whole, calls its route, and sends the answer."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import lru_cache
 
@@ -11,7 +11,7 @@ from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
 from tensorgate.protocols.endpoints import Request, Response, Route, error_response, json_response
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
-from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, WatchingClient, join_chunks
+from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, join_chunks, watching
 from tensorgate.server.guard import Guard
 from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.routing import Router, WrongMethod
@@ -52,10 +52,7 @@ class RestBinding:
         else:
             async with aclosing(body):
                 await send(start)
-                with WatchingClient(receive, scope, self._hang_ups):
-                    async for piece in body:
-                        await send({"type": "http.response.body", "body": piece, "more_body": True})
-            await send({"type": "http.response.body", "body": b""})
+                await watching(_send_pieces(body, send), receive, scope, self._hang_ups)
 
     async def _respond(self, scope: Scope, headers: Headers, receive: Receive) -> Response:
         method, render_error = scope["method"], error_response
@@ -70,8 +67,8 @@ class RestBinding:
             if trace := headers.get(b"traceparent"):
                 call.trace = trace.decode("latin-1")
             body = await self._read_body(headers, receive)
-            with WatchingClient(receive, scope, self._hang_ups):
-                return await route.handler(Request(params, headers, body, call))
+            work = route.handler(Request(params, headers, body, call))
+            return await watching(work, receive, scope, self._hang_ups)
         except ClientLeft:
             return Response(status=499)  # nobody reads it, but the HTTP server complains if there is none
         except WrongMethod as wrong:
@@ -107,6 +104,12 @@ class RestBinding:
                 f"Content-Encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
             )
         return await asyncio.to_thread(decompress, body, encoding, self._limit)
+
+
+async def _send_pieces(pieces: AsyncGenerator[bytes], send: Send) -> None:
+    async for piece in pieces:
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+    await send({"type": "http.response.body", "body": b""})
 
 
 def _route_path(scope: Scope) -> bytes:

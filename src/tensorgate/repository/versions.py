@@ -89,10 +89,11 @@ class Entry:
         self.latest = serving[max(serving)] if serving else None
 
     def stats_for(self, version: int) -> Stats:
-        if version not in self.stats:
+        kind = type(self.spec).__name__
+        if version not in self.stats or self.stats[version].kind != kind:
             forgotten = set([old for old in self.stats if old not in self.serving][:-REMEMBERED_VERSIONS])
             kept = {old: stats for old, stats in self.stats.items() if old not in forgotten}
-            self.stats = kept | {version: Stats(self.spec.name, version, type(self.spec).__name__)}
+            self.stats = kept | {version: Stats(self.spec.name, version, kind)}
         return self.stats[version]
 
     def select(self, version: int | str | None) -> Loaded | None:

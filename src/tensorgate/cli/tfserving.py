@@ -81,9 +81,9 @@ class PatientEngine(Engine):
                 if version not in available_versions(self, spec.name):
                     raise ConfigError(unavailable_label(spec.name, label, version))
 
-    def close(self, wait_s: float = 30.0) -> None:
+    def close(self, wait_s: float = 30.0) -> bool:
         self._stopping.set()
-        super().close(wait_s)
+        return super().close(wait_s)
 
     def _waiting(self) -> list[str]:
         """The models that may yet get a version. One whose loads have failed for good ends the start."""

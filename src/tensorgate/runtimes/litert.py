@@ -73,13 +73,15 @@ class LiteRTRunner(Runner):
         # Each with the input shapes that its subgraphs are ready for. The last one used is likeliest to fit.
         self._idle: LifoQueue[tuple[Any, dict[int, object]]] = LifoQueue()
         for interpreter in interpreters:
-            self._idle.put((interpreter._interpreter, {}))  # only this binding reaches every subgraph
+            self._idle.put((interpreter, {}))
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         feeds, fetches, subgraph = self._ports[call.signature]
         fed = {feeds[name]["index"]: array for name, array in inputs.items()}
         shapes = {index: array.shape for index, array in fed.items()}
-        interpreter, ready_for = self._idle.get()
+        owner, ready_for = self._idle.get()
+        # Only the binding reaches every subgraph. Its owner holds the weights, and so must outlive it.
+        interpreter = owner._interpreter
         try:
             if ready_for.pop(subgraph, None) != shapes:
                 for index, shape in shapes.items():
@@ -93,10 +95,10 @@ class LiteRTRunner(Runner):
                 name: np.asarray(interpreter.GetTensor(fetches[name]["index"], subgraph))
                 for name in call.outputs or fetches
             }
-        except (ValueError, RuntimeError) as error:  # it ran at load, so the inputs are to blame
+        except (ValueError, RuntimeError) as error:  # its tensors fitted each other at load
             raise InvalidArgument(f"the model cannot run on these inputs: {one_line(error)}") from None
         finally:
-            self._idle.put((interpreter, ready_for))
+            self._idle.put((owner, ready_for))
 
     def close(self) -> None:
         del self._idle

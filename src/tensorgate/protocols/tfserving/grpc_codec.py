@@ -62,19 +62,19 @@ def response_end(name: str, version: int, signature: str) -> Parts:
 
 
 def _with_views(message: Buffer) -> tuple[Any, Contents] | None:
+    """None unless nearly all of the message is numbers in `tensor_content`."""
     rest, entries = wire.split_field(message, _INPUTS_FIELD)
     if len(entries) > _MAX_VIEWED_INPUTS:
         return None
-    request = parse_message(pb.PredictRequest, rest)
-    contents: dict[str, Buffer] = {}
+    pieces, contents = [rest], dict[str, Buffer]()
     for entry in entries:
         key, values = wire.split_field(entry, _VALUE_FIELD)
-        if len(values) != 1 or values[0][:2] == _STRING_TENSOR:
+        if len(values) != 1 or (values[0][:2] == _STRING_TENSOR and len(entry) >= _VIEW_BYTES):
             return None
         tensor, content = wire.split_field(values[0], tensor_proto.CONTENT_FIELD)
-        name = parse_message(_Entry, key).key
-        if not content or name in contents:
+        if len(tensor) >= _VIEW_BYTES:
             return None
-        request.inputs[name].CopyFrom(parse_message(tensor_proto.TensorProto, tensor))
-        contents[name] = content[-1]
-    return request, contents
+        contents[parse_message(_Entry, key).key] = content[-1] if content else b""
+        emptied = key + wire.field_header(_VALUE_FIELD, len(tensor)) + tensor
+        pieces += (wire.field_header(_INPUTS_FIELD, len(emptied)), emptied)
+    return parse_message(pb.PredictRequest, b"".join(pieces)), contents

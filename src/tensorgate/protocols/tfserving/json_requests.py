@@ -105,7 +105,7 @@ def decode_examples(body: Body, limit: int) -> Array:
 
 def _columns(instances: Any) -> Any:
     """The row form as the column form."""
-    if not isinstance(instances, _ARRAYS) or not len(instances):
+    if type(instances) not in _ARRAYS or not len(instances):
         raise InvalidArgument('"instances" must be a list that is not empty')
     first = instances[0]
     if not _is_named(first):
@@ -128,7 +128,8 @@ def _is_base64(value: dict[str, Any]) -> bool:
 
 def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) -> Array:
     """Long arrays of numbers are read without a look at their leaves. They are noted in `unopened`."""
-    shape, level = [], [value]
+    shape: list[int] = []
+    level = [value]
     while level and type(level[0]) in _ARRAYS:
         if dtype.kind not in "bO" and set(map(type, level)) == {simdjson.Array}:
             rows = [_numbers(name, row, dtype, unopened) for row in level]

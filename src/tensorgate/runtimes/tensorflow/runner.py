@@ -61,7 +61,10 @@ class TensorFlowRunner(Runner):
             )
         except tf.errors.OpError as error:
             raise _failure(error) from None
-        outputs.update(zip(names, map(_as_array, values), strict=True))
+        specs = self.description.signatures[call.signature].outputs
+        for name, value in zip(names, values, strict=True):
+            # Scalars come back as NumPy's scalar types or as `bytes`, and quantized types as plain integers.
+            outputs[name] = np.asarray(value, specs[name].dtype)
         return outputs
 
     def close(self) -> None:
@@ -114,8 +117,3 @@ def _failure(error: Any) -> Error:
     failure = Error(f"the model failed: {explain(error)}")
     failure.code = Code(error.error_code)
     return failure
-
-
-def _as_array(value: Any) -> Array:
-    """Scalars come back as NumPy's scalar types, or as `bytes`."""
-    return np.asarray(value, object if isinstance(value, bytes) else None)

@@ -32,10 +32,11 @@ class Session:
         finally:
             native.TF_DeleteImportGraphDefOptions(importing)
             native.TF_DeleteSessionOptions(options)
+        self._operations = {native.TF_OperationName(each): each for each in self._graph.new_operations()}
 
     def operation(self, name: str) -> Operation:
         """Raises `KeyError` if the graph has none of this name, as `tensor` does."""
-        return self._graph._get_operation_by_name(name.partition(":")[0])
+        return self._operations[name.partition(":")[0]]
 
     def tensor(self, name: str) -> Tensor:
         operation, index = self.operation(name), name.partition(":")[2] or "0"
@@ -65,7 +66,7 @@ class Session:
     def close(self) -> None:
         native.TF_CloseSession(self._session)
         native.TF_DeleteSession(self._session)
-        del self._session, self._graph
+        del self._session, self._operations, self._graph
 
 
 @contextmanager

@@ -1,0 +1,124 @@
+"""HandleReloadConfigRequest, and the paths that it may name."""
+
+import pytest
+
+from tensorgate.config.specs import ModelSpec
+from tensorgate.config.tfserving.models import ModelList
+from tests.support.models import add, write
+from tests.support.server import serve
+from tests.support.tfserving import config_text, connected, fails, tfserving
+
+X = {"x": [[0.0]]}
+LOADS = "/tensorflow/cc/saved_model/load_attempt_count"
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reload")
+    for path, amount in {"models/a/1": 1, "models/b/1": 2, "models/b/2": 3, "models-2/c/1": 4}.items():
+        write(folder / path / "model.onnx", add(amount))
+    write(folder / "models/broken/1/model.onnx", b"broken")
+    (folder / "models/link").symlink_to(folder / "models-2/c")
+    write(folder / "key", "secret\n")
+    return folder / "models"
+
+
+@pytest.fixture(scope="module")
+def shared(root):
+    flags = ["--model_name=a", f"--model_base_path={root}/a", f"--admin_key_file={root.parent}/key"]
+    with connected(tfserving(*flags)) as connection:
+        yield connection
+
+
+@pytest.fixture
+def api(shared, root):
+    shared.reload(config_text(a=root / "a"))
+    return shared
+
+
+def test_the_list_replaces_the_models_before_the_call_returns(api, root):
+    reply = api.reload(config_text(b=(root / "b", "model_version_policy { all {} }")), metric_names=[LOADS])
+    assert [(metric.name, metric.int64_value_increase) for metric in reply.metric] == [(LOADS, 2)]
+    assert api.predict("b", X) == {"y": [[3]]}
+    assert api.states("a") == {1: "END"}
+    with fails("NOT_FOUND", "Latest(a)"):
+        api.predict("a", X)
+
+
+def test_a_label_may_name_only_an_available_version(api, root):
+    api.reload(config_text(a=(root / "a", 'version_labels { key: "stable" value: 1 }')))
+    with fails("FAILED_PRECONDITION", "version 2"):
+        api.reload(config_text(a=(root / "a", 'version_labels { key: "stable" value: 2 }')))
+    assert api.predict("a", X, version="stable") == {"y": [[1]]}
+
+
+def test_the_flag_frees_new_labels_but_not_moves():
+    models = ModelList(ModelSpec(name=""), free_labels=True)
+    models.current = [ModelSpec(name="m", labels={"stable": 1})]
+    models.check_labels([ModelSpec(name="m", labels={"stable": 1, "next": 2})], lambda name: {1})
+    with pytest.raises(Exception, match="'stable' names version 2"):
+        models.check_labels([ModelSpec(name="m", labels={"stable": 2})], lambda name: {1})
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        (None, "no model_config_list"),
+        ('config { name: "b" base_path: "b" model_platform: "tensorflow" }', "absolute"),
+        ('config { name: "b" base_path: "/b" }', "model_platform is ''"),
+        ('config { name: "b" base_path: "/b" model_platform: "torch" }', "'torch'"),
+        ('config { name: "b" base_path: "/b" model_type: TENSORFLOW logging_config {} }', "logging_config"),
+        ('config { name: "b" base_path: "/b" model_type: TENSORFLOW }' * 2, "twice"),
+    ],
+)
+def test_an_invalid_list_changes_nothing(api, entries, cause):
+    with fails("INVALID_ARGUMENT", cause):
+        api.reload(f"model_config_list {{ {entries} }}" if entries else "")
+    assert api.states("a") == {1: "AVAILABLE"}
+
+
+@pytest.mark.parametrize(("name", "code"), [("broken", "UNKNOWN"), ("absent", "NOT_FOUND")])
+def test_a_new_model_that_does_not_load_is_the_calls_status(api, root, name, code):
+    with fails(code, name):
+        api.reload(config_text(b=root / "b", **{name: root / name}))
+    assert api.predict("b", X) == {"y": [[3]]}
+
+
+@pytest.mark.parametrize("path", ["-2/c", "/../models-2/c", "/link"])
+def test_a_path_outside_the_roots_needs_the_admin_key(api, root, path):
+    outside = config_text(c=f"{root}{path}")
+    with fails("PERMISSION_DENIED", "outside"):
+        api.reload(outside)
+    assert api.states("a") == {1: "AVAILABLE"}
+    api.reload(outside, key="secret")
+    api.reload(outside)  # what is served may stay
+    assert api.predict("c", X) == {"y": [[4]]}
+    with fails("PERMISSION_DENIED"):
+        api.reload(config_text(d=f"{root}-2/d"))
+
+
+@pytest.mark.parametrize(
+    ("configured", "given", "named", "allowed"),
+    [
+        ("/m", [], "/m/1", True),
+        ("/m", [], "/other", False),
+        ("/models/m", ["/data"], "/models/n", False),
+        ("/models/m", ["/data"], "/data/n", True),
+        ("s3://bucket/models/m", [], "s3://bucket/models/n", True),
+        ("s3://bucket/models/m", [], "s3://bucket/models/../n", False),
+        ("s3://bucket", [], "s3://other/m", False),
+    ],
+)
+def test_the_roots_are_never_a_whole_disk_or_another_bucket(configured, given, named, allowed):
+    models = ModelList(ModelSpec(name=""), given)
+    models.trust([ModelSpec(name="m", location=configured)])
+    assert models.may_name(named) == allowed
+
+
+def test_under_serve_it_takes_over_from_the_sources(root):
+    with connected(serve(root / "a")) as api:
+        with fails("PERMISSION_DENIED"):
+            api.reload(config_text(c=f"{root}-2/c"))
+        reply = api.reload(config_text(a=root / "a", b=root / "b"), metric_names=[LOADS])
+        assert reply.metric[0].int64_value_increase == 1
+        assert [api.predict(name, X)["y"] for name in "ab"] == [[[1]], [[3]]]

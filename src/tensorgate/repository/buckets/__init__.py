@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
-from tensorgate.repository.buckets.download import download
 from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
 from tensorgate.repository.buckets.locations import Address, Key, parse
+from tensorgate.repository.buckets.transfer import download
 from tensorgate.repository.stores import MAX_FILES, Listing
 
 MAX_SMALL_FILE_BYTES = 16 << 20

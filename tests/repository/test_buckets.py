@@ -1,0 +1,447 @@
+"""Models in S3, Google Cloud Storage and Azure, served by the real command."""
+
+import itertools
+import json
+import os
+import random
+import shutil
+import sys
+from contextlib import closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from types import SimpleNamespace
+
+import onnx
+import pytest
+from azure.storage.blob import generate_container_sas
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorgate.errors import ConfigError, Error, NotFound, Unavailable
+from tensorgate.repository.buckets import Buckets, bucket, listings, transfer
+from tensorgate.repository.buckets.locations import parse
+from tests.support import buckets, models
+from tests.support.buckets import Relay, environment, reply
+from tests.support.ovms import ovms, write_config
+from tests.support.server import Server, eventually, run, serve
+
+AWS_KEYS = {
+    "AWS_ACCESS_KEY_ID": "key-id",
+    "AWS_SECRET_ACCESS_KEY": "hush-key",
+    "AWS_SESSION_TOKEN": "hush-token",
+}
+RUN_MAIN = "import runpy; runpy.run_module('tensorgate', run_name='__main__')"
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def moto():
+    with buckets.moto() as port:
+        yield port
+
+
+@pytest.fixture(scope="module")
+def azurite():
+    if not shutil.which("azurite-blob"):
+        pytest.skip("needs azurite-blob: npm install --global azurite")
+    with buckets.azurite() as port:
+        yield port
+
+
+def _cloud(scheme, request):
+    kind, service = (buckets.Azure, "azurite") if scheme == "az" else (buckets.S3, "moto")
+    store = kind(request.getfixturevalue(service), f"bucket{next(_numbers)}")
+    scratch = request.getfixturevalue("tmp_path") / "scratch"
+    scratch.mkdir()
+    with closing(Relay(store.port)) as relay:
+        variables = {
+            "s3": {"S3_ENDPOINT": relay.address, **AWS_KEYS},
+            "gs": {"STORAGE_EMULATOR_HOST": relay.address},
+            "az": {"AZURE_STORAGE_CONNECTION_STRING": buckets.connection_string(relay.port)},
+        }[scheme]
+        yield SimpleNamespace(
+            store=store,
+            put=store.put,
+            relay=relay,
+            url=f"{scheme}://{store.name}",
+            env=environment(TMPDIR=scratch, **variables),
+            copies=lambda: sorted(path.name for path in scratch.glob("tensorgate-model-*/*")),
+        )
+
+
+@pytest.fixture(params=["s3", "gs", "az"])
+def cloud(request):
+    yield from _cloud(request.param, request)
+
+
+@pytest.fixture
+def s3(request):
+    yield from _cloud("s3", request)
+
+
+@pytest.fixture
+def gs(request):
+    yield from _cloud("gs", request)
+
+
+@pytest.fixture
+def az(request):
+    yield from _cloud("az", request)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Makes a store in this process, with exactly the given environment."""
+
+    def open_with(env):
+        for name in os.environ.keys() - env.keys():
+            monkeypatch.delenv(name)
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        return Buckets()
+
+    return open_with
+
+
+def added(server, model="m"):
+    """What the model adds to its input, or None if it gives no answer."""
+    inputs = [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [0]}]
+    answer = server.http.post(f"/v2/models/{model}/infer", json={"inputs": inputs})
+    return answer.json()["outputs"][0]["data"][0] if answer.is_success else None
+
+
+def test_only_the_selected_version_is_kept_and_a_reload_sees_the_next_at_once(cloud, tmp_path):
+    cloud.put("models/m/1/old.onnx", models.add(1))
+    cloud.put("models/m/2/current.onnx", models.add(2))
+    cloud.put("models/m-other/9/other.onnx", models.add(9))
+    config = write_config(tmp_path / "config.json", {"name": "m", "base_path": f"{cloud.url}/models/m/"})
+    with ovms("--config_path", config, env=cloud.env) as server:
+        assert added(server) == 2
+        assert cloud.copies() == ["current.onnx"]
+        assert not any("old" in path for path in cloud.relay.paths())
+
+        cloud.put("models/m/3/next.onnx", models.add(3))
+        assert server.http.post("/v1/config/reload").is_success
+        assert added(server) == 3
+        eventually(lambda: cloud.copies() == ["next.onnx"])
+
+        cloud.put("models/m/3/next.onnx", models.add(4))
+        assert server.http.post("/v2/repository/models/m/load").is_success
+        assert added(server) == 4
+    assert cloud.copies() == []
+
+
+def test_an_outage_unloads_nothing_and_polling_recovers(cloud):
+    cloud.put("m/1/model.onnx", models.add(1))
+    with serve(f"{cloud.url}/m", env=cloud.env) as server:
+        cloud.relay.fault = "drop"
+        server.wait_for("cannot reach")
+        assert added(server) == 1
+        cloud.put("m/2/model.onnx", models.add(2))
+        cloud.relay.fault = None
+        eventually(lambda: added(server) == 2)
+
+
+def test_local_models_change_while_a_bucket_hangs(s3, tmp_path):
+    s3.put("m/1/model.onnx", models.add(1))
+    models.write(tmp_path / "local/1/model.onnx", models.add(10))
+    no_timeout = "from tensorgate.repository.buckets import accounts; accounts.SILENCE_TIMEOUT *= 1000"
+    command = [sys.executable, "-c", f"{no_timeout}; {RUN_MAIN}"]
+    with serve(f"{s3.url}/m", tmp_path / "local", env=s3.env, command=command) as server:
+        s3.relay.fault, asked = "hang", len(s3.relay.requests)
+        eventually(lambda: len(s3.relay.requests) > asked)
+        models.write(tmp_path / "local/2/model.onnx", models.add(20))
+        eventually(lambda: added(server, "local") == 20)
+        assert added(server) == 1
+    assert server.process.returncode == 0
+
+
+def test_a_repository_is_served_and_its_code_is_never_run(s3, tmp_path):
+    ran = tmp_path / "ran"
+    for marker in ("all/", "all/m/", "all/m/1/", "all/m/1/assets/", "all/m/7/"):  # as a console makes folders
+        s3.put(marker, b"")
+    s3.put("all/m/1/model.onnx", models.add(1))
+    s3.put("all/triton/config.pbtxt", b"version_policy { specific { versions: 1 } }")
+    s3.put("all/triton/1/model.onnx", models.add(2))
+    s3.put("all/triton/2/model.onnx", models.add(3))
+    s3.put("all/single.onnx", models.add(4))
+    s3.put("all/another.onnx", models.add(4))
+    s3.put("all/.hidden/1/model.onnx", models.add(5))
+    s3.put("all/code/1/model.py", f"open({str(ran)!r}, 'w')\ndef predict(x): return x".encode())
+    with serve(f"{s3.url}/all", env=s3.env) as server:
+        server.wait_for("is never run")
+        names = ("m", "triton", "single", ".hidden", "code")
+        assert [added(server, name) for name in names] == [1, 2, 4, None, None]
+    assert not ran.exists()
+
+
+def test_a_file_is_served_with_the_weights_beside_it(s3, tmp_path):
+    file = tmp_path / "m.onnx"
+    external = {"save_as_external_data": True, "location": "m.onnx_data", "size_threshold": 0}
+    onnx.save(onnx.load_from_string(models.add(6)), file, **external)
+    for name in ("m.onnx", "m.onnx_data"):
+        s3.put(f"a folder/{name}", (tmp_path / name).read_bytes())
+    s3.put("a folder/other.onnx", models.add(1))
+    env = environment(TMPDIR=s3.env["TMPDIR"])
+    with serve(f"s3://{s3.relay.address}/{s3.store.name}/a folder/m.onnx", env=env) as server:
+        assert added(server) == 6
+        assert s3.copies() == ["m.onnx", "m.onnx_data"]
+    assert not any("authorization" in request.lower() for request in s3.relay.requests)
+
+
+def test_without_the_extra_the_error_gives_the_install_command(s3):
+    command = [sys.executable, "-c", f"import sys; sys.modules['obstore'] = None; {RUN_MAIN}"]
+    server = Server("serve", "--port", 0, "--grpc-port", 0, f"{s3.url}/m", command=command, env=s3.env)
+    server.wait_for(r"pip install 'tensorgate\[cloud\]'")
+    assert server.process.wait() == 1
+    server.stop()
+
+
+def test_a_missing_location_stops_the_start(cloud):
+    done = run("serve", "--port", 0, "--grpc-port", 0, f"{cloud.url}typo/m", env=cloud.env)
+    assert done.returncode == 1
+    assert f"'{cloud.url}typo/m' does not exist" in done.stderr
+
+
+def test_one_listing_answers_many_polls(s3, opened, monkeypatch):
+    monkeypatch.setattr(listings, "MIN_INTERVAL_S", 1000)
+    s3.put("all/m/1/model.onnx", b"model")
+    s3.put("all/m/config.pbtxt", b"settings")
+    store = opened(s3.env)
+    for _ in range(50):
+        assert store.list(f"{s3.url}/all") == (["m"], [])
+        assert store.list(f"{s3.url}/all/m") == (["1"], ["config.pbtxt"])
+        assert store.stamp(f"{s3.url}/all/m/1")
+        assert store.read(f"{s3.url}/all/m/config.pbtxt") == b"settings"
+    assert len(s3.relay.requests) == 2
+    s3.put("all/m/config.pbtxt", b"SETTINGS")
+    store.refresh()
+    assert store.read(f"{s3.url}/all/m/config.pbtxt") == b"SETTINGS"
+
+
+def test_failed_listings_are_repeated_ever_more_slowly(s3, opened, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(listings, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(listings, "wait", lambda futures, _, wait=listings.wait: wait(futures))
+    s3.relay.fault, asked = reply(403), []
+    s3.relay.before = lambda _: asked.append(clock.now)
+    store = opened(s3.env)
+    for clock.now in range(200):
+        with pytest.raises(Unavailable, match="HTTP 403"):
+            store.list(f"{s3.url}/m")
+    assert asked == [0, 5, 15, 35, 75, 135, 195]
+
+
+def test_the_models_of_a_silent_bucket_share_one_timeout(s3, opened, monkeypatch):
+    monkeypatch.setattr(bucket, "OUTAGE_S", 1000)
+    s3.relay.fault = "hang"
+    store = opened(s3.env)
+    for name in "abc":
+        with pytest.raises(Unavailable, match="did not answer in time"):
+            store.list(f"{s3.url}/{name}")
+    assert len(s3.relay.requests) == 1
+
+
+def test_files_arrive_whole_from_many_parts_despite_a_passing_fault(cloud, opened, monkeypatch):
+    monkeypatch.setattr(transfer, "PART_BYTES", 1000)
+    sizes = {"a.bin": 20_001, "deep/er/ü +#%41?.bin": 1000, "empty": 0}
+    files = {name: random.Random(size).randbytes(size) for name, size in sizes.items()}
+    for name, content in files.items():
+        cloud.put(f"m/{name}", content)
+    store = opened(cloud.env)
+    store.list(f"{cloud.url}/m")
+    faults = [reply(503)]
+    cloud.relay.before = lambda _: setattr(cloud.relay, "fault", faults.pop() if faults else None)
+    with store.fetch(f"{cloud.url}/m") as folder:
+        found = {
+            str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+        }
+    assert found == files
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("change", ["replaced", "shortened", "deleted"])
+def test_a_file_that_changes_after_its_listing_is_never_used(cloud, opened, monkeypatch, change):
+    monkeypatch.setattr(listings, "MIN_INTERVAL_S", 1000)
+    monkeypatch.setattr(transfer, "PART_BYTES", 4)
+    cloud.put("m/model.xml", b"graph")
+    cloud.put("m/model.bin", b"old weights")
+    store = opened(cloud.env)
+    before = store.stamp(f"{cloud.url}/m")
+    if change == "deleted":
+        cloud.store.delete("m/model.bin")
+    else:
+        cloud.put("m/model.bin", b"new weights" if change == "replaced" else b"new")
+    with pytest.raises(Unavailable, match="changed while it was being read"), store.fetch(f"{cloud.url}/m"):
+        pass
+    assert store.stamp(f"{cloud.url}/m") != before
+
+
+@pytest.mark.parametrize("key", ["m/1/../../../escaped", "m/1//etc/escaped", "m/1/./escaped"])
+def test_an_object_that_would_leave_its_folder_is_refused_by_name(s3, opened, key):
+    listed = f"<Key>{key}</Key><Size>1</Size><LastModified>2025-01-01T00:00:00Z</LastModified>"
+    s3.relay.fault = reply(200, f"<ListBucketResult><Contents>{listed}</Contents></ListBucketResult>")
+    with pytest.raises(ConfigError, match="cannot be a file") as refusal, opened(s3.env).fetch(f"{s3.url}/m"):
+        pass
+    assert key in str(refusal.value)
+
+
+@given(st.lists(st.sampled_from(["a", ".", "..", "/", "//", "\\", "\0", "%2e", " "])).map("".join))
+def test_no_location_leads_out_of_its_bucket(path):
+    try:
+        _, key = parse(f"s3://bucket/{path}")
+    except ConfigError:
+        return
+    assert Path("/top", *key).resolve().parts == ("/", "top", *key)
+
+
+def test_limits_are_named(s3, opened, monkeypatch):
+    for name in "abc":
+        s3.put(f"m/{name}", b"content")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20))
+    with pytest.raises(Unavailable, match="set TMPDIR"), opened(s3.env).fetch(f"{s3.url}/m"):
+        pass
+    monkeypatch.setattr(bucket, "MAX_OBJECTS", 2)
+    with pytest.raises(ConfigError, match="over 2 objects"):
+        opened(s3.env).list(f"{s3.url}/m")
+
+
+@pytest.mark.parametrize(
+    ("location", "advice"),
+    [
+        ("azfs://share/m", "'azfs://': Azure Files is not supported"),
+        ("azure://container/m", "write az://container/path"),
+        ("ftp://host/m", "'ftp://': use a local path"),
+        ("s3://", "malformed"),
+        ("gs://127.0.0.1:1/bucket", "expected gs://bucket/path"),
+        ("s3://bucket/a/../b", "'..'"),
+        ("s3://id:hush/hush@bucket/m", "credentials in the environment"),
+        ("az://container/m?sig=hush", "credentials in the environment"),
+    ],
+)
+def test_a_bad_location_is_refused_with_its_fix(location, advice):
+    with pytest.raises(ConfigError, match=advice) as refusal:
+        parse(location)
+    assert "hush" not in str(refusal.value)
+
+
+def test_keys_from_the_environment_sign_requests(s3, opened):
+    s3.put("m/model.onnx", b"model", public=False)
+    as_from_files = {name: f"{value}\n" for name, value in AWS_KEYS.items()}
+    with opened(s3.env | as_from_files | {"AWS_REGION": "eu-west-3"}).fetch(f"{s3.url}/m") as folder:
+        assert (folder / "model.onnx").read_bytes() == b"model"
+    for request in s3.relay.requests:
+        assert "Credential=key-id/" in request
+        assert "/eu-west-3/s3/" in request
+        assert "x-amz-security-token: hush-token\r\n" in request
+    with (
+        pytest.raises(Unavailable, match=r"HTTP 403.*AWS_ACCESS_KEY_ID"),
+        opened(environment(S3_ENDPOINT=s3.relay.address)).fetch(f"{s3.url}/m"),
+    ):
+        pass
+
+
+def test_a_profile_wins_over_keys_and_never_falls_back_to_a_metadata_service(s3, opened, tmp_path):
+    s3.put("m/model.onnx", b"model")
+    config = models.write(
+        tmp_path / "aws",
+        "[profile empty]\nregion = eu-west-1\n"
+        "[profile work]\nregion = ap-south-1\naws_access_key_id = work-id\naws_secret_access_key = hush\n",
+    )
+    with closing(Relay(s3.store.port)) as metadata:
+        metadata.fault = reply(404)
+        env = s3.env | {
+            "AWS_CONFIG_FILE": str(config),
+            "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{metadata.address}",
+        }
+        assert opened(env | {"AWS_PROFILE": "work"}).list(f"{s3.url}/m") == ([], ["model.onnx"])
+        assert "Credential=work-id/" in s3.relay.requests[-1]
+        assert "/ap-south-1/s3/" in s3.relay.requests[-1]
+        with pytest.raises(Unavailable, match=r"'typo' \(ProfileNotFound\)"):
+            opened(env | {"AWS_PROFILE": "typo"}).list(f"{s3.url}/m")
+        with pytest.raises(Unavailable, match="'empty' has no credentials"):
+            opened(env | {"AWS_PROFILE": "empty"}).list(f"{s3.url}/m")
+        assert not metadata.requests
+
+        with pytest.raises(Unavailable, match="has no credentials"):
+            opened(env | {"AWS_PROFILE": "empty", "AWS_EC2_METADATA_DISABLED": "false"}).list(f"{s3.url}/m")
+        assert metadata.requests
+
+
+def test_a_proxy_is_used_unless_the_host_is_excluded(s3, opened):
+    s3.put("m/model.onnx", b"model")
+    with closing(Relay(s3.store.port)) as proxy:
+        proxy.fault = reply(403)
+        env = s3.env | {"HTTPS_PROXY": f"http://{proxy.address}"}
+        assert opened(env | {"no_proxy": "127.0.0.1"}).list(f"{s3.url}/m") == ([], ["model.onnx"])
+        with pytest.raises(Unavailable, match="HTTP 403"):
+            opened(env).list(f"{s3.url}/m")
+        assert proxy.paths()[0].startswith(f"http://{s3.relay.address}/")
+
+
+def test_a_google_service_account_signs_requests(gs, opened, tmp_path):
+    gs.put("m/model.onnx", b"model")
+    key = rsa.generate_private_key(65537, 2048).private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    account = {"type": "service_account", "private_key_id": "1", "client_email": "tests@example.com"}
+    file = models.write(tmp_path / "key.json", json.dumps(account | {"private_key": key.decode()}))
+    env = gs.env | {"GOOGLE_APPLICATION_CREDENTIALS": str(file)}
+    assert opened(env).list(f"{gs.url}/m") == ([], ["model.onnx"])
+    assert "authorization: Bearer ey" in gs.relay.requests[-1]
+    file.write_text('{"type": "hush"}')
+    with pytest.raises(ConfigError, match="GOOGLE_APPLICATION_CREDENTIALS") as refusal:
+        opened(env).list(f"{gs.url}/m")
+    assert "hush" not in str(refusal.value)
+
+
+def test_azure_takes_a_shared_access_signature_or_no_secret(az, opened):
+    def listed(secret):
+        text = buckets.connection_string(az.relay.port, secret)
+        return opened(environment(AZURE_STORAGE_CONNECTION_STRING=text)).list(f"{az.url}/m")
+
+    az.put("m/model.onnx", b"model")
+    signature = generate_container_sas(
+        buckets.AZURE_ACCOUNT,
+        az.store.name,
+        buckets.AZURE_KEY,
+        permission="rl",
+        expiry=datetime.now(UTC) + timedelta(hours=1),
+    )
+    assert listed(f"SharedAccessSignature={signature}") == ([], ["model.onnx"])
+    for wrong in ("", "SharedAccessSignature=sv=1&sig=hush", "AccountName=tests;AccountKey=hush"):
+        with pytest.raises(Unavailable, match=r"refused.*AZURE_STORAGE_CONNECTION_STRING") as refusal:
+            listed(wrong)
+        assert "hush" not in str(refusal.value)
+    az.store.client.set_container_access_policy({}, public_access="container")
+    assert listed("") == ([], ["model.onnx"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "variables", "advice"),
+    [
+        (reply(403, "<Code>InvalidToken</Code><Token>hush-token</Token>"), {}, "HTTP 403 InvalidToken"),
+        (reply(500, "hush-token"), {}, "answered HTTP 500"),
+        (reply(301), {}, "set AWS_REGION"),
+        (reply(200, "<html hush"), {}, "check the endpoint"),
+        (None, {"AWS_SECRET_ACCESS_KEY": ""}, "set both"),
+        (None, {"AWS_SESSION_TOKEN": "hush\nhush"}, "line break"),
+        (None, {"S3_ENDPOINT": "http://me:hush@127.0.0.1:1"}, "endpoint is malformed"),
+    ],
+)
+def test_a_failure_names_its_cause_and_no_secret(s3, opened, fault, variables, advice):
+    s3.relay.fault = fault
+    with pytest.raises(Error, match=advice) as failure:
+        opened(s3.env | variables).list(f"{s3.url}/m")
+    assert "hush" not in str(failure.value)
+
+
+def test_a_folder_that_is_not_there_is_not_found(cloud, opened):
+    cloud.put("models/model.onnx", b"model")
+    store = opened(cloud.env)
+    for missing in ("model", "models/other.onnx", "models/model.onnx/1"):
+        with pytest.raises(NotFound, match="does not exist"):
+            store.list(f"{cloud.url}/{missing}")
+    assert store.list(cloud.url) == (["models"], [])

@@ -12,6 +12,7 @@ from tensorflow_serving.apis.predict_pb2 import PredictResponse
 
 from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.protocols.tfserving import grpc_codec, json_requests
+from tensorgate.servable import Signature
 from tensorgate.tensors import TensorSpec
 from tests.support.tfserving import predict_request
 
@@ -23,9 +24,10 @@ def decode(message, room=2**20):
     return grpc_codec.decode_inputs(*grpc_codec.parse_request(message), room)
 
 
-def from_json(value, **more):
+def from_json(value, typed=True, **more):
+    signature = Signature({"x": TensorSpec(np.dtype("f4"), None)}, {}, typed=typed)
     body = json_requests.parse(json.dumps({"inputs": value, **more}).encode())
-    return json_requests.decode_inputs(body, {"x": TensorSpec(np.dtype("f4"), None)}, False, True)["x"]
+    return json_requests.decode_inputs(body, signature, False, True)["x"]
 
 
 @given(TENSORS, st.booleans())
@@ -117,3 +119,10 @@ def test_json_is_accepted_exactly_when_it_is_a_full_grid_of_numbers(shape, damag
             from_json(value, **more)
     else:
         np.testing.assert_array_equal(from_json(value, **more), expected, strict=True)
+
+
+@pytest.mark.parametrize("repeats", [1, 3000])
+@pytest.mark.parametrize(("row", "dtype"), [([1, 2], "i8"), ([1, 2.5], "f4"), ([True], "?"), (["a"], "O")])
+def test_where_no_type_is_declared_the_spelling_gives_it(row, dtype, repeats):
+    found = from_json([row] * repeats, typed=False)
+    assert (found.dtype, found.shape) == (dtype, (repeats, len(row)))

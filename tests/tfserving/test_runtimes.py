@@ -91,6 +91,13 @@ def test_signatures_can_be_called_over_kserve(api, transport):
     assert result.as_numpy("id").tolist() == [1]
 
 
+def test_tensorflow_never_computes_in_the_callers_memory(repository):
+    memory = np.ones(4096 + 16, np.float32)
+    x = memory[-memory.ctypes.data % 64 // 4 :][:4096]  # aligned, so that TensorFlow need not copy it
+    y = load(repository / "plus/0002/saved_model.pb").run({"x": x}, Call())["y"]
+    assert (set(x.tolist()), set(y.tolist())) == ({1}, {3})
+
+
 def test_tags_choose_the_graph(tmp_path):
     tf_models.plus(tmp_path / "1", 5, tags=["serve", "gpu"])
     assert run(load(tmp_path / "1/saved_model.pb", tags=("gpu", "serve")), x=[1]) == {"y": [6]}

@@ -12,7 +12,7 @@ from tensorgate.protocols.tfserving.rest import RestApi
 def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
     models = Models(engine, settings.dialect)
     return Endpoints(
-        RestApi(models, settings).routes(),
+        RestApi(engine, models, settings).routes(),
         GrpcApi(models, Reloader(engine, settings.dialect), settings).methods(),
         ["tfserving"],
     )

@@ -3,7 +3,8 @@
 import binascii
 import json
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.tfserving import examples, sequences
 from tensorgate.protos import schema
+from tensorgate.servable import Signature
 from tensorgate.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -22,7 +24,6 @@ from tensorgate.tensors import (
     Array,
     Buffer,
     Tensors,
-    TensorSpec,
     check_string_count,
     dtype_name,
     format_shape,
@@ -63,13 +64,13 @@ def parse(text: Buffer) -> Body:
     return Body(text, fields, signature.encode(errors="replace").decode())
 
 
-def decode_inputs(body: Body, specs: Mapping[str, TensorSpec], stateful: bool, extras: bool) -> Tensors:
+def decode_inputs(body: Body, signature: Signature, stateful: bool, extras: bool) -> Tensors:
     """`extras` lets the column form hold keys that are not inputs."""
-    fields = body.fields
+    fields, specs = body.fields, signature.inputs
     if ("instances" in fields) == ("inputs" in fields):
         raise InvalidArgument('the body must have exactly one of "instances" and "inputs"')
     if not specs:
-        raise InvalidArgument("this signature has no inputs, so it can be called only over gRPC")
+        raise InvalidArgument("this signature takes no tensors, so REST predict cannot call it")
     in_rows = "instances" in fields
     given = _columns(fields["instances"]) if in_rows else fields["inputs"]
     if not _is_named(given):
@@ -83,6 +84,8 @@ def decode_inputs(body: Body, specs: Mapping[str, TensorSpec], stateful: bool, e
     for name, value in given.items():
         if stateful and name in sequences.INPUTS:
             inputs[name] = _tensor(name, value, sequences.INPUTS[name].dtype, unopened).reshape(-1)
+        elif not signature.typed and name in specs:
+            inputs[name] = _tensor(name, value, _spelled_type(value), unopened)
         elif spec := specs.get(name):
             if spec.dtype not in DTYPE_NAMES:
                 refusal = InvalidArgument if in_rows else Unimplemented
@@ -124,6 +127,16 @@ def _is_named(value: Any) -> bool:
 
 def _is_base64(value: dict[str, Any]) -> bool:
     return len(value) == 1 and type(value.get("b64")) is str
+
+
+def _spelled_type(value: Any) -> np.dtype[Any]:
+    """For a graph, which declares no types. As in an example, 1.0 is a float and 1 an integer."""
+    if type(value) is simdjson.Array:
+        return DTYPES["FP32" if re.search(rb"[.eE]", value.mini) else "INT64"]
+    if type(value) is list:
+        found = set(map(_spelled_type, value))
+        return DTYPES["FP32"] if len(found) != 1 else found.pop()
+    return DTYPES[{bool: "BOOL", int: "INT64", float: "FP32"}.get(type(value), "BYTES")]
 
 
 def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) -> Array:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Lease
+from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Code, Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
@@ -20,6 +20,7 @@ from tensorgate.protocols.endpoints import (
     json_response,
     sized,
 )
+from tensorgate.protocols.openai import models as openai_models
 from tensorgate.protocols.tfserving import examples, json_replies, json_requests
 from tensorgate.protocols.tfserving.models import API, Models, Version
 from tensorgate.protocols.tfserving.signatures import CLASSIFY, PREDICT, REGRESS, check_method
@@ -35,7 +36,8 @@ _VERSION = re.compile(r"[0-9]{1,19}")
 
 
 class RestApi:
-    def __init__(self, models: Models, settings: ServerSettings) -> None:
+    def __init__(self, engine: Engine, models: Models, settings: ServerSettings) -> None:
+        self._engine = engine
         self._models = models
         self._limit = settings.max_request_bytes
         self._check_methods = settings.tfserving.check_method_names
@@ -91,6 +93,8 @@ class RestApi:
 
     async def status(self, request: Request) -> Response:
         params, call = request.params, request.call
+        if len(params) == 1 and openai_models.is_generative(self._engine, params["name"]):
+            return await openai_models.retrieve(self._engine, request)  # OpenAI's API has this path too
         call.via = _STATUS
         return json_response(_document(self._models.status(params["name"], _version(params), call)))
 
@@ -103,7 +107,7 @@ class RestApi:
         if self._check_methods:
             check_method(description, name, PREDICT, CLASSIFY, REGRESS)
         extras = not self._models.as_ovms
-        inputs = json_requests.decode_inputs(body, signature.inputs, description.stateful, extras)
+        inputs = json_requests.decode_inputs(body, signature, description.stateful, extras)
         return inputs, "instances" in body.fields
 
 

@@ -55,7 +55,9 @@ class Batcher:
         return frozenset([(name, array.shape[1:]) for name, array in inputs.items()])
 
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
-        call = Call(signature=jobs[0].call.signature, outputs=jobs[0].call.outputs)
+        deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
+        latest = max(deadlines) if len(deadlines) == len(jobs) else None
+        call = Call(signature=jobs[0].call.signature, outputs=jobs[0].call.outputs, deadline=latest)
         outputs = self._runner.run(rows.join([job.inputs for job in jobs], padded_rows), call)
         return rows.part(outputs, [job.rows for job in jobs], padded_rows)
 

@@ -2,14 +2,21 @@
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
-from tensorgate.protocols import introspection, kserve, monitoring, openai, ovms, tfserving
+from tensorgate.protocols import graphs, introspection, kserve, monitoring, openai, ovms, tfserving
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
 from tensorgate.server.grpc_asgi import GrpcBinding
 from tensorgate.server.guard import Guard
 from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.rest import RestBinding
 
-PROTOCOLS = (kserve.endpoints, monitoring.endpoints, ovms.endpoints, tfserving.endpoints, openai.endpoints)
+PROTOCOLS = (
+    kserve.endpoints,
+    monitoring.endpoints,
+    ovms.endpoints,
+    tfserving.endpoints,
+    openai.endpoints,
+    graphs.endpoints,
+)
 """Earlier routes win."""
 
 

@@ -1,0 +1,69 @@
+import json
+import queue
+
+import numpy as np
+import pytest
+from tritonclient.utils import InferenceServerException
+
+from tests.support import models
+from tests.support.server import PATIENCE_S, infer, serve, triton_inputs
+
+GRAPH = """
+input_stream: "OVMS_PY_TENSOR:x"
+output_stream: "OVMS_PY_TENSOR:y"
+node {
+  name: "handler" calculator: "PythonExecutorCalculator" input_side_packet: "PYTHON_NODE_RESOURCES:py"
+  input_stream: "X:x" output_stream: "Y:y"
+  node_options { [type.googleapis.com/mediapipe.PythonExecutorCalculatorOptions] { handler_path: "h.py" } }
+}
+"""
+HANDLER = """
+import os, time
+import numpy as np
+from pyovms import Tensor
+
+class OvmsPythonModel:
+    def execute(self, inputs):
+        x = np.array(inputs[0])
+        if x[0] < 0:
+            time.sleep(1000)
+        return [Tensor("y", np.array([x[0] + 1, os.getpid()]))]
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("graphs")
+    models.write(root / "g/graph.pbtxt", GRAPH)
+    models.write(root / "g/h.py", HANDLER)
+    entries = [{"name": "g"}, {"name": "stuck", "hang_seconds": 2}]
+    listed = [{"config": entry | {"base_path": "g", "isolation": "process"}} for entry in entries]
+    with serve(models.write(root / "config.json", json.dumps({"model_config_list": listed}))) as server:
+        yield server
+
+
+def test_an_isolated_graph_answers_with_its_timestamp(server):
+    with server.client() as client:
+        result = infer(client, "g", {"x": np.int64([1])}, parameters={"OVMS_MP_TIMESTAMP": 42})
+    value, pid = result.as_numpy("y")
+    assert value == 2
+    assert pid != server.process.pid
+    assert result.get_response().parameters["OVMS_MP_TIMESTAMP"].int64_param == 42
+
+
+def test_a_session_crosses_over_with_its_refusals(server):
+    answers = queue.SimpleQueue()
+    with server.client() as client:
+        client.start_stream(lambda result, error: answers.put(error or result.as_numpy("y")[0]))
+        for number in range(50):
+            client.async_stream_infer("g", triton_inputs(client, {"z" if number == 5 else "x": [number]}))
+        received = [answers.get(timeout=PATIENCE_S) for _ in range(50)]
+        client.stop_stream()
+    [refusal] = [item for item in received if isinstance(item, Exception)]
+    assert "'z'" in str(refusal)
+    assert [item for item in received if item is not refusal] == [n + 1 for n in range(50) if n != 5]
+
+
+def test_a_stuck_handler_counts_as_a_hang(server):
+    with server.client() as client, pytest.raises(InferenceServerException, match="over 2 s on one run"):
+        infer(client, "stuck", {"x": np.int64([-1])}, client_timeout=30)

@@ -87,7 +87,7 @@ def test_a_paddle_model_runs(tmp_path):
     assert check(models.write(tmp_path / "model.pdmodel", program)) == ("x", "y")
 
 
-def test_an_onnx_model_with_external_data_runs(tmp_path):
+def test_an_onnx_model_with_external_data_runs_also_behind_links(tmp_path):
     port = (models.FLOAT, ["rows", 2])
     node = onnx.helper.make_node("Mul", ["x", "w"], ["y"])
     graph = onnx.load_from_string(
@@ -97,6 +97,13 @@ def test_an_onnx_model_with_external_data_runs(tmp_path):
         graph, tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0
     )
     assert check(tmp_path / "model.onnx") == ("x", "y")
+
+    volume = tmp_path.with_name(f"{tmp_path.name}-volume")  # as Kubernetes mounts it
+    volume.mkdir()
+    (volume / "..data").symlink_to(tmp_path)
+    for name in ("model.onnx", "weights"):
+        (volume / name).symlink_to(f"..data/{name}")
+    assert check(volume / "model.onnx") == ("x", "y")
 
 
 @pytest.fixture(scope="module")

@@ -131,10 +131,10 @@ def test_the_callers_array_may_be_the_input_and_is_passed_over_if_it_does_not_fi
         assert not misfit.any()
 
 
-@pytest.mark.parametrize("brief_s", [0, 10])
-def test_parallel_runs_get_their_own_answers(tmp_path, monkeypatch, brief_s):
+@pytest.mark.parametrize(("slots", "brief_s"), [(4, 0), (4, 10), (None, 0)])
+def test_parallel_runs_get_their_own_answers(tmp_path, monkeypatch, slots, brief_s):
     monkeypatch.setattr(runner_module, "BRIEF_RUN_S", brief_s)
-    runner = ir.load(ir.save(tmp_path, ir.add([-1])), spec={"slots": 4})
+    runner = ir.load(ir.save(tmp_path, ir.add([-1])), budget=4, spec={"slots": slots})
 
     def is_right(number):
         x = np.full(1 + number % 7, number, np.float32)
@@ -144,9 +144,12 @@ def test_parallel_runs_get_their_own_answers(tmp_path, monkeypatch, brief_s):
         assert all(threads.map(is_right, range(400)))
 
 
-def test_inputs_that_do_not_fit_each_other_are_the_callers_fault_and_harm_no_later_run(tmp_path):
+@pytest.mark.parametrize("device", ["CPU", "AUTO:CPU", "HETERO:CPU", "MULTI:CPU"])
+@pytest.mark.parametrize(("budget", "slots"), [(1, None), (2, None), (2, 1)])
+def test_inputs_that_do_not_fit_each_other_fail_and_harm_no_later_run(tmp_path, device, budget, slots):
     a, b = (op.parameter([-1], np.float32, name=name) for name in "ab")
-    runner = ir.load(ir.save(tmp_path, ir.model({"y": op.add(a, b)}, [a, b])))
+    file = ir.save(tmp_path, ir.model({"y": op.add(a, b)}, [a, b]))
+    runner = ir.load(file, budget, {"device": device, "slots": slots})
     with pytest.raises(InvalidArgument, match="cannot run on these inputs"):
         runner.run({"a": np.ones(2, np.float32), "b": np.ones(3, np.float32)}, Call())
     assert runner.run({"a": np.ones(1, np.float32), "b": np.ones(1, np.float32)}, Call())["y"] == 2

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from tensorgate.tensors import Tensors
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 FILE_NAME = "mapping_config.json"
 
@@ -22,8 +23,8 @@ FILE_NAME = "mapping_config.json"
 class NameMapping(msgspec.Struct, frozen=True):
     """From the model's own names to the served ones."""
 
-    inputs: dict[str, str] = {}
-    outputs: dict[str, str] = {}
+    inputs: dict[str, Name] = {}
+    outputs: dict[str, Name] = {}
 
 
 def read_mapping(model_file: Path) -> NameMapping:

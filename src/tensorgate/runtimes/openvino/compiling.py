@@ -51,14 +51,22 @@ class Compiler:
                 )
 
     def read(self) -> Any:
-        file = self._file
-        # A mapped file that is overwritten changes the answers, or ends the process.
-        options = {"ENABLE_MMAP": self._mmap}
+        path, kind = self._file, format_of(self._file.name)
+        if kind == "savedmodel":
+            path = path.parent
+        elif kind == "onnx" and path.is_symlink() and _is_linked_with_its_folder(path):
+            path = path.resolve()  # OpenVINO refuses external data that a link puts in another folder
         try:
-            path = file.parent if format_of(file.name) == "savedmodel" else file
-            return self._core.read_model(path, config=options)
+            # A mapped file that is overwritten changes the answers, or ends the process.
+            model = self._core.read_model(path, config={"ENABLE_MMAP": self._mmap})
+            if kind == "savedmodel" and not model.inputs:
+                raise ValueError("it finds no inputs")
         except Exception as error:
-            raise ConfigError(f"OpenVINO cannot read {file.name!r}: {one_line(error)}") from None
+            advice = "; set the runtime to tensorflow" if kind == "savedmodel" else ""
+            raise ConfigError(
+                f"OpenVINO cannot read {self._file.name!r}: {one_line(error)}{advice}"
+            ) from None
+        return model
 
     def compile(self, model: Any) -> Compiled:
         for port in model.inputs:
@@ -127,6 +135,12 @@ class Compiler:
             return True
         found = self._core.available_devices
         return bool({device, f"{device}.0", device.removesuffix(".0")} & set(found))
+
+
+def _is_linked_with_its_folder(file: Path) -> bool:
+    """As in a Kubernetes volume, where each file is a link to its namesake in one other folder."""
+    target = file.resolve().parent
+    return all((target / entry.name).exists() for entry in file.parent.iterdir() if entry.name[0] != ".")
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from openvino._pyopenvino import CompiledModel, Tensor
 
-from tensorgate.errors import Error, InvalidArgument, TooLarge
+from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.runtimes.analysis.openvino_graph import traits
 from tensorgate.runtimes.failures import run_failure
 from tensorgate.runtimes.openvino.compiling import Compiler
@@ -26,7 +26,7 @@ _TYPES = {DTYPES[name]: kind for name, kind in TYPES.items()}
 
 
 class OpenVINORunner(Runner):
-    """Keeps no part of `model`. Even the element type of a port would keep the whole graph in memory."""
+    """Takes plain values from `model`: even the element type of a port would keep all its weights alive."""
 
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
@@ -39,7 +39,10 @@ class OpenVINORunner(Runner):
         self._model = compiled.model
         self._idle = [CompiledModel.create_infer_request(self._model)]
         self._has_state = bool(self._idle[0].query_state())
-        self._hand_off = False
+        # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
+        # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
+        self._may_run_here = compiled.streams * compiled.threads > 1
+        self._hand_off = not self._may_run_here
 
         specs = self.description.signature().outputs
         self._inputs = names.inputs
@@ -76,8 +79,6 @@ class OpenVINORunner(Runner):
                 outputs = {name: self._own(name, results) for name in call.outputs or self._outputs}
             if self._has_state and call.state is not None:
                 _save(request, call.state)
-        except Error:
-            raise
         except Exception as error:
             raise run_failure(error) from None
         self._idle.append(request)
@@ -88,10 +89,6 @@ class OpenVINORunner(Runner):
 
     def _infer(self, request: Any, feed: dict[int, Any]) -> list[Array]:
         """Views of the request's buffers, good until its next run."""
-        if self.streams == 1:
-            return list(request.infer(feed, self._share_outputs, False).values())
-        # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
-        # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
         began = perf_counter()
         if self._hand_off:
             request.start_async(feed, None)
@@ -99,7 +96,10 @@ class OpenVINORunner(Runner):
             results = [_view(tensor) for tensor in request.output_tensors]
         else:
             results = list(request.infer(feed, self._share_outputs, False).values())
-        self._hand_off = perf_counter() - began > BRIEF_RUN_S
+        if self._may_run_here and self.streams != 1:
+            # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
+            # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
+            self._hand_off = perf_counter() - began > BRIEF_RUN_S
         return results
 
     def _run_in_place(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
@@ -185,7 +185,8 @@ def _tensor(name: str, array: Array) -> Any:
         return _string_tensor(name, array)
     if not array.flags.c_contiguous:
         array = array.copy()
-    return Tensor(array.view(np.uint16) if array.dtype == BF16 else array, array.shape, _TYPES[array.dtype])
+    data = array.view(np.uint16) if array.dtype == BF16 else array
+    return Tensor(data if data.ndim else data[None], array.shape, _TYPES[array.dtype])
 
 
 def _string_tensor(name: str, array: Array) -> Any:

@@ -262,6 +262,16 @@ def test_files_arrive_whole_from_many_parts_despite_a_passing_fault(cloud, opene
     assert not folder.exists()
 
 
+def test_a_download_that_is_cut_short_is_never_used(s3, opened):
+    s3.put("m/model.onnx", b"0123456789")
+    store = opened(s3.env)
+    (listed,) = store.stamp(f"{s3.url}/m")
+    headers = f'ETag: "{listed.etag}"\r\nContent-Range: bytes 0-9/10\r\nContent-Length: 10'
+    s3.relay.fault = f"HTTP/1.1 206 Part\r\n{headers}\r\n\r\n01234".encode()
+    with pytest.raises(Unavailable, match="cannot re"), store.fetch(f"{s3.url}/m"):
+        pass
+
+
 @pytest.mark.parametrize("change", ["replaced", "shortened", "deleted"])
 def test_a_file_that_changes_after_its_listing_is_never_used(cloud, opened, monkeypatch, change):
     monkeypatch.setattr(listings, "MIN_INTERVAL_S", 1000)

@@ -16,6 +16,7 @@ MAX_OBJECTS = 100_000
 OUTAGE_S = 2
 """After a request gets no answer, others fail at once for this long, so many models wait for one timeout."""
 
+_CHUNK_BYTES = 256 << 10
 _REASONS = {
     "timed out|TimedOut": "it did not answer in time",
     "refused": "the connection was refused",
@@ -64,7 +65,7 @@ class Bucket:
         with self._asking(folder) as client:
             return list(map(_object, client.list_with_delimiter("/".join(folder) or None)["objects"]))
 
-    def read(self, listed: Object, start: int, stop: int) -> memoryview:
+    def read(self, listed: Object, start: int, stop: int) -> Iterator[bytes]:
         """Part of an object, provided that it is still the one that was listed."""
         changed = Changed(f"{self.address.url(listed.key)!r} changed while it was being read")
         try:
@@ -72,7 +73,7 @@ class Bucket:
                 reply = client.get("/".join(listed.key), options={"range": (start, stop)})
                 if _etag(reply.meta) != listed.etag or reply.meta["size"] != listed.size:
                     raise changed
-                return memoryview(reply.bytes())
+                yield from reply.stream(min_chunk_size=_CHUNK_BYTES)
         except NotFound:
             raise changed from None
 

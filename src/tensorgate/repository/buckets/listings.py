@@ -57,7 +57,7 @@ class Watch:
         """A small file. It is asked for once, and after a failure once for each listing."""
         if item not in self._contents:
             try:
-                self._contents[item] = bytes(self.bucket.read(item, 0, item.size)) if item.size else b""
+                self._contents[item] = b"".join(self.bucket.read(item, 0, item.size)) if item.size else b""
             except Error as error:
                 self._contents[item] = error
         return _unwrap(self._contents[item])

@@ -24,10 +24,9 @@ def download(bucket: Bucket, objects: Collection[Object], base: Key, folder: Pat
         )
 
     def copy(item: Object, start: int, path: Path) -> None:
-        part = bucket.read(item, start, min(start + PART_BYTES, item.size))
         with path.open("r+b") as file:
             file.seek(start)
-            file.write(part)
+            file.writelines(bucket.read(item, start, min(start + PART_BYTES, item.size)))
 
     # Nothing queues behind the running parts, so a failure or an exit waits only for those.
     running: deque[Future[None]] = deque()

@@ -257,12 +257,6 @@ def test_a_graph_warns_of_the_model_keys_that_it_ignores(file, caplog):
     assert caplog.messages == ["'m' is a graph, which ignores shape"]
 
 
-def test_a_pipeline_is_isolated_by_its_key_or_by_the_command_line(file):
-    pipelines = [PIPELINE, PIPELINE | {"name": "q", "isolation": "none", "hang_seconds": 2}]
-    specs = read(file, defaults=ModelSpec(name="", isolation="process"), pipeline_config_list=pipelines)
-    assert [(spec.isolation, spec.hang_s) for spec in specs] == [("process", 60), ("none", 2)]
-
-
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text('a"\\,:]} \n', max_size=4),
     lambda inner: (

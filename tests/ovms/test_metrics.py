@@ -99,6 +99,17 @@ def test_calls_are_counted_by_interface_method_and_outcome(server, client):
     assert scrape(server)[total] - before[total] > 1  # so it is not in seconds
 
 
+def test_tensorflow_serving_calls_have_their_own_labels(server):
+    before = scrape(server)
+    server.http.post("/v1/models/m:predict", json={"instances": [[1.0]]})
+    server.http.get("/v1/models/m")
+    call = 'ovms_requests_success{api="TensorFlowServing",interface="REST"'
+    assert [series for series in changes(server, before) if series.startswith(call)] == [
+        f'{call},method="Predict",name="m",version="2"}}',
+        f'{call},method="GetModelStatus",name="m"}}',
+    ]
+
+
 def test_a_pipelines_nodes_count_on_their_model_except_for_request_time(server):
     before = scrape(server)
     with server.client() as client:

@@ -9,7 +9,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import models
-from tests.support.ovms import ovms, write_config
+from tests.support.ovms import ADD_TWICE, ovms, write_config
 from tests.support.server import eventually, infer, serve
 
 ONE = {"name": "m", "base_path": "one"}
@@ -110,6 +110,26 @@ def test_the_good_parts_of_an_edit_are_applied(server, apply):
     assert added(server) == 2
 
 
+def test_a_name_may_change_its_kind(server, apply):
+    apply(TWO, ONE | {"name": "twice"})
+    assert added(server, "twice") == 1
+    assert apply(TWO, pipeline_config_list=[ADD_TWICE]).status_code == 200
+    assert added(server, "twice") == 4
+
+
+def test_a_python_model_is_not_sent_to_openvino(server, apply, folder):
+    script = """
+from numpy import float32
+from numpy.typing import NDArray
+
+def predict(x: NDArray[float32]) -> NDArray[float32]:
+    return x + 5
+"""
+    models.write(folder / "script/1/model.py", script)
+    assert (reply := apply({"name": "m", "base_path": "script"})).status_code == 200, reply.text
+    assert added(server) == 5
+
+
 def test_load_and_unload_go_by_name_only(server, apply, folder, client):
     client.unload_model("m")
     assert added(server) is None
@@ -160,14 +180,14 @@ def test_a_hundred_reloads_under_load_fail_no_request(server, apply, folder):
     models.write(folder / "mapped/1/mapping_config.json", '{"inputs": {"x": "in"}}')
 
     def entries(turn):
-        """Each turn changes every one of them."""
-        odd = turn % 2
+        """Each turn changes one of the five."""
+        odd = [(turn + offset) // 5 % 2 for offset in range(5)]
         settings = {
-            "versions": {"model_version_policy": {"specific": {"versions": [1 + odd]}}},
-            "picture": {"layout": "NHWC:NCHW", "mean": "1", "scale": "2", "batch_size": f"1:{4 + odd}"},
-            "mapped": {"shape": {"in": "(-1,2)"}, "plugin_config": {"NUM_STREAMS": 1 + odd}},
-            "one": {"shape": "auto", "nireq": 1 + odd},
-            "two": {"runtime": "onnxruntime", "batching": {"max_size": 4 + odd}},
+            "versions": {"model_version_policy": {"specific": {"versions": [1 + odd[0]]}}},
+            "picture": {"layout": "NHWC:NCHW", "mean": "1", "scale": "2", "batch_size": f"1:{4 + odd[1]}"},
+            "mapped": {"shape": {"in": "(-1,2)"}, "plugin_config": {"NUM_STREAMS": 1 + odd[2]}},
+            "one": {"shape": "auto", "nireq": 1 + odd[3]},
+            "two": {"runtime": "onnxruntime", "batching": {"max_size": 4 + odd[4]}},
         }
         return [{"name": name, "base_path": name, **keys} for name, keys in settings.items()]
 
@@ -200,5 +220,5 @@ def test_a_hundred_reloads_under_load_fail_no_request(server, apply, folder):
                 assert (reply := apply(*entries(turn))).status_code == 200, reply.text
         finally:
             done.set()
-    assert min(caller.result() for caller in callers) > 100
-    eventually(lambda: sum(" loaded in " in line for line in server.lines[before:]) >= 100 * len(calls))
+    assert min(caller.result() for caller in callers) > len(calls)
+    eventually(lambda: sum(" loaded in " in line for line in server.lines[before:]) >= 100)

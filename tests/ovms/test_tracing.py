@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
+from tensorgate.metrics import tracing
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config
 from tests.support.server import eventually, free_port, infer, serve
@@ -178,3 +180,27 @@ def test_with_json_logs_every_line_is_an_object(config):
     assert all(record.keys() == {"time", "level", "logger", "message"} for record in records)
     assert records[0]["level"] == "WARNING"
     assert any(record["message"].startswith("Ready on ") for record in records)
+
+
+def test_the_console_exporter_writes_a_span_a_line(config):
+    with serve(config, env=environment(TRACES_EXPORTER="console")) as server, server.client() as client:
+        infer(client, "m", X)
+    spans = [json.loads(line) for line in server.lines if line.startswith("{")]
+    assert [span["name"] for span in spans] == ["queue", "run", "ModelInfer m"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "warning"),
+    [
+        ({"SDK_DISABLED": "TRUE"}, ""),
+        ({"TRACES_EXPORTER": "none"}, ""),
+        ({"TRACES_EXPORTER": "zipkin"}, "must be otlp, console or none"),
+        ({}, "pip install 'tensorgate[otel]'"),
+    ],
+)
+def test_a_clusters_variables_never_stop_a_server_without_the_sdk(monkeypatch, caplog, variables, warning):
+    monkeypatch.setitem(sys.modules, "tensorgate.metrics.spans", None)  # so that importing it fails
+    monkeypatch.setattr(os, "environ", environment(EXPORTER_OTLP_ENDPOINT="http://127.0.0.1:1", **variables))
+    with tracing.from_environment() as observer:
+        assert observer is None
+    assert [warning in message for message in caplog.messages] == [True] * bool(warning)

@@ -8,8 +8,6 @@ from tensorgate.config.pipelines import LibraryEntry, PipelineEntry
 
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
-Seconds = Annotated[float, Meta(gt=0, le=1e6)]
-Isolation = Literal["none", "process"]
 PerChannel = str | float | list[float]
 
 
@@ -56,8 +54,8 @@ class GraphEntry(Struct, kw_only=True):
     base_path: str | None = None
     graph_path: str | None = None
     subconfig: str | None = None
-    isolation: Isolation | None = None
-    hang_seconds: Seconds | None = None
+    isolation: Literal["none", "process"] | None = None
+    hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
 
 class ModelEntry(GraphEntry, kw_only=True):
@@ -90,13 +88,6 @@ class ModelEntry(GraphEntry, kw_only=True):
     full_precision: bool | None = None
 
 
-class PipelineItem(PipelineEntry, frozen=True, kw_only=True):
-    """A pipeline."""
-
-    isolation: Isolation | None = None
-    hang_seconds: Seconds | None = None
-
-
 class ModelItem(Struct):
     config: ModelEntry
 
@@ -122,7 +113,7 @@ class Subconfig(Struct):
 class Config(Subconfig):
     """What Tensorgate serves: the config.json of OpenVINO Model Server, with some more optional keys."""
 
-    pipeline_config_list: list[PipelineItem] = []
+    pipeline_config_list: list[PipelineEntry] = []
     custom_node_library_config_list: list[LibraryEntry] = []
     mediapipe_config_list: list[GraphEntry] = []
     custom_loader_config_list: list[dict[str, Any]] = []

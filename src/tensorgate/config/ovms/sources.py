@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tensorgate.config import graphs, pipelines
 from tensorgate.config.ovms.document import Document, Place, read_text
-from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, PipelineItem, Subconfig
+from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
 from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
 from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.specs import Invalid, ModelSpec, SequenceLimits, Spec
@@ -89,12 +89,8 @@ class _Declared:
                 file = self._subconfigs[entry.name] = _File(subconfig, Subconfig, self._context)
             self._companions[entry.name] = _models(file)
             self._warnings += file.read().document.warnings
-        return spec and self._placed(spec, entry)
-
-    def _placed(self, spec: Spec, entry: GraphEntry | PipelineItem) -> Spec:
-        """In the server's process or in a child, as the entry or else the command line says."""
         usual = self._context.defaults
-        return replace(
+        return spec and replace(
             spec, isolation=entry.isolation or usual.isolation, hang_s=entry.hang_seconds or usual.hang_s
         )
 
@@ -153,8 +149,10 @@ class ConfigFile(_Declared):
             yield place, item.config.name, partial(self._model_or_graph, parsed, place, item.config)
         for index, graph in enumerate(content.mediapipe_config_list):
             yield ("mediapipe_config_list", index), graph.name, partial(self._listed_graph, graph)
+        libraries, folder = content.custom_node_library_config_list, self._file.path.parent
         for index, pipeline in enumerate(content.pipeline_config_list):
-            yield ("pipeline_config_list", index), pipeline.name, partial(self._pipeline, content, pipeline)
+            make = partial(pipelines.pipeline_spec, pipeline, libraries, folder, self._context.ovms)
+            yield ("pipeline_config_list", index), pipeline.name, make
 
     def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:
         return self._graph(entry, self._folder(entry)) or self._file.model(parsed, place, entry)
@@ -163,10 +161,6 @@ class ConfigFile(_Declared):
         if spec := self._graph(entry, folder := self._folder(entry)):
             return spec
         raise ConfigError(f"there is no {entry.graph_path or 'graph.pbtxt'!r} in the local folder {folder!r}")
-
-    def _pipeline(self, content: Config, entry: PipelineItem) -> Spec:
-        libraries, folder = content.custom_node_library_config_list, self._file.path.parent
-        return self._placed(pipelines.pipeline_spec(entry, libraries, folder, self._context.ovms), entry)
 
     def _folder(self, entry: GraphEntry) -> str:
         return locate(entry.base_path or entry.name, self._file.path.parent)

@@ -29,6 +29,13 @@ class OvmsPythonModel:
             time.sleep(1000)
         return [Tensor("y", np.array([x[0] + 1, os.getpid()]))]
 """
+WEB_HANDLER = """
+from pyovms import Tensor
+
+class OvmsPythonModel:
+    def execute(self, inputs):
+        return [Tensor("y", f"{inputs[0].path} {len(inputs[0].json['text'])}".encode())]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +43,11 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("graphs")
     models.write(root / "g/graph.pbtxt", GRAPH)
     models.write(root / "g/h.py", HANDLER)
-    entries = [{"name": "g"}, {"name": "stuck", "hang_seconds": 2}]
-    listed = [{"config": entry | {"base_path": "g", "isolation": "process"}} for entry in entries]
+    web = GRAPH.replace("OVMS_PY_TENSOR:x", "HTTP_REQUEST_PAYLOAD:x")
+    models.write(root / "web/graph.pbtxt", web.replace("OVMS_PY_TENSOR:y", "HTTP_RESPONSE_PAYLOAD:y"))
+    models.write(root / "web/h.py", WEB_HANDLER)
+    entries = [{"name": "g"}, {"name": "web"}, {"name": "stuck", "base_path": "g", "hang_seconds": 2}]
+    listed = [{"config": entry | {"isolation": "process"}} for entry in entries]
     with serve(models.write(root / "config.json", json.dumps({"model_config_list": listed}))) as server:
         yield server
 
@@ -67,3 +77,9 @@ def test_a_session_crosses_over_with_its_refusals(server):
 def test_a_stuck_handler_counts_as_a_hang(server):
     with server.client() as client, pytest.raises(InferenceServerException, match="over 2 s on one run"):
         infer(client, "stuck", {"x": np.int64([-1])}, client_timeout=30)
+
+
+@pytest.mark.parametrize(("stream", "body"), [(False, "/v3/any 100000"), (True, "data: /v3/any 100000\n\n")])
+def test_an_http_request_crosses_over(server, stream, body):
+    reply = server.http.post("/v3/any", json={"model": "web", "stream": stream, "text": "a" * 100_000})
+    assert reply.text.startswith(body)

@@ -7,6 +7,8 @@ from pathlib import Path
 from tensorgate.config.specs import Invalid, Spec
 
 GRAPH_FILE = "graph.pbtxt"
+TIMESTAMP = "OVMS_MP_TIMESTAMP"
+"""The parameter of a request or a response that holds the timestamp of its packets."""
 
 _HANDLER = re.compile(rb"""^[^#\r\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MULTILINE)
 

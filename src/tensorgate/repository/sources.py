@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, model_files
+from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, is_python, model_files, python_model
+from tensorgate.config.graphs import GRAPH_FILE, graph_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.errors import ConfigError, Error
 from tensorgate.repository.layout import version_folders
@@ -17,7 +18,7 @@ TRITON_CONFIG = "config.pbtxt"
 
 
 class FileSource:
-    """A model file, a folder holding a model or its versions, or a repository of any of those."""
+    """A model file, a folder holding a graph, a model or its versions, or a repository of any of those."""
 
     def __init__(self, store: Store, location: str, name: str | None, defaults: ModelSpec) -> None:
         self._store = store
@@ -26,40 +27,73 @@ class FileSource:
         self._defaults = defaults
         self._is_repository: bool | None = False if name else None
         self._triton: dict[str, tuple[bytes, Spec]] = {}
+        self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
 
     def specs(self) -> Sequence[Spec]:
         path = PurePosixPath(self._location)
         listing = self._store.list(self._location)
         if listing is None:
-            if not format_of(path.name):
+            if not format_of(path.name) and not is_python(path.name):
                 raise ConfigError(
-                    f"{self._location!r} is not a model file; expected one of {', '.join(FORMAT_BY_SUFFIX)}"
+                    f"{self._location!r} is not a model file; "
+                    f"expected one of {', '.join(FORMAT_BY_SUFFIX)}, .py"
                 )
             return [self._model(self._name or path.stem, self._location)]
 
         # Decided once, so that adding a file later cannot rename what clients already call.
         if self._is_repository is None:
             models = model_files(listing.files)
-            if version_folders(listing) or len(models) == 1 or TRITON_CONFIG in listing.files:
+            described = TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files
+            if version_folders(listing) or len(models) == 1 or described or self._is_python_model(listing):
                 self._is_repository = False
             elif models or listing.folders:
                 self._is_repository = True
             else:
                 return []
         if not self._is_repository:
-            return [self._folder(self._name or path.name, self._location, listing)]
+            return self._graph_or_model(self._name or path.name, self._location, listing)
 
-        specs = [self._child(name) for name in sorted(listing.folders)]
+        specs = [spec for name in sorted(listing.folders) for spec in self._child(name)]
         for file in model_files(listing.files):
             specs.append(self._model(PurePosixPath(file).stem, f"{self._location}/{file}"))
         return specs
 
-    def _child(self, name: str) -> Spec:
+    def _is_python_model(self, listing: Listing) -> bool:
+        """A model.py beside folders of models is a stray script in a repository's root."""
+        if not python_model(listing.files):
+            return False
+        inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
+        return not any(
+            version_folders(child)
+            or model_files(child.files)
+            or python_model(child.files)
+            or GRAPH_FILE in child.files
+            for child in inside
+            if child
+        )
+
+    def _child(self, name: str) -> Sequence[Spec]:
         location = f"{self._location}/{name}"
         try:
-            return self._folder(name, location, self._store.list(location))
+            return self._graph_or_model(name, location, self._store.list(location))
         except Error as error:
-            return Invalid(name=name, reason=str(error))
+            return [Invalid(name=name, reason=str(error)), *self._subconfigs.get(name, (b"", ()))[1]]
+
+    def _graph_or_model(self, name: str, location: str, listing: Listing | None) -> Sequence[Spec]:
+        """A graph comes after the models of its subconfig. Graphs are read from the local disk only."""
+        found = None if "://" in location else graph_spec(name, Path(location), None, None, ovms=False)
+        if found is None:
+            return [self._folder(name, location, listing)]
+        graph, subconfig = found
+        if subconfig:
+            from tensorgate.config.ovms import subconfig_specs
+
+            text = self._store.read(str(subconfig))
+            if name not in self._subconfigs or self._subconfigs[name][0] != text:
+                self._subconfigs[name] = text, subconfig_specs(subconfig, self._defaults)
+        elif not isinstance(graph, Invalid):  # else the graph that serves may still need its models
+            self._subconfigs.pop(name, None)
+        return [*self._subconfigs.get(name, (b"", ()))[1], graph]
 
     def _folder(self, name: str, location: str, listing: Listing | None) -> Spec:
         spec = self._model(name, location)

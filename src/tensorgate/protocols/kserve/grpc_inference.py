@@ -1,26 +1,30 @@
 """ModelInfer and ModelStreamInfer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tensorgate.engine import Engine
+from tensorgate.config.graphs import TIMESTAMP
+from tensorgate.engine import Engine, Lease
+from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.kserve import grpc_codec
-from tensorgate.protocols.kserve.options import apply_parameters, parse_version
+from tensorgate.protocols.kserve.grpc_stream import in_order
+from tensorgate.protocols.kserve.options import Parameters, apply_parameters, parse_version
 from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.servable import NOTHING, Call, Via
-from tensorgate.tensors import Buffer
+from tensorgate.servable import NOTHING, Call, Message, Via
+from tensorgate.tensors import Buffer, Tensors
 
 INFER = Via("KServe", "gRPC", "ModelInfer")
 STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")
 
-STREAM_WINDOW = 64
-"""Requests of one stream that may be unanswered. Past it, the client is held back by flow control."""
-STREAM_WINDOW_BYTES = 64 * 2**20
+_WANTS_FINAL = "triton_enable_empty_final_response"
+_NOT_FINAL = {"triton_final_response": False}
 
 
 class Inference:
@@ -31,101 +35,143 @@ class Inference:
     async def unary(self, message: Buffer, call: Call) -> Parts:
         call.via = INFER
         request, raw = grpc_codec.parse_request(message)
-        return await self._infer(request, raw, len(message), call)
+        with await self._engine.lease_when_loaded(*_target(request, call), call) as model:
+            wanted = _wanted(request, call)
+            outputs = await model.infer(await self._decode(request, raw, len(message), model))
+            return await self._encode(
+                request.model_name, request.id, model, outputs, wanted, reply_parameters(call)
+            )
 
-    async def stream(self, messages: AsyncIterator[Buffer], call: Call) -> AsyncGenerator[Parts]:
-        """Requests run side by side, so that they can share batches, and are answered in order."""
+    def stream(self, messages: AsyncIterator[Buffer], call: Call) -> AsyncGenerator[Parts]:
         call.via = STREAM_INFER
-        replies: asyncio.Queue[tuple[asyncio.Task[Parts], int] | None] = asyncio.Queue()
-        window = _Window()
-        running: set[asyncio.Task[Any]] = set()
+        messages = aiter(messages)
+        return in_order(messages, partial(self._answers, messages, call))
 
-        async def read() -> None:
-            try:
-                async for message in messages:
-                    admitted = asyncio.Event()
-                    reply = asyncio.create_task(self._stream_reply(message, replace(call), admitted))
-                    running.add(reply)
-                    replies.put_nowait((reply, len(message)))
-                    await admitted.wait()  # or a short step of a sequence could overtake a long one
-                    await window.add(len(message))
-            finally:
-                replies.put_nowait(None)
-
-        running.add(reader := asyncio.create_task(read()))
-        try:
-            while item := await replies.get():
-                yield await item[0]
-                running.discard(item[0])
-                window.remove(item[1])
-            await reader
-        finally:
-            for task in running:
-                task.cancel()
-
-    async def _stream_reply(self, message: Buffer, call: Call, admitted: asyncio.Event) -> Parts:
-        request_id = ""
+    async def _answers(
+        self, rest: AsyncIterator[Buffer], call: Call, message: Buffer, admitted: asyncio.Event
+    ) -> AsyncGenerator[Parts]:
+        """The responses to one request. One for a graph takes the rest of the stream with it."""
+        call, request_id, in_session = replace(call), "", False
         try:
             request, raw = grpc_codec.parse_request(message)
-            request_id = request.id
-            reply = await self._infer(request, raw, len(message), call, admitted.set)
-            if call.parameters and call.parameters.get("triton_enable_empty_final_response"):
-                reply = [*reply, grpc_codec.FINAL_RESPONSE]
-            return grpc_codec.stream_reply(reply)
+            name, request_id = request.model_name, request.id
+            with await self._engine.lease_when_loaded(*_target(request, call), call) as model:
+                if in_session := model.description.sessions:
+                    answers = self._session(name, model, self._messages(name, model, message, rest), call)
+                    del request, raw, message  # a stream may last for days
+                    async with aclosing(answers):
+                        async for answer in answers:
+                            yield answer
+                    admitted.set()
+                    return
+                wanted = _wanted(request, call)
+                inputs = await self._decode(request, raw, len(message), model)
+                if not _must_not_be_overtaken(call, inputs):
+                    admitted.set()
+                encode = partial(self._encode, name, request_id, model)
+                if model.description.streams:
+                    async with aclosing(model.stream(inputs)) as items:
+                        async for outputs in items:
+                            parameters = {**reply_parameters(call), **_NOT_FINAL}
+                            yield grpc_codec.stream_reply(await encode(outputs, wanted, parameters))
+                    last = await encode({}, NOTHING, NOTHING) if _wants_final(call) else None
+                else:
+                    last = await encode(await model.infer(inputs), wanted, reply_parameters(call))
+            reply = last and grpc_codec.stream_reply(last)
         except Exception as error:
-            return grpc_codec.stream_error(str(disclose(error)), request_id)
-        finally:
-            admitted.set()
+            if in_session:
+                raise
+            reply = grpc_codec.stream_error(str(disclose(error)), request_id)
+        admitted.set()
+        if reply:
+            # protobuf merges a field that comes twice
+            yield (
+                [*reply, *grpc_codec.stream_reply([grpc_codec.FINAL_RESPONSE])]
+                if _wants_final(call)
+                else reply
+            )
 
-    async def _infer(
-        self,
-        request: Any,
-        raw: Sequence[Buffer],
-        size: int,
-        call: Call,
-        decoded: Callable[[], None] | None = None,
-    ) -> Parts:
-        name = request.model_name
-        if request.parameters:
-            apply_parameters(grpc_codec.decode_parameters(request.parameters), call)
-        with await self._engine.lease_when_loaded(name, parse_version(request.model_version), call) as model:
-            wanted = NOTHING
-            if request.outputs:
-                call.outputs, wanted = grpc_codec.wanted_outputs(request)
-            if size <= LARGE_BYTES or grpc_codec.only_views(request, raw):
-                inputs = grpc_codec.decode_inputs(request, raw, self._regions)
-            else:
-                inputs = await asyncio.to_thread(grpc_codec.decode_inputs, request, raw, self._regions)
-            if decoded:
-                decoded()
-            outputs = await model.infer(inputs)
+    async def _session(
+        self, name: str, graph: Lease, messages: AsyncIterator[Message | Error], call: Call
+    ) -> AsyncGenerator[Parts]:
+        async with aclosing(graph.servable.session(messages, call)) as answers:
+            async for answer in answers:
+                if isinstance(answer, Error):
+                    yield grpc_codec.stream_error(str(disclose(answer)))
+                else:
+                    stamp = {TIMESTAMP: answer.timestamp or 0}
+                    yield grpc_codec.stream_reply(
+                        await self._encode(name, "", graph, answer.tensors, NOTHING, stamp)
+                    )
+                del answer
 
-            def encode() -> Parts:
-                shown = present(outputs, wanted, model.description)
-                return grpc_codec.encode_response(
-                    name, model.version, request.id, shown, wanted, self._regions, reply_parameters(call)
+    async def _messages(
+        self, name: str, graph: Lease, message: Buffer | None, rest: AsyncIterator[Buffer]
+    ) -> AsyncGenerator[Message | Error]:
+        while message is not None:
+            yield await self._message(name, graph, message)
+            del message
+            message = await anext(rest, None)
+
+    async def _message(self, name: str, graph: Lease, message: Buffer) -> Message | Error:
+        try:
+            request, raw = grpc_codec.parse_request(message)
+            if request.model_name != name:
+                raise InvalidArgument(
+                    f"this stream belongs to graph {name!r}; open another for {brief(request.model_name)}"
                 )
+            timestamp: Any = None  # the graph checks its type
+            if request.parameters:
+                timestamp = grpc_codec.decode_parameters(request.parameters).get(TIMESTAMP)
+            return Message(await self._decode(request, raw, len(message), graph), timestamp)
+        except Error as error:
+            return error
 
-            if any(wanted.values()) or any(array.dtype.hasobject for array in outputs.values()):
-                return await sized(reply_size(outputs), encode)
-            return encode()  # only views
+    async def _decode(self, request: Any, raw: Sequence[Buffer], size: int, model: Lease) -> Tensors:
+        typed = not model.description.sessions
+        if size <= LARGE_BYTES or grpc_codec.only_views(request, raw):
+            return grpc_codec.decode_inputs(request, raw, self._regions, typed)
+        return await asyncio.to_thread(grpc_codec.decode_inputs, request, raw, self._regions, typed)
+
+    async def _encode(
+        self,
+        name: str,
+        request_id: str,
+        model: Lease,
+        outputs: Tensors,
+        wanted: Mapping[str, Parameters],
+        parameters: Parameters,
+    ) -> Parts:
+        def encode() -> Parts:
+            shown = present(outputs, wanted, model.description)
+            return grpc_codec.encode_response(
+                name, model.version, request_id, shown, wanted, self._regions, parameters
+            )
+
+        if any(wanted.values()) or any(array.dtype.hasobject for array in outputs.values()):
+            return await sized(reply_size(outputs), encode)
+        return encode()  # only views
 
 
-class _Window:
-    """The requests of a stream that have been read and not yet answered."""
+def _target(request: Any, call: Call) -> tuple[str, int | None]:
+    """The name and version that a request is for. Its parameters, which may set a deadline, go in `call`."""
+    if request.parameters:
+        apply_parameters(grpc_codec.decode_parameters(request.parameters), call)
+    return request.model_name, parse_version(request.model_version)
 
-    def __init__(self) -> None:
-        self._count = self._bytes = 0
-        self._changed = asyncio.Event()
 
-    async def add(self, size: int) -> None:
-        self._count += 1
-        self._bytes += size
-        while self._count >= STREAM_WINDOW or self._bytes >= STREAM_WINDOW_BYTES:
-            self._changed.clear()
-            await self._changed.wait()
+def _wanted(request: Any, call: Call) -> Mapping[str, Parameters]:
+    if not request.outputs:
+        return NOTHING
+    call.outputs, wanted = grpc_codec.wanted_outputs(request)
+    return wanted
 
-    def remove(self, size: int) -> None:
-        self._count -= 1
-        self._bytes -= size
-        self._changed.set()
+
+def _wants_final(call: Call) -> bool:
+    return bool(call.parameters and call.parameters.get(_WANTS_FINAL))
+
+
+def _must_not_be_overtaken(call: Call, inputs: Tensors) -> bool:
+    """A step that ends its sequence, or that has pictures to decode before it takes its place in it."""
+    step = call.sequence
+    return step is not None and (step.end or any(array.dtype.hasobject for array in inputs.values()))

@@ -1,0 +1,284 @@
+"""Runs one flow: its nodes on threads or on the event loop, and its client on the loop.
+
+Whoever changes the flow also starts what that made ready. So a thread that finishes one firing goes on
+to the next, and the loop hears only of outputs. An idle run holds no thread and no task.
+"""
+
+import asyncio
+import logging
+import secrets
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any
+
+from tensorgate.errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    Internal,
+    InvalidArgument,
+    Overloaded,
+    TooLarge,
+    Unavailable,
+)
+from tensorgate.graphs.calculator import Calculator, Context
+from tensorgate.graphs.flow import Flow, Plan
+from tensorgate.graphs.wiring import Wiring
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import NOTHING, Call
+
+log = logging.getLogger(__name__)
+
+_KEEP_THEIR_CODE = (DeadlineExceeded, Overloaded, TooLarge, Unavailable)
+"""These tell a client whether to try again. Any other failure of a node is INVALID_ARGUMENT, as in OVMS."""
+
+
+class Program:
+    """What every run of one graph shares."""
+
+    def __init__(
+        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers
+    ) -> None:
+        def where(test: Callable[[Calculator], object]) -> list[int]:
+            return [index for index, calculator in enumerate(calculators) if test(calculator)]
+
+        self.name = name
+        self.calculators = calculators
+        self.workers = workers
+        self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
+        self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
+        self.opening = where(
+            lambda each: (
+                type(each).open is not Calculator.open or set(each.node.side_inputs) - set(each.supplied)
+            )
+        )
+
+
+class Run:
+    """Call its public methods on the event loop, and `end` last of all."""
+
+    def __init__(self, program: Program, call: Call) -> None:
+        self._program = program
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._flow = Flow(program.plan)
+        self._contexts = [Context(node, call, self._pause) for node in range(len(program.calculators))]
+        self._jobs: deque[Context] = deque()
+        self._busy: set[int] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._paused: dict[int, asyncio.Future[None]] = {}
+        self._reader: asyncio.Future[None] | None = None
+        self._feeder: asyncio.Future[None] | None = None
+        self._stopped = self._ended = False
+        self.error: BaseException | None = None
+
+    def open(self, side_packets: Mapping[str, Any]) -> None:
+        if not self._program.opening:
+            return
+        known = dict(side_packets)
+        for index in self._program.opening:
+            calculator, context = self._program.calculators[index], self._contexts[index]
+            node = calculator.node
+            wanted = {
+                port: name for port, name in node.side_inputs.items() if port not in calculator.supplied
+            }
+            if missing := [name for name in wanted.values() if name not in known]:
+                raise FailedPrecondition(
+                    f"node {node.name!r} needs the side packet {missing[0]!r}; send it as a request parameter"
+                )
+            context.side = {port: known[name] for port, name in wanted.items()}
+            made = calculator.open(context)
+            known |= {name: made[port] for port, name in node.side_outputs.items()}
+
+    def feed(self, values: Mapping[str, Any], timestamp: int, last: bool = False) -> None:
+        with self._lock:
+            self._flow.feed(values, timestamp)
+            if last:
+                self._flow.close_inputs()
+            self._advance()
+
+    def tell(self, notice: Any) -> None:
+        """`receive` will give this, with no stream, after the outputs so far."""
+        with self._lock:
+            self._flow.tell(notice)
+            self._advance()
+
+    def close_inputs(self) -> None:
+        with self._lock:
+            self._flow.close_inputs()
+            self._advance()
+
+    def fail(self, error: BaseException) -> None:
+        with self._lock:
+            self._stop(error)
+            self._advance()
+
+    async def room(self) -> None:
+        """Wait until the graph wants more input. Once it has failed, that is never."""
+        with self._lock:
+            if self._flow.has_room and not self._stopped:
+                return
+            self._feeder = waiter = self._loop.create_future()
+        await waiter
+
+    async def receive(self) -> tuple[str | None, int, Any] | None:
+        """The next output, or None after the last. A failure is raised after the outputs that preceded it."""
+        flow = self._flow
+        while True:
+            with self._lock:
+                if flow.outputs:
+                    output = flow.take()
+                    self._advance()
+                    return output
+                if self.error:
+                    raise self.error
+                if flow.done:
+                    return None
+                self._reader = waiter = self._loop.create_future()
+            await waiter
+
+    def end(self) -> None:
+        """Nothing more will start. A node that is at work on a thread is cleaned up when it returns."""
+        with self._lock:
+            self._stopped = self._ended = True
+            self._reader = self._feeder = None
+            for context in self._contexts:
+                if context.node not in self._busy:
+                    self._clean_up(context)
+        for task in self._tasks:
+            task.cancel()
+
+    def _work(self) -> bool:
+        """On a thread: make one firing, and say whether another is waiting for this thread."""
+        context = self._jobs.popleft()
+        error = None if self._stopped else self._process(context)
+        with self._lock:
+            self._complete(context, error)
+            return self._advance(spare_thread=True)
+
+    def _process(self, context: Context) -> BaseException | None:
+        try:
+            self._program.calculators[context.node].process(context)
+        except BaseException as error:  # a handler's sys.exit() too
+            return self._blame(context, error)
+        return None
+
+    def _start_task(self, context: Context) -> None:
+        self._tasks.add(task := self._loop.create_task(self._process_on_loop(context)))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _process_on_loop(self, context: Context) -> None:
+        error = None
+        try:
+            if not self._stopped:
+                await self._program.calculators[context.node].process(context)  # type: ignore[misc]
+        except (Exception, asyncio.CancelledError) as raised:
+            error = None if self._ended else self._blame(context, raised)
+        with self._lock:
+            self._complete(context, error)
+            self._advance()
+
+    async def _pause(self, context: Context) -> None:
+        with self._lock:
+            self._paused[context.node] = waiter = self._loop.create_future()
+            if self._deliver(context):
+                self._flow.pause(context.node)
+            self._advance()
+        await waiter
+
+    def _blame(self, context: Context, error: BaseException) -> Error:
+        """What the client is told. Only our own errors are written for it; the rest go to the log."""
+        name = self._program.calculators[context.node].node.name
+        if isinstance(error, Error) and not isinstance(error, Internal):
+            kind = next((kind for kind in _KEEP_THEIR_CODE if isinstance(error, kind)), InvalidArgument)
+            told: Error = kind(f"node {name!r} failed: {error}")
+        else:
+            incident = secrets.token_hex(6)
+            log.error("graph %r: node %r failed (%s)", self._program.name, name, incident, exc_info=error)
+            told = InvalidArgument(
+                f"node {name!r} failed; the server's log has the details under the id {incident}"
+            )
+        told.__cause__ = error
+        return told
+
+    # The rest are called with the lock held.
+
+    def _advance(self, spare_thread: bool = False) -> bool:
+        """Start what is ready, and wake who can go on. Returns whether the spare thread got a job."""
+        flow, program, used = self._flow, self._program, False
+        while not self._stopped and (firing := flow.next()):
+            node, timestamp, inputs = firing
+            if inputs is None:
+                self._on_loop(_wake, self._paused.pop(node))
+                continue
+            context = self._contexts[node]
+            context.timestamp, context.inputs = timestamp, inputs
+            self._busy.add(node)
+            if node in program.on_loop:
+                self._on_loop(self._start_task, context)
+            elif program.calculators[node].quick:
+                self._complete(context, self._process(context))
+            else:
+                self._jobs.append(context)
+                if spare_thread and not used:
+                    used = True
+                else:
+                    program.workers.submit(self._work)
+        if self._reader and (flow.outputs or self.error or flow.done):
+            self._on_loop(_wake, self._reader)
+            self._reader = None
+        if self._feeder and not self._stopped and flow.has_room:
+            self._on_loop(_wake, self._feeder)
+            self._feeder = None
+        return used
+
+    def _complete(self, context: Context, error: BaseException | None) -> None:
+        self._busy.remove(context.node)
+        context.inputs = NOTHING
+        if self._ended:
+            self._clean_up(context)
+        elif error:
+            self._stop(error)
+        elif self._deliver(context):
+            self._flow.finish(context.node)
+
+    def _deliver(self, context: Context) -> bool:
+        if not self._stopped:
+            streams = self._program.calculators[context.node].node.outputs
+            try:
+                for port, timestamp, value in context.emitted:
+                    self._flow.send(streams[port], timestamp, value)
+            except Exception as error:
+                self._stop(self._blame(context, error))
+        context.emitted.clear()
+        return not self._stopped
+
+    def _stop(self, error: BaseException) -> None:
+        self._stopped = True
+        self.error = self.error or error
+
+    def _clean_up(self, context: Context) -> None:
+        del context._pause  # a cycle, which would keep the run's packets until the next garbage collection
+        if context.state is not None:
+            self._program.workers.submit(partial(_finish, self._program, context))
+
+    def _on_loop(self, function: Callable[[Any], None], argument: Any) -> None:
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(function, argument)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def _finish(program: Program, context: Context) -> bool:
+    calculator = program.calculators[context.node]
+    try:
+        calculator.finish(context)
+    except BaseException:
+        log.exception("graph %r: node %r did not end cleanly", program.name, calculator.node.name)
+    return False

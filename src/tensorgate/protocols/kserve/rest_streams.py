@@ -1,0 +1,134 @@
+"""One request with many answers over REST, as server-sent events."""
+
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+import orjson
+
+from tensorgate.engine import Engine, Lease
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.protocols import json_tensors
+from tensorgate.protocols.endpoints import MODEL_NAME, Request, Route, sized
+from tensorgate.protocols.kserve import json_codec
+from tensorgate.protocols.kserve.options import apply_parameters, parse_version
+from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
+from tensorgate.protocols.kserve.raw import shaped
+from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.server_events import event, event_response
+from tensorgate.servable import NOTHING, Call, Parameter, Via
+from tensorgate.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
+
+STREAM = Via("KServe", "REST", "ModelInferStream")
+
+
+class RestStreams:
+    def __init__(self, engine: Engine, regions: Regions) -> None:
+        self._engine = engine
+        self._regions = regions
+
+    def routes(self) -> list[Route]:
+        model = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?"
+        return [
+            Route("POST", f"{model}/infer_stream", lambda request: event_response(self._infer(request))),
+            Route(
+                "POST", f"{model}/generate_stream", lambda request: event_response(self._generate(request))
+            ),
+        ]
+
+    async def _infer(self, request: Request) -> AsyncGenerator[bytes]:
+        """The body and each event are those of `infer`."""
+        params, headers, body, call = request
+        with await self._lease(request) as model:
+            length, typed = headers.get(json_codec.HEADER_LENGTH), not model.description.sessions
+            parsed, inputs = await sized(
+                len(body), json_codec.decode_request, body, length, self._regions, typed
+            )
+            apply_parameters(parsed.parameters or NOTHING, call)
+            call.outputs = tuple(output.name for output in parsed.outputs or ()) or None
+            plain = json_codec.InferRequest([], id=parsed.id)  # an event can hold no binary data
+
+            def encode(outputs: Tensors) -> bytes:
+                shown = present(outputs, NOTHING, model.description)
+                reply = json_codec.encode_response(
+                    params["name"],
+                    model.version,
+                    plain,
+                    shown,
+                    NOTHING,
+                    self._regions,
+                    reply_parameters(call),
+                )
+                assert isinstance(reply.body, bytes)
+                return event(reply.body)
+
+            async with aclosing(model.stream(inputs)) as answers:
+                async for outputs in answers:
+                    yield await sized(reply_size(outputs), encode, outputs)
+
+    async def _generate(self, request: Request) -> AsyncGenerator[bytes]:
+        """Triton's shorter form: a key for each input, and for each output."""
+        with await self._lease(request) as model:
+            inputs = await sized(len(request.body), _plain_inputs, request.body, model, request.call)
+            start = {"model_name": request.params["name"], "model_version": str(model.version)}
+            async with aclosing(model.stream(inputs)) as answers:
+                async for outputs in answers:
+                    yield await sized(reply_size(outputs), _plain_event, start, outputs)
+
+    async def _lease(self, request: Request) -> Lease:
+        request.call.via = STREAM
+        version = parse_version(request.params.get("version", ""))
+        return await self._engine.lease_when_loaded(request.params["name"], version, request.call)
+
+
+def _plain_inputs(body: Buffer, model: Lease, call: Call) -> Tensors:
+    document = json_tensors.parse(body)
+    if not isinstance(document, dict):
+        raise InvalidArgument("the body must be a JSON object with a key for each input")
+    try:
+        parameters = msgspec.convert(document.pop("parameters", {}), dict[str, Parameter])
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"'parameters' is not valid: {error}") from None
+    signature = model.description.signature()
+    if not signature.typed:
+        raise InvalidArgument("a graph declares no datatypes; name them in a request to infer_stream")
+    # As in Triton, an input may also stand among the parameters.
+    document = {key: parameters.pop(key) for key in list(parameters) if key in signature.inputs} | document
+    apply_parameters(parameters, call)
+    if unknown := [key for key in document if key not in signature.inputs]:
+        raise InvalidArgument(f"there is no input {brief(unknown[0])}; expected {list(signature.inputs)}")
+    return {name: _plain_array(name, value, signature.inputs[name]) for name, value in document.items()}
+
+
+def _plain_array(name: str, value: Any, spec: TensorSpec) -> Array:
+    shape: list[int] = []
+    level = [value]
+    while level and len(shape) <= MAX_RANK and any(map(_is_array, level)):
+        if not all(_is_array(row) and len(row) == len(level[0]) for row in level):
+            raise InvalidArgument(f"the rows of input {brief(name)} differ in length")
+        shape.append(len(level[0]))
+        if not shape[-1] or not _is_array(level[0][0]):
+            break
+        level = [item for row in level for item in row]
+    values = json_tensors.flat_array(name, value if shape else [value], spec.dtype)
+    return shaped(name, values, [1] * (len(spec.shape or ()) - len(shape)) + shape)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | dict)  # a list, or simdjson's
+
+
+def _plain_event(start: Mapping[str, str], outputs: Tensors) -> bytes:
+    document: dict[str, Any] = dict(start)
+    for name, array in outputs.items():
+        if array.dtype != BYTES:
+            text = json_tensors.dump_numbers(array.reshape(-1) if array.size == 1 else array)
+            document[name] = orjson.Fragment(text[1:-1] if array.size == 1 else text)
+            continue
+        try:
+            strings = [string.decode() for string in array.flat]
+        except UnicodeDecodeError:
+            raise InvalidArgument(f"output {name!r} is not UTF-8 text; use a gRPC stream") from None
+        document[name] = strings[0] if array.size == 1 else strings
+    return event(orjson.dumps(document))

@@ -1,0 +1,36 @@
+"""Server-sent events, with failures in a form that a client can parse."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import orjson
+
+from tensorgate.protocols.endpoints import Response
+from tensorgate.protocols.failures import disclose
+
+_HEADERS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"))
+
+
+def event(data: bytes) -> bytes:
+    """Any line ending inside `data` reaches the client as a newline, and cannot end the event."""
+    lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return b"data: %s\n\n" % lines.replace(b"\n", b"\ndata: ")
+
+
+async def event_response(events: AsyncGenerator[bytes]) -> Response:
+    """Waits for the first event, so that a failure before it gets its own HTTP status."""
+    body = _body(events)
+    await anext(body)
+    return Response(body, 200, _HEADERS)
+
+
+async def _body(events: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    async with aclosing(events):
+        piece = await anext(events, None)
+        yield b""  # from here on, closing this generator closes the other
+        try:
+            while piece is not None:
+                yield piece
+                piece = await anext(events, None)
+        except Exception as error:
+            yield event(orjson.dumps({"error": str(disclose(error))}))

@@ -181,6 +181,8 @@ def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> boo
 
 def _tensor(name: str, array: Array) -> Any:
     """A view of the array. Of the constructors, only this one takes read-only memory without a copy."""
+    if not array.size:
+        return Tensor(_TYPES[array.dtype], array.shape)
     if array.dtype == BYTES:
         return _string_tensor(name, array)
     if not array.flags.c_contiguous:
@@ -191,7 +193,7 @@ def _tensor(name: str, array: Array) -> Any:
 
 def _string_tensor(name: str, array: Array) -> Any:
     """The binding takes strings only as an array of fixed width, padded with zero bytes."""
-    width = max(map(len, array.flat), default=0)
+    width = max(map(len, array.flat))
     if width * array.size > MAX_PADDED_STRING_BYTES:
         raise TooLarge(
             f"input {name!r} has {array.size} strings of up to {width} bytes; "
@@ -202,8 +204,7 @@ def _string_tensor(name: str, array: Array) -> Any:
             f"input {name!r} has a string that ends in a zero byte, which OpenVINO would drop"
         )
     tensor = Tensor(_TYPES[BYTES], array.shape)
-    if array.size:
-        tensor.bytes_data = array.astype(f"S{width or 1}")
+    tensor.bytes_data = array.astype(f"S{width or 1}")
     return tensor
 
 

@@ -203,3 +203,8 @@ def size_in_bytes(tensors: Tensors) -> int:
         if array.dtype == BYTES:
             total += sum(map(len, array.flat))
     return total
+
+
+def buffer_misfit(name: str, buffer: Array, expected: TensorSpec) -> InvalidArgument:
+    found = TensorSpec(buffer.dtype, buffer.shape)
+    return InvalidArgument(f"the buffer for output {name!r} is {found}; expected {expected}")

@@ -15,7 +15,6 @@ from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.cli.report import announce
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address
 from tensorgate.engine import Engine
-from tensorgate.errors import ConfigError
 from tensorgate.server.lifecycle import Bound, serve
 
 
@@ -28,9 +27,7 @@ def main(arguments: list[str]) -> int:
     settings = _settings(flags, engine)
 
     def on_ready(bound: Bound) -> None:
-        problems = engine.repository.problems()
-        if problems and not any(entry.serving for entry in engine.catalog.entries.values()):
-            raise ConfigError(f"nothing could be loaded; {problems[0]}")
+        engine.check_usable()
         announce(engine, settings, bound)
 
     serve(engine, settings, on_ready)

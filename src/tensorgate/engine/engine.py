@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.engine.lease import Lease
-from tensorgate.errors import DeadlineExceeded
+from tensorgate.errors import ConfigError, DeadlineExceeded
 from tensorgate.loading import Builder, open_source
 from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
@@ -50,6 +50,12 @@ class Engine:
     def start(self) -> None:
         self.repository.start()
         self.ready = True
+
+    def check_usable(self) -> None:
+        """Raise if there were servables to load and not one of them did."""
+        problems = self.repository.problems()
+        if problems and not any(entry.serving for entry in self.catalog.entries.values()):
+            raise ConfigError(f"nothing could be loaded; {problems[0]}")
 
     def close(self, wait_s: float = 30.0) -> bool:
         """Waits up to `wait_s` for work in progress. False if a load or a run is still going after that."""

@@ -1,17 +1,18 @@
 """The one request path: lease, validate, admit, run, record."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing
 from functools import partial
 from time import monotonic
 from typing import Any, Self, TypeVar
 
 from tensorgate.engine import validation
-from tensorgate.errors import Code, DeadlineExceeded, InvalidArgument, code_of
+from tensorgate.engine.buffers import fill_buffers, take_buffers
+from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, code_of
 from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.catalog import Catalog
-from tensorgate.servable import Call, Signature
+from tensorgate.servable import Call, Message, Signature
 from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
@@ -57,9 +58,13 @@ class Lease:
         signature = self._admit(call)
         if not validation.fits_as_it_is(signature, inputs):
             inputs = await self._fitted(signature, inputs, call)
+        buffers = take_buffers(self.description, inputs, call) if call.out else None
         work = self.servable.infer(inputs, call)
         outputs = await (work if call.deadline is None or call.blocking else self._by(call.deadline, work))
-        return validation.checked_outputs(self.description, signature, outputs, call)
+        outputs = validation.checked_outputs(self.description, signature, outputs, call)
+        if buffers:
+            fill_buffers(buffers, outputs)
+        return outputs
 
     async def stream(self, inputs: Tensors) -> AsyncGenerator[Tensors]:
         """Every answer to one request. An ordinary model has one."""
@@ -69,6 +74,13 @@ class Lease:
         async with aclosing(self.servable.stream(inputs, call)) as answers:
             while (outputs := await self._by(call.deadline, anext(answers, None))) is not None:
                 yield validation.checked_outputs(self.description, signature, outputs, call)
+
+    async def session(self, messages: AsyncIterator[Message | Error]) -> AsyncGenerator[Message | Error]:
+        call = self._call or Call()
+        self._admit(call)
+        async with aclosing(self.servable.session(messages, call)) as replies:
+            while (reply := await self._by(call.deadline, anext(replies, None))) is not None:
+                yield reply
 
     def _admit(self, call: Call) -> Signature:
         signature = self.description.signature(call.signature)

@@ -16,7 +16,17 @@ from tensorgate.runtimes.analysis.onnx_graph import traits
 from tensorgate.runtimes.failures import one_line, run_failure
 from tensorgate.runtimes.threads import arrange
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
-from tensorgate.tensors import ANY, BF16, BYTES, DTYPES, Array, Tensors, TensorSpec, from_strings
+from tensorgate.tensors import (
+    ANY,
+    BF16,
+    BYTES,
+    DTYPES,
+    Array,
+    Tensors,
+    TensorSpec,
+    buffer_misfit,
+    from_strings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +76,8 @@ class OnnxRunner(Runner):
             raise ConfigError(
                 "ONNX Runtime cannot take BF16 and strings in one model; set the runtime to openvino"
             )
+        self._can_bind = dtypes.isdisjoint((BF16, BYTES))
+        self._declared = {port.name: port.shape for port in (*session.get_inputs(), *session.get_outputs())}
         if BF16 in dtypes:
             self._run = self._run_with_bf16
         elif BYTES in dtypes:
@@ -74,6 +86,8 @@ class OnnxRunner(Runner):
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         names = call.outputs or self._outputs
         try:
+            if call.out and self._can_bind:
+                return self._run_into(call.out, names, inputs)
             return dict(zip(names, self._run(names, inputs, None), strict=True))
         except InvalidArgument:
             raise
@@ -82,6 +96,32 @@ class OnnxRunner(Runner):
 
     def close(self) -> None:
         del self._run, self._session
+
+    def _run_into(self, buffers: Tensors, names: tuple[str, ...], inputs: Tensors) -> Tensors:
+        # A dimension's name ties an output's size to an input's, so most misfits show before the run.
+        sizes = {
+            dim: size
+            for name, array in inputs.items()
+            for dim, size in zip(self._declared[name], array.shape, strict=False)
+            if dim
+        }
+        for name, buffer in buffers.items():
+            declared = zip(self._declared[name], buffer.shape, strict=False)
+            expected = tuple(sizes.get(dim, size) if isinstance(dim, str) else size for dim, size in declared)
+            if expected and expected != buffer.shape:
+                raise buffer_misfit(name, buffer, TensorSpec(buffer.dtype, expected))
+
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, np.require(array, requirements="C"))
+        for name in names:
+            if (given := buffers.get(name)) is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_output(name, "cpu", 0, given.dtype, given.shape, given.ctypes.data)
+        self._session.run_with_iobinding(binding)
+        values = zip(names, binding.get_outputs(), strict=True)
+        return {name: buffers[name] if name in buffers else value.numpy() for name, value in values}
 
     def _run_with_strings(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
         feed = {

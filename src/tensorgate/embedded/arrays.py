@@ -1,0 +1,44 @@
+"""What an application passes as inputs, as the arrays that a servable takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.servable import Call, Description
+from tensorgate.tensors import Array, Tensors, from_strings, is_float, narrow
+
+
+def as_tensors(inputs: Mapping[str, Any], description: Description, call: Call) -> Tensors:
+    """Arrays are used as they are. Python's own numbers and lists, which have no dtype, take the input's."""
+    tensors = {}
+    for name, value in inputs.items():
+        if type(value) is np.ndarray and value.dtype.kind not in "OSU":
+            tensors[name] = value
+        else:
+            spec = description.signature(call.signature).inputs.get(name)
+            tensors[name] = _converted(name, value, spec.dtype if spec else None)
+    return tensors
+
+
+def _converted(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InvalidArgument(f"input {brief(name)} is ragged; its rows must have one length") from None
+    if array.dtype.kind in "OSU":
+        # Afresh, because NumPy's fixed-width strings drop trailing zero bytes.
+        return _strings(name, np.asarray(value, object))
+    if dtype is None or not isinstance(value, list | tuple | int | float):
+        return array
+    kinds = "iuf" if is_float(dtype) else "iu" if dtype.kind in "iu" else ""
+    return narrow(name, array, dtype) if array.dtype.kind in kinds or not array.size else array
+
+
+def _strings(name: str, array: Array) -> Array:
+    strings = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    for item in strings:
+        if not isinstance(item, bytes):
+            raise InvalidArgument(f"input {brief(name)} holds {brief(item)}; expected numbers, str or bytes")
+    return from_strings(strings, array.shape)

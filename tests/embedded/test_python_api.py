@@ -1,6 +1,7 @@
 """`tensorgate.Engine`, as an application uses it."""
 
 import asyncio
+import json
 import logging
 import signal
 import socket
@@ -157,9 +158,9 @@ def test_a_timeout_ends_the_wait(engine):
 
 
 def test_a_stream_yields_each_answer_and_closing_it_closes_the_generator(engine, tmp_path):
-    whole = engine.stream("counter", {"n": 3, "marker": str(tmp_path / "whole")})
-    assert [int(*outputs.values()) for outputs in whole] == [0, 1, 2]
-    endless = engine.stream("counter", {"n": 10**12, "marker": str(tmp_path / "closed")})
+    whole = engine.stream("counter", {"n": [3], "marker": [str(tmp_path / "whole")]})
+    assert [array.item() for outputs in whole for array in outputs.values()] == [0, 1, 2]
+    endless = engine.stream("counter", {"n": [10**12], "marker": [str(tmp_path / "closed")]})
     next(endless)
     endless.close()
     eventually((tmp_path / "closed").exists)
@@ -212,13 +213,14 @@ def test_closing_one_of_two_engines_leaves_nothing_of_it_behind(engine, sources,
             *logging.getLogger("tensorgate").handlers,
         }
 
-    config = '{"model_config_list": [{"config": {"name": "apart", "base_path": "m.onnx", "isolation": "process"}}]}'
+    entry = {"name": "apart", "base_path": "m.onnx", "isolation": "process"}
+    config = json.dumps({"model_config_list": [{"config": entry}]})
     models.write(tmp_path / "m.onnx", models.add())
     before = state()
     other = tensorgate.Engine(*sources, models.write(tmp_path / "config.json", config))
     other.infer("apart", {"x": X})
     other.infer("doubled", {"v": X[None]}, timeout=60)
-    left_open = other.stream("counter", {"n": 9, "marker": str(tmp_path / "closed")})
+    left_open = other.stream("counter", {"n": [9], "marker": [str(tmp_path / "closed")]})
     next(left_open)
     other.close(timeout=1)
     assert state() <= before

@@ -16,6 +16,8 @@ COMMANDS = {
     "ovms": "the same, with the flags and files of OpenVINO Model Server",
     "tfserving": "the same, with the flags and files of tensorflow_model_server",
     "check": "load models, and print their signatures and problems",
+    "pull": "download a model from the hub, and convert it if need be",
+    "capi": "build the C library and header that stand in for OVMS's",
 }
 
 

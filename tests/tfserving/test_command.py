@@ -14,7 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tensorflow_serving.apis.inference_pb2 import MultiInferenceRequest
 from tensorflow_serving.apis.prediction_log_pb2 import PredictionLog
 
+from tests.support.graphs import python_graph
 from tests.support.models import add, write
+from tests.support.ovms import ADD_TWICE, write_config
 from tests.support.server import eventually, run, serve
 from tests.support.tf_models import REGRESS
 from tests.support.tfserving import (
@@ -74,11 +76,18 @@ def test_an_onnx_model_is_served_without_tensorflow(base):
     assert api.server.process.returncode == 0
 
 
-def test_serve_answers_this_api_on_its_one_port(base):
-    with serve(base) as server, grpc.insecure_channel(server.address) as channel:
+def test_serve_answers_this_api_on_its_one_port_for_every_kind_of_servable(base):
+    config = write_config(
+        base.parent / "config.json", {"name": "m", "base_path": "m"}, pipeline_config_list=[ADD_TWICE]
+    )
+    python_graph(base.parent / "graph", "return [Tensor('y', np.asarray(inputs[0]) * 5)]")
+    with serve(config, base.parent / "graph") as server, grpc.insecure_channel(server.address) as channel:
         api = Api(server, channel)
-        assert api.predict("m", X) == {"y": [[2]]}
-        assert api.post("m:predict", inputs=[[1]]) == {"outputs": [[2]]}
+        for name, y in {"m": 2, "twice": 3, "graph": 5}.items():
+            assert api.predict(name, X) == {"y": [[y]]}
+            assert api.post(f"{name}:predict", inputs=X) == {"outputs": [[y]]}
+            assert api.states(name) == {1: "AVAILABLE"}
+            assert '"x"' in api.http.get(f"/v1/models/{name}/metadata").text
 
 
 def test_the_switches_take_effect(repository, tmp_path):

@@ -35,6 +35,8 @@ Example = schema("tfserving").message("tensorflow.Example")
 _ARRAYS = (list, simdjson.Array)
 _MAX_LENGTH = 2**24 - 1
 """simdjson counts no further."""
+_PIECE_BYTES = 64 * 1024
+"""A comparison's result this small stays in the cache, and needs no fresh pages."""
 _URL_SAFE = str.maketrans("-_", "+/")
 
 _Unopened = list[tuple[str, Any, int]]
@@ -132,7 +134,8 @@ def _is_base64(value: dict[str, Any]) -> bool:
 def _spelled_type(value: Any) -> np.dtype[Any]:
     """For a graph, which declares no types. As in an example, 1.0 is a float and 1 an integer."""
     if type(value) is simdjson.Array:
-        return DTYPES["FP32" if re.search(rb"[.eE]", value.mini) else "INT64"]
+        text: Any = value.mini  # bytes, whatever its stubs say
+        return DTYPES["FP32" if re.search(rb"[.eE]", text) else "INT64"]
     if type(value) is list:
         found = set(map(_spelled_type, value))
         return DTYPES["FP32"] if len(found) != 1 else found.pop()
@@ -208,7 +211,9 @@ def _numbers(name: str, array: Any, dtype: np.dtype[Any], unopened: _Unopened) -
 def _check_leaves(body: Body, unopened: _Unopened) -> None:
     """Refuse lists where numbers belong. They show as more brackets than the shapes account for."""
     expected = _count_lists(body.fields) + sum(brackets for _, _, brackets in unopened)
-    if np.count_nonzero(np.frombuffer(body.text, np.uint8) == ord("[")) == expected:
+    text = np.frombuffer(body.text, np.uint8)
+    pieces = (text[start : start + _PIECE_BYTES] for start in range(0, len(text), _PIECE_BYTES))
+    if sum(np.count_nonzero(piece == ord("[")) for piece in pieces) == expected:
         return
     for name, array, brackets in unopened:  # the other brackets may lie elsewhere in the body
         if array.mini.count(b"[") != brackets:

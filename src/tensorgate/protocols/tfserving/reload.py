@@ -61,7 +61,7 @@ class Reloader:
         models.check_labels(specs, lambda name: available_versions(self._engine, name))
         models.current = specs
         repository.sources = [models]
-        repository.sync()
+        repository.sync(retry=True)  # which also lists buckets afresh
         for spec in specs:
             if spec.name not in served:
                 self._check_loaded(spec)

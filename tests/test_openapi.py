@@ -11,6 +11,7 @@ from openapi_spec_validator import OpenAPIV31SpecValidator
 
 from tensorgate.protocols.kserve import openapi
 from tensorgate.protocols.kserve.rest import RestApi
+from tensorgate.protocols.kserve.rest_streams import RestStreams
 from tests.support import models
 from tests.support.server import serve
 
@@ -72,7 +73,7 @@ def test_the_server_gives_a_valid_document(server):
 
 
 def test_documented_operations_and_routes_are_the_same():
-    routes = RestApi(None, None, None).routes()
+    routes = [*RestStreams(None, None).routes(), *RestApi(None, None, None).routes()]
 
     def route_of(method, path):
         url = re.sub(r"{\w+}", "1", path)
@@ -96,10 +97,10 @@ def test_inference_matches_its_schema(server, model):
         call(server, f"{model}/infer", INFER | {"outputs": [{"name": "y", "parameters": parameters}]})
 
 
-@pytest.mark.parametrize("call_name", ["", "/ready", "/config", "/stats", "/infer"])
+@pytest.mark.parametrize("call_name", ["", "/ready", "/config", "/stats", "/infer", "/infer_stream"])
 @pytest.mark.parametrize(("name", "status"), [("absent", 404), ("broken", 503)])
 def test_failures_are_documented(server, call_name, name, status):
-    call(server, VERSION + call_name, INFER if call_name == "/infer" else None, status, name=name)
+    call(server, VERSION + call_name, INFER if "infer" in call_name else None, status, name=name)
 
 
 def test_a_request_that_does_not_fit_is_documented(server):

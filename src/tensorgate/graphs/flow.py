@@ -143,13 +143,15 @@ class Flow:
         self._raise_bounds(self._plan.inputs, _CLOSED)
 
     def finish(self, node: int) -> None:
-        self._running.remove(node)
+        self._running.discard(node)
+        self._paused.discard(node)
+        self._held.discard(node)
         self._awake.add(node)
 
     def pause(self, node: int) -> None:
         """A node has more to emit in this firing, and waits for room."""
-        self._paused.add(node)
         self.finish(node)
+        self._paused.add(node)
 
     def next(self) -> Firing | None:
         """A node to run now. It runs until `finish` or `pause`."""

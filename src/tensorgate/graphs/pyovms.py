@@ -70,8 +70,8 @@ class Tensor(np.ndarray[Any, np.dtype[Any]]):
     def name(self) -> str:
         return self._name
 
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def shape(self) -> tuple[int, ...]:
         return super().shape if self._shape is None else self._shape
 
     @property
@@ -108,7 +108,7 @@ class Tensor(np.ndarray[Any, np.dtype[Any]]):
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
         return function(*_plain(arguments), **{key: _plain(value) for key, value in options.items()})
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *arguments: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: Any, method: str, *arguments: Any, **options: Any) -> Any:
         return self.__array_function__(getattr(ufunc, method), (), arguments, options)
 
 

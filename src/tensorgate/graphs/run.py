@@ -149,7 +149,7 @@ class Run:
                 if context.node not in self._busy:
                     self._clean_up(context)
         for task in self._tasks:
-            task.cancel()
+            self._loop.call_soon(task.cancel)  # once it has begun, or it would skip its clean-up
 
     def _work(self) -> bool:
         """On a thread: make one firing, and say whether another is waiting for this thread."""

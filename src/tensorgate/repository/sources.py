@@ -15,6 +15,8 @@ from tensorgate.repository.layout import version_folders
 from tensorgate.repository.stores import Listing, Store
 
 TRITON_CONFIG = "config.pbtxt"
+_FOLDER_MODELS = ("model", "openvino_model", "saved_model")
+"""A file with such a name is named by its folder."""
 
 
 class FileSource:
@@ -42,11 +44,9 @@ class FileSource:
 
         # Decided once, so that adding a file later cannot rename what clients already call.
         if self._is_repository is None:
-            models = model_files(listing.files)
-            described = TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files
-            if version_folders(listing) or len(models) == 1 or described or self._is_python_model(listing):
+            if self._is_one_servable(listing):
                 self._is_repository = False
-            elif models or listing.folders:
+            elif model_files(listing.files) or listing.folders:
                 self._is_repository = True
             else:
                 return []
@@ -58,12 +58,18 @@ class FileSource:
             specs.append(self._model(PurePosixPath(file).stem, f"{self._location}/{file}"))
         return specs
 
-    def _is_python_model(self, listing: Listing) -> bool:
-        """A model.py beside folders of models is a stray script in a repository's root."""
-        if not python_model(listing.files):
-            return False
+    def _is_one_servable(self, listing: Listing) -> bool:
+        if version_folders(listing) or TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files:
+            return True
+        models = model_files(listing.files)
+        if len(models) == 1 and PurePosixPath(models[0]).stem.lower() in _FOLDER_MODELS:
+            return True
+        # Beside folders of models, a lone file is one model among them, and a model.py is a stray script.
+        return (len(models) == 1 or bool(python_model(listing.files))) and not self._holds_servables(listing)
+
+    def _holds_servables(self, listing: Listing) -> bool:
         inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
-        return not any(
+        return any(
             version_folders(child)
             or model_files(child.files)
             or python_model(child.files)

@@ -103,7 +103,7 @@ class Inference(Calculator):
             context.emit(port, arrays if self.gives[port] == TENSORS else arrays[0])
 
     def _gather(self, context: Context, declared: list[str]) -> Tensors:
-        inputs = {}
+        inputs: Tensors = {}
         for port, names in self._inputs.items():
             if (value := context.inputs.get(port)) is None:
                 raise InvalidArgument(

@@ -73,6 +73,15 @@ def _model_paths() -> Json:
                 {"200": ready, "503": ready, **_failures(404)},
             ),
             **_infer(f"{model}/infer", f"{kind}Infer"),
+            **_events(
+                f"{model}/infer_stream", f"{kind}InferStream", _ref("InferRequest"), "an InferResponse"
+            ),
+            **_events(
+                f"{model}/generate_stream",
+                f"{kind}GenerateStream",
+                {"type": "object", "description": "A key for each input, and optionally `parameters`."},
+                "an object with `model_name`, `model_version` and a key for each output",
+            ),
             **_get(
                 f"{model}/config",
                 f"{kind}Config",
@@ -112,6 +121,21 @@ def _infer(path: str, identifier: str) -> Json:
             "required": True,
             "content": {"application/json": {"schema": _ref("InferRequest")}} | binary,
         },
+    )
+
+
+def _events(path: str, identifier: str, body: Json, event: str) -> Json:
+    answers = f"The data of each event is {event}. After a failure, the last is an object with `error`."
+    return _operation(
+        "post",
+        path,
+        identifier,
+        "Run the model, and send each of its answers as a server-sent event",
+        {
+            "200": {"description": answers, "content": {"text/event-stream": {}}},
+            **_failures(400, 404, 413, 429, 503, 504),
+        },
+        requestBody={"required": True, "content": {"application/json": {"schema": body}}},
     )
 
 

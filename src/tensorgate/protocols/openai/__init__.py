@@ -6,7 +6,8 @@ from importlib import import_module
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
-from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route
+from tensorgate.protocols import graphs
+from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, sized
 from tensorgate.protocols.openai import models
 from tensorgate.protocols.openai.errors import error_response
 
@@ -33,7 +34,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
             # Under /v1 this path is TensorFlow Serving's, which passes generative models on.
             route("GET", "/v3(?:/v1)?/models/(?P<name>.+)", partial(models.retrieve, engine)),
             *(
-                route("POST", f"{PREFIX}/{path}", _on_demand(engine, handler), Access.GENERATE)
+                route("POST", f"(?P<path>{PREFIX}/{path})", _on_demand(engine, handler), Access.GENERATE)
                 for path, handler in HANDLERS.items()
             ),
         ]
@@ -44,7 +45,26 @@ def _on_demand(engine: Engine, handler: str) -> Callable[[Request], Awaitable[Re
     module, name = handler.split(".")
 
     async def handle(request: Request) -> Response:
+        if await _names_a_graph(engine, request):
+            return await graphs.execute(engine, request, request.params["path"])
         response: Response = await getattr(import_module(f"{__name__}.{module}"), name)(engine, request)
         return response
 
     return handle
+
+
+async def _names_a_graph(engine: Engine, request: Request) -> bool:
+    """A user's own graph may answer on these routes. A server that has none reads no body twice."""
+    served = ((name, entry.latest) for name, entry in engine.catalog.entries.items())
+    if not (names := [name for name, loaded in served if loaded and loaded.servable.description.sessions]):
+        return False
+    from tensorgate.protocols.graphs.payload import HttpRequest
+
+    def named() -> object:
+        headers = {"content-type": request.headers.get(b"content-type", b"").decode("latin-1")}
+        payload = HttpRequest("", request.body, "", headers)
+        if (document := payload.json) is not None:
+            return document.get("model")
+        return (payload.form or {}).get("model", b"").decode(errors="replace")
+
+    return await sized(len(request.body), named) in names

@@ -19,6 +19,7 @@ from tensorgate.generation.base import Generative
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.openai.errors import BadField, error_object
+from tensorgate.protocols.server_events import event_response
 from tensorgate.servable import Call, Via
 from tensorgate.tensors import Buffer
 
@@ -29,11 +30,7 @@ API = "OpenAI"
 MAX_JSON_BYTES = 32 * 2**20
 DONE = b"data: [DONE]\n\n"
 
-_EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-)
+_UNBUFFERED = (b"x-accel-buffering", b"no")  # or nginx holds the events back
 _PLACE = re.compile(r"(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)$")
 _MISSING = re.compile(r"missing required field `(\w+)`")
 
@@ -70,18 +67,18 @@ async def event_stream(
     events: AsyncGenerator[bytes], on_error: Callable[[Error], bytes] = error_event
 ) -> Response:
     """A failure before the first event gets its HTTP status. A later one becomes the last event."""
-    first = await anext(events)
 
     async def pieces() -> AsyncGenerator[bytes]:
         async with aclosing(events):
-            yield first
+            yield await anext(events)
             try:
                 async for piece in events:
                     yield piece
             except Exception as error:
                 yield on_error(disclose(error))
 
-    return Response(pieces(), 200, _EVENT_HEADERS)
+    response = await event_response(pieces())
+    return response._replace(headers=[*response.headers, _UNBUFFERED])
 
 
 def _decode(body: Buffer, kind: type[T]) -> T:

@@ -1,0 +1,122 @@
+"""Chat completions."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tensorgate.engine import Engine
+from tensorgate.generation.text.jobs import Json, Piece, Text, Token, ToolCall
+from tensorgate.protocols.endpoints import Request, Response
+from tensorgate.protocols.openai import text_replies as replies
+from tensorgate.protocols.openai.calls import read
+from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.text_requests import MAX_MESSAGES, Content, Conversation, Count, text_of
+
+_KEY_BY_KIND = {"content": "content", "reasoning": "reasoning_content"}
+
+
+class CalledFunction(Struct, frozen=True):
+    name: str
+    arguments: str | Json = "{}"
+
+
+class PastCall(Struct, frozen=True):
+    function: CalledFunction
+    id: str = ""
+    type: str = "function"
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    role: str
+    content: Content = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[PastCall] | None = None
+    reasoning_content: str | None = None
+
+
+class ChatRequest(Conversation, frozen=True, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    reasoning_effort: str | None = None
+    modalities: list[str] | None = None
+
+
+async def create(engine: Engine, request: Request) -> Response:
+    body = await read(request, ChatRequest)
+    if set(body.modalities or ()) - {"text"}:
+        raise BadField("models here write only text", "modalities")
+    job = body.job(
+        body.chat([_for_template(message) for message in body.messages], body.reasoning_effort),
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        logprobs=bool(body.logprobs),
+    )
+    updates = replies.generate(engine, body.model, job, request.call, "ChatCompletions")
+    if not job.streamed:
+        head = replies.heading("chatcmpl-", "chat.completion", body.model)
+        return await replies.whole(updates, head, partial(_choice, job.logprobs))
+    head = replies.heading("chatcmpl-", "chat.completion.chunk", body.model)
+    opening = (_chunk(index, {"role": "assistant", "content": ""}) for index in range(job.n))
+    return await replies.chunked(updates, head, body, opening, partial(_chunks, Counter()))
+
+
+def _for_template(message: Message) -> Json:
+    plain: Json = msgspec.to_builtins(message) | {"content": text_of(message.content, "messages")}
+    if not message.tool_calls:
+        plain.pop("tool_calls", None)
+    return plain
+
+
+def _choice(with_logprobs: bool, piece: Piece) -> Json:
+    message: Json = {"role": "assistant", "content": "", "refusal": None}
+    for part in replies.joined(piece.parts):
+        if isinstance(part, Text):
+            key = _KEY_BY_KIND[part.kind]
+            message[key] = message.get(key, "") + part.text
+        else:
+            message.setdefault("tool_calls", []).append(_call(part))
+    if "tool_calls" in message:
+        message["content"] = message["content"] or None
+    logprobs = _logprobs(piece.tokens) if with_logprobs else None
+    return {"index": piece.choice, "message": message, "logprobs": logprobs, "finish_reason": piece.finish}
+
+
+def _chunks(calls: Counter[int], piece: Piece) -> Iterator[Json]:
+    """`calls` counts those that each choice has made so far."""
+    deltas: list[Json] = []
+    for part in replies.joined(piece.parts):
+        if isinstance(part, Text):
+            deltas.append({_KEY_BY_KIND[part.kind]: part.text})
+        else:
+            index = {"index": calls[piece.choice]}
+            deltas.append({"tool_calls": [index | _call(part._replace(arguments=""))]})
+            deltas.append({"tool_calls": [index | {"function": {"arguments": part.arguments}}]})
+            calls[piece.choice] += 1
+    logprobs = _logprobs(piece.tokens) if piece.tokens else None
+    for delta in deltas or ([{}] if logprobs else []):
+        yield _chunk(piece.choice, delta, logprobs)
+        logprobs = None
+    if piece.finish:
+        yield _chunk(piece.choice, {}) | {"finish_reason": piece.finish}
+
+
+def _chunk(index: int, delta: Json, logprobs: Json | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": None}
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": replies.new_call_id(), "type": "function", "function": call._asdict()}
+
+
+def _logprobs(tokens: list[Token]) -> Json:
+    content = [
+        {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data), "top_logprobs": []}
+        for data, logprob in tokens
+    ]
+    return {"content": content, "refusal": None}

@@ -1,0 +1,143 @@
+"""The responses route, without state: each request carries its whole conversation."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tensorgate.engine import Engine
+from tensorgate.errors import brief
+from tensorgate.generation.text.jobs import Json
+from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.protocols.openai import text_replies as replies
+from tensorgate.protocols.openai.calls import DONE, event_stream, read
+from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.response_events import ResponseWriter
+from tensorgate.protocols.openai.text_requests import MAX_MESSAGES, Content, Conversation, Count, text_of
+
+
+class Item(Struct, frozen=True):
+    """Which fields count depends on its type."""
+
+    type: str = "message"
+    role: str | None = None
+    content: Content = None
+    call_id: str = ""
+    name: str = ""
+    arguments: str = "{}"
+    output: Content = None
+    summary: Content = None
+
+
+class TextSettings(Struct, frozen=True):
+    format: Json | None = None
+
+
+class Reasoning(Struct, frozen=True):
+    effort: str | None = None
+
+
+class ResponseRequest(Conversation, frozen=True, kw_only=True):
+    input: (
+        Annotated[str, Meta(min_length=1)]
+        | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    )
+    instructions: str | None = None
+    max_output_tokens: Count | None = None
+    text: TextSettings | None = None
+    reasoning: Reasoning | None = None
+    metadata: dict[str, str] | None = None
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: Any = None
+
+
+async def create(engine: Engine, request: Request) -> Response:
+    body = await read(request, ResponseRequest)
+    for field in ("previous_response_id", "conversation", "background"):
+        if getattr(body, field):
+            raise BadField(f"{field} needs stored responses, and none are kept; send the whole input", field)
+    if (body.n or 1) > 1:
+        raise BadField("a response has one choice; for more, use chat completions", "n")
+    text_format = body.text.format if body.text else None
+    chat = body.chat(_messages(body), body.reasoning.effort if body.reasoning else None)
+    job = body.job(chat, text_format, max_tokens=body.max_output_tokens)
+    updates = replies.generate(engine, body.model, job, request.call, "Responses")
+    writer = ResponseWriter(_unstarted(body, text_format))
+
+    async def events() -> AsyncGenerator[bytes]:
+        async with aclosing(updates):
+            async for update in updates:
+                yield writer.write(update)
+        yield DONE
+
+    if job.streamed:
+        return await event_stream(events(), lambda error: writer.fail(error) + DONE)
+    async for _ in events():
+        pass
+    return json_response(writer.response)
+
+
+def _messages(body: ResponseRequest) -> list[Json]:
+    """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
+    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+
+    def assistant_turn() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
+        match item.type:
+            case "message" if item.role == "assistant":
+                turn = assistant_turn()
+                turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content, "input")]))
+            case "message" if item.role:
+                messages.append({"role": item.role, "content": text_of(item.content, "input")})
+            case "reasoning":
+                assistant_turn()["reasoning_content"] = text_of(item.content or item.summary, "input")
+            case "function_call":
+                function = {"name": item.name, "arguments": item.arguments}
+                call = {"id": item.call_id, "type": "function", "function": function}
+                assistant_turn().setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                output = text_of(item.output, "input")
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
+            case _:
+                raise BadField(
+                    f"an item has the type {brief(item.type)}; expected a message with a role, "
+                    "reasoning, a function_call or a function_call_output",
+                    "input",
+                )
+    return messages
+
+
+def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
+    def flat(tool: Any) -> Any:
+        plain = msgspec.to_builtins(tool)
+        return (
+            {"type": "function", **plain.pop("function", {}), **plain} if isinstance(plain, dict) else plain
+        )
+
+    return {
+        "id": replies.new_id("resp_"),
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": body.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+        "store": False,
+        "truncation": "disabled",
+        "metadata": body.metadata or {},
+        "text": {"format": text_format or {"type": "text"}},
+        "tools": [flat(tool) for tool in body.tools or ()],
+        "tool_choice": flat(body.tool_choice or "auto"),
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
+        **{key: getattr(body, key) for key in ("instructions", "temperature", "top_p", "max_output_tokens")},
+    }

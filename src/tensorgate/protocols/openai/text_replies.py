@@ -1,0 +1,82 @@
+"""What chat completions and completions answer in the same way: a list of choices, whole or in chunks."""
+
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing
+from itertools import groupby
+
+from tensorgate.engine import Engine
+from tensorgate.generation.text import TextModel
+from tensorgate.generation.text.jobs import ContextExceeded, Job, Json, Part, Piece, Text, Update
+from tensorgate.protocols.endpoints import Response, json_response
+from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
+from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.text_requests import TextRequest
+from tensorgate.servable import Call
+
+
+async def generate(engine: Engine, model: str, job: Job, call: Call, method: str) -> AsyncGenerator[Update]:
+    """Unless the job is streamed there is one update, with one piece for each choice."""
+    async with leased(engine, model, TextModel, call, method + "Stream" * job.streamed) as servable:
+        try:
+            async with aclosing(servable.generate(job)) as updates:
+                async for update in updates:
+                    yield update
+        except ContextExceeded as error:
+            raise BadField(str(error), None, "context_length_exceeded") from None
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def new_call_id() -> str:
+    """Mistral's templates refuse a history whose ids are not nine letters or digits."""
+    return "".join(
+        secrets.choice("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789") for _ in range(9)
+    )
+
+
+def joined(parts: Iterable[Part]) -> Iterator[Part]:
+    """With each run of text of one kind as one part."""
+    for kind, run in groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
+        same = list(run)
+        yield from [Text(kind, "".join(part[1] for part in same))] if kind else same
+
+
+async def whole(updates: AsyncGenerator[Update], head: Json, choice: Callable[[Piece], Json]) -> Response:
+    [update] = [each async for each in updates]
+    return json_response(head | {"choices": list(map(choice, update.pieces)), "usage": _usage(update)})
+
+
+async def chunked(
+    updates: AsyncGenerator[Update],
+    head: Json,
+    body: TextRequest,
+    opening: Iterable[Json],
+    choices: Callable[[Piece], Iterable[Json]],
+) -> Response:
+    """`opening` and `choices` give the one choice of each chunk."""
+    with_usage = bool(body.stream_options and body.stream_options.include_usage)
+    head = head | {"usage": None} if with_usage else head
+
+    async def events() -> AsyncGenerator[bytes]:
+        async with aclosing(updates):
+            async for update in updates:
+                made = (
+                    [each for piece in update.pieces for each in choices(piece)] if update.pieces else opening
+                )
+                yield b"".join(event(head | {"choices": [choice]}) for choice in made)
+        yield event(head | {"choices": [], "usage": _usage(update)}) + DONE if with_usage else DONE
+
+    return await event_stream(events())
+
+
+def heading(prefix: str, kind: str, model: str) -> Json:
+    return {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
+
+
+def _usage(update: Update) -> Json:
+    _, prompt, generated = update
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tensorgate.config.specs import Spec
+from tensorgate.config.specs import QueueLimits, Spec
 
 Task = Literal["text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation"]
 
@@ -62,6 +62,8 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True):
     normalize: bool | None = None
     """None follows the model's own files, as for `pooling`."""
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None
+    unstated_pooling: Literal["CLS"] | None = None
+    """Where those files do not say. None does as sentence-transformers does."""
     truncate: bool = False
 
 
@@ -83,6 +85,10 @@ class GenerativeSpec(Spec, frozen=True, kw_only=True):
     """OpenVINO's properties."""
     full_precision: bool = True
     """False lets a device compute in a smaller type where that is its default."""
+    runtime: str | None = None
+    """Of an embedding or reranking model. None chooses by its format."""
+    queue: QueueLimits = QueueLimits()
+    """For every task but text generation, which has `max_requests`."""
     text: TextOptions = TextOptions()
     embeddings: EmbeddingOptions = EmbeddingOptions()
     rerank: RerankOptions = RerankOptions()

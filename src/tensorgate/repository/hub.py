@@ -8,7 +8,7 @@ import posixpath
 import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -64,17 +64,17 @@ def parse(url: str) -> HubRef:
 def download(url: str) -> Path:
     """The model's file, with its weights beside it. The cache answers when the Hub cannot."""
     ref = parse(url)
-    hub = _library()
+    hub = client()
     try:
         file = _fetch(hub, ref)
     except Unavailable as error:
         file = _cached(hub, ref, error)
         log.warning("%s; using the cached %r", error, str(file))
     with suppress(OSError):  # a read-only cache still serves
-        note = _asset(hub, ref)
+        note = _asset(ref)
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_bytes(bytes(file))
-        file = _without_symlinks(file, _asset(hub, file))
+        file = _without_symlinks(file, _asset(file))
     return file
 
 
@@ -100,29 +100,52 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
     )
 
 
-def _library() -> Any:
+def listing(ref: HubRef) -> tuple[str, list[str]]:
+    """The commit that `ref` stands for now, and its files."""
+    with explaining(ref):
+        info = client().HfApi().model_info(ref.name, revision=ref.revision, timeout=LISTING_TIMEOUT_S)
+    return info.sha, sorted(sibling.rfilename for sibling in info.siblings or ())
+
+
+def companions(file: Path) -> set[str]:
+    """The files and folders beside a model's file that belong to it."""
+    return _parts(file) | ({"assets", "assets.extra"} if format_of(file.name) == "savedmodel" else set())
+
+
+def assets() -> Path:
+    """A place of our own beside the Hub's cache."""
+    return Path(client().constants.HF_ASSETS_CACHE, "tensorgate")
+
+
+@contextmanager
+def explaining(ref: HubRef) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between releases
+        raise _explain(client(), ref, error) from error
+
+
+def client() -> Any:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub.constants
     import huggingface_hub.errors
+    import huggingface_hub.utils
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # in case it was imported before
     return huggingface_hub
 
 
 def _fetch(hub: Any, ref: HubRef) -> Path:
-    try:
-        info = hub.HfApi().model_info(ref.name, revision=ref.revision, timeout=LISTING_TIMEOUT_S)
-        files = {sibling.rfilename for sibling in info.siblings or ()}
-        name = choose(ref, files)
+    _, files = listing(ref)
+    name = choose(ref, files)
+    with explaining(ref):
         file = Path(hub.hf_hub_download(ref.name, name, revision=ref.revision))
         # The branch may move meanwhile, and weights must come from the same commit as their graph.
         commit = file.parents[name.count("/")].name
         for weights in _needed(name, file, files):
             hub.hf_hub_download(ref.name, weights, revision=commit)
-    except Error:
-        raise
-    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between releases
-        raise _explain(hub, ref, error) from error
     return file
 
 
@@ -154,7 +177,7 @@ def _cached(hub: Any, ref: HubRef, cause: Unavailable) -> Path:
     A cache holds only part of a repository, so being its only model does not make a file the right one.
     """
     with suppress(OSError):
-        if (file := Path(os.fsdecode(_asset(hub, ref).read_bytes()))).is_file():
+        if (file := Path(os.fsdecode(_asset(ref).read_bytes()))).is_file():
             return file
     for usual in _candidates(ref):
         found = hub.try_to_load_from_cache(ref.name, usual, revision=ref.revision)
@@ -166,9 +189,8 @@ def _cached(hub: Any, ref: HubRef, cause: Unavailable) -> Path:
     raise Unavailable(f"{cause}, and {_url(ref, ref.path)!r} is not in the cache")
 
 
-def _asset(hub: Any, key: object) -> Path:
-    """A place of our own beside the Hub's cache."""
-    return Path(hub.constants.HF_ASSETS_CACHE, "tensorgate", hashlib.sha256(repr(key).encode()).hexdigest())
+def _asset(key: object) -> Path:
+    return assets() / hashlib.sha256(repr(key).encode()).hexdigest()
 
 
 def _without_symlinks(file: Path, folder: Path) -> Path:
@@ -223,8 +245,7 @@ def _parts(file: Path) -> set[str]:
 
 def _needed(name: str, file: Path, files: Collection[str]) -> list[str]:
     """The other files of the repository that go with the model `name`, which was downloaded to `file`."""
-    parts = _parts(file) | ({"assets", "assets.extra"} if format_of(file.name) == "savedmodel" else set())
-    wanted = {PurePosixPath(name).parent / part for part in parts}
+    wanted = {PurePosixPath(name).parent / part for part in companions(file)}
     paths = map(PurePosixPath, sorted(files))
     return [str(path) for path in paths if path in wanted or not wanted.isdisjoint(path.parents)]
 

@@ -1,0 +1,39 @@
+"""`tensorgate pull`: fetch a model, convert it if it needs that, and print where it lies."""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+from tensorgate.cli.logs import add_log_flags, start_logging
+from tensorgate.config.generative import Task
+from tensorgate.config.tasks import MODEL_FILES
+from tensorgate.repository.pulling import Wishes, pull
+from tensorgate.repository.pulling.plans import WEIGHT_FORMATS
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tensorgate pull", description="Download a model, convert it if needed, and print its path."
+    )
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="hf://org/name[@revision][/file], or a folder with a PyTorch model")
+    add("--to", type=Path, metavar="FOLDER", help="default: the cache, where `serve hf://...` finds it")
+    add(
+        "--task",
+        type=str.lower,
+        choices=get_args(Task),
+        metavar="TASK",
+        help=f"{', '.join(MODEL_FILES)} (default: recognised from the model's files)",
+    )
+    add(
+        "--weight-format",
+        type=str.lower,
+        choices=WEIGHT_FORMATS,
+        help="convert to this (default: convert only if needed; int8 for text generation, else fp32)",
+    )
+    add("--overwrite", action="store_true", help="replace what an earlier pull left")
+    add_log_flags(parser)
+    flags = parser.parse_args(arguments)
+    start_logging(flags.log_level, flags.log_format)
+    print(pull(flags.source, Wishes(flags.task, flags.weight_format), flags.to, flags.overwrite).path)
+    return 0

@@ -43,6 +43,12 @@ class Spy(Runner):
         return {"y": self.function(inputs["x"])}
 
 
+def picky(x):
+    if (x < 0).any():
+        raise InvalidArgument("negative")
+    return x
+
+
 @pytest.fixture
 def model_of():
     workers = Workers(2)
@@ -88,11 +94,6 @@ def test_priority_goes_first_and_an_expired_request_never_runs(model_of):
 
 
 def test_a_bad_request_fails_alone_when_its_batch_is_retried(model_of):
-    def picky(x):
-        if (x < 0).any():
-            raise InvalidArgument("negative")
-        return x
-
     runner = Spy(picky)
     first, second, third = pile_up(model_of(runner), runner, [[[1]], [[-1]], [[3]]])
     assert (first, str(second), third) == ([[1]], "negative", [[3]])
@@ -144,6 +145,51 @@ def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
         answers = pile_up(model, runner, [[[1]], [[2]]])
     assert answers == [[[1]], [[2]]]
     assert "live request differed" in model.notes()["batching"]
+
+
+@pytest.fixture
+def cheap_spy(monkeypatch):
+    """Counts as cheap however slow this machine is."""
+    monkeypatch.setattr("tensorgate.scheduling.cheap.CHEAP_S", 60)
+    monkeypatch.setattr("tensorgate.scheduling.model.LOOP_SLICE_S", 1000)
+    runner = Spy(picky)
+    runner.traits = Traits(None, fixed_work=True)
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("batching", "runs"), [(Batching(max_size=3), [[1, 2, 3], [4, 5]]), ("off", [[1], [2], [3], [4], [5]])]
+)
+def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(model_of, cheap_spy, batching, runs):
+    model = model_of(cheap_spy, batching)
+    model._crowded = 1
+
+    async def main():
+        def start(*values):
+            return [asyncio.create_task(model.infer({"x": np.full((1, 1), n)}, Call())) for n in values]
+
+        await asyncio.gather(*start(0))  # measured on a worker
+        cheap_spy.runs.clear()
+        cheap_spy.function = lambda x: (
+            picky(x) if threading.current_thread() is threading.main_thread() else None
+        )
+        assert [answer["y"].item() for answer in await asyncio.gather(*start(1, 2, 3, 4, 5))] == [
+            1,
+            2,
+            3,
+            4,
+            5,
+        ]
+        assert cheap_spy.runs == runs
+
+        leader, bad, good = start(6, -7, 8)
+        await asyncio.sleep(0)
+        leader.cancel()
+        assert (await good)["y"].item() == 8
+        with pytest.raises(InvalidArgument, match="negative"):
+            await bad
+
+    asyncio.run(main())
 
 
 def test_a_shape_leaves_the_event_loop_after_overruns_in_a_row():

@@ -10,7 +10,7 @@ from tensorgate.config.specs import Batching
 from tensorgate.errors import InvalidArgument
 from tensorgate.scheduling import rows
 from tensorgate.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
-from tensorgate.scheduling.queue import Job
+from tensorgate.scheduling.queue import Job, Outcome
 from tensorgate.servable import Call, Runner
 from tensorgate.tensors import Span, Tensors
 
@@ -21,14 +21,14 @@ SAMPLE_EVERY = 32
 TRIAL_ROWS = 8
 TRIAL_EVERY_S = 1.0
 
-Outcome = Tensors | Exception
-
 
 class Batcher:
     """Runs each job alone. The subclasses know when jobs may share a run."""
 
     max_rows = 1
     max_wait_s = 0.0
+    merges = False
+    """Whether a run of several jobs is known to be safe."""
     optional = True
     """Whether a request may go straight to the runner when a slot is free."""
 
@@ -72,6 +72,7 @@ class ConfiguredBatcher(Batcher):
     def __init__(self, runner: Runner, limits: Batching) -> None:
         super().__init__(runner, f"on as configured, up to {limits.max_size} rows")
         self._limits = limits
+        self.merges = True
         self.max_rows = limits.max_size
         self.max_wait_s = limits.max_wait_s
         self.optional = not (limits.max_wait_s or limits.allowed_sizes or limits.max_request_size)
@@ -110,7 +111,6 @@ class CheckedBatcher(Batcher):
     def __init__(self, name: str, runner: Runner) -> None:
         super().__init__(runner, "undecided until concurrent requests arrive to probe with")
         self._name = name
-        self._proven = False
         self._next_trial = 0.0
         self._sampled: dict[Hashable, int] = {}
         firsts = [spec.shape[0] for spec in runner.description.signature().inputs.values() if spec.shape]
@@ -126,23 +126,23 @@ class CheckedBatcher(Batcher):
     def run(self, jobs: list[Job]) -> list[Outcome]:
         if len(jobs) == 1:
             return [self._alone(jobs[0])]
-        if not self._proven and self.max_rows > 1 and time.monotonic() >= self._next_trial:
+        if not self.merges and self.max_rows > 1 and time.monotonic() >= self._next_trial:
             call = Call(outputs=jobs[0].call.outputs)
             if verdict := probe(self._runner, [job.inputs for job in jobs], call):
                 self._accept(verdict)
                 log.info("model %r: batching is %s", self._name, self.status)
             self._next_trial = time.monotonic() + TRIAL_EVERY_S
-        if self._proven:
+        if self.merges:
             outcomes = super().run(jobs)
             if not self._sample_due(jobs[0].key) or self._sample_agrees(jobs, outcomes):
                 return outcomes
         return [self._alone(job) for job in jobs]
 
     def _accept(self, verdict: Verdict) -> None:
-        self._proven = verdict.max_rows > 1
+        self.merges = verdict.max_rows > 1
         self.max_rows = min(verdict.max_rows, self._most_rows)
         self.status = (
-            f"on, up to {self.max_rows} rows: {verdict.reason}" if self._proven else f"off: {verdict.reason}"
+            f"on, up to {self.max_rows} rows: {verdict.reason}" if self.merges else f"off: {verdict.reason}"
         )
 
     def _sample_due(self, key: Hashable) -> bool:

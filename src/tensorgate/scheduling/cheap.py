@@ -1,23 +1,49 @@
-"""Which calls are short enough to run on the event loop, where they save two thread hops."""
+"""Calls that are short enough to run on the event loop, where they save two thread hops."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from tensorgate.scheduling.queue import Job, Outcome
 
 CHEAP_S = 200e-6
+LOOP_SLICE_S = 0.001
+"""How long one model may hold an event loop before the loop gets a turn."""
 STRIKES = 3
 """Overruns in a row that send a shape back to the threads. One alone is usually the system's doing."""
 MAX_SHAPES = 1024
 
 
-class CheapShapes(dict[Hashable, int]):
-    """The input shapes whose runs were measured as cheap, each with its count of overruns."""
+@dataclass(slots=True)
+class Cost:
+    seconds: float
+    overruns: int = 0
+
+
+class CheapShapes(dict[Hashable, Cost]):
+    """The input shapes whose calls were measured as cheap."""
 
     def observe(self, shapes: Hashable, seconds: float) -> None:
-        if seconds <= CHEAP_S:
-            if len(self) >= MAX_SHAPES and shapes not in self:
-                self.clear()
-            self[shapes] = 0
-        elif (overruns := self.get(shapes)) is not None:
-            if overruns + 1 < STRIKES:
-                self[shapes] = overruns + 1
-            else:
+        cost = self.get(shapes)
+        if cost is None:
+            if seconds <= CHEAP_S:
+                if len(self) >= MAX_SHAPES:
+                    self.clear()
+                self[shapes] = Cost(seconds)
+        elif seconds <= CHEAP_S:
+            cost.seconds, cost.overruns = seconds, 0
+        else:
+            cost.overruns += 1
+            if cost.overruns >= STRIKES:
                 self.pop(shapes, None)
+
+
+@dataclass(slots=True)
+class Turn:
+    """Alike calls that reached a model in one turn of an event loop. The first to wake runs them all.
+
+    Even where they cannot be merged, running them back to back keeps the runtime's code in the CPU's cache.
+    """
+
+    room: int
+    jobs: list[Job] = field(default_factory=list)
+    outcomes: list[Outcome] | None = None

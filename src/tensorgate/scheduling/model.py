@@ -5,20 +5,24 @@ import threading
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from threading import get_ident
 from time import monotonic
 
 from tensorgate.config.specs import QueueLimits
 from tensorgate.errors import DeadlineExceeded
 from tensorgate.metrics.stats import Stats
-from tensorgate.scheduling.batching import Batcher, Outcome
-from tensorgate.scheduling.cheap import CheapShapes
-from tensorgate.scheduling.queue import Job, JobQueue
+from tensorgate.scheduling.batching import Batcher
+from tensorgate.scheduling.cheap import LOOP_SLICE_S, CheapShapes, Cost, Turn
+from tensorgate.scheduling.queue import Job, JobQueue, Outcome
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Runner, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
-LOOP_SLICE_S = 0.001
-"""After this much running on an event loop, the loop gets a turn."""
+MAX_TURN = 128
+MERGE_ON_LOOP_BYTES = 16 * 1024
+"""Above this, copying a cheap request into a batch costs more than its own run."""
+CROWD_MEMORY = 8
+"""Turns with a lone call after which cheap calls stop waiting for company."""
 
 
 class Model(Servable):
@@ -42,6 +46,9 @@ class Model(Servable):
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
         self._free_slots = runner.slots
+        self._fixed_work = runner.traits.fixed_work
+        self._turns: dict[Hashable, Turn] = {}
+        self._crowded = 0
         self._held_loop_s = 0.0
         self._closing = False
 
@@ -54,15 +61,17 @@ class Model(Servable):
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         shapes = _shapes(inputs)
-        may_run_here = shapes in self._cheap or (call.blocking and call.deadline is None)
-        if may_run_here and self._batcher.optional and self._claim_slot():
-            outputs, seconds = self._run_here(inputs, call, shapes)
-            if not call.blocking:
-                self._held_loop_s += seconds
-                if self._held_loop_s > LOOP_SLICE_S:
-                    self._held_loop_s = 0.0
-                    await asyncio.sleep(0)
-            return outputs
+        cost = self._cheap.get(shapes)
+        if call.blocking:
+            if (cost or call.deadline is None) and self._batcher.optional and self._claim_slot():
+                return self._run_here(inputs, call, shapes)
+        elif cost and self._batcher.optional:
+            if self._crowded or self._held_loop_s >= LOOP_SLICE_S:
+                if (outputs := await self._run_in_turn(inputs, call, shapes, cost)) is not None:
+                    return outputs
+            elif self._claim_slot():
+                self._held_loop_s += cost.seconds
+                return self._run_here(inputs, call, shapes)
 
         key, rows = self._batcher.classify(inputs, call)
         job = Job(inputs, call, monotonic(), size_in_bytes(inputs), rows, key)
@@ -89,21 +98,69 @@ class Model(Servable):
             self._free_slots = 0
         self._runner.close()
 
-    def _run_here(self, inputs: Tensors, call: Call, shapes: Hashable) -> tuple[Tensors, float]:
+    def _run_here(self, inputs: Tensors, call: Call, shapes: Hashable) -> Tensors:
         started = monotonic()
         try:
             outputs = self._runner.run(inputs, call)
         finally:
             finished = monotonic()
-            with self._lock:
-                self._stats.batch_rows.add(_rows(inputs))
-                more = self._keep_slot()
-            if more:
-                self._workers.submit(self._run_batch)
+            self._give_slot_back(_rows(inputs))
         call.ran = (started, started, finished)
-        if self._runner.traits.fixed_work:
+        if self._fixed_work:
             self._cheap.observe(shapes, finished - started)
-        return outputs, finished - started
+        return outputs
+
+    async def _run_in_turn(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:
+        """Let the loop finish its turn, then run with the calls that it brought. None: go to the queue."""
+        key = (get_ident(), shapes, call.signature, call.outputs, *inputs)
+        if (turn := self._turns.get(key)) is None:
+            turn = self._turns[key] = Turn(room=min(MAX_TURN, int(LOOP_SLICE_S / (cost.seconds or 1e-9))))
+        place = len(turn.jobs)
+        if place >= turn.room:
+            return None
+        turn.jobs.append(Job(inputs, call, monotonic()))
+        try:
+            await asyncio.sleep(0)
+        finally:
+            if self._turns.get(key) is turn:
+                del self._turns[key]
+        if turn.outcomes is None:
+            turn.outcomes = self._run_turn(turn.jobs, shapes) if self._claim_slot() else []
+        if not turn.outcomes:
+            return None
+        outcome = turn.outcomes[place]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _run_turn(self, jobs: list[Job], shapes: Hashable) -> list[Outcome]:
+        self._held_loop_s = 0.0
+        self._crowded = CROWD_MEMORY if len(jobs) > 1 else max(0, self._crowded - 1)
+        first, batcher = jobs[0], self._batcher
+        key, rows = batcher.classify(first.inputs, first.call)
+        merge = batcher.merges and key is not None and size_in_bytes(first.inputs) <= MERGE_ON_LOOP_BYTES
+        step = batcher.max_rows // rows if merge else 1
+        runs = [jobs[start : start + step] for start in range(0, len(jobs), step)]
+        for job in jobs:
+            job.key, job.rows = key, rows
+        started = monotonic()
+        try:
+            outcomes = [outcome for run in runs for outcome in batcher.run(run)]
+        finally:
+            finished = monotonic()
+            self._give_slot_back(*[rows * len(run) for run in runs])
+        for job in jobs:
+            job.call.ran = (job.arrived, started, finished)
+        self._cheap.observe(shapes, (finished - started) / len(jobs))
+        return outcomes
+
+    def _give_slot_back(self, *rows_of_runs: int) -> None:
+        with self._lock:
+            for rows in rows_of_runs:
+                self._stats.batch_rows.add(rows)
+            more = self._keep_slot()
+        if more:
+            self._workers.submit(self._run_batch)
 
     def _wait_for(self, job: Job) -> "asyncio.Future[Outcome]":
         loop = asyncio.get_running_loop()
@@ -153,7 +210,7 @@ class Model(Servable):
             more = self._keep_slot()
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
-            if self._runner.traits.fixed_work and not isinstance(outcome, Exception):
+            if self._fixed_work and not isinstance(outcome, Exception):
                 self._cheap.observe(_shapes(job.inputs), finished - started)
             job.finish(outcome)
         if self._closing:

@@ -14,6 +14,8 @@ MAX_BATCH_BYTES = 64 * 2**20
 LOOKAHEAD = 1024
 """How far down the queue to look for a request's company, which bounds the cost of one batch."""
 
+Outcome = Tensors | Exception
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -25,7 +27,7 @@ class Job:
     rows: int = 1
     key: Hashable | None = None
     """Jobs with equal keys can share a run. None runs alone."""
-    finish: Callable[[Tensors | Exception], None] = lambda outcome: None
+    finish: Callable[[Outcome], None] = lambda outcome: None
 
 
 class JobQueue:

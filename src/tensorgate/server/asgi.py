@@ -18,6 +18,8 @@ Send = Callable[[Message], Awaitable[None]]
 Headers = dict[bytes, bytes]
 
 _ALIGNMENT = 16
+_BRIEF_TURNS = 16
+"""A call that only lets the loop take a few turns, as a cheap one does, is not waiting."""
 
 
 class ClientLeft(Exception):
@@ -42,10 +44,17 @@ def watching(
     """Await `work`, but cancel it and raise `ClientLeft` if the client disconnects, as ASGI itself does not.
 
     Use it once the request has been read. The watch costs a task and most calls never wait, so this steps
-    through the coroutine by hand, as `await` would, and begins to watch only at its first suspension.
+    through the coroutine by hand, as `await` would, and begins to watch only when it first waits.
     """
     try:
-        awaited = work.send(None)
+        for _ in range(_BRIEF_TURNS):
+            if (awaited := work.send(None)) is not None:
+                break
+            try:
+                yield
+            except BaseException as error:
+                awaited = work.throw(error)
+                break
     except StopIteration as done:
         return cast(T, done.value)
     with _cancelled_on_leaving(receive, scope, hang_ups):

@@ -46,7 +46,7 @@ class HttpPort:
             grpc=True,
             lifespan="off",
             access_log=False,
-            runtime_threads=int(os.environ.get("RT", 1)),
+            runtime_threads=1,
             max_request_body_size=0,  # the app enforces the limit, and explains it
             max_concurrent_streams=MAX_STREAMS,
             # A stalled stream holds its window, so each must be a small part of the connection's.

@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from tests.support.hub_models import SMOLLM2, pulled
+from tests.support.language import EXACT, openai_client, write_llm_graph
+from tests.support.server import serve
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return pulled(SMOLLM2)
+
+
+@pytest.fixture(scope="package")
+def server(smollm, tmp_path_factory):
+    """`chat` is the model as it comes, and `strict` has limits, a tool parser and no prefix cache."""
+    root = tmp_path_factory.mktemp("language")
+    write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true")
+    write_llm_graph(
+        root / "strict", smollm, 'tool_parser: "hermes3", max_tokens_limit: 100, best_of_limit: 4'
+    )
+    with serve(root) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def api(server):
+    with openai_client(server) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def engine(smollm):
+    """OpenVINO GenAI, called directly."""
+    import openvino_genai as genai
+
+    properties = json.loads(EXACT) | {"INFERENCE_PRECISION_HINT": "f32"}
+    return genai.ContinuousBatchingPipeline(smollm, genai.SchedulerConfig(), "CPU", properties)

@@ -1,0 +1,130 @@
+"""Chat templates, and OVMS's graphs for language models."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.generation.ovms_graphs import translate
+from tensorgate.generation.text.jobs import Chat
+from tensorgate.generation.text.template import ChatTemplate
+from tests.support.language import LLM_GRAPH
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def render(source, messages=HI, **chat):
+    return ChatTemplate(Path("/absent"), source, {"bos_token": "<s>"}).render(Chat(messages=messages, **chat))
+
+
+def test_a_template_has_what_hugging_face_gives_it():
+    source = (
+        "{{ bos_token }}{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}"
+        "{% endfor %}{{ add_generation_prompt }} {{ mood }} {{ strftime_now('%Y') | length }} {{ tools }}"
+    )
+    messages = [{"role": "developer", "content": "<é>"}, *HI]
+    expected = '<s>{"role": "system", "content": "<é>"}False calm 4 None'
+    assert render(source, messages, variables={"mood": "calm", "add_generation_prompt": False}) == expected
+
+
+def test_a_calls_arguments_come_as_the_template_wants_them():
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}]
+    arguments = "messages[0].tool_calls[0].function.arguments"
+    assert render("{{ " + arguments + ".a }}", messages) == "1"
+    assert render("{{ 'f' + " + arguments + " }}", messages) == 'f{"a": 1}'
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("", "no chat template"),
+    ],
+)
+def test_a_template_may_refuse_and_cannot_leave_its_sandbox(source, words):
+    with pytest.raises(InvalidArgument, match=words):
+        render(source)
+
+
+def test_a_message_is_never_read_as_a_template():
+    assert render("{{ messages[0].content }}", [{"role": "user", "content": "{{ 6 * 7 }}"}]) == "{{ 6 * 7 }}"
+
+
+def test_files_override_the_tokenizers_template_however_they_are_saved(tmp_path):
+    named = [
+        {"name": "default", "template": "listed"},
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+    ]
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": named}), encoding="utf-8-sig"
+    )
+    (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    template = ChatTemplate(tmp_path, "embedded", {})
+    assert template.render(Chat(messages=HI)) == "a\nb"
+    assert template.render(Chat(messages=HI, tools=[{"name": "f"}])) == "f"
+    (tmp_path / "chat_template.jinja").write_text("\n{% if %}")
+    with pytest.raises(ConfigError, match="the chat template, line 2"):
+        ChatTemplate(tmp_path, "", {})
+
+
+def translated(folder, text):
+    data = text if isinstance(text, bytes) else text.encode()
+    return translate(GraphSpec(name="m", folder=str(folder), file="graph.pbtxt", text=data))
+
+
+def test_an_llm_graph_keeps_its_options_and_ovms_defaults(tmp_path):
+    text = (
+        LLM_GRAPH
+        % """
+        models_path: "./", device: "GPU", cache_size: 2, max_num_seqs: 8, tool_parser: "phi4"
+        plugin_config: '{"prompt_lookup": true, "KV_CACHE_PRECISION": "u8"}'
+        draft_models_path: "small", draft_cache_size: 1
+        cache_eviction_config: { start_size: 32, recent_size: 64, max_cache_size: 256, aggregation_mode: SUM }
+    """
+    )
+    spec = translated(tmp_path, text)
+    assert spec == translated(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (spec.task, spec.location, spec.device) == ("text_generation", str(tmp_path), "GPU")
+    assert (spec.plugin_config, spec.text.prompt_lookup) == ({"KV_CACHE_PRECISION": "u8"}, True)
+    scheduling, draft = spec.text.scheduling, spec.text.draft
+    assert (scheduling.cache_size, scheduling.enable_prefix_caching, spec.text.tool_parser) == (
+        2,
+        False,
+        "phi4",
+    )
+    assert scheduling.cache_eviction_config["aggregation_mode"] == "SUM"
+    assert (draft.path, draft.scheduling.cache_size, draft.scheduling.max_num_seqs) == (
+        str(tmp_path / "small"),
+        1,
+        8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (LLM_GRAPH % "", "models_path"),
+        (LLM_GRAPH % 'models_path: "absent"', "does not exist"),
+        (LLM_GRAPH % 'models_path: ".", max_num_seqs: 0', "max_num_seqs"),
+        (LLM_GRAPH % 'models_path: ".", cache_sise: 1', "did you mean 'cache_size'"),
+        (LLM_GRAPH % 'models_path: ".", plugin_config: "{"', "plugin_config is not a JSON object"),
+        (LLM_GRAPH % 'models_path: ".", pipeline_type: VLM', "VLM is not supported"),
+        ('node { calculator: "ImageGenCalculator" }', "image_generation, which is not supported"),
+        (
+            'node { calculator: "HttpLLMCalculator" } node { calculator: "Other" }',
+            "must be a graph's only one",
+        ),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_generative_graph_that_cannot_run_says_why(tmp_path, text, words):
+    with pytest.raises(ConfigError, match=words):
+        translated(tmp_path, text)
+
+
+def test_other_graphs_are_left_alone(tmp_path):
+    assert translated(tmp_path, '# calculator: "HttpLLMCalculator"\nnode { calculator: "Other" }') is None

@@ -46,6 +46,9 @@ class Isolated(Servable):
     def description(self) -> Description:
         return self._description
 
+    def outage(self) -> str | None:
+        return self._supervisor.link.broken
+
     def notes(self) -> Mapping[str, str]:
         return {**self._notes, "isolation": "a process of its own"}
 

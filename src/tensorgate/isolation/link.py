@@ -68,7 +68,8 @@ class Link:
         self._lock = threading.Lock()
         self._callers: dict[int, Callable[[Reply], object]] = {}
         self._work: dict[int, _Work] = {}
-        self._broken: str | None = None
+        self.broken: str | None = None
+        """Why calls fail, once they do."""
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """The result of a coroutine method."""
@@ -137,7 +138,7 @@ class Link:
     def fail(self, reason: str) -> None:
         """Fail every open call, and every later one, and stop working for the other end."""
         with self._lock:
-            self._broken = reason
+            self.broken = reason
             callers, self._callers = self._callers, {}
         for deliver in callers.values():
             deliver((_FAILURE, Unavailable(reason)))
@@ -155,8 +156,8 @@ class Link:
     @contextmanager
     def _expecting(self, number: int, deliver: Callable[[Reply], object]) -> Iterator[None]:
         with self._lock:
-            if self._broken:
-                raise Unavailable(self._broken)
+            if self.broken:
+                raise Unavailable(self.broken)
             self._callers[number] = deliver
         try:
             yield

@@ -35,7 +35,9 @@ node {
   input_side_packet: "PYTHON_NODE_RESOURCES:py"
   input_stream: "X:x"
   output_stream: "Y:y"
-  node_options { [type.googleapis.com/mediapipe.PythonExecutorCalculatorOptions] { handler_path: "model.py" } }
+  node_options {
+    [type.googleapis.com/mediapipe.PythonExecutorCalculatorOptions] { handler_path: "model.py" }
+  }
 }
 """
 HANDLER = """

@@ -212,3 +212,17 @@ def test_a_config_file_declares_graphs_in_both_lists(tmp_path):
         for name in ("one", "two"):
             with engine.lease(name) as graph:
                 assert asyncio.run(graph.infer({"x": np.arange(2)}))["y"].tolist() == [0, 1]
+
+
+def test_a_unary_call_to_one_node_gives_what_the_scheduler_gives(load, tmp_path):
+    execute = "return [Tensor('unread', b'1'), Tensor('y', np.array(inputs[0]) + 1)]"
+    write(tmp_path / "model.py", handler(execute))
+    graph = load(streams("xz", "y") + python_node("x", ["y", "unread"]))
+    inputs = {"x": np.arange(2), "z": np.zeros(1)}
+    unary, streamed = (Call(parameters={"OVMS_MP_TIMESTAMP": 7}) for _ in range(2))
+
+    async def both():
+        return [await graph.infer(inputs, unary)], [each async for each in graph.stream(inputs, streamed)]
+
+    np.testing.assert_equal(asyncio.run(both()), ([{"y": [1, 2]}],) * 2)
+    assert unary.reply == streamed.reply == {"OVMS_MP_TIMESTAMP": 7}

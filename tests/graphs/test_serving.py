@@ -105,7 +105,8 @@ def root(tmp_path_factory):
     python_graph(root / "gated", GATED, more="gate = threading.Event()")
     python_graph(
         root / "join",
-        "return [Tensor('y', np.concatenate(inputs)), Tensor('names', ' '.join(t.name for t in inputs).encode())]",
+        "names = ' '.join(t.name for t in inputs).encode()\n"
+        "return [Tensor('y', np.concatenate(inputs)), Tensor('names', names)]",
         inputs=("a", "b"),
         outputs=("y", "names"),
     )

@@ -8,8 +8,8 @@ from tensorgate.errors import ConfigError
 from tensorgate.graphs import boundary, reading
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
 from tensorgate.graphs.graph import Graph
+from tensorgate.graphs.program import Program
 from tensorgate.graphs.pyovms import as_array
-from tensorgate.graphs.run import Program
 from tensorgate.graphs.wiring import Node
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.workers import Workers

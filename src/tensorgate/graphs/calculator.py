@@ -28,7 +28,9 @@ class Context:
 
     __slots__ = ("_pause", "call", "emitted", "inputs", "node", "side", "state", "timestamp")
 
-    def __init__(self, node: int, call: Call, pause: Callable[["Context"], Awaitable[None]]) -> None:
+    def __init__(
+        self, node: int, call: Call, pause: Callable[["Context"], Awaitable[None]] | None = None
+    ) -> None:
         self.node = node
         self.call = call
         self.side: Mapping[str, Any] = NOTHING
@@ -47,7 +49,8 @@ class Context:
 
     async def flush(self) -> None:
         """For an `async def process`: send what has been emitted, and wait for room for more."""
-        await self._pause(self)
+        if self._pause:
+            await self._pause(self)
 
 
 class Calculator:

@@ -105,7 +105,7 @@ class Flow:
 
     @property
     def done(self) -> bool:
-        return self._inputs_closed and not self._running and not self._held
+        return self._inputs_closed and not (self._running or self._held or self._awake)
 
     def feed(self, values: Mapping[str, Any], timestamp: int) -> None:
         """Send all of a client's packets or, if the timestamp is too old for any, none."""

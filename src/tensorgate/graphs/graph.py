@@ -12,8 +12,10 @@ from tensorgate.config.graphs import TIMESTAMP
 from tensorgate.errors import Error, InvalidArgument, Overloaded, brief
 from tensorgate.graphs.boundary import Converter
 from tensorgate.graphs.flow import FIRST, LAST
+from tensorgate.graphs.program import Program
 from tensorgate.graphs.pyovms import Tensor, for_client
-from tensorgate.graphs.run import Program, Run
+from tensorgate.graphs.run import Run
+from tensorgate.graphs.single import SingleFiring
 from tensorgate.metrics.stats import Stats
 from tensorgate.servable import DEFAULT_SIGNATURE, NOTHING, Call, Description, Message, Servable, Signature
 from tensorgate.tensors import Array, Tensors, TensorSpec
@@ -47,7 +49,8 @@ class Graph(Servable):
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         """The first packet of each output, once the graph has run to its end."""
         first: dict[Any, Any] = {}
-        run, began = self._begin(call, inputs)
+        run = (SingleFiring if self._program.fires_once else Run)(self._program, call)
+        began = self._begin(run, call, inputs)
         try:
             while output := await run.receive():
                 first.setdefault(output[0], output)
@@ -64,7 +67,7 @@ class Graph(Servable):
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         """Every packet that one request leads to."""
-        run, began = self._begin(call, inputs)
+        began = self._begin(run := Run(self._program, call), call, inputs)
         try:
             while output := await run.receive():
                 call.reply = {TIMESTAMP: output[1]}
@@ -75,7 +78,7 @@ class Graph(Servable):
     async def session(
         self, messages: AsyncIterator[Message | Error], call: Call
     ) -> AsyncGenerator[Message | Error]:
-        run, began = self._begin(call)
+        began = self._begin(run := Run(self._program, call), call)
         feeder = asyncio.create_task(self._feed(run, messages, call))
         try:
             while output := await run.receive():
@@ -111,10 +114,9 @@ class Graph(Servable):
         else:
             run.close_inputs()
 
-    def _begin(self, call: Call, inputs: Tensors | None = None) -> tuple[Run, float]:
-        """With `inputs`, they are all that the run will get."""
+    def _begin(self, run: Run | SingleFiring, call: Call, inputs: Tensors | None = None) -> float:
+        """With `inputs`, they are all that the run will get. Returns the time."""
         began, parameters = time.monotonic(), call.parameters or NOTHING
-        run = Run(self._program, call)
         try:
             if self._open >= MAX_RUNS:
                 raise Overloaded(f"the graph has {MAX_RUNS} requests and streams open; try again later")
@@ -133,9 +135,9 @@ class Graph(Servable):
             self._open += 1
             self._stats.counts[_OPEN_RUNS] += 1
             self._stats.counts["accepted", call.via] += inputs is not None
-        return run, began
+        return began
 
-    def _end(self, run: Run, call: Call, began: float) -> None:
+    def _end(self, run: Run | SingleFiring, call: Call, began: float) -> None:
         run.end()
         with self._stats.lock:
             self._open -= 1

@@ -27,6 +27,7 @@ from tensorgate.tensors import (
 __all__ = ["Tensor", "as_array", "as_tensor", "for_client"]
 
 _LENGTH = struct.Struct("<I")
+_PLAIN = frozenset(DTYPE_NAMES) - {BYTES, BF16}
 
 
 class Tensor(np.ndarray[Any, np.dtype[Any]]):
@@ -49,12 +50,8 @@ class Tensor(np.ndarray[Any, np.dtype[Any]]):
             raise TypeError("a Tensor's name and datatype are strings: Tensor(name, buffer, shape, datatype)")
         array = np.asarray(buffer if isinstance(buffer, np.ndarray) else memoryview(buffer), order="C")
         label = None
-        if array.dtype == BYTES:
-            label, array = ("BYTES", array.shape), _packed(array)
-        elif array.dtype == BF16:  # which has no buffer format
-            label, array = ("BF16", array.shape), array.reshape(-1).view(np.uint8)
-        elif not array.dtype.isnative:
-            array = array.astype(array.dtype.newbyteorder("="))
+        if array.dtype not in _PLAIN:
+            label, array = _exportable(array)
         self = array.view(cls)
         self._name, self._borrowed = name, array.flags.writeable
         self.setflags(write=False)
@@ -86,9 +83,10 @@ class Tensor(np.ndarray[Any, np.dtype[Any]]):
         """The same values, in memory that a handler cannot reuse while they wait to be sent."""
         if not self._borrowed:
             return self
-        copy = np.array(self)
+        copy = np.array(self).view(Tensor)
         copy.setflags(write=False)
-        return Tensor(self._name, copy, self._shape, self._datatype)
+        copy._name, copy._shape, copy._datatype = self._name, self._shape, self._datatype
+        return copy
 
     def __bytes__(self) -> bytes:
         return self.tobytes()
@@ -141,6 +139,8 @@ def for_client(value: Any) -> Array:
     if isinstance(value, str | bytes):
         return np.frombuffer(value.encode() if isinstance(value, str) else value, np.uint8)
     array = np.asarray(value)
+    if isinstance(value, Tensor) and value._shape is None and not value._datatype and array.dtype in _PLAIN:
+        return array
     label = (value.datatype, value.shape) if isinstance(value, Tensor) else label_of(array)
     if label is None or (label == (DTYPE_NAMES.get(array.dtype), array.shape) and not label_of(array)):
         return array
@@ -153,6 +153,15 @@ def for_client(value: Any) -> Array:
         if dtype is BYTES and count <= MAX_STRINGS and (strings := _unpacked(data, count)) is not None:
             return from_strings(strings, shape)
     return opaque(data, datatype, shape)
+
+
+def _exportable(array: Array) -> tuple[tuple[str, tuple[int, ...]] | None, Array]:
+    """An array that has a native buffer format, and the label that it needs to mean the same."""
+    if array.dtype == BYTES:
+        return ("BYTES", array.shape), _packed(array)
+    if array.dtype == BF16:
+        return ("BF16", array.shape), array.reshape(-1).view(np.uint8)
+    return None, array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _packed(strings: Array) -> Array:

@@ -5,56 +5,18 @@ to the next, and the loop hears only of outputs. An idle run holds no thread and
 """
 
 import asyncio
-import logging
-import secrets
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from inspect import iscoroutinefunction
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorgate.errors import (
-    DeadlineExceeded,
-    Error,
     FailedPrecondition,
-    Internal,
-    InvalidArgument,
-    Overloaded,
-    TooLarge,
-    Unavailable,
 )
-from tensorgate.graphs.calculator import Calculator, Context
-from tensorgate.graphs.flow import Flow, Plan
-from tensorgate.graphs.wiring import Wiring
-from tensorgate.scheduling.workers import Workers
+from tensorgate.graphs.calculator import Context
+from tensorgate.graphs.flow import Flow
+from tensorgate.graphs.program import Program
 from tensorgate.servable import NOTHING, Call
-
-log = logging.getLogger(__name__)
-
-_KEEP_THEIR_CODE = (DeadlineExceeded, Overloaded, TooLarge, Unavailable)
-"""These tell a client whether to try again. Any other failure of a node is INVALID_ARGUMENT, as in OVMS."""
-
-
-class Program:
-    """What every run of one graph shares."""
-
-    def __init__(
-        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers
-    ) -> None:
-        def where(test: Callable[[Calculator], object]) -> list[int]:
-            return [index for index, calculator in enumerate(calculators) if test(calculator)]
-
-        self.name = name
-        self.calculators = calculators
-        self.workers = workers
-        self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
-        self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
-        self.opening = where(
-            lambda each: (
-                type(each).open is not Calculator.open or set(each.node.side_inputs) - set(each.supplied)
-            )
-        )
 
 
 class Run:
@@ -154,17 +116,10 @@ class Run:
     def _work(self) -> bool:
         """On a thread: make one firing, and say whether another is waiting for this thread."""
         context = self._jobs.popleft()
-        error = None if self._stopped else self._process(context)
+        error = None if self._stopped else self._program.process(context)
         with self._lock:
             self._complete(context, error)
             return self._advance(spare_thread=True)
-
-    def _process(self, context: Context) -> BaseException | None:
-        try:
-            self._program.calculators[context.node].process(context)
-        except BaseException as error:  # a handler's sys.exit() too
-            return self._blame(context, error)
-        return None
 
     def _start_task(self, context: Context) -> None:
         self._tasks.add(task := self._loop.create_task(self._process_on_loop(context)))
@@ -176,7 +131,7 @@ class Run:
             if not self._stopped:
                 await self._program.calculators[context.node].process(context)  # type: ignore[misc]
         except (Exception, asyncio.CancelledError) as raised:
-            error = None if self._ended else self._blame(context, raised)
+            error = None if self._ended else self._program.blame(context, raised)
         with self._lock:
             self._complete(context, error)
             self._advance()
@@ -189,21 +144,6 @@ class Run:
             self._advance()
         await waiter
 
-    def _blame(self, context: Context, error: BaseException) -> Error:
-        """What the client is told. Only our own errors are written for it; the rest go to the log."""
-        name = self._program.calculators[context.node].node.name
-        if isinstance(error, Error) and not isinstance(error, Internal):
-            kind = next((kind for kind in _KEEP_THEIR_CODE if isinstance(error, kind)), InvalidArgument)
-            told: Error = kind(f"node {name!r} failed: {error}")
-        else:
-            incident = secrets.token_hex(6)
-            log.error("graph %r: node %r failed (%s)", self._program.name, name, incident, exc_info=error)
-            told = InvalidArgument(
-                f"node {name!r} failed; the server's log has the details under the id {incident}"
-            )
-        told.__cause__ = error
-        return told
-
     # The rest are called with the lock held.
 
     def _advance(self, spare_thread: bool = False) -> bool:
@@ -212,7 +152,7 @@ class Run:
         while not self._stopped and (firing := flow.next()):
             node, timestamp, inputs = firing
             if inputs is None:
-                self._on_loop(_wake, self._paused.pop(node))
+                self._on_loop(wake, self._paused.pop(node))
                 continue
             context = self._contexts[node]
             context.timestamp, context.inputs = timestamp, inputs
@@ -220,7 +160,7 @@ class Run:
             if node in program.on_loop:
                 self._on_loop(self._start_task, context)
             elif program.calculators[node].quick:
-                self._complete(context, self._process(context))
+                self._complete(context, program.process(context))
             else:
                 self._jobs.append(context)
                 if spare_thread and not used:
@@ -228,10 +168,10 @@ class Run:
                 else:
                     program.workers.submit(self._work)
         if self._reader and (flow.outputs or self.error or flow.done):
-            self._on_loop(_wake, self._reader)
+            self._on_loop(wake, self._reader)
             self._reader = None
         if self._feeder and not self._stopped and flow.has_room:
-            self._on_loop(_wake, self._feeder)
+            self._on_loop(wake, self._feeder)
             self._feeder = None
         return used
 
@@ -252,7 +192,7 @@ class Run:
                 for port, timestamp, value in context.emitted:
                     self._flow.send(streams[port], timestamp, value)
             except Exception as error:
-                self._stop(self._blame(context, error))
+                self._stop(self._program.blame(context, error))
         context.emitted.clear()
         return not self._stopped
 
@@ -261,24 +201,14 @@ class Run:
         self.error = self.error or error
 
     def _clean_up(self, context: Context) -> None:
-        del context._pause  # a cycle, which would keep the run's packets until the next garbage collection
-        if context.state is not None:
-            self._program.workers.submit(partial(_finish, self._program, context))
+        context._pause = None  # a cycle, which would keep the run's packets until a garbage collection
+        self._program.finish(context)
 
     def _on_loop(self, function: Callable[[Any], None], argument: Any) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(function, argument)
 
 
-def _wake(waiter: asyncio.Future[None]) -> None:
+def wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
-
-
-def _finish(program: Program, context: Context) -> bool:
-    calculator = program.calculators[context.node]
-    try:
-        calculator.finish(context)
-    except BaseException:
-        log.exception("graph %r: node %r did not end cleanly", program.name, calculator.node.name)
-    return False

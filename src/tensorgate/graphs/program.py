@@ -1,0 +1,89 @@
+"""A loaded graph: its plan, its calculators and their threads."""
+
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import iscoroutinefunction
+
+from tensorgate.errors import (
+    DeadlineExceeded,
+    Error,
+    Internal,
+    InvalidArgument,
+    Overloaded,
+    TooLarge,
+    Unavailable,
+)
+from tensorgate.graphs.calculator import Calculator, Context
+from tensorgate.graphs.flow import Plan
+from tensorgate.graphs.wiring import Wiring
+from tensorgate.scheduling.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_KEEP_THEIR_CODE = (DeadlineExceeded, Overloaded, TooLarge, Unavailable)
+"""These tell a client whether to try again. Any other failure of a node is INVALID_ARGUMENT, as in OVMS."""
+
+
+class Program:
+    """What every run of one graph shares."""
+
+    def __init__(
+        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers
+    ) -> None:
+        def where(test: Callable[[Calculator], object]) -> list[int]:
+            return [index for index, calculator in enumerate(calculators) if test(calculator)]
+
+        self.name = name
+        self.calculators = calculators
+        self.workers = workers
+        self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
+        self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
+        self.opening = where(
+            lambda each: (
+                type(each).open is not Calculator.open or set(each.node.side_inputs) - set(each.supplied)
+            )
+        )
+        self.fires_once = (
+            len(calculators) == 1
+            and not (self.on_loop or self.opening or self.plan.back_edges)
+            and len(wiring.nodes[0].groups()) == 1
+            and self.plan.public.isdisjoint(wiring.inputs)
+        )
+        """Whether a request with every input is just one firing of one node."""
+
+    def process(self, context: Context) -> Error | None:
+        try:
+            self.calculators[context.node].process(context)
+        except BaseException as error:  # a handler's sys.exit() too
+            return self.blame(context, error)
+        return None
+
+    def blame(self, context: Context, error: BaseException) -> Error:
+        """What the client is told. Only our own errors are written for it; the rest go to the log."""
+        name = self.calculators[context.node].node.name
+        if isinstance(error, Error) and not isinstance(error, Internal):
+            kind = next((kind for kind in _KEEP_THEIR_CODE if isinstance(error, kind)), InvalidArgument)
+            told: Error = kind(f"node {name!r} failed: {error}")
+        else:
+            incident = secrets.token_hex(6)
+            log.error("graph %r: node %r failed (%s)", self.name, name, incident, exc_info=error)
+            told = InvalidArgument(
+                f"node {name!r} failed; the server's log has the details under the id {incident}"
+            )
+        told.__cause__ = error
+        return told
+
+    def finish(self, context: Context) -> None:
+        """Let a node clean up after a run, on a thread."""
+        if context.state is not None:
+            self.workers.submit(partial(self._finish, context))
+
+    def _finish(self, context: Context) -> bool:
+        calculator = self.calculators[context.node]
+        try:
+            calculator.finish(context)
+        except BaseException:
+            log.exception("graph %r: node %r did not end cleanly", self.name, calculator.node.name)
+        return False

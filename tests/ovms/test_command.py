@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tensorgate.cli import main
+from tensorgate.cli.ovms import main
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.specs import SequenceLimits, VersionPolicy
@@ -42,19 +43,19 @@ def _plain_environment(monkeypatch):
         ("--port 9 --cpu_extension absent.so", "does not exist"),
         ("--port 9 --log_level LOUD", "invalid choice"),
         ("--port 9 --stateful=maybe", "expected true or false"),
-        ("--port 9 --source_model=org/llm --task text_generation", "neither is --source_model, --task"),
+        ("--port 9 --gguf_filename=llm.gguf", "not supported: --gguf_filename"),
         ("--list_models --add_to_config", "give only one of"),
     ],
 )
 def test_a_usage_error_exits_with_64_and_names_the_cause(capsys, arguments, words):
     with pytest.raises(SystemExit, match="64"):
-        parse([*SINGLE, *arguments.split()])
+        main([*SINGLE, *arguments.split()])
     assert words in capsys.readouterr().err
 
 
 def test_model_flags_beside_a_config_file_are_refused(capsys):
     with pytest.raises(SystemExit, match="64"):
-        parse([*LOOPBACK, "--port", "9", "--config_path", "c.json", "--nireq", "0"])
+        main([*LOOPBACK, "--port", "9", "--config_path", "c.json", "--nireq", "0"])
     assert "set --nireq in that file instead" in capsys.readouterr().err
 
 

@@ -15,8 +15,8 @@ COMMANDS = {
     "serve": "serve models over REST and gRPC",
     "ovms": "the same, with the flags and files of OpenVINO Model Server",
     "tfserving": "the same, with the flags and files of tensorflow_model_server",
+    "pull": "download a model from the Hugging Face Hub, and convert it if needed",
     "check": "load models, and print their signatures and problems",
-    "pull": "download a model from the hub, and convert it if need be",
     "capi": "build the C library and header that stand in for OVMS's",
 }
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, is_python, model_files, python_model
 from tensorgate.config.graphs import GRAPH_FILE, graph_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
+from tensorgate.config.tasks import export_spec, generative_spec
 from tensorgate.errors import ConfigError, Error
 from tensorgate.repository.layout import version_folders
 from tensorgate.repository.stores import Listing, Store
@@ -61,6 +61,8 @@ class FileSource:
     def _is_one_servable(self, listing: Listing) -> bool:
         if version_folders(listing) or TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files:
             return True
+        if self._export(self._model("", self._location), listing):
+            return True
         models = model_files(listing.files)
         if len(models) == 1 and PurePosixPath(models[0]).stem.lower() in _FOLDER_MODELS:
             return True
@@ -103,8 +105,10 @@ class FileSource:
 
     def _folder(self, name: str, location: str, listing: Listing | None) -> Spec:
         spec = self._model(name, location)
-        if listing is None or TRITON_CONFIG not in listing.files:
+        if listing is None:
             return spec
+        if TRITON_CONFIG not in listing.files:
+            return self._export(spec, listing) or spec
         text = self._store.read(f"{location}/{TRITON_CONFIG}")
         if name not in self._triton or self._triton[name][0] != text:
             self._triton[name] = (
@@ -112,6 +116,11 @@ class FileSource:
                 _configured(spec, lambda file: self._store.read(f"{location}/{file}")),
             )
         return self._triton[name][1]
+
+    def _export(self, model: ModelSpec, listing: Listing) -> Spec | None:
+        if version_folders(listing):
+            return None
+        return export_spec(model, listing.files, lambda file: self._store.read(f"{model.location}/{file}"))
 
     def _model(self, name: str, location: str) -> ModelSpec:
         return replace(self._defaults, name=name, location=location)
@@ -123,13 +132,18 @@ class HubSource:
     def __init__(self, url: str, name: str | None, defaults: ModelSpec) -> None:
         from tensorgate.repository import hub
 
-        self._download = partial(hub.download, url)
-        self._spec = replace(defaults, name=name or hub.parse(url).name)
+        self._url = url
+        self._model = replace(defaults, name=name or hub.parse(url).name)
+        self._specs: list[Spec] = []
 
     def specs(self) -> Sequence[Spec]:
-        if self._spec.location is None:
-            self._spec = replace(self._spec, location=str(self._download()))
-        return [self._spec]
+        if not self._specs:
+            from tensorgate.repository.pulling import Wishes, pull
+
+            path, task = pull(self._url, Wishes(to_serve=True))
+            model = replace(self._model, location=str(path))
+            self._specs = [generative_spec(model, task) if task else model]
+        return self._specs
 
 
 def _configured(spec: ModelSpec, read: Callable[[str], bytes]) -> Spec:

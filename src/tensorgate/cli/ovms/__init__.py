@@ -1,40 +1,66 @@
 """`tensorgate ovms`: the flags and files of OpenVINO Model Server, translated into our settings."""
 
 import logging
+import sys
 from argparse import Namespace
 
 from tensorgate.cli.logs import start_logging
 from tensorgate.cli.ovms import flags as command_line
+from tensorgate.cli.ovms import generative
 from tensorgate.cli.ovms.settings import server_settings, source_of
-from tensorgate.cli.report import announce
 from tensorgate.config.ovms import ConfigFile
-from tensorgate.config.server import Keys
+from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError
-from tensorgate.server.lifecycle import Bound, serve
 
 log = logging.getLogger(__name__)
 
+USAGE_ERROR = 64
+
 
 def main(arguments: list[str]) -> int:
-    flags = command_line.parse(arguments)
+    try:
+        _run(command_line.parse(arguments))
+    except command_line.UsageError as error:
+        print(f"tensorgate ovms: {error}\n`tensorgate ovms --help` lists the flags.", file=sys.stderr)
+        raise SystemExit(USAGE_ERROR) from None
+    return 0
+
+
+def start_log(flags: Namespace) -> None:
+    start_logging(flags.log_level.replace("TRACE", "DEBUG"), flags.log_format, flags.log_path)
+
+
+def assemble(flags: Namespace) -> tuple[Engine, ServerSettings]:
+    """The engine, not yet started, and how to serve it."""
+    if idle := command_line.without_effect(flags):
+        log.warning("these flags have no effect here: %s", ", ".join(idle))
+    source = generative.prepare(flags) or source_of(flags)
+    settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
+    if settings.http or settings.grpc:
+        _state_what_is_open(settings.keys)
+    return Engine(source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads), settings
+
+
+def _run(flags: Namespace) -> None:
     if flags.list_models or flags.add_to_config or flags.remove_from_config:
         from tensorgate.cli.ovms import housekeeping
 
         housekeeping.run(flags)
+        return
+    start_log(flags)
+    if flags.pull or flags.configure:
+        generative.prepare(flags)
+        print(flags.model_path)
     else:
         _serve(flags)
-    return 0
 
 
 def _serve(flags: Namespace) -> None:
-    start_logging(flags.log_level.replace("TRACE", "DEBUG"), flags.log_format, flags.log_path)
-    if idle := command_line.without_effect(flags):
-        log.warning("these flags have no effect here: %s", ", ".join(idle))
-    source = source_of(flags)
-    settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
-    _state_what_is_open(settings.keys)
-    engine = Engine(source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads)
+    from tensorgate.cli.report import announce
+    from tensorgate.server.lifecycle import Bound, serve
+
+    engine, settings = assemble(flags)
 
     def on_ready(bound: Bound) -> None:
         # One model is all there is to serve, unless its versions have yet to arrive.

@@ -3,31 +3,23 @@
 import argparse
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
 from tensorgate.cli.flags import add_security_flags, between
 from tensorgate.cli.logs import FORMATS
+from tensorgate.cli.ovms import generative
 from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.server import ServerSettings
+from tensorgate.errors import ConfigError
 from tensorgate.runtimes import RUNTIMES
 
-USAGE_ERROR = 64
-
-GENERATIVE_FLAGS = (
-    "pull",
-    "source_model",
-    "task",
-    "configure",
-    "overwrite_models",
-    "weight-format",
-    "extra_quantization_params",
+UNSUPPORTED_FLAGS = (
+    "model_type",
+    "vocoder",
     "gguf_filename",
     "source_loras",
-    "allowed_local_media_path",
-    "allowed_media_domains",
     "verbose_response",
 )
 """Refused by name."""
@@ -40,6 +32,9 @@ NO_EFFECT_FLAGS = (
     "custom_node_resources_cleaner_interval_seconds",
 )
 """They size thread pools and caches that this server does not have."""
+
+MEDIA_FLAGS = ("allowed_local_media_path", "allowed_media_domains")
+"""Likewise without effect: no request makes this server read a file or fetch a URL."""
 
 
 def _boolean(text: str) -> bool:
@@ -80,37 +75,45 @@ _REFUSED_WITH_CONFIG = (
 """OVMS ignores the other model flags there."""
 
 
+class UsageError(ConfigError):
+    """The flags are malformed, or do not go together."""
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         usage_error(message)
 
 
 def usage_error(message: str) -> NoReturn:
-    print(f"tensorgate ovms: {message}\n`tensorgate ovms --help` lists the flags.", file=sys.stderr)
-    raise SystemExit(USAGE_ERROR)
+    raise UsageError(message)
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
     parser = _parser()
     known = re.findall(r"--[\w-]+", parser.format_help())
     flags, unknown = parser.parse_known_args([_respelled(each, known) for each in arguments or ["--help"]])
     names = [argument.partition("=")[0] for argument in unknown]
-    if refused := [name for name in names if name.removeprefix("--") in GENERATIVE_FLAGS]:
-        usage_error(f"generative models are not supported, so neither is {', '.join(refused)}")
+    if refused := [name for name in names if name.removeprefix("--") in UNSUPPORTED_FLAGS]:
+        usage_error(f"not supported: {', '.join(refused)}")
     if names:
         usage_error(f"unknown argument {names[0]!r}{suggestion(names[0], known)}")
-    commands = sum(map(bool, (flags.list_models, flags.add_to_config, flags.remove_from_config)))
+    if complaint := generative.settle_flags(flags):
+        usage_error(complaint)
+    chores = (flags.list_models, flags.add_to_config, flags.remove_from_config, flags.pull, flags.configure)
+    commands = sum(map(bool, chores))
     if commands > 1:
-        usage_error("give only one of --list_models, --add_to_config and --remove_from_config")
+        usage_error(
+            "give only one of --list_models, --add_to_config, --remove_from_config, --pull, --configure"
+        )
     if flags.model_name and flags.model_repository_path and not flags.model_path:
         flags.model_path = str(Path(flags.model_repository_path).resolve() / flags.model_name)
     if not commands:
-        _check_serving(flags)
+        _check_serving(flags, needs_port)
     return flags
 
 
 def without_effect(flags: argparse.Namespace) -> list[str]:
-    names = (*NO_EFFECT_FLAGS, *(MODEL_FLAGS if flags.config_path else ()))
+    names = (*NO_EFFECT_FLAGS, *MEDIA_FLAGS, *(MODEL_FLAGS if flags.config_path else ()))
     return [f"--{name}" for name in names if getattr(flags, name) is not None]
 
 
@@ -123,15 +126,16 @@ def _respelled(argument: str, known: list[str]) -> str:
     return next((each for each in spellings if each in known), name) + equals + value
 
 
-def _check_serving(flags: argparse.Namespace) -> None:
+def _check_serving(flags: argparse.Namespace, needs_port: bool) -> None:
     given = [f"--{name}" for name in _REFUSED_WITH_CONFIG if getattr(flags, name) is not None]
     single = (flags.model_name, flags.model_path)
     rules = {
         "give --config_path, or --model_name with --model_path": not (flags.config_path or all(single)),
         "--config_path excludes --model_name and --model_path": flags.config_path and any(single),
         f"with --config_path, set {', '.join(given)} in that file instead": flags.config_path and given,
-        "give --port for gRPC, --rest_port for REST, or both": not (flags.port or flags.rest_port),
-        "--port and --rest_port must differ": flags.port == flags.rest_port,
+        "give --port for gRPC, --rest_port for REST, or both": needs_port
+        and not (flags.port or flags.rest_port),
+        "--port and --rest_port must differ": flags.port and flags.port == flags.rest_port,
         "--rest_workers needs --rest_port": flags.rest_workers and not flags.rest_port,
         "--metrics_enable needs --rest_port": flags.metrics_enable and not flags.rest_port,
         "--metrics_list needs --metrics_enable": flags.metrics_list and not flags.metrics_enable,
@@ -191,9 +195,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--metrics_list", metavar="NAME,...", help="replaces the default ovms_* metrics")
     levels = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR")
     add("--log_level", type=str.upper, default="INFO", choices=levels)
-    add("--log_path", type=Path, metavar="F", help="also log to this file")
+    add(
+        "--log_path",
+        type=lambda text: Path(text) if text else None,
+        metavar="F",
+        help="also log to this file",
+    )
     for name in NO_EFFECT_FLAGS:
         add(f"--{name}", type=between(0, 2**64), metavar="N", help="accepted, and has no effect")
+    for name in MEDIA_FLAGS:
+        add(f"--{name}", metavar="TEXT", help="accepted, and has no effect")
 
     add = parser.add_argument_group("models").add_argument
     add("--config_path", metavar="F", help="a config.json")
@@ -215,6 +226,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--remove_from_config", nargs="?", const=True, metavar="F", help="remove it from there")
     add("--model_repository_path", default=os.environ.get("OVMS_MODEL_REPOSITORY_PATH"), metavar="DIR")
 
+    generative.add_flags(parser)
     add_security_flags(parser)
     _add_our_flags(parser)
     return parser

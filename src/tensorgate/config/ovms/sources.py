@@ -14,6 +14,7 @@ from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subco
 from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
 from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.specs import Invalid, ModelSpec, SequenceLimits, Spec
+from tensorgate.config.tasks import local_export_or
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -155,7 +156,8 @@ class ConfigFile(_Declared):
             yield ("pipeline_config_list", index), pipeline.name, make
 
     def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:
-        return self._graph(entry, self._folder(entry)) or self._file.model(parsed, place, entry)
+        graph = self._graph(entry, self._folder(entry))
+        return graph or local_export_or(self._file.model(parsed, place, entry))
 
     def _listed_graph(self, entry: GraphEntry) -> Spec:
         if spec := self._graph(entry, folder := self._folder(entry)):
@@ -177,7 +179,7 @@ class SingleModel(_Declared):
         self._model = model_spec(entry, self._location, self._context)
 
     def specs(self) -> Sequence[Spec]:
-        return self._conclude([self._graph(self._entry, self._location) or self._model])
+        return self._conclude([self._graph(self._entry, self._location) or local_export_or(self._model)])
 
 
 def subconfig_specs(file: Path, defaults: ModelSpec) -> list[Spec]:

@@ -1,5 +1,6 @@
 """The errors that callers can tell apart. Any other exception is a fault of ours."""
 
+import reprlib
 from enum import IntEnum
 
 
@@ -109,5 +110,5 @@ def code_of(error: BaseException | None) -> Code:
 
 def brief(value: object, limit: int = 80) -> str:
     """A caller's value, quoted and cut to a length that suits a message."""
-    text = repr(value[: limit + 1] if isinstance(value, str | bytes | list | tuple) else value)
+    text = repr(value[: limit + 1]) if isinstance(value, str | bytes) else reprlib.repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,5 +1,6 @@
 """The one shape that everything servable has, and the description of a call to it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
 from concurrent.futures import Future
@@ -76,6 +77,7 @@ class Call:
     """A sequence's memory, which a stateful runtime reads before the run and rewrites after it."""
     blocking: bool = False
     """The caller has a thread and no event loop: block that thread rather than suspend."""
+    began: float = field(default_factory=time.monotonic)
     ran: tuple[float, float, float] | None = None
     """Set by a model: when the call reached it, began to run and finished."""
     reply: Mapping[str, Parameter] | None = None
@@ -141,6 +143,10 @@ class Servable(ABC):
     ) -> AsyncGenerator[Message | Error]:
         """A two-way stream. An `Error` in either direction stands for one refused message only."""
         raise Unimplemented("only a graph can hold a session")
+
+    def outage(self) -> str | None:
+        """Why it cannot answer just now although it is loaded, as while its process restarts."""
+        return None
 
     def notes(self) -> Mapping[str, str]:
         """Decisions an operator may want to know about, by topic."""

@@ -38,6 +38,8 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
+MAX_EMPTY_ELEMENTS = 2**23
+"""Room for an empty batch of large pictures. Such a request is tiny, so no size limit holds it back."""
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
@@ -128,7 +130,14 @@ def element_count(name: str, shape: Sequence[int]) -> int:
         raise InvalidArgument(
             f"input {brief(name)} has shape {format_shape(shape)}; the limit is {MAX_ELEMENTS} elements"
         )
-    return 0 if 0 in shape else count
+    if 0 not in shape:
+        return count
+    if count > MAX_EMPTY_ELEMENTS:
+        raise InvalidArgument(
+            f"input {brief(name)} has shape {format_shape(shape)}; "
+            f"the other dimensions of an empty tensor may multiply to {MAX_EMPTY_ELEMENTS} at most"
+        )
+    return 0
 
 
 def from_buffer(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:

@@ -150,6 +150,7 @@ def test_a_wrong_buffer_is_refused_before_a_run_that_would_never_end(engine, buf
 
 
 def test_a_timeout_ends_the_wait(engine):
+    assert engine.infer("slow", {"x": [1], "steps": 1}, timeout=float("inf"))["y"].tolist() == [1]
     inputs = {"x": [1], "steps": 300}
     with pytest.raises(DeadlineExceeded):
         engine.infer("slow", inputs, timeout=0.01)

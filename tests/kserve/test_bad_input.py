@@ -78,6 +78,10 @@ def tensor(**changes):
         ({"inputs": [tensor()], "parameters": {"priority": -1}}, "'priority' is -1"),
         ({"inputs": [tensor()], "parameters": {"timeout": "soon"}}, "'timeout' is 'soon'"),
         ({"inputs": [tensor()], "parameters": {"sequence_id": 4}}, "not stateful"),
+        ({"inputs": [tensor(shape=[50_000_000, 0], data=[])]}, "other dimensions of an empty tensor"),
+        ({"inputs": [tensor(data={"a": json.loads("[" * 500 + "]" * 500)})]}, "expected an array"),
+        pytest.param(b'{"a":' * 60 + b"0" + b',"a":0}' * 60 + b" " * 5000, "`inputs`", id="repeated keys"),
+        pytest.param(b'{"a\\u0000b":1}' + b" " * 5000, "`inputs`", id="zero in a key"),
         ([1], "Expected `object`"),
         (b'{"inputs": [', "not valid JSON"),
         (b"", "not valid JSON"),
@@ -178,6 +182,24 @@ def test_an_oversized_or_badly_compressed_body_is_refused(server, content, encod
         "/v2/models/add/infer", content=content(), headers={"content-encoding": encoding}
     )
     assert reply.status_code == status
+
+
+@pytest.mark.parametrize("padding", [0, 5000])
+def test_the_last_of_a_repeated_key_counts_whatever_the_size(server, padding):
+    body = '{"inputs":[{"name":"x","datatype":"FP32","shape":[1],"data":[1],"data":[2]}]}' + " " * padding
+    assert server.http.post("/v2/models/FP32/infer", content=body).json()["outputs"][0]["data"] == [2]
+
+
+def test_a_call_that_needs_no_key_may_send_only_a_little(server):
+    body, headers = gzip.compress(bytes(LIMIT // 2)), {"content-encoding": "gzip"}
+    assert server.http.request("GET", "/v2/health/live", content=body, headers=headers).status_code == 413
+    live = "/inference.GRPCInferenceService/ServerLive"
+    assert grpc_status(server.address, live, struct.pack(">BI", 0, LIMIT // 2)) == 8
+
+
+@pytest.mark.parametrize("kind", ["application/grpc", "application/grpc-web"])
+def test_grpc_over_http_1_is_a_clients_mistake(server, kind):
+    assert 400 <= server.http.post(INFER, content=bytes(5), headers={"content-type": kind}).status_code < 500
 
 
 def test_values_that_the_model_cannot_take_are_the_clients_mistake(server):

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -115,6 +116,35 @@ def test_a_source_that_vanishes_keeps_serving(tmp_path):
         (tmp_path / "mount").rename(tmp_path / "gone")
         server.wait_for("does not exist")
         assert answer(server, "kept") == (1, 1)
+        (tmp_path / "mount").mkdir()
+        server.wait_for("is now empty")
+        assert answer(server, "kept") == (1, 1)
+
+
+def test_a_load_that_never_ends_stops_no_other_update_nor_the_exit(tmp_path):
+    models.write(tmp_path / "later/1/model.onnx", models.add())
+    with serve(tmp_path) as server:
+        models.write(tmp_path / "frozen/1/model.py", "import threading\nthreading.Event().wait()")
+        eventually(lambda: index(server, "frozen").get("1") == ("LOADING", ""))
+        publish(server, tmp_path, "later", 2)
+        assert server.stop() == 0
+
+
+def test_overwriting_external_weights_changes_no_answer_of_the_loaded_copy(tmp_path):
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["" : 17]> m (float[1,1] x) => (float[1,9999] y) { y = Add(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(9999, np.float32), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
+    with serve(tmp_path / "m.onnx", "--poll-seconds", 0) as server:
+        (tmp_path / "m.onnx.data").write_bytes(b"")
+        assert answer(server, "m") == (1, 1)
+
+
+def test_a_folder_whose_name_is_not_text_is_ignored(server, root):
+    models.write(root / "caf\udce9/1/model.onnx", models.add())
+    publish(server, root, "zebra", 1)
+    assert server.http.get("/metrics").status_code == 200
 
 
 def test_unload_and_load_go_by_name_and_take_no_files(server, root, client):

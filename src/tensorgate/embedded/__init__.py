@@ -161,7 +161,7 @@ class Engine:
 
     def close(self, timeout: float = 30.0) -> None:
         """Unload everything and end every thread and child, giving calls in progress `timeout` seconds."""
-        self._core.ready = False
+        self._core.turn_unready()
         self._core.repository.close(timeout)
         self._loop.close(timeout)  # a stream that was left open holds its lease until here
         self._core.close(min(timeout, 5.0))

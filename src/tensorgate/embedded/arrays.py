@@ -32,6 +32,10 @@ def _converted(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
         return _strings(name, np.asarray(value, object))
     if dtype is None or not isinstance(value, list | tuple | int | float):
         return array
+    if dtype == np.uint64 and array.dtype.kind == "f":  # NumPy's guess for small and huge integers together
+        exact = np.asarray(value, object)
+        if all(type(item) is int and item >= 0 for item in exact.flat):
+            return exact.astype(dtype)
     kinds = "iuf" if is_float(dtype) else "iu" if dtype.kind in "iu" else ""
     return narrow(name, array, dtype) if array.dtype.kind in kinds or not array.size else array
 

@@ -44,12 +44,18 @@ class Engine:
         self.repository = Repository(opened, stores, self.builder, poll_seconds)
         self.catalog = self.repository.catalog
         self.observer: Observer | None = None
+        self._stopping = False
         self.ready = False
         """True from the end of the first pass over the sources until shutdown begins."""
 
     def start(self) -> None:
         self.repository.start()
-        self.ready = True
+        self.ready = not self._stopping
+
+    def turn_unready(self) -> None:
+        """For good, even if the first pass has yet to end. Calls are still answered."""
+        self._stopping = True
+        self.ready = False
 
     def check_usable(self) -> None:
         """Raise if there were servables to load and not one of them did."""
@@ -59,7 +65,7 @@ class Engine:
 
     def close(self, wait_s: float = 30.0) -> bool:
         """Waits up to `wait_s` for work in progress. False if a load or a run is still going after that."""
-        self.ready = False
+        self.turn_unready()
         give_up = monotonic() + wait_s
         unloaded = self.repository.close(wait_s)
         return self._workers.close(max(1.0, give_up - monotonic())) and unloaded

@@ -57,7 +57,8 @@ class Lease:
         call = self._call or Call()
         signature = self._admit(call)
         if not validation.fits_as_it_is(signature, inputs):
-            inputs = await self._fitted(signature, inputs, call)
+            fitting = self._fitted(signature, inputs, call)
+            inputs = await (fitting if call.blocking else self._by(call.deadline, fitting))
         buffers = take_buffers(self.description, inputs, call) if call.out else None
         work = self.servable.infer(inputs, call)
         outputs = await (work if call.deadline is None or call.blocking else self._by(call.deadline, work))

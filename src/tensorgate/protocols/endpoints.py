@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 LARGE_BYTES = 256 * 1024
 """Work on more data than this leaves the event loop, unless it only takes views."""
+OPEN_BYTES = 64 * 1024
+"""The most that a call which needs no key may send."""
 
 
 class Access(Enum):

@@ -22,6 +22,8 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
+_OBJECT_BYTES = 8
+"""About the least text that an object, or a key with its value, takes."""
 _EXACT_FLOAT_LIMIT = 2**53
 _STRUCT_CODES = {DTYPES["FP32"]: "f", DTYPES["FP64"]: "d", DTYPES["INT32"]: "i", DTYPES["INT64"]: "q"}
 _WIDE: dict[str, tuple[Any, type]] = {"i": ("i", np.int64), "u": ("u", np.uint64), "f": ("d", np.float64)}
@@ -32,7 +34,7 @@ def parse(body: Buffer) -> Any:
     try:
         if len(body) <= _SMALL_BYTES:
             return orjson.loads(body)
-        return _unwrap(simdjson.Parser().parse(body), 0, len(body))
+        return _Unwrapper(len(body)).unwrap(simdjson.Parser().parse(body))
     except (ValueError, RuntimeError):
         pass  # both refuse bare NaN and Infinity, which Python's own clients write
     _check_slow_size(len(body))
@@ -94,30 +96,43 @@ def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
     return text
 
 
-def _unwrap(value: Any, depth: int, body_size: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise _too_deep()
-    if isinstance(value, simdjson.Object):
-        if len(value) <= _MANY_KEYS:  # each look-up scans the keys
-            return {key: _unwrap(value[key], depth + 1, body_size) for key in value}
-        _check_slow_size(body_size)
-        return value.as_dict()
-    if not isinstance(value, simdjson.Array):
-        return value
-    first: Any = value
-    count = 1
-    while isinstance(first, simdjson.Array) and len(first):
-        count *= len(first)
-        first = first[0]
-    if count >= _LONG_ARRAY and type(first) in (int, float):
-        return value
-    if count >= _LONG_ARRAY:
-        _check_slow_size(body_size)
-    if isinstance(first, simdjson.Object):
-        return [_unwrap(item, depth + 1, body_size) for item in value]
-    if body_size > MAX_SLOW_BYTES:
-        _check_slow_size(len(value.mini))
-    return value.as_list()
+class _Unwrapper:
+    """Turns a parsed document into Python objects, leaving long arrays of numbers as they are."""
+
+    def __init__(self, body_size: int) -> None:
+        self._body_size = body_size
+        self._converted = 0
+
+    def unwrap(self, value: Any, depth: int = 0) -> Any:
+        if depth > MAX_DEPTH:
+            raise _too_deep()
+        if isinstance(value, simdjson.Object):
+            keys = list(value) if len(value) <= _MANY_KEYS else None
+            # A look-up scans the keys, stops at a zero byte, and finds the first of two where JSON means the last.
+            if keys is None or len(set(keys)) < len(keys) or any("\0" in key for key in keys):
+                self._charge(value)
+                return value.as_dict()
+            self._converted += _OBJECT_BYTES * (1 + len(keys))
+            _check_slow_size(min(self._converted, self._body_size))
+            return {key: self.unwrap(value[key], depth + 1) for key in keys}
+        if not isinstance(value, simdjson.Array):
+            return value
+        first: Any = value
+        count = 1
+        while isinstance(first, simdjson.Array) and len(first):
+            count *= len(first)
+            first = first[0]
+        if count >= _LONG_ARRAY and type(first) in (int, float):
+            return value
+        if isinstance(first, simdjson.Object):
+            return [self.unwrap(item, depth + 1) for item in value]
+        self._charge(value)
+        return value.as_list()
+
+    def _charge(self, value: Any) -> None:
+        if self._body_size > MAX_SLOW_BYTES:
+            self._converted += len(value.mini)
+            _check_slow_size(self._converted)
 
 
 def _leaves(name: str, values: list[Any]) -> tuple[list[Any], set[type]]:

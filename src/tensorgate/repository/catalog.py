@@ -1,6 +1,7 @@
 """What is being served right now. Requests read it from any thread; the reconciler writes it."""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -18,6 +19,7 @@ class Catalog:
         self.listed = False
         """Whether the sources have been read yet."""
         self._on_idle = on_idle
+        self._lock = threading.Lock()  # among loaders, each of which has an entry to itself
         self._retired: list[Loaded] = []
         self._progress = _promise()
 
@@ -67,7 +69,8 @@ class Catalog:
     def publish(self, entry: Entry, serving: dict[int, Loaded]) -> None:
         """Switch an entry to these versions. Those it served before close once their calls have ended."""
         leaving = [old for number, old in entry.serving.items() if serving.get(number) is not old]
-        self._retired = [*self._retired, *leaving]
+        with self._lock:
+            self._retired = [*self._retired, *leaving]
         entry.serve(serving)
         for version, stats in entry.stats.items():
             stats.available = version in serving
@@ -80,17 +83,19 @@ class Catalog:
 
     def announce(self) -> None:
         """Wake the requests that wait for a load."""
-        done, self._progress = self._progress, _promise()
+        with self._lock:
+            done, self._progress = self._progress, _promise()
         done.set_result(None)
 
     def reap(self) -> bool:
         """Close the retired versions that are no longer in use, and say whether any remain."""
-        for old in [old for old in self._retired if not old.leases]:
+        for old in [old for old in self._retired if old.retired and not old.leases]:
             try:
                 old.resources.close()
             except Exception:
                 log.exception("model %r version %d did not close cleanly", old.stats.name, old.stats.version)
-            self._retired = [other for other in self._retired if other is not old]
+            with self._lock:
+                self._retired = [other for other in self._retired if other is not old]
         return bool(self._retired)
 
 

@@ -3,7 +3,9 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 from tensorgate.config.specs import Source, Spec
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
@@ -13,6 +15,9 @@ from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Entry
 
 log = logging.getLogger(__name__)
+
+SLOW_LOAD_S = 2.0
+MAX_SLOW_LOADS = 8
 
 
 class Repository:
@@ -29,6 +34,9 @@ class Repository:
         self._complaints: set[str] = set()
         self._unloaded: set[str] = set()
         self._syncing = threading.RLock()
+        self._loaders: list[threading.Thread] = []
+        self._busy: set[str] = set()
+        """The names that a loader is working on."""
         self._closing = False
         self._thread = threading.Thread(target=self._watch, name="tensorgate-repository", daemon=True)
 
@@ -42,8 +50,8 @@ class Repository:
             if not self._closing:
                 self._thread.start()
 
-    def sync(self, retry: bool = False) -> list[Error]:
-        """Apply every change now, and return all that is wrong afterwards."""
+    def sync(self, retry: bool = False, wait: bool = True) -> list[Error]:
+        """Apply every change now, and return all that is wrong afterwards. Without `wait`, slow loads go on."""
         with self._syncing:
             if retry:
                 self._stores.refresh()
@@ -52,7 +60,7 @@ class Repository:
             for complaint in complaints - self._complaints:
                 log.error("%s", complaint)
             self._complaints = complaints
-            self._apply(specs, retry)
+            self._apply(specs, retry, wait)
             return problems + self.problems()
 
     def problems(self, only: str | None = None) -> list[Error]:
@@ -97,6 +105,10 @@ class Repository:
         if not self._syncing.acquire(timeout=max(0, give_up - time.monotonic())):
             return False
         try:
+            for thread in self._loaders:
+                thread.join(max(0, give_up - time.monotonic()))
+            if self._busy:
+                return False
             for entry in self.catalog.entries.values():
                 self._reconciler.retire(entry)
             self.catalog.listed = True
@@ -127,29 +139,51 @@ class Repository:
                     )
         return {name: spec for name, spec in specs.items() if name not in self._unloaded}, problems
 
-    def _apply(self, specs: dict[str, Spec], retry: bool) -> None:
+    def _apply(self, specs: dict[str, Spec], retry: bool, wait: bool = True) -> None:
         catalog = self.catalog
         new = {name: Entry(spec) for name, spec in specs.items() if name not in catalog.entries}
         catalog.entries = catalog.entries | new
         catalog.listed = True
         plain = [spec for spec in specs.values() if not spec.uses]
         composed = [spec for spec in specs.values() if spec.uses]
-        self._reconcile(plain, retry)
+        self._reconcile(plain, retry, wait)
         # Between the two, so that a composed servable is checked against what will remain.
         for name, entry in catalog.entries.items():
-            if name not in specs:
+            if name not in specs and name not in self._busy:
                 self._reconciler.retire(entry)
-        self._reconcile(composed, retry)
+        self._reconcile(composed, retry, wait)
         catalog.announce()
         catalog.reap()
 
-    def _reconcile(self, specs: list[Spec], retry: bool) -> None:
-        for spec in specs:
-            if self._closing:
-                return
-            entry = self.catalog.entries[spec.name]
+    def _reconcile(self, specs: list[Spec], retry: bool, wait: bool) -> None:
+        """One at a time, except that a slow load is left to itself and another thread takes over the rest."""
+        self._loaders = [thread for thread in self._loaders if thread.is_alive()]
+        inherited = len(self._loaders)
+        pending = deque(spec for spec in specs if spec.name not in self._busy)
+
+        def work() -> None:
+            with suppress(IndexError):
+                while not self._closing:
+                    self._reconcile_one(pending.popleft(), retry)
+
+        while pending and not self._closing:
+            if sum(thread.is_alive() for thread in self._loaders) < MAX_SLOW_LOADS:
+                self._loaders.append(threading.Thread(target=work, name="tensorgate-loader", daemon=True))
+                self._loaders[-1].start()
+            self._loaders[-1].join(SLOW_LOAD_S)
+        for thread in self._loaders[inherited:] if wait else ():
+            thread.join()
+
+    def _reconcile_one(self, spec: Spec, retry: bool) -> None:
+        entry = self.catalog.entries[spec.name]
+        self._busy.add(spec.name)
+        try:
             self._reconciler.reconcile(entry, spec, retry)
+        except Exception:
+            log.exception("model %r: looking for changes failed", spec.name)
+        finally:
             entry.scanned = True
+            self._busy.discard(spec.name)
 
     def _watch(self) -> None:
         due = time.monotonic() + self._poll_s
@@ -163,7 +197,7 @@ class Repository:
                 with self._syncing:
                     self.catalog.reap()
                     if poll:
-                        self.sync()
+                        self.sync(wait=False)
             except Exception:
                 if not self._closing:
                     log.exception("looking for changed models failed")

@@ -10,7 +10,7 @@ from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, is_python, mo
 from tensorgate.config.graphs import GRAPH_FILE, graph_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.config.tasks import export_spec, generative_spec
-from tensorgate.errors import ConfigError, Error
+from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.layout import version_folders
 from tensorgate.repository.stores import Listing, Store
 
@@ -28,6 +28,7 @@ class FileSource:
         self._name = name
         self._defaults = defaults
         self._is_repository: bool | None = False if name else None
+        self._held_files = False
         self._triton: dict[str, tuple[bytes, Spec]] = {}
         self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
 
@@ -50,6 +51,9 @@ class FileSource:
                 self._is_repository = True
             else:
                 return []
+        elif not (listing.folders or listing.files) and self._held_files:
+            raise Unavailable(f"{self._location!r} is now empty, as if unmounted; what it held keeps serving")
+        self._held_files = bool(listing.folders or listing.files)
         if not self._is_repository:
             return self._graph_or_model(self._name or path.name, self._location, listing)
 

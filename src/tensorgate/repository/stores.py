@@ -1,6 +1,7 @@
 """Where models are kept: the local disk, or a bucket."""
 
 import os
+import re
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 MAX_FILES = 20_000
 """In one version, which is looked over at every poll."""
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Listing(NamedTuple):
@@ -111,7 +113,10 @@ class Stores:
 
 def _visible(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        yield from (entry for entry in entries if not entry.name.startswith((".", "__")))
+        # A name that is not text cannot be called, or shown in a reply or a metric.
+        yield from (
+            e for e in entries if not e.name.startswith((".", "__")) and not _UNDECODED.search(e.name)
+        )
 
 
 def _unreadable(location: str, error: OSError) -> NotFound | Unavailable:

@@ -71,7 +71,7 @@ class StillLoading(Unavailable):
 
 @dataclass(slots=True)
 class Entry:
-    """One name. Only the repository's current sync writes here, replacing each collection whole."""
+    """One name. One thread at a time writes here, replacing each collection whole."""
 
     spec: Spec
     serving: dict[int, Loaded] = field(default_factory=dict)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from google.protobuf.message import DecodeError
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError, InvalidArgument
-from tensorgate.protos import schema
-from tensorgate.runtimes.analysis.onnx_graph import traits
+from tensorgate.runtimes.analysis.onnx_graph import outline, traits
 from tensorgate.runtimes.failures import one_line, run_failure
 from tensorgate.runtimes.threads import arrange
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
@@ -47,10 +47,12 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     # Threads spin between the operators of a run, but not between runs, when the server needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     provider, provider_options = _provider(spec)
+    weights = _hold_external_data(file, options)
     try:
         session = ort.InferenceSession(file, options, [provider], [provider_options], enable_fallback=False)
     except Exception as error:
         raise ConfigError(f"ONNX Runtime cannot load {file.name!r}: {one_line(error)}") from None
+    del weights  # the session has its own copy now
     if provider not in session.get_providers():
         raise ConfigError(f"device {spec.device!r} did not start; check the CUDA and cuDNN installation")
 
@@ -139,6 +141,22 @@ class OnnxRunner(Runner):
         return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
 
 
+def _hold_external_data(file: Path, options: Any) -> list[Array]:
+    """Left to itself ONNX Runtime maps these files, so overwriting one would change answers, or crash us."""
+    try:
+        entries = (entry for tensor in outline(file).graph.initializer for entry in tensor.external_data)
+        names = sorted({entry.value for entry in entries if entry.key == "location"})
+    except (DecodeError, LookupError, ValueError):
+        return []  # the session will say what is wrong with the file
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (file.parent / name).is_file():
+            raise ConfigError(f"{file.name!r} keeps weights in {name!r}, which is not a file in its folder")
+    contents = [np.fromfile(file.parent / name, np.uint8) for name in names]
+    if names:
+        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
+    return contents
+
+
 def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
     device = spec.device.upper()
     if device == "CPU":
@@ -186,7 +204,7 @@ def _signature(session: Any, file: Path) -> Signature:
 
 
 def _scalars(file: Path) -> set[str]:
-    graph = schema("onnx").Model.FromString(file.read_bytes()).graph
+    graph = outline(file).graph
     return {port.name for port in (*graph.input, *graph.output) if port.type.tensor_type.HasField("shape")}
 
 

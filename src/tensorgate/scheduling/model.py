@@ -112,7 +112,7 @@ class Model(Servable):
 
     async def _run_in_turn(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:
         """Let the loop finish its turn, then run with the calls that it brought. None: go to the queue."""
-        key = (get_ident(), shapes, call.signature, call.outputs, *inputs)
+        key = (get_ident(), shapes, call.signature, call.outputs)
         if (turn := self._turns.get(key)) is None:
             turn = self._turns[key] = Turn(room=min(MAX_TURN, int(LOOP_SLICE_S / (cost.seconds or 1e-9))))
         place = len(turn.jobs)
@@ -139,7 +139,7 @@ class Model(Servable):
         first, batcher = jobs[0], self._batcher
         key, rows = batcher.classify(first.inputs, first.call)
         merge = batcher.merges and key is not None and size_in_bytes(first.inputs) <= MERGE_ON_LOOP_BYTES
-        step = batcher.max_rows // rows if merge else 1
+        step = max(1, batcher.max_rows // rows) if merge else 1
         runs = [jobs[start : start + step] for start in range(0, len(jobs), step)]
         for job in jobs:
             job.key, job.rows = key, rows
@@ -180,7 +180,11 @@ class Model(Servable):
         self._enqueue(job)
         deadline = job.call.deadline
         try:
-            return outcomes.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+            return outcomes.get(
+                timeout=None
+                if deadline is None
+                else min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX)
+            )
         except Empty:
             raise self._too_late() from None
 
@@ -262,7 +266,7 @@ class Model(Servable):
 
 
 def _shapes(inputs: Tensors) -> Hashable:
-    return tuple([array.shape for array in inputs.values()])
+    return (*inputs, *[array.shape for array in inputs.values()])
 
 
 def _rows(inputs: Tensors) -> int:

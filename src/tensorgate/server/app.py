@@ -35,11 +35,14 @@ class App:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
+            if scope["type"] == "websocket":
+                await send({"type": "websocket.close"})
             return
         headers = dict(scope["headers"])
-        binding = (
-            self._grpc if headers.get(b"content-type", b"").startswith(b"application/grpc") else self._rest
+        is_grpc = (
+            headers.get(b"content-type", b"").partition(b"+")[0].partition(b";")[0] == b"application/grpc"
         )
+        binding = self._grpc if is_grpc and scope["http_version"] == "2" else self._rest
         try:  # noqa: SIM105 - `suppress` would cost every request an object and two calls
             await binding(scope, headers, receive, send)
         except (ClientLeft, OSError):  # ASGI's `send` raises the second once the client has gone

@@ -7,7 +7,7 @@ from time import monotonic
 
 from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unimplemented, brief
 from tensorgate.protocols.compression import WINDOW_BITS, decompress
-from tensorgate.protocols.endpoints import Method, StreamMethod, UnaryMethod
+from tensorgate.protocols.endpoints import OPEN_BYTES, Access, Method, StreamMethod, UnaryMethod
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
@@ -33,7 +33,7 @@ class GrpcBinding:
         try:
             method, call = self._admit(scope["path"], headers)
             if isinstance(method, UnaryMethod):
-                message = await self._only_message(headers, receive)
+                message = await self._only_message(headers, receive, self._limit_for(method))
                 reply = frame(await watching(method.handler(message, call), receive))
         except ClientLeft:
             raise
@@ -63,15 +63,18 @@ class GrpcBinding:
             call.trace = trace.decode("latin-1")
         return method, call
 
-    async def _only_message(self, headers: Headers, receive: Receive) -> Buffer:
+    def _limit_for(self, method: Method) -> int:
+        return OPEN_BYTES if method.access is Access.OPEN else self._limit
+
+    async def _only_message(self, headers: Headers, receive: Receive, limit: int) -> Buffer:
         event = await receive()
         body: bytes = event.get("body", b"")
         size = len(body) - PREFIX.size
-        if not event.get("more_body") and 0 <= size <= self._limit and PREFIX.unpack_from(body) == (0, size):
+        if not event.get("more_body") and 0 <= size <= limit and PREFIX.unpack_from(body) == (0, size):
             return memoryview(body)[PREFIX.size :]  # the usual small call: one plain frame in one piece
 
         found = None
-        async with aclosing(self._messages(headers, receive, event)) as messages:
+        async with aclosing(self._messages(headers, receive, limit, event)) as messages:
             async for message in messages:
                 if found is not None:
                     raise InvalidArgument("a unary call takes one message, and more came")
@@ -81,28 +84,28 @@ class GrpcBinding:
         return found
 
     async def _messages(
-        self, headers: Headers, receive: Receive, first: Mapping[str, object] | None = None
+        self, headers: Headers, receive: Receive, limit: int, first: Mapping[str, object] | None = None
     ) -> AsyncGenerator[Buffer]:
-        deframer = Deframer(self._limit)
+        deframer = Deframer(limit)
         event = first or await receive()
         while event["type"] != "http.disconnect":
             deframer.feed(event.get("body", b""))  # type: ignore[arg-type]
             while found := deframer.next():
                 compressed, message = found
-                yield await self._decompress(message, headers) if compressed else message
+                yield await self._decompress(message, headers, limit) if compressed else message
             if not event.get("more_body"):
                 deframer.finish()
                 return
             event = await receive()
         raise ClientLeft
 
-    def _decompress(self, message: Buffer, headers: Headers) -> Awaitable[bytes]:
+    def _decompress(self, message: Buffer, headers: Headers, limit: int) -> Awaitable[bytes]:
         encoding = headers.get(b"grpc-encoding", b"identity")
         if encoding not in WINDOW_BITS:
             raise Unimplemented(
                 f"grpc-encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
             )
-        return asyncio.to_thread(decompress, message, encoding, self._limit)
+        return asyncio.to_thread(decompress, message, encoding, limit)
 
     async def _stream(
         self, method: StreamMethod, call: Call, headers: Headers, receive: Receive, send: Send
@@ -119,7 +122,9 @@ class GrpcBinding:
         async def answer() -> None:
             async with (
                 asyncio.timeout(call.deadline and call.deadline - monotonic()),
-                aclosing(method.handler(self._messages(headers, events.get), call)) as replies,
+                aclosing(
+                    method.handler(self._messages(headers, events.get, self._limit_for(method)), call)
+                ) as replies,
             ):
                 async for reply in replies:
                     await send({"type": "http.response.body", "body": frame(reply), "more_body": True})

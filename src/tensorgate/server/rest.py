@@ -6,9 +6,18 @@ from contextlib import aclosing
 from functools import lru_cache
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.errors import InvalidArgument, Overloaded, TooLarge, brief
 from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
-from tensorgate.protocols.endpoints import Request, Response, Route, error_response, json_response
+from tensorgate.protocols.endpoints import (
+    LARGE_BYTES,
+    OPEN_BYTES,
+    Access,
+    Request,
+    Response,
+    Route,
+    error_response,
+    json_response,
+)
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, join_chunks, watching
@@ -29,6 +38,8 @@ class RestBinding:
         self._router = Router(routes)
         self._guard = guard
         self._limit = settings.max_request_bytes
+        self._max_held_bytes = max(2 * self._limit, 2**31)
+        self._held_bytes = 0
         self._cors = [(name.lower().encode(), value.encode()) for name, value in settings.cors_headers]
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
@@ -66,9 +77,14 @@ class RestBinding:
                 call.admin = self._guard.check(route.access, headers.get(b"authorization"))
             if trace := headers.get(b"traceparent"):
                 call.trace = trace.decode("latin-1")
-            body = await self._read_body(headers, receive)
-            work = route.handler(Request(params, headers, body, call))
-            return await watching(work, receive, scope, self._hang_ups)
+            limit = OPEN_BYTES if route.access is Access.OPEN else self._limit
+            held = [0]
+            try:
+                body = await self._read_body(headers, receive, limit, held)
+                work = route.handler(Request(params, headers, body, call))
+                return await watching(work, receive, scope, self._hang_ups)
+            finally:
+                self._held_bytes -= held[0]
         except ClientLeft:
             return Response(status=499)  # nobody reads it, but the HTTP server complains if there is none
         except WrongMethod as wrong:
@@ -80,30 +96,43 @@ class RestBinding:
                 return reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
             return reply
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> Buffer:
+    async def _read_body(self, headers: Headers, receive: Receive, limit: int, held: list[int]) -> Buffer:
+        """Adds to `held[0]` what it counts against the bytes that all requests together may hold."""
         size = int(headers.get(b"content-length", 0))  # the HTTP server has checked its form
         chunks: list[Buffer] = []
         received = 0
-        while size <= self._limit and received <= self._limit:
+        while size <= limit and received <= limit:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise ClientLeft
             chunks.append(chunk := message.get("body", b""))
             received += len(chunk)
-            if not message.get("more_body") and received <= self._limit:
+            if received > LARGE_BYTES:
+                self._hold(len(chunk), held)
+            if not message.get("more_body") and received <= limit:
                 body = join_chunks(chunks, received)
-                encoding = headers.get(b"content-encoding")
-                return await self._decompressed(body, encoding.lower()) if encoding and received else body
-        raise TooLarge(f"the body has {max(size, received)} bytes or more; the limit is {self._limit}")
+                encoding = headers.get(b"content-encoding", b"identity")
+                if received and encoding != b"identity":
+                    body = await _decompressed(body, encoding.lower(), limit)
+                    self._hold(len(body), held)
+                return body
+        raise TooLarge(f"the body has {max(size, received)} bytes or more; the limit is {limit}")
 
-    async def _decompressed(self, body: Buffer, encoding: bytes) -> Buffer:
-        if encoding == b"identity":
-            return body
-        if encoding not in WINDOW_BITS:
-            raise InvalidArgument(
-                f"Content-Encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
+    def _hold(self, size: int, held: list[int]) -> None:
+        held[0] += size
+        self._held_bytes += size
+        if self._held_bytes > self._max_held_bytes:
+            raise Overloaded(
+                f"large requests in progress hold the limit of {self._max_held_bytes} bytes; retry later"
             )
-        return await asyncio.to_thread(decompress, body, encoding, self._limit)
+
+
+async def _decompressed(body: Buffer, encoding: bytes, limit: int) -> Buffer:
+    if encoding not in WINDOW_BITS:
+        raise InvalidArgument(
+            f"Content-Encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
+        )
+    return await asyncio.to_thread(decompress, body, encoding, limit)
 
 
 async def _send_pieces(pieces: AsyncGenerator[bytes], send: Send) -> None:

@@ -72,6 +72,9 @@ class TextModel(Generative):
     def notes(self) -> Mapping[str, str]:
         return self._notes
 
+    def outage(self) -> str | None:
+        return self._supervisor.link.broken
+
     def close(self) -> None:
         self._supervisor.close()
 

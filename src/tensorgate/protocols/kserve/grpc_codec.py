@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.errors import InvalidArgument, brief
+from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.kserve.options import Parameters
@@ -21,6 +21,8 @@ pb = schema("kserve")
 _RAW_INPUT_FIELD = 7
 _RAW_OUTPUT_FIELD = 6
 _INFER_RESPONSE_FIELD = 2
+MAX_TYPED_BYTES = 64 * 2**20
+"""Parsed, typed contents can take twenty times their size."""
 _VIEW_BYTES = 16 * 1024
 """From this size, taking views of the tensors beats letting protobuf copy them."""
 
@@ -52,6 +54,11 @@ def parse_request(message: Buffer) -> tuple[Any, Sequence[Buffer]]:
         request = parse_message(pb.ModelInferRequest, message)
         return request, request.raw_input_contents
     rest, raw = wire.split_field(message, _RAW_INPUT_FIELD)
+    if len(rest) > MAX_TYPED_BYTES:
+        raise TooLarge(
+            f"the request has {len(rest)} bytes besides its raw contents; "
+            f"the limit is {MAX_TYPED_BYTES}, so send large tensors raw"
+        )
     return parse_message(pb.ModelInferRequest, rest), raw
 
 

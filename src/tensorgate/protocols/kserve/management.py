@@ -41,6 +41,7 @@ class Management:
         self._engine = engine
         self._catalog = engine.catalog
         self._settings = settings
+        self._changing = asyncio.Lock()  # so that calls in line hold no threads
 
     def server_metadata(self) -> Document:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self._settings.shared_memory
@@ -50,8 +51,8 @@ class Management:
         """False for a version that is known but not serving. Anything unknown is an error."""
         version = parse_version(version_text)
         try:
-            with self._engine.lease(name, version, call):
-                return True
+            with self._engine.lease(name, version, call) as model:
+                return not model.servable.outage()
         except Unavailable:
             return False
         except NotFound:
@@ -122,7 +123,10 @@ class Management:
         for name, entry in sorted(self._catalog.entries.items()):
             problem = str(entry.problem or "")
             statuses = self._catalog.statuses(name)
-            rows += [_index_row(name, status, problem) for status in statuses]
+            for status in statuses:
+                rows.append(_index_row(name, status, problem))
+                if (loaded := entry.serving.get(status.version)) and (outage := loaded.servable.outage()):
+                    rows[-1] |= {"state": "UNAVAILABLE", "reason": outage}
             if not statuses:
                 state, reason = (
                     ("UNAVAILABLE", problem or "no version found") if entry.scanned else ("LOADING", "")
@@ -136,11 +140,13 @@ class Management:
                 f"load takes only a name, and {brief(sorted(parameters))} came with it; "
                 "put the model's files and configuration where the server reads them"
             )
-        await asyncio.to_thread(self._engine.repository.load, name)
+        async with self._changing:
+            await asyncio.to_thread(self._engine.repository.load, name)
 
     async def unload(self, name: str, dependents: bool) -> None:
         for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
-            await asyncio.to_thread(self._engine.repository.unload, each)
+            async with self._changing:
+                await asyncio.to_thread(self._engine.repository.unload, each)
 
 
 def _main_signature(description: Description) -> Signature:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.errors import InvalidArgument, brief
@@ -36,7 +35,7 @@ def apply_parameters(parameters: Parameters, call: Call) -> None:
     call.priority = option(parameters, "priority", 0)
     call.signature = option(parameters, "signature_name", call.signature)
     if microseconds := option(parameters, "timeout", 0):
-        deadline = monotonic() + microseconds / 1e6
+        deadline = call.began + microseconds / 1e6
         call.deadline = min(deadline, call.deadline or deadline)
 
     sequence_id: int | str

@@ -35,13 +35,17 @@ ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
 }
 
 
-def traits(path: Path) -> Traits:
-    """Weights are never read, whether they are in this file or beside it."""
+def outline(path: Path) -> Any:
+    """The model's message. Weights are never read, whether they are in this file or beside it."""
     model = schema("onnx").Model()
+    with path.open("rb") as file:
+        _merge_without_weights(model, file, path.stat().st_size)
+    return model
+
+
+def traits(path: Path) -> Traits:
     try:
-        with path.open("rb") as file:
-            _merge_without_weights(model, file, path.stat().st_size)
-        graph = _read(model)
+        graph = _read(outline(path))
     except (DecodeError, LookupError, OSError, TypeError, ValueError) as error:
         return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
     return judge(graph)

@@ -44,17 +44,17 @@ class Engine:
         self.repository = Repository(opened, stores, self.builder, poll_seconds)
         self.catalog = self.repository.catalog
         self.observer: Observer | None = None
-        self._stopping = False
+        self._unready_for_good = False
         self.ready = False
         """True from the end of the first pass over the sources until shutdown begins."""
 
     def start(self) -> None:
         self.repository.start()
-        self.ready = not self._stopping
+        self.ready = not self._unready_for_good
 
     def turn_unready(self) -> None:
         """For good, even if the first pass has yet to end. Calls are still answered."""
-        self._stopping = True
+        self._unready_for_good = True
         self.ready = False
 
     def check_usable(self) -> None:

@@ -108,7 +108,7 @@ class _Unwrapper:
             raise _too_deep()
         if isinstance(value, simdjson.Object):
             keys = list(value) if len(value) <= _MANY_KEYS else None
-            # A look-up scans the keys, stops at a zero byte, and finds the first of two where JSON means the last.
+            # A look-up scans the keys, stops at a zero byte, and finds the first of two, not the last.
             if keys is None or len(set(keys)) < len(keys) or any("\0" in key for key in keys):
                 self._charge(value)
                 return value.as_dict()

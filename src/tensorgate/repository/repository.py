@@ -51,7 +51,7 @@ class Repository:
                 self._thread.start()
 
     def sync(self, retry: bool = False, wait: bool = True) -> list[Error]:
-        """Apply every change now, and return all that is wrong afterwards. Without `wait`, slow loads go on."""
+        """Apply every change now, and return all that is wrong. Without `wait`, slow loads go on."""
         with self._syncing:
             if retry:
                 self._stores.refresh()

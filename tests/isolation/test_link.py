@@ -86,6 +86,14 @@ def test_errors_keep_their_class(link, kind):
     assert raised.type is kind
 
 
+def test_an_error_keeps_a_code_of_its_own(link):
+    error = errors.Error("why")
+    error.code = errors.Code.OUT_OF_RANGE
+    with pytest.raises(errors.Error) as raised:
+        link.call_blocking("fail", error)
+    assert raised.value.code is errors.Code.OUT_OF_RANGE
+
+
 def test_a_result_that_cannot_cross_fails_only_its_call(link):
     with pytest.raises(errors.Internal, match="local object"):
         link.call_blocking("unpicklable")

@@ -18,8 +18,8 @@ from tensorgate.config.tensorflow import TensorFlowOptions
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.servable import Call
 from tests.support import tf_models
-from tests.support.server import infer
-from tests.support.tfserving import fails
+from tests.support.server import infer, serve
+from tests.support.tfserving import connected, fails
 
 
 def load(file, **options):
@@ -89,6 +89,27 @@ def test_signatures_can_be_called_over_kserve(api, transport):
         words = {"word": np.array([b"green"], object)}
         result = infer(client, "module", words, parameters={"signature_name": "lookup"})
     assert result.as_numpy("id").tolist() == [1]
+
+
+def test_a_saved_model_answers_the_same_from_a_process_of_its_own(repository):
+    with connected(serve(repository / "module", "--isolation", "process")) as api:
+        assert api.predict("module", {"x": [1.0]}) == {"y": [13], "negated": [-1]}
+        assert api.predict("module", {"word": [b"blue", b"pink"]}, "lookup") == {"id": [2, -1]}
+        with fails("NOT_FOUND", "absent"):
+            api.predict("module", {"name": b"absent"}, "read")
+        with fails("DEADLINE_EXCEEDED"):
+            api.predict("module", {"turns": np.int64(2**60)}, "spin", timeout=0.1)
+        assert api.predict("module", {"turns": np.int64(3)}, "spin") == {"turns": 3}
+        assert "tensorflow" not in "".join(
+            mapped.path for mapped in psutil.Process(api.server.process.pid).memory_maps()
+        )
+
+
+def test_a_saved_model_in_which_openvino_finds_no_inputs_is_refused(tmp_path):
+    with tf_models.tf1(tmp_path / "1") as signatures:
+        signatures["serving_default"] = tf_models.signature({}, {"y": tf.constant([1.0]) + 1})
+    with pytest.raises(ConfigError, match="finds no inputs; set the runtime to tensorflow"):
+        runtimes.load(tmp_path / "1/saved_model.pb", ModelSpec(name="m", runtime="openvino"), 2)
 
 
 def test_tensorflow_never_computes_in_the_callers_memory(repository):

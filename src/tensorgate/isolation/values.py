@@ -6,7 +6,7 @@ import traceback
 from types import MappingProxyType
 from typing import Any
 
-from tensorgate.errors import Error, Internal
+from tensorgate.errors import Code, Error, Internal
 
 APART_BYTES = 32 * 1024
 """A buffer of this size stays outside the pickle, so that it is not copied into it and out again."""
@@ -43,19 +43,20 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _essentials(error: BaseException) -> tuple[type[Error], str, str | None]:
+def _essentials(error: BaseException) -> tuple[type[Error], Code, str, str | None]:
     """An exception crosses as the nearest of our own classes, since the other side may lack any other."""
     kind: type[Error] = Internal
-    message = f"{type(error).__name__}: {error}"
+    code, message = kind.code, f"{type(error).__name__}: {error}"
     if isinstance(error, Error):
         ours = (base for base in type(error).__mro__ if base.__module__.startswith("tensorgate."))
-        kind, message = next(ours), str(error)
+        kind, code, message = next(ours), error.code, str(error)
     worth_tracing = issubclass(kind, Internal) or error.__cause__ is not None
-    return kind, message, "".join(traceback.format_exception(error)) if worth_tracing else None
+    return kind, code, message, "".join(traceback.format_exception(error)) if worth_tracing else None
 
 
-def _error(kind: type[Error], message: str, trace: str | None) -> Error:
+def _error(kind: type[Error], code: Code, message: str, trace: str | None) -> Error:
     error = kind.__new__(kind, message)
+    error.code = code  # TensorFlow's failures, for one, have codes that no class stands for
     if trace:
         error.__cause__ = RemoteTraceback(f"\n{trace.rstrip()}")
     return error

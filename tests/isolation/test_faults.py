@@ -136,7 +136,7 @@ def test_a_child_that_dies_while_loading_fails_the_load(tmp_path):
     assert "exited with code 5 while loading" in result.stderr
 
 
-def test_a_failed_restart_is_tried_again_later(tmp_path):
+def test_a_failed_restart_is_tried_again_and_the_model_is_not_ready_meanwhile(tmp_path):
     guard = f"    assert not Path({str(tmp_path / 'broken')!r}).exists()"
     with serve(handler(tmp_path / "fragile.py", FRAGILE + guard), "--isolation", "process") as server:
         (tmp_path / "broken").touch()
@@ -144,8 +144,13 @@ def test_a_failed_restart_is_tried_again_later(tmp_path):
         server.wait_for("could not be restarted.*AssertionError; restarting it in 0.5 s")
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
             ask(server)
+        assert server.http.get("/v2/models/fragile/ready").status_code == 503
+        [row] = server.http.post("/v2/repository/index").json()
+        assert row["state"] == "UNAVAILABLE"
+        assert "died of signal 9" in row["reason"]
         (tmp_path / "broken").unlink()
         assert pid_once_back(server)
+        assert server.http.get("/v2/models/fragile/ready").status_code == 200
 
 
 def test_even_a_frozen_child_dies_with_a_killed_server(tmp_path):

@@ -16,6 +16,7 @@ from tensorgate.servable import Call
 from tensorgate.tensors import ANY, Span
 from tests.support import ir_models as ir
 from tests.support import models
+from tests.support.ovms import ovms
 
 
 def shapes(runner):
@@ -201,8 +202,9 @@ def test_a_cpu_extension_adds_an_operator(tmp_path):
     subprocess.run(["g++", *flags, *sources, "-o", library], check=True)
     port, node = (models.FLOAT, [2]), onnx.helper.make_node("Triple", ["x"], ["y"])
     file = models.write(tmp_path / "model.onnx", models.onnx_model([node], {"x": port}, {"y": port}))
-    runner = ir.load(file, cpu_extension=str(library))
-    assert runner.run({"x": np.float32([1, 2])}, Call())["y"].tolist() == [3, 6]
+    flags = ("--model_name", "m", "--model_path", file, "--cpu_extension", library.name)
+    with ovms(*flags, cwd=tmp_path) as server:
+        assert server.http.post("/v1/models/m:predict", json={"inputs": [1, 2]}).json() == {"outputs": [3, 6]}
     with pytest.raises(ConfigError, match="Triple"):
         ir.load(file)
 
@@ -237,7 +239,15 @@ def test_settings_go_by_the_mapped_names(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["{", "[]", '{"inputs": {"x": 1}}', '{"inputs": {"z": "a"}}', "{}".encode("utf-16")]
+    "text",
+    [
+        "{",
+        "[]",
+        '{"Inputs": {"x": "a"}}',
+        '{"inputs": {"x": 1}}',
+        '{"inputs": {"z": "a"}}',
+        "{}".encode("utf-16"),
+    ],
 )
 def test_a_mapping_that_cannot_apply_is_passed_over_with_a_warning(tmp_path, on_runtime, caplog, text):
     assert list(shapes(ir.load(mapped(tmp_path, text), spec=on_runtime))) == ["x", "y"]

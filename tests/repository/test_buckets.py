@@ -191,6 +191,13 @@ def test_a_file_is_served_with_the_weights_beside_it(s3, tmp_path):
     assert not any("authorization" in request.lower() for request in s3.relay.requests)
 
 
+def test_a_file_is_served_under_the_names_of_the_mapping_beside_it(s3):
+    s3.put("m.onnx", models.add(1))
+    s3.put("mapping_config.json", b'{"inputs": {"x": "image"}}')
+    with serve(f"{s3.url}/m.onnx", env=s3.env) as server:
+        assert server.http.get("/v2/models/m").json()["inputs"][0]["name"] == "image"
+
+
 def test_without_the_extra_the_error_gives_the_install_command(s3):
     command = [sys.executable, "-c", f"import sys; sys.modules['obstore'] = None; {RUN_MAIN}"]
     server = Server("serve", "--port", 0, "--grpc-port", 0, f"{s3.url}/m", command=command, env=s3.env)

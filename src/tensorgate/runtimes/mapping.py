@@ -31,7 +31,10 @@ def read_mapping(model_file: Path) -> NameMapping:
     """A file that is not valid is passed over with a warning, since OVMS serves such a model too."""
     file = model_file.with_name(FILE_NAME)
     try:
-        return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=NameMapping)
+        content = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=dict)
+        if unknown := sorted(content.keys() - NameMapping.__struct_fields__):
+            log.warning("%r: the keys %r are ignored; expected 'inputs' and 'outputs'", str(file), unknown)
+        return msgspec.convert(content, NameMapping)
     except FileNotFoundError:
         pass
     except (UnicodeDecodeError, msgspec.DecodeError) as error:

@@ -101,11 +101,14 @@ class Buckets:
 
 
 def _files(place: _Place) -> frozenset[Object]:
-    """All that is in a folder, or a file with those beside it that share its stem, as weights do."""
+    """All that is in a folder, or a file with its mapping and those that share its stem, as weights do."""
     if isinstance(place.node, Object):
         stem, folder = f"{PurePosixPath(place.key[-1]).stem}.", find(place.top, place.key[:-1])
         assert isinstance(folder, dict)
-        files = frozenset(n for name, n in folder.items() if isinstance(n, Object) and name.startswith(stem))
+        kin = (
+            node for name, node in folder.items() if name.startswith(stem) or name == "mapping_config.json"
+        )
+        files = frozenset(node for node in kin if isinstance(node, Object))
     else:
         files = frozenset(walk(place.node))
     if len(files) > MAX_FILES:

@@ -16,6 +16,7 @@ FORMAT_BY_SUFFIX = {
 
 PYTHON_MODEL = "model.py"
 """The only script that is ever run without being named."""
+MAPPING_FILE = "mapping_config.json"
 
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 _USUAL_STEMS = ("model", "openvino_model")
@@ -25,6 +26,11 @@ def format_of(file_name: str) -> str | None:
     """Scripts have no format, so that nothing which searches the hub or a repository can pick one."""
     name = file_name.lower()
     return "savedmodel" if name in _SAVED_MODEL else FORMAT_BY_SUFFIX.get(PurePath(name).suffix)
+
+
+def belongs_to(model_file: str, file_name: str) -> bool:
+    """Whether a file beside a model's is a part of that model. Weights share its stem."""
+    return file_name.startswith(f"{PurePath(model_file).stem}.") or file_name == MAPPING_FILE
 
 
 def is_python(file_name: str) -> bool:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from tensorgate.config.formats import belongs_to
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ class Disk:
         try:
             if path.is_dir():
                 pending = list(_visible(path))
-            else:  # weights lie beside a model file, under the same stem
-                kin = (entry for entry in _visible(path.parent) if entry.name.startswith(f"{path.stem}."))
+            else:
+                kin = (entry for entry in _visible(path.parent) if belongs_to(path.name, entry.name))
                 pending = [entry for entry in kin if not entry.is_dir()]
             stamps = set()
             for seen, entry in enumerate(pending):  # grows as folders are found

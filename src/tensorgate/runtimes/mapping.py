@@ -8,6 +8,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from tensorgate.config.formats import MAPPING_FILE
 from tensorgate.errors import ConfigError
 from tensorgate.servable import Call, Runner, Signature
 from tensorgate.tensors import Tensors
@@ -16,8 +17,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Name = Annotated[str, msgspec.Meta(min_length=1)]
-
-FILE_NAME = "mapping_config.json"
 
 
 class NameMapping(msgspec.Struct, frozen=True):
@@ -29,7 +28,7 @@ class NameMapping(msgspec.Struct, frozen=True):
 
 def read_mapping(model_file: Path) -> NameMapping:
     """A file that is not valid is passed over with a warning, since OVMS serves such a model too."""
-    file = model_file.with_name(FILE_NAME)
+    file = model_file.with_name(MAPPING_FILE)
     try:
         content = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=dict)
         if unknown := sorted(content.keys() - NameMapping.__struct_fields__):
@@ -50,13 +49,15 @@ def served_names(side: str, ports: Sequence[Collection[str]], wanted: Mapping[st
     """One name for each port. A port may have several in the model, and the mapping may use any of them."""
     own = {name for port in ports for name in port}
     if unknown := sorted(wanted.keys() - own):
-        log.warning("%s names %s %r, which the model lacks; it has %r", FILE_NAME, side, unknown, sorted(own))
+        log.warning(
+            "%s names %s %r, which the model lacks; it has %r", MAPPING_FILE, side, unknown, sorted(own)
+        )
     names = [next((wanted[name] for name in sorted(port) if name in wanted), min(port)) for port in ports]
     owners: dict[str, str] = {}
     for name, port in zip(names, ports, strict=True):
         if owners.setdefault(name, min(port)) != min(port):
             raise ConfigError(
-                f"{FILE_NAME} leaves {side} {owners[name]!r} and {min(port)!r} both named {name!r}"
+                f"{MAPPING_FILE} leaves {side} {owners[name]!r} and {min(port)!r} both named {name!r}"
             )
     return names
 

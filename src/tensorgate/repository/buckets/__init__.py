@@ -3,10 +3,11 @@
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from tensorgate.config.formats import belongs_to
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
 from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
@@ -103,11 +104,9 @@ class Buckets:
 def _files(place: _Place) -> frozenset[Object]:
     """All that is in a folder, or a file with its mapping and those that share its stem, as weights do."""
     if isinstance(place.node, Object):
-        stem, folder = f"{PurePosixPath(place.key[-1]).stem}.", find(place.top, place.key[:-1])
+        folder = find(place.top, place.key[:-1])
         assert isinstance(folder, dict)
-        kin = (
-            node for name, node in folder.items() if name.startswith(stem) or name == "mapping_config.json"
-        )
+        kin = (node for name, node in folder.items() if belongs_to(place.key[-1], name))
         files = frozenset(node for node in kin if isinstance(node, Object))
     else:
         files = frozenset(walk(place.node))

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tensorgate.cli import main
-from tensorgate.cli.ovms import main
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.specs import SequenceLimits, VersionPolicy
@@ -49,13 +48,13 @@ def _plain_environment(monkeypatch):
 )
 def test_a_usage_error_exits_with_64_and_names_the_cause(capsys, arguments, words):
     with pytest.raises(SystemExit, match="64"):
-        main([*SINGLE, *arguments.split()])
+        main(["ovms", *SINGLE, *arguments.split()])
     assert words in capsys.readouterr().err
 
 
 def test_model_flags_beside_a_config_file_are_refused(capsys):
     with pytest.raises(SystemExit, match="64"):
-        main([*LOOPBACK, "--port", "9", "--config_path", "c.json", "--nireq", "0"])
+        main(["ovms", *LOOPBACK, "--port", "9", "--config_path", "c.json", "--nireq", "0"])
     assert "set --nireq in that file instead" in capsys.readouterr().err
 
 

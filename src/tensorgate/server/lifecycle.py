@@ -1,4 +1,4 @@
-"""The life of a serving process: listen, load, serve until told to stop, drain."""
+"""The life of a server: listen, load, serve until told to stop, drain."""
 
 import asyncio
 import gc
@@ -6,9 +6,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
 
 import uvloop
 
@@ -42,9 +43,21 @@ class Bound(NamedTuple):
 
 def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
     """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start."""
+
+    def announce(bound: Bound) -> None:
+        on_ready(bound)
+        gc.freeze()  # what start-up made lives on, so collections need not look at it again
+
+    async def until_signalled() -> None:
+        loop = asyncio.get_running_loop()
+        stop: asyncio.Future[None] = loop.create_future()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, _on_signal, stop, number)
+        await _serve(engine, settings, announce, stop)
+
     try:
         with tracing.from_environment() as engine.observer:
-            uvloop.run(_serve(engine, settings, on_ready))
+            uvloop.run(until_signalled())
     finally:
         closed = engine.close(CLOSE_WAIT_S)
     if not closed:  # the interpreter's own exit would abort, with a thread still inside a native library
@@ -53,12 +66,39 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
         os._exit(0)
 
 
-async def _serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
-    loop = asyncio.get_running_loop()
-    stop: asyncio.Future[None] = loop.create_future()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, _on_signal, stop, number)
+@contextmanager
+def serving_in_background(engine: Engine, settings: ServerSettings) -> Iterator[Bound]:
+    """Start the engine and serve it from another thread until the block ends, with no signal handlers.
 
+    The block begins once the models are loaded. Closing the engine is left to the caller.
+    """
+    ready: Future[Bound] = Future()
+    stop: Future[None] = Future()
+
+    async def until_stopped() -> None:
+        await _serve(engine, settings, ready.set_result, asyncio.wrap_future(stop))
+
+    def run() -> None:
+        # In a C program nothing ignores this signal, so writing to a client that has left would end it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+        uvloop.run(until_stopped())
+
+    serving = _in_background(run, "tensorgate-server")
+    try:
+        either: list[Future[Any]] = [ready, serving]
+        wait(either, return_when=FIRST_COMPLETED)
+        if serving.done():
+            serving.result()
+        yield ready.result()
+    finally:
+        if not serving.done():
+            stop.set_result(None)
+            serving.result()
+
+
+async def _serve(
+    engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None], stop: asyncio.Future[None]
+) -> None:
     ports = _ports(App(engine, settings, hang_ups.HangUps() if hang_ups.AVAILABLE else None), settings)
     listening: list[Port] = []
 
@@ -70,14 +110,13 @@ async def _serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[B
     try:
         if settings.listen_before_ready:
             await listen()
-        loading = _in_background(engine.start)
+        loading = asyncio.wrap_future(_in_background(engine.start, "tensorgate-start"))
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
         if not stop.done():
             loading.result()
             if not settings.listen_before_ready:
                 await listen()
             on_ready(Bound(*(ports[kind].addresses if kind in ports else [] for kind in Bound._fields)))
-            gc.freeze()  # what start-up made lives on, so collections need not look at it again
             await stop
         loading.cancel()
         engine.ready = False
@@ -106,7 +145,7 @@ def _on_signal(stop: asyncio.Future[None], number: int) -> None:
         signal.raise_signal(number)
 
 
-def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
+def _in_background(work: Callable[[], None], name: str) -> Future[None]:
     """Unlike `to_thread`, this does not keep the process from exiting during a long download."""
     done: Future[None] = Future()
     done.set_running_or_notify_cancel()
@@ -119,5 +158,5 @@ def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
         else:
             done.set_result(None)
 
-    threading.Thread(target=run, name="tensorgate-start", daemon=True).start()
-    return asyncio.wrap_future(done)
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return done

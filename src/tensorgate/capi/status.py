@@ -1,0 +1,54 @@
+"""The C API's status codes. They are numbered as in OVMS 2026."""
+
+from enum import IntEnum
+
+from tensorgate.errors import InvalidArgument
+
+NOT_RUNNING = "the server is not running; call OVMS_ServerStartFromConfigurationFile"
+
+
+class Status(IntEnum):
+    CONFIG_FILE_INVALID = 4
+    JSON_INVALID = 7
+    JSON_SERIALIZATION_ERROR = 9
+    MODEL_NAME_MISSING = 45
+    MODEL_VERSION_MISSING = 47
+    MODEL_VERSION_NOT_LOADED_ANYMORE = 48
+    MODEL_VERSION_NOT_LOADED_YET = 49
+    INVALID_NO_OF_INPUTS = 51
+    INVALID_MISSING_INPUT = 52
+    INVALID_NO_OF_SHAPE_DIMENSIONS = 55
+    INVALID_BATCH_SIZE = 56
+    INVALID_SHAPE = 57
+    INVALID_PRECISION = 58
+    INVALID_CONTENT_SIZE = 60
+    INVALID_BUFFER_TYPE = 62
+    INVALID_DEVICE_ID = 63
+    OV_INTERNAL_INFERENCE_ERROR = 69
+    INTERNAL_ERROR = 76
+    NOT_IMPLEMENTED = 78
+    PIPELINE_DEFINITION_NAME_MISSING = 144
+    DOUBLE_BUFFER_SET = 244
+    DOUBLE_TENSOR_INSERT = 245
+    DOUBLE_PARAMETER_INSERT = 246
+    NONEXISTENT_BUFFER = 247
+    NONEXISTENT_BUFFER_FOR_REMOVAL = 248
+    NONEXISTENT_PARAMETER = 249
+    NONEXISTENT_TENSOR = 250
+    NONEXISTENT_TENSOR_FOR_SET_BUFFER = 251
+    NONEXISTENT_TENSOR_FOR_REMOVE_BUFFER = 252
+    NONEXISTENT_TENSOR_FOR_REMOVAL = 253
+    NONEXISTENT_LOG_LEVEL = 254
+    NONEXISTENT_PTR = 255
+    SERVER_NOT_READY = 256
+    OPTIONS_USAGE_ERROR = 257
+    SERVER_ALREADY_STARTED = 260
+    SERVER_ALREADY_STARTING = 261
+
+
+class Refusal(InvalidArgument):
+    """A failure that has a status of its own."""
+
+    def __init__(self, status: Status, message: object) -> None:
+        super().__init__(str(message))
+        self.status = status

@@ -1,0 +1,18 @@
+"""`tensorgate capi build`."""
+
+import argparse
+from pathlib import Path
+
+from tensorgate.capi.build import build
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tensorgate capi",
+        description="Build the C API: ovms.h, libovms_shared.so and a pkg-config file. "
+        "The library runs this installation of Tensorgate. The build obeys CXX and CXXFLAGS.",
+    )
+    parser.add_argument("action", choices=["build"])
+    parser.add_argument("prefix", type=Path, metavar="DIR", help="gets include/ and lib/")
+    print(*build(parser.parse_args(arguments).prefix), sep="\n")
+    return 0

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from msgspec import Struct
 
+import tensorgate
 from tensorgate import graphs
 from tensorgate.config.graphs import graph_spec
 from tensorgate.engine import Engine
@@ -226,3 +227,21 @@ def test_a_unary_call_to_one_node_gives_what_the_scheduler_gives(load, tmp_path)
 
     np.testing.assert_equal(asyncio.run(both()), ([{"y": [1, 2]}],) * 2)
     assert unary.reply == streamed.reply == {"OVMS_MP_TIMESTAMP": 7}
+
+
+def test_handlers_that_block_all_run_at_once(load, tmp_path):
+    python_graph(
+        tmp_path, "self.all.wait(60)\nreturn [Tensor('y', inputs[0])]", more="all = threading.Barrier(40)"
+    )
+    graph = load()
+
+    async def together():
+        return await asyncio.gather(*(graph.infer({"x": np.array(n)}, Call()) for n in range(40)))
+
+    assert [outputs["y"] for outputs in asyncio.run(together())] == list(range(40))
+
+
+def test_the_in_process_api_calls_a_graph_with_arrays(tmp_path):
+    python_graph(tmp_path / "g", "return [Tensor('y', inputs[0], inputs[0].shape, 'BYTES')]")
+    with tensorgate.Engine(tmp_path / "g") as engine:
+        assert engine.infer("g", {"x": np.array([b"a", b"bc"], object)})["y"].tolist() == [b"a", b"bc"]

@@ -472,3 +472,8 @@ def test_an_edited_handler_reloads_while_a_stream_finishes_on_the_old_one(server
         assert "finalized" not in server.output
         assert [packet(reply) for reply in stream.rest()] == [("y", 2, [1])]
     server.wait_for("finalized 1")
+
+
+def test_a_users_graph_answers_on_openais_paths_too(server):
+    reply = server.http.post("/v3/chat/completions", json={"model": "web"})
+    assert reply.json()["path"] == "/v3/chat/completions"

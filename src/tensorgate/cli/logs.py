@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import re
 import sys
 from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
@@ -11,6 +12,20 @@ from pathlib import Path
 from tensorgate.errors import ConfigError
 
 FORMATS = ("text", "json")
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+"""Whatever moves a terminal's cursor or ends a line for some reader, but for tab and newline."""
+
+
+class TextLines(logging.Formatter):
+    """Only a record's first line starts at the margin, so a client's text in an error cannot pass for one."""
+
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], super().format(record))
+        return text.replace("\n", "\n    ")
 
 
 class JsonLines(logging.Formatter):
@@ -23,6 +38,8 @@ class JsonLines(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
+        elif record.exc_text:  # all that a record from a child process has
+            line["exception"] = record.exc_text
         return json.dumps(line)
 
 
@@ -41,9 +58,9 @@ def start_logging(level: str, form: str = "text", file: Path | None = None) -> N
             handlers.append(WatchedFileHandler(file, encoding="utf-8"))  # it reopens a rotated file
         except OSError as error:
             raise ConfigError(f"cannot write the log to {str(file)!r}: {error.strerror}") from None
-    for handler in handlers if form == "json" else ():
-        handler.setFormatter(JsonLines())
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level="WARNING", handlers=handlers)
+    for handler in handlers:
+        handler.setFormatter(JsonLines() if form == "json" else TextLines())
+    logging.basicConfig(level="WARNING", handlers=handlers)
     logging.captureWarnings(True)
     logging.getLogger("tensorgate").setLevel(level)
 

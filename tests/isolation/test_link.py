@@ -1,6 +1,8 @@
 import asyncio
 import gc
 import os
+import subprocess
+import sys
 from contextlib import aclosing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -135,3 +137,18 @@ def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
 
 def test_restarts_back_off_to_a_limit():
     assert [restart_delay(failures) for failures in (1, 2, 3, 4, 8, 10**6)] == [0, 0.5, 1, 2, 30, 30]
+
+
+def test_writing_to_a_dead_peer_spares_a_host_that_does_not_ignore_sigpipe():
+    program = """if True:
+        import signal, socket
+        from tensorgate.isolation.frames import Frame, Frames
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        for size in (1, 100_000):
+            ours, theirs = socket.socketpair()
+            theirs.close()
+            frames = Frames(ours)
+            frames.send(Frame(0, 0, [memoryview(bytes(size))]))
+            frames._writer.join()
+    """
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

@@ -14,6 +14,8 @@ from tensorgate.isolation.values import APART_BYTES
 
 _HEADER = struct.Struct("=BQII")
 """The kind, the number, the length of what follows, and how many parts lie in shared memory instead."""
+_QUIETLY = socket.MSG_NOSIGNAL
+"""A program that embeds the server may not ignore SIGPIPE, which a write to a dead child raises."""
 
 
 class Frame(NamedTuple):
@@ -49,7 +51,7 @@ class Frames:
                 return
             if isinstance(item, bytes) and not self._waiting:
                 with suppress(OSError):
-                    item = item[self._socket.send(item, socket.MSG_DONTWAIT) :]
+                    item = item[self._socket.send(item, socket.MSG_DONTWAIT | _QUIETLY) :]
                 if not item:
                     return
             self._waiting.append(item)
@@ -109,7 +111,7 @@ class Frames:
                 return False
             item = self._waiting[0]  # left in place, so that nothing overtakes it
         if isinstance(item, bytes):
-            self._socket.sendall(item)
+            self._socket.sendall(item, _QUIETLY)
         else:
             self._write_shared(item)
         with self._changed:
@@ -122,11 +124,12 @@ class Frames:
         data = _HEADER.pack(frame.kind, frame.number, len(sizes), len(frame.parts)) + sizes
         descriptor = memory.share(frame.parts)
         try:
-            sent = socket.send_fds(self._socket, [data], [descriptor])
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
+            sent = self._socket.sendmsg([data], [rights], _QUIETLY)  # `send_fds` drops its flags
         finally:
             os.close(descriptor)
         if sent < len(data):
-            self._socket.sendall(data[sent:])
+            self._socket.sendall(data[sent:], _QUIETLY)
 
 
 def _whole_frames(pending: bytearray, descriptors: deque[int]) -> Iterator[Frame]:

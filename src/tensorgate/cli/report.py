@@ -53,8 +53,8 @@ def print_servables(engine: Engine, complete: bool) -> None:
             title = "" if list(description.signatures) == [DEFAULT_SIGNATURE] else f"{key}:\n"
             cells = (
                 *head,
-                title + _tensors(signature.inputs),
-                "\n" * bool(title) + _tensors(signature.outputs),
+                title + _tensors(signature.inputs, signature.typed),
+                "\n" * bool(title) + _tensors(signature.outputs, signature.typed),
             )
             table.add_row(*map(Text, (*cells, notes)))
             head, notes = ["", "", ""], ""
@@ -80,8 +80,8 @@ def _curl_line(engine: Engine, url: str, needs_key: bool) -> str:
     return f"{curl} {shlex.quote(next(iter(paths.values()), f'{url}/v2'))}"
 
 
-def _tensors(specs: Mapping[str, TensorSpec]) -> str:
-    return "\n".join(f"{name} {spec}" for name, spec in specs.items())
+def _tensors(specs: Mapping[str, TensorSpec], typed: bool) -> str:
+    return "\n".join(f"{name} {spec}" if typed else name for name, spec in specs.items())
 
 
 def _example_request(description: Description) -> str | None:

@@ -11,14 +11,20 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorgate.cli import logs
-from tensorgate.config.server import ServerSettings
+from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.engine import Engine
+from tensorgate.generation.base import ROUTE_BY_TASK, Generative
 from tensorgate.servable import DEFAULT_SIGNATURE, Description
 from tensorgate.server.lifecycle import Bound
 from tensorgate.tensors import DTYPE_NAMES, TensorSpec
 
 _MAX_ROWS_AT_START = 50
 _MAX_EXAMPLE_VALUES = 64
+_EXAMPLE_BY_TASK: dict[str, dict[str, object]] = {
+    "text_generation": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50},
+    "embeddings": {"input": "Hello"},
+    "rerank": {"query": "cats", "documents": ["a dog", "a cat"]},
+}
 
 
 def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
@@ -31,8 +37,7 @@ def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
     ]
     if bound.http and not logs.is_json():
         url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
-        needs_key = bool(settings.keys.api) and settings.keys.api_guards == "everything"
-        print(f"\nTry: {_curl_line(engine, url, needs_key)}\n")
+        print(f"\nTry: {_curl_line(engine, url, settings.keys)}\n")
     logs.tell(f"Ready on {' and '.join(places)}")
 
 
@@ -69,13 +74,20 @@ def print_servables(engine: Engine, complete: bool) -> None:
         print(f"... and {len(versions) - _MAX_ROWS_AT_START} more")
 
 
-def _curl_line(engine: Engine, url: str, needs_key: bool) -> str:
+def _curl_line(engine: Engine, url: str, keys: Keys) -> str:
     """A request that works as printed: an inference where that fits on a line, else a question."""
-    curl = 'curl -H "Authorization: Bearer $API_KEY"' if needs_key else "curl"
-    serving = {name: entry.latest for name, entry in sorted(engine.catalog.entries.items()) if entry.latest}
+    with_key = 'curl -H "Authorization: Bearer $API_KEY"' if keys.api else "curl"
+    curl = with_key if keys.api_guards == "everything" else "curl"
+    serving = {
+        name: entry.latest.servable for name, entry in sorted(engine.catalog.entries.items()) if entry.latest
+    }
     paths = {name: f"{url}/v2/models/{quote(name, safe='')}" for name in serving}
-    for name, loaded in serving.items():
-        if body := _example_request(loaded.servable.description):
+    for name, servable in serving.items():
+        if isinstance(servable, Generative):
+            if fields := _EXAMPLE_BY_TASK.get(servable.task):
+                route, example = url + ROUTE_BY_TASK[servable.task], json.dumps({"model": name, **fields})
+                return f"{with_key} {shlex.quote(route)} -d {shlex.quote(example)}"
+        elif body := _example_request(servable.description):
             return f"{curl} {shlex.quote(paths[name] + '/infer')} -d {shlex.quote(body)}"
     return f"{curl} {shlex.quote(next(iter(paths.values()), f'{url}/v2'))}"
 
@@ -86,7 +98,7 @@ def _tensors(specs: Mapping[str, TensorSpec], typed: bool) -> str:
 
 def _example_request(description: Description) -> str | None:
     signature = description.signatures.get(DEFAULT_SIGNATURE)
-    if signature is None or description.stateful:
+    if signature is None or description.stateful or description.streams or not signature.typed:
         return None
     inputs = []
     for name, spec in signature.inputs.items():

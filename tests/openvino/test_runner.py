@@ -65,6 +65,13 @@ runner.close()
     assert (done.returncode, done.stdout.strip()) == (0, str([b"a", b"b" * 20])), done.stderr
 
 
+@pytest.mark.parametrize("budget", [1, 2])
+def test_a_string_tensor_may_be_empty_or_hold_empty_strings(tmp_path, budget):
+    runner = ir.load(ir.save(tmp_path, ir.identity(ov.Type.string, [-1, -1])), budget)
+    for rows in ([[]], [[b""]], [[b"a", b""]], [[], []], [[b"", b""], [b"", b""]], [[b"a"], [b"bc"]]):
+        assert runner.run({"x": np.array(rows, object)}, Call())["x"].tolist() == rows
+
+
 def test_strings_that_openvino_would_change_or_inflate_are_refused(tmp_path):
     runner = ir.load(ir.save(tmp_path, ir.identity(ov.Type.string, [-1])))
     with pytest.raises(InvalidArgument, match="ends in a zero byte"):

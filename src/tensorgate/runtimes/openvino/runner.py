@@ -41,13 +41,14 @@ class OpenVINORunner(Runner):
         self._has_state = bool(self._idle[0].query_state())
         # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
         # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
-        self._may_run_here = compiled.streams * compiled.threads > 1
+        # `infer` also converts every output, which ends the process if one is a tensor of no strings.
+        specs = self.description.signature().outputs
+        has_strings = any(spec.dtype == BYTES for spec in specs.values())
+        self._may_run_here = compiled.streams * compiled.threads > 1 and not has_strings
         self._hand_off = not self._may_run_here
 
-        specs = self.description.signature().outputs
         self._inputs = names.inputs
         self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
-        self._share_outputs = all(spec.dtype != BYTES for spec in specs.values())  # else it warns, and copies
         self._narrowed = _narrowed_inputs(model, names, compiled.model)
         self._static = {
             name: tuple(spec.dims)
@@ -95,7 +96,7 @@ class OpenVINORunner(Runner):
             request.wait()
             results = [_view(tensor) for tensor in request.output_tensors]
         else:
-            results = list(request.infer(feed, self._share_outputs, False).values())
+            results = list(request.infer(feed, True, False).values())
         if self._may_run_here and self.streams != 1:
             # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
             # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
@@ -209,7 +210,10 @@ def _string_tensor(name: str, array: Array) -> Any:
 
 
 def _view(tensor: Any) -> Array:
-    view: Array = tensor.bytes_data if tensor.element_type.get_type_name() == "string" else tensor.data
+    if tensor.element_type.get_type_name() != "string":
+        view: Array = tensor.data
+    else:  # `bytes_data` divides by the number of strings
+        view = tensor.bytes_data if tensor.size else np.empty(tuple(tensor.shape), "S1")
     return view
 
 

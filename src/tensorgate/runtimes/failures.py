@@ -6,7 +6,7 @@ from tensorgate.errors import Error, Internal, InvalidArgument
 
 _ABOUT_THE_INPUTS = re.compile(
     r"broadcast|shape|dimension|\bdims?\b|\brank\b|\baxis\b|out of (?:data )?(?:bounds|range)|mismatch"
-    r"|by zero|\bsto[dfilu]+\b",
+    r"|by zero|size is zero|\bsto[dfilu]+\b",
     re.IGNORECASE,
 )
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '.*?' failed at )?\S+\.(?:cc|cpp|h|hpp):\d+:?")

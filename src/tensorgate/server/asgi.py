@@ -2,8 +2,7 @@
 
 import asyncio
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator, MutableMapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Generator, MutableMapping
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -20,6 +19,8 @@ Headers = dict[bytes, bytes]
 _ALIGNMENT = 16
 _BRIEF_TURNS = 16
 """A call that only lets the loop take a few turns, as a cheap one does, is not waiting."""
+_BRIEF_WAIT_S = 0.02
+"""Nor is a wait worth a task until it has lasted this long."""
 
 
 class ClientLeft(Exception):
@@ -57,7 +58,7 @@ def watching(
                 break
     except StopIteration as done:
         return cast(T, done.value)
-    with _cancelled_on_leaving(receive, scope, hang_ups):
+    with _Watch(receive, scope, hang_ups):
         while True:
             try:
                 yield awaited
@@ -71,32 +72,39 @@ def watching(
                 return cast(T, done.value)
 
 
-@contextmanager
-def _cancelled_on_leaving(receive: Receive, scope: Scope | None, hang_ups: HangUps | None) -> Iterator[None]:
-    task = cast("asyncio.Task[Any]", asyncio.current_task())
-    left = False
+class _Watch:
+    """Cancels the current task if its client leaves, and turns that into `ClientLeft`."""
 
-    def leave() -> None:
-        nonlocal left
-        if not left:
-            left = True
-            task.cancel()
+    def __init__(self, receive: Receive, scope: Scope | None, hang_ups: HangUps | None) -> None:
+        self._receive = receive
+        self._scope = scope
+        self._hang_ups = hang_ups
+        self._left = False
 
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        leave()
+    def __enter__(self) -> None:
+        self._task = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._pending: asyncio.TimerHandle | asyncio.Task[None]
+        self._pending = self._task.get_loop().call_later(_BRIEF_WAIT_S, self._begin)
 
-    watcher = asyncio.create_task(watch())
-    if hang_ups and scope and scope["http_version"] != "2" and scope.get("client"):
-        hang_ups.watch(leave, (scope["client"][1], scope["server"][1]))
-    try:
-        yield
-    except asyncio.CancelledError:
-        if left and not task.uncancel():
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        self._pending.cancel()
+        if self._hang_ups:
+            self._hang_ups.forget(self._leave)
+        if self._left and not self._task.uncancel() and kind is asyncio.CancelledError:
             raise ClientLeft from None
-        raise
-    finally:
-        watcher.cancel()
-        if hang_ups:
-            hang_ups.forget(leave)
+
+    def _begin(self) -> None:
+        self._pending = asyncio.create_task(self._listen())
+        scope = self._scope
+        if self._hang_ups and scope and scope["http_version"] != "2" and scope.get("client"):
+            self._hang_ups.watch(self._leave, (scope["client"][1], scope["server"][1]))
+
+    async def _listen(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._leave()
+
+    def _leave(self) -> None:
+        if not self._left:
+            self._left = True
+            self._task.cancel()

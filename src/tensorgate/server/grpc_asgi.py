@@ -129,8 +129,9 @@ class GrpcBinding:
                 async for reply in replies:
                     await send({"type": "http.response.body", "body": frame(reply), "more_body": True})
 
+        reader = asyncio.create_task(until_disconnect())
         try:
-            await watching(answer(), until_disconnect)
+            await watching(answer(), lambda: reader)
         except ClientLeft:
             raise
         except TimeoutError:
@@ -140,6 +141,8 @@ class GrpcBinding:
         else:
             await send({"type": "http.response.body", "body": b""})
             await send(_OK)
+        finally:
+            reader.cancel()
 
 
 def _head_start(timeout_s: float, open_calls: int) -> float:

@@ -1,14 +1,9 @@
 """Downloads go through the real huggingface_hub, to a stand-in for the Hub on loopback."""
 
 import errno
-import hashlib
-import json
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import onnx
@@ -21,70 +16,15 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub
 from tensorgate.servable import Call
+from tests.support.hub import stand_in_hub
 
-COMMIT = "c0ffee" + "0" * 34
 WEIGHTS = np.arange(512, dtype=np.float32)
-
-
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server = self.server
-        path = unquote(urlsplit(self.path).path)
-        listing = re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(.+))?", path)
-        name, revision, *file = (listing or re.fullmatch(r"/(\w+/\w+)/resolve/([^/]+)/(.+)", path)).groups()
-        if server.outage == "hang up":
-            self.close_connection = True
-        elif server.outage:
-            self.answer(server.outage)
-        elif name == "org/gated":
-            self.answer(403, X_Error_Code="GatedRepo")
-        elif name != "org/repo":
-            self.answer(404, X_Error_Code="RepoNotFound")
-        elif revision not in (None, "main", "v1", COMMIT):
-            self.answer(404, X_Error_Code="RevisionNotFound")
-        elif listing:
-            siblings = [{"rfilename": each} for each in server.files]
-            self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode())
-        elif (content := server.files[file[0]]) is None:
-            self.answer(403)
-        else:
-            if self.command == "GET":
-                server.fetched.append(file[0])
-            self.answer(200, content, X_Repo_Commit=COMMIT, ETag=f'"{hashlib.sha256(content).hexdigest()}"')
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body=b"", **headers):
-        self.send_response(status)
-        for name, value in {"Content_Length": len(body), **headers}.items():
-            self.send_header(name.replace("_", "-"), str(value))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def remote(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
-        server.files, server.fetched, server.outage = {}, [], None
-        origin = f"http://127.0.0.1:{server.server_port}"
-        settings = {
-            "ENDPOINT": origin,
-            "HUGGINGFACE_CO_URL_TEMPLATE": origin + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_ASSETS_CACHE": str(tmp_path / "assets"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with stand_in_hub(monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def adder():

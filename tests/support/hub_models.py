@@ -12,6 +12,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import openai
+
 from tests.support.server import COMMAND
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorgate-tests")
@@ -66,3 +68,12 @@ def linked(folder, copy, without=()):
         if file.name not in without:
             (copy / file.name).symlink_to(file)
     return copy
+
+
+def openai_client(server, prefix="v1"):
+    return openai.OpenAI(
+        base_url=f"http://{server.address}/{prefix}",
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )

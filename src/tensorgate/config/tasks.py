@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
-from tensorgate.config.generative import GenerativeSpec, Task
+from tensorgate.config.generative import GenerativeSpec, SpeechOptions, Task
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.errors import ConfigError, Error
 
@@ -125,4 +125,5 @@ def generative_spec(model: ModelSpec, task: Task) -> GenerativeSpec:
         full_precision=model.full_precision,
         runtime=model.runtime,
         queue=model.queue,
+        speech=SpeechOptions(enable_word_timestamps=True),
     )

@@ -125,7 +125,8 @@ def _text(given: Fields, folder: Path) -> Fields:
 
 
 def _embeddings(given: Fields, folder: Path) -> Fields:
-    return {"task": "embeddings", "embeddings": given | {"normalize": given["normalize_embeddings"]}}
+    ours = {"normalize": given["normalize_embeddings"], "unstated_pooling": "CLS"}
+    return {"task": "embeddings", "embeddings": given | ours}
 
 
 _CALCULATORS: dict[str, tuple[type[_Options], Callable[[Fields, Path], Fields]]] = {

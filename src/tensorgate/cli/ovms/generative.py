@@ -15,9 +15,9 @@ from tensorgate.config.ovms.document import Document
 from tensorgate.config.specs import Spec
 from tensorgate.errors import ConfigError
 
-_COUNT = {"type": between(0, 2**31 - 1), "metavar": "N"}
-_SWITCH = {"type": str.lower, "choices": ("true", "false"), "nargs": "?", "const": "true"}
-_TEXT = {"metavar": "NAME"}
+_COUNT: dict[str, Any] = {"type": between(0, 2**31 - 1), "metavar": "N"}
+_SWITCH: dict[str, Any] = {"type": str.lower, "choices": ("true", "false"), "nargs": "?", "const": "true"}
+_TEXT: dict[str, Any] = {"metavar": "NAME"}
 """Of the options in a graph, only these are quoted."""
 _STREAMS = {"num_streams": _COUNT}
 
@@ -118,7 +118,7 @@ def add_flags(parser: ArgumentParser) -> None:
     add("--pull", action="store_true", help="only pull it")
     add("--configure", action="store_true", help="only write the graph.pbtxt of --model_path")
     add("--task", choices=get_args(Task), metavar="TASK", help=f"{', '.join(NODES)} (default: recognised)")
-    add("--overwrite_models", **_SWITCH, help="pull it again")  # type: ignore[arg-type]
+    add("--overwrite_models", **_SWITCH, help="pull it again")
     add("--weight-format", metavar="FORMAT", help="convert to this (default: int8, and only if needed)")
     add("--extra_quantization_params", metavar="TEXT", help="more arguments for optimum-cli")
     for name, options in _TASK_FLAGS.items():

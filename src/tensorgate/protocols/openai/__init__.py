@@ -1,6 +1,6 @@
 """OpenAI's API, under /v1 and under OVMS's /v3."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib import import_module
 
@@ -22,6 +22,9 @@ HANDLERS = {
     "rerank": "rerank.create",
     "audio/transcriptions": "audio.transcribe",
     "audio/translations": "audio.translate",
+    "audio/speech": "unsupported.speech",
+    "images/generations": "unsupported.images",
+    "images/edits": "unsupported.images",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
 
@@ -41,7 +44,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
     )
 
 
-def _on_demand(engine: Engine, handler: str) -> Callable[[Request], Awaitable[Response]]:
+def _on_demand(engine: Engine, handler: str) -> Callable[[Request], Coroutine[None, None, Response]]:
     module, name = handler.split(".")
 
     async def handle(request: Request) -> Response:

@@ -45,8 +45,6 @@ def can_convert(name: str, architecture: str) -> bool:
 
 
 def convert(source: Path, result: Path, task: Task, weight_format: str, more: Sequence[str]) -> None:
-    if any(argument.startswith("--tr") for argument in more):  # optimum takes abbreviations
-        raise ConfigError("--trust-remote-code is refused: a repository's own code is never run")
     command = _command(
         *("export", "openvino", "--model", str(source), "--library", "transformers"),
         *("--task", _OPTIMUM_TASKS[task], "--weight-format", weight_format, *more, str(result)),

@@ -50,6 +50,8 @@ class Plan(NamedTuple):
 
 def make_plan(origin: Origin, wishes: Wishes) -> Plan | None:
     """None for a model with no generative task."""
+    if any(argument.startswith("--tr") for argument in wishes.export_arguments):  # it may be abbreviated
+        raise ConfigError("--trust-remote-code is refused: a repository's own code is never run")
     name, files = origin.name, origin.files
     config = tasks.parse(origin.read(CONFIG), ModelConfig, CONFIG) if CONFIG in files else ModelConfig()
     task = wishes.task or tasks.task_of(config, name, files)

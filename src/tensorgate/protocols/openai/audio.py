@@ -1,0 +1,129 @@
+"""`POST audio/transcriptions` and `POST audio/translations`."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tensorgate.engine import Engine
+from tensorgate.errors import InvalidArgument, TooLarge
+from tensorgate.generation.speech import SpeechModel
+from tensorgate.generation.speech.jobs import Recording, Span, Transcript
+from tensorgate.protocols.endpoints import Request, Response, json_response, sized
+from tensorgate.protocols.forms import read_form
+from tensorgate.protocols.openai.calls import event, event_stream, leased
+from tensorgate.protocols.openai.errors import BadField
+
+MAX_FORM_BYTES = 256 * 2**20
+
+_PLAIN_TEXT = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
+
+
+class AudioRequest(Struct, frozen=True):
+    model: str
+    language: str = ""
+    prompt: str = ""
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    timestamp_granularities: list[Literal["segment", "word"]] = []
+    stream: bool = False
+
+
+async def transcribe(engine: Engine, request: Request) -> Response:
+    return await _answer(engine, request, translate=False)
+
+
+async def translate(engine: Engine, request: Request) -> Response:
+    return await _answer(engine, request, translate=True)
+
+
+async def _answer(engine: Engine, request: Request, translate: bool) -> Response:
+    body, audio = await sized(len(request.body), _read, request)
+    times, form = body.timestamp_granularities, body.response_format
+    if body.stream and (times or form not in ("json", "text")):
+        raise BadField("a stream has no timestamps; ask for json without them, or do not stream", "stream")
+    recording = Recording(
+        audio,
+        translate,
+        body.language.strip().lower() or None,
+        body.prompt,
+        body.temperature,
+        segments="segment" in times or form in ("srt", "vtt") or (form == "verbose_json" and not times),
+        words="word" in times,
+    )
+    method = "Translation" if translate else "Transcription"
+    if body.stream:
+        return await event_stream(_events(engine, request, body.model, recording, f"{method}Stream"))
+    async with leased(engine, body.model, SpeechModel, request.call, method) as model:
+        async with aclosing(model.transcribe(recording, request.call)) as news:
+            [found] = [each async for each in news if isinstance(each, Transcript)]
+        if form in ("json", "verbose_json"):
+            return json_response(_document(found, recording, verbose=form == "verbose_json"))
+        text = f"{found.text}\n" if form == "text" else _subtitles(found.segments, form)
+        return Response(text.encode(), 200, _PLAIN_TEXT)
+
+
+def _read(request: Request) -> tuple[AudioRequest, bytes]:
+    if (size := len(request.body)) > MAX_FORM_BYTES:
+        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_FORM_BYTES}")
+    parts = read_form(request.headers.get(b"content-type", b"").decode("latin-1"), request.body)
+    if parts is None:
+        raise InvalidArgument("this route takes multipart/form-data, with the fields file and model")
+    if (audio := dict(parts).get("file")) is None:
+        raise BadField("the form has no file", "file")
+    fields: dict[str, Any] = {"timestamp_granularities": []}
+    for name, value in parts:
+        if name.removesuffix("[]") == "timestamp_granularities":
+            fields["timestamp_granularities"].append(value.decode(errors="replace"))
+        elif value and name in AudioRequest.__struct_fields__:
+            fields[name] = value.decode(errors="replace")
+    try:
+        return msgspec.convert(fields, AudioRequest, strict=False), audio
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).rpartition(" - at `$.")
+        if not problem:
+            raise BadField("the form has no model", "model") from None
+        raise BadField(f"{place[:-1]}: {problem[:200]}", place[:-1]) from None
+
+
+async def _events(
+    engine: Engine, request: Request, name: str, recording: Recording, method: str
+) -> AsyncGenerator[bytes]:
+    async with (
+        leased(engine, name, SpeechModel, request.call, method) as model,
+        aclosing(model.transcribe(recording, request.call)) as news,
+    ):
+        async for each in news:
+            if isinstance(each, str):
+                yield event({"type": "transcript.text.delta", "delta": each, "logprobs": []})
+            else:
+                yield event({"type": "transcript.text.done", "text": each.text, "logprobs": []})
+
+
+def _document(found: Transcript, recording: Recording, verbose: bool) -> dict[str, Any]:
+    document: dict[str, Any] = {"text": found.text}
+    if verbose:
+        task = "translate" if recording.translate else "transcribe"
+        document |= {"task": task, "language": found.language, "duration": found.seconds}
+    if recording.segments:
+        document["segments"] = [{"id": n, **span._asdict()} for n, span in enumerate(found.segments)]
+    if recording.words:
+        document["words"] = [{"word": word, "start": start, "end": end} for word, start, end in found.words]
+    return document
+
+
+def _subtitles(segments: list[Span], form: str) -> str:
+    def clock(seconds: float) -> str:
+        minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+        time = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+        return time.replace(".", ",") if form == "srt" else time
+
+    cues = ["WEBVTT\n\n"] if form == "vtt" else []
+    for number, (text, start, end) in enumerate(segments, 1):
+        line = " ".join(text.split())  # a blank line would end the cue
+        if form == "vtt":
+            line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        cues.append(f"{number}\n{clock(start)} --> {clock(end)}\n{line}\n\n")
+    return "".join(cues)

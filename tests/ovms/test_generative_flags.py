@@ -1,0 +1,47 @@
+"""The graphs that OVMS's task flags write, read back as the specs that they amount to."""
+
+import pytest
+
+from tensorgate.cli.ovms import flags, generative
+from tensorgate.config.graphs import graph_spec
+from tensorgate.errors import ConfigError
+from tensorgate.generation.ovms_graphs import translate
+
+
+def configured(folder, *arguments):
+    generative.prepare(flags.parse(["--configure", "--model_path", str(folder), *arguments]))
+    return translate(graph_spec("m", folder, None, None, ovms=True)[0])
+
+
+def test_the_flags_of_text_generation_reach_its_spec(tmp_path):
+    spec = configured(
+        tmp_path,
+        *("--task=text_generation", "--cache_size=2", "--dynamic_split_fuse=False", "--pipeline_type=LM_CB"),
+        *("--kv_cache_precision=u8", "--target_device=GPU", "--plugin_config", '{"A": "\\"é"}'),
+        *("--tool_parser", 'a"\n}'),
+    )
+    scheduling = spec.text.scheduling
+    assert (scheduling.cache_size, scheduling.dynamic_split_fuse) == (2, False)
+    assert scheduling.enable_prefix_caching
+    assert (spec.device, spec.text.tool_parser) == ("GPU", 'a"\n}')
+    assert spec.plugin_config == {"A": '"é', "KV_CACHE_PRECISION": "u8"}
+
+
+def test_the_task_is_recognised_when_it_is_not_given(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
+    assert configured(tmp_path).task == "speech2text"
+    assert configured(tmp_path, "--task=rerank", "--max_allowed_chunks=5").rerank.max_allowed_chunks == 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "cannot tell the task"),
+        ("--task=text2speech", "text2speech is not supported"),
+        ("--task=rerank --pooling=CLS", "--pooling does not apply to the task rerank"),
+    ],
+)
+def test_flags_that_make_no_graph_write_none(tmp_path, arguments, message):
+    with pytest.raises(ConfigError, match=message):
+        configured(tmp_path, *arguments.split())
+    assert not list(tmp_path.iterdir())

@@ -171,7 +171,8 @@ def test_the_server_stops_and_starts_again(launch):
         check("stopped", "bad_settings_are_explained", "stopped")
         check("started", "a_stop_finishes_accepted_calls")
         check("started", "a_callback_may_stop_the_server")
-        check("started", "busy", "stopped", "started")  # and then it exits in the middle of calls
+        check("started", "busy", "a_forked_child_gets_a_status", "stopped")
+        check("started")  # and then it exits in the middle of calls
 
 
 def test_ports_serve_until_the_stop(launch, folder):

@@ -1,7 +1,8 @@
 // Calls a model through the C API, in a folder that suites/embedded.py has filled:
 //     c_calls THREADS CALLS SECONDS [INPUT TYPE WIDTH]...
-// Each thread stops after CALLS or SECONDS. An input is one row, in the file of its name, and the first output
-// must match the file `expected`. Prints each call's seconds if there is one thread, then the resident bytes.
+// Each thread stops after CALLS or SECONDS. An input is one row, in the file of its name, and the first
+// output must match the file `expected`. Prints each call's seconds if there is one thread, then the resident
+// bytes.
 #include <ovms.h>
 #include <unistd.h>
 
@@ -39,7 +40,8 @@ void compare(OVMS_InferenceResponse* response, const std::vector<char>& expected
     const void* data;
     OVMS_BufferType memory;
     uint32_t device;
-    check(OVMS_InferenceResponseOutput(response, 0, &name, &type, &shape, &rank, &data, &bytes, &memory, &device));
+    check(OVMS_InferenceResponseOutput(response, 0, &name, &type, &shape, &rank, &data, &bytes, &memory,
+                                       &device));
     require(bytes == expected.size(), "an answer has the wrong size");
     auto got = static_cast<const float*>(data), right = reinterpret_cast<const float*>(expected.data());
     for (size_t i = 0; i < bytes / sizeof(float); ++i)
@@ -65,7 +67,8 @@ int main(int count, char** arguments) {
         const int64_t shape[] = {1, atol(input[2])};
         const auto& data = inputs.emplace_back(contents(input[0]));
         check(OVMS_InferenceRequestAddInput(request, input[0], OVMS_DataType(atoi(input[1])), shape, 2));
-        check(OVMS_InferenceRequestInputSetData(request, input[0], data.data(), data.size(), OVMS_BUFFERTYPE_CPU, 0));
+        check(OVMS_InferenceRequestInputSetData(request, input[0], data.data(), data.size(),
+                                                OVMS_BUFFERTYPE_CPU, 0));
     }
 
     const std::vector<char> expected = contents("expected");

@@ -183,7 +183,7 @@ class _Running:
             raise Refusal(Status.OPTIONS_USAGE_ERROR, error) from None
 
     def stop(self) -> None:
-        self.engine.ready = False
+        self.engine.turn_unready()
         self.callbacks.close()
         self._opened.close()
 

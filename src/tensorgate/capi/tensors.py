@@ -10,8 +10,8 @@ from tensorgate.errors import Error, brief
 from tensorgate.servable import Description, Signature
 from tensorgate.tensors import (
     ANY,
-    BYTES,
     DTYPES,
+    Array,
     Dim,
     Tensors,
     TensorSpec,
@@ -37,6 +37,7 @@ _NUMBERS = {"BF16": 0, "FP64": 1, "FP32": 2, "FP16": 3, "INT64": 4, "INT32": 5, 
 _NUMBERS |= {"UINT64": 9, "UINT32": 10, "UINT16": 11, "UINT8": 12, "BOOL": 15, "BYTES": 22}
 _TYPES = {DTYPES[name]: number for name, number in _NUMBERS.items()}
 _DTYPES = {number: dtype for dtype, number in _TYPES.items()}
+_BOOL, _STRING = _NUMBERS["BOOL"], _NUMBERS["BYTES"]
 _OPENCL_AND_VA = (3, 4, 5)
 
 
@@ -48,16 +49,10 @@ def read_inputs(given: Sequence[Given], description: Description, signature: Sig
     """Views of the caller's memory."""
     specs = signature.inputs
     inputs = {}
-    for raw_name, kind, shape, memory in given:
-        name = raw_name.decode(errors="surrogateescape")
-        if (spec := specs.get(name)) is None:
+    for tensor in given:
+        if (spec := specs.get(name := tensor[0].decode("utf-8", "surrogateescape"))) is None:
             raise _wrong_names(given, specs)
-        any_shape = description.adapts_shape or not signature.strict
-        content = _content("input", name, kind, shape, memory, spec, any_shape)
-        is_text = spec.dtype == BYTES
-        inputs[name] = (
-            from_strings(content, shape) if is_text else from_buffer(name, content, spec.dtype, shape)
-        )
+        inputs[name] = _array("input", name, tensor, spec, description.adapts_shape or not signature.strict)
     if len(inputs) < len(specs) and any(s.default is None for name, s in specs.items() if name not in inputs):
         raise _wrong_names(given, specs)
     return inputs
@@ -66,14 +61,11 @@ def read_inputs(given: Sequence[Given], description: Description, signature: Sig
 def read_buffers(given: Sequence[Given], description: Description, signature: Signature) -> Tensors:
     """Writable views of the caller's memory. As in OVMS, a name that is no output is ignored."""
     buffers = {}
-    for raw_name, kind, shape, memory in given:
-        if spec := signature.outputs.get(name := text(raw_name)):
-            any_shape = description.adapts_shape or not signature.strict
-            content = _content("output", name, kind, shape, memory, spec, any_shape)
-            buffers[name] = buffer = np.ndarray(shape, spec.dtype, content)
-            if not buffer.flags.aligned:
-                message = f"the buffer for output {name!r} is not aligned to {spec.dtype.alignment} bytes"
-                raise Refusal(Status.INVALID_BUFFER_TYPE, message)
+    for tensor in given:
+        if spec := signature.outputs.get(name := text(tensor[0])):
+            buffers[name] = _array(
+                "output", name, tensor, spec, description.adapts_shape or not signature.strict
+            )
     return buffers
 
 
@@ -81,12 +73,13 @@ def results(outputs: Tensors, buffers: Tensors | None) -> list[Result]:
     listed: list[Result] = []
     for name in sorted(outputs):
         array = outputs[name]
+        kind = _TYPES[array.dtype]
         content: Any
         if is_callers := buffers is not None and name in buffers:
             content = array.reshape(-1).view(np.uint8)
         else:
-            content = array.ravel().tolist() if array.dtype == BYTES else to_buffer(array)
-        listed.append((name, _TYPES[array.dtype], array.shape, content, is_callers))
+            content = array.ravel().tolist() if kind == _STRING else to_buffer(array)
+        listed.append((name, kind, array.shape, content, is_callers))
     return listed
 
 
@@ -111,24 +104,16 @@ def _wrong_names(given: Sequence[Given], specs: Mapping[str, TensorSpec]) -> Ref
     )
 
 
-def _content(
-    role: str,
-    name: str,
-    kind: int,
-    shape: tuple[int, ...],
-    memory: Memory | None,
-    spec: TensorSpec,
-    any_shape: bool,
-) -> Any:
-    """A tensor's bytes or strings, once they are known to be what the servable takes."""
+def _array(role: str, name: str, tensor: Given, spec: TensorSpec, any_shape: bool) -> Array:
+    _, kind, shape, memory = tensor
     dtype = spec.dtype
     if kind != _TYPES[dtype]:
         found = dtype_name(_DTYPES[kind]) if kind in _DTYPES else f"number {kind}"
-        message = f"{role} {name!r} has type {found}; expected {dtype_name(dtype)}"
-        raise Refusal(Status.INVALID_PRECISION, message.replace("BYTES", "STRING"))
+        types = f"{found}; expected {dtype_name(dtype)}".replace("BYTES", "STRING")
+        raise Refusal(Status.INVALID_PRECISION, f"{role} {name!r} has type {types}")
     try:
         count = element_count(name, shape)
-        if dtype == BYTES:
+        if kind == _STRING:
             check_string_count(name, count)
     except Error as error:
         raise Refusal(Status.INVALID_SHAPE, str(error).replace("input", role, 1)) from None
@@ -138,10 +123,18 @@ def _content(
     if memory is None:
         raise Refusal(Status.NONEXISTENT_BUFFER, f"{role} {name!r} has no data")
     content, size, _, _, device = memory
-    if content is None or device or (size != count * dtype.itemsize and dtype != BYTES):
-        needed = f"{count} std::string objects" if dtype == BYTES else count * dtype.itemsize
+    if content is None or device or (size != count * dtype.itemsize and kind != _STRING):
+        needed = f"{count} std::string objects" if kind == _STRING else count * dtype.itemsize
         raise _bad_memory(f"{role} {name!r}", memory, f"{needed} for shape {format_shape(shape)}")
-    return content
+    if kind == _STRING:
+        return from_strings(content, shape)
+    array: Array = np.ndarray(shape, dtype, content)
+    if role == "input":  # a copy mends a bad alignment, and booleans that are neither 0 nor 1
+        return array if kind != _BOOL and array.flags.aligned else from_buffer(name, content, dtype, shape)
+    if not array.flags.aligned:
+        message = f"the buffer for output {name!r} is not aligned to {dtype.alignment} bytes"
+        raise Refusal(Status.INVALID_BUFFER_TYPE, message)
+    return array
 
 
 def _shape_status(shape: tuple[int, ...], spec: TensorSpec) -> Status:

@@ -119,7 +119,7 @@ async def _serve(
             on_ready(Bound(*(ports[kind].addresses if kind in ports else [] for kind in Bound._fields)))
             await stop
         loading.cancel()
-        engine.ready = False
+        engine.turn_unready()
         log.info("stopping: accepted requests have %g s to finish", settings.drain_s)
         await asyncio.sleep(settings.unready_s)
     finally:

@@ -2,6 +2,8 @@
 #include <malloc.h>
 #include <semaphore.h>
 #include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <clocale>
@@ -23,11 +25,14 @@ struct Request {
     OVMS_InferenceRequest* raw;
     Response response = nullptr;
 
-    Request(const char* name, int64_t version = 0) { OK(OVMS_InferenceRequestNew(&raw, server(), name, version)); }
+    Request(const char* name, int64_t version = 0) {
+        OK(OVMS_InferenceRequestNew(&raw, server(), name, version));
+    }
     ~Request() { OVMS_InferenceRequestDelete(raw), OVMS_InferenceResponseDelete(response); }
 
-    Request& in(const char* name = "x", const Shape& shape = {1, 2}, const void* data = X, size_t bytes = sizeof X,
-                OVMS_DataType type = FP32, OVMS_BufferType memory = CPU, uint32_t device = 0) {
+    Request& in(const char* name = "x", const Shape& shape = {1, 2}, const void* data = X,
+                size_t bytes = sizeof X, OVMS_DataType type = FP32, OVMS_BufferType memory = CPU,
+                uint32_t device = 0) {
         OK(OVMS_InferenceRequestAddInput(raw, name, type, shape.data(), shape.size()));
         OK(OVMS_InferenceRequestInputSetData(raw, name, data, bytes, memory, device));
         return *this;
@@ -82,7 +87,8 @@ void models_versions_and_pipelines_answer() {
 void outputs_have_mapped_names_in_order() {
     const float b[] = {1, 2, 3};
     Request request("mapped");
-    Output first = request.in("a").in("b", {1, 3}, b, sizeof b).answer(), second = output(request.response, 1);
+    Output first = request.in("a").in("b", {1, 3}, b, sizeof b).answer(),
+           second = output(request.response, 1);
     EXPECT(!strcmp(first.name, "doubled") && first.type == FP32 && !strcmp(second.name, "negated"));
     EXPECT(Shape(second.shape, second.shape + second.rank) == (Shape{1, 3}));
     EXPECT_FLOATS(first, 2, 4), EXPECT_FLOATS(second, -1, -2, -3);
@@ -92,16 +98,24 @@ void outputs_have_mapped_names_in_order() {
     EXPECT(outputs == 2 && parameters == 0);
     OVMS_BufferType memory;
     Output o;
-    FAILS(OVMS_InferenceResponseOutput(request.response, 2, &o.name, &o.type, &o.shape, &o.rank, &o.data, &o.bytes,
-                                       &memory, &outputs), 250, "index 2");
+    FAILS(OVMS_InferenceResponseOutput(request.response, 2, &o.name, &o.type, &o.shape, &o.rank, &o.data,
+                                       &o.bytes, &memory, &outputs),
+          250, "index 2");
     FAILS(OVMS_InferenceResponseParameter(request.response, 0, &o.type, &o.data), 249, "no parameters");
 }
 
 void every_type_passes_through() {
-#define TYPE(name, bytes) {"same_" #name, OVMS_DATATYPE_##name, bytes}
-    const struct { const char* model; OVMS_DataType type; size_t bytes; } types[] = {
-        TYPE(BF16, 2), TYPE(FP64, 8), TYPE(FP32, 4), TYPE(FP16, 2), TYPE(I64, 8), TYPE(I32, 4), TYPE(I16, 2),
-        TYPE(I8, 1),   TYPE(U64, 8),  TYPE(U32, 4),  TYPE(U16, 2),  TYPE(U8, 1),  TYPE(BOOL, 1)};
+#define TYPE(name, bytes)                          \
+    {                                              \
+        "same_" #name, OVMS_DATATYPE_##name, bytes \
+    }
+    const struct {
+        const char* model;
+        OVMS_DataType type;
+        size_t bytes;
+    } types[] = {TYPE(BF16, 2), TYPE(FP64, 8), TYPE(FP32, 4), TYPE(FP16, 2), TYPE(I64, 8),
+                 TYPE(I32, 4),  TYPE(I16, 2),  TYPE(I8, 1),   TYPE(U64, 8),  TYPE(U32, 4),
+                 TYPE(U16, 2),  TYPE(U8, 1),   TYPE(BOOL, 1)};
     alignas(8) const char bits[16] = {1, 0, 7, 63, 3, 1, 9, 64, 5, 5, 5, 5, 5, 5, 5, 65};
     for (auto [model, type, bytes] : types) {
         Request request(model);
@@ -131,7 +145,8 @@ void the_callers_buffer_is_written_once() {
         float own[2] = {}, spare[2] = {};
         Request request(name);
         Floats expected = floats(request.in().answer());
-        Output y = request.out("y", {1, 2}, own, sizeof own).out("unknown", {1, 2}, spare, sizeof spare).answer();
+        Output y =
+            request.out("y", {1, 2}, own, sizeof own).out("unknown", {1, 2}, spare, sizeof spare).answer();
         EXPECT(y.data == own && floats(y) == expected);
         own[0] = -1;
         OK(OVMS_InferenceRequestRemoveOutput(request.raw, "y"));
@@ -242,7 +257,8 @@ OVMS_ServableState state(const char* name, int64_t version) {
 
 void servables_describe_themselves() {
     for (const char* name : {"m", "twice", "graph"}) EXPECT(state(name, 0) == OVMS_STATE_AVAILABLE);
-    EXPECT(state("broken", 1) == OVMS_STATE_LOADING_FAILED && state("miswired", 0) == OVMS_STATE_LOADING_FAILED);
+    EXPECT(state("broken", 1) == OVMS_STATE_LOADING_FAILED &&
+           state("miswired", 0) == OVMS_STATE_LOADING_FAILED);
     OVMS_ServableState none;
     FAILS(OVMS_GetServableState(server(), "broken", 0, &none), 45, "no available version");
     FAILS(OVMS_GetServableState(server(), "m", 9, &none), 45, "no version 9");
@@ -250,15 +266,18 @@ void servables_describe_themselves() {
     OVMS_ServableMetadata* metadata;
     OK(OVMS_GetServableMetadata(server(), "ranged", 0, &metadata));
     uint32_t inputs, outputs;
-    OK(OVMS_ServableMetadataInputCount(metadata, &inputs)), OK(OVMS_ServableMetadataOutputCount(metadata, &outputs));
+    OK(OVMS_ServableMetadataInputCount(metadata, &inputs)),
+        OK(OVMS_ServableMetadataOutputCount(metadata, &outputs));
     Output o;
     int64_t *lows, *highs;
     OK(OVMS_ServableMetadataInput(metadata, 0, &o.name, &o.type, &o.rank, &lows, &highs));
     EXPECT(inputs == 1 && outputs == 1 && !strcmp(o.name, "x") && o.type == FP32);
-    EXPECT(Shape(lows, lows + o.rank) == (Shape{-1, 2, 3}) && Shape(highs, highs + o.rank) == (Shape{-1, 5, 3}));
+    EXPECT(Shape(lows, lows + o.rank) == (Shape{-1, 2, 3}) &&
+           Shape(highs, highs + o.rank) == (Shape{-1, 5, 3}));
     OK(OVMS_ServableMetadataOutput(metadata, 0, &o.name, &o.type, &o.rank, &lows, &highs));
     EXPECT(!strcmp(o.name, "y"));
-    FAILS(OVMS_ServableMetadataOutput(metadata, 1, &o.name, &o.type, &o.rank, &lows, &highs), 250, "count is 1");
+    FAILS(OVMS_ServableMetadataOutput(metadata, 1, &o.name, &o.type, &o.rank, &lows, &highs), 250,
+          "count is 1");
     FAILS(OVMS_ServableMetadataInfo(metadata, &o.data), 78, "ov::AnyMap");
     OVMS_ServableMetadataDelete(metadata);
 }
@@ -296,7 +315,8 @@ void every_allocation_is_freed() {
     auto churn = [](int rounds) {
         for (int i = 0; i < rounds; ++i) {
             std::thread(outputs_have_mapped_names_in_order).join();
-            strings_are_std_strings(), calls_in_the_wrong_order_are_explained(), servables_describe_themselves();
+            strings_are_std_strings(), calls_in_the_wrong_order_are_explained(),
+                servables_describe_themselves();
             float own[2];
             Mailbox box;
             OK(Request("add_onnx").in().out("y", {1, 2}, own, 8).then(Mailbox::put, &box).submit());
@@ -311,8 +331,8 @@ void every_allocation_is_freed() {
     for (int stretch = 0; stretch < 6; ++stretch) {
         auto after = churn(ROUNDS);
         if (after.first - before.first < ROUNDS / 2 && after.second - before.second < ROUNDS * 16) return;
-        std::cerr << "grew by " << after.first - before.first << " objects and " << after.second - before.second
-                  << " bytes\n";
+        std::cerr << "grew by " << after.first - before.first << " objects and "
+                  << after.second - before.second << " bytes\n";
         before = after;
     }
     give_up(__LINE__, "memory", "keeps growing");
@@ -350,8 +370,10 @@ void listening() {
     OK(OVMS_ServerSettingsSetCustomNodeResourcesCleanerIntervalSeconds(settings, 1));
     OK(OVMS_ServerSettingsSetGrpcChannelArguments(settings, "grpc.max_connection_idle_ms=60000"));
     OK(OVMS_ServerSettingsSetGrpcWorkers(settings, 1)), OK(OVMS_ServerSettingsSetRestWorkers(settings, 2));
-    OK(OVMS_ServerSettingsSetGrpcMaxThreads(settings, 4)), OK(OVMS_ServerSettingsSetGrpcMemoryQuota(settings, 1 << 30));
-    OK(OVMS_ServerSettingsSetCacheDir(settings, "cache")), OK(OVMS_ServerSettingsSetCpuExtensionPath(settings, ""));
+    OK(OVMS_ServerSettingsSetGrpcMaxThreads(settings, 4)),
+        OK(OVMS_ServerSettingsSetGrpcMemoryQuota(settings, 1 << 30));
+    OK(OVMS_ServerSettingsSetCacheDir(settings, "cache")),
+        OK(OVMS_ServerSettingsSetCpuExtensionPath(settings, ""));
     OK(OVMS_ServerSettingsSetAllowedLocalMediaPath(settings, "media"));
     OK(OVMS_ServerSettingsSetAllowedMediaDomains(settings, "localhost"));
     OK(start(config, settings));
@@ -385,9 +407,19 @@ void a_stop_finishes_accepted_calls() {
 
 void a_callback_may_stop_the_server() {
     Mailbox box;
-    auto stop = [](Response response, uint32_t flag, void* box) { stopped(), Mailbox::put(response, flag, box); };
+    auto stop = [](Response response, uint32_t flag, void* box) {
+        stopped(), Mailbox::put(response, flag, box);
+    };
     OK(Request("m").in().then(stop, &box).submit());
     OVMS_InferenceResponseDelete(box.take());
+}
+
+void a_forked_child_gets_a_status() {
+    if (fork() == 0)
+        FAILS(Request("m").in().infer(), 256, ""), FAILS(start(config, new_settings()), 256, "forked"),
+            _exit(0);
+    int outcome;
+    EXPECT(wait(&outcome) > 0 && outcome == 0);
 }
 
 void busy() {
@@ -399,16 +431,34 @@ void busy() {
 }
 
 int main(int, char** arguments) {
-#define ROW(promise) {#promise, promise}
-    const std::pair<std::string, void (*)()> promises[] = {
-        ROW(models_versions_and_pipelines_answer), ROW(outputs_have_mapped_names_in_order),
-        ROW(every_type_passes_through), ROW(strings_are_std_strings), ROW(the_callers_buffer_is_written_once),
-        ROW(nothing_keeps_the_callers_memory), ROW(bad_requests_are_explained),
-        ROW(calls_in_the_wrong_order_are_explained), ROW(callbacks_are_called_once),
-        ROW(a_failed_run_reaches_the_caller), ROW(a_callback_may_infer), ROW(servables_describe_themselves),
-        ROW(the_server_describes_itself), ROW(signals_and_the_locale_are_left_alone), ROW(every_allocation_is_freed),
-        ROW(started), ROW(stopped), ROW(listening), ROW(the_port_is_taken), ROW(bad_settings_are_explained),
-        ROW(a_stop_finishes_accepted_calls), ROW(a_callback_may_stop_the_server), ROW(busy)};
+#define ROW(promise)      \
+    {                     \
+        #promise, promise \
+    }
+    const std::pair<std::string, void (*)()> promises[] = {ROW(models_versions_and_pipelines_answer),
+                                                           ROW(outputs_have_mapped_names_in_order),
+                                                           ROW(every_type_passes_through),
+                                                           ROW(strings_are_std_strings),
+                                                           ROW(the_callers_buffer_is_written_once),
+                                                           ROW(nothing_keeps_the_callers_memory),
+                                                           ROW(bad_requests_are_explained),
+                                                           ROW(calls_in_the_wrong_order_are_explained),
+                                                           ROW(callbacks_are_called_once),
+                                                           ROW(a_failed_run_reaches_the_caller),
+                                                           ROW(a_callback_may_infer),
+                                                           ROW(servables_describe_themselves),
+                                                           ROW(the_server_describes_itself),
+                                                           ROW(signals_and_the_locale_are_left_alone),
+                                                           ROW(every_allocation_is_freed),
+                                                           ROW(started),
+                                                           ROW(stopped),
+                                                           ROW(listening),
+                                                           ROW(the_port_is_taken),
+                                                           ROW(bad_settings_are_explained),
+                                                           ROW(a_stop_finishes_accepted_calls),
+                                                           ROW(a_callback_may_stop_the_server),
+                                                           ROW(a_forked_child_gets_a_status),
+                                                           ROW(busy)};
     config = arguments[1];
     for (std::string line; std::getline(std::cin, line); std::cout << "kept" << std::endl) {
         int found = 0;

@@ -36,7 +36,8 @@ bool holds_strings(const Tensor& tensor) {
 Object to_content(const Tensor& tensor, int access) {
     static char nothing;
     const Buffer& buffer = *tensor.buffer;
-    if (buffer.memory == OVMS_BUFFERTYPE_CPU && (buffer.data || !buffer.bytes) && buffer.bytes <= PY_SSIZE_T_MAX) {
+    if (buffer.memory == OVMS_BUFFERTYPE_CPU && (buffer.data || !buffer.bytes) &&
+        buffer.bytes <= PY_SSIZE_T_MAX) {
         if (tensor.type != OVMS_DATATYPE_STRING) {
             char* data = buffer.data ? static_cast<char*>(const_cast<void*>(buffer.data)) : &nothing;
             return own(PyMemoryView_FromMemory(data, buffer.bytes, access));
@@ -55,8 +56,8 @@ Object to_tuples(const Tensors& tensors, int access) {
         const char* name = tensor.name.c_str();
         if (!tensor.buffer) return own(Py_BuildValue("yiOO", name, tensor.type, shape.get(), Py_None));
         const auto& [data, bytes, memory, device] = *tensor.buffer;
-        return own(Py_BuildValue("yiO(OkiiI)", name, tensor.type, shape.get(), to_content(tensor, access).get(),
-                                 bytes, data == nullptr, memory, device));
+        return own(Py_BuildValue("yiO(OkiiI)", name, tensor.type, shape.get(),
+                                 to_content(tensor, access).get(), bytes, data == nullptr, memory, device));
     });
 }
 
@@ -90,8 +91,8 @@ OVMS_InferenceResponse* to_response(PyObject* outputs) {
 
 Object send(const char* method, const OVMS_InferenceRequest& request, PyObject* deliver = nullptr) {
     return python::call(method, deliver ? "yLOOO" : "yLOO", request.name.c_str(), request.version,
-                        to_tuples(request.inputs, PyBUF_READ).get(), to_tuples(request.outputs, PyBUF_WRITE).get(),
-                        deliver);
+                        to_tuples(request.inputs, PyBUF_READ).get(),
+                        to_tuples(request.outputs, PyBUF_WRITE).get(), deliver);
 }
 
 // Called from Python with the outputs, or None. `self` is the bytes of a Callback.

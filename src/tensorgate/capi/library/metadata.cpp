@@ -121,8 +121,8 @@ OVMS_Status* OVMS_GetServableMetadata(OVMS_Server* server, const char* name, int
         python::Object described = python::call("metadata", "yL", name, static_cast<long long>(version));
         PyObject *inputs, *outputs;
         python::unpack(described.get(), "OO", &inputs, &outputs);
-        *metadata =
-            new OVMS_ServableMetadata{python::vector_of(inputs, to_port), python::vector_of(outputs, to_port)};
+        *metadata = new OVMS_ServableMetadata{python::vector_of(inputs, to_port),
+                                              python::vector_of(outputs, to_port)};
     });
 }
 

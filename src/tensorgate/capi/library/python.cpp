@@ -1,6 +1,7 @@
 #include "python.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <unistd.h>
@@ -16,7 +17,8 @@ PyObject* server = nullptr;
 namespace {
 
 std::atomic<bool> is_loaded{false};
-bool is_ours = false;  // false in a program that started Python itself
+bool is_forked = false;  // the child has none of our threads, and perhaps a lock that one of them held
+bool is_ours = false;    // false in a program that started Python itself
 
 // Importing `signal` takes over SIGINT even when Python was told to install no handlers.
 const char* const GIVE_BACK_SIGINT =
@@ -81,7 +83,7 @@ PyStatus initialize_on_main_thread() {
 struct Resident {
     Resident() { PyGILState_Ensure(); }
     ~Resident() {
-        if (!Py_IsInitialized()) return;
+        if (is_forked || !Py_IsInitialized()) return;
         PyGILState_STATE state = PyGILState_Ensure();
         PyGILState_Release(PyGILState_LOCKED);
         PyGILState_Release(state);
@@ -91,6 +93,7 @@ struct Resident {
 }  // namespace
 
 void load() {
+    if (is_forked) fail(Code::SERVER_NOT_READY, "a forked child cannot use its parent's server");
     static std::mutex loading;
     std::lock_guard<std::mutex> lock(loading);
     if (is_loaded) return;
@@ -99,10 +102,11 @@ void load() {
     Gil gil;
     Object module = own(PyImport_ImportModule("tensorgate.cli.ovms.embedded"));
     server = own(PyObject_CallMethod(module.get(), "new_server", "s", TENSORGATE_VERSION)).release();
+    pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
     is_loaded = true;
 }
 
-bool loaded() { return is_loaded && Py_IsInitialized(); }
+bool loaded() { return is_loaded && !is_forked && Py_IsInitialized(); }
 
 void require_loaded() {
     if (!loaded()) fail(Code::SERVER_NOT_READY, NOT_RUNNING);

@@ -15,7 +15,8 @@ std::vector<Tensor>::iterator find(Tensors& tensors, const char* name) {
 
 std::vector<Tensor>::iterator existing(Tensors& tensors, const char* name, Code if_missing) {
     auto tensor = find(tensors, name);
-    if (tensor == tensors.all.end()) fail(if_missing, label(tensors, name) + " has not been added to the request");
+    if (tensor == tensors.all.end())
+        fail(if_missing, label(tensors, name) + " has not been added to the request");
     return tensor;
 }
 
@@ -27,9 +28,11 @@ OVMS_Status* add_tensor(OVMS_InferenceRequest* request, Side side, const char* n
         Tensors& tensors = request->*side;
         if (rank > MAX_RANK)
             fail(Code::INVALID_NO_OF_SHAPE_DIMENSIONS, label(tensors, name) + " has " + std::to_string(rank) +
-                                                           " dimensions; the limit is " + std::to_string(MAX_RANK));
+                                                           " dimensions; the limit is " +
+                                                           std::to_string(MAX_RANK));
         if (side == OUTPUTS && type == OVMS_DATATYPE_STRING)
-            fail(Code::NOT_IMPLEMENTED, "strings cannot be written into a buffer; read them from the response");
+            fail(Code::NOT_IMPLEMENTED,
+                 "strings cannot be written into a buffer; read them from the response");
         if (find(tensors, name) != tensors.all.end())
             fail(Code::DOUBLE_TENSOR_INSERT, label(tensors, name) + " has already been added");
         tensors.all.push_back({name, type, {shape, shape + rank}, std::nullopt});
@@ -47,7 +50,8 @@ OVMS_Status* set_data(OVMS_InferenceRequest* request, Side side, const char* nam
     return guarded([&] {
         NEED(request), NEED(name);
         auto& buffer = existing(request->*side, name, Code::NONEXISTENT_TENSOR_FOR_SET_BUFFER)->buffer;
-        if (buffer) fail(Code::DOUBLE_BUFFER_SET, label(request->*side, name) + " has data; remove that first");
+        if (buffer)
+            fail(Code::DOUBLE_BUFFER_SET, label(request->*side, name) + " has data; remove that first");
         buffer = given;
     });
 }
@@ -111,8 +115,8 @@ OVMS_Status* OVMS_InferenceRequestRemoveOutput(OVMS_InferenceRequest* request, c
     return remove_tensor(request, OUTPUTS, name);
 }
 
-OVMS_Status* OVMS_InferenceRequestAddParameter(OVMS_InferenceRequest* request, const char* name, OVMS_DataType,
-                                               const void* data, size_t) {
+OVMS_Status* OVMS_InferenceRequestAddParameter(OVMS_InferenceRequest* request, const char* name,
+                                               OVMS_DataType, const void* data, size_t) {
     return guarded([&] {
         NEED(request), NEED(name), NEED(data);
         if (!request->parameters.insert(name).second)
@@ -124,7 +128,8 @@ OVMS_Status* OVMS_InferenceRequestRemoveParameter(OVMS_InferenceRequest* request
     return guarded([&] {
         NEED(request), NEED(name);
         if (!request->parameters.erase(name))
-            fail(Code::NONEXISTENT_PARAMETER, "parameter " + quote(name) + " has not been added to the request");
+            fail(Code::NONEXISTENT_PARAMETER,
+                 "parameter " + quote(name) + " has not been added to the request");
     });
 }
 

@@ -50,9 +50,9 @@ OVMS_Status* OVMS_ModelsSettingsNew(OVMS_ModelsSettings** settings) { return mak
 void OVMS_ServerSettingsDelete(OVMS_ServerSettings* settings) { delete settings; }
 void OVMS_ModelsSettingsDelete(OVMS_ModelsSettings* settings) { delete settings; }
 
-#define SETTER(Name, Type, flag)                                                          \
+#define SETTER(Name, Type, flag)                                                           \
     OVMS_Status* OVMS_ServerSettingsSet##Name(OVMS_ServerSettings* settings, Type value) { \
-        return set(settings, flag, value);                                                \
+        return set(settings, flag, value);                                                 \
     }
 
 SETTER(AllowedLocalMediaPath, const char*, "allowed_local_media_path")
@@ -106,7 +106,8 @@ OVMS_Status* OVMS_ServerStartFromConfigurationFile(OVMS_Server* server, OVMS_Ser
             for (const auto& [flag, value] : *flags) arguments.push_back("--" + flag + "=" + value);
         python::load();
         python::Gil gil;
-        python::call("start", "(O)", python::tuple_of(arguments.data(), arguments.size(), python::to_bytes).get());
+        python::call("start", "(O)",
+                     python::tuple_of(arguments.data(), arguments.size(), python::to_bytes).get());
         python::stop_at_exit();
     });
 }

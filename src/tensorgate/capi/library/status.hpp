@@ -21,7 +21,8 @@ struct OVMS_Status_ {
 // Stands in when there is no memory for a status, and is never freed.
 extern OVMS_Status out_of_memory;
 
-#define NEED(pointer) ((pointer) ? void() : fail(Code::NONEXISTENT_PTR, "the argument '" #pointer "' is NULL"))
+#define NEED(pointer) \
+    ((pointer) ? void() : fail(Code::NONEXISTENT_PTR, "the argument '" #pointer "' is NULL"))
 
 template <typename Work>
 OVMS_Status* guarded(Work work) {
@@ -42,6 +43,6 @@ inline std::string quote(const std::string& name) { return "'" + name + "'"; }
 template <typename Item>
 Item& tensor_at(std::vector<Item>& tensors, uint32_t index) {
     if (index < tensors.size()) return tensors[index];
-    fail(Code::NONEXISTENT_TENSOR,
-         "there is no tensor at index " + std::to_string(index) + "; the count is " + std::to_string(tensors.size()));
+    fail(Code::NONEXISTENT_TENSOR, "there is no tensor at index " + std::to_string(index) +
+                                       "; the count is " + std::to_string(tensors.size()));
 }

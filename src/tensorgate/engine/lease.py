@@ -61,7 +61,7 @@ class Lease:
             inputs = await (fitting if call.blocking else self._by(call.deadline, fitting))
         buffers = take_buffers(self.description, inputs, call) if call.out else None
         work = self.servable.infer(inputs, call)
-        outputs = await (work if call.deadline is None or call.blocking else self._by(call.deadline, work))
+        outputs = await (work if call.blocking else self._by(call.deadline, work))
         outputs = validation.checked_outputs(self.description, signature, outputs, call)
         if buffers:
             fill_buffers(buffers, outputs)
@@ -85,7 +85,7 @@ class Lease:
 
     def _admit(self, call: Call) -> Signature:
         signature = self.description.signature(call.signature)
-        if call.sequence is not None and not self.description.stateful:
+        if call.sequence is not None and not (self.description.stateful or self.description.sessions):
             raise InvalidArgument(
                 "this model is not stateful, so a request to it cannot be part of a sequence"
             )
@@ -105,9 +105,12 @@ class Lease:
             inputs = {**inputs, name: decode() if call.blocking else await asyncio.to_thread(decode)}
         return validation.checked_inputs(self.description, signature, inputs)
 
-    async def _by(self, deadline: float | None, work: Awaitable[T]) -> T:
+    def _by(self, deadline: float | None, work: Awaitable[T]) -> Awaitable[T]:
+        return work if deadline is None else self._timed(deadline, work)
+
+    async def _timed(self, deadline: float, work: Awaitable[T]) -> T:
         try:
-            async with asyncio.timeout(deadline and deadline - monotonic()) as timeout:
+            async with asyncio.timeout(deadline - monotonic()) as timeout:
                 return await work
         except TimeoutError:
             if not timeout.expired():

@@ -162,6 +162,40 @@ def test_inputs_that_do_not_fit_each_other_fail_and_harm_no_later_run(tmp_path, 
     assert runner.run({"a": np.ones(1, np.float32), "b": np.ones(1, np.float32)}, Call())["y"] == 2
 
 
+def pooling(folder):
+    """Nines, of which too small a picture leaves nothing to pool."""
+    x = op.parameter([1, 1, -1, -1], np.float32, name="x")
+    summed = op.convolution(x, np.ones((1, 1, 3, 3), np.float32), [1, 1], [0, 0], [0, 0], [1, 1])
+    return ir.save(
+        folder, ir.model({"y": op.max_pool(summed, [2, 2], [1, 1], [0, 0], [0, 0], [2, 2]).output(0)}, [x])
+    )
+
+
+def pooled(runner, side):
+    try:
+        return runner.run({"x": np.ones((1, 1, side, side), np.float32)}, Call())["y"].ravel().tolist()
+    except InvalidArgument:
+        return "refused"
+
+
+@pytest.mark.parametrize("device", ["CPU", "AUTO:CPU"])
+def test_a_shape_that_fails_deep_in_the_model_spoils_no_later_run(tmp_path, device):
+    file = pooling(tmp_path)
+    runner = ir.load(file, 1, {"device": device}, cache_dir=str(tmp_path / "cache"))
+    file.unlink()
+    assert [pooled(runner, side) for side in (6, 3, 6, 3, 3, 6)] == [
+        [9] * 4 if ok else "refused" for ok in (1, 0, 1, 0, 0, 1)
+    ]
+
+
+def test_a_shape_that_fails_spoils_no_run_beside_it(tmp_path):
+    runner = ir.load(pooling(tmp_path), 1, {"slots": 4})
+    sides = [6, 6, 6, 6, 6, 6, 3] * 15
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda side: pooled(runner, side), sides))
+    assert answers == [[9] * 4 if side == 6 else "refused" for side in sides]
+
+
 def test_unnamed_outputs_are_numbered_and_model_info_is_shown_as_text(tmp_path):
     x = op.parameter([1], np.float32, name="x")
     graph = ov.Model([op.negative(x), op.add(x, x)], [x])

@@ -154,15 +154,15 @@ def test_plugin_config_takes_old_names_and_reaches_the_device(tmp_path):
         "ENABLE_MMAP": "false",
     }
     runner = ir.load(file, plugin_config=given)
-    assert (runner.slots, runner.threads, runner._model.get_property("PERF_COUNT")) == (1, 1, "YES")
+    assert (runner.slots, runner.threads, runner._instance.model.get_property("PERF_COUNT")) == (1, 1, "YES")
     runner = ir.load(file, plugin_config={"CPU_THROUGHPUT_STREAMS": "CPU_THROUGHPUT_AUTO"})
-    assert runner._model.get_property("PERFORMANCE_HINT") == "THROUGHPUT"
+    assert runner._instance.model.get_property("PERFORMANCE_HINT") == "THROUGHPUT"
 
 
 def test_the_compiled_model_cache_is_used_and_never_serves_other_weights_or_settings(tmp_path):
     def answer(amount, **options):
         runner = ir.load(ir.save(tmp_path, ir.add([1], amount)), cache_dir=str(tmp_path / "cache"), **options)
-        cached = runner._model.get_property("LOADED_FROM_CACHE")
+        cached = runner._instance.model.get_property("LOADED_FROM_CACHE")
         return runner.run({"x": np.zeros(1, np.float32)}, Call())["y"].item(), cached
 
     assert [answer(1), answer(1), answer(2), answer(2, mean="5")] == [

@@ -1,6 +1,8 @@
 """Runs one compiled model, through the binding beneath OpenVINO's Python wrapper."""
 
 import math
+import threading
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -25,8 +27,25 @@ MAX_PADDED_STRING_BYTES = 2**30
 _TYPES = {DTYPES[name]: kind for name, kind in TYPES.items()}
 
 
+class _Instance:
+    """A compiled model and its infer requests."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.idle = [CompiledModel.create_infer_request(model)]
+        self.made = 1
+        self.spoiled = False
+
+    def take(self) -> Any:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            self.made += 1
+            return CompiledModel.create_infer_request(self.model)
+
+
 class OpenVINORunner(Runner):
-    """Takes plain values from `model`: even the element type of a port would keep all its weights alive."""
+    """Keeps `model` only to compile it again. Even the element type of a port keeps all its weights alive."""
 
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
@@ -36,9 +55,14 @@ class OpenVINORunner(Runner):
         self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
         if not compiled.full_precision:
             self.tolerance = REDUCED_TOLERANCE
-        self._model = compiled.model
-        self._idle = [CompiledModel.create_infer_request(self._model)]
-        self._has_state = bool(self._idle[0].query_state())
+        self._instance = _Instance(compiled.model)
+        self._has_state = bool(self._instance.idle[0].query_state())
+        # On the CPU, a run that fails while it works out shapes leaves some of them behind, in the compiled
+        # model and not in the request. Later runs, of any caller, would take them for their own.
+        # An export is no way to a fresh copy, since one that came from the cache cannot be exported.
+        on_cpu = "CPU" in str(compiled.model.get_property("EXECUTION_DEVICES"))
+        self._renew = partial(compiler.compile, model) if on_cpu and model.is_dynamic() else None
+        self._renewing = threading.Lock()
         # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
         # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
         # `infer` also converts every output, which ends the process if one is a tensor of no strings.
@@ -49,7 +73,7 @@ class OpenVINORunner(Runner):
 
         self._inputs = names.inputs
         self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
-        self._narrowed = _narrowed_inputs(model, names, compiled.model)
+        self._narrowed = _narrowed_inputs(model, names, compiled.model) if on_cpu else []
         self._static = {
             name: tuple(spec.dims)
             for name, spec in specs.items()
@@ -66,27 +90,45 @@ class OpenVINORunner(Runner):
             _check_32_bits(name, inputs[name])
         # The request points into these tensors without owning them, so they must outlive the run.
         feed = {index: _tensor(name, inputs[name]) for index, name in enumerate(self._inputs)}
-        try:
-            request = self._idle.pop()
-        except IndexError:
-            request = CompiledModel.create_infer_request(self._model)
-        try:  # a request that fails is dropped, with whatever it was left pointing at
-            if self._has_state:
-                _restore(request, call.state)
-            if call.out or self._large:
-                outputs = self._run_in_place(request, feed, inputs, call)
-            else:
-                results = self._infer(request, feed)
-                outputs = {name: self._own(name, results) for name in call.outputs or self._outputs}
-            if self._has_state and call.state is not None:
-                _save(request, call.state)
-        except Exception as error:
-            raise run_failure(error) from None
-        self._idle.append(request)
-        return outputs
+        instance = self._instance
+        while True:
+            if instance.spoiled:
+                instance = self._renewed()
+            request = instance.take()
+            try:  # a request that fails is dropped, with whatever it was left pointing at
+                outputs = self._run_request(request, feed, inputs, call)
+            except Exception as error:
+                if self._renew:
+                    if instance.spoiled:
+                        continue
+                    instance.spoiled = True
+                    if instance.made - len(instance.idle) > 1:
+                        # Another run may have failed first, and not have said so yet. Try again alone.
+                        instance = _Instance(self._renew().model)
+                        continue
+                raise run_failure(error) from None
+            if not instance.spoiled:
+                if self._has_state and call.state is not None:
+                    _save(request, call.state)
+                instance.idle.append(request)
+                return outputs
 
     def close(self) -> None:
-        del self._idle, self._model
+        del self._instance, self._renew
+
+    def _renewed(self) -> _Instance:
+        with self._renewing:
+            if self._renew and self._instance.spoiled:
+                self._instance = _Instance(self._renew().model)
+            return self._instance
+
+    def _run_request(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
+        if self._has_state:
+            _restore(request, call.state)
+        if call.out or self._large:
+            return self._run_in_place(request, feed, inputs, call)
+        results = self._infer(request, feed)
+        return {name: self._own(name, results) for name in call.outputs or self._outputs}
 
     def _infer(self, request: Any, feed: dict[int, Any]) -> list[Array]:
         """Views of the request's buffers, good until its next run."""
@@ -156,10 +198,9 @@ def _narrowed_inputs(model: Any, names: Names, compiled: Any) -> list[str]:
         for name, port in zip(names.inputs, model.inputs, strict=True)
         if port.element_type.get_type_name() in ("i64", "u64", "u32")
     }
-    on_cpu = "CPU" in str(compiled.get_property("EXECUTION_DEVICES"))
     return [
         wide[node.friendly_name]
-        for node in (compiled.get_runtime_model().get_ops() if wide and on_cpu else ())
+        for node in (compiled.get_runtime_model().get_ops() if wide else ())
         if node.friendly_name in wide
         and any(
             reader.get_node().get_output_element_type(0).get_type_name() == "i32"

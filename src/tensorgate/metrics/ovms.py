@@ -106,7 +106,7 @@ class _Family(NamedTuple):
     """Series with the same labels are added up."""
 
 
-_MODELS, _GRAPHS = ("ModelSpec",), ("GraphSpec",)
+_MODELS, _GRAPHS = ("ModelSpec",), ("GraphSpec", "GenerativeSpec")
 _CALLED = (*_MODELS, "PipelineSpec")
 
 FAMILIES = {

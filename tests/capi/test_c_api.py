@@ -133,7 +133,8 @@ def launch(prefix, folder):
 
 @pytest.fixture(scope="module")
 def check(launch):
-    with launch("everything.json", LANG="C.UTF-8", PYTHONHOME="/nowhere") as check:
+    exact_heap = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}  # cached blocks would count as in use
+    with launch("everything.json", LANG="C.UTF-8", PYTHONHOME="/nowhere", **exact_heap) as check:
         check("started")
         yield check
 

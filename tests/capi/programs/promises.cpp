@@ -328,7 +328,7 @@ void every_allocation_is_freed() {
     };
     // A leak shows in every stretch. A pool or a cache that grows shows in only some.
     auto before = churn(20);
-    for (int stretch = 0; stretch < 6; ++stretch) {
+    for (int stretch = 0; stretch < 20; ++stretch) {
         auto after = churn(ROUNDS);
         if (after.first - before.first < ROUNDS / 2 && after.second - before.second < ROUNDS * 16) return;
         std::cerr << "grew by " << after.first - before.first << " objects and "

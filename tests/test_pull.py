@@ -8,12 +8,13 @@ from importlib.util import find_spec
 
 import psutil
 import pytest
+from huggingface_hub import hf_hub_download
 
 from tensorgate.config.tasks import ModelConfig, task_of
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository.pulling import Wishes, pull
 from tests.support.hub import COMMIT, stand_in_hub
-from tests.support.hub_models import FIRST_PULL_S, export_python
+from tests.support.hub_models import FIRST_PULL_S, converter_variables
 from tests.support.server import COMMAND, eventually, run
 
 URL = "hf://org/repo"
@@ -75,9 +76,7 @@ def test_the_task_is_recognised(name, settings, files, task):
 
 
 def test_only_the_plain_model_and_its_settings_are_fetched(remote, tmp_path):
-    unwanted = (
-        "modeling.py graph.pbtxt pytorch_model.bin model.safetensors onnx/model_quantized.onnx ../up.json"
-    )
+    unwanted = "subconfig.json a.py graph.pbtxt model.safetensors onnx/model_quantized.onnx ../up.json"
     remote.files |= dict.fromkeys([*unwanted.split(), "1_Pooling/config.json"], b"{}")
     done = run("pull", URL, "--to", folder := tmp_path / "models/m")
     assert (done.returncode, done.stdout) == (0, f"{folder}\n")
@@ -93,6 +92,14 @@ def test_a_pulled_model_needs_no_network(remote):
     remote.outage = 403
     assert pull(URL, Wishes()) == first
     assert first.task == "embeddings"
+
+
+def test_an_outage_never_turns_a_generative_model_into_a_tensor_model(remote):
+    for file in READY:
+        hf_hub_download("org/repo", file)
+    remote.outage = 503
+    with pytest.raises(Unavailable, match="HTTP 503"):
+        pull(URL, Wishes())
 
 
 def test_a_named_file_stays_a_tensor_model(remote, tmp_path):
@@ -156,7 +163,8 @@ def test_the_install_command_is_named_before_weights_are_downloaded(remote, comm
 
 @pytest.mark.timeout(FIRST_PULL_S)
 def test_a_model_that_needs_its_own_code_is_refused_before_it_is_downloaded(remote, monkeypatch):
-    monkeypatch.setenv("TENSORGATE_EXPORT_PYTHON", str(export_python()))
+    for name, value in converter_variables().items():
+        monkeypatch.setenv(name, value)
     remote.files = PYTORCH | {"config.json": config("HomeMadeForCausalLM"), "modeling.py": b"1 / 0"}
     with pytest.raises(ConfigError, match=r"does not know 'HomeMadeForCausalLM'.*never run"):
         pull(URL, Wishes())
@@ -169,6 +177,7 @@ def test_a_model_that_needs_its_own_code_is_refused_before_it_is_downloaded(remo
         ({"model_index.json": b"{}"}, Wishes(), "task image_generation, which is not supported"),
         ({"config.json": config("SpeechT5ForTextToSpeech")}, Wishes(), "task text2speech, which is not"),
         ({"pytorch_model.bin": b""}, Wishes("text_generation"), "pickled weights are not read"),
+        (READY | {"config.json": b'{"model_config_list": []}'}, Wishes("rerank"), "configures a server"),
         (READY, Wishes(weight_format="int8"), "no PyTorch weights to convert"),
         (PYTORCH, Wishes(export_arguments=("--trust-rem",)), "never run"),
     ],

@@ -32,14 +32,19 @@ def pulled(name):
     """The model's folder. Tests must not write to it."""
     folder = CACHE / "models" / name
     if not (folder / "tensorgate.json").exists():
-        converter = {} if name == MINILM_ONNX else {"TENSORGATE_EXPORT_PYTHON": str(export_python())}
+        converter = {} if name == MINILM_ONNX else converter_variables()
         subprocess.run(
             [*COMMAND, "pull", f"hf://{name}", "--to", folder], check=True, env=os.environ | converter
         )
     return folder
 
 
-def export_python():
+def converter_variables():
+    """Without cached bytecode, every conversion would compile PyTorch's Python again."""
+    return {"TENSORGATE_EXPORT_PYTHON": str(_export_python()), "PYTHONDONTWRITEBYTECODE": ""}
+
+
+def _export_python():
     """A Python with the `export` extra, for the OpenVINO that the tests run on."""
     folder = CACHE / "export"
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]

@@ -84,6 +84,11 @@ def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -
         return None
 
 
+def folder_task(folder: Path, name: str | None = None) -> Task | None:
+    files = [entry.name for entry in folder.iterdir()]
+    return recognise(name or folder.name, files, lambda file: (folder / file).read_bytes())
+
+
 def export_spec(model: ModelSpec, files: Collection[str], read: Callable[[str], bytes]) -> Spec | None:
     """What `model` amounts to if its folder is a flat export of a generative model. None if it is not."""
     try:

@@ -154,10 +154,7 @@ def prepare(flags: Namespace) -> GraphInMemory | None:
     described = _describes_a_graph(flags) or flags.target_device or flags.plugin_config
     if flags.source_model and not described and (folder / GRAPH_FILE).exists():
         return None  # it may have been edited
-    files = [entry.name for entry in folder.iterdir()]
-    task = (
-        flags.task or task or tasks.recognise(folder.name, files, lambda file: (folder / file).read_bytes())
-    )
+    task = flags.task or task or tasks.folder_task(folder)
     if task not in NODES:
         raise ConfigError(f"cannot tell the task of {str(folder)!r}; give --task, one of {', '.join(NODES)}")
     text = _graph(flags, task, folder)

@@ -43,7 +43,7 @@ def pull(source: str, wishes: Wishes, folder: Path | None = None, overwrite: boo
     try:
         origin: Origin = Remote(ref) if ref else LocalFolder(Path(source))
     except Unavailable:
-        if wishes.task or wishes.converts or overwrite:
+        if wishes.task or wishes.converts or overwrite or (ref and _looks_generative(ref)):
             raise
         return _tensor_model(source, folder and target, overwrite)  # the Hub's own cache may have it
     if plan := make_plan(origin, wishes):
@@ -67,9 +67,14 @@ def _in_cache(source: str, ref: hub.HubRef | None, wishes: Wishes) -> Path:
     return hub.assets() / "models" / ref.name / quote("+".join(filter(None, variant)), safe="+=")
 
 
+def _looks_generative(ref: hub.HubRef) -> bool:
+    """By the part of it that the Hub's cache holds. An outage must not turn it into a tensor model."""
+    config = hub.client().try_to_load_from_cache(ref.name, tasks.CONFIG, revision=ref.revision)
+    return isinstance(config, str) and bool(tasks.folder_task(Path(config).parent, ref.name))
+
+
 def _reuse(folder: Path, source: str, wishes: Wishes) -> Pulled:
-    files = [entry.name for entry in folder.iterdir()]
-    if RECEIPT in files:
+    if (folder / RECEIPT).is_file():
         had = tasks.parse((folder / RECEIPT).read_bytes(), Receipt, str(folder / RECEIPT))
         differences = (
             had.source.rstrip("/") != source.rstrip("/") and not folder.is_relative_to(hub.assets()),
@@ -81,7 +86,7 @@ def _reuse(folder: Path, source: str, wishes: Wishes) -> Pulled:
                 f"{str(folder)!r} already holds {had.source!r} (task {had.task}, weights "
                 f"{had.weight_format or 'as published'}); choose another folder, or overwrite this one"
             )
-    return Pulled(folder, tasks.recognise(folder.name, files, lambda file: (folder / file).read_bytes()))
+    return Pulled(folder, tasks.folder_task(folder))
 
 
 def _check_extras(name: str, plan: Plan, to_serve: bool) -> None:

@@ -13,8 +13,8 @@ from tensorgate.repository.pulling.origins import Origin
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4")
 
-# These are all that is ever fetched: no script, no pickle, and no graph that could name a script.
-_SETTINGS = re.compile(r"(?!.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model)")
+# These are all that is ever fetched: no script, no pickle, and nothing that configures a server.
+_SETTINGS = re.compile(r"(?!subconfig\.json|.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model)")
 _SENTENCE_TRANSFORMERS = re.compile(r"modules\.json|sentence_bert_config\.json|\d+_\w+/config\.json")
 _SAFETENSORS = re.compile(r"model(?:-\d+-of-\d+)?\.safetensors(?:\.index\.json)?")
 _IR = re.compile(r"openvino_(?:(?:encoder_|decoder_|decoder_with_past_)?model|(?:de)?tokenizer)\.(?:xml|bin)")
@@ -53,7 +53,7 @@ def make_plan(origin: Origin, wishes: Wishes) -> Plan | None:
     if any(argument.startswith("--tr") for argument in wishes.export_arguments):  # it may be abbreviated
         raise ConfigError("--trust-remote-code is refused: a repository's own code is never run")
     name, files = origin.name, origin.files
-    config = tasks.parse(origin.read(CONFIG), ModelConfig, CONFIG) if CONFIG in files else ModelConfig()
+    config = _config(origin)
     task = wishes.task or tasks.task_of(config, name, files)
     if "model_index.json" in files:
         task = task or "image_generation"
@@ -75,6 +75,14 @@ def make_plan(origin: Origin, wishes: Wishes) -> Plan | None:
         )
     usual = wishes.usual_format or ("int8" if task == "text_generation" else "fp32")
     return Plan(task, settings | weights, wishes.weight_format or usual, config.architectures[0], kept)
+
+
+def _config(origin: Origin) -> ModelConfig:
+    """Beside a graph, a config.json that lists models would be obeyed."""
+    content = origin.read(CONFIG) if CONFIG in origin.files else b"{}"
+    if b'"model_config_list"' in content:
+        raise ConfigError(f"the {CONFIG} of {origin.name!r} configures a server; name a model's file instead")
+    return tasks.parse(content, ModelConfig, CONFIG)
 
 
 def _ready_files(task: Task, files: Collection[str]) -> dict[str, str]:

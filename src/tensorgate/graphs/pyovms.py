@@ -2,13 +2,13 @@
 
 import math
 import operator
-import struct
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from tensorgate.errors import InvalidArgument, brief
+from tensorgate.packed_strings import pack, unpack
 from tensorgate.tensors import (
     BF16,
     BYTES,
@@ -26,7 +26,6 @@ from tensorgate.tensors import (
 
 __all__ = ["Tensor", "as_array", "as_tensor", "for_client"]
 
-_LENGTH = struct.Struct("<I")
 _PLAIN = frozenset(DTYPE_NAMES) - {BYTES, BF16}
 
 
@@ -53,7 +52,8 @@ class Tensor(np.ndarray[Any, np.dtype[Any]]):
         if array.dtype not in _PLAIN:
             label, array = _exportable(array)
         self = array.view(cls)
-        self._name, self._borrowed = name, array.flags.writeable
+        self._name = name
+        self._borrowed = array.flags.writeable or (isinstance(buffer, Tensor) and buffer._borrowed)
         self.setflags(write=False)
         if label:
             self._datatype, self._shape = label
@@ -150,7 +150,7 @@ def for_client(value: Any) -> Array:
         count = math.prod(shape)
         if dtype is not BYTES and len(data) == count * dtype.itemsize:
             return from_buffer("", data, dtype, shape)
-        if dtype is BYTES and count <= MAX_STRINGS and (strings := _unpacked(data, count)) is not None:
+        if dtype is BYTES and count <= MAX_STRINGS and (strings := unpack(data, count)) is not None:
             return from_strings(strings, shape)
     return opaque(data, datatype, shape)
 
@@ -166,16 +166,7 @@ def _exportable(array: Array) -> tuple[tuple[str, tuple[int, ...]] | None, Array
 
 def _packed(strings: Array) -> Array:
     encoded = (each.encode() if isinstance(each, str) else each for each in strings.flat)
-    return np.frombuffer(b"".join(_LENGTH.pack(len(each)) + each for each in encoded), np.uint8)
-
-
-def _unpacked(data: memoryview, count: int) -> list[bytes] | None:
-    strings: list[bytes] = []
-    end = 0
-    while len(strings) < count and (start := end + _LENGTH.size) <= len(data):
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        strings.append(bytes(data[start:end]))
-    return strings if len(strings) == count and end == len(data) else None
+    return np.frombuffer(pack(encoded), np.uint8)
 
 
 def _plain(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """An HTTP request as a graph's packet."""
 
-import io
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -14,7 +13,6 @@ from tensorgate.tensors import Buffer
 
 MAX_JSON_BYTES = 64 * 2**20
 """Parsed JSON takes many times the memory of its text."""
-MAX_FORM_FIELDS = 1000
 
 
 class HttpRequest(Tensor):
@@ -54,34 +52,7 @@ class HttpRequest(Tensor):
     @cached_property
     def form(self) -> dict[str, bytes] | None:
         """The fields and files of a multipart body. Of two with one name, the last counts."""
-        content_type = self.headers.get("content-type", "")
-        if "multipart/form-data" not in content_type.lower():
-            return None
-        import python_multipart
+        from tensorgate.protocols.forms import read_form
 
-        parts: list[tuple[bytes, bytes]] = []
-
-        def add(name: bytes | None, value: bytes | None) -> None:
-            if len(parts) == MAX_FORM_FIELDS:
-                raise TooLarge(f"the form has over {MAX_FORM_FIELDS} fields")
-            parts.append((name or b"", value or b""))
-
-        def add_file(file: Any) -> None:
-            assert isinstance(file.file_object, io.BytesIO)
-            add(file.field_name, file.file_object.getvalue())
-
-        ended: list[bool] = []
-        try:
-            parser = python_multipart.create_form_parser(
-                {"Content-Type": content_type.encode("latin-1")},
-                lambda field: add(field.field_name, field.value),
-                add_file,
-                {"MAX_MEMORY_FILE_SIZE": self.nbytes},
-            )
-            parser.on_end = lambda: ended.append(True)
-            parser.write(bytes(self))
-        except ValueError as error:
-            raise InvalidArgument(f"the body is not a valid multipart form: {error}") from None
-        if not ended:
-            raise InvalidArgument("the multipart form is cut short")
-        return {name.decode(errors="replace"): value for name, value in parts}
+        parts = read_form(self.headers.get("content-type", ""), self.data)
+        return None if parts is None else dict(parts)

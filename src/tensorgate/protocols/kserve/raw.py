@@ -1,11 +1,11 @@
 """KServe's datatypes, and their raw form, which gRPC and the binary extension share."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorgate import packed_strings
 from tensorgate.errors import Internal, InvalidArgument, brief
 from tensorgate.tensors import (
     BYTES,
@@ -22,8 +22,6 @@ from tensorgate.tensors import (
     opaque,
     to_buffer,
 )
-
-_LENGTH = struct.Struct("<I")
 
 
 def input_dtype(name: str, datatype: str) -> np.dtype[Any]:
@@ -62,13 +60,7 @@ def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typ
     if not typed:
         return opaque(data, datatype, shape)
     check_string_count(name, count)
-    strings: list[bytes] = []
-    end = 0
-    while len(strings) < count and end + _LENGTH.size <= len(data):
-        start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(data, end)[0]
-        strings.append(bytes(data[start:end]))
-    if len(strings) != count or end != len(data):
+    if (strings := packed_strings.unpack(data, count)) is None:
         raise InvalidArgument(
             f"the {len(data)} bytes of input {brief(name)} are not the {count} strings of shape "
             f"{format_shape(shape)}, each after a 4-byte little-endian length"
@@ -79,4 +71,4 @@ def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typ
 def encode_raw(array: Array) -> Buffer:
     if array.dtype.kind != "O":
         return to_buffer(array)
-    return b"".join(part for string in array.flat for part in (_LENGTH.pack(len(string)), string))
+    return packed_strings.pack(array.flat)

@@ -48,9 +48,9 @@ async def in_order(messages: AsyncIterator[Buffer], answer: Answering) -> AsyncG
         await reader
     finally:
         reader.cancel()
-        await _abandon(
-            [each for each in (request, *(line.get_nowait() for _ in range(line.qsize()))) if each]
-        )
+        left = [each for each in (request, *(line.get_nowait() for _ in range(line.qsize()))) if each]
+        # A client that leaves fails a send, and then cancels the call in the middle of this clean-up.
+        await asyncio.shield(_abandon(left))
 
 
 async def _first(responses: AsyncGenerator[Parts]) -> Parts | None:

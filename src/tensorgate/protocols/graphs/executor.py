@@ -69,7 +69,7 @@ async def _outputs(
             yield Message({stream: payload.addressed_to(stream)}, 0)
 
         answered = streams
-        async with aclosing(graph.servable.session(messages(), call)) as answers:
+        async with aclosing(graph.session(messages())) as answers:
             async for answer in answers:
                 if isinstance(answer, Error):
                     raise answer

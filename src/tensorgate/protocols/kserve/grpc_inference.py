@@ -48,27 +48,45 @@ class Inference:
         return in_order(messages, partial(self._answers, messages, call))
 
     async def _answers(
-        self, rest: AsyncIterator[Buffer], call: Call, message: Buffer, admitted: asyncio.Event
+        self, rest: AsyncIterator[Buffer], stream: Call, message: Buffer, admitted: asyncio.Event
     ) -> AsyncGenerator[Parts]:
         """The responses to one request. One for a graph takes the rest of the stream with it."""
-        call, request_id, in_session = replace(call), "", False
+        call, request_id = replace(stream), ""
         try:
             request, raw = grpc_codec.parse_request(message)
             name, request_id = request.model_name, request.id
-            with await self._engine.lease_when_loaded(*_target(request, call), call) as model:
-                if in_session := model.description.sessions:
-                    answers = self._session(name, model, self._messages(name, model, message, rest), call)
-                    del request, raw, message  # a stream may last for days
-                    async with aclosing(answers):
-                        async for answer in answers:
-                            yield answer
-                    admitted.set()
-                    return
+            model = await self._engine.lease_when_loaded(*_target(request, call), call)
+        except Exception as error:
+            admitted.set()
+            yield _last(_refusal(error, request_id), call)
+            return
+        if model.description.sessions:
+            call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
+            answers = self._session(name, model, self._messages(name, model, message, rest), admitted)
+        else:
+            answers = self._responses(request, raw, len(message), model, call, admitted)
+        del request, raw, message  # a stream may last for days
+        async with aclosing(answers):
+            async for answer in answers:
+                yield answer
+
+    async def _responses(
+        self,
+        request: Any,
+        raw: Sequence[Buffer],
+        size: int,
+        model: Lease,
+        call: Call,
+        admitted: asyncio.Event,
+    ) -> AsyncGenerator[Parts]:
+        """A model's failure is one more response, and the stream goes on."""
+        encode = partial(self._encode, request.model_name, request.id, model)
+        try:
+            with model:
                 wanted = _wanted(request, call)
-                inputs = await self._decode(request, raw, len(message), model)
+                inputs = await self._decode(request, raw, size, model)
                 if not _must_not_be_overtaken(call, inputs):
                     admitted.set()
-                encode = partial(self._encode, name, request_id, model)
                 if model.description.streams:
                     async with aclosing(model.stream(inputs)) as items:
                         async for outputs in items:
@@ -79,31 +97,26 @@ class Inference:
                     last = await encode(await model.infer(inputs), wanted, reply_parameters(call))
             reply = last and grpc_codec.stream_reply(last)
         except Exception as error:
-            if in_session:
-                raise
-            reply = grpc_codec.stream_error(str(disclose(error)), request_id)
+            reply = _refusal(error, request.id)
         admitted.set()
         if reply:
-            # protobuf merges a field that comes twice
-            yield (
-                [*reply, *grpc_codec.stream_reply([grpc_codec.FINAL_RESPONSE])]
-                if _wants_final(call)
-                else reply
-            )
+            yield _last(reply, call)
 
     async def _session(
-        self, name: str, graph: Lease, messages: AsyncIterator[Message | Error], call: Call
+        self, name: str, graph: Lease, messages: AsyncIterator[Message | Error], admitted: asyncio.Event
     ) -> AsyncGenerator[Parts]:
-        async with aclosing(graph.servable.session(messages, call)) as answers:
-            async for answer in answers:
-                if isinstance(answer, Error):
-                    yield grpc_codec.stream_error(str(disclose(answer)))
-                else:
-                    stamp = {TIMESTAMP: answer.timestamp or 0}
-                    yield grpc_codec.stream_reply(
-                        await self._encode(name, "", graph, answer.tensors, NOTHING, stamp)
-                    )
-                del answer
+        """A bad message gets a response, but a graph's failure ends the call."""
+        with graph:
+            async with aclosing(graph.session(messages)) as answers:
+                async for answer in answers:
+                    if isinstance(answer, Error):
+                        yield _refusal(answer)
+                    else:
+                        stamp = {TIMESTAMP: answer.timestamp or 0}
+                        yield grpc_codec.stream_reply(
+                            await self._encode(name, "", graph, answer.tensors, NOTHING, stamp)
+                        )
+        admitted.set()
 
     async def _messages(
         self, name: str, graph: Lease, message: Buffer | None, rest: AsyncIterator[Buffer]
@@ -165,6 +178,15 @@ def _wanted(request: Any, call: Call) -> Mapping[str, Parameters]:
         return NOTHING
     call.outputs, wanted = grpc_codec.wanted_outputs(request)
     return wanted
+
+
+def _refusal(error: Exception, request_id: str = "") -> Parts:
+    return grpc_codec.stream_error(str(disclose(error)), request_id)
+
+
+def _last(reply: Parts, call: Call) -> Parts:
+    """Mark a request's last response, if the client asked. Protobuf merges a field that comes twice."""
+    return [*reply, *grpc_codec.stream_reply([grpc_codec.FINAL_RESPONSE])] if _wants_final(call) else reply
 
 
 def _wants_final(call: Call) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import socket
 import struct
 
 import grpc
@@ -24,7 +25,7 @@ from tests.support.graphs import (
     stub,
 )
 from tests.support.models import write
-from tests.support.server import eventually, infer, serve
+from tests.support.server import Server, eventually, free_port, infer, serve
 
 CALLS_A_MODEL = """
 input_stream: "x" output_stream: "OVTENSOR:y"
@@ -50,6 +51,7 @@ node { calculator: "PyTensorOvTensorConverterCalculator"
        node_options { [type.googleapis.com/mediapipe.PyTensorOvTensorConverterCalculatorOptions] {
          tag_to_output_tensor_names { key: "OVMS_PY_TENSOR" value: "renamed" } } } }
 """
+PASS = 'node { calculator: "PassThroughCalculator" input_stream: "x" output_stream: "%s" }\n'
 HANDLERS = {
     "double": "return [Tensor('y', np.array(inputs[0]) * 2)]",
     "echo": "[x] = inputs\nreturn [Tensor('y', x, x.shape, x.datatype)]",
@@ -62,6 +64,17 @@ HANDLERS = {
         reused = np.zeros(1, np.int64)
         for reused[0] in range(np.array(inputs[0]).item()):
             yield [Tensor('y', reused)]""",
+    "relabel": """
+        reused = np.zeros(1, np.int64)
+        for reused[0] in range(np.array(inputs[0]).item()):
+            yield [Tensor('y', Tensor('inner', reused))]""",
+    "busy": """
+        try:
+            note(f'began {bytes(inputs[0])!r}')
+            while True:
+                yield []
+        finally:
+            note(f'left {bytes(inputs[0])!r}')""",
     "endless": """
         try:
             for n in range(10**9):
@@ -113,6 +126,8 @@ def root(tmp_path_factory):
     write(root / "plus/1/graph.pbtxt", CALLS_A_MODEL % "inner")
     write(root / "plus/1/inner/1/model.onnx", models.add(shape=["n"]))
     write(root / "plus/1/subconfig.json", '{"model_config_list": [{"config": {"name": "inner"}}]}')
+    write(root / "latest/graph.pbtxt", CALLS_A_MODEL.replace('"1"', '"0"') % "inner")
+    write(root / "twice/graph.pbtxt", streams("x", "yz") + PASS % "y" + PASS % "z")
     write(root / "orphan/graph.pbtxt", CALLS_A_MODEL % "absent")
     write(root / "nested/graph.pbtxt", CALLS_A_MODEL % "double")
     write(root / "itself/graph.pbtxt", CALLS_A_MODEL % "itself")
@@ -477,3 +492,53 @@ def test_an_edited_handler_reloads_while_a_stream_finishes_on_the_old_one(server
 def test_a_users_graph_answers_on_openais_paths_too(server):
     reply = server.http.post("/v3/chat/completions", json={"model": "web"})
     assert reply.json()["path"] == "/v3/chat/completions"
+
+
+def test_servable_version_0_is_the_default_version(service):
+    x = np.float32([1])
+    latest, first = (service.ModelInfer(request(graph, x=x)) for graph in ("latest", "plus"))
+    assert latest.raw_output_contents == first.raw_output_contents
+
+
+def test_outputs_whose_tensors_share_a_name_all_arrive(server):
+    result = infer(server.client(), "twice", {"x": [7]})
+    assert [result.as_numpy(name).tolist() for name in "yz"] == [[7], [7]]
+
+
+def test_a_tensor_made_of_a_tensor_is_safe_from_a_reused_buffer(service):
+    with Stream(service) as stream:
+        stream.send(request("relabel", x=[300]))
+        assert [packet(reply)[2] for reply in stream.rest()] == [[n] for n in range(300)]
+
+
+def test_the_first_messages_timeout_does_not_expire_the_stream(service):
+    first = request("plus", 1, x=np.float32([1]))
+    first.parameters["timeout"].int64_param = 1
+    with Stream(service) as stream:
+        stream.send(first)
+        stream.send(request("plus", 2, x=np.float32([1])))
+        assert [packet(reply)[1] for reply in stream.rest()] == [1, 2]
+
+
+def test_leaving_a_unary_call_closes_its_generator(server, service):
+    word = str(id(service)).encode()
+    pending = service.ModelInfer.future(request("busy", x=("UINT8", [len(word)], word)))
+    server.wait_for(f"began {word!r}")
+    pending.cancel()
+    server.wait_for(f"left {word!r}")
+
+
+def test_so_does_leaving_a_plain_post(server):
+    host, port = server.address.split(":")
+    with socket.create_connection((host, int(port))) as connection:
+        connection.sendall(b"POST /v3/busy HTTP/1.1\r\nHost: h\r\nContent-Length: 4\r\n\r\npost")
+        server.wait_for("began b'post'")
+    server.wait_for("left b'post'")
+
+
+def test_ovms_flags_serve_a_graph_with_its_subconfig(root):
+    flags = ("--model_name", "g", "--model_path", root / "plus", "--port", free_port())
+    with Server("ovms", *flags, "--grpc_bind_address", "127.0.0.1") as ovms:
+        client = ovms.client("grpc-port")
+        through, direct = (infer(client, name, {"x": np.float32([1, 2])}) for name in ("g", "inner"))
+        assert through.as_numpy("y").tolist() == direct.as_numpy("y").tolist() != [1, 2]

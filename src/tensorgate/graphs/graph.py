@@ -60,6 +60,8 @@ class Graph(Servable):
                 raise error
             call.reply = {TIMESTAMP: first[self._outputs[-1]][1]}
             outputs = dict([_output(name, first[name][2]) for name in self._outputs])
+            if len(outputs) < len(self._outputs):  # one tensor reached two streams, or two share a name
+                outputs = {name: for_client(first[name][2]) for name in self._outputs}
             self._count("responses", call)
             return outputs
         finally:
@@ -103,6 +105,8 @@ class Graph(Servable):
                     raise
                 except Error as error:
                     self._count("rejected", call)
+                    # Its tracebacks would hold the whole message for as long as the client does not read.
+                    error.__context__ = error.__cause__ = None
                     run.tell(error.with_traceback(None))
                 else:
                     self._count("accepted", call)

@@ -10,9 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorgate.errors import (
-    FailedPrecondition,
-)
+from tensorgate.errors import FailedPrecondition
 from tensorgate.graphs.calculator import Context
 from tensorgate.graphs.flow import Flow
 from tensorgate.graphs.program import Program

@@ -1,12 +1,16 @@
 """Bodies of the type multipart/form-data."""
 
 import io
+import logging
 from typing import Any
 
 import python_multipart
 
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.tensors import Buffer
+
+# It logs what it also raises, and the fault is the client's.
+logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
 
 MAX_FIELDS = 1000
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.hub_models import SMOLLM2, pulled
+from tests.support.hub_models import SMOLLM2, linked, pulled
 from tests.support.language import EXACT, openai_client, write_llm_graph
 from tests.support.server import serve
 
@@ -14,12 +14,20 @@ def smollm():
 
 @pytest.fixture(scope="package")
 def server(smollm, tmp_path_factory):
-    """`chat` is the model as it comes, and `strict` has limits, a tool parser and no prefix cache."""
+    """`chat` is the model as it comes. `strict` has limits, parsers and cache eviction."""
     root = tmp_path_factory.mktemp("language")
     write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true")
-    write_llm_graph(
-        root / "strict", smollm, 'tool_parser: "hermes3", max_tokens_limit: 100, best_of_limit: 4'
-    )
+    thinker = linked(smollm, tmp_path_factory.mktemp("thinker") / "model", without=["chat_template.jinja"])
+    template = (smollm / "chat_template.jinja").read_text() + "{{ '<think>' if enable_thinking }}"
+    (thinker / "chat_template.jinja").write_text(template)
+    options = """
+        tool_parser: "hermes3", max_tokens_limit: 100, best_of_limit: 4
+        cache_eviction_config: {
+          start_size: 64, recent_size: 512, max_cache_size: 1024, kv_crush_config: { budget: 1 }
+        }
+        sparse_attention_config: { mode: TRISHAPE }
+    """
+    write_llm_graph(root / "strict", thinker, options)
     with serve(root) as running:
         yield running
 

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.hub_models import FIRST_PULL_S
 from tests.support.language import EXACT, openai_client, write_llm_graph
-from tests.support.server import eventually, serve
+from tests.support.server import Server, eventually, free_port, serve
 
 # The warning is the client's word on completions.
 pytestmark = [pytest.mark.filterwarnings("ignore:deprecated"), pytest.mark.timeout(FIRST_PULL_S)]
@@ -92,7 +92,7 @@ def test_when_the_engine_dies_open_requests_fail_and_it_restarts(api, server):
 
 
 def test_speculation_changes_no_greedy_answer(api, smollm, tmp_path):
-    write_llm_graph(tmp_path / "draft", smollm, f'draft_models_path: "{smollm}"')
+    write_llm_graph(tmp_path / "draft", smollm, f'draft_models_path: "{smollm}", enable_prefix_caching: true')
     write_llm_graph(tmp_path / "lookup", smollm, plugin_config=EXACT.replace("{", '{"prompt_lookup": true, '))
     options = {"prompt": "one two three four. one two three four. one", "temperature": 0, "max_tokens": 13}
     expected = api.completions.create(model="chat", **options).choices[0].text
@@ -109,4 +109,17 @@ def test_speculation_changes_no_greedy_answer(api, smollm, tmp_path):
             stopped = speculating.completions.create(model=model, stop=" four", **options)
             assert stopped.choices[0].text == expected.partition(" four")[0]
             assert speculating.completions.create(model=model, **options).choices[0].text == expected
+        assert "'draft': prefix caching is off" in server.output
         assert "restarting" not in server.output
+
+
+def test_ovms_serves_a_graph_folder_behind_its_key_and_counts_it_as_a_graph(smollm, tmp_path):
+    folder = write_llm_graph(tmp_path / "llm", smollm, plugin_config="{}")
+    flags = ["--model_name", "chat", "--model_path", folder, "--metrics_enable"]
+    flags += ["--rest_port", free_port(), "--rest_bind_address", "127.0.0.1"]
+    with Server("ovms", *flags, env=os.environ | {"API_KEY": "unused"}) as server:
+        with openai_client(server, "v3") as api:
+            assert hello(api)
+            with pytest.raises(openai.AuthenticationError):
+                hello(api.with_options(api_key="wrong"))
+        assert re.search(r'ovms_requests_accepted{api="V3".*"Unary".*} 1', server.http.get("/metrics").text)

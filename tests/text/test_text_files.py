@@ -1,14 +1,18 @@
 """Chat templates, and OVMS's graphs for language models."""
 
 import json
+import struct
 from pathlib import Path
 
 import pytest
 
+from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.generation.ovms_graphs import translate
+from tensorgate.generation.text.files import context_length, model_in
 from tensorgate.generation.text.jobs import Chat
+from tensorgate.generation.text.limits import workable
 from tensorgate.generation.text.template import ChatTemplate
 from tests.support.language import LLM_GRAPH
 
@@ -124,6 +128,30 @@ def test_an_llm_graph_keeps_its_options_and_ovms_defaults(tmp_path):
 def test_a_generative_graph_that_cannot_run_says_why(tmp_path, text, words):
     with pytest.raises(ConfigError, match=words):
         translated(tmp_path, text)
+
+
+def test_eviction_loses_the_window_that_split_prompts_break():
+    eviction = {"start_size": 32, "snapkv_window_size": 8}
+    for split, window in ((True, 0), (False, 8)):
+        options = TextOptions(scheduling=Scheduling(cache_eviction_config=eviction, dynamic_split_fuse=split))
+        assert workable("m", options).scheduling.cache_eviction_config == eviction | {
+            "snapkv_window_size": window
+        }
+
+
+def test_a_gguf_file_states_its_own_context(tmp_path):
+    key = b"llama.context_length"
+    file = tmp_path / "model.gguf"
+    file.write_bytes(struct.pack(f"<4sIQQQ{len(key)}sII", b"GGUF", 3, 0, 1, len(key), key, 4, 2570))
+    assert context_length(model_in(file)) == 2570
+
+
+def test_a_folder_that_is_not_a_text_models_export_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match=r"has no openvino_model\.xml"):
+        model_in(tmp_path)
+    (tmp_path / "openvino_vision_embeddings_model.xml").touch()
+    with pytest.raises(ConfigError, match="takes images"):
+        model_in(tmp_path)
 
 
 def test_other_graphs_are_left_alone(tmp_path):

@@ -187,6 +187,23 @@ def test_a_demanded_tool_is_called_whole_and_streamed(api):
     )
 
 
+def test_a_prompt_that_opens_a_thought_is_answered_with_reasoning(api):
+    message = chat(api, model="strict", reasoning_effort="low", max_tokens=3).choices[0].message
+    events = api.responses.create(
+        model="strict",
+        input=QUESTION,
+        reasoning={"effort": "low"},
+        temperature=0,
+        max_output_tokens=3,
+        stream=True,
+    )
+    thought = "".join(
+        event.delta for event in events if event.type == "response.reasoning_summary_text.delta"
+    )
+    assert thought
+    assert (message.reasoning_content, message.content) == (thought, "")
+
+
 def test_a_response_says_what_a_chat_says(api):
     expected = chat(api, [{"role": "system", "content": "Be brief."}, *QUESTION], max_tokens=5)
     options = {"model": "chat", "instructions": "Be brief.", "temperature": 0, "max_output_tokens": 5}
@@ -257,7 +274,14 @@ def schema(value):
         ({"tools": TOOLS, "tool_choice": "required"}, "no tool parser"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),
-        ({"tools": [{"name": "f", "parameters": {"properties": []}}]}, "tool 'f' is not a valid JSON schema"),
+        (
+            {
+                "tools": [{"name": "f", "parameters": {"properties": []}}],
+                "tool_choice": "required",
+                "model": "strict",
+            },
+            "tool 'f' is not a valid JSON schema",
+        ),
         (schema({"type": "integr"}), "not a valid JSON schema"),
         (schema({"$schema": []}), "not a valid JSON schema"),
         (schema({"$ref": "#/nowhere"}), "cannot be turned into a grammar"),

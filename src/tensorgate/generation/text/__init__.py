@@ -10,9 +10,12 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
+from msgspec.structs import replace
+
 from tensorgate.config.generative import GenerativeSpec
-from tensorgate.errors import ConfigError, InvalidArgument, Overloaded
+from tensorgate.errors import InvalidArgument, Overloaded
 from tensorgate.generation.base import Generative, require_genai
+from tensorgate.generation.text import files, limits
 from tensorgate.generation.text.jobs import Job, Update
 from tensorgate.generation.text.tally import Report
 from tensorgate.isolation.link import Link
@@ -26,12 +29,9 @@ MAX_TOKENIZED_CHARACTERS = 2**20
 
 def load(spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> Generative:
     require_genai()
-    if (path / "openvino_vision_embeddings_model.xml").exists():
-        raise ConfigError("this model takes images, and only language models that read text are supported")
-    needed = [f"openvino_{part}.xml" for part in ("model", "tokenizer", "detokenizer")]
-    if missing := [name for name in needed if not (path / name).is_file()]:
-        raise ConfigError(f"{str(path)!r} has no {' or '.join(missing)}; `tensorgate pull` converts a model")
-    return TextModel(spec, path, stats, workers.budget)
+    return TextModel(
+        replace(spec, text=limits.workable(spec.name, spec.text)), files.model_in(path), stats, workers.budget
+    )
 
 
 class TextModel(Generative):

@@ -18,6 +18,9 @@ from tensorgate.generation.text.tally import Tally
 
 log = logging.getLogger(__name__)
 
+_TURNS = 4
+"""Of the event loop between steps: enough for a request that has just arrived to join the next."""
+
 
 class Run:
     """One request as the engine sees it. It has one choice or, in a beam search, all those of a prompt."""
@@ -75,7 +78,7 @@ class Run:
 
 
 class Batch:
-    """Runs on the process's event loop, which gets one turn between steps."""
+    """Runs on the process's event loop, which stands still during a step."""
 
     def __init__(self, pipeline: Any) -> None:
         self.tally = Tally()
@@ -119,7 +122,8 @@ class Batch:
                     if all(choice.finish for choice in run.choices):
                         self._remove(run)
                     on_step()
-                await asyncio.sleep(0)
+                for _ in range(_TURNS):
+                    await asyncio.sleep(0)
         except Exception:
             log.exception("the engine failed in the middle of a step, and cannot go on")
             os._exit(1)

@@ -1,13 +1,29 @@
-"""The small files beside a language model. Any of them may be absent."""
+"""A language model's files. Any of the small ones may be absent."""
 
 import json
+import mmap
+import re
 from pathlib import Path
 
 from tensorgate.errors import ConfigError
 from tensorgate.generation.text.jobs import Json
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")
+_GGUF_LENGTH = re.compile(rb"\.context_length\x04\0\0\0(.{4})", re.DOTALL)
+"""The end of a key in GGUF's header, the code of a 32-bit number, and the number."""
 DEFAULT_CONTEXT = 32_768
+
+
+def model_in(path: Path) -> Path:
+    """What to give the engine: a folder that optimum-intel exported, or a GGUF file."""
+    if path.is_file() and path.suffix == ".gguf":
+        return path
+    if (path / "openvino_vision_embeddings_model.xml").exists():
+        raise ConfigError("this model takes images, and only language models that read text are supported")
+    needed = [f"openvino_{part}.xml" for part in ("model", "tokenizer", "detokenizer")]
+    if missing := [name for name in needed if not (path / name).is_file()]:
+        raise ConfigError(f"{str(path)!r} has no {' or '.join(missing)}; `tensorgate pull` converts a model")
+    return path
 
 
 def read_text(file: Path) -> str:
@@ -27,7 +43,11 @@ def read_json(file: Path) -> Json:
     return document
 
 
-def context_length(folder: Path) -> int:
+def context_length(model: Path) -> int:
     """How many tokens a prompt and its answer may have together."""
-    config = read_json(folder / "config.json")
+    if model.is_file():
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            found = _GGUF_LENGTH.search(data)
+            return int.from_bytes(found[1], "little") if found else DEFAULT_CONTEXT
+    config = read_json(model / "config.json")
     return next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), DEFAULT_CONTEXT)

@@ -1,8 +1,36 @@
-"""Refuses the jobs that the engine would fail on, or answer wrongly."""
+"""Keeps from the engine the settings and jobs that it would fail on, or answer wrongly."""
+
+import logging
+
+from msgspec.structs import replace
 
 from tensorgate.config.generative import TextOptions
 from tensorgate.errors import InvalidArgument
 from tensorgate.generation.text.jobs import ContextExceeded, Job
+
+log = logging.getLogger(__name__)
+
+
+def workable(name: str, options: TextOptions) -> TextOptions:
+    """Each of these pairs fails a check inside the engine on ordinary requests, which ends them all."""
+    scheduling = options.scheduling
+    if _speculates(options) and scheduling.enable_prefix_caching:
+        log.warning(
+            "model %r: prefix caching is off, as it cannot be used with a draft model or prompt lookup", name
+        )
+        scheduling = replace(scheduling, enable_prefix_caching=False)
+    if (
+        (eviction := scheduling.cache_eviction_config)
+        and scheduling.dynamic_split_fuse
+        and eviction.get("snapkv_window_size") != 0
+    ):
+        log.warning(
+            "model %r: snapkv_window_size is 0, as no other can be used with dynamic_split_fuse", name
+        )
+        scheduling = replace(scheduling, cache_eviction_config=eviction | {"snapkv_window_size": 0})
+    if (draft := options.draft) and draft.scheduling:
+        draft = replace(draft, scheduling=replace(draft.scheduling, enable_prefix_caching=False))
+    return replace(options, scheduling=scheduling, draft=draft)
 
 
 def check_options(job: Job, options: TextOptions) -> None:

@@ -4,12 +4,14 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import asdict
 
 from tensorgate.config.generative import GenerativeSpec, Scheduling, TextOptions
 from tensorgate.errors import ConfigError, InvalidArgument
-from tensorgate.generation.text.jobs import Job, Json
+from tensorgate.generation.text.jobs import Job, Json, Sampling
 
 DEFAULT_TOP_K = 40
 """OVMS's. It spares the engine a pass over the whole vocabulary for every token."""
@@ -40,6 +42,17 @@ def open_pipeline(spec: GenerativeSpec, path: Path, threads: int) -> Any:
         return genai.ContinuousBatchingPipeline(path, _scheduler(options.scheduling), spec.device, properties)
     except (RuntimeError, TypeError) as error:
         raise ConfigError(f"OpenVINO GenAI cannot load {str(path)!r}: {_reason(error)}") from error
+
+
+def warm_up(pipeline: Any, options: TextOptions) -> None:
+    """A model that compiles and yet cannot run should fail its load, and not its first request."""
+    try:
+        job = Job(prompts=[], sampling=Sampling(temperature=0))
+        pipeline.generate(
+            [ov.Tensor(np.ones((1, 2), np.int64))], [generation_config(pipeline, options, job, 2, 0)]
+        )
+    except RuntimeError as error:
+        raise ConfigError(f"the model loads, but cannot generate: {_reason(error)}") from error
 
 
 def generation_config(pipeline: Any, options: TextOptions, job: Job, max_tokens: int, choice: int) -> Any:

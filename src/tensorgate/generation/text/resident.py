@@ -27,19 +27,22 @@ from tensorgate.isolation.resident import Resident
 class TextResident(Resident):
     def __init__(self, spec: GenerativeSpec, path: Path, threads: int) -> None:
         self._options = spec.text
-        self._context = context_length(path)
         self._pipeline = native.open_pipeline(spec, path, threads)
+        self._context = context_length(path)
         self._batch = Batch(self._pipeline)
         tokenizer = self._pipeline.get_tokenizer()
         special = {"bos_token": tokenizer.get_bos_token(), "eos_token": tokenizer.get_eos_token()}
-        self._template = ChatTemplate(path, tokenizer.get_original_chat_template(), special)
+        self._template = ChatTemplate(
+            path.parent if path.is_file() else path, tokenizer.get_original_chat_template(), special
+        )
         self._parsers = choose_parsers(spec.text, self._template.source)
         self._vocabulary = Vocabulary(tokenizer)
         self._grammars = Grammars(tokenizer, self._vocabulary.size)
         self._pad_token = max(0, tokenizer.get_pad_token_id())
+        native.warm_up(self._pipeline, spec.text)
 
     async def tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        return [self._vocabulary.encode(text, add_special_tokens) for text in texts]
+        return [await self._vocabulary.encode(text, add_special_tokens) for text in texts]
 
     async def generate(self, job: Job, arrived: float) -> AsyncGenerator[Update]:
         limits.check_options(job, self._options)
@@ -129,8 +132,6 @@ class TextResident(Resident):
             choice.echo(text, scored)
 
     def _tool_format(self, chat: Chat) -> ToolFormat | None:
-        for tool in chat.tools:
-            shapes.check_schema(tool.get("parameters", {}), f"the `parameters` of tool {tool['name']!r}")
         name = self._parsers.tools
         if name and name not in FORMATS:
             raise InvalidArgument(
@@ -141,15 +142,17 @@ class TextResident(Resident):
         return FORMATS[name] if name else None
 
     async def _structure(self, job: Job, chat: Chat | None, tools: ToolFormat | None) -> Any:
-        shape, calls = job.shape, None
+        shape, calls, schemas = job.shape, None, {}
         guided = self._options.enable_tool_guided_generation or (chat and not chat.many_calls)
         if chat and tools and (chat.must_call or shape or guided):
-            calls = tools.grammar(_schemas(chat), chat.must_call or bool(shape), chat.many_calls)
+            schemas = _schemas(chat)
+            calls = tools.grammar(schemas, chat.must_call or bool(shape), chat.many_calls)
             shape = None if chat.must_call else shape
         if not shape and not calls:
             return None
         limits.check_structured(job, self._options)
-        return await asyncio.to_thread(lambda: self._grammars.checked(shapes.structural_tag(shape, calls)))
+        tag = await asyncio.to_thread(shapes.structural_tag, shape, calls, schemas)
+        return await asyncio.to_thread(self._grammars.checked, tag)
 
     def _parser(
         self, job: Job, chat: Chat | None, prompt: str, tools: ToolFormat | None, forced: bool

@@ -7,6 +7,7 @@ from jsonschema import Draft202012Validator, SchemaError, validators
 
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.generation.text.jobs import Json
+from tensorgate.generation.text.tools import Schemas
 
 MAX_GRAMMAR_BYTES = 2**18
 MAX_DEPTH = 64
@@ -14,8 +15,21 @@ MAX_LENGTH = 100_000
 """For a string's `minLength` and `maxLength`, with which the time to compile grows."""
 
 
-def check_schema(schema: Json, owner: str) -> None:
-    _check_limits(schema, owner, 0)
+def structural_tag(shape: Json | None, calls: Json | None, tools: Schemas) -> str:
+    """Text that has `shape`, or else is `calls` to `tools`."""
+    either = {"type": "or", "elements": [shape, calls]} if shape and calls else shape or calls
+    _check_limits(either, 0)
+    text = msgspec.json.encode({"type": "structural_tag", "format": either})
+    if len(text) > MAX_GRAMMAR_BYTES:
+        raise InvalidArgument(f"the schemas have {len(text)} bytes; the limit is {MAX_GRAMMAR_BYTES}")
+    if shape and isinstance(schema := shape.get("json_schema"), dict):
+        _check_schema(schema, "the response format")
+    for name, parameters in tools.items():
+        _check_schema(parameters, f"the `parameters` of tool {name!r}")
+    return text.decode()
+
+
+def _check_schema(schema: Json, owner: str) -> None:
     try:
         # Formats stay unchecked, since a `pattern` need not be one that Python can compile.
         dialect: Any = validators.validator_for(schema, Draft202012Validator)
@@ -28,31 +42,18 @@ def check_schema(schema: Json, owner: str) -> None:
         raise InvalidArgument(f"{owner} is not a valid JSON schema: its $schema must be a URL") from None
 
 
-def structural_tag(shape: Json | None, calls: Json | None) -> str:
-    """Text that has `shape`, or else is tool calls."""
-    if shape and isinstance(schema := shape.get("json_schema"), dict):
-        check_schema(schema, "the response format")
-    elif shape:
-        _check_limits(shape, "the response format", 0)
-    either = {"type": "or", "elements": [shape, calls]} if shape and calls else shape or calls
-    text = msgspec.json.encode({"type": "structural_tag", "format": either})
-    if len(text) > MAX_GRAMMAR_BYTES:
-        raise InvalidArgument(f"the schemas have {len(text)} bytes; the limit is {MAX_GRAMMAR_BYTES}")
-    return text.decode()
-
-
-def _check_limits(value: Any, owner: str, depth: int) -> None:
+def _check_limits(value: Any, depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise InvalidArgument(f"{owner} is nested more than {MAX_DEPTH} deep")
+        raise InvalidArgument(f"a schema is nested more than {MAX_DEPTH} deep")
     if isinstance(value, dict):
         # XGrammar would let such a reference match anything.
         if isinstance(target := value.get("$ref"), str) and target != "#" and not target.startswith("#/"):
             raise InvalidArgument(
-                f"{owner} refers to {brief(target)}; put that under $defs, and use '#/$defs/NAME'"
+                f"a schema refers to {brief(target)}; put that under $defs, and use '#/$defs/NAME'"
             )
         for key in ("minLength", "maxLength"):
             if isinstance(length := value.get(key), int | float) and length > MAX_LENGTH:
-                raise InvalidArgument(f"{owner} has a {key} of {length}; the limit is {MAX_LENGTH}")
+                raise InvalidArgument(f"a schema has a {key} of {length}; the limit is {MAX_LENGTH}")
     if isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
-            _check_limits(child, owner, depth + 1)
+            _check_limits(child, depth + 1)

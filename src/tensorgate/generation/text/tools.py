@@ -103,7 +103,8 @@ def _read_xml(reader: Reader, schemas: Schemas) -> Reading[list[ToolCall]]:
     yield from reader.skip("</function>")
     yield from reader.spaces()
     yield from reader.skip("</tool_call>")
-    properties = schemas.get(name, {}).get("properties", {})
+    if not isinstance(properties := schemas.get(name, {}).get("properties"), dict):
+        properties = {}
     _, *fields = _PARAMETER.split(body)
     arguments = {
         key: _typed(text.rstrip().removesuffix("</parameter>"), properties.get(key))
@@ -121,11 +122,12 @@ def _typed(text: str, schema: Any) -> Any:
 
 
 def _kinds(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    kind = schema.get("type", [])
-    options = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
-    return set([kind] if isinstance(kind, str) else kind).union(*map(_kinds, options))
+    """The types that it allows. A schema that is not enforced is not checked, so it may be anything."""
+    if isinstance(schema, dict):
+        return _kinds([schema.get(key) for key in ("type", "anyOf", "oneOf")])
+    if isinstance(schema, list):
+        return set().union(*map(_kinds, schema))
+    return {schema} if isinstance(schema, str) else set()
 
 
 def _loaded(text: str, otherwise: Any = None) -> Any:

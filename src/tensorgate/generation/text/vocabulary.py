@@ -22,23 +22,32 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._raw: dict[int, bytes] = {token: data for data, token in tokenizer.get_vocab().items()}
         self.size = max(self._raw) + 1
-        self._anchor = self.encode("a", False)[-1:]
+        self._unpaused = 0
+        self._anchor = self._encode("a", False)[-1:]
         # A run of the detokenizer for every token of every stream would take as long as a small model does.
         self.spell = cache(self._spell)
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokenizer halts every stream while it works, so they get a turn after each chunk's worth."""
+        if self._unpaused > _CHUNK:
+            self._unpaused = 0
+            await asyncio.sleep(0)
+        self._unpaused += len(text)
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens).input_ids.data[0].tolist()
         return tokens
 
     async def encode_prompt(self, text: str, add_special_tokens: bool, context: int) -> list[int]:
-        """The tokenizer halts every stream while it works, so a huge text is turned away from its start."""
+        """A huge text is turned away by its start alone."""
         if len(text) > max(_CHUNK, 4 * context):
             count = 0
             for start in range(0, len(text), _CHUNK):
-                if (count := count + len(self.encode(text[start : start + _CHUNK], False))) > 2 * context:
+                count += len(await self.encode(text[start : start + _CHUNK], False))
+                if count > 2 * context:
                     raise ContextExceeded(f"the prompt is far over the model's context of {context} tokens")
-                await asyncio.sleep(0)
-        return self.encode(text, add_special_tokens)
+        return await self.encode(text, add_special_tokens)
 
     def _spell(self, token: int, first: bool) -> Spelling:
         """Some detokenizers drop the space that opens a text, so all but a `first` token follow another."""

@@ -16,6 +16,7 @@ import msgspec
 from tensorgate.engine import Engine
 from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.generation.base import Generative
+from tensorgate.metrics.graph_runs import counted_as_a_graph
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.openai.errors import BadField, error_object
@@ -48,7 +49,10 @@ async def leased(engine: Engine, name: str, kind: type[G], call: Call, method: s
     call.via = Via(API, "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:
         if isinstance(model := lease.servable, kind):
-            yield model
+            with counted_as_a_graph(
+                engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")
+            ):
+                yield model
         elif isinstance(model, Generative):
             raise model.misused()
         else:

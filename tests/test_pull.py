@@ -221,3 +221,13 @@ def test_the_converter_ends_with_its_parent(remote, tmp_path):
             return True
 
     eventually(ended)
+
+
+def test_a_local_pytorch_folder_is_told_how_to_be_converted(converter, tmp_path):
+    (source := tmp_path / "tuned").mkdir()
+    for name, content in PYTORCH.items():
+        (source / name).write_bytes(content)
+    assert f"tensorgate pull {source} --to FOLDER" in run("check", source).stdout
+    converter('mkdir "$out"; cd "$out"; touch openvino_detokenizer.xml openvino_model.xml')
+    assert pull(str(source), Wishes(), tmp_path / "m") == (tmp_path / "m", "text_generation")
+    assert contents(source) == sorted(PYTORCH)

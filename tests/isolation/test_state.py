@@ -38,7 +38,7 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
         assert send(SequenceStep(first.id), 2) == 4
         [stats] = engine.catalog.stats()
         eventually(lambda: stats.snapshot().batch_rows.count == 2)
-        assert stats.queue.count == 2
+        assert stats.snapshot().queue.count == 2
         [child] = set(psutil.Process().children()) - set(others)
         os.kill(child.pid, signal.SIGKILL)
         with pytest.raises(NotFound, match="is not open"):

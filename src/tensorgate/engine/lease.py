@@ -16,6 +16,7 @@ from tensorgate.servable import Call, Message, Signature
 from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
+_OK = Code.OK
 
 
 class Lease:
@@ -24,7 +25,7 @@ class Lease:
     Protocols decode and encode inside the block, so that their time and their failures count too.
     """
 
-    __slots__ = ("_began", "_call", "_catalog", "_ended", "_loaded", "description", "servable", "version")
+    __slots__ = ("_call", "_catalog", "_ended", "_loaded", "description", "servable", "version")
 
     def __init__(
         self,
@@ -34,7 +35,6 @@ class Lease:
         call: Call | None,
         observer: Observer | None,
     ) -> None:
-        self._began = monotonic()
         self._loaded = loaded = catalog.acquire(name, version)
         self._catalog = catalog
         self._call = call
@@ -49,7 +49,7 @@ class Lease:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._catalog.release(self._loaded)
         if (call := self._call) is not None:
-            self._loaded.stats.record(call, Code.OK if error is None else code_of(error), self._began)
+            self._loaded.stats.record(call, _OK if error is None else code_of(error))
             if self._ended:
                 self._ended(error)
 

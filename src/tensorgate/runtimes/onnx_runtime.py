@@ -90,11 +90,12 @@ class OnnxRunner(Runner):
         try:
             if call.out and self._can_bind:
                 return self._run_into(call.out, names, inputs)
-            return dict(zip(names, self._run(names, inputs, None), strict=True))
+            results = self._run(names, inputs, None)
         except InvalidArgument:
             raise
         except Exception as error:
             raise run_failure(error) from None
+        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
 
     def close(self) -> None:
         del self._run, self._session

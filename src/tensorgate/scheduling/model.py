@@ -60,13 +60,12 @@ class Model(Servable):
         return {"batching": self._batcher.status}
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        if call.blocking and call.deadline is None and self._batcher.optional and self._claim_slot():
+            return self._run_here(inputs, call)
         shapes = _shapes(inputs)
         cost = self._cheap.get(shapes)
-        if call.blocking:
-            if (cost or call.deadline is None) and self._batcher.optional and self._claim_slot():
-                return self._run_here(inputs, call, shapes)
-        elif cost and self._batcher.optional:
-            if self._crowded or self._held_loop_s >= LOOP_SLICE_S:
+        if cost and self._batcher.optional:
+            if not call.blocking and (self._crowded or self._held_loop_s >= LOOP_SLICE_S):
                 if (outputs := await self._run_in_turn(inputs, call, shapes, cost)) is not None:
                     return outputs
             elif self._claim_slot():
@@ -98,7 +97,7 @@ class Model(Servable):
             self._free_slots = 0
         self._runner.close()
 
-    def _run_here(self, inputs: Tensors, call: Call, shapes: Hashable) -> Tensors:
+    def _run_here(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
         started = monotonic()
         try:
             outputs = self._runner.run(inputs, call)
@@ -106,8 +105,8 @@ class Model(Servable):
             finished = monotonic()
             self._give_slot_back(_rows(inputs))
         call.ran = (started, started, finished)
-        if self._fixed_work:
-            self._cheap.observe(shapes, finished - started)
+        if cheap_shapes:
+            self._cheap.observe(cheap_shapes, finished - started)
         return outputs
 
     async def _run_in_turn(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
@@ -51,7 +52,7 @@ class Inference:
         self, rest: AsyncIterator[Buffer], stream: Call, message: Buffer, admitted: asyncio.Event
     ) -> AsyncGenerator[Parts]:
         """The responses to one request. One for a graph takes the rest of the stream with it."""
-        call, request_id = replace(stream), ""
+        call, request_id = replace(stream, began=monotonic()), ""
         try:
             request, raw = grpc_codec.parse_request(message)
             name, request_id = request.model_name, request.id

@@ -111,7 +111,7 @@ class Management:
         entries = [self._catalog.entry(name)] if name else self._catalog.entries.values()
         return {
             "model_stats": [
-                _statistics(loaded.stats)
+                _statistics(loaded.stats.snapshot())
                 for entry in entries
                 for number, loaded in sorted(entry.serving.items())
                 if not version or version == number
@@ -184,25 +184,24 @@ def _statistics(stats: Stats) -> Document:
     def duration(count: int, seconds: float = 0.0) -> Document:
         return {"count": count, "ns": round(seconds * 1e9)}
 
-    with stats.lock:
-        total, inference = merged(stats.total.values()), merged(stats.inference.values())
-        failures = sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK)
-        last = stats.last_inference and time.time() - (time.monotonic() - stats.last_inference)
-        return {
-            "name": stats.name,
-            "version": str(stats.version),
-            "last_inference": round(last * 1000),
-            "inference_count": round(stats.batch_rows.sum) or total.count,
-            "execution_count": stats.batch_rows.count or total.count,
-            "inference_stats": {
-                "success": duration(total.count, total.sum),
-                "fail": duration(failures, stats.failed_s),
-                "queue": duration(stats.queue.count, stats.queue.sum),
-                "compute_input": duration(inference.count),
-                "compute_infer": duration(inference.count, inference.sum),
-                "compute_output": duration(inference.count),
-                "cache_hit": duration(0),
-                "cache_miss": duration(0),
-            },
-            "batch_stats": [],
-        }
+    total, inference = merged(stats.total.values()), merged(stats.inference.values())
+    failures = sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK)
+    last = stats.last_inference and time.time() - (time.monotonic() - stats.last_inference)
+    return {
+        "name": stats.name,
+        "version": str(stats.version),
+        "last_inference": round(last * 1000),
+        "inference_count": round(stats.batch_rows.sum) or total.count,
+        "execution_count": stats.batch_rows.count or total.count,
+        "inference_stats": {
+            "success": duration(total.count, total.sum),
+            "fail": duration(failures, stats.failed_s),
+            "queue": duration(stats.queue.count, stats.queue.sum),
+            "compute_input": duration(inference.count),
+            "compute_infer": duration(inference.count, inference.sum),
+            "compute_output": duration(inference.count),
+            "cache_hit": duration(0),
+            "cache_miss": duration(0),
+        },
+        "batch_stats": [],
+    }

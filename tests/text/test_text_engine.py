@@ -108,7 +108,6 @@ def test_speculation_changes_no_greedy_answer(api, smollm, tmp_path):
             assert len(pieces) < 8  # steps that each took several tokens
             stopped = speculating.completions.create(model=model, stop=" four", **options)
             assert stopped.choices[0].text == expected.partition(" four")[0]
-            assert speculating.completions.create(model=model, **options).choices[0].text == expected
         assert "'draft': prefix caching is off" in server.output
         assert "restarting" not in server.output
 

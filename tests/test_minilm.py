@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,8 +28,8 @@ def test_batched_embeddings_equal_those_of_onnx_runtime(runtime):
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.no_padding()
+    settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
+    tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None})).compile()
     requests = [
         {"input_ids": [each.ids], "attention_mask": [each.attention_mask], "token_type_ids": [each.type_ids]}
         for each in map(tokenizer.encode, SENTENCES)

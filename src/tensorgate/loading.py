@@ -102,6 +102,7 @@ class Builder:
         runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)
         if spec.class_labels:
             runner.description = replace(runner.description, class_labels=spec.class_labels)
+        runner.open_lanes()
         # Probing or merging the calls of sequences would mix their states.
         batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
         stats.slots, stats.streams = runner.slots, runner.streams or runner.slots

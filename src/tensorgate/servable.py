@@ -208,11 +208,18 @@ class Runner(ABC):
     """Runs that the runtime really executes side by side, where that differs from `slots`."""
     threads: int = 1
     """The cores that one run keeps busy."""
+    lanes: int = 0
+    """If not 0, it can also do this many runs at once on one thread each, which gets more done under load."""
+    in_lanes = False
+    """Whether to run that way now. The scheduler sets it."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)
     """The relative and absolute difference within which two of its answers count as the same."""
 
     @abstractmethod
     def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+
+    def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
+        """Spend the memory that `lanes` take, where they pay."""
 
     def prepare(self, inputs: Tensors) -> Future[Any] | None:
         """Begin, without blocking, slow work that `run` would otherwise wait for, such as a compilation."""

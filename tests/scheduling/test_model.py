@@ -85,6 +85,17 @@ def test_a_free_worker_merges_what_is_queued_and_alike(model_of):
     assert runner.runs == [[1, 3, 4, 6], [2, 5], [7]]
 
 
+def test_heavy_load_is_shared_among_lanes_and_a_lone_request_gets_all_the_threads(model_of):
+    runner = Spy(lambda x: np.full_like(x, runner.in_lanes))
+    runner.lanes = 2
+    model = model_of(runner, Batching(max_size=64))
+    answers = pile_up(model, runner, [[[n]] for n in range(16)])
+    assert [[1]] in answers
+    assert sorted(n for run in runner.runs for n in run) == list(range(16))
+    assert max(map(len, runner.runs)) <= 9
+    assert asyncio.run(model.infer({"x": np.zeros((1, 1))}, Call()))["y"].item() == 0
+
+
 def test_priority_goes_first_and_an_expired_request_never_runs(model_of):
     runner = Spy()
     calls = [Call(), Call(priority=2), Call(deadline=0.0), Call(priority=1), Call()]

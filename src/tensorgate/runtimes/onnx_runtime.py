@@ -3,6 +3,9 @@
 import ctypes
 import logging
 import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,7 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.runtimes.analysis.onnx_graph import outline, traits
 from tensorgate.runtimes.failures import one_line, run_failure
-from tensorgate.runtimes.threads import arrange
+from tensorgate.runtimes.threads import arrange, worth_a_second_copy
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.tensors import (
     ANY,
@@ -41,6 +44,20 @@ _FATAL_ONLY = 4
 
 def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     slots, threads = arrange(file, spec, budget)
+    # Concurrent runs share the session's pool, and each brings its caller's thread.
+    session = _open(file, spec, slots * (threads - 1) + 1)
+    on_cpu = spec.device.upper() == "CPU"
+    found = traits(file)
+    runner = OnnxRunner(
+        session, _signature(session, file), replace(found, fixed_work=found.fixed_work and on_cpu)
+    )
+    runner.slots, runner.threads = slots, threads if on_cpu else 0
+    if runner.threads > 1 and runner.plain_types and worth_a_second_copy(file, spec):
+        runner.lane_plan = partial(_open, file, spec, 1), budget
+    return runner
+
+
+def _open(file: Path, spec: ModelSpec, threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY  # failures reach us as exceptions
@@ -55,42 +72,44 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     del weights  # the session has its own copy now
     if provider not in session.get_providers():
         raise ConfigError(f"device {spec.device!r} did not start; check the CUDA and cuDNN installation")
-
-    on_cpu = provider == "CPUExecutionProvider"
-    found = traits(file)
-    runner = OnnxRunner(
-        session, _signature(session, file), Traits(found.mixes_rows, found.fixed_work and on_cpu)
-    )
-    runner.slots, runner.threads = slots, threads if on_cpu else 0
-    return runner
+    return session
 
 
 class OnnxRunner(Runner):
+    lane_plan: tuple[Callable[[], Any], int] | None = None
+    """How to open a single-threaded session, and how many runs to give it at once."""
+
     def __init__(self, session: Any, signature: Signature, found: Traits) -> None:
         info = dict(session.get_modelmeta().custom_metadata_map)
         self.description = Description({DEFAULT_SIGNATURE: signature}, "onnxruntime_onnx", info)
         self.traits = found
         self._session = session
         self._run = session._sess.run  # the wrapper around it repeats checks that the engine has made
+        self._run_in_lane = self._run
         self._outputs = tuple(signature.outputs)
         dtypes = {spec.dtype for spec in (*signature.inputs.values(), *signature.outputs.values())}
         if BF16 in dtypes and BYTES in dtypes:
             raise ConfigError(
                 "ONNX Runtime cannot take BF16 and strings in one model; set the runtime to openvino"
             )
-        self._can_bind = dtypes.isdisjoint((BF16, BYTES))
+        self.plain_types = dtypes.isdisjoint((BF16, BYTES))
         self._declared = {port.name: port.shape for port in (*session.get_inputs(), *session.get_outputs())}
         if BF16 in dtypes:
             self._run = self._run_with_bf16
         elif BYTES in dtypes:
             self._run = self._run_with_strings
 
+    def open_lanes(self) -> None:
+        if self.lane_plan:
+            open_session, self.lanes = self.lane_plan
+            self._run_in_lane = open_session()._sess.run
+
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         names = call.outputs or self._outputs
         try:
-            if call.out and self._can_bind:
+            if call.out and self.plain_types:
                 return self._run_into(call.out, names, inputs)
-            results = self._run(names, inputs, None)
+            results = (self._run_in_lane if self.in_lanes else self._run)(names, inputs, None)
         except InvalidArgument:
             raise
         except Exception as error:
@@ -98,7 +117,7 @@ class OnnxRunner(Runner):
         return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
 
     def close(self) -> None:
-        del self._run, self._session
+        del self._run, self._run_in_lane, self._session
 
     def _run_into(self, buffers: Tensors, names: tuple[str, ...], inputs: Tensors) -> Tensors:
         # A dimension's name ties an output's size to an input's, so most misfits show before the run.

@@ -1,11 +1,13 @@
 """How one model divides the engine's cores between parallel runs and threads within a run."""
 
+import glob
 from pathlib import Path
 
 from tensorgate.config.specs import ModelSpec
 
 SMALL_MODEL_BYTES = 128 * 1024
 """Below this, waking a second thread costs more than it saves."""
+MAX_COPIED_BYTES = 256 * 2**20
 MAX_THREADS = 8
 """Beyond this, more runs side by side do better than more threads in one."""
 
@@ -16,6 +18,14 @@ def arrange(file: Path, spec: ModelSpec, budget: int) -> tuple[int, int]:
     if threads is None and spec.slots:
         threads = max(1, budget // spec.slots)
     if threads is None:
-        size = sum(part.stat().st_size for part in file.parent.iterdir() if part.name.startswith(file.stem))
-        threads = 1 if size < SMALL_MODEL_BYTES else budget // -(-budget // MAX_THREADS)
+        threads = 1 if _size(file) < SMALL_MODEL_BYTES else budget // -(-budget // MAX_THREADS)
     return spec.slots or max(1, budget // threads), threads
+
+
+def worth_a_second_copy(file: Path, spec: ModelSpec) -> bool:
+    """Whether to keep a single-threaded copy for heavy load, beside the one that answers soonest."""
+    return not (spec.threads or spec.slots) and _size(file) <= MAX_COPIED_BYTES
+
+
+def _size(file: Path) -> int:
+    return sum(part.stat().st_size for part in file.parent.glob(f"{glob.escape(file.stem)}.*"))

@@ -1,6 +1,7 @@
 """Makes a runtime's blocking `run` into a servable, with a bounded queue and batching."""
 
 import asyncio
+import math
 import threading
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -18,6 +19,8 @@ from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Runner, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
+LINGER = 0.1
+"""Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
 MAX_TURN = 128
 MERGE_ON_LOOP_BYTES = 16 * 1024
 """Above this, copying a cheap request into a batch costs more than its own run."""
@@ -45,7 +48,10 @@ class Model(Servable):
         self._cheap = CheapShapes()
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
-        self._free_slots = runner.slots
+        self._slots = runner.slots
+        self._busy = 0
+        self._running_jobs = self._last_batch = 0
+        self._last_run_s = 0.0
         self._fixed_work = runner.traits.fixed_work
         self._turns: dict[Hashable, Turn] = {}
         self._crowded = 0
@@ -92,9 +98,9 @@ class Model(Servable):
 
     def _close_if_idle(self) -> None:
         with self._lock:
-            if self._free_slots < self._runner.slots:
+            if self._busy or not self._slots:
                 return
-            self._free_slots = 0
+            self._slots = 0
         self._runner.close()
 
     def _run_here(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
@@ -190,7 +196,8 @@ class Model(Servable):
     def _enqueue(self, job: Job) -> None:
         with self._lock:
             self._queue.add(job)
-            if self._batcher.max_wait_s:
+            self._arrange()
+            if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
                 self._changed.notify_all()
         if self._claim_slot():
             self._workers.submit(self._run_batch)
@@ -199,7 +206,12 @@ class Model(Servable):
         """A worker's turn with a slot."""
         if self._batcher.max_wait_s:
             self._wait_for_company()
-        with self._workers.cores(self._runner.threads):
+        elif self._runner.in_lanes:
+            with self._lock:  # those just answered tend to ask again at once; the first should not run alone
+                self._changed.wait_for(
+                    lambda: len(self._queue) >= self._last_batch, self._last_run_s * LINGER
+                )
+        with self._workers.cores(1 if self._runner.in_lanes else self._runner.threads):
             jobs = self._take_batch()
             started = monotonic()
             try:
@@ -210,6 +222,9 @@ class Model(Servable):
         with self._lock:
             if jobs:
                 self._stats.batch_rows.add(sum(job.rows for job in jobs))
+            self._running_jobs -= len(jobs)
+            self._last_batch, self._last_run_s = len(jobs), finished - started
+            self._arrange()
             more = self._keep_slot()
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
@@ -234,6 +249,8 @@ class Model(Servable):
     def _take_batch(self) -> list[Job]:
         with self._lock:
             jobs, _ = self._queue.next_batch(self._batcher.max_rows)
+            if self._runner.in_lanes and self._batcher.optional:  # leave the other lanes their shares
+                del jobs[math.ceil((len(self._queue) + self._running_jobs) / self._slots) :]
             self._queue.remove(jobs)
         now = monotonic()
         live = []
@@ -242,21 +259,30 @@ class Model(Servable):
                 job.finish(self._too_late())
             else:
                 live.append(job)
+        with self._lock:
+            self._running_jobs += len(live)
         return live
+
+    def _arrange(self) -> None:
+        """With the lock held: give each core a run of its own while there is work enough for all of them."""
+        if lanes := self._runner.lanes:
+            demand = len(self._queue) + self._running_jobs
+            self._runner.in_lanes = demand >= (lanes if self._runner.in_lanes else 2 * lanes)
+            self._slots = lanes if self._runner.in_lanes else self._runner.slots
 
     def _claim_slot(self) -> bool:
         with self._lock:
-            if not self._free_slots:
+            if self._busy >= self._slots:
                 return False
-            self._free_slots -= 1
+            self._busy += 1
             self._stats.busy_slots += 1
             return True
 
     def _keep_slot(self) -> bool:
         """With the lock held: keep a slot if requests are waiting for it, and free it if not."""
-        if self._queue:
+        if self._queue and self._busy <= self._slots:
             return True
-        self._free_slots += 1
+        self._busy -= 1
         self._stats.busy_slots -= 1
         return False
 

@@ -162,6 +162,7 @@ def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
 def cheap_spy(monkeypatch):
     """Counts as cheap however slow this machine is."""
     monkeypatch.setattr("tensorgate.scheduling.cheap.CHEAP_S", 60)
+    monkeypatch.setattr("tensorgate.scheduling.model.CHEAP_S", 60)
     monkeypatch.setattr("tensorgate.scheduling.model.LOOP_SLICE_S", 1000)
     runner = Spy(picky)
     runner.traits = Traits(None, fixed_work=True)

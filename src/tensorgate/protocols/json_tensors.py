@@ -22,6 +22,7 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
+_N, _E = b"ne"  # as integers, which are quicker to look for
 _OBJECT_BYTES = 8
 """About the least text that an object, or a key with its value, takes."""
 _EXACT_FLOAT_LIMIT = 2**53
@@ -48,6 +49,16 @@ def parse(body: Buffer) -> Any:
 
 def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
     """The values of a JSON array, however it is nested, in order. None is wrapped or truncated."""
+    if (
+        type(data) is list
+        and len(data) < _LONG_ARRAY
+        and (code := _STRUCT_CODES.get(dtype))
+        and bool not in map(type, data)
+    ):
+        try:  # packing checks kind and range, and for a short, flat list takes a fraction of NumPy's time
+            return np.frombuffer(struct.pack(f"<{len(data)}{code}", *data), dtype)
+        except (OverflowError, struct.error):
+            pass
     if isinstance(data, simdjson.Array):
         if dtype.kind not in "bO":
             code, wide = _WIDE["f" if is_float(dtype) else dtype.kind]
@@ -80,17 +91,17 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
 
 def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
     """A numeric or boolean array of rank 1 or more, with the shortest floats that read back the same."""
-    if is_float(array.dtype) and array.itemsize < 4:
+    if array.itemsize == 2 and is_float(array.dtype):
         array = array.astype(np.float32)
     text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
     if array.dtype.kind != "f":
         return text
-    if b"n" in text:  # orjson writes null for whatever is not finite
+    if _N in text:  # orjson writes null for whatever is not finite
         quote = b'"' if quote_non_finite else b""
         special = array[~np.isfinite(array)].tolist()
         words = (quote + json.dumps(value).encode() + quote for value in special)
         text = b"".join(chain.from_iterable(zip(text.split(b"null"), chain(words, [b""]), strict=True)))
-    if array.itemsize == 4 and b"e" in text:
+    if array.itemsize == 4 and _E in text:
         # The one float32 whose shortest form comes back as its neighbour when it is read as a double first.
         text = text.replace(b"7.038531e-26", b"7.0385307e-26")
     return text
@@ -151,11 +162,6 @@ def _as_list(value: Any) -> Sequence[Any]:
 
 
 def _numbers(name: str, values: list[Any], wide: type, dtype: np.dtype[Any]) -> Array:
-    if len(values) < _LONG_ARRAY and (code := _STRUCT_CODES.get(dtype)):
-        try:  # packing checks the range too, and for a few values takes a third of NumPy's time
-            return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), dtype)
-        except (OverflowError, struct.error):
-            pass
     try:
         return narrow(name, np.array(values, wide), dtype)
     except OverflowError:

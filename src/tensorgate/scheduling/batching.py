@@ -27,6 +27,7 @@ class Batcher:
 
     max_rows = 1
     max_wait_s = 0.0
+    _pad_lengths = False
     merges = False
     """Whether a run of several jobs is known to be safe."""
     optional = True
@@ -58,7 +59,9 @@ class Batcher:
         deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
         latest = max(deadlines) if len(deadlines) == len(jobs) else None
         call = Call(signature=jobs[0].call.signature, outputs=jobs[0].call.outputs, deadline=latest)
-        outputs = self._runner.run(rows.join([job.inputs for job in jobs], padded_rows), call)
+        outputs = self._runner.run(
+            rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths), call
+        )
         return rows.part(outputs, [job.rows for job in jobs], padded_rows)
 
     def _alone(self, job: Job) -> Outcome:
@@ -72,6 +75,7 @@ class ConfiguredBatcher(Batcher):
     def __init__(self, runner: Runner, limits: Batching) -> None:
         super().__init__(runner, f"on as configured, up to {limits.max_size} rows")
         self._limits = limits
+        self._pad_lengths = limits.pad_lengths
         self.merges = True
         self.max_rows = limits.max_size
         self.max_wait_s = limits.max_wait_s
@@ -87,7 +91,7 @@ class ConfiguredBatcher(Batcher):
         return super().classify(inputs, call)
 
     def _likeness(self, inputs: Tensors) -> Hashable:
-        if self._limits.pad_lengths:
+        if self._pad_lengths:
             return frozenset([(name, array.ndim) for name, array in inputs.items()])
         return super()._likeness(inputs)
 

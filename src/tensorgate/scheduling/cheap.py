@@ -1,6 +1,7 @@
 """Calls that are short enough to run on the event loop, where they save two thread hops."""
 
-from collections.abc import Hashable
+import types
+from collections.abc import Generator, Hashable
 from dataclasses import dataclass, field
 
 from tensorgate.scheduling.queue import Job, Outcome
@@ -35,6 +36,12 @@ class CheapShapes(dict[Hashable, Cost]):
             cost.overruns += 1
             if cost.overruns >= STRIKES:
                 self.pop(shapes, None)
+
+
+@types.coroutine
+def next_turn() -> Generator[None]:
+    """`asyncio.sleep(0)`, at a third of the cost."""
+    yield
 
 
 @dataclass(slots=True)

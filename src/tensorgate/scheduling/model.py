@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from threading import get_ident
 from time import monotonic
@@ -13,12 +14,13 @@ from tensorgate.config.specs import QueueLimits
 from tensorgate.errors import DeadlineExceeded
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.batching import Batcher
-from tensorgate.scheduling.cheap import LOOP_SLICE_S, CheapShapes, Cost, Turn
+from tensorgate.scheduling.cheap import CHEAP_S, LOOP_SLICE_S, CheapShapes, Cost, Turn, next_turn
 from tensorgate.scheduling.queue import Job, JobQueue, Outcome
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Runner, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
+_SHAPE = attrgetter("shape")
 LINGER = 0.1
 """Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
 MAX_TURN = 128
@@ -125,7 +127,7 @@ class Model(Servable):
             return None
         turn.jobs.append(Job(inputs, call, monotonic()))
         try:
-            await asyncio.sleep(0)
+            await next_turn()
         finally:
             if self._turns.get(key) is turn:
                 del self._turns[key]
@@ -228,7 +230,8 @@ class Model(Servable):
             more = self._keep_slot()
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
-            if self._fixed_work and not isinstance(outcome, Exception):
+            # A worker's time includes waiting for the GIL, so it can show a shape cheap but not costly.
+            if self._fixed_work and finished - started <= CHEAP_S and not isinstance(outcome, Exception):
                 self._cheap.observe(_shapes(job.inputs), finished - started)
             job.finish(outcome)
         if self._closing:
@@ -291,7 +294,7 @@ class Model(Servable):
 
 
 def _shapes(inputs: Tensors) -> Hashable:
-    return (*inputs, *[array.shape for array in inputs.values()])
+    return (*inputs, *map(_SHAPE, inputs.values()))
 
 
 def _rows(inputs: Tensors) -> int:

@@ -1,7 +1,6 @@
 """Joining requests along their first dimension, parting the answers, and comparing them."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -15,13 +14,14 @@ def row_count(inputs: Tensors) -> int | None:
     return counts.pop() if len(counts) == 1 else None
 
 
-def join(requests: Sequence[Tensors], padded_rows: int = 0) -> Tensors:
+def join(requests: Sequence[Tensors], padded_rows: int = 0, pad_lengths: bool = False) -> Tensors:
     """Stack requests, repeating the first row until there are `padded_rows`."""
     joined = {}
     for name in requests[0]:
-        parts = _same_lengths([request[name] for request in requests])
-        missing = padded_rows - sum(map(len, parts))
-        if missing > 0:
+        parts = [request[name] for request in requests]
+        if pad_lengths:
+            parts = _same_lengths(parts)
+        if padded_rows and (missing := padded_rows - sum(map(len, parts))) > 0:
             parts.append(parts[0][:1].repeat(missing, axis=0))
         joined[name] = np.concatenate(parts)
     return joined
@@ -35,8 +35,13 @@ def part(outputs: Tensors, counts: Sequence[int], padded_rows: int = 0) -> list[
                 f"output {name!r} has shape {list(array.shape)} for {expected} rows of input, "
                 "so the model cannot be batched"
             )
-    bounds = pairwise(accumulate(counts, initial=0))
-    return [{name: array[start:end] for name, array in outputs.items()} for start, end in bounds]
+    answers: list[Tensors] = [{} for _ in counts]
+    for name, array in outputs.items():
+        start = 0
+        for answer, count in zip(answers, counts, strict=True):
+            answer[name] = array[start : start + count]
+            start += count
+    return answers
 
 
 def difference(first: Tensors, second: Tensors, tolerance: tuple[float, float]) -> str | None:

@@ -57,7 +57,7 @@ def watching(
                 awaited = work.throw(error)
                 break
     except StopIteration as done:
-        return cast(T, done.value)
+        return done.value  # type: ignore[no-any-return]
     with _Watch(receive, scope, hang_ups):
         while True:
             try:
@@ -69,7 +69,7 @@ def watching(
             try:
                 awaited = resume()
             except StopIteration as done:
-                return cast(T, done.value)
+                return done.value  # type: ignore[no-any-return]
 
 
 class _Watch:

@@ -70,8 +70,14 @@ class GrpcBinding:
         event = await receive()
         body: bytes = event.get("body", b"")
         size = len(body) - PREFIX.size
-        if not event.get("more_body") and 0 <= size <= limit and PREFIX.unpack_from(body) == (0, size):
-            return memoryview(body)[PREFIX.size :]  # the usual small call: one plain frame in one piece
+        if 0 <= size <= limit and PREFIX.unpack_from(body) == (0, size):
+            # The usual small call: one plain frame in one piece, and then the end of the request.
+            if not event.get("more_body"):
+                return memoryview(body)[PREFIX.size :]
+            event = await receive()
+            if event["type"] == "http.request" and not (event.get("more_body") or event.get("body")):
+                return memoryview(body)[PREFIX.size :]
+            event = {**event, "body": body + event.get("body", b"")}
 
         found = None
         async with aclosing(self._messages(headers, receive, limit, event)) as messages:

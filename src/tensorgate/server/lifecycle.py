@@ -47,6 +47,7 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
     def announce(bound: Bound) -> None:
         on_ready(bound)
         gc.freeze()  # what start-up made lives on, so collections need not look at it again
+        gc.set_threshold(10_000)  # above what the calls in flight hold, which reference counts free anyway
 
     async def until_signalled() -> None:
         loop = asyncio.get_running_loop()

@@ -110,7 +110,7 @@ class RestBinding:
             if received > LARGE_BYTES:
                 self._hold(len(chunk), held)
             if not message.get("more_body") and received <= limit:
-                body = join_chunks(chunks, received)
+                body = chunk if received == len(chunk) else join_chunks(chunks, received)
                 encoding = headers.get(b"content-encoding", b"identity")
                 if received and encoding != b"identity":
                     body = await _decompressed(body, encoding.lower(), limit)

@@ -162,9 +162,10 @@ class Inference:
                 name, model.version, request_id, shown, wanted, self._regions, parameters
             )
 
-        if any(wanted.values()) or any(array.dtype.hasobject for array in outputs.values()):
-            return await sized(reply_size(outputs), encode)
-        return encode()  # only views
+        size = reply_size(outputs)
+        if size > LARGE_BYTES and (any(wanted.values()) or any(a.dtype.hasobject for a in outputs.values())):
+            return await sized(size, encode)
+        return encode()  # little, or only views
 
 
 def _target(request: Any, call: Call) -> tuple[str, int | None]:

@@ -25,7 +25,10 @@ def reply_parameters(call: Call) -> Parameters:
 
 
 def reply_size(outputs: Tensors) -> int:
-    return sum([array.nbytes for array in outputs.values()])
+    size = 0
+    for array in outputs.values():
+        size += array.nbytes
+    return size
 
 
 def top_classes(name: str, scores: Array, count: int, labels: tuple[str, ...]) -> Array:

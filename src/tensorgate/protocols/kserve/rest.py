@@ -1,5 +1,6 @@
 """KServe's REST routes."""
 
+import asyncio
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +15,6 @@ from tensorgate.protocols.endpoints import (
     Response,
     Route,
     json_response,
-    sized,
 )
 from tensorgate.protocols.kserve import json_codec, openapi
 from tensorgate.protocols.kserve.management import Management
@@ -79,15 +79,16 @@ class RestApi:
         with await self._engine.lease_when_loaded(
             name, parse_version(params.get("version", "")), call
         ) as model:
-            header_length = headers.get(json_codec.HEADER_LENGTH)
-            parsed, inputs = await sized(
-                len(body),
-                json_codec.decode_request,
+            request_parts = (
                 body,
-                header_length,
+                headers.get(json_codec.HEADER_LENGTH),
                 self._regions,
                 not model.description.sessions,
             )
+            if len(body) <= LARGE_BYTES:
+                parsed, inputs = json_codec.decode_request(*request_parts)
+            else:
+                parsed, inputs = await asyncio.to_thread(json_codec.decode_request, *request_parts)
             if parsed.parameters:
                 apply_parameters(parsed.parameters, call)
             wanted = NOTHING
@@ -102,7 +103,7 @@ class RestApi:
                     name, model.version, parsed, shown, wanted, self._regions, reply_parameters(call)
                 )
 
-            return await sized(reply_size(outputs), encode)
+            return encode() if reply_size(outputs) <= LARGE_BYTES else await asyncio.to_thread(encode)
 
     async def live(self, request: Request) -> Response:
         return json_response({"live": True})

@@ -163,7 +163,7 @@ def cheap_spy(monkeypatch):
     """Counts as cheap however slow this machine is."""
     monkeypatch.setattr("tensorgate.scheduling.cheap.CHEAP_S", 60)
     monkeypatch.setattr("tensorgate.scheduling.model.CHEAP_S", 60)
-    monkeypatch.setattr("tensorgate.scheduling.model.LOOP_SLICE_S", 1000)
+    monkeypatch.setattr("tensorgate.scheduling.direct.LOOP_SLICE_S", 1000)
     runner = Spy(picky)
     runner.traits = Traits(None, fixed_work=True)
     return runner
@@ -174,7 +174,7 @@ def cheap_spy(monkeypatch):
 )
 def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(model_of, cheap_spy, batching, runs):
     model = model_of(cheap_spy, batching)
-    model._crowded = 1
+    model._direct._crowded = 1
 
     async def main():
         def start(*values):

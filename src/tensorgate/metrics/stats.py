@@ -105,7 +105,7 @@ class Stats:
         return result
 
     def record(self, call: Call, code: Code) -> None:
-        """Calls are noted as they end and counted in bulk, which costs each of them a third as much."""
+        """Calls are noted as they end and counted in bulk, which is cheaper."""
         self._uncounted.append((call.via, code, call.began, call.ran, time.monotonic()))
         if len(self._uncounted) >= _BULK:
             with self.lock:

@@ -55,7 +55,7 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
         and (code := _STRUCT_CODES.get(dtype))
         and bool not in map(type, data)
     ):
-        try:  # packing checks kind and range, and for a short, flat list takes a fraction of NumPy's time
+        try:  # packing checks kind and range, and for a short, flat list is quicker than NumPy
             return np.frombuffer(struct.pack(f"<{len(data)}{code}", *data), dtype)
         except (OverflowError, struct.error):
             pass

@@ -3,31 +3,24 @@
 import asyncio
 import math
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from operator import attrgetter
 from queue import Empty, SimpleQueue
-from threading import get_ident
 from time import monotonic
 
 from tensorgate.config.specs import QueueLimits
 from tensorgate.errors import DeadlineExceeded
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.batching import Batcher
-from tensorgate.scheduling.cheap import CHEAP_S, LOOP_SLICE_S, CheapShapes, Cost, Turn, next_turn
+from tensorgate.scheduling.cheap import CHEAP_S, shapes_of
+from tensorgate.scheduling.direct import DirectRuns
 from tensorgate.scheduling.queue import Job, JobQueue, Outcome
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Runner, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
-_SHAPE = attrgetter("shape")
 LINGER = 0.1
 """Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
-MAX_TURN = 128
-MERGE_ON_LOOP_BYTES = 16 * 1024
-"""Above this, copying a cheap request into a batch costs more than its own run."""
-CROWD_MEMORY = 8
-"""Turns with a lone call after which cheap calls stop waiting for company."""
 
 
 class Model(Servable):
@@ -47,17 +40,13 @@ class Model(Servable):
         self._workers = workers
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
-        self._cheap = CheapShapes()
+        self._direct = DirectRuns(runner, batcher, self._claim_slot, self._give_slot_back)
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
         self._slots = runner.slots
         self._busy = 0
         self._running_jobs = self._last_batch = 0
         self._last_run_s = 0.0
-        self._fixed_work = runner.traits.fixed_work
-        self._turns: dict[Hashable, Turn] = {}
-        self._crowded = 0
-        self._held_loop_s = 0.0
         self._closing = False
 
     @property
@@ -68,17 +57,13 @@ class Model(Servable):
         return {"batching": self._batcher.status}
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        if call.blocking and call.deadline is None and self._batcher.optional and self._claim_slot():
-            return self._run_here(inputs, call)
-        shapes = _shapes(inputs)
-        cost = self._cheap.get(shapes)
-        if cost and self._batcher.optional:
-            if not call.blocking and (self._crowded or self._held_loop_s >= LOOP_SLICE_S):
-                if (outputs := await self._run_in_turn(inputs, call, shapes, cost)) is not None:
-                    return outputs
-            elif self._claim_slot():
-                self._held_loop_s += cost.seconds
-                return self._run_here(inputs, call, shapes)
+        if self._batcher.optional:
+            direct = self._direct
+            if call.blocking and call.deadline is None and self._claim_slot():
+                return direct.run(inputs, call)
+            cost = direct.cheap.get(shapes := shapes_of(inputs))
+            if cost and (outputs := await direct.run_cheap(inputs, call, shapes, cost)) is not None:
+                return outputs
 
         key, rows = self._batcher.classify(inputs, call)
         job = Job(inputs, call, monotonic(), size_in_bytes(inputs), rows, key)
@@ -104,62 +89,6 @@ class Model(Servable):
                 return
             self._slots = 0
         self._runner.close()
-
-    def _run_here(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
-        started = monotonic()
-        try:
-            outputs = self._runner.run(inputs, call)
-        finally:
-            finished = monotonic()
-            self._give_slot_back(_rows(inputs))
-        call.ran = (started, started, finished)
-        if cheap_shapes:
-            self._cheap.observe(cheap_shapes, finished - started)
-        return outputs
-
-    async def _run_in_turn(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:
-        """Let the loop finish its turn, then run with the calls that it brought. None: go to the queue."""
-        key = (get_ident(), shapes, call.signature, call.outputs)
-        if (turn := self._turns.get(key)) is None:
-            turn = self._turns[key] = Turn(room=min(MAX_TURN, int(LOOP_SLICE_S / (cost.seconds or 1e-9))))
-        place = len(turn.jobs)
-        if place >= turn.room:
-            return None
-        turn.jobs.append(Job(inputs, call, monotonic()))
-        try:
-            await next_turn()
-        finally:
-            if self._turns.get(key) is turn:
-                del self._turns[key]
-        if turn.outcomes is None:
-            turn.outcomes = self._run_turn(turn.jobs, shapes) if self._claim_slot() else []
-        if not turn.outcomes:
-            return None
-        outcome = turn.outcomes[place]
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def _run_turn(self, jobs: list[Job], shapes: Hashable) -> list[Outcome]:
-        self._held_loop_s = 0.0
-        self._crowded = CROWD_MEMORY if len(jobs) > 1 else max(0, self._crowded - 1)
-        first, batcher = jobs[0], self._batcher
-        key, rows = batcher.classify(first.inputs, first.call)
-        merge = batcher.merges and key is not None and size_in_bytes(first.inputs) <= MERGE_ON_LOOP_BYTES
-        step = max(1, batcher.max_rows // rows) if merge else 1
-        runs = [jobs[start : start + step] for start in range(0, len(jobs), step)]
-        for job in jobs:
-            job.key, job.rows = key, rows
-        started = monotonic()
-        try:
-            outcomes = [outcome for run in runs for outcome in batcher.run(run)]
-        finally:
-            finished = monotonic()
-            self._give_slot_back(*[rows * len(run) for run in runs])
-        for job in jobs:
-            job.call.ran = (job.arrived, started, finished)
-        self._cheap.observe(shapes, (finished - started) / len(jobs))
-        return outcomes
 
     def _give_slot_back(self, *rows_of_runs: int) -> None:
         with self._lock:
@@ -228,11 +157,12 @@ class Model(Servable):
             self._last_batch, self._last_run_s = len(jobs), finished - started
             self._arrange()
             more = self._keep_slot()
+        # A worker's time includes waiting for the GIL, so it can show a shape cheap but not costly.
+        cheap = self._runner.traits.fixed_work and finished - started <= CHEAP_S
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
-            # A worker's time includes waiting for the GIL, so it can show a shape cheap but not costly.
-            if self._fixed_work and finished - started <= CHEAP_S and not isinstance(outcome, Exception):
-                self._cheap.observe(_shapes(job.inputs), finished - started)
+            if cheap and not isinstance(outcome, Exception):
+                self._direct.cheap.observe(shapes_of(job.inputs), finished - started)
             job.finish(outcome)
         if self._closing:
             self._close_if_idle()
@@ -291,16 +221,6 @@ class Model(Servable):
 
     def _too_late(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"the deadline passed before model {self._stats.name!r} answered")
-
-
-def _shapes(inputs: Tensors) -> Hashable:
-    return (*inputs, *map(_SHAPE, inputs.values()))
-
-
-def _rows(inputs: Tensors) -> int:
-    for array in inputs.values():
-        return len(array) if array.ndim else 1
-    return 1
 
 
 def _settle(future: "asyncio.Future[Outcome]", outcome: Outcome) -> None:

@@ -35,8 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     # NumPy only moves data here, so its BLAS need not start a thread for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # The event loop gives up the GIL at every run, and a busy thread would then keep it for the default 5 ms.
-    sys.setswitchinterval(0.0005)
     try:
         return int(import_module(f"{__name__}.{command}").main(list(arguments[1:])))
     except Error as error:

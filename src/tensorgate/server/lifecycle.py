@@ -1,7 +1,6 @@
 """The life of a server: listen, load, serve until told to stop, drain."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from tensorgate.metrics import tracing
 from tensorgate.server import hang_ups
 from tensorgate.server.app import App
 from tensorgate.server.http_port import HttpPort
+from tensorgate.server.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,7 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
 
     def announce(bound: Bound) -> None:
         on_ready(bound)
-        gc.freeze()  # what start-up made lives on, so collections need not look at it again
-        gc.set_threshold(10_000)  # above what the calls in flight hold, which reference counts free anyway
+        tune_process()
 
     async def until_signalled() -> None:
         loop = asyncio.get_running_loop()

@@ -193,6 +193,8 @@ def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(model_of, cheap_s
             5,
         ]
         assert cheap_spy.runs == runs
+        await model.infer({"x": np.ones((1, 1), int)}, call := Call())
+        assert call.ran[0] == call.ran[1]
 
         leader, bad, good = start(6, -7, 8)
         await asyncio.sleep(0)

@@ -36,8 +36,9 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
             raise ConfigError(f"{file.name!r} refers to a node that its graph lacks: {error}") from None
         runner = TensorFlowRunner(spec.name, session, meta_graph.signature_def)
         on_failure.pop_all()
-    # Runs share TensorFlow's thread pools, so one alone still gets every core.
-    runner.slots = spec.slots or max(2, budget)
+    # Runs share TensorFlow's thread pools, so one alone still gets every core, and a caller only waits.
+    # Twice as many runs as cores keep those pools fed between one run and the next.
+    runner.slots, runner.threads = spec.slots or 2 * budget, 0
     return runner
 
 

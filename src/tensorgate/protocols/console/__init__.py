@@ -1,0 +1,73 @@
+"""The console at /ui. Its files are open to all, and whatever they show comes from routes that need the key."""
+
+import asyncio
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.engine import Engine
+from tensorgate.errors import NotFound, brief
+from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, json_response
+
+_TYPES = {
+    ".html": b"text/html; charset=utf-8",
+    ".css": b"text/css; charset=utf-8",
+    ".js": b"text/javascript; charset=utf-8",
+    ".svg": b"image/svg+xml",
+}
+# Trusted Types with no policy make the browser itself refuse to turn a string into markup.
+_POLICY = (
+    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    b"require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = (
+    (b"content-security-policy", _POLICY),
+    (b"x-content-type-options", b"nosniff"),
+    (b"referrer-policy", b"no-referrer"),
+    (b"cache-control", b"no-store"),
+)
+
+
+def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+    if not settings.console:
+        return Endpoints()
+
+    async def data(request: Request) -> Response:
+        from tensorgate.protocols.console import documents  # a server that nobody looks at never loads it
+
+        if (name := request.params.get("name")) is None:
+            return await asyncio.to_thread(_encoded, documents.overview, engine)
+        return await asyncio.to_thread(_encoded, documents.details, engine, name)
+
+    return Endpoints(
+        [
+            Route("GET", "/ui/api/servables(?:/(?P<name>.+))?", data),
+            Route("GET", "/ui(?:/(?P<file>[^/]*))?", _file, Access.OPEN),
+        ]
+    )
+
+
+def _encoded(document: Callable[..., Any], *arguments: Any) -> Response:
+    reply = json_response(document(*arguments))
+    return reply._replace(headers=(*reply.headers, *_HEADERS))
+
+
+async def _file(request: Request) -> Response:
+    if (name := request.params.get("file")) is None:
+        # Relative, like every address in the page, so that it works under a proxy's prefix.
+        return Response(status=308, headers=((b"location", b"ui/"),))
+    if reply := (await asyncio.to_thread(_files)).get(name or "index.html"):
+        return reply
+    raise NotFound(f"the console has no file {brief(name)}")
+
+
+@cache
+def _files() -> dict[str, Response]:
+    return {
+        file.name: Response(file.read_bytes(), 200, ((b"content-type", _TYPES[file.suffix]), *_HEADERS))
+        for file in Path(__file__).with_name("static").iterdir()
+        if file.suffix in _TYPES
+    }

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 from tensorgate.errors import Error, InvalidArgument, Unimplemented, brief
 from tensorgate.tensors import Tensors, TensorSpec
@@ -91,6 +91,28 @@ class Message(NamedTuple):
     timestamp: int | None = None
 
 
+class Box(NamedTuple):
+    name: str
+    remarks: tuple[str, ...] = ()
+    model: str | None = None
+    """The servable that it calls."""
+
+
+class Arrow(NamedTuple):
+    source: int
+    """A place in `Diagram.boxes`, like `target`."""
+    target: int
+    label: str
+    kind: Literal["plain", "gathers", "side"] = "plain"
+
+
+class Diagram(NamedTuple):
+    """The request comes first and the response last. An arrow to an earlier box closes a loop."""
+
+    boxes: tuple[Box, ...]
+    arrows: tuple[Arrow, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Description:
     """What a servable says about itself."""
@@ -110,6 +132,8 @@ class Description:
     """The requests of one stream belong together, so they should go to `Servable.session`."""
     adapts_shape: bool = False
     """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
+    diagram: Diagram | None = None
+    """The nodes of a pipeline or graph, for drawing."""
 
     def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
         try:

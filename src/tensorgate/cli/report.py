@@ -38,6 +38,8 @@ def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
     if bound.http and not logs.is_json():
         url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         print(f"\nTry: {_curl_line(engine, url, settings.keys)}\n")
+        if settings.console:
+            print(f"Console: {url}/ui")
     logs.tell(f"Ready on {' and '.join(places)}")
 
 

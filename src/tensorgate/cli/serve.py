@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="S",
         help="then give accepted requests this long to finish (default: 30)",
     )
+    add("--no-console", action="store_true", help="do not serve the pages at /ui")
     add_security_flags(parser)
     add_log_flags(parser)
     return parser
@@ -82,6 +83,7 @@ def _settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
         metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,
+        console=not flags.no_console,
         unready_s=flags.unready_seconds,
         drain_s=flags.drain_seconds,
     )

@@ -80,6 +80,8 @@ class ServerSettings:
     tfserving: TFServingSettings = TFServingSettings()
     max_request_bytes: int = 2**30
     shared_memory: bool = False
+    console: bool = False
+    """Serve the pages at /ui."""
     drain_s: float = 30.0
     """How long accepted requests get to finish after SIGTERM."""
     unready_s: float = 0.0

@@ -2,7 +2,7 @@
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
-from tensorgate.protocols import graphs, introspection, kserve, monitoring, openai, ovms, tfserving
+from tensorgate.protocols import console, graphs, introspection, kserve, monitoring, openai, ovms, tfserving
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
 from tensorgate.server.grpc_asgi import GrpcBinding
 from tensorgate.server.guard import Guard
@@ -16,6 +16,7 @@ PROTOCOLS = (
     tfserving.endpoints,
     openai.endpoints,
     graphs.endpoints,
+    console.endpoints,
 )
 """Earlier routes win."""
 

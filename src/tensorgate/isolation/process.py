@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,10 @@ STOP_WAIT_S = 10.0
 _STEP_S = 0.01
 
 
+def log_here(record: logging.LogRecord) -> None:
+    logging.getLogger(record.name).handle(record)
+
+
 class Process:
     """Make it on a thread that outlives it: Linux kills the child when that thread ends."""
 
@@ -31,8 +35,12 @@ class Process:
         host: object,
         hang_s: float,
         on_report: Callable[[Any], None],
+        on_log: Callable[[logging.LogRecord], None] = log_here,
+        descriptors: Sequence[int] = (),
     ) -> None:
-        self._hang_s = hang_s
+        """The child inherits `descriptors`, under the same numbers."""
+        self.hang_s = hang_s
+        self._on_log = on_log
         self._pulse_s = min(1.0, hang_s / 4)
         self._on_report = on_report
         self._loop = asyncio.get_running_loop()
@@ -45,7 +53,7 @@ class Process:
 
         ours, theirs = socket.socketpair()
         with theirs:
-            self._popen = _spawn(name, theirs.fileno())
+            self._popen = _spawn(name, theirs.fileno(), descriptors)
         self.pid = self._popen.pid
         self.link = Link(ours, 0, self._loop)
         self.link.target = host
@@ -71,10 +79,10 @@ class Process:
         while not self._stopping:
             if not self._alive():
                 return await self._fate()
-            if self._silent_s > self._hang_s:
-                return await self._hung(f"gave no sign of life for {self._hang_s:g} s")
-            if self._pulse and self._pulse.busy_s > self._hang_s:
-                return await self._hung(f"spent over {self._hang_s:g} s on one run")
+            if self._silent_s > self.hang_s:
+                return await self._hung(f"gave no sign of life for {self.hang_s:g} s")
+            if self._pulse and self._pulse.busy_s > self.hang_s:
+                return await self._hung(f"spent over {self.hang_s:g} s on one run")
             await self._tick()
         self.link.note(None)
         await self._exit(STOP_WAIT_S)
@@ -139,7 +147,7 @@ class Process:
 
     def _on_note(self, note: logging.LogRecord | Pulse | Failed) -> None:
         if isinstance(note, logging.LogRecord):
-            logging.getLogger(note.name).handle(note)
+            self._on_log(note)
             return
         if isinstance(note, Pulse):
             self._on_report(note.report)
@@ -149,13 +157,13 @@ class Process:
         self._loop.call_soon_threadsafe(self._changed.set)
 
 
-def _spawn(name: str, descriptor: int) -> subprocess.Popen[bytes]:
+def _spawn(name: str, descriptor: int, others: Sequence[int]) -> subprocess.Popen[bytes]:
     """In a session of its own, where a terminal's Ctrl-C does not reach it. `name` is there for `ps`."""
     path = os.pathsep.join(entry or os.curdir for entry in sys.path)
     return subprocess.Popen(
         [sys.executable, "-P", "-u", "-m", "tensorgate.isolation.child", str(descriptor), name],
         stdin=subprocess.DEVNULL,
-        pass_fds=[descriptor],
+        pass_fds=[descriptor, *others],
         start_new_session=True,
         env=os.environ | {"PYTHONPATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"},
     )

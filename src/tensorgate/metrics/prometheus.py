@@ -53,7 +53,11 @@ def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
         in_flight.add_metric(model, stats.in_flight)
         serving.add_metric(model, stats.available)
     yield from (requests, total, queue, inference, batch, in_flight, serving)
-    yield from ProcessCollector(registry=CollectorRegistry()).collect()
+    yield from process_families()
+
+
+def process_families(pid: int | str = "self") -> Iterable[Metric]:
+    return ProcessCollector(pid=lambda: pid, registry=CollectorRegistry()).collect()
 
 
 def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:

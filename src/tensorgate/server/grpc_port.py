@@ -26,14 +26,20 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 class GrpcPort:
     def __init__(
-        self, listener: Listener, methods: Mapping[str, Method], guard: Guard, settings: ServerSettings
+        self,
+        listener: Listener,
+        methods: Mapping[str, Method],
+        guard: Guard,
+        settings: ServerSettings,
+        shared: bool = False,
     ) -> None:
         self._listener = listener
         self._guard = guard
         options = {
             "grpc.max_receive_message_length": min(settings.max_request_bytes, 2**31 - 1),
             "grpc.max_send_message_length": -1,
-            "grpc.so_reuseport": 0,  # or a second server on this port would silently take half the calls
+            # Its default is on, and a second server on this port would then silently take half the calls.
+            "grpc.so_reuseport": int(shared),
             # grpcio cancels calls beyond these before we see them; our own queues do the refusing.
             "grpc.server.max_pending_requests": 2**16,
             "grpc.server.max_pending_requests_hard_limit": 2**16,

@@ -19,7 +19,8 @@ MAX_STREAMS = 4096
 
 
 class HttpPort:
-    def __init__(self, listener: Listener, app: App, settings: ServerSettings) -> None:
+    def __init__(self, listener: Listener, app: App, settings: ServerSettings, shared: bool = False) -> None:
+        self._shared = shared
         self._listener = listener
         self._app: Any = app
         self._drain_s = settings.drain_s
@@ -43,6 +44,7 @@ class HttpPort:
     def _config(self, tls: dict[str, Any]) -> h2corn.Config:
         return h2corn.Config(
             bind=self._listener.addresses,
+            reuse_port=self._shared,
             grpc=True,
             lifespan="off",
             access_log=False,

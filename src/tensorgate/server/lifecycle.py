@@ -5,10 +5,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import uvloop
 
@@ -21,6 +21,8 @@ from tensorgate.server.http_port import HttpPort
 from tensorgate.server.tuning import tune_process
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 CLOSE_WAIT_S = 2.0
 """After the drain no call is left, so this only bounds the wait for a load or a run that is stuck."""
@@ -48,16 +50,25 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
         on_ready(bound)
         tune_process()
 
-    async def until_signalled() -> None:
+    async def traced(stop: asyncio.Future[None]) -> None:
+        with tracing.from_environment() as engine.observer:
+            await serve_until(engine, settings, announce, stop)
+
+    until_signalled(engine, traced)
+
+
+def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Awaitable[None]]) -> None:
+    """Run `work` with a future that SIGTERM or SIGINT completes, and then close the engine."""
+
+    async def run() -> None:
         loop = asyncio.get_running_loop()
         stop: asyncio.Future[None] = loop.create_future()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, _on_signal, stop, number)
-        await _serve(engine, settings, announce, stop)
+        await work(stop)
 
     try:
-        with tracing.from_environment() as engine.observer:
-            uvloop.run(until_signalled())
+        uvloop.run(run())
     finally:
         closed = engine.close(CLOSE_WAIT_S)
     if not closed:  # the interpreter's own exit would abort, with a thread still inside a native library
@@ -76,14 +87,14 @@ def serving_in_background(engine: Engine, settings: ServerSettings) -> Iterator[
     stop: Future[None] = Future()
 
     async def until_stopped() -> None:
-        await _serve(engine, settings, ready.set_result, asyncio.wrap_future(stop))
+        await serve_until(engine, settings, ready.set_result, asyncio.wrap_future(stop))
 
     def run() -> None:
         # In a C program nothing ignores this signal, so writing to a client that has left would end it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         uvloop.run(until_stopped())
 
-    serving = _in_background(run, "tensorgate-server")
+    serving = in_background(run, "tensorgate-server")
     try:
         either: list[Future[Any]] = [ready, serving]
         wait(either, return_when=FIRST_COMPLETED)
@@ -96,10 +107,17 @@ def serving_in_background(engine: Engine, settings: ServerSettings) -> Iterator[
             serving.result()
 
 
-async def _serve(
-    engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None], stop: asyncio.Future[None]
+async def serve_until(
+    engine: Engine,
+    settings: ServerSettings,
+    on_ready: Callable[[Bound], None],
+    stop: asyncio.Future[None],
+    shared: bool = False,
 ) -> None:
-    ports = _ports(App(engine, settings, hang_ups.HangUps() if hang_ups.AVAILABLE else None), settings)
+    """Listen, load, serve and drain. With `shared`, other processes listen on the same ports."""
+    ports = _ports(
+        App(engine, settings, hang_ups.HangUps() if hang_ups.AVAILABLE else None), settings, shared
+    )
     listening: list[Port] = []
 
     async def listen() -> None:
@@ -110,7 +128,7 @@ async def _serve(
     try:
         if settings.listen_before_ready:
             await listen()
-        loading = asyncio.wrap_future(_in_background(engine.start, "tensorgate-start"))
+        loading = asyncio.wrap_future(in_background(engine.start, "tensorgate-start"))
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
         if not stop.done():
             loading.result()
@@ -126,14 +144,14 @@ async def _serve(
         await asyncio.gather(*(port.stop(settings.drain_s) for port in listening))
 
 
-def _ports(app: App, settings: ServerSettings) -> dict[str, Port]:
+def _ports(app: App, settings: ServerSettings, shared: bool) -> dict[str, Port]:
     ports: dict[str, Port] = {}
     if settings.http:
-        ports["http"] = HttpPort(settings.http, app, settings)
+        ports["http"] = HttpPort(settings.http, app, settings, shared)
     if settings.grpc:
         from tensorgate.server.grpc_port import GrpcPort
 
-        ports["grpc"] = GrpcPort(settings.grpc, app.methods, app.guard, settings)
+        ports["grpc"] = GrpcPort(settings.grpc, app.methods, app.guard, settings, shared)
     return ports
 
 
@@ -145,18 +163,18 @@ def _on_signal(stop: asyncio.Future[None], number: int) -> None:
         signal.raise_signal(number)
 
 
-def _in_background(work: Callable[[], None], name: str) -> Future[None]:
+def in_background(work: Callable[[], T], name: str) -> Future[T]:
     """Unlike `to_thread`, this does not keep the process from exiting during a long download."""
-    done: Future[None] = Future()
+    done: Future[T] = Future()
     done.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            work()
+            result = work()
         except Exception as error:
             done.set_exception(error)
         else:
-            done.set_result(None)
+            done.set_result(result)
 
     threading.Thread(target=run, name=name, daemon=True).start()
     return done

@@ -59,6 +59,8 @@ class Builder:
         self._workers = workers
         self._lease = lease
         self.rehearsals: list[Rehearsal] = []
+        self.elsewhere: Callable[[Spec, Path | None, Stats], Servable | None] | None = None
+        """Gives a stand-in for a servable that lives in another process, or None to have it built here."""
 
     def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
         servable = self._assemble(spec, path, stats)
@@ -75,6 +77,8 @@ class Builder:
 
             if generative := translate(spec):
                 spec, path = generative, Path(generative.location or "")
+        if self.elsewhere and (stand_in := self.elsewhere(spec, path, stats)):
+            return stand_in
         if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
             return generation.build(spec, path, stats, self._workers, self._lease)
         if spec.isolation == "process":

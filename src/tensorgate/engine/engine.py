@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+from collections.abc import Iterable, Sequence
 from time import monotonic
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.engine.lease import Lease
-from tensorgate.errors import ConfigError, DeadlineExceeded
+from tensorgate.errors import ConfigError, DeadlineExceeded, Error
 from tensorgate.loading import Builder, open_source
+from tensorgate.metrics.stats import Stats
 from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.stores import Stores
@@ -16,6 +18,9 @@ from tensorgate.repository.versions import StillLoading
 from tensorgate.scheduling.budget import core_budget
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 LOADING_WAIT_S = 10.0
 """How long a request waits for a model that is being loaded."""
@@ -30,9 +35,10 @@ class Engine:
         poll_seconds: float = 1.0,
         threads: int | None = None,
         defaults: ModelSpec | None = None,
+        stores: Stores | None = None,
     ) -> None:
         """`threads` is the budget for all models together. `defaults` holds for models with no config."""
-        stores = Stores()
+        self.stores = stores = stores or Stores()
         opened = [
             open_source(source, stores, defaults or ModelSpec(name=""))
             if isinstance(source, str | os.PathLike)
@@ -80,6 +86,31 @@ class Engine:
 
     def __exit__(self, *_: Any) -> None:
         self.close()
+
+    # These six block. In a server of several processes, they speak for all.
+
+    def stats(self, name: str | None = None) -> list[Stats]:
+        """A snapshot for each version that has been served or tried, of one name or of all."""
+        return [stats.snapshot() for stats in self.catalog.stats() if name in (None, stats.name)]
+
+    def process_metrics(self) -> "Iterable[Metric]":
+        from tensorgate.metrics.prometheus import process_families
+
+        return process_families()
+
+    def load(self, name: str) -> None:
+        self.repository.load(name)
+
+    def unload(self, name: str) -> None:
+        self.repository.unload(name)
+
+    def reload(self) -> list[Error]:
+        """Apply every change now, try again what has failed, and return all that is wrong."""
+        return self.repository.sync(retry=True)
+
+    def replace_sources(self, sources: Sequence[Source]) -> None:
+        self.repository.sources = sources
+        self.repository.sync(retry=True)
 
     def lease(self, name: str, version: int | str | None = None, call: Call | None = None, /) -> Lease:
         """Pin a version, given by number or by label, for use in a `with` block."""

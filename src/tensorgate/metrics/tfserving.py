@@ -139,9 +139,8 @@ def families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
         yield metric
 
 
-def counter_totals(all_stats: Sequence[Stats]) -> dict[str, int]:
+def counter_totals(snapshots: Sequence[Stats]) -> dict[str, int]:
     """Each counter over all its labels, by its name with slashes."""
-    snapshots = [stats.snapshot() for stats in all_stats]
     return {
         path: sum(n for stats in snapshots for _, n in family.series(stats) if isinstance(n, int))
         for path, family in FAMILIES.items()
@@ -150,7 +149,7 @@ def counter_totals(all_stats: Sequence[Stats]) -> dict[str, int]:
 
 
 def _add_histogram(metric: Metric, labels: Labels, histogram: Histogram) -> None:
-    is_time = histogram.bounds is SECOND_BOUNDS
+    is_time = histogram.bounds == SECOND_BOUNDS
     bounds = MICROSECOND_BOUNDS if is_time else histogram.bounds
     for bound, count in zip((*bounds, "+Inf"), histogram.cumulative(), strict=True):
         metric.add_sample(f"{metric.name}_bucket", labels | {"le": str(bound)}, count)

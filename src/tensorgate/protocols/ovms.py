@@ -19,7 +19,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
 
     async def reload(request: Request) -> Response:
         async with one_at_a_time:
-            problems = await asyncio.to_thread(engine.repository.sync, retry=True)
+            problems = await asyncio.to_thread(engine.reload)
         if problems:
             more = f" (and {len(problems) - 1} more; see the log)" if problems[1:] else ""
             raise ConfigError(f"{problems[0]}{more}")

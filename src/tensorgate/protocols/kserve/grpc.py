@@ -68,7 +68,7 @@ class GrpcApi:
         return {"config": self._management.config(request.name, request.version)}
 
     async def statistics(self, request: Any, call: Call) -> Document:
-        return self._management.statistics(request.name, request.version)
+        return await self._management.statistics(request.name, request.version)
 
     async def index(self, request: Any, call: Call) -> Document:
         return {"models": self._management.index(request.ready)}

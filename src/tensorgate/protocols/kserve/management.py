@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any
 
 from tensorgate import __version__
@@ -103,18 +104,17 @@ class Management:
         config["output"] = [_tensor_config(key, tensor, first) for key, tensor in signature.outputs.items()]
         return config
 
-    def statistics(self, name: str, version_text: str) -> Document:
+    async def statistics(self, name: str, version_text: str) -> Document:
         version = parse_version(version_text)
         if name:
             with self._engine.lease(name, version) as model:
                 version = version and model.version
-        entries = [self._catalog.entry(name)] if name else self._catalog.entries.values()
+        snapshots = await asyncio.to_thread(self._engine.stats, name or None)
         return {
             "model_stats": [
-                _statistics(loaded.stats.snapshot())
-                for entry in entries
-                for number, loaded in sorted(entry.serving.items())
-                if not version or version == number
+                _statistics(stats)
+                for stats in sorted(snapshots, key=attrgetter("name", "version"))
+                if stats.available and (not version or version == stats.version)
             ]
         }
 
@@ -141,12 +141,12 @@ class Management:
                 "put the model's files and configuration where the server reads them"
             )
         async with self._changing:
-            await asyncio.to_thread(self._engine.repository.load, name)
+            await asyncio.to_thread(self._engine.load, name)
 
     async def unload(self, name: str, dependents: bool) -> None:
         for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
             async with self._changing:
-                await asyncio.to_thread(self._engine.repository.unload, each)
+                await asyncio.to_thread(self._engine.unload, each)
 
 
 def _main_signature(description: Description) -> Signature:

@@ -127,7 +127,7 @@ class RestApi:
         return json_response(self._management.config(*_model(request)))
 
     async def statistics(self, request: Request) -> Response:
-        return json_response(self._management.statistics(*_model(request)))
+        return json_response(await self._management.statistics(*_model(request)))
 
     async def index(self, request: Request) -> Response:
         return json_response(self._management.index(_body(request, IndexBody).ready))

@@ -39,16 +39,15 @@ class Reloader:
         from tensorgate.metrics.tfserving import counter_totals
 
         with self._reloading:
-            before = counter_totals(self._engine.catalog.stats())
+            before = counter_totals(self._engine.stats())
             self._apply(request.config, admin)
-            after = counter_totals(self._engine.catalog.stats())
+            after = counter_totals(self._engine.stats())
         return [
             {"name": name, "int64_value_increase": after.get(name, 0) - before.get(name, 0)}
             for name in request.metric_names
         ]
 
     def _apply(self, config: Any, admin: bool) -> None:
-        repository = self._engine.repository
         models = self._model_list()
         served = {spec.name: spec for spec in models.current}
         specs = specs_of(config, models.defaults, served)
@@ -60,8 +59,7 @@ class Reloader:
                 )
         models.check_labels(specs, lambda name: available_versions(self._engine, name))
         models.current = specs
-        repository.sources = [models]
-        repository.sync(retry=True)  # which also lists buckets afresh
+        self._engine.replace_sources([models])  # which also lists buckets afresh
         for spec in specs:
             if spec.name not in served:
                 self._check_loaded(spec)

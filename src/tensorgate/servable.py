@@ -80,6 +80,8 @@ class Call:
     began: float = field(default_factory=time.monotonic)
     ran: tuple[float, float, float] | None = None
     """Set by a model: when the call reached it, began to run and finished."""
+    cheap: bool = False
+    """Set by a model that answered on the caller's event loop, with no queue and no worker."""
     reply: Mapping[str, Parameter] | None = None
     """Set by a servable that has parameters for the response."""
 

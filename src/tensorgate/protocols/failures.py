@@ -3,7 +3,7 @@
 import logging
 import secrets
 
-from tensorgate.errors import Code, Error, Internal, NoResults, TooLarge
+from tensorgate.errors import Code, Error, Internal, NoResults, Overloaded, TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,9 @@ def disclose(error: Exception) -> Error:
     """The error as a client may see it. Our own faults go to the log, and the client gets their id."""
     if isinstance(error, Error) and not isinstance(error, Internal):
         return error
+    if isinstance(error, MemoryError):
+        log.warning("a request was refused for lack of memory")
+        return Overloaded("the server has too little free memory for this request; send less, or retry later")
     incident = secrets.token_hex(6)
     log.error("internal error %s", incident, exc_info=error)
     return Internal(f"internal error; the server's log has the details under the id {incident}")

@@ -66,8 +66,7 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
                 return narrow(name, np.frombuffer(data.as_buffer(of_type=code), wide), dtype)
             except (TypeError, ValueError):
                 pass  # something other than a plain number; the slower path deals with it or names it
-        _check_slow_size(len(data.mini))
-        data = data.as_list()
+        data = to_python(data)
     elif not isinstance(data, list):
         raise InvalidArgument(f"the data of input {brief(name)} is {brief(data)}; expected an array")
 
@@ -87,6 +86,12 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
         return np.fromiter(map(str.encode, values) if dtype == BYTES else values, dtype, len(values))
     except UnicodeEncodeError:
         raise InvalidArgument(f"input {brief(name)} holds a string with half a surrogate pair") from None
+
+
+def to_python(value: Any) -> Any:
+    """Never simdjson's own `as_list` or `as_dict`: from 2^24 items on, they write past the end of a list."""
+    _check_slow_size(len(text := value.mini))
+    return orjson.loads(text)
 
 
 def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
@@ -121,10 +126,8 @@ class _Unwrapper:
             keys = list(value) if len(value) <= _MANY_KEYS else None
             # A look-up scans the keys, stops at a zero byte, and finds the first of two, not the last.
             if keys is None or len(set(keys)) < len(keys) or any("\0" in key for key in keys):
-                self._charge(value)
-                return value.as_dict()
-            self._converted += _OBJECT_BYTES * (1 + len(keys))
-            _check_slow_size(min(self._converted, self._body_size))
+                return self._whole(value)
+            self._charge(_OBJECT_BYTES * len(keys))
             return {key: self.unwrap(value[key], depth + 1) for key in keys}
         if not isinstance(value, simdjson.Array):
             return value
@@ -136,14 +139,17 @@ class _Unwrapper:
         if count >= _LONG_ARRAY and type(first) in (int, float):
             return value
         if isinstance(first, simdjson.Object):
+            self._charge(_OBJECT_BYTES * len(value))
             return [self.unwrap(item, depth + 1) for item in value]
-        self._charge(value)
-        return value.as_list()
+        return self._whole(value)
 
-    def _charge(self, value: Any) -> None:
-        if self._body_size > MAX_SLOW_BYTES:
-            self._converted += len(value.mini)
-            _check_slow_size(self._converted)
+    def _whole(self, value: Any) -> Any:
+        self._charge(len(text := value.mini))
+        return orjson.loads(text)  # see `to_python`
+
+    def _charge(self, size: int) -> None:
+        self._converted += size
+        _check_slow_size(min(self._converted, self._body_size))
 
 
 def _leaves(name: str, values: list[Any]) -> tuple[list[Any], set[type]]:
@@ -157,7 +163,7 @@ def _leaves(name: str, values: list[Any]) -> tuple[list[Any], set[type]]:
 
 def _as_list(value: Any) -> Sequence[Any]:
     if isinstance(value, simdjson.Array):
-        return value.as_list()
+        value = to_python(value)
     return value if isinstance(value, list) else (value,)
 
 

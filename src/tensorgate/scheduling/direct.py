@@ -106,7 +106,7 @@ class DirectRuns:
         finally:
             finished = monotonic()
             self._give_slot_back(*[rows * len(run) for run in runs])
-        ran = (started, started, finished)  # no time in a queue, which tells a pipeline that shards are cheap
+        ran = (started, started, finished)
         for job in jobs:
             job.call.ran = ran
         self.cheap.observe(shapes, (finished - started) / len(jobs))

@@ -63,6 +63,7 @@ class Model(Servable):
                 return direct.run(inputs, call)
             cost = direct.cheap.get(shapes := shapes_of(inputs))
             if cost and (outputs := await direct.run_cheap(inputs, call, shapes, cost)) is not None:
+                call.cheap = True
                 return outputs
 
         key, rows = self._batcher.classify(inputs, call)

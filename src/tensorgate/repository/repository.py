@@ -32,7 +32,8 @@ class Repository:
         self._poll_s = poll_s
         self._last_specs: dict[Source, Sequence[Spec]] = {}
         self._complaints: set[str] = set()
-        self._unloaded: set[str] = set()
+        self.unloaded: set[str] = set()
+        """The names that `unload` has taken out of service."""
         self._syncing = threading.RLock()
         self._loaders: list[threading.Thread] = []
         self._busy: set[str] = set()
@@ -77,7 +78,7 @@ class Repository:
     def load(self, name: str) -> None:
         """Undo `unload`, or pick up a servable's changes now. The name must come from a source."""
         with self._syncing:
-            self._unloaded.discard(name)
+            self.unloaded.discard(name)
             self._stores.refresh()
             specs, _ = self._wanted()
             if name not in specs:
@@ -92,7 +93,7 @@ class Repository:
         """Stop serving a name until `load`, or until the server restarts."""
         with self._syncing:
             self.catalog.entry(name)
-            self._unloaded.add(name)
+            self.unloaded.add(name)
             self.sync()
 
     def close(self, wait_s: float) -> bool:
@@ -137,7 +138,7 @@ class Repository:
                             "rename one, or serve it as NAME=SOURCE"
                         )
                     )
-        return {name: spec for name, spec in specs.items() if name not in self._unloaded}, problems
+        return {name: spec for name, spec in specs.items() if name not in self.unloaded}, problems
 
     def _apply(self, specs: dict[str, Spec], retry: bool, wait: bool = True) -> None:
         catalog = self.catalog

@@ -1,0 +1,60 @@
+"""How a new version earns its traffic."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+Replay = Literal["auto", "always", "never"]
+Percent = Annotated[float, Meta(ge=0, le=100)]
+
+MAX_SAMPLES = 1024
+MAX_SAMPLE_BYTES = 64 * 2**20
+"""For one model, and also for all the models of an engine together."""
+
+
+class RolloutSettings(Struct, frozen=True, kw_only=True):
+    settle_seconds: float | None = None
+    """How long a version's files must stay unchanged. None asks for two polls in a row."""
+    samples: int = 32
+    sample_bytes: int = 8 * 2**20
+    replay: Replay = "auto"
+    """Whether running a request twice is harmless. `auto` says so of every model but Python code."""
+    allow_signature_change: bool = False
+    max_drift: float | None = None
+    max_slowdown: float | None = None
+    canary_percent: float = 0.0
+    shadow: bool = False
+    promote_after: int = 1000
+    """Calls that a version on trial must take. 0 leaves its promotion to the operator."""
+    max_error_rate: float = 0.01
+
+    @property
+    def tries(self) -> bool:
+        """Whether a new version goes on trial beside the serving one, rather than take over at once."""
+        return self.canary_percent > 0 or self.shadow
+
+
+class RolloutEntry(Struct, kw_only=True):
+    """How new versions are checked and tried. A key that is left out follows the command line."""
+
+    settle_seconds: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    samples: Annotated[int, Meta(ge=0, le=MAX_SAMPLES)] | None = None
+    sample_bytes: Annotated[int, Meta(ge=1, le=MAX_SAMPLE_BYTES)] | None = None
+    replay: Replay | None = None
+    allow_signature_change: bool | None = None
+    max_drift: Annotated[float, Meta(ge=0)] | None = None
+    max_slowdown: Annotated[float, Meta(ge=1)] | None = None
+    canary_percent: Percent | None = None
+    shadow: bool | None = None
+    promote_after: Annotated[int, Meta(ge=0, le=2**53)] | None = None
+    max_error_rate: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+def rollout_settings(
+    entry: RolloutEntry | bool | None, usual: RolloutSettings | None
+) -> RolloutSettings | None:
+    """A model's `rollout` key laid over what the command line says. None checks nothing."""
+    if entry is None or entry is False:
+        return usual if entry is None else None
+    given = {} if entry is True else structs.asdict(entry)
+    return structs.replace(usual or RolloutSettings(), **{k: v for k, v in given.items() if v is not None})

@@ -6,6 +6,7 @@ from typing import Literal, Protocol, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from tensorgate.config.cluster import Placement
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.tensorflow import TensorFlowOptions
 
@@ -65,6 +66,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     isolation: Literal["none", "process"] = "none"
     hang_s: float = 60.0
     """An isolated servable's process is killed when one run takes this long, or it is silent this long."""
+    ray: Placement = Placement()
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""
 

@@ -124,6 +124,7 @@ def generative_spec(model: ModelSpec, task: Task) -> GenerativeSpec:
         location=model.location,
         labels=model.labels,
         hang_s=model.hang_s,
+        ray=model.ray,
         task=task,
         device=model.device,
         plugin_config=dict(model.openvino.properties()),

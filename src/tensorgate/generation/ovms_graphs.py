@@ -165,6 +165,7 @@ def translate(graph: GraphSpec) -> GenerativeSpec | None:
         "plugin_config": given["plugin_config"],
         "full_precision": not graph.ovms,
         "hang_s": graph.hang_s,
+        "ray": graph.ray,
     }
     try:
         spec = msgspec.convert(fields, GenerativeSpec)

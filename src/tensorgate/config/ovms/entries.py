@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from tensorgate.config.cluster import Placement
 from tensorgate.config.pipelines import LibraryEntry, PipelineEntry
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -56,6 +57,7 @@ class GraphEntry(Struct, kw_only=True):
     subconfig: str | None = None
     isolation: Literal["none", "process"] | None = None
     hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    ray: Placement | None = None
 
 
 class ModelEntry(GraphEntry, kw_only=True):
@@ -79,7 +81,7 @@ class ModelEntry(GraphEntry, kw_only=True):
     idle_sequence_cleanup: bool | None = None
     max_sequence_number: Annotated[int, Meta(ge=0, le=2**32 - 1)] | None = None
 
-    # OVMS does not know these, nor `isolation` and `hang_seconds`.
+    # OVMS does not know these, nor `isolation`, `hang_seconds` and `ray`.
     runtime: str | None = None
     batching: Literal["auto", "off"] | BatchingEntry | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None

@@ -61,6 +61,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         labels=entry.version_labels,
         isolation=entry.isolation,
         hang_s=entry.hang_seconds,
+        ray=entry.ray,
         device=(entry.target_device or "").replace(" ", "").upper() or None,
         batching=_batching(entry.batching) if isinstance(entry.batching, BatchingEntry) else entry.batching,
         queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),

@@ -92,7 +92,10 @@ class _Declared:
             self._warnings += file.read().document.warnings
         usual = self._context.defaults
         return spec and replace(
-            spec, isolation=entry.isolation or usual.isolation, hang_s=entry.hang_seconds or usual.hang_s
+            spec,
+            isolation=entry.isolation or usual.isolation,
+            hang_s=entry.hang_seconds or usual.hang_s,
+            ray=entry.ray or usual.ray,
         )
 
     def _conclude(self, declared: Sequence[Spec]) -> list[Spec]:

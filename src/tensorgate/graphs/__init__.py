@@ -7,6 +7,7 @@ from tensorgate.config.graphs import GraphSpec
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import boundary, reading
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
+from tensorgate.graphs.diagram import diagram
 from tensorgate.graphs.graph import Graph
 from tensorgate.graphs.program import Program
 from tensorgate.graphs.pyovms import as_array
@@ -37,4 +38,5 @@ def build(spec: GraphSpec, path: Path | None, stats: Stats, workers: Workers, le
         # Threads of its own, so that handlers that block cannot starve models or other graphs.
         threads = type(workers)(workers.budget)
         resources.callback(threads.close, CLOSING_S)
-        return Graph(Program(spec.name, wiring, calculators, threads), inputs, stats, resources.pop_all())
+        program = Program(spec.name, wiring, calculators, threads)
+        return Graph(program, inputs, diagram(wiring), stats, resources.pop_all())

@@ -17,7 +17,16 @@ from tensorgate.graphs.pyovms import Tensor, for_client
 from tensorgate.graphs.run import Run
 from tensorgate.graphs.single import SingleFiring
 from tensorgate.metrics.stats import Stats
-from tensorgate.servable import DEFAULT_SIGNATURE, NOTHING, Call, Description, Message, Servable, Signature
+from tensorgate.servable import (
+    DEFAULT_SIGNATURE,
+    NOTHING,
+    Call,
+    Description,
+    Diagram,
+    Message,
+    Servable,
+    Signature,
+)
 from tensorgate.tensors import Array, Tensors, TensorSpec
 
 MAX_RUNS = 10_000
@@ -29,7 +38,12 @@ _OPEN_RUNS = ("current_graphs", None)
 
 class Graph(Servable):
     def __init__(
-        self, program: Program, inputs: Mapping[str, Converter], stats: Stats, resources: ExitStack
+        self,
+        program: Program,
+        inputs: Mapping[str, Converter],
+        diagram: Diagram,
+        stats: Stats,
+        resources: ExitStack,
     ) -> None:
         self._program = program
         self._inputs = inputs
@@ -40,7 +54,9 @@ class Graph(Servable):
         signature = Signature(
             dict.fromkeys(inputs, _UNTYPED), dict.fromkeys(self._outputs, _UNTYPED), strict=False, typed=False
         )
-        self._description = Description({DEFAULT_SIGNATURE: signature}, "graph", sessions=True)
+        self._description = Description(
+            {DEFAULT_SIGNATURE: signature}, "graph", sessions=True, diagram=diagram
+        )
 
     @property
     def description(self) -> Description:

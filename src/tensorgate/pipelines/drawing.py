@@ -1,15 +1,35 @@
-"""A pipeline's graph and shapes, as text and as a Mermaid flowchart."""
+"""A pipeline's graph and shapes, as a diagram, as text and as a Mermaid flowchart."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from tensorgate.pipelines.pipeline import Pipeline
-from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed
+from tensorgate.pipelines.nodes import Node
+from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan
+from tensorgate.servable import Arrow, Box, Diagram
+
+if TYPE_CHECKING:
+    from tensorgate.pipelines.pipeline import Pipeline
 
 
-def as_text(pipeline: Pipeline) -> str:
+def diagram(plan: Plan, nodes: Mapping[str, Node]) -> Diagram:
+    boxes = list(_boxes(plan, nodes))
+    at = {name: number for number, (name, _, _) in enumerate(boxes)}
+    return Diagram(
+        tuple(
+            Box(name, tuple(said), nodes[name].model if name in nodes else None) for name, said, _ in boxes
+        ),
+        tuple(
+            Arrow(at[feed.node], at[name], f"{feed.name} {feed.spec}", "gathers" if feed.gathers else "plain")
+            for name, _, feeds in boxes
+            for feed in feeds
+        ),
+    )
+
+
+def as_text(pipeline: "Pipeline") -> str:
     lines = [f"pipeline {pipeline.spec.name}"]
-    for name, remarks, feeds in _boxes(pipeline):
+    for name, remarks, feeds in _boxes(pipeline.plan, pipeline.nodes):
         lines.append(f"  {name}" + (f": {', '.join(remarks)}" if remarks else ""))
         if name == REQUEST:
             lines += [f"    {key} {spec}" for key, spec in pipeline.plan.signature.inputs.items()]
@@ -17,9 +37,9 @@ def as_text(pipeline: Pipeline) -> str:
     return "\n".join(lines)
 
 
-def as_mermaid(pipeline: Pipeline) -> str:
+def as_mermaid(pipeline: "Pipeline") -> str:
     """Thick arrows gather."""
-    boxes = list(_boxes(pipeline))
+    boxes = list(_boxes(pipeline.plan, pipeline.nodes))
     ids = {name: f"n{number}" for number, (name, _, _) in enumerate(boxes)}
     lines = ["flowchart TD", f"  subgraph pipeline [{_label(pipeline.spec.name)}]"]
     for name, remarks, _ in boxes:
@@ -34,9 +54,7 @@ def as_mermaid(pipeline: Pipeline) -> str:
     return "\n".join([*lines, "  end"])
 
 
-def _boxes(pipeline: Pipeline) -> Iterator[tuple[str, list[str], tuple[Feed, ...]]]:
-    plan = pipeline.plan
-
+def _boxes(plan: Plan, nodes: Mapping[str, Node]) -> Iterator[tuple[str, list[str], tuple[Feed, ...]]]:
     def remarks(name: str, feeds: tuple[Feed, ...]) -> Iterator[str]:
         if gathers := max((feed.gathers for feed in feeds), default=()):
             yield f"gathers {' and '.join(gathers)}"
@@ -46,7 +64,7 @@ def _boxes(pipeline: Pipeline) -> Iterator[tuple[str, list[str], tuple[Feed, ...
     yield REQUEST, list(remarks(REQUEST, ())), ()
     for step in plan.steps:
         runs = [f"for each shard of {' and '.join(step.level)}"] if step.level else []
-        yield step.name, [pipeline.nodes[step.name].label, *runs, *remarks(step.name, step.feeds)], step.feeds
+        yield step.name, [nodes[step.name].label, *runs, *remarks(step.name, step.feeds)], step.feeds
     yield RESPONSE, list(remarks(RESPONSE, plan.outputs)), plan.outputs
 
 

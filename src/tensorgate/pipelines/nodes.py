@@ -20,6 +20,8 @@ class Node(ABC):
     description: Description
     label: str
     """What it runs, for a drawing."""
+    model: str | None = None
+    """The servable that it calls."""
     cheap = False
     """Whether its last run finished on the event loop, without waiting in a queue."""
 
@@ -34,7 +36,7 @@ class ModelNode(Node):
     """Calls a model as any client does, so its runs are checked, batched and counted with all the others."""
 
     def __init__(self, name: str, version: int | None, lease: Leaser) -> None:
-        self._name = name
+        self._name = self.model = name
         self._version = version
         self._lease = lease
         self.label = f"model {name}" + (f" version {version}" if version else "")

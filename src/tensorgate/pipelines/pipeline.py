@@ -11,6 +11,7 @@ import numpy as np
 from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
 from tensorgate.errors import Error, InvalidArgument, NoResults
 from tensorgate.pipelines.concurrency import Waves, together
+from tensorgate.pipelines.drawing import diagram
 from tensorgate.pipelines.nodes import PLATFORM, Node
 from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Task, schedule
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
@@ -41,7 +42,9 @@ class Pipeline(Servable):
             for feed in plan.outputs
             if feed.node in nodes and (names := nodes[feed.node].description.class_labels.get(feed.output))
         }
-        self._description = Description({DEFAULT_SIGNATURE: plan.signature}, PLATFORM, class_labels=labels)
+        self._description = Description(
+            {DEFAULT_SIGNATURE: plan.signature}, PLATFORM, class_labels=labels, diagram=diagram(plan, nodes)
+        )
 
     @property
     def description(self) -> Description:

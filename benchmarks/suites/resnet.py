@@ -1,0 +1,34 @@
+"""How much of the runtime's own speed reaches clients, on a heavy model with large requests."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.calls import infer
+from benchmarks.cases import Case, Contender, Target
+from benchmarks.direct import best_batched
+from benchmarks.load import under_load
+from benchmarks.resnet import RESNET, picture
+from benchmarks.servers import tensorgate, triton
+
+STRETCH = 3
+"""Two cores answer a few dozen calls a second, so a round of the usual length would be all start and end."""
+
+
+def stretched(contender: Contender) -> Contender:
+    return replace(contender, measure=lambda seconds: contender.measure(STRETCH * seconds))
+
+
+def cases() -> Iterator[Case]:
+    pixels = picture()
+    call = infer("grpc", RESNET, pixels)
+    contenders = [
+        under_load(tensorgate.serve(RESNET), call, 32),
+        under_load(triton.serve_batched(RESNET), call, 32),
+        best_batched(RESNET, pixels, batches=(1, 2, 4, 8)),
+    ]
+    yield Case(
+        "busy",
+        "ResNet-50, one 224 x 224 picture, gRPC, 32 in flight",
+        [stretched(contender) for contender in contenders],
+        [Target("bare-runtime", at_least=0.92), Target("triton-batched", at_least=1)],
+    )

@@ -51,7 +51,7 @@ class ModelNode(Node):
     async def run(self, inputs: Tensors, call: Call) -> Tensors:
         with self._lease(self._name, self._version, call) as model:
             outputs = await model.infer(inputs)
-        self.cheap = call.ran is not None and call.ran[0] == call.ran[1]
+        self.cheap = call.cheap
         return outputs
 
 

@@ -174,13 +174,8 @@ def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) ->
 
 
 def _opened(rows: list[Any]) -> list[Any]:
-    return list(chain.from_iterable(row if type(row) is list else _as_list(row) for row in rows))
-
-
-def _as_list(array: Any) -> list[Any]:
-    if len(array.mini) > json_tensors.MAX_SLOW_BYTES:
-        raise TooLarge("a long list of numbers is in a place that takes none, or is ragged")
-    return list(array.as_list())
+    lists = (row if type(row) is list else json_tensors.to_python(row) for row in rows)
+    return list(chain.from_iterable(lists))
 
 
 def _numbers(name: str, array: Any, dtype: np.dtype[Any], unopened: _Unopened) -> Array:

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import outgoing, received
-from tensorgate.isolation.leases import Lender
+from tensorgate.isolation.calls import given, outgoing, received
+from tensorgate.isolation.leases import Borrower, Lender
+from tensorgate.isolation.link import Link
 from tensorgate.isolation.supervisor import Supervisor
 from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
-from tensorgate.metrics.stats import Histogram, Stats
+from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Leaser, Message, Servable
 from tensorgate.tensors import Tensors
@@ -27,9 +28,12 @@ def build(
     spec: Spec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser, builder_class: BuilderClass
 ) -> Servable:
     inner = replace(spec, isolation="none")
-    return Isolated(
-        spec, partial(Tenant, builder_class, inner, path, stats.version, workers.budget), stats, lease
-    )
+    tenant = partial(Tenant, builder_class, inner, path, stats.version, workers.budget)
+    return Isolated(spec, tenant, stats, lease)
+
+
+def _borrowing(tenant: partial[Tenant], link: Link) -> Tenant:
+    return tenant(Borrower(link))
 
 
 class Isolated(Servable):
@@ -39,7 +43,11 @@ class Isolated(Servable):
         self._stats = stats
         self._busy_slots = 0
         self._supervisor = Supervisor(
-            f"model {spec.name!r}", tenant, spec.hang_s, partial(Lender, lease), self._absorb
+            f"model {spec.name!r}",
+            partial(_borrowing, tenant),
+            spec.hang_s,
+            partial(Lender, lease),
+            self._absorb,
         )
 
     @property
@@ -53,13 +61,15 @@ class Isolated(Servable):
         return {**self._notes, "isolation": "a process of its own"}
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        link, request = self._supervisor.link, (self._given(inputs, call), outgoing(call))
+        link, request = self._supervisor.link, (given(self._description, inputs, call), outgoing(call))
         if call.blocking:
             return received(call, link.call_blocking("infer", *request, deadline=call.deadline))
         return received(call, await link.call("infer", *request))
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
-        answers = self._supervisor.link.stream("stream", self._given(inputs, call), outgoing(call))
+        answers = self._supervisor.link.stream(
+            "stream", given(self._description, inputs, call), outgoing(call)
+        )
         async with aclosing(answers):
             async for answer in answers:
                 yield received(call, answer)
@@ -74,15 +84,6 @@ class Isolated(Servable):
         with self._stats.lock:
             self._stats.busy_slots -= self._busy_slots
 
-    def _given(self, inputs: Tensors, call: Call) -> Tensors:
-        """Defaults stay behind: the child has its own, and a runtime may know them by identity."""
-        specs = self._description.signature(call.signature).inputs
-        return {
-            name: array
-            for name, array in inputs.items()
-            if name not in specs or array is not specs[name].default
-        }
-
     def _absorb(self, report: Report) -> None:
         if report.description:
             self._description = report.description
@@ -93,8 +94,4 @@ class Isolated(Servable):
                 stats.slots, stats.streams = report.slots, report.streams
             stats.busy_slots += report.busy_slots - self._busy_slots
             self._busy_slots = report.busy_slots
-            stats.batch_rows.merge(report.batch_rows)
-            for key, count in report.counts.items():
-                stats.counts[key] += count
-            for key, histogram in report.histograms.items():
-                stats.histograms.setdefault(key, Histogram(histogram.bounds)).merge(histogram)
+            report.add_to(stats)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tensorgate.servable import Call
+from tensorgate.servable import Call, Description
 from tensorgate.tensors import Tensors
 
 Answer = tuple[Tensors, Any, Any, int | str | None]
@@ -12,6 +12,19 @@ Answer = tuple[Tensors, Any, Any, int | str | None]
 def outgoing(call: Call) -> Call:
     """Without what only makes sense in the caller's process."""
     return replace(call, out=None, blocking=False) if call.out or call.blocking else call
+
+
+def given(description: Description, inputs: Tensors, call: Call) -> Tensors:
+    """Defaults stay behind: the other process has its own, and a runtime may know them by identity."""
+    specs = description.signature(call.signature).inputs
+    return {
+        name: array for name, array in inputs.items() if name not in specs or array is not specs[name].default
+    }
+
+
+def with_defaults(description: Description, inputs: Tensors, call: Call) -> Tensors:
+    specs = description.signature(call.signature).inputs
+    return {name: spec.default for name, spec in specs.items() if spec.default is not None} | inputs
 
 
 def answer(call: Call, outputs: Tensors) -> Answer:

@@ -78,7 +78,7 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self.format(record)  # fills in `message` and `exc_text`
+            logging.Formatter().format(record)  # fills in `message` and `exc_text`
             plain = {key: value for key, value in vars(record).items() if type(value) in (str, int, float)}
             self._link.note(logging.makeLogRecord(plain | {"msg": record.message}))
         except Exception:

@@ -1,5 +1,6 @@
 """Calls and streams, in both directions, between two processes. Each end serves the methods of one object.
 
+A dotted name reaches a method of one of that object's attributes.
 Arguments, results and items are any picklable values. An argument of `stream` may also be an async iterator,
 whose items follow as the other end takes them. Cancelling a call, or closing a stream, cancels it there too.
 A large array is read some time after it is passed, so do not change it afterwards.
@@ -13,6 +14,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
@@ -223,7 +225,7 @@ class Link:
     async def _serve(self, number: int, work: _Work, parts: list[memoryview]) -> Any:
         method, sent = values.load(parts)
         arguments = [self._take(value.number) if isinstance(value, _Feed) else value for value in sent]
-        outcome = getattr(self.target, method)(*arguments)
+        outcome = attrgetter(method)(self.target)(*arguments)
         if not isinstance(outcome, AsyncGenerator):
             return await outcome
         async with aclosing(outcome):

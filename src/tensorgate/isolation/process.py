@@ -85,10 +85,12 @@ class Process:
                 return await self._hung(f"spent over {self.hang_s:g} s on one run")
             await self._tick()
         self.link.note(None)
-        await self._exit(STOP_WAIT_S)
+        await self._exit(self._stop_wait_s)
         return "was stopped"
 
-    def stop(self) -> None:
+    def stop(self, extra_s: float = 0.0) -> None:
+        """`extra_s` adds to the time that it has."""
+        self._stop_wait_s = STOP_WAIT_S + extra_s
         self._stopping = True
         self._changed.set()
 

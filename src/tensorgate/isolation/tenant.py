@@ -8,9 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import Answer, answer
-from tensorgate.isolation.leases import Borrower
-from tensorgate.isolation.link import Link
+from tensorgate.isolation.calls import Answer, answer, with_defaults
 from tensorgate.isolation.resident import Resident
 from tensorgate.metrics.stats import ROW_BOUNDS, Histogram, Stats
 from tensorgate.scheduling.workers import Task, Workers
@@ -32,6 +30,14 @@ class Report(NamedTuple):
     batch_rows: Histogram
     counts: dict[tuple[str, Via | None], int]
     histograms: dict[tuple[str, Via | None], Histogram]
+
+    def add_to(self, stats: Stats) -> None:
+        """The caller holds the lock of `stats`."""
+        stats.batch_rows.merge(self.batch_rows)
+        for key, count in self.counts.items():
+            stats.counts[key] += count
+        for key, histogram in self.histograms.items():
+            stats.histograms.setdefault(key, Histogram(histogram.bounds)).merge(histogram)
 
 
 class WatchedWorkers(Workers):
@@ -57,34 +63,36 @@ class Tenant(Resident):
         path: Path | None,
         version: int,
         budget: int,
-        link: Link,
+        lease: Leaser,
     ) -> None:
-        self._stats = Stats(spec.name, version, type(spec).__name__)
-        self._servable = builder_class(WatchedWorkers(budget), Borrower(link))(spec, path, self._stats)
+        self.stats = Stats(spec.name, version, type(spec).__name__)
+        self.servable = builder_class(WatchedWorkers(budget), lease)(spec, path, self.stats)
         self._described: Description | None = None
 
     async def infer(self, inputs: Tensors, call: Call) -> Answer:
-        outputs = await self._servable.infer(self._with_defaults(inputs, call), call)
-        if call.outputs and self._servable.description.signature(call.signature).typed:
+        outputs = await self.servable.infer(with_defaults(self.servable.description, inputs, call), call)
+        if call.outputs and self.servable.description.signature(call.signature).typed:
             outputs = {name: array for name, array in outputs.items() if name in call.outputs}
         return answer(call, outputs)
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Answer]:
-        async with aclosing(self._servable.stream(self._with_defaults(inputs, call), call)) as answers:
+        async with aclosing(
+            self.servable.stream(with_defaults(self.servable.description, inputs, call), call)
+        ) as answers:
             async for outputs in answers:
                 yield answer(call, outputs)
 
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call
     ) -> AsyncGenerator[Message | Error]:
-        return self._servable.session(messages, call)
+        return self.servable.session(messages, call)
 
     def busy_s(self) -> float:
         now = monotonic()
         return now - min(WatchedWorkers.running.copy().values(), default=now)
 
     def report(self) -> Report:
-        description, notes, stats = self._servable.description, self._servable.notes(), self._stats
+        description, notes, stats = self.servable.description, self.servable.notes(), self.stats
         news, self._described = None if description is self._described else description, description
         with stats.lock:
             measured = stats.batch_rows, dict(stats.counts), dict(stats.histograms)
@@ -94,8 +102,4 @@ class Tenant(Resident):
         return Report(news, notes, stats.slots, stats.streams, stats.busy_slots, *measured)
 
     def close(self) -> None:
-        self._servable.close()
-
-    def _with_defaults(self, inputs: Tensors, call: Call) -> Tensors:
-        specs = self._servable.description.signature(call.signature).inputs
-        return {name: spec.default for name, spec in specs.items() if spec.default is not None} | inputs
+        self.servable.close()

@@ -15,10 +15,10 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.metrics import generation, prometheus
+        from tensorgate.metrics import generation, prometheus, replicas
 
         spellings: list[prometheus.Families] = (
-            [prometheus.own_families, generation.families] if wanted.own else []
+            [prometheus.own_families, generation.families, replicas.families] if wanted.own else []
         )
         if wanted.ovms:
             from tensorgate.metrics import ovms

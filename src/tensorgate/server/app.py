@@ -1,9 +1,12 @@
 """The ASGI app: every protocol, over REST and gRPC."""
 
+from functools import lru_cache
+
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.protocols import console, graphs, introspection, kserve, monitoring, openai, ovms, tfserving
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
+from tensorgate.server.bodies import Bodies
 from tensorgate.server.grpc_asgi import GrpcBinding
 from tensorgate.server.guard import Guard
 from tensorgate.server.hang_ups import HangUps
@@ -27,11 +30,12 @@ class App:
         offered.append(introspection.endpoints(lambda: engine.ready, list(offered)))
         self.guard = Guard(settings.keys)
         self.methods = {method.path: method for each in offered for method in each.methods}
+        bodies = Bodies(settings.max_request_bytes)
         self._grpc = GrpcBinding(
-            self.methods if settings.grpc_on_http else {}, self.guard, settings.max_request_bytes
+            self.methods if settings.grpc_on_http else {}, self.guard, bodies, settings.max_request_bytes
         )
         self._rest = RestBinding(
-            [route for each in offered for route in each.routes], self.guard, settings, hang_ups
+            [route for each in offered for route in each.routes], self.guard, bodies, settings, hang_ups
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,11 +44,14 @@ class App:
                 await send({"type": "websocket.close"})
             return
         headers = dict(scope["headers"])
-        is_grpc = (
-            headers.get(b"content-type", b"").partition(b"+")[0].partition(b";")[0] == b"application/grpc"
-        )
-        binding = self._grpc if is_grpc and scope["http_version"] == "2" else self._rest
+        is_grpc = scope["http_version"] == "2" and _names_grpc(headers.get(b"content-type", b""))
+        binding = self._grpc if is_grpc else self._rest
         try:  # noqa: SIM105 - `suppress` would cost every request an object and two calls
             await binding(scope, headers, receive, send)
         except (ClientLeft, OSError):  # ASGI's `send` raises the second once the client has gone
             pass
+
+
+@lru_cache(64)
+def _names_grpc(content_type: bytes) -> bool:
+    return content_type.partition(b"+")[0].partition(b";")[0] == b"application/grpc"

@@ -29,8 +29,8 @@ class ClientLeft(Exception):
 
 def join_chunks(chunks: list[Buffer], size: int) -> Buffer:
     """Join a body so that its end is aligned: tensors come last, so then they need no second copy."""
-    if len(chunks) == 1:
-        return chunks[0]
+    if len(chunks) <= 1:
+        return chunks[0] if chunks else b""
     padding = -size % _ALIGNMENT
     return memoryview(b"".join([bytes(padding), *chunks]))[padding:]
 

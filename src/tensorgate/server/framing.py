@@ -28,7 +28,7 @@ class Deframer:
         self._buffered = 0
         self._prefix: tuple[int, int] | None = None
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: Buffer) -> None:
         if chunk:
             self._chunks.append(chunk)
             self._buffered += len(chunk)
@@ -38,11 +38,7 @@ class Deframer:
         if self._prefix is None:
             if self._buffered < PREFIX.size:
                 return None
-            flag, size = self._prefix = PREFIX.unpack(self._take(PREFIX.size))
-            if flag > 1:
-                raise InvalidArgument(f"a gRPC frame begins with the flag {flag}; expected 0 or 1")
-            if size > self._limit:
-                raise TooLarge(f"the message has {size} bytes; the limit is {self._limit}")
+            self._prefix = read_prefix(self._take(PREFIX.size), self._limit)
         flag, size = self._prefix
         if self._buffered < size:
             return None
@@ -69,6 +65,32 @@ class Deframer:
             taken.append(chunk)
             missing -= len(chunk)
         return join_chunks(taken, size)
+
+
+def read_prefix(data: Buffer, limit: int) -> tuple[int, int]:
+    """The flag and the size that begin a frame."""
+    flag, size = PREFIX.unpack_from(data)
+    if flag > 1:
+        raise InvalidArgument(f"a gRPC frame begins with the flag {flag}; expected 0 or 1")
+    if size > limit:
+        raise TooLarge(f"the message has {size} bytes; the limit is {limit}")
+    return flag, size
+
+
+def only_message(body: Buffer, limit: int) -> tuple[bool, Buffer]:
+    """The message in the whole body of a unary call, and whether it is compressed."""
+    size = len(body) - PREFIX.size
+    if 0 <= size <= limit and PREFIX.unpack_from(body) == (0, size):
+        return False, memoryview(body)[PREFIX.size :]
+    deframer = Deframer(limit)
+    deframer.feed(body)
+    found = deframer.next()
+    if deframer.next():
+        raise InvalidArgument("a unary call takes one message, and more came")
+    deframer.finish()
+    if found is None:
+        raise InvalidArgument("a unary call takes one message, and none came")
+    return found
 
 
 def frame(parts: Parts) -> bytes:

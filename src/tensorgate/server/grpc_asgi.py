@@ -5,13 +5,22 @@ from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
 from time import monotonic
 
-from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unimplemented, brief
+from tensorgate.errors import DeadlineExceeded, Unimplemented, brief
 from tensorgate.protocols.compression import WINDOW_BITS, decompress
 from tensorgate.protocols.endpoints import OPEN_BYTES, Access, Method, StreamMethod, UnaryMethod
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
-from tensorgate.server.framing import PREFIX, Deframer, frame, parse_timeout, status_header
+from tensorgate.server.bodies import Bodies
+from tensorgate.server.framing import (
+    PREFIX,
+    Deframer,
+    frame,
+    only_message,
+    parse_timeout,
+    read_prefix,
+    status_header,
+)
 from tensorgate.server.guard import Guard
 from tensorgate.tensors import Buffer
 
@@ -22,18 +31,26 @@ _ENCODINGS = (b"grpc-accept-encoding", b"identity,gzip,deflate")
 
 
 class GrpcBinding:
-    def __init__(self, methods: Mapping[str, Method], guard: Guard, limit: int) -> None:
+    def __init__(self, methods: Mapping[str, Method], guard: Guard, bodies: Bodies, limit: int) -> None:
         self._methods = methods
         self._guard = guard
+        self._bodies = bodies
         self._limit = limit
         self._open_calls = 0
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         self._open_calls += 1
+        body: Buffer = b""
         try:
             method, call = self._admit(scope["path"], headers)
             if isinstance(method, UnaryMethod):
-                message = await self._only_message(headers, receive, self._limit_for(method))
+                event, limit = await receive(), self._limit_for(method)
+                if len(first := event.get("body", b"")) >= PREFIX.size:
+                    read_prefix(first, limit)  # refuses what is too large before the rest of it comes
+                body = await self._bodies.read(event, receive, PREFIX.size + limit)
+                compressed, message = only_message(body, limit)
+                if compressed:
+                    body = message = self._bodies.exchange(body, await _decompress(message, headers, limit))
                 reply = frame(await watching(method.handler(message, call), receive))
         except ClientLeft:
             raise
@@ -43,6 +60,7 @@ class GrpcBinding:
             return
         finally:
             self._open_calls -= 1
+            self._bodies.release(body)
         await send(_START)
         if isinstance(method, UnaryMethod):
             await send({"type": "http.response.body", "body": reply})
@@ -66,53 +84,6 @@ class GrpcBinding:
     def _limit_for(self, method: Method) -> int:
         return OPEN_BYTES if method.access is Access.OPEN else self._limit
 
-    async def _only_message(self, headers: Headers, receive: Receive, limit: int) -> Buffer:
-        event = await receive()
-        body: bytes = event.get("body", b"")
-        size = len(body) - PREFIX.size
-        if 0 <= size <= limit and PREFIX.unpack_from(body) == (0, size):
-            # The usual small call: one plain frame in one piece, and then the end of the request.
-            if not event.get("more_body"):
-                return memoryview(body)[PREFIX.size :]
-            event = await receive()
-            if event["type"] == "http.request" and not (event.get("more_body") or event.get("body")):
-                return memoryview(body)[PREFIX.size :]
-            event = {**event, "body": body + event.get("body", b"")}
-
-        found = None
-        async with aclosing(self._messages(headers, receive, limit, event)) as messages:
-            async for message in messages:
-                if found is not None:
-                    raise InvalidArgument("a unary call takes one message, and more came")
-                found = message
-        if found is None:
-            raise InvalidArgument("a unary call takes one message, and none came")
-        return found
-
-    async def _messages(
-        self, headers: Headers, receive: Receive, limit: int, first: Mapping[str, object] | None = None
-    ) -> AsyncGenerator[Buffer]:
-        deframer = Deframer(limit)
-        event = first or await receive()
-        while event["type"] != "http.disconnect":
-            deframer.feed(event.get("body", b""))  # type: ignore[arg-type]
-            while found := deframer.next():
-                compressed, message = found
-                yield await self._decompress(message, headers, limit) if compressed else message
-            if not event.get("more_body"):
-                deframer.finish()
-                return
-            event = await receive()
-        raise ClientLeft
-
-    def _decompress(self, message: Buffer, headers: Headers, limit: int) -> Awaitable[bytes]:
-        encoding = headers.get(b"grpc-encoding", b"identity")
-        if encoding not in WINDOW_BITS:
-            raise Unimplemented(
-                f"grpc-encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate"
-            )
-        return asyncio.to_thread(decompress, message, encoding, limit)
-
     async def _stream(
         self, method: StreamMethod, call: Call, headers: Headers, receive: Receive, send: Send
     ) -> None:
@@ -129,7 +100,7 @@ class GrpcBinding:
             async with (
                 asyncio.timeout(call.deadline and call.deadline - monotonic()),
                 aclosing(
-                    method.handler(self._messages(headers, events.get, self._limit_for(method)), call)
+                    method.handler(_messages(headers, events.get, self._limit_for(method)), call)
                 ) as replies,
             ):
                 async for reply in replies:
@@ -149,6 +120,26 @@ class GrpcBinding:
             await send(_OK)
         finally:
             reader.cancel()
+
+
+async def _messages(headers: Headers, receive: Receive, limit: int) -> AsyncGenerator[Buffer]:
+    deframer = Deframer(limit)
+    while (event := await receive())["type"] != "http.disconnect":
+        deframer.feed(event.get("body", b""))
+        while found := deframer.next():
+            compressed, message = found
+            yield await _decompress(message, headers, limit) if compressed else message
+        if not event.get("more_body"):
+            deframer.finish()
+            return
+    raise ClientLeft
+
+
+def _decompress(message: Buffer, headers: Headers, limit: int) -> Awaitable[bytes]:
+    encoding = headers.get(b"grpc-encoding", b"identity")
+    if encoding not in WINDOW_BITS:
+        raise Unimplemented(f"grpc-encoding is {brief(encoding.decode('latin-1'))}; expected gzip or deflate")
+    return asyncio.to_thread(decompress, message, encoding, limit)
 
 
 def _head_start(timeout_s: float, open_calls: int) -> float:

@@ -6,10 +6,9 @@ from contextlib import aclosing
 from functools import lru_cache
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.errors import InvalidArgument, Overloaded, TooLarge, brief
+from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
 from tensorgate.protocols.endpoints import (
-    LARGE_BYTES,
     OPEN_BYTES,
     Access,
     Request,
@@ -20,7 +19,8 @@ from tensorgate.protocols.endpoints import (
 )
 from tensorgate.protocols.failures import disclose
 from tensorgate.servable import Call
-from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, join_chunks, watching
+from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
+from tensorgate.server.bodies import Bodies, too_large
 from tensorgate.server.guard import Guard
 from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.routing import Router, WrongMethod
@@ -32,14 +32,18 @@ _QUICK_TO_COMPRESS_BYTES = 16 * 1024
 
 class RestBinding:
     def __init__(
-        self, routes: Sequence[Route], guard: Guard, settings: ServerSettings, hang_ups: HangUps | None
+        self,
+        routes: Sequence[Route],
+        guard: Guard,
+        bodies: Bodies,
+        settings: ServerSettings,
+        hang_ups: HangUps | None,
     ) -> None:
         self._hang_ups = hang_ups
         self._router = Router(routes)
         self._guard = guard
         self._limit = settings.max_request_bytes
-        self._max_held_bytes = max(2 * self._limit, 2**31)
-        self._held_bytes = 0
+        self._bodies = bodies
         self._cors = [(name.lower().encode(), value.encode()) for name, value in settings.cors_headers]
 
     async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
@@ -78,13 +82,17 @@ class RestBinding:
             if trace := headers.get(b"traceparent"):
                 call.trace = trace.decode("latin-1")
             limit = OPEN_BYTES if route.access is Access.OPEN else self._limit
-            held = [0]
+            if (size := int(headers.get(b"content-length", 0))) > limit:  # the HTTP server checked its form
+                raise too_large(size, limit)
+            bodies = self._bodies
+            body = await bodies.read(await receive(), receive, limit)
             try:
-                body = await self._read_body(headers, receive, limit, held)
+                if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
+                    body = bodies.exchange(body, await _decompressed(body, encoding.lower(), limit))
                 work = route.handler(Request(params, headers, body, call))
                 return await watching(work, receive, scope, self._hang_ups)
             finally:
-                self._held_bytes -= held[0]
+                bodies.release(body)
         except ClientLeft:
             return Response(status=499)  # nobody reads it, but the HTTP server complains if there is none
         except WrongMethod as wrong:
@@ -95,36 +103,6 @@ class RestBinding:
             if reply.status == 401:
                 return reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
             return reply
-
-    async def _read_body(self, headers: Headers, receive: Receive, limit: int, held: list[int]) -> Buffer:
-        """Adds to `held[0]` what it counts against the bytes that all requests together may hold."""
-        size = int(headers.get(b"content-length", 0))  # the HTTP server has checked its form
-        chunks: list[Buffer] = []
-        received = 0
-        while size <= limit and received <= limit:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            chunks.append(chunk := message.get("body", b""))
-            received += len(chunk)
-            if received > LARGE_BYTES:
-                self._hold(len(chunk), held)
-            if not message.get("more_body") and received <= limit:
-                body = chunk if received == len(chunk) else join_chunks(chunks, received)
-                encoding = headers.get(b"content-encoding", b"identity")
-                if received and encoding != b"identity":
-                    body = await _decompressed(body, encoding.lower(), limit)
-                    self._hold(len(body), held)
-                return body
-        raise TooLarge(f"the body has {max(size, received)} bytes or more; the limit is {limit}")
-
-    def _hold(self, size: int, held: list[int]) -> None:
-        held[0] += size
-        self._held_bytes += size
-        if self._held_bytes > self._max_held_bytes:
-            raise Overloaded(
-                f"large requests in progress hold the limit of {self._max_held_bytes} bytes; retry later"
-            )
 
 
 async def _decompressed(body: Buffer, encoding: bytes, limit: int) -> Buffer:

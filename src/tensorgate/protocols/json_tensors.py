@@ -19,7 +19,7 @@ MAX_SLOW_BYTES = 64 * 2**20
 """For JSON that must become Python objects, which take many times the memory of their text."""
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
-_SMALL_BYTES = 4096
+SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
 _N, _E = b"ne"  # as integers, which are quicker to look for
@@ -33,7 +33,7 @@ _WIDE: dict[str, tuple[Any, type]] = {"i": ("i", np.int64), "u": ("u", np.uint64
 def parse(body: Buffer) -> Any:
     """Python objects, except that a long array of numbers stays a `simdjson.Array`, for `flat_array`."""
     try:
-        if len(body) <= _SMALL_BYTES:
+        if len(body) <= SMALL_BYTES:
             return orjson.loads(body)
         return _Unwrapper(len(body)).unwrap(simdjson.Parser().parse(body))
     except (ValueError, RuntimeError):

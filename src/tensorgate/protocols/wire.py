@@ -37,6 +37,12 @@ def split_field(message: Buffer, number: int) -> tuple[bytes, list[memoryview]]:
     return b"".join(rest), values
 
 
+def field_spans(message: Buffer, number: int) -> list[tuple[int, int]]:
+    """Where each value of the length-delimited field `number` begins and ends."""
+    wanted = number << 3 | LENGTH_DELIMITED
+    return [(start, end) for tag, _, start, end in _fields(memoryview(message)) if tag == wanted]
+
+
 def _fields(view: memoryview) -> Iterator[tuple[int, int, int, int]]:
     end = 0
     for _ in range(MAX_FIELDS):

@@ -1,5 +1,6 @@
 """ModelInferRequest in, ModelInferResponse out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -10,15 +11,16 @@ from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.kserve.options import Parameters
+from tensorgate.protocols.kserve.outputs import is_plain
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import REGION, Regions
 from tensorgate.protos import schema
 from tensorgate.servable import NOTHING, Parameter
-from tensorgate.tensors import Array, Buffer, Tensors, check_string_count, narrow
+from tensorgate.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
 
 pb = schema("kserve")
 
-_RAW_INPUT_FIELD = 7
+RAW_INPUT_FIELD = 7
 _RAW_OUTPUT_FIELD = 6
 _INFER_RESPONSE_FIELD = 2
 MAX_TYPED_BYTES = 64 * 2**20
@@ -53,7 +55,7 @@ def parse_request(message: Buffer) -> tuple[Any, Sequence[Buffer]]:
     if len(message) < _VIEW_BYTES:
         request = parse_message(pb.ModelInferRequest, message)
         return request, request.raw_input_contents
-    rest, raw = wire.split_field(message, _RAW_INPUT_FIELD)
+    rest, raw = wire.split_field(message, RAW_INPUT_FIELD)
     if len(rest) > MAX_TYPED_BYTES:
         raise TooLarge(
             f"the request has {len(rest)} bytes besides its raw contents; "
@@ -132,6 +134,17 @@ def encode_response(
     return parts
 
 
+def plain_response(name: str, version: int, outputs: Tensors) -> Parts | None:
+    """The quick form of `encode_response`, for a reply of numbers alone. None if there is more to it."""
+    parts: list[Buffer] = [_response_start(name, version)]
+    for output, array in outputs.items():
+        dtype = array.dtype
+        if dtype.metadata or (start := _plain_start(output, dtype, array.shape)) is None:
+            return None
+        parts += (start, to_buffer(array))
+    return parts
+
+
 def stream_reply(response: Parts) -> Parts:
     return [wire.field_header(_INFER_RESPONSE_FIELD, sum(map(len, response))), *response]
 
@@ -169,6 +182,13 @@ def _encode_parameters(parameters: Parameters) -> dict[str, Any]:
 def _response_start(name: str, version: int) -> bytes:
     start: bytes = pb.ModelInferResponse(model_name=name, model_version=str(version)).SerializeToString()
     return start
+
+
+@lru_cache(4096)
+def _plain_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    if not is_plain(name, dtype, shape):
+        return None
+    return _output_start.__wrapped__(name, DTYPE_NAMES[dtype], shape, math.prod(shape) * dtype.itemsize)
 
 
 @lru_cache(4096)

@@ -14,6 +14,7 @@ from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.kserve import grpc_codec
+from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.grpc_stream import in_order
 from tensorgate.protocols.kserve.options import Parameters, apply_parameters, parse_version
 from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
@@ -32,13 +33,27 @@ class Inference:
     def __init__(self, engine: Engine, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
+        self._layouts = Layouts()
 
     async def unary(self, message: Buffer, call: Call) -> Parts:
         call.via = INFER
+        if (layout := self._layouts.find(message)) is None:
+            return await self._parsed_in_full(message, call)
+        with await self._engine.lease_when_loaded(layout.model, layout.version, call) as model:
+            call.outputs = layout.outputs
+            outputs = await model.infer(layout.inputs(message))
+            reply = None if call.reply else grpc_codec.plain_response(layout.model, model.version, outputs)
+            return reply or await self._encode(
+                layout.model, "", model, outputs, NOTHING, call.reply or NOTHING
+            )
+
+    async def _parsed_in_full(self, message: Buffer, call: Call) -> Parts:
         request, raw = grpc_codec.parse_request(message)
         with await self._engine.lease_when_loaded(*_target(request, call), call) as model:
             wanted = _wanted(request, call)
-            outputs = await model.infer(await self._decode(request, raw, len(message), model))
+            inputs = await self._decode(request, raw, len(message), model)
+            self._layouts.learn(message, request, inputs)
+            outputs = await model.infer(inputs)
             return await self._encode(
                 request.model_name, request.id, model, outputs, wanted, reply_parameters(call)
             )

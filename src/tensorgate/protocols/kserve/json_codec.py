@@ -1,19 +1,32 @@
 """KServe's JSON inference request and response, with the binary tensor extension."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 import orjson
 
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import Response
 from tensorgate.protocols.kserve.options import Parameters, option
+from tensorgate.protocols.kserve.outputs import is_plain
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import REGION, Regions
 from tensorgate.servable import NOTHING, Parameter
-from tensorgate.tensors import BYTES, DTYPES, Array, Buffer, Tensors, element_count, label_of, to_buffer
+from tensorgate.tensors import (
+    BYTES,
+    DTYPE_NAMES,
+    DTYPES,
+    Array,
+    Buffer,
+    Tensors,
+    element_count,
+    label_of,
+    to_buffer,
+)
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
@@ -39,6 +52,9 @@ class InferRequest(msgspec.Struct):
     parameters: dict[str, Parameter] | None = None
 
 
+_DECODE = msgspec.json.Decoder(InferRequest).decode
+
+
 def decode_request(
     body: Buffer, header_length: bytes | None, regions: Regions, typed: bool = True
 ) -> tuple[InferRequest, Tensors]:
@@ -51,11 +67,7 @@ def decode_request(
             )
         view = memoryview(body)
         body, binary = view[: int(header_length)], view[int(header_length) :]
-    try:
-        request = msgspec.convert(json_tensors.parse(body), InferRequest)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise InvalidArgument(f"the body is not an inference request: {error}") from None
-
+    request = _parse(body)
     inputs: Tensors = {}
     for tensor in request.inputs:
         name, parameters = tensor.name, tensor.parameters or NOTHING
@@ -118,6 +130,42 @@ def encode_response(
         return Response(text)
     headers = ((b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text)))
     return Response(b"".join([text, *buffers]), 200, headers)
+
+
+def plain_response(name: str, version: int, outputs: Tensors) -> Response | None:
+    """The quick form of `encode_response`, for a reply of numbers alone. None if there is more to it."""
+    parts = [_response_start(name, version)]
+    for output, array in outputs.items():
+        dtype = array.dtype
+        if dtype.metadata or (start := _plain_start(output, dtype, array.shape)) is None:
+            return None
+        parts += (start, json_tensors.dump_numbers(array.ravel()), b"},")
+    parts[-1] = b"}]}"
+    return Response(b"".join(parts)) if outputs else None
+
+
+def _parse(body: Buffer) -> InferRequest:
+    if len(body) <= json_tensors.SMALL_BYTES:
+        try:
+            return _DECODE(body)
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            pass  # the general parser takes bare NaN, and words the errors
+    try:
+        return msgspec.convert(json_tensors.parse(body), InferRequest)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidArgument(f"the body is not an inference request: {error}") from None
+
+
+@lru_cache(1024)
+def _response_start(name: str, version: int) -> bytes:
+    return orjson.dumps({"model_name": name, "model_version": str(version), "outputs": []})[:-2]
+
+
+@lru_cache(4096)
+def _plain_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    if not is_plain(name, dtype, shape):
+        return None
+    return orjson.dumps({"name": name, "datatype": DTYPE_NAMES[dtype], "shape": shape})[:-1] + b',"data":'
 
 
 def _binary_size(tensor: Input, input_count: int, available: int) -> int:

@@ -1,14 +1,15 @@
 """What goes into a reply, whichever transport carries it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.kserve.options import Parameters, option
-from tensorgate.protocols.text_outputs import with_text_rows
+from tensorgate.protocols.text_outputs import holds_text_rows, with_text_rows
 from tensorgate.servable import NOTHING, Call, Description
-from tensorgate.tensors import Array, Tensors, dtype_name, from_strings, is_float
+from tensorgate.tensors import DTYPE_NAMES, Array, Tensors, dtype_name, from_strings, is_float
 
 
 def present(outputs: Tensors, wanted: Mapping[str, Parameters], description: Description) -> Tensors:
@@ -17,6 +18,11 @@ def present(outputs: Tensors, wanted: Mapping[str, Parameters], description: Des
         if parameters and name in outputs and (count := option(parameters, "classification", 0)):
             outputs[name] = top_classes(name, outputs[name], count, description.class_labels.get(name, ()))
     return outputs
+
+
+def is_plain(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """Whether an output is numbers that are sent as they are."""
+    return dtype in DTYPE_NAMES and not dtype.hasobject and not holds_text_rows(name, dtype, shape)
 
 
 def reply_parameters(call: Call) -> Parameters:

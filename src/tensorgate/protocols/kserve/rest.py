@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tensorgate.engine import Engine
+from tensorgate.engine import Engine, Lease
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
@@ -21,7 +21,8 @@ from tensorgate.protocols.kserve.management import Management
 from tensorgate.protocols.kserve.options import apply_parameters, option, parse_version
 from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.servable import NOTHING, Via
+from tensorgate.servable import NOTHING, Call, Via
+from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
 
@@ -76,34 +77,38 @@ class RestApi:
         params, headers, body, call = request
         name = params["name"]
         call.via = INFER
-        with await self._engine.lease_when_loaded(
-            name, parse_version(params.get("version", "")), call
-        ) as model:
-            request_parts = (
+        version = parse_version(params["version"]) if "version" in params else None
+        with await self._engine.lease_when_loaded(name, version, call) as model:
+            parts = (
                 body,
                 headers.get(json_codec.HEADER_LENGTH),
                 self._regions,
                 not model.description.sessions,
             )
             if len(body) <= LARGE_BYTES:
-                parsed, inputs = json_codec.decode_request(*request_parts)
+                parsed, inputs = json_codec.decode_request(*parts)
             else:
-                parsed, inputs = await asyncio.to_thread(json_codec.decode_request, *request_parts)
+                parsed, inputs = await asyncio.to_thread(json_codec.decode_request, *parts)
             if parsed.parameters:
                 apply_parameters(parsed.parameters, call)
-            wanted = NOTHING
             if parsed.outputs:
                 call.outputs = tuple([output.name for output in parsed.outputs])
-                wanted = {output.name: output.parameters or NOTHING for output in parsed.outputs}
             outputs = await model.infer(inputs)
+            if reply_size(outputs) <= LARGE_BYTES:
+                return self._reply(name, model, parsed, outputs, call)
+            return await asyncio.to_thread(self._reply, name, model, parsed, outputs, call)
 
-            def encode() -> Response:
-                shown = present(outputs, wanted, model.description)
-                return json_codec.encode_response(
-                    name, model.version, parsed, shown, wanted, self._regions, reply_parameters(call)
-                )
-
-            return encode() if reply_size(outputs) <= LARGE_BYTES else await asyncio.to_thread(encode)
+    def _reply(
+        self, name: str, model: Lease, parsed: json_codec.InferRequest, outputs: Tensors, call: Call
+    ) -> Response:
+        plain = parsed.id is None and not (parsed.parameters or parsed.outputs or call.reply)
+        if plain and (reply := json_codec.plain_response(name, model.version, outputs)):
+            return reply
+        wanted = {output.name: output.parameters or NOTHING for output in parsed.outputs or ()}
+        shown = present(outputs, wanted, model.description)
+        return json_codec.encode_response(
+            name, model.version, parsed, shown, wanted, self._regions, reply_parameters(call)
+        )
 
     async def live(self, request: Request) -> Response:
         return json_response({"live": True})

@@ -1,0 +1,80 @@
+"""Recognises a ModelInferRequest that differs from an earlier one only in its tensors' values.
+
+Most clients repeat the same names, types and shapes, and parsing and checking them is a quarter of a small
+call. Two messages of one length that agree in every byte outside the raw contents parse alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorgate.protocols import wire
+from tensorgate.protocols.kserve.grpc_codec import RAW_INPUT_FIELD
+from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.tensors import DTYPES, Buffer, Tensors
+
+MAX_LAYOUTS = 4096
+MAX_TEXT_BYTES = 2048
+"""In one remembered message, outside its raw contents."""
+
+_KEY_BYTES = 16
+"""No request's first tensor begins before this."""
+_VIEWABLE = {name for name, dtype in DTYPES.items() if dtype.kind not in "bO"}
+
+
+class Layout(NamedTuple):
+    model: str
+    version: int | None
+    outputs: tuple[str, ...] | None
+    texts: Sequence[tuple[slice, bytes]]
+    """All that lies between the tensors."""
+    tensors: Sequence[tuple[str, tuple[int, ...], np.dtype[Any], int]]
+    """The name, shape, type and offset of each."""
+
+    def inputs(self, message: Buffer) -> Tensors:
+        inputs: Tensors = {}
+        for name, shape, dtype, offset in self.tensors:
+            array = np.ndarray(shape, dtype, message, offset)
+            inputs[name] = array if array.flags.aligned else array.copy()
+        return inputs
+
+
+class Layouts:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, bytes], Layout] = {}
+
+    def find(self, message: Buffer) -> Layout | None:
+        if layout := self._known.get((len(message), bytes(message[:_KEY_BYTES]))):
+            for place, text in layout.texts:
+                if message[place] != text:
+                    return None
+        return layout
+
+    def learn(self, message: Buffer, request: Any, inputs: Tensors) -> None:
+        """Remember a message that was decoded without fault, if it holds nothing but raw numbers."""
+        if request.id or request.parameters or not inputs:
+            return
+        if any(tensor.parameters for tensor in (*request.inputs, *request.outputs)):
+            return
+        if len(message) - sum(array.nbytes for array in inputs.values()) > MAX_TEXT_BYTES:
+            return
+        if any(tensor.datatype not in _VIEWABLE for tensor in request.inputs):
+            return
+        spans = wire.field_spans(message, RAW_INPUT_FIELD)
+        if len(spans) != len(inputs):
+            return
+        edges = [0, *(edge for span in spans for edge in span), len(message)]
+        gaps = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+        if len(self._known) >= MAX_LAYOUTS:
+            self._known.clear()
+        self._known[len(message), bytes(message[:_KEY_BYTES])] = Layout(
+            request.model_name,
+            parse_version(request.model_version),
+            tuple(output.name for output in request.outputs) or None,
+            [(gap, bytes(message[gap])) for gap in gaps],
+            [
+                (name, array.shape, array.dtype, start)
+                for (name, array), (start, _) in zip(inputs.items(), spans, strict=True)
+            ],
+        )

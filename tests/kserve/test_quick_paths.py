@@ -1,0 +1,119 @@
+"""The short cuts for the usual request must agree with the general code."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from tensorgate.errors import Overloaded
+from tensorgate.protocols.endpoints import LARGE_BYTES
+from tensorgate.protocols.kserve import grpc_codec, json_codec
+from tensorgate.protocols.kserve.grpc_layouts import Layouts
+from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.server.asgi import ClientLeft
+from tensorgate.server.bodies import Bodies
+from tensorgate.tensors import DTYPE_NAMES, opaque
+
+NO_REGIONS = Regions(False, 0)
+numbers = arrays.arrays(
+    st.sampled_from(["u1", "i2", "i8", "f2", "f4", "f8"]),
+    arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4),
+)
+tensors = st.dictionaries(st.text('xyé"', min_size=1, max_size=3), numbers, min_size=1, max_size=3)
+
+
+def message_of(inputs, **fields):
+    return grpc_codec.pb.ModelInferRequest(
+        model_name="m",
+        inputs=[{"name": k, "datatype": DTYPE_NAMES[x.dtype], "shape": x.shape} for k, x in inputs.items()],
+        raw_input_contents=[x.tobytes() for x in inputs.values()],
+        **fields,
+    ).SerializeToString()
+
+
+def parsed(message):
+    request, raw = grpc_codec.parse_request(message)
+    return request, grpc_codec.decode_inputs(request, raw, NO_REGIONS)
+
+
+def contents(inputs):
+    return [(name, x.dtype, x.shape, x.tobytes()) for name, x in inputs.items()]
+
+
+@given(tensors, st.data())
+def test_a_recognised_message_means_what_protobuf_says_it_does(inputs, data):
+    layouts, first = Layouts(), message_of(inputs, model_version="3", outputs=[{"name": "y"}])
+    layouts.learn(first, *parsed(first))
+    assert layouts.find(first)
+
+    changed = bytearray(first)
+    changed[data.draw(st.integers(0, len(first) - 1))] ^= data.draw(st.integers(1, 255))
+    if layout := layouts.find(memoryview(changed)):
+        request, expected = parsed(bytes(changed))
+        assert contents(layout.inputs(memoryview(changed))) == contents(expected)
+        assert (layout.model, str(layout.version)) == (request.model_name, request.model_version)
+        assert layout.outputs == tuple(output.name for output in request.outputs)
+
+
+def test_new_values_are_recognised_and_aligned():
+    layouts, first = Layouts(), message_of({"x": np.zeros(3)})
+    layouts.learn(first, *parsed(first))
+    second = message_of({"x": np.arange(3.0)})
+    x = layouts.find(second).inputs(second)["x"]
+    assert x.tolist() == [0, 1, 2]
+    assert x.flags.aligned
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"id": "1"},
+        {"parameters": {"priority": {"int64_param": 1}}},
+        {"outputs": [{"name": "y", "parameters": {"classification": {"int64_param": 1}}}]},
+    ],
+)
+def test_a_request_with_more_than_tensors_is_always_parsed(fields):
+    layouts, message = Layouts(), message_of({"x": np.zeros(3)}, **fields)
+    layouts.learn(message, *parsed(message))
+    assert layouts.find(message) is None
+
+
+@given(tensors)
+def test_plain_replies_equal_general_ones(outputs):
+    general = grpc_codec.encode_response("m", 2, "", outputs, {}, NO_REGIONS)
+    assert b"".join(grpc_codec.plain_response("m", 2, outputs)) == b"".join(general)
+    general = json_codec.encode_response("m", 2, json_codec.InferRequest([]), outputs, {}, NO_REGIONS)
+    assert json.loads(json_codec.plain_response("m", 2, outputs).body) == json.loads(general.body)
+
+
+@pytest.mark.parametrize("codec", [grpc_codec, json_codec])
+@pytest.mark.parametrize(
+    "outputs",
+    [{"y": np.array([b"a"], object)}, {"y_string": np.zeros((1, 2), "u1")}, {"y": opaque(b"ab", "X", [1])}],
+)
+def test_text_and_opaque_outputs_are_not_plain(codec, outputs):
+    assert codec.plain_response("m", 1, {"y": np.zeros(2, "u1")})
+    assert codec.plain_response("m", 1, outputs) is None
+
+
+def test_large_bodies_share_a_limit_and_give_their_share_back():
+    bodies, chunk = Bodies(1), {"type": "http.request", "body": bytes(2 * LARGE_BYTES), "more_body": True}
+    bodies._max_held = 5 * LARGE_BYTES
+
+    def read(last):
+        async def receive():
+            return {"type": last}
+
+        return asyncio.run(bodies.read(chunk, receive, 2**30))
+
+    with pytest.raises(ClientLeft):
+        read("http.disconnect")
+    first, _ = read("http.request"), read("http.request")
+    with pytest.raises(Overloaded, match="retry later"):
+        read("http.request")
+    bodies.release(first)
+    assert read("http.request") == chunk["body"]

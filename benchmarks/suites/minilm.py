@@ -20,10 +20,10 @@ def cases() -> Iterator[Case]:
         "all-MiniLM-L6-v2, 16 tokens, gRPC, 32 in flight",
         [*(under_load(server, call, 32) for server in servers), best_batched(MINILM, sentence)],
         [
-            Target("bare-runtime", at_least=0.85),
+            Target("bare-runtime", at_least=0.92),
             Target("triton-python", at_least=1.4),
             Target("triton-per-core"),
-            Target("triton-batched"),
+            Target("triton-batched", at_least=1),
         ],
     )
     yield Case(

@@ -28,13 +28,13 @@ def cases() -> Iterator[Case]:
         call = infer(protocol, ADD_ONE, inputs)
         return [under_load(server, call, in_flight) for server in (*servers, *more)]
 
-    limits = [Target("triton-ceiling"), Target("bare-asgi")]
     busy = [
         Target("triton-python", at_least=2.5),
         Target("mlserver", at_least=6),
         Target("kserve", at_least=6),
         Target("triton-per-core"),
-        *limits,
+        Target("triton-ceiling", at_least=0.55),
+        Target("bare-asgi", at_least=0.85),
     ]
     yield Case("grpc-small", "gRPC, 10 floats, 32 in flight", everyone("grpc", SMALL, 32, per_core), busy)
     yield Case("rest-small", "REST, 10 floats, 32 in flight", everyone("rest", SMALL, 32, per_core), busy)
@@ -42,17 +42,21 @@ def cases() -> Iterator[Case]:
         "grpc-alone",
         "gRPC, 10 floats, 1 in flight",
         everyone("grpc", SMALL, 1),
-        [Target("triton-python", at_least=1), *limits],
+        [Target("triton-python", at_least=1), Target("triton-ceiling"), Target("bare-asgi")],
     )
     yield Case(
         "grpc-large",
         "gRPC, 150,528 floats, 4 in flight",
         everyone("grpc", IMAGE, 4),
-        [Target("triton-python", at_least=0.8), *limits],
+        [Target("triton-python", at_least=0.8), Target("triton-ceiling", at_least=0.8), Target("bare-asgi")],
     )
     yield Case(
         "json-large",
         "JSON, 150,528 floats, 4 in flight",
         everyone("rest", IMAGE, 4),
-        [Target("triton-ceiling", "triton-python", "mlserver", "kserve", at_least=1.8), *limits],
+        [
+            Target("triton-python", "mlserver", "kserve", at_least=1.8),
+            Target("triton-ceiling", at_least=2.3),
+            Target("bare-asgi"),
+        ],
     )

@@ -1,0 +1,90 @@
+"""Joins a Ray cluster, or starts one that neither listens nor looks beyond this host."""
+
+import ipaddress
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+from tensorgate.errors import ConfigError
+
+LOCAL = "local"
+OBJECT_STORE_BYTES = 2**29
+"""Of a local cluster. Tensors in transit beyond this spill to disk."""
+
+LOOPBACK_VARIABLES = {
+    # Despite its name it holds on Linux too: nodes bind to loopback, and do not find their own address
+    # by connecting a socket towards a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+NO_TPUS = {"TPU": 0}
+"""A node that finds a TPU asks the cloud's metadata service about it."""
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Enter it on the main thread, before anything has imported Ray."""
+    if "://" in address:
+        raise ConfigError(
+            f"--ray {address}: Ray Client cannot carry streams; run on a node of the cluster with --ray auto"
+        )
+    if find_spec("ray") is None:
+        raise ConfigError("--ray needs Ray Serve; run: pip install 'tensorgate[ray]'")
+    if address == LOCAL or _is_loopback(address.rpartition(":")[0]):
+        os.environ.update(LOOPBACK_VARIABLES)
+    if address == LOCAL:  # whoever can reach a cluster can run code on it, and this host may have other users
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+
+    import ray
+    import ray.serve
+    from ray.exceptions import RayError
+
+    for name in ("ray", "ray.serve"):  # into our own log, in its format
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.WARNING)
+    options: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
+    if address == LOCAL:
+        options |= {"resources": dict(NO_TPUS), "object_store_memory": OBJECT_STORE_BYTES}
+    try:
+        with without_api_server():
+            ray.init(address, **options)
+    except (OSError, ValueError, RuntimeError, RayError) as error:
+        raise ConfigError(f"cannot use the Ray cluster {address!r}: {error}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """Start a head node in this block.
+
+    Even with the dashboard and usage statistics both off, the process that would serve them asks three
+    clouds' metadata services where it is running. No setting stops that, and Serve does not need it.
+    """
+    with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+        yield
+
+
+def confine_replica() -> None:
+    """Call while a replica starts. Serve gives each a port on every interface, even on a loopback node."""
+    import ray
+    from ray.serve._private import replica
+
+    if _is_loopback(host := ray.util.get_node_ip_address()):
+        add_port, own = vars(replica)["add_port_to_grpc_server"], f"[{host}]" if ":" in host else host
+        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{own}:0")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

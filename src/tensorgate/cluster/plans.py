@@ -1,0 +1,157 @@
+"""Decides where a servable runs, and what Ray Serve is asked for. Nothing here touches Ray."""
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from tensorgate import __version__
+from tensorgate.config.cluster import Placement
+from tensorgate.config.formats import belongs_to
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.pipelines import PipelineSpec
+from tensorgate.config.specs import ModelSpec, Spec
+from tensorgate.errors import ConfigError
+
+PREFIX = "tensorgate:"
+"""Of the Serve applications that the keeper deploys, and deletes when no front wants them."""
+DRAIN_S = 120.0
+"""How long a replica that is being removed may go on with its calls and streams."""
+LOOK_BACK_S = 30.0
+"""The longest time over which autoscaling averages the load."""
+
+USUAL = Placement(
+    replicas=1, target_ongoing=8, upscale_seconds=10, downscale_seconds=300, max_ongoing=256, cpus=0, gpus=0
+)
+
+
+class Plan(NamedTuple):
+    """All that a replica needs to build one version."""
+
+    spec: Spec
+    version: int
+    location: str | None
+    """A bucket's URL, or a path that each node must have."""
+    digest: str
+    """Of the files as the front saw them."""
+    threads: int | None
+
+
+def is_stateful(spec: Spec) -> bool:
+    return isinstance(spec, ModelSpec) and spec.sequences is not None
+
+
+def placement_for(spec: Spec, flags: Placement) -> Placement | None:
+    """The spec's own keys over the flags and the defaults. None for a servable that stays in the front."""
+    own = spec.ray
+    if own.in_front and is_stateful(spec):
+        raise ConfigError("a stateful model cannot run in_front, since each front would have its own state")
+    # Only the front knows which version of a model a call should reach.
+    calls_models = isinstance(spec, PipelineSpec) or (
+        isinstance(spec, GraphSpec) and b"servable_name" in spec.text
+    )
+    if calls_models and own not in (Placement(), Placement(in_front=True)):
+        raise ConfigError('a graph that calls models runs in the front; put the "ray" key on those models')
+    if calls_models or own.in_front:
+        return None
+    placement = own.over(flags.over(USUAL))
+    fewest, most = placement.replicas or 0, placement.max_replicas
+    if is_stateful(spec):
+        if own.max_replicas or own.retries or own.max_per_node or own.replicas == 0:
+            raise ConfigError(
+                "a stateful model needs a fixed number of replicas, 1 or more, "
+                "and takes no max_replicas, max_per_node or retries"
+            )
+        return replace(placement, replicas=fewest or 1, max_replicas=None, retries=0)
+    if own.max_replicas and own.replicas is None:
+        fewest = min(fewest, own.max_replicas)
+    elif most and not own.max_replicas:
+        most = max(most, fewest)
+    if most is None and not fewest:
+        raise ConfigError("0 replicas needs max_replicas, so that a call can start one")
+    if most is not None and most < fewest:
+        raise ConfigError(f"max_replicas is {most}, which is less than replicas, {fewest}")
+    return replace(placement, replicas=fewest, max_replicas=most)
+
+
+def plan_for(spec: Spec, version: int, path: Path | None, origin: str | None, placement: Placement) -> Plan:
+    """`path` is the front's copy of the files at `origin`."""
+    location = origin if origin and "://" in origin else path and str(path)
+    threads = math.ceil(placement.cpus) if placement.cpus else None
+    inner = replace(spec.essence(), isolation="none", ray=Placement())
+    return Plan(inner, version, location, digest(spec, path), threads)
+
+
+def serve_options(placement: Placement, environment: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `serve.deployment`."""
+    actor = {
+        "num_cpus": placement.cpus,
+        "num_gpus": placement.gpus,
+        "memory": placement.memory_bytes,
+        "resources": placement.resources,
+        "runtime_env": environment,
+    }
+    options: dict[str, Any] = {
+        "ray_actor_options": {key: value for key, value in actor.items() if value is not None},
+        "max_ongoing_requests": placement.max_ongoing,
+        "max_constructor_retry_count": 1,  # the repository decides when to try a failed load again
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "graceful_shutdown_timeout_s": DRAIN_S,
+        "logging_config": {"enable_access_log": False},
+    }
+    if placement.max_per_node:
+        options["max_replicas_per_node"] = placement.max_per_node
+    if placement.max_replicas is None:
+        return options | {"num_replicas": placement.replicas}
+    look_back_s = min(LOOK_BACK_S, max(2.0, placement.upscale_seconds or 0))
+    options["autoscaling_config"] = {
+        "min_replicas": placement.replicas,
+        "initial_replicas": placement.replicas or 1,  # a version serves only once it has loaded somewhere
+        "max_replicas": placement.max_replicas,
+        "target_ongoing_requests": placement.target_ongoing,
+        "upscale_delay_s": placement.upscale_seconds,
+        "downscale_delay_s": placement.downscale_seconds,
+        "look_back_period_s": look_back_s,
+        "metrics_interval_s": look_back_s / 3,
+    }
+    return options
+
+
+def application_name(plan: Plan, options: dict[str, Any], shard: tuple[int, int]) -> str:
+    """Fronts that want the same thing arrive at the same name, and so share its replicas. No others do."""
+    spec = replace(plan.spec, code=()) if isinstance(plan.spec, GraphSpec) else plan.spec  # it has file times
+    identity = msgspec.json.encode((__version__, plan._replace(spec=spec), options, shard), order="sorted")
+    readable = re.sub(r"[^\w.-]", "_", spec.name, flags=re.ASCII)[:64]
+    return f"{PREFIX}{readable}:{plan.version}:{hashlib.sha256(identity).hexdigest()[:16]}"
+
+
+def digest(spec: Spec, path: Path | None) -> str:
+    """Of the contents of the files that a servable is built from, wherever they lie."""
+    if isinstance(spec, GraphSpec):
+        files = {name: Path(name) for name, _, _ in spec.code}
+    elif path is None:
+        files = {}
+    elif path.is_dir():
+        files = _files_under(path, "")
+    else:
+        files = {file.name: file for file in path.parent.iterdir() if belongs_to(path.name, file.name)}
+    whole = hashlib.sha256()
+    for name, file in sorted(files.items()):
+        if file.is_file():
+            with file.open("rb") as opened:
+                whole.update(ascii(name).encode() + hashlib.file_digest(opened, "sha256").digest())
+    return whole.hexdigest()
+
+
+def _files_under(folder: Path, prefix: str) -> dict[str, Path]:
+    """As the repository sees them: through links, and without hidden files."""
+    files: dict[str, Path] = {}
+    for child in folder.iterdir():
+        if not child.name.startswith((".", "__")):
+            name = prefix + child.name
+            files |= _files_under(child, f"{name}/") if child.is_dir() else {name: child}
+    return files

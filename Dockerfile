@@ -1,0 +1,20 @@
+# docker build --build-arg EXTRAS=cloud,genai --tag tensorgate .
+ARG BASE=python:3.11-slim-bookworm
+
+FROM ${BASE} AS build
+ARG EXTRAS=""
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY src src
+RUN python -m venv --without-pip /opt/tensorgate \
+    && pip --python /opt/tensorgate install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
+
+FROM ${BASE}
+COPY --from=build /opt/tensorgate /opt/tensorgate
+# Downloads and caches go under HOME, so /tmp is the only folder that must be writable.
+ENV PATH=/opt/tensorgate/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
+RUN useradd --uid 10001 --no-log-init --no-create-home --home-dir /tmp tensorgate && mkdir /models
+USER 10001
+EXPOSE 8000
+ENTRYPOINT ["tensorgate"]
+CMD ["serve", "/models", "--host", "0.0.0.0"]

@@ -110,7 +110,7 @@ class Builder:
         # Probing or merging the calls of sequences would mix their states.
         batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
         stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
-        model = Model(runner, batcher, self._workers, spec.queue, stats)
+        model = Model(runner, batcher, self._workers, spec.queue, stats, spec.hang_s)
         if spec.sequences:
             return Sequences(model, spec.sequences, WaitingRoom(spec.name, spec.queue))
         if runner.description.adapts_shape:

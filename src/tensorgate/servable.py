@@ -134,6 +134,8 @@ class Description:
     """The requests of one stream belong together, so they should go to `Servable.session`."""
     adapts_shape: bool = False
     """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
+    members: tuple[tuple[str, int | None], ...] = ()
+    """The name and version of each servable that it calls. It is ready only while they are."""
     diagram: Diagram | None = None
     """The nodes of a pipeline or graph, for drawing."""
 
@@ -171,7 +173,7 @@ class Servable(ABC):
         raise Unimplemented("only a graph can hold a session")
 
     def outage(self) -> str | None:
-        """Why it cannot answer just now although it is loaded, as while its process restarts."""
+        """Why it cannot answer just now although it is loaded, as while a run is stuck."""
         return None
 
     def notes(self) -> Mapping[str, str]:

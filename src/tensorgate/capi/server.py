@@ -73,7 +73,7 @@ class Server:
         return self._running is not None
 
     def ready(self) -> bool:
-        return (running := self._running) is not None and running.engine.ready
+        return (running := self._running) is not None and running.engine.can_answer()
 
     def server_metadata(self) -> tuple[str, list[tuple[str, str]]]:
         fields = {"name": "tensorgate", "version": __version__, "ov_version": installed_version("openvino")}
@@ -82,10 +82,11 @@ class Server:
         ]
 
     def state(self, name: bytes, version: int) -> int:
-        catalog = self._current().engine.catalog
+        engine = self._current().engine
+        catalog = engine.catalog
         if entry := catalog.entries.get(text(name)):
-            if entry.select(version or None):
-                return _STATES[State.AVAILABLE]
+            if loaded := entry.select(version or None):
+                return _STATES[State.LOADING if engine.health.outage(loaded.servable) else State.AVAILABLE]
             if entry.spec.location is None and entry.problem:
                 return _LOADING_FAILED
             for status in catalog.statuses(text(name)):

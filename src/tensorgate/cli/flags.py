@@ -55,7 +55,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         type=between(0.1, 1e6),
         default=60.0,
         metavar="S",
-        help="kill a child stuck this long",
+        help="a run this long is stuck: its model turns unready, or its child is killed (default: 60)",
     )
     limits = QueueLimits()
     add(

@@ -65,7 +65,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     """Other names for versions."""
     isolation: Literal["none", "process"] = "none"
     hang_s: float = 60.0
-    """An isolated servable's process is killed when one run takes this long, or it is silent this long."""
+    """A run that takes this long is stuck: the servable turns unready, and is killed if it is isolated."""
     ray: Placement = Placement()
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.engine.health import Health
 from tensorgate.engine.lease import Lease
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error
 from tensorgate.loading import Builder, open_source
@@ -49,6 +50,7 @@ class Engine:
         self.builder = Builder(self._workers, self.lease)
         self.repository = Repository(opened, stores, self.builder, poll_seconds)
         self.catalog = self.repository.catalog
+        self.health = Health(self.catalog)
         self.observer: Observer | None = None
         self._unready_for_good = False
         self.ready = False
@@ -57,6 +59,10 @@ class Engine:
     def start(self) -> None:
         self.repository.start()
         self.ready = not self._unready_for_good
+
+    def can_answer(self) -> bool:
+        """What the server's readiness probes are told."""
+        return self.ready and not self.health.all_down()
 
     def turn_unready(self) -> None:
         """For good, even if the first pass has yet to end. Calls are still answered."""

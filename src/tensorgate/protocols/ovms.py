@@ -38,7 +38,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
 
 def _versions(engine: Engine, name: str) -> list[dict[str, Any]]:
     composed = engine.catalog.entry(name).spec.location is None
-    return [_version(status, composed) for status in engine.catalog.statuses(name)]
+    return [_version(status, composed) for status in engine.health.statuses(name)]
 
 
 def _version(status: Status, composed: bool) -> dict[str, Any]:

@@ -8,19 +8,22 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
 
-from tensorgate.config.specs import QueueLimits
-from tensorgate.errors import DeadlineExceeded
+from tensorgate.config.specs import QueueLimits, Spec
+from tensorgate.errors import DeadlineExceeded, Unavailable
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.batching import Batcher
 from tensorgate.scheduling.cheap import CHEAP_S, shapes_of
 from tensorgate.scheduling.direct import DirectRuns
 from tensorgate.scheduling.queue import Job, JobQueue, Outcome
+from tensorgate.scheduling.watchdog import Runs
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Runner, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
 LINGER = 0.1
 """Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
+BEHIND_S = 1.0
+"""For this long after a request with a deadline went unanswered, those with time to spare go first."""
 
 
 class Model(Servable):
@@ -33,7 +36,13 @@ class Model(Servable):
     can_block = True
 
     def __init__(
-        self, runner: Runner, batcher: Batcher, workers: Workers, limits: QueueLimits, stats: Stats
+        self,
+        runner: Runner,
+        batcher: Batcher,
+        workers: Workers,
+        limits: QueueLimits,
+        stats: Stats,
+        hang_s: float = Spec(name="").hang_s,
     ) -> None:
         self._runner = runner
         self._batcher = batcher
@@ -41,17 +50,21 @@ class Model(Servable):
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
         self._direct = DirectRuns(runner, batcher, self._claim_slot, self._give_slot_back)
+        self._runs = Runs(f"model {stats.name!r}", hang_s, workers.watchdog, self._turn_away)
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
         self._slots = runner.slots
         self._busy = 0
         self._running_jobs = self._last_batch = 0
-        self._last_run_s = 0.0
+        self._last_run_s = self._behind_until = 0.0
         self._closing = False
 
     @property
     def description(self) -> Description:
         return self._runner.description
+
+    def outage(self) -> str | None:
+        return self._runs.outage()
 
     def notes(self) -> Mapping[str, str]:
         return {"batching": self._batcher.status}
@@ -60,7 +73,8 @@ class Model(Servable):
         if self._batcher.optional:
             direct = self._direct
             if call.blocking and call.deadline is None and self._claim_slot():
-                return direct.run(inputs, call)
+                with self._runs:
+                    return direct.run(inputs, call)
             cost = direct.cheap.get(shapes := shapes_of(inputs))
             if cost and (outputs := await direct.run_cheap(inputs, call, shapes, cost)) is not None:
                 call.cheap = True
@@ -73,6 +87,8 @@ class Model(Servable):
         except BaseException:
             with self._lock:
                 self._queue.discard(job)
+                if call.deadline is not None:
+                    self._behind_until = monotonic() + BEHIND_S
             raise
         if isinstance(outcome, Exception):
             raise outcome
@@ -90,6 +106,13 @@ class Model(Servable):
                 return
             self._slots = 0
         self._runner.close()
+
+    def _turn_away(self, stuck_runs: int) -> None:
+        """With every slot stuck, those who wait would never be answered. Another server may do better."""
+        with self._lock:
+            jobs = self._queue.clear() if stuck_runs >= self._slots else []
+        for job in jobs:
+            job.finish(Unavailable(f"{self._runs.reason}, and holds up all others; retry later"))
 
     def _give_slot_back(self, *rows_of_runs: int) -> None:
         with self._lock:
@@ -143,7 +166,7 @@ class Model(Servable):
                 self._changed.wait_for(
                     lambda: len(self._queue) >= self._last_batch, self._last_run_s * LINGER
                 )
-        with self._workers.cores(1 if self._runner.in_lanes else self._runner.threads):
+        with self._workers.cores(1 if self._runner.in_lanes else self._runner.threads), self._runs:
             jobs = self._take_batch()
             started = monotonic()
             try:
@@ -182,14 +205,16 @@ class Model(Servable):
 
     def _take_batch(self) -> list[Job]:
         with self._lock:
-            jobs, _ = self._queue.next_batch(self._batcher.max_rows)
+            now = monotonic()
+            start = self._queue.first_in_time(now + self._last_run_s) if now < self._behind_until else 0
+            jobs, _ = self._queue.next_batch(self._batcher.max_rows, start)
             if self._runner.in_lanes and self._batcher.optional:  # leave the other lanes their shares
                 del jobs[math.ceil((len(self._queue) + self._running_jobs) / self._slots) :]
             self._queue.remove(jobs)
-        now = monotonic()
         live = []
         for job in jobs:  # a busy event loop may not yet have withdrawn those that expired
             if job.call.deadline is not None and job.call.deadline <= now:
+                self._behind_until = now + BEHIND_S
                 job.finish(self._too_late())
             else:
                 live.append(job)

@@ -25,6 +25,9 @@ class Preparing(Servable):
             await self._room.until(prepared, inputs, call)
         return await self._model.infer(inputs, call)
 
+    def outage(self) -> str | None:
+        return self._model.outage()
+
     def notes(self) -> Mapping[str, str]:
         return self._model.notes()
 

@@ -59,15 +59,32 @@ class JobQueue:
             self._jobs.remove(job)
             self._bytes -= job.size
 
-    def next_batch(self, max_rows: int) -> tuple[list[Job], bool]:
-        """The first job with those that can join it, and whether that batch has room for more."""
+    def clear(self) -> list[Job]:
+        jobs, self._jobs, self._bytes = self._jobs, [], 0
+        return jobs
+
+    def first_in_time(self, ends: float) -> int:
+        """Where to start when deadlines are being missed, given that a run would end at `ends`.
+
+        Under overload the oldest job is always about to expire, so serving in order would answer nobody.
+        This is the oldest that would be answered in the first half of its time, or else the newest.
+        """
+        for place, job in enumerate(self._jobs):
+            if job.call.priority != self._jobs[0].call.priority:
+                return place - 1
+            if job.call.deadline is None or ends <= (job.arrived + job.call.deadline) / 2:
+                return place
+        return len(self._jobs) - 1
+
+    def next_batch(self, max_rows: int, start: int = 0) -> tuple[list[Job], bool]:
+        """The job at `start` with later ones that can join it, and whether that batch has room for more."""
         if not self._jobs:
             return [], False
-        first = self._jobs[0]
+        first = self._jobs[start]
         batch, rows, size = [first], first.rows, first.size
         if first.key is None:
             return batch, False
-        for job in self._jobs[1:LOOKAHEAD]:
+        for job in self._jobs[start + 1 : start + LOOKAHEAD]:
             if job.key == first.key:
                 if rows + job.rows > max_rows or size + job.size > MAX_BATCH_BYTES:
                     return batch, False

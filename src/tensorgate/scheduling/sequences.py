@@ -90,6 +90,9 @@ class Sequences(Servable):
         finally:
             self._leave(sequence, turn, step, succeeded)
 
+    def outage(self) -> str | None:
+        return self._model.outage()
+
     def notes(self) -> Mapping[str, str]:
         return self._model.notes()
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
+from tensorgate.scheduling.watchdog import Watchdog
+
 log = logging.getLogger(__name__)
 
 Task = Callable[[], bool]
@@ -15,6 +17,8 @@ Task = Callable[[], bool]
 
 PATIENCE_S = 0.01
 """How long a run waits for cores before it shares them instead, so that a slow model stalls no other."""
+LONG_RUN_S = 1.0
+"""A run that has lasted this long loses its claim on cores, or every other run would wait that out."""
 
 
 class Workers:
@@ -22,38 +26,40 @@ class Workers:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._max_threads = max(64, 4 * budget)
+        self.watchdog = Watchdog(self._replace_stuck)
+        self._max_threads = self._usual_threads = max(64, 4 * budget)
         self._tasks: SimpleQueue[Task | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
         self._closing = False
         self._cores_in_use = 0
+        self._claims: dict[int, tuple[int, float]] = {}
+        """By thread, the cores that it holds and since when."""
         self._cores_freed = threading.Condition(self._lock)
         self._line: deque[object] = deque()
 
     def submit(self, task: Task) -> None:
         with self._lock:
             self._unfinished += 1
-            if len(self._threads) < min(self._unfinished, self._max_threads):
-                thread = threading.Thread(target=self._work, name="tensorgate-worker", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            self._hire()
         self._tasks.put(task)
 
     @contextmanager
     def cores(self, count: int) -> Iterator[None]:
         """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
-        count = min(count, self.budget)
+        count, thread = min(count, self.budget), threading.get_ident()
         with self._lock:
             if count and (self._line or self._cores_in_use + count > self.budget):
                 self._wait_for(count)
             self._cores_in_use += count
+            self._claims[thread] = count, time.monotonic()
         try:
             yield
         finally:
             with self._lock:
-                self._cores_in_use -= count
+                if self._claims.pop(thread, None):
+                    self._cores_in_use -= count
                 if self._line:
                     self._cores_freed.notify_all()
 
@@ -65,7 +71,20 @@ class Workers:
             self._end_if_done()
         for thread in self._threads:
             thread.join(max(0, give_up - time.monotonic()))
+        self.watchdog.close()
         return not any(thread.is_alive() for thread in self._threads)
+
+    def _hire(self) -> None:
+        while len(self._threads) < min(self._unfinished, self._max_threads):
+            thread = threading.Thread(target=self._work, name="tensorgate-worker", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _replace_stuck(self, count: int) -> None:
+        """Stuck runs must not use up the threads that other models need."""
+        with self._lock:
+            self._max_threads = self._usual_threads + count
+            self._hire()
 
     def _end_if_done(self) -> None:
         if self._closing and not self._unfinished:
@@ -73,6 +92,9 @@ class Workers:
                 self._tasks.put(None)
 
     def _wait_for(self, count: int) -> None:
+        cutoff = time.monotonic() - LONG_RUN_S
+        for thread in [thread for thread, (_, since) in self._claims.items() if since < cutoff]:
+            self._cores_in_use -= self._claims.pop(thread)[0]
         self._line.append(ticket := object())
         self._cores_freed.wait_for(
             lambda: self._line[0] is ticket and self._cores_in_use + count <= self.budget, PATIENCE_S

@@ -27,7 +27,7 @@ PROTOCOLS = (
 class App:
     def __init__(self, engine: Engine, settings: ServerSettings, hang_ups: HangUps | None = None) -> None:
         offered = [endpoints(engine, settings) for endpoints in PROTOCOLS]
-        offered.append(introspection.endpoints(lambda: engine.ready, list(offered)))
+        offered.append(introspection.endpoints(engine.can_answer, list(offered)))
         self.guard = Guard(settings.keys)
         self.methods = {method.path: method for each in offered for method in each.methods}
         bodies = Bodies(settings.max_request_bytes)

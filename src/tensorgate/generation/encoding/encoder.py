@@ -51,7 +51,7 @@ class Encoder(Generative):
         self._notes["batching"] = "by length" if batches else "off, since it would change the answers"
         max_tokens = (CPU_BATCH_TOKENS if runner.threads else DEVICE_BATCH_TOKENS) if batches else 0
         stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
-        self._scheduler = Scheduler(network, self.width, max_tokens, spec.queue, stats, workers)
+        self._scheduler = Scheduler(network, self.width, max_tokens, spec, stats, workers)
 
     @abstractmethod
     def _head(self, outputs: Mapping[str, TensorSpec]) -> Head: ...
@@ -59,6 +59,9 @@ class Encoder(Generative):
     @abstractmethod
     def _sample(self, tokens: list[int]) -> Array:
         """A row such as requests will bring."""
+
+    def outage(self) -> str | None:
+        return self._scheduler.runs.outage()
 
     def notes(self) -> Mapping[str, str]:
         return self._notes

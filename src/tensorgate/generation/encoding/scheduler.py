@@ -7,12 +7,13 @@ from time import monotonic
 
 import numpy as np
 
-from tensorgate.config.specs import QueueLimits
-from tensorgate.errors import Internal
+from tensorgate.config.generative import GenerativeSpec
+from tensorgate.errors import Internal, Unavailable
 from tensorgate.generation.encoding.backlog import Backlog, Row
 from tensorgate.generation.encoding.network import Network
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.waiting import WaitingRoom
+from tensorgate.scheduling.watchdog import Runs
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call
 from tensorgate.tensors import Array
@@ -35,7 +36,7 @@ class Scheduler:
         network: Network,
         width: int,
         max_tokens: int,
-        limits: QueueLimits,
+        spec: GenerativeSpec,
         stats: Stats,
         workers: Workers,
     ) -> None:
@@ -45,7 +46,8 @@ class Scheduler:
         self._max_tokens = max_tokens
         self._stats = stats
         self._workers = workers
-        self._room = WaitingRoom(stats.name, limits)
+        self._room = WaitingRoom(stats.name, spec.queue)
+        self.runs = Runs(f"model {stats.name!r}", spec.hang_s, workers.watchdog, self._turn_away)
         self._backlog: Backlog[_Request] = Backlog()
         self._lock = stats.lock
         self._free_slots = network.runner.slots
@@ -81,8 +83,16 @@ class Scheduler:
         if idle:
             self._network.runner.close()
 
+    def _turn_away(self, stuck_runs: int) -> None:
+        with self._lock:
+            while stuck_runs >= self._network.runner.slots and (rows := self._backlog.take(0)):
+                self._backlog.withdraw(request := rows[0].request)
+                if not request.done.done():
+                    reason = f"{self.runs.reason}, and holds up all others; retry later"
+                    request.done.set_exception(Unavailable(reason))
+
     def _run_batch(self) -> bool:
-        with self._workers.cores(self._network.runner.threads):
+        with self._workers.cores(self._network.runner.threads), self.runs:
             with self._lock:
                 batch = self._backlog.take(self._max_tokens)
             if batch:

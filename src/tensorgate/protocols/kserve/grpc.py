@@ -49,7 +49,7 @@ class GrpcApi:
         return {"live": True}
 
     async def ready(self, request: Any, call: Call) -> Document:
-        return {"ready": self._engine.ready}
+        return {"ready": self._engine.can_answer()}
 
     async def server_metadata(self, request: Any, call: Call) -> Document:
         return self._management.server_metadata()

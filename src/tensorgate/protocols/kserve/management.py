@@ -53,7 +53,7 @@ class Management:
         version = parse_version(version_text)
         try:
             with self._engine.lease(name, version, call) as model:
-                return not model.servable.outage()
+                return not self._engine.health.outage(model.servable)
         except Unavailable:
             return False
         except NotFound:
@@ -122,11 +122,8 @@ class Management:
         rows = []
         for name, entry in sorted(self._catalog.entries.items()):
             problem = str(entry.problem or "")
-            statuses = self._catalog.statuses(name)
-            for status in statuses:
-                rows.append(_index_row(name, status, problem))
-                if (loaded := entry.serving.get(status.version)) and (outage := loaded.servable.outage()):
-                    rows[-1] |= {"state": "UNAVAILABLE", "reason": outage}
+            statuses = self._engine.health.statuses(name)
+            rows += [_index_row(name, status, problem) for status in statuses]
             if not statuses:
                 state, reason = (
                     ("UNAVAILABLE", problem or "no version found") if entry.scanned else ("LOADING", "")

@@ -114,7 +114,7 @@ class RestApi:
         return json_response({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return _readiness({}, self._engine.ready)
+        return _readiness({}, self._engine.can_answer())
 
     async def server_metadata(self, request: Request) -> Response:
         return json_response(self._management.server_metadata())

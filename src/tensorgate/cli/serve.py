@@ -3,6 +3,7 @@
 import argparse
 import ipaddress
 
+from tensorgate.cli.cluster import add_cluster_flags, on_cluster, placement
 from tensorgate.cli.flags import (
     add_model_flags,
     add_security_flags,
@@ -19,22 +20,28 @@ from tensorgate.server.lifecycle import Bound, serve
 
 
 def main(arguments: list[str]) -> int:
-    flags = _parser().parse_intermixed_args(arguments)
+    flags = make_parser().parse_intermixed_args(arguments)
     start_logging(flags.log_level, flags.log_format)
-    engine = Engine(
-        *flags.sources, poll_seconds=flags.poll_seconds, threads=flags.threads, defaults=model_defaults(flags)
-    )
-    settings = _settings(flags, engine)
+    replicas = placement(flags, on_ray=flags.ray is not None)
+    engine = make_engine(flags)
+    settings = make_settings(flags, engine)
 
     def on_ready(bound: Bound) -> None:
         engine.check_usable()
         announce(engine, settings, bound)
 
-    serve(engine, settings, on_ready)
+    with on_cluster(engine, flags.ray, replicas):
+        serve(engine, settings, on_ready)
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_engine(flags: argparse.Namespace) -> Engine:
+    return Engine(
+        *flags.sources, poll_seconds=flags.poll_seconds, threads=flags.threads, defaults=model_defaults(flags)
+    )
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tensorgate serve", description="Serve models over REST and gRPC.")
     add_model_flags(parser)
     defaults = ServerSettings(None)
@@ -65,12 +72,13 @@ def _parser() -> argparse.ArgumentParser:
         help="then give accepted requests this long to finish (default: 30)",
     )
     add("--no-console", action="store_true", help="do not serve the pages at /ui")
+    add_cluster_flags(parser)
     add_security_flags(parser)
     add_log_flags(parser)
     return parser
 
 
-def _settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
+def make_settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
     config_files = [source for source in engine.repository.sources if hasattr(source, "metrics")]
     ovms_metrics = dict.fromkeys(name for file in config_files for name in file.metrics() or ())
     tls = read_tls(flags)

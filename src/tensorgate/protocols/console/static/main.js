@@ -1,0 +1,87 @@
+// Reads the server about once a second, and hands each reading to the page that the address names.
+
+import { askForKey, key, read } from "./api.js";
+import { h, pill, problem, show } from "./dom.js";
+import { overviewPage } from "./overview.js";
+import { servablePage } from "./servable.js";
+import { Traffic } from "./traffic.js";
+
+const PATIENCE_MS = 10_000;
+
+const main = document.querySelector("main");
+const [version, health, outage, forget] = ["version", "health", "outage", "forget"].map((id) =>
+  document.getElementById(id),
+);
+const traffic = new Traffic();
+let [server, page] = [null, null];
+
+function open() {
+  page?.close?.();
+  const name = new URLSearchParams(`name=${location.hash.slice(1)}`).get("name");
+  page = name ? servablePage(name) : overviewPage();
+  document.title = name ? `${name} · Tensorgate` : "Tensorgate";
+  main.replaceChildren(page.element);
+  page.update(server, traffic);
+}
+
+async function refresh() {
+  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
+  const reading = await read("ui/api/servables", options);
+  const { rollouts } = await read("v2/rollouts", options).catch(() => ({ rollouts: [] }));
+  const byName = new Map(rollouts.map((rollout) => [rollout.name, rollout]));
+  for (const servable of reading.servables) servable.rollout = byName.get(servable.name);
+  traffic.record((server = reading));
+  show(version, server.version);
+  show(health, pill(server.ready ? "ready" : "not ready"));
+  show(outage);
+  forget.hidden = !key.get();
+  if (page) page.update(server, traffic);
+  else open();
+}
+
+async function unlock() {
+  page?.close?.();
+  server = page = null;
+  show(health, pill("locked"));
+  show(outage);
+  let error = key.get() && "The server does not accept that key.";
+  key.forget();
+  forget.hidden = true;
+  for (;;) {
+    const button = h("button", { class: "primary" }, "Enter the key");
+    main.replaceChildren(h("div", { class: "empty" }, h("h1", {}, "This server needs a key"), button));
+    const typed = await askForKey("API key", "The admin key works too. It is kept until this tab closes.", error);
+    if (typed) return key.set(typed);
+    await new Promise((resolve) => (button.onclick = resolve));
+    error = null;
+  }
+}
+
+addEventListener("hashchange", () => {
+  if (!server) return;
+  open();
+  main.focus();
+  scrollTo(0, 0);
+});
+addEventListener("resize", () => page?.update(server, traffic));
+forget.onclick = () => {
+  key.forget();
+  location.reload();
+};
+
+for (;;) {
+  const began = performance.now();
+  try {
+    if (!document.hidden || !server) await refresh();
+  } catch (error) {
+    if (error.status === 401) {
+      await unlock();
+      continue;
+    }
+    show(health, pill("unreachable"));
+    show(outage, problem(`Cannot read the server: ${error.message}. What is shown may be out of date. Trying again…`));
+  }
+  // A server that is slow to answer, as with very many models, is asked less often.
+  const pause = Math.min(Math.max(1000, 10 * (performance.now() - began)), 5000);
+  await new Promise((resolve) => setTimeout(resolve, pause));
+}

@@ -17,6 +17,8 @@ COMMANDS = {
     "tfserving": "the same, with the flags and files of tensorflow_model_server",
     "pull": "download a model from the Hugging Face Hub, and convert it if needed",
     "check": "load models, and print their signatures and problems",
+    "bench": "measure a model on any KServe server, or compare the answers of two",
+    "tune": "find a model's fastest settings on this machine, and write a config.json",
     "capi": "build the C library and header that stand in for OVMS's",
 }
 

@@ -1,9 +1,10 @@
 """Calls a SavedModel's signatures."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -12,9 +13,11 @@ from tensorgate.errors import Code, ConfigError, Error, Internal
 from tensorgate.runtimes.failures import one_line
 from tensorgate.runtimes.tensorflow.session import Session, Tensor
 from tensorgate.servable import Call, Description, Runner, Signature, Traits
-from tensorgate.tensors import ANY, Array, Tensors, TensorSpec
+from tensorgate.tensors import ANY, BYTES, Array, Tensors, TensorSpec
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 INIT_SIGNATURE = "__saved_model_init_op"
 _NOT_FOR_CLIENTS = (INIT_SIGNATURE, "__saved_model_train_op")
@@ -44,6 +47,10 @@ class TensorFlowRunner(Runner):
                     log.warning("model %r: signature %r cannot be called: %s", model, name, error)
         if not signatures:
             raise ConfigError("the SavedModel has no signature that can be called; export it with one")
+        for names in _example_readers(signatures, definitions):
+            joint = "+".join(names)
+            if joint not in signatures:
+                signatures[joint], self._ports[joint] = self._join({name: signatures[name] for name in names})
         stored = {name: definition.SerializeToString() for name, definition in definitions.items()}
         self.description = Description(signatures, "tensorflow_savedmodel", native=stored)
 
@@ -91,6 +98,17 @@ class TensorFlowRunner(Runner):
                 ports.fetches[key] = tensor
         return Signature(inputs, outputs, strict=False), ports
 
+    def _join(self, members: Mapping[str, Signature]) -> tuple[Signature, _Ports]:
+        """A signature with all their outputs, as `SIGNATURE/OUTPUT`, so that MultiInference takes one run."""
+
+        def merged(part: Callable[[str], Mapping[str, T]]) -> dict[str, T]:
+            return {f"{name}/{key}": value for name in members for key, value in part(name).items()}
+
+        first, ports = min(members), self._ports
+        fetches, echoes = merged(lambda name: ports[name].fetches), merged(lambda name: ports[name].echoes)
+        signature = replace(members[first], outputs=merged(lambda name: members[name].outputs))
+        return signature, _Ports(ports[first].feeds, fetches, echoes)
+
     def _port(self, key: str, info: Any, default: Array | None = None) -> tuple[Tensor, TensorSpec]:
         if info.WhichOneof("encoding") != "name":
             raise ConfigError(f"{key!r} is a sparse or ragged tensor, which no protocol can carry")
@@ -104,6 +122,16 @@ class TensorFlowRunner(Runner):
         shape = tuple(dim.size if dim.size >= 0 else ANY for dim in info.tensor_shape.dim)
         known = not info.tensor_shape.unknown_rank
         return tensor, TensorSpec(np.dtype(dtype.as_numpy_dtype), shape if known else None, default=default)
+
+
+def _example_readers(signatures: Mapping[str, Signature], definitions: Mapping[str, Any]) -> list[list[str]]:
+    """The groups of signatures that could classify or regress the examples in one tensor."""
+    groups: dict[str, list[str]] = {}
+    for name, signature in signatures.items():
+        takes = {key: spec.dtype for key, spec in signature.inputs.items()}
+        if takes == {"inputs": BYTES} and signature.outputs.keys() & {"classes", "scores", "outputs"}:
+            groups.setdefault(definitions[name].inputs["inputs"].name.removesuffix(":0"), []).append(name)
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def explain(error: Any) -> str:

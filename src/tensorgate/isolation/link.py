@@ -65,7 +65,7 @@ class Link:
         """`side` is 0 at one end and 1 at the other."""
         self.target: object = None
         self._frames = Frames(connection)
-        self._loop = loop
+        self.loop = loop
         self._numbers = itertools.count(side, 2)
         self._lock = threading.Lock()
         self._callers: dict[int, Callable[[Reply], object]] = {}
@@ -192,8 +192,8 @@ class Link:
     def _receive(self, frame: Frame, on_note: Callable[[Any], None]) -> None:
         kind, number, parts = frame
         if kind == _CALL:
-            self._work[number] = new = _Work(self._loop)
-            _soon(self._loop, self._start, number, new, partial(self._serve, number, new, parts))
+            self._work[number] = new = _Work(self.loop)
+            _soon(self.loop, self._start, number, new, partial(self._serve, number, new, parts))
         elif kind in (_MORE, _CANCEL):
             if work := self._work.get(number):
                 _soon(work.loop, work.widen if kind == _MORE else work.cancel)

@@ -39,7 +39,7 @@ class Process:
         descriptors: Sequence[int] = (),
     ) -> None:
         """The child inherits `descriptors`, under the same numbers."""
-        self.hang_s = hang_s
+        self._hang_s = hang_s
         self._on_log = on_log
         self._pulse_s = min(1.0, hang_s / 4)
         self._on_report = on_report
@@ -79,14 +79,18 @@ class Process:
         while not self._stopping:
             if not self._alive():
                 return await self._fate()
-            if self._silent_s > self.hang_s:
-                return await self._hung(f"gave no sign of life for {self.hang_s:g} s")
-            if self._pulse and self._pulse.busy_s > self.hang_s:
-                return await self._hung(f"spent over {self.hang_s:g} s on one run")
+            if self._silent_s > self._hang_s:
+                return await self._hung(f"gave no sign of life for {self._hang_s:g} s")
+            if self._pulse and self._pulse.busy_s > self._hang_s:
+                return await self._hung(f"spent over {self._hang_s:g} s on one run")
             await self._tick()
         self.link.note(None)
         await self._exit(self._stop_wait_s)
         return "was stopped"
+
+    def limit_silence(self, hang_s: float) -> None:
+        """Replace the limit, counting from now."""
+        self._hang_s, self._silent_s = hang_s, 0.0
 
     def stop(self, extra_s: float = 0.0) -> None:
         """`extra_s` adds to the time that it has."""

@@ -18,8 +18,7 @@ _MODEL = ("model", "version")
 _VIA = ("api", "interface", "method")
 
 
-def render(stats: Iterable[Stats], spellings: Sequence[Families]) -> bytes:
-    snapshots = [each.snapshot() for each in stats]
+def render(snapshots: Sequence[Stats], spellings: Sequence[Families]) -> bytes:
     return b"".join(_text(family) for families in spellings for family in families(snapshots))
 
 
@@ -53,7 +52,6 @@ def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
         in_flight.add_metric(model, stats.in_flight)
         serving.add_metric(model, stats.available)
     yield from (requests, total, queue, inference, batch, in_flight, serving)
-    yield from process_families()
 
 
 def process_families(pid: int | str = "self") -> Iterable[Metric]:

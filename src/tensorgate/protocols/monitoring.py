@@ -15,11 +15,12 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.metrics import generation, prometheus, replicas
+        from tensorgate.metrics import generation, prometheus, replicas, rollouts
 
-        spellings: list[prometheus.Families] = (
-            [prometheus.own_families, generation.families, replicas.families] if wanted.own else []
-        )
+        spellings: list[prometheus.Families] = []
+        if wanted.own:
+            spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
+            spellings += [generation.families, replicas.families, rollouts.families]
         if wanted.ovms:
             from tensorgate.metrics import ovms
 
@@ -28,7 +29,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
             from tensorgate.metrics import tfserving
 
             spellings.append(tfserving.families)
-        page = prometheus.render(engine.catalog.stats(), spellings)
+        page = prometheus.render(engine.stats(), spellings)
         return Response(page, 200, ((b"content-type", prometheus.CONTENT_TYPE),))
 
     async def page(request: Request) -> Response:

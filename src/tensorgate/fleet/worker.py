@@ -1,0 +1,86 @@
+"""A worker process: a whole server, on the loop that also answers its parent and shows that it is alive."""
+
+import asyncio
+import logging
+import os
+from pathlib import Path
+
+from tensorgate.config.specs import Spec
+from tensorgate.fleet.commons import is_common
+from tensorgate.fleet.member import Member, MemberEngine
+from tensorgate.fleet.plan import Plan
+from tensorgate.fleet.ports import deposit_listeners
+from tensorgate.fleet.sums import Reporter
+from tensorgate.isolation.link import Link
+from tensorgate.isolation.resident import Resident
+from tensorgate.metrics import tracing
+from tensorgate.metrics.stats import Stats
+from tensorgate.servable import Servable
+from tensorgate.server.lifecycle import CLOSE_WAIT_S, Bound, serve_until
+from tensorgate.server.tuning import tune_process
+
+
+class Worker(Resident):
+    def __init__(
+        self,
+        plan: Plan,
+        seat: int,
+        sources: int,
+        deposit: int,
+        formatter: logging.Formatter | None,
+        link: Link,
+    ) -> None:
+        """`deposit` is an inherited descriptor. `formatter` shows `on_ready` the form of the log."""
+        os.set_inheritable(deposit, False)
+        logging.captureWarnings(True)
+        logging.root.handlers[0].setFormatter(formatter)
+        self._plan = plan
+        self._deposit = deposit
+        self._link = link
+        self._loop = link.loop
+        self._stop: asyncio.Future[None] = self._loop.create_future()
+        self._ready: asyncio.Future[Bound] = self._loop.create_future()
+        self._serving: asyncio.Task[None] | None = None
+        self._engine = engine = MemberEngine(link, sources, **plan.options_of(seat))
+        engine.builder.elsewhere = self._stand_in
+        self.member = Member(engine)
+        self.reporter = Reporter(link, engine.catalog, os.getpid())
+
+    async def start(self) -> None:
+        """Returns once it is serving."""
+        self._serving = asyncio.create_task(self._serve())
+        await asyncio.wait([self._ready, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        if self._serving.done():
+            self._serving.result()
+
+    async def announce(self) -> None:
+        self._plan.on_ready(self._engine, self._ready.result())
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._drain(), self._loop).result()
+        self._engine.close(CLOSE_WAIT_S)
+
+    async def _serve(self) -> None:
+        reporting = asyncio.create_task(self.reporter.keep_reporting())
+        try:
+            with tracing.from_environment() as self._engine.observer:
+                await serve_until(self._engine, self._plan.settings, self._on_ready, self._stop, shared=True)
+        finally:
+            reporting.cancel()
+
+    def _on_ready(self, bound: Bound) -> None:
+        deposit_listeners(self._deposit, [*bound.http, *bound.grpc])
+        tune_process()
+        self._ready.set_result(bound)
+
+    async def _drain(self) -> None:
+        self._stop.set_result(None)
+        if self._serving:
+            await asyncio.wait([self._serving])
+
+    def _stand_in(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
+        if path is None or not is_common(spec):
+            return None
+        from tensorgate.fleet.stand_ins import stand_in
+
+        return stand_in(self._link, spec, path, stats)

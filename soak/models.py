@@ -7,11 +7,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-MARKS = {"plain": 1, "swapped": 2, "remote": 3, "isolated": 4, "heavy": 5, "neighbour": 6, "optional": 7}
+MARKS = {"plain": 1, "swapped": 2, "remote": 4, "isolated": 5, "heavy": 6, "neighbour": 7, "optional": 8}
 """Each model adds its mark to the first column of `x`, and its version to the second."""
-PIPELINE = ("swapped", "plain")
-GRAPH = "swapped"
-"""The models behind the servables named `pipeline` and `graph`."""
+MEMBERS = {"pipeline": ("swapped", "plain"), "graph": ("swapped",)}
+"""The models that these servables call in turn. Only the first ever changes its version."""
 VOCABULARY = 1000
 HEAVY_SIDE = 384
 
@@ -21,6 +20,12 @@ def adder(name: str, version: int, padding: int = 0) -> bytes:
     model = _parse("(float[n,2] x) => (float[n,2] y) { y = Add(x, k) }", k=np.float32([MARKS[name], version]))
     model.doc_string = " " * padding
     return model.SerializeToString()
+
+
+def spoiled() -> bytes:
+    """It loads and fits its callers, but every answer is NaN."""
+    text = "(float[n,2] x) => (float[n,2] y) { y = Add(x, k) }"
+    return _parse(text, k=np.float32([np.nan, np.nan])).SerializeToString()
 
 
 def worker(name: str, products: int) -> bytes:

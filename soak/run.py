@@ -1,0 +1,124 @@
+"""One soak from start to end: mixed load under every fault at once, and then overload."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import monotonic
+
+from soak import overload
+from soak.faults import Faults
+from soak.ledger import Ledger, Outcome
+from soak.load import mixed_load
+from soak.rude import RudeClients
+from soak.server import Server, Usage, serving
+from soak.site import Site
+from soak.store import Store
+
+OVERTIME = 3
+"""On a slow machine the mixed load goes on for up to this many times its length, to reach its requests."""
+
+Fault = Callable[[], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    seconds: float = 240
+    """Of mixed load, at least. It also goes on until every fault has happened."""
+    requests: int = 1_000_000
+    peak_s: float = 10
+    flood_s: float = 20
+    measures: bool = True
+    """Whether to judge rates and resources, which takes a quiet machine."""
+    server_flags: Sequence[str] = ()
+
+
+SHORT = Plan(seconds=0, requests=1000, peak_s=1, flood_s=1.5, measures=False)
+
+
+@dataclass
+class Record:
+    ledger: Ledger = field(default_factory=Ledger)
+    faults: Counter[str] = field(default_factory=Counter)
+    """How often each was seen through to its end."""
+    mishaps: list[str] = field(default_factory=list)
+    """Faults that the server did not show or did not recover from."""
+    usage: list[Usage] = field(default_factory=list)
+    """Once a second, under mixed load."""
+    overload: "overload.Overload | None" = None
+    small_disk: bool = False
+    log: list[str] = field(default_factory=list)
+    exit_code: int | None = None
+
+
+async def soak(plan: Plan, folder: Path) -> Record:
+    record, store = Record(), Store()
+    async with await store.start():
+        site = Site(folder, store)
+        async with serving(site, plan.server_flags) as server:
+            record.log, record.small_disk = server.log, bool(server.small_disk)
+            async with mixed_load(server, record.ledger):
+                await _under_faults(plan, site, server, record)
+            if server.process.returncode is None:
+                record.overload = await overload.measure(
+                    server.port, record.ledger, plan.peak_s, plan.flood_s
+                )
+    record.exit_code = server.process.returncode
+    return record
+
+
+def _cycles(faults: Faults, rude: RudeClients) -> list[tuple[float, list[Fault]]]:
+    """The cycles run side by side. Each has its faults in turn, with this pause after each round."""
+    versions = [
+        faults.swap_version,
+        faults.publish_a_version_that_gives_nan,
+        faults.copy_half_a_version,
+        faults.publish_a_corrupt_version,
+        faults.corrupt_the_serving_version,
+        faults.delete_the_serving_version,
+    ]
+    return [
+        (0, versions),
+        (2, [faults.break_the_config]),
+        (10, [faults.kill_a_child, faults.swap_isolated_version]),
+        (0, [faults.fill_the_cache_disk, faults.take_the_store_away]),
+        (3, [rude.vanish_while_sending, rude.vanish_while_waiting, rude.cancel_grpc_calls]),
+        (0, [rude.stall_while_sending, rude.stall_while_reading, rude.trickle_bytes]),
+    ]
+
+
+async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) -> None:
+    began, enough = monotonic(), asyncio.Event()
+
+    async def cycle(pause_s: float, faults: list[Fault]) -> None:
+        names = [fault.__name__.replace("_", " ") for fault in faults]
+        record.faults.update(dict.fromkeys(names, 0))
+        while True:
+            for name, fault in zip(names, faults, strict=True):
+                if enough.is_set():
+                    return
+                try:
+                    await fault()
+                except Exception as error:
+                    record.mishaps.append(f"{name}: {error!r}")
+                    return
+                record.faults[name] += 1
+            await asyncio.wait([stopping], timeout=pause_s)
+
+    def done() -> bool:
+        elapsed = monotonic() - began
+        sent_all = record.ledger.total(Outcome.RIGHT) >= plan.requests or elapsed > OVERTIME * plan.seconds
+        return elapsed >= plan.seconds and sent_all and all(record.faults.values())
+
+    async with asyncio.TaskGroup() as tasks:
+        stopping = tasks.create_task(enough.wait())
+        for pause_s, faults in _cycles(
+            Faults(site, server, record.ledger), RudeClients(server, record.ledger)
+        ):
+            tasks.create_task(cycle(pause_s, faults))
+        await asyncio.sleep(1)
+        while not (done() or record.mishaps or server.process.returncode is not None):
+            record.usage.append(server.usage())
+            await asyncio.sleep(1)
+        enough.set()

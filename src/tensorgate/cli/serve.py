@@ -2,6 +2,8 @@
 
 import argparse
 import ipaddress
+from functools import partial
+from typing import Any
 
 from tensorgate.cli.cluster import add_cluster_flags, on_cluster, placement
 from tensorgate.cli.flags import (
@@ -25,20 +27,31 @@ def main(arguments: list[str]) -> int:
     replicas = placement(flags, on_ray=flags.ray is not None)
     engine = make_engine(flags)
     settings = make_settings(flags, engine)
+    on_ready = partial(_on_ready, settings)
+    if flags.workers > 1:
+        from tensorgate import fleet
 
-    def on_ready(bound: Bound) -> None:
-        engine.check_usable()
-        announce(engine, settings, bound)
-
+        fleet.serve(
+            engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, _options(flags))
+        )
+        return 0
     with on_cluster(engine, flags.ray, replicas):
-        serve(engine, settings, on_ready)
+        serve(engine, settings, partial(on_ready, engine))
     return 0
 
 
 def make_engine(flags: argparse.Namespace) -> Engine:
-    return Engine(
-        *flags.sources, poll_seconds=flags.poll_seconds, threads=flags.threads, defaults=model_defaults(flags)
-    )
+    return Engine(*flags.sources, **_options(flags))
+
+
+def _options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of the engine, and of each worker's."""
+    return {"poll_seconds": flags.poll_seconds, "threads": flags.threads, "defaults": model_defaults(flags)}
+
+
+def _on_ready(settings: ServerSettings, engine: Engine, bound: Bound) -> None:
+    engine.check_usable()
+    announce(engine, settings, bound)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -49,6 +62,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=between(0, 65535), default=8000, help="for REST and gRPC; 0 picks one (default: 8000)")
     add("--grpc-port", type=between(0, 65535), metavar="PORT", help="also serve gRPC on a port of its own")
+    add("--workers", type=between(1, 256), default=1, metavar="N", help="processes that serve (default: 1)")
     add("--poll-seconds", type=between(0.0, 1e6), default=1.0, metavar="S", help="0 never looks (default: 1)")
     add(
         "--max-request-bytes",

@@ -36,7 +36,7 @@ def build(spec: GraphSpec, path: Path | None, stats: Stats, workers: Workers, le
             resources.callback(calculators[-1].close)
         boundary.check_kinds(wiring, calculators)
         # Threads of its own, so that handlers that block cannot starve models or other graphs.
-        threads = Workers(workers.budget)
+        threads = type(workers)(workers.budget)  # in an isolated graph, that class watches for hangs
         resources.callback(threads.close, CLOSING_S)
         program = Program(spec.name, wiring, calculators, threads)
         return Graph(program, inputs, diagram(wiring), stats, resources.pop_all())

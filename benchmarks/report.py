@@ -49,7 +49,7 @@ def markdown(results: Sequence[Result], preamble: str) -> str:
     ]
     blocks = ["# Benchmark results", preamble]
     if ratios:
-        blocks += ["## Targets", _table(("Case", "Compared", "By", "Ratio", "Target", "Result"), ratios)]
+        blocks += ["## Targets", table(("Case", "Compared", "By", "Ratio", "Target", "Result"), ratios)]
     for result in results:
         blocks.append(f"## {result.case.title}")
         if result.samples:
@@ -68,8 +68,8 @@ def _figures(result: Result) -> str:
         rows.append(
             [name, figure(sample.get(lead, "")), spread, *(figure(sample.get(m, "")) for m in others)]
         )
-    return _table(["", lead, "range", *others], rows)
+    return table(["", lead, "range", *others], rows)
 
 
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])

@@ -1,0 +1,60 @@
+"""Rewrites the table and the chart of docs/performance.md from result files. A later file's case wins."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import CACHE, suites
+from benchmarks.cases import Case
+from benchmarks.chart import chart, figure
+from benchmarks.report import table
+from benchmarks.rounds import Result
+
+PAGE = Path(__file__).parents[1] / "docs/performance.md"
+HEADINGS = ("Suite", "Case", "Ours", "Against", "Its figure", "Ratio", "Target")
+CHARTED = ("overhead", "minilm", "resnet")
+
+
+def rows(suite: str, case: dict[str, Any]) -> Iterator[list[str]]:
+    for place, ratio in enumerate(case["ratios"]):
+        subject, rival, metric = ratio["subject"], ratio["rival"], ratio["metric"]
+        ours, theirs = (figure(case["medians"][name][metric]) for name in (subject, rival))
+        yield [
+            *(("", "") if place else (f"`{suite}`", case["title"])),
+            f"{'' if subject == 'tensorgate' else f'{subject}: '}{ours} {metric}",
+            rival,
+            theirs,
+            f"{ratio['value']:.2f}x",
+            ratio["goal"] + ("" if ratio["verdict"] in ("met", "") else f", **{ratio['verdict']}**"),
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
+    parser.add_argument("files", nargs="*", type=Path, default=[CACHE / "results/results.json"])
+    cases: dict[str, dict[str, Any]] = {}
+    for file in parser.parse_args().files:
+        cases |= json.loads(file.read_text())["cases"]
+
+    names = [*CHARTED, *(name for name in suites.names() if name not in CHARTED)]
+    ordered = [
+        (suite, case) for suite in names for name, case in cases.items() if name.startswith(f"{suite}/")
+    ]
+    if missing := set(names) - {suite for suite, _ in ordered}:
+        parser.error(f"there are no results for {', '.join(sorted(missing))}; run those suites too")
+    if failed := [name for name, case in cases.items() if case["failures"]]:
+        parser.error(f"a contender failed in {', '.join(failed)}; run those cases again")
+
+    text = table(HEADINGS, [row for suite, case in ordered for row in rows(suite, case)])
+    PAGE.write_text(re.sub(r"\| Suite \|.*(\n\|.*)*", lambda _: text, PAGE.read_text(), count=1))
+    charted = [
+        Result(Case("", case["title"], ()), case["rounds"]) for suite, case in ordered if suite in CHARTED
+    ]
+    PAGE.with_suffix(".svg").write_text(chart(charted))
+
+
+if __name__ == "__main__":
+    main()

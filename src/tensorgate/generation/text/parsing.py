@@ -11,6 +11,8 @@ from tensorgate.generation.text.tools import FOREIGN_CLUES, FORMATS, Schemas, To
 from tensorgate.servable import NOTHING
 
 THINK, END_THINK = "<think>", "</think>"
+_STEP = 4096
+"""The reader copies what is unread at each step, so a long text given at once would take quadratic time."""
 
 Thinking = Literal["never", "maybe", "begun"]
 
@@ -52,9 +54,10 @@ class Parser:
         self._reading = self._read(thinking, tools, schemas)
 
     def feed(self, text: str, last: bool = False) -> list[Part]:
-        self._reader.unread += text
-        self._reader.ended = last
-        next(self._reading, None)
+        for start in range(0, len(text) or 1, _STEP):
+            self._reader.unread += text[start : start + _STEP]
+            self._reader.ended = last and start + _STEP >= len(text)
+            next(self._reading, None)
         parts, self._parts = self._parts, []
         return parts
 

@@ -123,11 +123,15 @@ def _typed(text: str, schema: Any) -> Any:
 
 def _kinds(schema: Any) -> set[str]:
     """The types that it allows. A schema that is not enforced is not checked, so it may be anything."""
-    if isinstance(schema, dict):
-        return _kinds([schema.get(key) for key in ("type", "anyOf", "oneOf")])
-    if isinstance(schema, list):
-        return set().union(*map(_kinds, schema))
-    return {schema} if isinstance(schema, str) else set()
+    kinds, pending = set(), [schema]
+    while pending:  # it may nest deeper than Python recurses
+        if isinstance(each := pending.pop(), dict):
+            pending += map(each.get, ("type", "anyOf", "oneOf"))
+        elif isinstance(each, list):
+            pending += each
+        elif isinstance(each, str):
+            kinds.add(each)
+    return kinds
 
 
 def _loaded(text: str, otherwise: Any = None) -> Any:

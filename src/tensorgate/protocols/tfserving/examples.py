@@ -1,6 +1,6 @@
 """Classify and Regress: tf.Examples in, and one result for each out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ def serialise(given: Any, limit: int) -> Array:
         context = listed.context.SerializeToString()
     else:
         listed, context = given.example_list, b""
+    check_string_count(INPUT, len(listed.examples))
     return with_context([example.SerializeToString() for example in listed.examples], context, limit)
 
 
@@ -35,16 +36,30 @@ def with_context(examples: Sequence[bytes], context: bytes, limit: int) -> Array
     """Messages merge when they are joined, and the later one's features win."""
     if not examples:
         raise InvalidArgument("the request has no examples")
-    check_string_count(INPUT, len(examples))
     if (size := len(context) * len(examples)) > limit:
         raise TooLarge(f"the context, repeated for each example, takes {size} bytes; the limit is {limit}")
     return from_strings([context + example for example in examples], [len(examples)])
 
 
-async def run(model: Leased, call: Call, method: str, examples: Array, check_name: bool) -> Tensors:
-    """Call `call.signature`, if it has the form that the method needs."""
-    call.outputs = wanted_outputs(model.description, call.signature, method, check_name)
-    return await model.infer({INPUT: examples})
+async def run(
+    model: Leased, call: Call, methods: Mapping[str, str], examples: Array, check_name: bool
+) -> list[Tensors]:
+    """The outputs of each signature in `methods`. The graph runs once if a joint signature has them all."""
+    wanted = {
+        name: {key: f"{name}/{key}" for key in wanted_outputs(model.description, name, method, check_name)}
+        for name, method in methods.items()
+    }
+    fetched = tuple(output for outputs in wanted.values() for output in outputs.values())
+    for joint, signature in model.description.signatures.items():
+        if len(wanted) > 1 and signature.outputs.keys() >= set(fetched):
+            call.signature, call.outputs = joint, fetched
+            found = await model.infer({INPUT: examples})
+            return [{key: found[output] for key, output in outputs.items()} for outputs in wanted.values()]
+    answers = []
+    for name, outputs in wanted.items():
+        call.signature, call.outputs = name, tuple(outputs)
+        answers.append(await model.infer({INPUT: examples}))
+    return answers
 
 
 def wanted_outputs(description: Description, name: str, method: str, check_name: bool) -> tuple[str, ...]:

@@ -100,7 +100,7 @@ class GrpcApi:
         spec = request.model_spec
         with await self._models.lease(spec.name, version_of(spec), call) as model:
             given = await sized(len(message), examples.serialise, request.input, self._limit)
-            outputs = await self._run_task(model, call, method, spec, given)
+            [outputs] = await self._run_tasks(model, call, [(spec, method)], given)
             kind = pb.ClassificationResponse if method == CLASSIFY else pb.RegressionResponse
 
             def encode() -> bytes:
@@ -116,23 +116,23 @@ class GrpcApi:
         with await self._models.lease(first.name, version_of(first), call) as model:
             given = await sized(len(message), examples.serialise, request.input, self._limit)
             self._models.count_examples(first.name, model.version, len(given))
-            answers = [
-                (task, await self._run_task(model, call, task.method_name, task.model_spec, given))
-                for task in request.tasks
-            ]
+            tasks = [(task.model_spec, task.method_name) for task in request.tasks]
+            answers = await self._run_tasks(model, call, tasks, given)
 
             def encode() -> bytes:
                 response = pb.MultiInferenceResponse()
-                for task, outputs in answers:
+                for task, outputs in zip(request.tasks, answers, strict=True):
                     result = examples.result_message(task.method_name, outputs, len(given))
                     fields = {_RESULT_FIELDS[task.method_name]: result}
                     response.results.add(model_spec=_answered(task.model_spec, model), **fields)
                 return bytes(response.SerializeToString())
 
-            return [await sized(sum(size_in_bytes(outputs) for _, outputs in answers) * _OBJECT_COST, encode)]
+            return [await sized(sum(map(size_in_bytes, answers)) * _OBJECT_COST, encode)]
 
     async def metadata(self, message: Buffer, call: Call) -> Parts:
         call.via = _METADATA
+        if len(message) > LARGE_BYTES:
+            raise TooLarge(f"the message has {len(message)} bytes; the limit for this call is {LARGE_BYTES}")
         request = parse_message(pb.GetModelMetadataRequest, message)
         if set(request.metadata_field) != {"signature_def"}:
             raise InvalidArgument(
@@ -163,12 +163,14 @@ class GrpcApi:
         except TooLarge:
             return None
 
-    async def _run_task(self, model: Lease, call: Call, method: str, spec: Any, given: Array) -> Tensors:
+    async def _run_tasks(
+        self, model: Lease, call: Call, tasks: list[tuple[Any, str]], given: Array
+    ) -> list[Tensors]:
         if self._models.as_ovms and not model.description.native:
             raise Unimplemented("only a TensorFlow model takes examples; use Predict")
-        call.signature = spec.signature_name or DEFAULT_SIGNATURE
+        methods = {spec.signature_name or DEFAULT_SIGNATURE: method for spec, method in tasks}
         try:
-            return await examples.run(model, call, method, given, self._check_methods)
+            return await examples.run(model, call, methods, given, self._check_methods)
         except Overloaded as error:
             raise Unavailable(str(error)) from None
 

@@ -29,8 +29,9 @@ Contents = Mapping[str, Buffer]
 def parse_request(message: Buffer) -> tuple[Any, Contents]:
     """The request, and views of the `tensor_content` that was taken out of its inputs."""
     if len(message) >= _VIEW_BYTES:
-        with suppress(InvalidArgument):  # protobuf's own parser has the last word
-            if viewed := _with_views(message):
+        rest, entries = wire.split_field(message, _INPUTS_FIELD)  # which also bounds the number of inputs
+        with suppress(InvalidArgument):  # on a tensor, protobuf's own parser has the last word
+            if viewed := _with_views(rest, entries):
                 return viewed
     return parse_message(pb.PredictRequest, message), NOTHING
 
@@ -61,9 +62,8 @@ def response_end(name: str, version: int, signature: str) -> Parts:
     return (pb.PredictResponse(model_spec=spec).SerializeToString(),)
 
 
-def _with_views(message: Buffer) -> tuple[Any, Contents] | None:
+def _with_views(rest: bytes, entries: list[memoryview]) -> tuple[Any, Contents] | None:
     """None unless nearly all of the message is numbers in `tensor_content`."""
-    rest, entries = wire.split_field(message, _INPUTS_FIELD)
     if len(entries) > _MAX_VIEWED_INPUTS:
         return None
     pieces, contents = [rest], dict[str, Buffer]()

@@ -104,6 +104,7 @@ def decode_examples(body: Body, limit: int) -> Array:
     listed = body.fields.get("examples")
     if not isinstance(listed, list):
         raise InvalidArgument('the body needs "examples", a list of objects')
+    check_string_count(examples.INPUT, len(listed))
     context = _example(body.fields.get("context", {}))
     return examples.with_context([_example(features) for features in listed], context, limit)
 
@@ -131,13 +132,15 @@ def _is_base64(value: dict[str, Any]) -> bool:
     return len(value) == 1 and type(value.get("b64")) is str
 
 
-def _spelled_type(value: Any) -> np.dtype[Any]:
+def _spelled_type(value: Any, depth: int = 0) -> np.dtype[Any]:
     """For a graph, which declares no types. As in an example, 1.0 is a float and 1 an integer."""
+    if depth > MAX_RANK:
+        return BYTES  # any will do, since the tensor is about to be refused
     if type(value) is simdjson.Array:
         text: Any = value.mini  # bytes, whatever its stubs say
         return DTYPES["FP32" if re.search(rb"[.eE]", text) else "INT64"]
     if type(value) is list:
-        found = set(map(_spelled_type, value))
+        found = {_spelled_type(item, depth + 1) for item in value}
         return DTYPES["FP32"] if len(found) != 1 else found.pop()
     return DTYPES[{bool: "BOOL", int: "INT64", float: "FP32"}.get(type(value), "BYTES")]
 
@@ -215,10 +218,15 @@ def _check_leaves(body: Body, unopened: _Unopened) -> None:
             raise _ragged(name)
 
 
-def _count_lists(value: Any) -> int:
-    if type(value) is dict:
-        return sum(map(_count_lists, value.values()))
-    return 1 + sum(map(_count_lists, value)) if type(value) is list else 0
+def _count_lists(document: Any) -> int:
+    count, pending = 0, [document]
+    while pending:  # JSON may nest deeper than Python recurses
+        if type(value := pending.pop()) is dict:
+            pending += value.values()
+        elif type(value) is list:
+            pending += value
+            count += 1
+    return count
 
 
 def _checked_rank(name: str, shape: list[int]) -> list[int]:

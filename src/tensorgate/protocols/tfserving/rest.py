@@ -75,9 +75,9 @@ class RestApi:
             call.deadline = monotonic() + self._timeout_s
         with await self._models.lease(params["name"], _version(params), call) as model:
             parsed = await sized(len(body), json_requests.parse, body)
-            call.signature = parsed.signature or DEFAULT_SIGNATURE
+            methods = {parsed.signature or DEFAULT_SIGNATURE: method}
             given = await sized(len(body), json_requests.decode_examples, parsed, self._limit)
-            outputs = await examples.run(model, call, method, given, self._check_methods)
+            [outputs] = await examples.run(model, call, methods, given, self._check_methods)
             arguments = (method, outputs, len(given))
             return Response(await sized(size_in_bytes(outputs), json_replies.encode_results, *arguments))
 

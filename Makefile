@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := src/tensorgate/protos
 
-.PHONY: demo test lint bench protos schema
+.PHONY: demo test fuzz lint bench protos schema
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: .venv/installed-dev
+	$(BIN)/python -m fuzz $(ARGS)
 
 schema:
 	$(BIN)/python -m tensorgate.config.ovms.schema > docs/config.schema.json

@@ -3,7 +3,6 @@
 import json
 import math
 import struct
-from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -12,7 +11,17 @@ import orjson
 import simdjson
 
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.tensors import BYTES, DTYPES, MAX_RANK, Array, Buffer, dtype_name, is_float, narrow
+from tensorgate.tensors import (
+    BYTES,
+    DTYPES,
+    MAX_RANK,
+    Array,
+    Buffer,
+    check_string_count,
+    dtype_name,
+    is_float,
+    narrow,
+)
 
 MAX_DEPTH = 100
 MAX_SLOW_BYTES = 64 * 2**20
@@ -66,7 +75,7 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
                 return narrow(name, np.frombuffer(data.as_buffer(of_type=code), wide), dtype)
             except (TypeError, ValueError):
                 pass  # something other than a plain number; the slower path deals with it or names it
-        data = to_python(data)
+        data = opened([data])
     elif not isinstance(data, list):
         raise InvalidArgument(f"the data of input {brief(name)} is {brief(data)}; expected an array")
 
@@ -79,6 +88,8 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
         if not kinds <= {int}:
             values = [_as_integer(name, value, dtype) for value in values]
         return _numbers(name, values, _WIDE[dtype.kind][1], dtype)
+    if dtype == BYTES:
+        check_string_count(name, len(values))
     wanted = str if dtype == BYTES else bool
     if not kinds <= {wanted}:
         raise _wrong_value(name, next(value for value in values if type(value) is not wanted), dtype)
@@ -88,10 +99,18 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
         raise InvalidArgument(f"input {brief(name)} holds a string with half a surrogate pair") from None
 
 
-def to_python(value: Any) -> Any:
-    """Never simdjson's own `as_list` or `as_dict`: from 2^24 items on, they write past the end of a list."""
-    _check_slow_size(len(text := value.mini))
-    return orjson.loads(text)
+def opened(values: list[Any]) -> list[Any]:
+    """The values, with each array replaced by its items.
+
+    Never use simdjson's `as_list` or `as_dict`: from 2^24 items on, they write past the end of a list.
+    """
+    items, size = list[Any](), 0
+    for value in values:
+        if isinstance(value, simdjson.Array):
+            _check_slow_size(size := size + len(text := value.mini))
+            value = orjson.loads(text)
+        items += value if isinstance(value, list) else (value,)
+    return items
 
 
 def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
@@ -145,7 +164,7 @@ class _Unwrapper:
 
     def _whole(self, value: Any) -> Any:
         self._charge(len(text := value.mini))
-        return orjson.loads(text)  # see `to_python`
+        return orjson.loads(text)  # see `opened`
 
     def _charge(self, size: int) -> None:
         self._converted += size
@@ -157,14 +176,8 @@ def _leaves(name: str, values: list[Any]) -> tuple[list[Any], set[type]]:
         kinds = set(map(type, values))
         if list not in kinds and simdjson.Array not in kinds:
             return values, kinds
-        values = list(chain.from_iterable(map(_as_list, values)))
+        values = opened(values)
     raise InvalidArgument(f"the data of input {brief(name)} is nested more than {MAX_RANK} deep")
-
-
-def _as_list(value: Any) -> Sequence[Any]:
-    if isinstance(value, simdjson.Array):
-        value = to_python(value)
-    return value if isinstance(value, list) else (value,)
 
 
 def _numbers(name: str, values: list[Any], wide: type, dtype: np.dtype[Any]) -> Array:

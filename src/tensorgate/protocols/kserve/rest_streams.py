@@ -8,7 +8,7 @@ import msgspec
 import orjson
 
 from tensorgate.engine import Engine, Lease
-from tensorgate.errors import InvalidArgument, brief
+from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import MODEL_NAME, Request, Route, sized
 from tensorgate.protocols.kserve import json_codec
@@ -21,6 +21,8 @@ from tensorgate.servable import NOTHING, Call, Parameter, Via
 from tensorgate.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
 
 STREAM = Via("KServe", "REST", "ModelInferStream")
+MAX_ROWS = 2**22
+"""Inner lists in one input of `generate_stream`. Each becomes a Python object."""
 
 
 class RestStreams:
@@ -110,6 +112,8 @@ def _plain_array(name: str, value: Any, spec: TensorSpec) -> Array:
         shape.append(len(level[0]))
         if not shape[-1] or not _is_array(level[0][0]):
             break
+        if len(level) * shape[-1] > MAX_ROWS:
+            raise TooLarge(f"input {brief(name)} has over {MAX_ROWS} lists; send it flat to infer_stream")
         level = [item for row in level for item in row]
     values = json_tensors.flat_array(name, value if shape else [value], spec.dtype)
     return shaped(name, values, [1] * (len(spec.shape or ()) - len(shape)) + shape)

@@ -161,7 +161,7 @@ def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) ->
             if type(row) not in _ARRAYS or len(row) != size:
                 raise _ragged(name)
         shape.append(size)
-        level = level[0] if len(level) == 1 and type(level[0]) is list else _opened(level)
+        level = level[0] if len(level) == 1 and type(level[0]) is list else json_tensors.opened(level)
     _checked_rank(name, shape)
 
     kinds = set(map(type, level))
@@ -174,11 +174,6 @@ def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) ->
         check_string_count(name, len(level))
         return from_strings([_bytes(name, item) for item in level], shape if dtype == BYTES else [len(level)])
     return json_tensors.flat_array(name, level, dtype).reshape(shape)
-
-
-def _opened(rows: list[Any]) -> list[Any]:
-    lists = (row if type(row) is list else json_tensors.to_python(row) for row in rows)
-    return list(chain.from_iterable(lists))
 
 
 def _numbers(name: str, array: Any, dtype: np.dtype[Any], unopened: _Unopened) -> Array:
@@ -257,7 +252,7 @@ def _example(features: Any) -> bytes:
         raise InvalidArgument(f"an example or a context is {brief(features)}; expected an object")
     example = Example()
     for name, value in features.items():
-        values = _opened([value]) if type(value) in _ARRAYS else [value]
+        values = json_tensors.opened([value])
         feature, kinds = example.features.feature[_bytes("a feature's name", name)], set(map(type, values))
         if kinds == {float}:
             feature.float_list.value.extend(json_tensors.flat_array(name, values, DTYPES["FP32"]).tolist())

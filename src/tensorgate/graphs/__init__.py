@@ -38,5 +38,5 @@ def build(spec: GraphSpec, path: Path | None, stats: Stats, workers: Workers, le
         # Threads of its own, so that handlers that block cannot starve models or other graphs.
         threads = type(workers)(workers.budget)  # in an isolated graph, that class watches for hangs
         resources.callback(threads.close, CLOSING_S)
-        program = Program(spec.name, wiring, calculators, threads)
+        program = Program(spec.name, wiring, calculators, threads, spec.hang_s)
         return Graph(program, inputs, diagram(wiring), stats, resources.pop_all())

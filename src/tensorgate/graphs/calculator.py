@@ -68,6 +68,8 @@ class Calculator:
     takes: Mapping[str, str] = NOTHING
     """By port, what its input streams carry, like `gives`. Ports that are left out match anything."""
     gives: Mapping[str, str] = NOTHING
+    member: tuple[str, int | None] | None = None
+    """The name and version of a servable that it calls, without which the graph is not ready."""
 
     def __init__(self, node: Node, host: Host) -> None:
         """Raises `ConfigError` if the node cannot work as it is written."""

@@ -54,8 +54,9 @@ class Graph(Servable):
         signature = Signature(
             dict.fromkeys(inputs, _UNTYPED), dict.fromkeys(self._outputs, _UNTYPED), strict=False, typed=False
         )
+        members = tuple(each.member for each in program.calculators if each.member)
         self._description = Description(
-            {DEFAULT_SIGNATURE: signature}, "graph", sessions=True, diagram=diagram
+            {DEFAULT_SIGNATURE: signature}, "graph", sessions=True, members=members, diagram=diagram
         )
 
     @property
@@ -104,6 +105,9 @@ class Graph(Servable):
         finally:
             feeder.cancel()
             self._end(run, call, began)
+
+    def outage(self) -> str | None:
+        return self._program.runs.outage()
 
     def close(self) -> None:
         self._resources.close()

@@ -18,6 +18,7 @@ from tensorgate.errors import (
 from tensorgate.graphs.calculator import Calculator, Context
 from tensorgate.graphs.flow import Plan
 from tensorgate.graphs.wiring import Wiring
+from tensorgate.scheduling.watchdog import Runs
 from tensorgate.scheduling.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ class Program:
     """What every run of one graph shares."""
 
     def __init__(
-        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers
+        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers, hang_s: float
     ) -> None:
         def where(test: Callable[[Calculator], object]) -> list[int]:
             return [index for index, calculator in enumerate(calculators) if test(calculator)]
@@ -38,6 +39,7 @@ class Program:
         self.name = name
         self.calculators = calculators
         self.workers = workers
+        self.runs = Runs(f"graph {name!r}", hang_s, workers.watchdog)
         self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
         self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
         self.opening = where(
@@ -55,7 +57,8 @@ class Program:
 
     def process(self, context: Context) -> Error | None:
         try:
-            self.calculators[context.node].process(context)
+            with self.runs:
+                self.calculators[context.node].process(context)
         except BaseException as error:  # a handler's sys.exit() too
             return self.blame(context, error)
         return None

@@ -28,6 +28,10 @@ class Node(ABC):
     @abstractmethod
     async def run(self, inputs: Tensors, call: Call) -> Tensors: ...
 
+    def outage(self) -> str | None:
+        """Of the pipeline's own code. The engine looks at the models that it calls."""
+        return None
+
     def close(self) -> None:  # noqa: B027 - a model belongs to the repository
         """Called once, when no request is in the pipeline."""
 
@@ -58,11 +62,12 @@ class ModelNode(Node):
 class CodeNode(Node):
     """Runs a library or a Python function on the engine's workers, behind a queue of its own."""
 
-    def __init__(self, name: str, label: str, runner: Runner, workers: Workers) -> None:
+    def __init__(self, name: str, label: str, runner: Runner, workers: Workers, hang_s: float) -> None:
         self.label = label
         self.description = runner.description
         self._signature = self.description.signature()
-        self._model = Model(runner, Batcher(runner, "off"), workers, QueueLimits(), Stats(name, 1, "node"))
+        stats = Stats(name, 1, "node")
+        self._model = Model(runner, Batcher(runner, "off"), workers, QueueLimits(), stats, hang_s)
 
     async def run(self, inputs: Tensors, call: Call) -> Tensors:
         for name, spec in self._signature.inputs.items():
@@ -74,6 +79,9 @@ class CodeNode(Node):
                 found = TensorSpec(array.dtype, array.shape)
                 raise InvalidArgument(f"input {name!r} is {found}; expected {spec}")
         return await self._model.infer(inputs, call)
+
+    def outage(self) -> str | None:
+        return self._model.outage()
 
     def close(self) -> None:
         self._model.close()
@@ -89,12 +97,12 @@ def open_node(node: NodeEntry, spec: PipelineSpec, workers: Workers, lease: Leas
         from tensorgate.pipelines.native import NativeRunner
 
         runner: Runner = NativeRunner(file, node.params, workers.budget)
-        return CodeNode(name, f"library {node.library_name}", runner, workers)
+        return CodeNode(name, f"library {node.library_name}", runner, workers, spec.hang_s)
 
     from tensorgate.pipelines.functions import load_function
 
     runner = load_function(name, file, node, workers.budget)
-    return CodeNode(name, f"python {node.function or file.name}", runner, workers)
+    return CodeNode(name, f"python {node.function or file.name}", runner, workers, spec.hang_s)
 
 
 def _unfit(description: Description) -> str | None:

@@ -42,8 +42,13 @@ class Pipeline(Servable):
             for feed in plan.outputs
             if feed.node in nodes and (names := nodes[feed.node].description.class_labels.get(feed.output))
         }
+        members = tuple((node.model_name, node.version) for node in spec.entry.nodes if node.model_name)
         self._description = Description(
-            {DEFAULT_SIGNATURE: plan.signature}, PLATFORM, class_labels=labels, diagram=diagram(plan, nodes)
+            {DEFAULT_SIGNATURE: plan.signature},
+            PLATFORM,
+            class_labels=labels,
+            members=members,
+            diagram=diagram(plan, nodes),
         )
 
     @property
@@ -61,6 +66,9 @@ class Pipeline(Servable):
                 await run.perform_together(stage.tasks)
             run.forget(stage.spent)
         return {feed.name: await run.output(feed) for feed in self.plan.outputs if feed.name in wanted}
+
+    def outage(self) -> str | None:
+        return next(filter(None, (node.outage() for node in self.nodes.values())), None)
 
     def close(self) -> None:
         self._resources.close()

@@ -44,6 +44,7 @@ class Session(Calculator):
         self.expect(side_outputs=[_SESSION])
         version = node.options.servable_version.strip()
         self._model = node.options.servable_name, (int(version) if version.isdecimal() else 0) or None
+        self.member = self._model
         self._lease = host.lease
 
     def open(self, context: Context) -> dict[str, _Target]:

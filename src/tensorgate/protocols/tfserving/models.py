@@ -71,7 +71,7 @@ class Models:
     def status(self, name: str, version: Version, call: Call) -> Any:
         """A GetModelStatusResponse. A label, or a version 0 that does not exist, asks for all versions."""
         catalog = self._engine.catalog
-        known = catalog.statuses(name) if name in catalog.entries else []
+        known = self._engine.health.statuses(name) if name in catalog.entries else []
         if not known:
             raise self._missing("name", f"Could not find any versions of model {name[:_MAX_ECHO]}")
         shown = [status for status in known if status.version == version]

@@ -4,15 +4,19 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing
 from functools import partial
+from random import random
 from time import monotonic
 from typing import Any, Self, TypeVar
 
 from tensorgate.engine import validation
 from tensorgate.engine.buffers import fill_buffers, take_buffers
-from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, code_of
+from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, Overloaded, code_of
 from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.catalog import Catalog
-from tensorgate.servable import Call, Message, Signature
+from tensorgate.repository.versions import Loaded
+from tensorgate.rollouts.comparison import outputs_with_nan
+from tensorgate.rollouts.trial import Trial
+from tensorgate.servable import Call, Message, Signature, run_blocking
 from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
@@ -23,9 +27,10 @@ class Lease:
     """One version of a servable, pinned until the `with` block ends, when the call's outcome is recorded.
 
     Protocols decode and encode inside the block, so that their time and their failures count too.
+    A lease on the default version may move to a canary in `infer`, so a reply reads `version` after that.
     """
 
-    __slots__ = ("_call", "_catalog", "_ended", "_loaded", "description", "servable", "version")
+    __slots__ = ("_call", "_catalog", "_ended", "_loaded", "_named", "description", "servable", "version")
 
     def __init__(
         self,
@@ -38,6 +43,7 @@ class Lease:
         self._loaded = loaded = catalog.acquire(name, version)
         self._catalog = catalog
         self._call = call
+        self._named = version
         self._ended = observer(loaded.stats, call) if observer and call else None
         self.version = loaded.stats.version
         self.servable = loaded.servable
@@ -53,8 +59,10 @@ class Lease:
             if self._ended:
                 self._ended(error)
 
-    async def infer(self, inputs: Tensors) -> Tensors:
+    async def infer(self, inputs: Tensors, attended: bool = False) -> Tensors:
         call = self._call or Call()
+        if call.began > self._loaded.attend_at and not attended:
+            return await self._attend(inputs, call)
         signature = self._admit(call)
         if not validation.fits_as_it_is(signature, inputs):
             fitting = self._fitted(signature, inputs, call)
@@ -82,6 +90,66 @@ class Lease:
         async with aclosing(self.servable.session(messages, call)) as replies:
             while (reply := await self._by(call.deadline, anext(replies, None))) is not None:
                 yield reply
+
+    async def _attend(self, inputs: Tensors, call: Call) -> Tensors:
+        """The way of a call that a rollout wants as a sample, or that may take part in a trial."""
+        loaded = self._loaded
+        if (rollout := loaded.rollout) is None:
+            return await self.infer(inputs, attended=True)
+        trial, named = rollout.trial, self._named
+        self._named = self.version  # one request's further runs stay where its first one went
+        if named or trial is None or trial.baseline is not loaded:
+            outputs = await self.infer(inputs, attended=True)
+        else:
+            outputs = await self._take_part(trial, inputs, call)
+        rollout.answered(loaded, inputs, call)
+        return outputs
+
+    async def _take_part(self, trial: Trial, inputs: Tensors, call: Call) -> Tensors:
+        percent, shadow = trial.traffic
+        chosen = random() * 100 < percent
+        # A pipeline must not mix versions, and a canary's result must not land in the caller's own arrays.
+        free = not (call.via.origin or call.out)
+        if chosen and free and self._catalog.pin(trial.candidate):
+            self._move_to(trial.candidate)
+            try:
+                return await self._canary(trial, inputs)
+            finally:
+                self._catalog.release(trial.baseline if self._loaded is trial.candidate else trial.candidate)
+        try:
+            outputs = await self.infer(inputs, attended=True)
+        except Exception as error:
+            trial.count_baseline(error)
+            raise
+        trial.count_baseline(None)
+        if chosen or shadow:
+            trial.shadow(inputs, call)
+        return outputs
+
+    async def _canary(self, trial: Trial, inputs: Tensors) -> Tensors:
+        """Where it is safe, the baseline answers what the candidate cannot, which shows who is at fault."""
+        answer: Tensors | Exception
+        try:
+            answer = await self.infer(inputs, attended=True)
+        except Overloaded:
+            self._move_to(trial.baseline)
+            return await self.infer(inputs, attended=True)
+        except Exception as error:
+            if isinstance(error, DeadlineExceeded) or not trial.replays:
+                trial.count_unproven(error)
+                raise
+            answer = error
+        if not isinstance(answer, Exception) and not (trial.replays and outputs_with_nan(answer)):
+            trial.count("answered")
+            return answer
+        self._move_to(trial.baseline)
+        expected = await self.infer(inputs, attended=True)
+        trial.weigh(answer, expected)
+        return expected
+
+    def _move_to(self, loaded: Loaded) -> None:
+        self._loaded, self.version = loaded, loaded.stats.version
+        self.servable, self.description = loaded.servable, loaded.servable.description
 
     def _admit(self, call: Call) -> Signature:
         signature = self.description.signature(call.signature)
@@ -117,3 +185,13 @@ class Lease:
                 raise
             name = self._loaded.stats.name
             raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
+
+
+def rehearse(loaded: Loaded, inputs: Tensors, call: Call) -> Tensors:
+    """Run a call on a copy that need not be serving. It blocks, and nothing is recorded."""
+    lease = Lease.__new__(Lease)
+    lease._call = call
+    lease._move_to(loaded)
+    call.blocking = loaded.servable.can_block
+    work = lease.infer(inputs, attended=True)
+    return run_blocking(work) if call.blocking else asyncio.run(work)

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from tensorgate.errors import InvalidArgument, NotFound, brief
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository.gate import Gate
 from tensorgate.repository.versions import Entry, Loaded, Status, StillLoading
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ class Catalog:
         self.entries: dict[str, Entry] = {}
         self.listed = False
         """Whether the sources have been read yet."""
+        self.gate_for: Callable[[Entry], Gate] = lambda entry: entry.gate
         self._on_idle = on_idle
         self._lock = threading.Lock()  # among loaders, each of which has an entry to itself
         self._retired: list[Loaded] = []
@@ -38,7 +40,7 @@ class Catalog:
             entry = self.entries.get(name) or self.entry(name)
             loaded = entry.select(version)
             if loaded is None:
-                if isinstance(version, str) and version not in entry.spec.labels:
+                if isinstance(version, str) and version not in entry.labels:
                     raise InvalidArgument(f"model {name!r} has no version label {brief(version)}")
                 error = entry.why_not(version, progress)
                 if entry.select(version) is None:
@@ -50,10 +52,18 @@ class Catalog:
                     loaded.stats.in_flight += 1
                     return loaded
 
-    def release(self, loaded: Loaded) -> None:
+    def pin(self, loaded: Loaded, calls: int = 1) -> bool:
+        """Like `acquire`, for one very copy. False if it is retired. `calls` is what counts as in flight."""
+        with loaded.stats.lock:
+            if not loaded.retired:
+                loaded.leases += 1
+                loaded.stats.in_flight += calls
+            return not loaded.retired
+
+    def release(self, loaded: Loaded, calls: int = 1) -> None:
         with loaded.stats.lock:
             loaded.leases -= 1
-            loaded.stats.in_flight -= 1
+            loaded.stats.in_flight -= calls
             idle = loaded.retired and not loaded.leases
         if idle:
             self._on_idle()
@@ -80,6 +90,7 @@ class Catalog:
             if old.stats.version not in serving:
                 old.stats.slots = old.stats.streams = 0
                 log.info("model %r version %d is retired", old.stats.name, old.stats.version)
+        entry.gate.published()
 
     def announce(self) -> None:
         """Wake the requests that wait for a load."""

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tensorgate.config.specs import Invalid, Spec
 from tensorgate.errors import ConfigError, Error, Internal, Unavailable
 from tensorgate.metrics.stats import Stats
 from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.layout import find_versions
 from tensorgate.repository.policy import to_retire, wanted_versions
 from tensorgate.repository.stores import Stores
@@ -36,6 +37,17 @@ class Reconciler:
 
     def reconcile(self, entry: Entry, spec: Spec, retry: bool) -> None:
         """With `retry`, versions that failed are tried again even if nothing about them has changed."""
+        entry.gate = self._catalog.gate_for(entry)
+        self._reconcile(entry, spec, retry)
+        while entry.gate.stale:  # decided while a version was loading
+            self._reconcile(entry, spec, False)
+        self._follow_dependencies(entry)
+
+    def retire(self, entry: Entry) -> None:
+        entry.failures, entry.problem, entry.loading = {}, None, frozenset()
+        self._catalog.publish(entry, {})
+
+    def _reconcile(self, entry: Entry, spec: Spec, retry: bool) -> None:
         try:
             if isinstance(spec, Invalid):
                 raise ConfigError(spec.reason)
@@ -44,49 +56,64 @@ class Reconciler:
             if str(error) != str(entry.problem):
                 log.error("model %r: %s", spec.name, error)
             entry.problem = error.with_traceback(None)
-            self._follow_dependencies(entry)
+            # A trial can still end, since both of its versions are loaded.
+            entry.gate.begin(entry.spec, frozenset(), False)
+            entry.loading = frozenset()
+            self._publish_without(entry, frozenset())
             return
         entry.spec, entry.problem = spec, None
 
+        policy = entry.gate.begin(spec, offered.keys(), retry)
+        early: set[int] = set()
         broken: set[int] = set()
         seen: set[int] = set()
-        while pending := wanted_versions(spec.policy, offered.keys(), broken) - seen:
-            entry.loading = frozenset(pending - entry.serving.keys() - entry.failures.keys())
+        while pending := wanted_versions(policy, offered.keys(), broken) - seen:
+            entry.loading = frozenset(early | (pending - entry.serving.keys() - entry.failures.keys()))
             entry.scanned = True
             seen.add(version := max(pending))
-            self._update(entry, version, offered[version], retry)
-            if version not in entry.serving:
+            if not self._update(entry, version, offered[version], retry):
+                early.add(version)
+            if version not in entry.serving or entry.gate.bars(version):
                 broken.add(version)
-        entry.loading = frozenset()
+        entry.loading = frozenset(early)
         entry.failures = {version: failure for version, failure in entry.failures.items() if version in seen}
-        if leaving := to_retire(spec.policy, offered.keys(), broken, entry.serving.keys()):
-            self._catalog.publish(entry, {n: kept for n, kept in entry.serving.items() if n not in leaving})
-        self._follow_dependencies(entry)
+        self._publish_without(entry, to_retire(policy, offered.keys(), broken, entry.serving.keys()))
 
-    def retire(self, entry: Entry) -> None:
-        entry.failures, entry.problem = {}, None
-        self._catalog.publish(entry, {})
+    def _publish_without(self, entry: Entry, leaving: Set[int]) -> None:
+        kept = entry.gate.keep(entry.serving.keys(), leaving)
+        self._catalog.publish(entry, {n: loaded for n, loaded in entry.serving.items() if n in kept})
 
     def _offered(self, spec: Spec) -> Mapping[int, str | None]:
         if spec.location is None:
             return {1: None}
         return find_versions(self._stores[spec.location], spec.location)
 
-    def _update(self, entry: Entry, version: int, location: str | None, retry: bool) -> None:
-        """Load one version, unless it already serves, or has already failed, just as it is now."""
+    def _update(self, entry: Entry, version: int, location: str | None, retry: bool) -> bool:
+        """Load one version, unless it already serves, or has already failed, just as it is now.
+
+        False if the gate says that it is too early.
+        """
         current, failure = entry.serving.get(version), entry.failures.get(version)
         recipe = Recipe(entry.spec.essence(), location, None, self._dependencies(entry.spec))
         try:
             recipe = recipe._replace(files=self._stamp(entry.spec, location))
+            entry.gate.screen(version, recipe)
             if not current or current.recipe != recipe:
-                if failure and failure.recipe == recipe and not retry and time.monotonic() < failure.retry_at:
-                    return
+                tried = failure and failure.recipe == recipe and not isinstance(failure.error, HeldBack)
+                if failure and tried and not retry and time.monotonic() < failure.retry_at:
+                    return True
+                known = any(each and each.recipe.files == recipe.files for each in (current, failure))
+                if entry.gate.waits(version, recipe, known):
+                    return False
                 self._load(entry, version, recipe)
+        except HeldBack as held:  # the gate logs it, and remembers it for as long as it holds
+            entry.failures = {**entry.failures, version: Failure(recipe, HeldBack(*held.args), 1, math.inf)}
         except Exception as raised:
             entry.failures = {**entry.failures, version: _failure(raised, recipe, version, failure)}
         else:
             if failure:
                 entry.failures = {n: other for n, other in entry.failures.items() if n != version}
+        return True
 
     def _load(self, entry: Entry, version: int, recipe: Recipe) -> None:
         spec, location = recipe.spec, recipe.location
@@ -103,7 +130,9 @@ class Reconciler:
             except Exception:
                 stats.failed_loads += 1
                 raise
-            loaded = Loaded(servable, stats, recipe, next(self._serials), resources.pop_all())
+            loaded = Loaded(servable, stats, recipe, next(self._serials), resources)
+            entry.gate.admit(version, loaded)
+            loaded.resources = resources.pop_all()
         stats.loads += 1
         stats.load_s = time.monotonic() - started
         self._catalog.publish(entry, {**entry.serving, version: loaded})
@@ -124,7 +153,8 @@ class Reconciler:
 
     def _dependencies(self, spec: Spec) -> tuple[int, ...]:
         used = (self._catalog.entries.get(name) for name in spec.uses)
-        return tuple(loaded.serial for entry in used if entry for loaded in entry.serving.values())
+        copies = (loaded for entry in used if entry for loaded in (entry.latest, *entry.serving.values()))
+        return tuple(loaded.serial for loaded in copies if loaded)
 
     def _stamp(self, spec: Spec, location: str | None) -> Hashable:
         return tuple(self._stores[place].stamp(place) for place in (location, *spec.watches) if place)

@@ -1,16 +1,21 @@
 """The record of each servable's versions: which are serving, and what became of the others."""
 
+import math
 from collections.abc import Hashable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error, NotFound, Unavailable, brief
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository.gate import Gate, HeldBack
 from tensorgate.servable import Servable
+
+if TYPE_CHECKING:
+    from tensorgate.rollouts.rollout import Rollout
 
 REMEMBERED_VERSIONS = 100
 """For each name, how many versions that no longer serve keep their status and their metrics."""
@@ -52,6 +57,10 @@ class Loaded:
     leases: int = 0
     """Guarded by the lock of `stats`, like `retired`."""
     retired: bool = False
+    rollout: "Rollout | None" = None
+    """Set on the default version, if its calls are sampled or shared with a trial."""
+    attend_at: float = math.inf
+    """Calls that begin after this time go by way of `rollout`. The others pay only for that test."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +85,7 @@ class Entry:
     spec: Spec
     serving: dict[int, Loaded] = field(default_factory=dict)
     latest: Loaded | None = None
+    """The default version: the highest, unless that one is on trial or barred."""
     loading: frozenset[int] = frozenset()
     failures: dict[int, Failure] = field(default_factory=dict)
     stats: dict[int, Stats] = field(default_factory=dict)
@@ -83,10 +93,23 @@ class Entry:
     problem: Error | None = None
     """What is wrong with its settings or its location."""
     scanned: bool = False
+    gate: Gate = field(default_factory=Gate)
+
+    @property
+    def labels(self) -> dict[str, int]:
+        return {**self.spec.labels, **self.gate.labels}
+
+    @property
+    def settled(self) -> bool:
+        """Whether only a change to its spec or its files can give the reconciler work."""
+        if self.problem or self.loading or self.gate.stale or not self.serving:
+            return False
+        return all(failure.retry_at == math.inf for failure in self.failures.values())
 
     def serve(self, serving: dict[int, Loaded]) -> None:
+        default = self.gate.arrange(serving)
         self.serving = serving
-        self.latest = serving[max(serving)] if serving else None
+        self.latest = None if default is None else serving[default]
 
     def stats_for(self, version: int) -> Stats:
         kind = type(self.spec).__name__
@@ -97,11 +120,11 @@ class Entry:
         return self.stats[version]
 
     def select(self, version: int | str | None) -> Loaded | None:
-        """The serving version with this number or label. None means the highest; so does an absent 0."""
+        """The serving version with this number or label. None means the default; so does an absent 0."""
         if version is None:
             return self.latest
         if isinstance(version, str):
-            return self.serving.get(self.spec.labels.get(version, -1))
+            return self.serving.get(self.labels.get(version, -1))
         if self.spec.location is None:  # it has one version, and answers to any number
             return self.latest
         return self.serving.get(version) or (None if version else self.latest)
@@ -110,9 +133,13 @@ class Entry:
         """Why `select` found nothing."""
         name = repr(self.spec.name)
         if isinstance(version, str):
-            version = self.spec.labels.get(version, -1)
+            version = self.labels.get(version, -1)
         if not self.scanned or (version in self.loading if version else self.loading):
             return StillLoading(f"model {name} is still loading", progress)
+        if (failure := self.failures.get(version or -1)) and isinstance(failure.error, HeldBack):
+            return Unavailable(
+                f"model {name} does not serve version {version}; the repository index says why"
+            )
         if version in self.failures or (self.spec.location is None and self.failures):
             return Unavailable(f"model {name} failed to load; the repository index gives the reason")
         if version and self.serving:

@@ -1,0 +1,355 @@
+"""The rollouts of one name: what is settling, on trial or barred, and the gate that enforces it."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Hashable, Mapping, Set
+from time import monotonic
+from typing import NamedTuple
+
+from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
+from tensorgate.errors import Overloaded, Unavailable
+from tensorgate.metrics import rollouts as metrics
+from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.gate import Gate, HeldBack
+from tensorgate.repository.versions import Entry, Loaded, Recipe
+from tensorgate.rollouts.checks import Pair, Rehearse
+from tensorgate.rollouts.comparison import Finding, breaking_change, can_replay, can_split, misfit
+from tensorgate.rollouts.decisions import Bar, Decision, Traffic, default_version, judge, to_keep
+from tensorgate.rollouts.samples import Samples, take_sample
+from tensorgate.rollouts.trial import Trial
+from tensorgate.servable import Call
+from tensorgate.tensors import Tensors
+
+log = logging.getLogger(__name__)
+
+SAMPLE_EVERY_S = 1.0
+"""Once a model's samples are full."""
+
+
+class Shared(NamedTuple):
+    """What the rollouts of one engine have in common."""
+
+    catalog: Catalog
+    samples: Samples
+    rehearse: Rehearse
+    revisit_soon: Callable[[str], None]
+    on_change: Callable[[], None]
+
+
+class Rollout(Gate):
+    """Decisions are made under `lock` on any thread, and take effect when the name is next reconciled."""
+
+    def __init__(self, entry: Entry, shared: Shared) -> None:
+        self.entry = entry
+        self.name = entry.spec.name
+        self.lock = threading.RLock()
+        self.settings: RolloutSettings | None = None
+        self.offered: Set[int] = frozenset()
+        self.labels: dict[str, int] = {}
+        self.barred: dict[int, Bar] = {}
+        self.settling: dict[int, tuple[Hashable, float]] = {}
+        """Each version's files, and since when they have been as they are."""
+        self.vouched: int | None = None
+        """The version that the operator has asked for. Its next load is not delayed, checked or tried."""
+        self.proven: set[int] = set()
+        """Those on offer that have been the default."""
+        self.baseline: int | None = None
+        """The version that stays the default while a higher one is on trial."""
+        self.trial: Trial | None = None
+        self.told: Decision | None = None
+        """In a process that follows another, what that one has decided."""
+        self._shared = shared
+        self._was_settling = self.settling
+        self._hurry = False
+        self._watched: Loaded | None = None
+        self._sample_at = 0.0
+        self._shown: Decision | None = None
+
+    # The gate
+
+    def begin(self, spec: Spec, offered: Set[int], retry: bool) -> VersionPolicy:
+        with self.lock:
+            self.stale, self._hurry = False, retry
+            self.offered = frozenset(offered) or self.offered
+            self._was_settling, self.settling = self.settling, {}
+            changed, before, self.settings = spec.rollout != self.settings, self.settings, spec.rollout
+            if changed:
+                self._apply_settings(before)
+            if told := self._orders():
+                return VersionPolicy(specific=(*told.serving, *told.bars))
+            if self.told is None and offered:  # an empty folder may be a mount that has gone for a moment
+                self.proven &= self.offered
+                self._lift(retry or changed)
+            return spec.policy
+
+    def screen(self, version: int, recipe: Recipe) -> None:
+        with self.lock:
+            if (bar := self.barred.get(version)) is None:
+                return
+            if bar.covers(recipe):
+                raise HeldBack(bar.reason)
+            if self.told is None:
+                del self.barred[version]
+
+    def waits(self, version: int, recipe: Recipe, seen_before: bool) -> bool:
+        with self.lock:
+            if told := self._orders():
+                return recipe != told.serving.get(version)
+            if self.settings is None or self.settings.settle_seconds == 0 or not self.entry.serving:
+                return False
+            if seen_before or self._hurry or version == self.vouched:
+                return False
+            files, since = self._was_settling.get(version, (None, 0.0))
+            if files != recipe.files:
+                since = monotonic()
+            elif monotonic() - since >= (self.settings.settle_seconds or 0):
+                return False
+            self.settling[version] = recipe.files, since
+            return True
+
+    def admit(self, version: int, loaded: Loaded) -> None:
+        settings, default = self.settings, self.entry.latest
+        if settings is None or default is None or self._orders():
+            return
+        is_new = version > default.stats.version
+        old = default if is_new else self.entry.serving.get(version)
+        comparable = (
+            old is not None and version != self.vouched and self._check(loaded, old, settings, is_new)
+        )
+        with self.lock:
+            if is_new:
+                tries = comparable and settings.tries and self.told is None and version != self.vouched
+                self.baseline = default.stats.version if tries else None
+
+    def bars(self, version: int) -> bool:
+        loaded = self.entry.serving.get(version)
+        return loaded is not None and self._is_barred(version, loaded)
+
+    def keep(self, serving: Set[int], leaving: Set[int]) -> Set[int]:
+        with self.lock:
+            if told := self._orders():  # what serves here stays until the leader's default has loaded
+                return serving & told.serving.keys() if told.default in serving else serving
+            barred = {version for version in serving if self.bars(version)}
+            return to_keep(serving, leaving, barred, self.baseline, self.offered & {*self.labels.values()})
+
+    def arrange(self, serving: Mapping[int, Loaded]) -> int | None:
+        with self.lock:
+            barred = {version for version, loaded in serving.items() if self._is_barred(version, loaded)}
+            top = max(serving.keys() - barred, default=None)
+            if told := self._orders():
+                self.baseline = told.default if told.default in serving else self.default
+            default = default_version(serving.keys(), barred, self.baseline)
+            if default != self.baseline or default == top:
+                self.baseline = None
+            if default is None or top is None or self.baseline is None or (told and not told.traffic):
+                self.trial = None
+            else:
+                self._try(serving[top], serving[default])
+            if default is None:
+                self._shared.samples.forget(self.name)
+                self._sample_at = 0.0
+            else:
+                self.proven.add(default)
+            if self.vouched == default and not self.stale:
+                self.vouched = None
+            if self._watched:
+                self._watched.rollout, self._watched.attend_at = None, math.inf
+            self._watched = None
+            if default is not None and self.settings and (self.trial or self.settings.samples):
+                self._watched = serving[default]
+                self._watched.rollout = self
+                self._sample_after(self._sample_at)
+            return default
+
+    def published(self) -> None:
+        with self.lock:
+            decision = self.decision()
+            if decision == self._shown:
+                return
+            self._shown = decision
+            self._show_levels()
+        self._shared.on_change()
+
+    # For requests
+
+    def answered(self, loaded: Loaded, inputs: Tensors, call: Call) -> None:
+        """Until there are enough, every call becomes a sample. After that, one now and then does."""
+        if call.began <= self._sample_at or (settings := self.settings) is None:
+            return
+        self._sample_after(monotonic() + SAMPLE_EVERY_S)
+        if settings.samples and can_replay(loaded.servable.description, settings.replay):
+            sample = take_sample(inputs, call, settings.sample_bytes)
+            if sample and self._shared.samples.add(self.name, sample, settings):
+                self._sample_after(0.0)
+
+    # For `Rollouts`
+
+    @property
+    def default(self) -> int | None:
+        latest = self.entry.latest
+        return latest.stats.version if latest else None
+
+    def decision(self) -> Decision:
+        with self.lock:
+            failures = {
+                version: Bar("load", str(failure.error), failure.recipe)
+                for version, failure in self.entry.failures.items()
+                if not isinstance(failure.error, HeldBack)
+            }
+            return Decision(
+                {version: loaded.recipe for version, loaded in self.entry.serving.items()},
+                self.default,
+                self.trial.traffic if self.trial else None,
+                self.labels,
+                failures | self.barred,
+            )
+
+    def obey(self, told: Decision) -> None:
+        with self.lock:
+            self.told, self.labels, self.barred, self.stale = told, told.labels, dict(told.bars), True
+            if self.trial:
+                self.trial.traffic = told.traffic or Traffic(0, False)
+
+    def promote(self, version: int, why: str) -> None:
+        """With the lock held. For a trial it is the copy that was tried, whatever is on the disk by now."""
+        if (trial := self.trial) and trial.candidate.stats.version == version and not trial.verdict:
+            trial.verdict, self.baseline = "promote", None
+        else:
+            self.barred.pop(version, None)
+            self.vouched = version
+        self.stale = True
+        self._note(version, "promoted", f"is promoted {why}", logging.INFO)
+
+    def roll_back(self, version: int, bar: Bar) -> None:
+        """With the lock held. A trial's calls go back to its baseline at once."""
+        if self.trial and self.trial.candidate.stats.version == version:
+            self.trial.verdict, self.trial.traffic = "roll back", Traffic(0, False)
+        self.barred[version], self.stale = bar, True
+        self._note(version, "rolled_back", f"is {bar.reason}", logging.WARNING)
+
+    def _orders(self) -> Decision | None:
+        """With no checks to follow, or no leader's copy yet, a follower loads on its own."""
+        return self.told if self.told and self.told.serving and self.settings else None
+
+    def _apply_settings(self, before: RolloutSettings | None) -> None:
+        now = self.settings
+        if not (now and before) or (now.replay, now.samples, now.sample_bytes) != (
+            before.replay,
+            before.samples,
+            before.sample_bytes,
+        ):
+            self._shared.samples.forget(self.name)
+            self._sample_after(0.0)
+        if not (now and now.tries):
+            self.baseline = None
+        elif self.trial and not self.trial.verdict:
+            self.trial.settings, self.trial.traffic = now, Traffic(now.canary_percent, now.shadow)
+            self._judge(self.trial)
+
+    def _lift(self, check_again: bool) -> None:
+        """A bar goes with its version's folder. A rollback outlasts a reload, and a failed check does not."""
+        for version, bar in list(self.barred.items()):
+            gone = version not in self.offered and version not in self.entry.serving
+            checked = bar.cause not in ("trial", "operator") and version >= (self.default or 0)
+            if gone or (checked and check_again and self.entry.serving):
+                del self.barred[version]
+
+    def _is_barred(self, version: int, loaded: Loaded) -> bool:
+        if (trial := self.trial) and trial.candidate is loaded and trial.verdict == "roll back":
+            return True
+        bar = self.barred.get(version)
+        return bar is not None and bar.covers(loaded.recipe)
+
+    def _check(self, new: Loaded, old: Loaded, settings: RolloutSettings, is_new: bool) -> bool:
+        """Raises to hold `new` back. Returns whether the two could share the traffic."""
+        if not isinstance(new.recipe.spec, ModelSpec):
+            return False
+        before, after = old.servable.description, new.servable.description
+        splits = can_split(before) and can_split(after)
+        samples = [sample for sample in self._shared.samples.of(self.name) if not misfit(before, sample)]
+        fitting = [sample for sample in samples if not misfit(after, sample)]
+        change = None
+        if samples or (splits and is_new and settings.tries):
+            misfits = filter(None, (misfit(after, sample) for sample in samples))
+            change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
+        # Whoever edits a model's shape or layout in its configuration means to change its signature.
+        if change and not settings.allow_signature_change and new.recipe.spec == old.recipe.spec:
+            advice = f"if that is meant, run: tensorgate rollout promote {self.name} {new.stats.version}"
+            self._hold(new, Finding("signature", f"its signature has changed: {change}; {advice}"))
+        if fitting and can_replay(after, settings.replay):
+            try:
+                finding = Pair(new, old, settings, self._shared.rehearse).check(fitting)
+            except Overloaded:
+                raise Unavailable("the serving version is too busy to be compared with it") from None
+            if finding:
+                self._hold(new, finding)
+            log.info(
+                "model %r version %d passed its checks on %d recent requests",
+                *(self.name, new.stats.version, len(fitting)),
+            )
+        return splits and not change
+
+    def _hold(self, loaded: Loaded, finding: Finding) -> None:
+        version, reason = loaded.stats.version, f"held back: {finding.text}"
+        with self.lock:
+            if version == self.vouched:
+                return
+            if not self._is_barred(version, loaded):
+                self.barred[version] = Bar(finding.cause, reason, loaded.recipe)
+        self._note(version, "held_back", f"is held back: {finding.in_full()}", logging.ERROR)
+        raise HeldBack(reason)
+
+    def _try(self, candidate: Loaded, baseline: Loaded) -> None:
+        trial, settings, shared = self.trial, self.settings, self._shared
+        if not settings or (trial and trial.candidate is candidate and trial.baseline is baseline):
+            return
+        self.trial = trial = Trial(
+            candidate, baseline, settings, shared.catalog, shared.rehearse, self._judge
+        )
+        trial.traffic = (self.told and self.told.traffic) or trial.traffic
+        percent, shadow = trial.traffic
+        copies = (
+            ", and copies of the rest" if trial.replays else "; it is not shadowed unless replay is 'always'"
+        )
+        log.info(
+            "model %r version %d is on trial beside version %d, with %g%% of the calls%s",
+            *(self.name, candidate.stats.version, baseline.stats.version, percent, copies if shadow else ""),
+        )
+
+    def _judge(self, trial: Trial) -> None:
+        tally, settings, version = trial.tally, trial.settings, trial.candidate.stats.version
+        if self.told or not (verdict := judge(tally, settings.max_error_rate, settings.promote_after)):
+            return
+        with self.lock:
+            if trial is not self.trial or trial.verdict:
+                return
+            if verdict == "promote":
+                self.promote(version, f"after {tally.calls} calls on trial")
+            else:
+                reason = (
+                    f"rolled back: it failed {tally.failed + tally.doubtful} of {tally.calls} calls on trial"
+                )
+                self.roll_back(version, Bar("trial", reason, trial.candidate.recipe))
+        self._shared.revisit_soon(self.name)
+
+    def _sample_after(self, when: float) -> None:
+        with self.lock:
+            self._sample_at = when
+            if self._watched:
+                self._watched.attend_at = 0.0 if self.trial else when
+
+    def _note(self, version: int, decision: str, text: str, level: int) -> None:
+        log.log(level, "model %r version %d %s", self.name, version, text)
+        if stats := self.entry.stats.get(version):
+            metrics.count(stats, "decisions", decision)
+
+    def _show_levels(self) -> None:
+        for version, stats in self.entry.stats.items():
+            levels: dict[str, float] = {}
+            if bar := self.barred.get(version):
+                levels[f"held {bar.cause}"] = 1
+            if self.trial and self.trial.candidate.stats is stats:
+                levels |= {"on_trial": 1, "canary_percent": self.trial.traffic.percent}
+            metrics.set_levels(stats, {} if self.told else levels)

@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "load models, and print their signatures and problems",
     "bench": "measure a model on any KServe server, or compare the answers of two",
     "tune": "find a model's fastest settings on this machine, and write a config.json",
+    "rollout": "watch, promote or roll back the versions of a running server",
     "capi": "build the C library and header that stand in for OVMS's",
 }
 

@@ -5,6 +5,8 @@ import ipaddress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from tensorgate.cli.cluster import add_cluster_flags, on_cluster, placement
 from tensorgate.cli.flags import (
     add_model_flags,
@@ -16,6 +18,7 @@ from tensorgate.cli.flags import (
 )
 from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.cli.report import announce
+from tensorgate.cli.rollout_flags import add_rollout_flags, read_rollout
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address
 from tensorgate.engine import Engine
 from tensorgate.server.lifecycle import Bound, serve
@@ -46,7 +49,8 @@ def make_engine(flags: argparse.Namespace) -> Engine:
 
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     """The keywords of the engine, and of each worker's."""
-    return {"poll_seconds": flags.poll_seconds, "threads": flags.threads, "defaults": model_defaults(flags)}
+    defaults = replace(model_defaults(flags), rollout=read_rollout(flags))
+    return {"poll_seconds": flags.poll_seconds, "threads": flags.threads, "defaults": defaults}
 
 
 def _on_ready(settings: ServerSettings, engine: Engine, bound: Bound) -> None:
@@ -87,6 +91,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--no-console", action="store_true", help="do not serve the pages at /ui")
     add_cluster_flags(parser)
+    add_rollout_flags(parser)
     add_security_flags(parser)
     add_log_flags(parser)
     return parser

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tensorgate.config.cluster import Placement
 from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.tensorflow import TensorFlowOptions
 
 
@@ -63,6 +64,8 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     policy: VersionPolicy = VersionPolicy()
     labels: dict[str, int] = {}
     """Other names for versions."""
+    rollout: RolloutSettings | None = None
+    """None lets any version that loads take over at once."""
     isolation: Literal["none", "process"] = "none"
     hang_s: float = 60.0
     """A run that takes this long is stuck: the servable turns unready, and is killed if it is isolated."""
@@ -82,7 +85,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
 
     def essence(self) -> Self:
         """The spec without the parts that can change while a loaded version stays as it is."""
-        return replace(self, policy=VersionPolicy(), labels={})
+        return replace(self, policy=VersionPolicy(), labels={}, rollout=None)
 
 
 class Invalid(Spec, frozen=True, kw_only=True):

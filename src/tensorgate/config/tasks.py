@@ -123,6 +123,7 @@ def generative_spec(model: ModelSpec, task: Task) -> GenerativeSpec:
         name=model.name,
         location=model.location,
         labels=model.labels,
+        rollout=model.rollout,
         hang_s=model.hang_s,
         ray=model.ray,
         task=task,

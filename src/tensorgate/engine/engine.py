@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.engine.health import Health
-from tensorgate.engine.lease import Lease
+from tensorgate.engine.lease import Lease, rehearse
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error
 from tensorgate.loading import Builder, open_source
 from tensorgate.metrics.stats import Stats
@@ -16,6 +16,7 @@ from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import StillLoading
+from tensorgate.rollouts import Rollouts
 from tensorgate.scheduling.budget import core_budget
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call
@@ -50,6 +51,7 @@ class Engine:
         self.builder = Builder(self._workers, self.lease)
         self.repository = Repository(opened, stores, self.builder, poll_seconds)
         self.catalog = self.repository.catalog
+        self.rollouts = Rollouts(self.repository, rehearse)
         self.health = Health(self.catalog)
         self.observer: Observer | None = None
         self._unready_for_good = False

@@ -59,7 +59,10 @@ class DirectRuns:
             outputs = self._runner.run(inputs, call)
         finally:
             finished = monotonic()
-            self._give_slot_back(_rows(inputs))
+            if call.via.infers:
+                self._give_slot_back(_rows(inputs))
+            else:  # a rollout's replay
+                self._give_slot_back()
         call.ran = (started, started, finished)
         if cheap_shapes:
             self.cheap.observe(cheap_shapes, finished - started)

@@ -175,8 +175,8 @@ class Model(Servable):
                 outcomes = [error] * len(jobs)
             finished = monotonic()
         with self._lock:
-            if jobs:
-                self._stats.batch_rows.add(sum(job.rows for job in jobs))
+            if rows := [job.rows for job in jobs if job.call.via.infers]:  # a rollout's replays do not count
+                self._stats.batch_rows.add(sum(rows))
             self._running_jobs -= len(jobs)
             self._last_batch, self._last_run_s = len(jobs), finished - started
             self._arrange()

@@ -4,7 +4,17 @@ from functools import lru_cache
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
-from tensorgate.protocols import console, graphs, introspection, kserve, monitoring, openai, ovms, tfserving
+from tensorgate.protocols import (
+    console,
+    graphs,
+    introspection,
+    kserve,
+    monitoring,
+    openai,
+    ovms,
+    rollouts,
+    tfserving,
+)
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
 from tensorgate.server.bodies import Bodies
 from tensorgate.server.grpc_asgi import GrpcBinding
@@ -16,6 +26,7 @@ PROTOCOLS = (
     kserve.endpoints,
     monitoring.endpoints,
     ovms.endpoints,
+    rollouts.endpoints,
     tfserving.endpoints,
     openai.endpoints,
     graphs.endpoints,

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from tensorgate.config.cluster import Placement
 from tensorgate.config.pipelines import LibraryEntry, PipelineEntry
+from tensorgate.config.rollouts import RolloutEntry
 
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
@@ -88,6 +89,7 @@ class ModelEntry(GraphEntry, kw_only=True):
     queue: QueueEntry | None = None
     version_labels: dict[str, Positive] = {}
     full_precision: bool | None = None
+    rollout: RolloutEntry | bool | None = None
 
 
 class ModelItem(Struct):

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms.entries import BatchingEntry, ModelEntry, PerChannel, PolicyEntry
+from tensorgate.config.rollouts import rollout_settings
 from tensorgate.config.specs import Batching, ModelSpec, SequenceLimits, VersionPolicy
 from tensorgate.errors import ConfigError
 
@@ -72,7 +73,11 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         openvino=_openvino(entry, defaults.openvino),
     )
     runtime = (entry.runtime or "").strip().lower()
-    return replace(spec, runtime=None if runtime == "auto" else runtime or defaults.runtime)
+    return replace(
+        spec,
+        runtime=None if runtime == "auto" else runtime or defaults.runtime,
+        rollout=rollout_settings(entry.rollout, defaults.rollout),
+    )
 
 
 def _with(struct: S, **changes: Any) -> S:

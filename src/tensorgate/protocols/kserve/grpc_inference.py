@@ -183,7 +183,7 @@ class Inference:
         return encode()  # little, or only views
 
 
-def _target(request: Any, call: Call) -> tuple[str, int | None]:
+def _target(request: Any, call: Call) -> tuple[str, int | str | None]:
     """The name and version that a request is for. Its parameters, which may set a deadline, go in `call`."""
     if request.parameters:
         apply_parameters(grpc_codec.decode_parameters(request.parameters), call)

@@ -14,9 +14,12 @@ _VERSION = re.compile(r"-?[0-9]{1,19}")
 _KINDS = {bool: "true or false", int: "an integer from 0 to 2^64-1", str: "a string"}
 
 
-def parse_version(text: str) -> int | None:
+def parse_version(text: str) -> int | str | None:
+    """A number, or a label."""
     if not text:
         return None
+    if text[0].isalpha():
+        return text
     if not _VERSION.fullmatch(text) or int(text) >= 2**63:
         raise InvalidArgument(f"version {brief(text)} is not a 64-bit integer; leave it empty for the latest")
     return int(text)

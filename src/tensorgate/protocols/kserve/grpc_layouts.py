@@ -25,7 +25,7 @@ _VIEWABLE = {name for name, dtype in DTYPES.items() if dtype.kind not in "bO"}
 
 class Layout(NamedTuple):
     model: str
-    version: int | None
+    version: int | str | None
     outputs: tuple[str, ...] | None
     texts: Sequence[tuple[slice, bytes]]
     """All that lies between the tensors."""

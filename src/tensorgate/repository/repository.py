@@ -5,14 +5,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 
 from tensorgate.config.specs import Source, Spec
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
+from tensorgate.metrics.stats import Stats
 from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.changes import Mark
+from tensorgate.repository.footprint import allocator
 from tensorgate.repository.reconciler import Build, Reconciler
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Entry
+from tensorgate.servable import Servable
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +33,23 @@ class Repository:
         self._wake = threading.Event()
         self.catalog = Catalog(on_idle=self._wake.set)
         self.sources = sources
-        self._reconciler = Reconciler(self.catalog, stores, build)
+        self._reconciler = Reconciler(self.catalog, stores, self._build_frugally)
+        self._build = build
+        self._built = False
+        """Whether a load has left garbage since the allocator was last trimmed."""
         self._stores = stores
+        self._changes = stores.disk.changes
         self._poll_s = poll_s
         self._last_specs: dict[Source, Sequence[Spec]] = {}
+        self._specs: dict[str, Spec] = {}
+        self._examined: dict[str, tuple[Spec, Mark | None]] = {}
+        """For each name, its spec and its files when it was last reconciled."""
+        self._spoiled: deque[tuple[str, Servable, Future[None]]] = deque()
         self._complaints: set[str] = set()
         self.unloaded: set[str] = set()
         """The names that `unload` has taken out of service."""
+        self.tried: set[str] = set()
+        """The names whose first versions have been dealt with."""
         self._syncing = threading.RLock()
         self._loaders: list[threading.Thread] = []
         self._busy: set[str] = set()
@@ -56,6 +72,10 @@ class Repository:
         with self._syncing:
             if retry:
                 self._stores.refresh()
+            if wait:
+                self._changes.forget()
+            else:
+                self._changes.next_poll()
             specs, problems = self._wanted()
             complaints = {str(problem) for problem in problems}
             for complaint in complaints - self._complaints:
@@ -80,6 +100,7 @@ class Repository:
         with self._syncing:
             self.unloaded.discard(name)
             self._stores.refresh()
+            self._changes.forget()
             specs, _ = self._wanted()
             if name not in specs:
                 raise NotFound(f"no source offers a model named {brief(name)}")
@@ -95,6 +116,21 @@ class Repository:
             self.catalog.entry(name)
             self.unloaded.add(name)
             self.sync()
+
+    def revisit(self, name: str, wait: bool = True) -> None:
+        """Reconcile one name now, and the servables made of it, without asking the sources."""
+        with self._syncing:
+            if self._closing or name not in self._specs:
+                return
+            self._examined.pop(name, None)
+            self._reconcile([self._specs[name]], False, wait)
+            self._reconcile([spec for spec in self._specs.values() if name in spec.uses], False, wait)
+            self._conclude()
+
+    def withdraw(self, name: str, servable: Servable, replaced: Future[None]) -> None:
+        """Soon, stop serving a copy that can no longer answer and load what can. This one does not block."""
+        self._spoiled.append((name, servable, replaced))
+        self._wake.set()
 
     def close(self, wait_s: float) -> bool:
         """Retire everything, waiting up to `wait_s` for calls to end. False if a load outlasts that."""
@@ -141,11 +177,11 @@ class Repository:
         return {name: spec for name, spec in specs.items() if name not in self.unloaded}, problems
 
     def _apply(self, specs: dict[str, Spec], retry: bool, wait: bool = True) -> None:
-        catalog = self.catalog
+        catalog, self._specs = self.catalog, specs
         new = {name: Entry(spec) for name, spec in specs.items() if name not in catalog.entries}
         catalog.entries = catalog.entries | new
         catalog.listed = True
-        plain = [spec for spec in specs.values() if not spec.uses]
+        plain = [spec for spec in specs.values() if not spec.uses and self._may_have_changed(spec)]
         composed = [spec for spec in specs.values() if spec.uses]
         self._reconcile(plain, retry, wait)
         # Between the two, so that a composed servable is checked against what will remain.
@@ -153,8 +189,43 @@ class Repository:
             if name not in specs and name not in self._busy:
                 self._reconciler.retire(entry)
         self._reconcile(composed, retry, wait)
-        catalog.announce()
-        catalog.reap()
+        self._conclude()
+
+    def _may_have_changed(self, spec: Spec) -> bool:
+        if spec.name in self._busy:
+            return False
+        on_disk = spec.location and "://" not in spec.location and not spec.watches
+        now = (spec, self._changes.mark(spec.location) if on_disk and spec.location else None)
+        before, self._examined[spec.name] = self._examined.get(spec.name), now
+        return not (on_disk and now == before and self.catalog.entries[spec.name].settled)
+
+    def _conclude(self) -> None:
+        self.catalog.announce()
+        self.catalog.reap()
+        if self._built:
+            self._built = False
+            allocator.trim()
+
+    def _build_frugally(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        try:
+            with allocator.keeping_nothing():
+                return self._build(spec, path, stats)
+        finally:
+            self._built = True
+
+    def _replace_spoiled(self) -> None:
+        for _ in range(len(self._spoiled)):
+            name, servable, replaced = item = self._spoiled.popleft()
+            if name in self._busy:
+                self._spoiled.append(item)
+                continue
+            entry = self.catalog.entries[name]
+            kept = {n: loaded for n, loaded in entry.serving.items() if loaded.servable is not servable}
+            if len(kept) < len(entry.serving):
+                entry.scanned = False  # so that requests wait for what takes over
+                self.catalog.publish(entry, kept)
+                self.revisit(name, wait=False)
+            replaced.set_result(None)
 
     def _reconcile(self, specs: list[Spec], retry: bool, wait: bool) -> None:
         """One at a time, except that a slow load is left to itself and another thread takes over the rest."""
@@ -184,6 +255,8 @@ class Repository:
             log.exception("model %r: looking for changes failed", spec.name)
         finally:
             entry.scanned = True
+            if entry.stats:
+                self.tried.add(spec.name)
             self._busy.discard(spec.name)
 
     def _watch(self) -> None:
@@ -196,6 +269,7 @@ class Repository:
             poll = self._poll_s and time.monotonic() >= due
             try:
                 with self._syncing:
+                    self._replace_spoiled()
                     self.catalog.reap()
                     if poll:
                         self.sync(wait=False)

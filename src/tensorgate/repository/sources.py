@@ -11,8 +11,9 @@ from tensorgate.config.graphs import GRAPH_FILE, graph_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.config.tasks import export_spec, generative_spec
 from tensorgate.errors import ConfigError, Error, Unavailable
+from tensorgate.repository.changes import Mark
 from tensorgate.repository.layout import version_folders
-from tensorgate.repository.stores import Listing, Store
+from tensorgate.repository.stores import Disk, Listing, Store
 
 TRITON_CONFIG = "config.pbtxt"
 _FOLDER_MODELS = ("model", "openvino_model", "saved_model")
@@ -31,6 +32,10 @@ class FileSource:
         self._held_files = False
         self._triton: dict[str, tuple[bytes, Spec]] = {}
         self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
+        self._children: dict[str, tuple[Mark, Sequence[Spec]]] = {}
+        """What each folder on the disk held when it last changed."""
+        self._loose: tuple[list[str], list[Spec]] = ([], [])
+        """The files beside those folders, and the models among them."""
 
     def specs(self) -> Sequence[Spec]:
         path = PurePosixPath(self._location)
@@ -58,9 +63,15 @@ class FileSource:
             return self._graph_or_model(self._name or path.name, self._location, listing)
 
         specs = [spec for name in sorted(listing.folders) for spec in self._child(name)]
-        for file in model_files(listing.files):
-            specs.append(self._model(PurePosixPath(file).stem, f"{self._location}/{file}"))
-        return specs
+        if len(self._children) > len(listing.folders):
+            self._children.clear()
+        if listing.files != self._loose[0]:
+            files = ((PurePosixPath(file).stem, file) for file in model_files(listing.files))
+            self._loose = (
+                listing.files,
+                [self._model(name, f"{self._location}/{file}") for name, file in files],
+            )
+        return specs + self._loose[1]
 
     def _is_one_servable(self, listing: Listing) -> bool:
         if version_folders(listing) or TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files:
@@ -86,10 +97,16 @@ class FileSource:
 
     def _child(self, name: str) -> Sequence[Spec]:
         location = f"{self._location}/{name}"
+        mark = self._store.changes.mark(location) if isinstance(self._store, Disk) else None
+        if (known := self._children.get(name)) and known[0] is mark:
+            return known[1]
         try:
-            return self._graph_or_model(name, location, self._store.list(location))
+            specs = self._graph_or_model(name, location, self._store.list(location))
         except Error as error:
             return [Invalid(name=name, reason=str(error)), *self._subconfigs.get(name, (b"", ()))[1]]
+        if mark and isinstance(specs[-1], ModelSpec):  # a graph may be made of files elsewhere
+            self._children[name] = mark, specs
+        return specs
 
     def _graph_or_model(self, name: str, location: str, listing: Listing | None) -> Sequence[Spec]:
         """A graph comes after the models of its subconfig. Graphs are read from the local disk only."""

@@ -1,20 +1,30 @@
 """Where models are kept: the local disk, or a bucket."""
 
+import builtins
 import os
 import re
+import stat
+import time
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import takewhile
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from tensorgate.config.formats import belongs_to
+from tensorgate.config.formats import MAPPING_FILE, belongs_to
 from tensorgate.errors import ConfigError, NotFound, Unavailable
+from tensorgate.repository.changes import Changes
 
 if TYPE_CHECKING:
     from tensorgate.repository.buckets import Buckets
 
 MAX_FILES = 20_000
 """In one version, which is looked over at every poll."""
+CROWDED = 100
+"""A folder with more names than this is not listed again for each model file in it."""
+CROWDED_LISTING_S = 0.5
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -48,6 +58,11 @@ class Store(Protocol):
 class Disk:
     """Follows symbolic links afresh each time, so a swapped link counts as a change."""
 
+    def __init__(self) -> None:
+        self.changes = Changes(self.parts)
+        self._crowded: tuple[Hashable, float, builtins.list[str]] = (None, 0.0, [])
+        """The last such folder, until when its names stand, and the names."""
+
     def list(self, location: str) -> Listing | None:
         listing = Listing([], [])
         try:
@@ -60,25 +75,51 @@ class Disk:
         return listing
 
     def stamp(self, location: str) -> Hashable:
-        path = Path(location)
         try:
-            if path.is_dir():
-                pending = list(_visible(path))
-            else:
-                kin = (entry for entry in _visible(path.parent) if belongs_to(path.name, entry.name))
-                pending = [entry for entry in kin if not entry.is_dir()]
-            stamps = set()
-            for seen, entry in enumerate(pending):  # grows as folders are found
-                if seen > MAX_FILES:
-                    raise ConfigError(f"{location!r} holds over {MAX_FILES} files; keep only the model there")
-                if entry.is_dir():
-                    pending.extend(_visible(entry.path))
-                elif entry.is_file():
-                    stat = entry.stat()
-                    stamps.add((entry.path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_mode))
+            files = self.files(location)
         except OSError as error:
             raise _unreadable(location, error) from None
-        return frozenset(stamps)
+        return frozenset((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode) for path, s in files.items())
+
+    def files(self, location: str) -> dict[str, os.stat_result]:
+        """The files of the model at this location, by path."""
+        found = {}
+        if not Path(location).is_dir():
+            for path in self.parts(location):
+                with suppress(FileNotFoundError):  # a link to nothing
+                    if stat.S_ISREG((status := Path(path).stat()).st_mode):
+                        found[path] = status
+            return found
+        pending = list(_visible(location))
+        for seen, entry in enumerate(pending):  # grows as folders are found
+            if seen > MAX_FILES:
+                raise ConfigError(f"{location!r} holds over {MAX_FILES} files; keep only the model there")
+            if entry.is_dir():
+                pending.extend(_visible(entry.path))
+            elif entry.is_file():
+                found[entry.path] = entry.stat()
+        return found
+
+    def parts(self, file: str) -> builtins.list[str]:
+        """A model's file, and those beside it that belong to it."""
+        path = Path(file)
+        names = self._sorted_names(path.parent)
+        near = (
+            name
+            for start in (f"{path.stem}.", MAPPING_FILE)
+            for name in takewhile(methodcaller("startswith", start), names[bisect_left(names, start) :])
+        )
+        return [str(path.with_name(name)) for name in near if belongs_to(path.name, name)]
+
+    def _sorted_names(self, folder: Path) -> builtins.list[str]:
+        status, now = folder.stat(), time.monotonic()
+        key = (folder, status.st_ino, status.st_mtime_ns)
+        known, until, names = self._crowded
+        if known != key or now > until:
+            names = sorted(entry.name for entry in _visible(folder))
+            if len(names) > CROWDED:
+                self._crowded = (key, now + CROWDED_LISTING_S, names)
+        return names
 
     def fetch(self, location: str) -> AbstractContextManager[Path]:
         return nullcontext(Path(location))
@@ -94,12 +135,12 @@ class Stores:
     """The stores of one engine. Bucket support is imported when a location first needs it."""
 
     def __init__(self) -> None:
-        self._disk = Disk()
+        self.disk = Disk()
         self._buckets: Buckets | None = None
 
     def __getitem__(self, location: str) -> Store:
         if "://" not in location:
-            return self._disk
+            return self.disk
         if self._buckets is None:
             from tensorgate.repository.buckets import Buckets
 

@@ -1,7 +1,9 @@
 """Serves a typed Python function, or a class that is called like one."""
 
+import gc
 import inspect
 import logging
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -85,7 +87,14 @@ class PythonRunner(Runner):
             raise Internal(self._code.explain(error)) from error
 
     def close(self) -> None:
+        """A module and its functions refer to each other, so only the collector can free the weights."""
+        code = weakref.ref(self._code)
+        del self._function, self._interface, self._code
         self._resources.close()
+        gc.collect()
+        if code():  # it may be among what a server froze at its start
+            gc.unfreeze()
+            gc.collect()
 
 
 def _entry_name(module: ModuleType, file: Path) -> str:

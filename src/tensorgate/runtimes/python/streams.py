@@ -71,6 +71,9 @@ class Streams(Servable):
     def description(self) -> Description:
         return self._model.description
 
+    def outage(self) -> str | None:
+        return self._model.outage()
+
     def notes(self) -> Mapping[str, str]:
         return self._model.notes()
 

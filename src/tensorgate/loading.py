@@ -52,6 +52,16 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
     return FileSource(stores[location], location, name, defaults)
 
 
+def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
+    """A stock generative graph stands for a model with files of its own. Any other spec stands for itself."""
+    if isinstance(spec, GraphSpec):
+        from tensorgate.generation.ovms_graphs import translate
+
+        if generative := translate(spec):
+            return generative, Path(generative.location or "")
+    return spec, path
+
+
 class Builder:
     """Assembles a servable from its spec and the local copy of its files."""
 
@@ -72,11 +82,7 @@ class Builder:
         return servable
 
     def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
-        if isinstance(spec, GraphSpec):
-            from tensorgate.generation.ovms_graphs import translate
-
-            if generative := translate(spec):
-                spec, path = generative, Path(generative.location or "")
+        spec, path = underlying(spec, path)
         if self.elsewhere and (stand_in := self.elsewhere(spec, path, stats)):
             return stand_in
         if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves

@@ -1,5 +1,6 @@
 """The one shape that everything servable has, and the description of a call to it."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
-from tensorgate.errors import Error, InvalidArgument, Unimplemented, brief
+from tensorgate.errors import Error, InvalidArgument, Unavailable, Unimplemented, brief
 from tensorgate.tensors import Tensors, TensorSpec
 
 T = TypeVar("T")
@@ -172,6 +173,15 @@ class Servable(ABC):
         """A two-way stream. An `Error` in either direction stands for one refused message only."""
         raise Unimplemented("only a graph can hold a session")
 
+    @property
+    def dormant(self) -> bool:
+        """Whether it is out of memory just now, under a budget. A call brings it back."""
+        return False
+
+    async def itself(self, call: Call) -> "Servable":
+        """What does the work, for a caller that holds a lease and needs more than these methods."""
+        return self
+
     def outage(self) -> str | None:
         """Why it cannot answer just now although it is loaded, as while a run is stuck."""
         return None
@@ -214,6 +224,23 @@ class Leaser(Protocol):
     """How a servable that is made of others reaches them. With no call, nothing is counted."""
 
     def __call__(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased: ...
+
+
+class NotDescribed(Unavailable):
+    """A `Leaser` cannot hold up an event loop while a dormant model is loaded for the first time."""
+
+    def __init__(self, message: str, load: Future[None] | None = None) -> None:
+        super().__init__(message)
+        self.load = load
+
+
+async def lease_described(lease: Leaser, name: str, version: int | None, call: Call | None) -> Leased:
+    try:
+        return lease(name, version, call)
+    except NotDescribed as dormant:
+        if dormant.load:
+            await asyncio.wrap_future(dormant.load)
+        return lease(name, version, call)
 
 
 @dataclass(frozen=True, slots=True)

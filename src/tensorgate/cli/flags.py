@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorgate.config.server import Tls
+from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import Batching, ModelSpec, QueueLimits
 from tensorgate.errors import ConfigError
 from tensorgate.runtimes import RUNTIMES
@@ -83,6 +84,17 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
     )
 
 
+def add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("memory").add_argument
+    add(
+        "--memory-budget",
+        type=_size,
+        metavar="SIZE",
+        help="such as 4GiB, for the whole server: models load on first use, and idle ones are evicted",
+    )
+    add("--pin", action="append", default=[], metavar="NAME", help="never evict this model; may be repeated")
+
+
 def add_security_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("security").add_argument
     add("--api-key-file", type=Path, metavar="F", help="its first line is the key that clients must send")
@@ -134,6 +146,13 @@ def _read(file: Path) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _batching(text: str) -> str | Batching:

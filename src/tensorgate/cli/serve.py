@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tensorgate.cli.cluster import add_cluster_flags, on_cluster, placement
 from tensorgate.cli.flags import (
+    add_memory_flags,
     add_model_flags,
     add_security_flags,
     between,
@@ -50,7 +51,13 @@ def make_engine(flags: argparse.Namespace) -> Engine:
 def _options(flags: argparse.Namespace) -> dict[str, Any]:
     """The keywords of the engine, and of each worker's."""
     defaults = replace(model_defaults(flags), rollout=read_rollout(flags))
-    return {"poll_seconds": flags.poll_seconds, "threads": flags.threads, "defaults": defaults}
+    return {
+        "poll_seconds": flags.poll_seconds,
+        "threads": flags.threads,
+        "defaults": defaults,
+        "memory_budget": flags.memory_budget,
+        "pinned": flags.pin,
+    }
 
 
 def _on_ready(settings: ServerSettings, engine: Engine, bound: Bound) -> None:
@@ -92,6 +99,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--no-console", action="store_true", help="do not serve the pages at /ui")
     add_cluster_flags(parser)
     add_rollout_flags(parser)
+    add_memory_flags(parser)
     add_security_flags(parser)
     add_log_flags(parser)
     return parser

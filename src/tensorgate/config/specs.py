@@ -70,6 +70,8 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     hang_s: float = 60.0
     """A run that takes this long is stuck: the servable turns unready, and is killed if it is isolated."""
     ray: Placement = Placement()
+    pinned: bool = False
+    """Under a memory budget, it is loaded at once and never evicted."""
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""
 
@@ -85,7 +87,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
 
     def essence(self) -> Self:
         """The spec without the parts that can change while a loaded version stays as it is."""
-        return replace(self, policy=VersionPolicy(), labels={}, rollout=None)
+        return replace(self, policy=VersionPolicy(), labels={}, rollout=None, pinned=False)
 
 
 class Invalid(Spec, frozen=True, kw_only=True):

@@ -126,6 +126,7 @@ def generative_spec(model: ModelSpec, task: Task) -> GenerativeSpec:
         rollout=model.rollout,
         hang_s=model.hang_s,
         ray=model.ray,
+        pinned=model.pinned,
         task=task,
         device=model.device,
         plugin_config=dict(model.openvino.properties()),

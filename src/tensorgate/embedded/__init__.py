@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from tensorgate import engine
 from tensorgate.config.server import Keys, ServerSettings
+from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import Batching, ModelSpec, Source
 from tensorgate.embedded.arrays import as_tensors
 from tensorgate.embedded.loop import BackgroundLoop
@@ -56,13 +57,23 @@ class Engine:
         runtime: str | None = None,
         device: str = "CPU",
         batching: Literal["auto", "off"] | int = "auto",
+        memory_budget: int | str | None = None,
+        pin: str | Sequence[str] = (),
     ) -> None:
         """Load the sources. The arguments mean what `tensorgate serve`'s flags of those names do."""
         if batching not in ("auto", "off") and not (isinstance(batching, int) and batching > 0):
             raise ConfigError(f"batching is {batching!r}; expected 'auto', 'off' or a number of rows")
         limits = Batching(max_size=batching) if isinstance(batching, int) else batching
         defaults = ModelSpec(name="", runtime=runtime, device=device.upper(), batching=limits)
-        self._core = engine.Engine(*sources, poll_seconds=poll_seconds, threads=threads, defaults=defaults)
+        self._core = engine.Engine(
+            *sources,
+            poll_seconds=poll_seconds,
+            threads=threads,
+            defaults=defaults,
+            memory_budget=None if memory_budget is None else parse_size(memory_budget),
+            pinned=[pin] if isinstance(pin, str) else pin,
+        )
+        self._residency = self._core.residency
         self._loop = BackgroundLoop()
         try:
             self._core.start()
@@ -86,6 +97,8 @@ class Engine:
         """
         call = _call(**options) if options else Call()
         call.out = out
+        if self._residency:
+            self._residency.wake_blocking(name, version, call)
         with self._lease(name, version, call) as model:
             work = model.infer(as_tensors(inputs, model.description, call))
             if not model.servable.can_block:
@@ -104,6 +117,8 @@ class Engine:
         """Like `infer`. Cancelling withdraws a queued call; one that has begun may still write to `out`."""
         call = _call(**options)
         call.out = out
+        if self._residency:
+            await self._residency.wake(name, version, call)
         with self._lease(name, version, call) as model:
             return await model.infer(as_tensors(inputs, model.description, call))
 
@@ -117,6 +132,8 @@ class Engine:
         self, name: str, inputs: Inputs, version: Version = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Tensors]:
         call = _call(**options)
+        if self._residency:
+            await self._residency.wake(name, version, call)
         with self._lease(name, version, call) as model:
             async with aclosing(model.stream(as_tensors(inputs, model.description, call))) as answers:
                 async for outputs in answers:
@@ -146,6 +163,8 @@ class Engine:
 
     def metadata(self, name: str, version: Version = None) -> Description:
         """`metadata(name).signature().inputs` maps each input's name to its dtype and shape."""
+        if self._residency:
+            self._residency.wake_blocking(name, version, None)
         with self._lease(name, version, None) as model:
             return model.description
 

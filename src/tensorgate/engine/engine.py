@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +10,7 @@ from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.engine.health import Health
 from tensorgate.engine.lease import Lease, rehearse
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error
-from tensorgate.loading import Builder, open_source
+from tensorgate.loading import Builder, open_source, underlying
 from tensorgate.metrics.stats import Stats
 from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
@@ -19,10 +19,12 @@ from tensorgate.repository.versions import StillLoading
 from tensorgate.rollouts import Rollouts
 from tensorgate.scheduling.budget import core_budget
 from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Call
+from tensorgate.servable import Call, Leased
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+    from tensorgate.residency import Residency
 
 LOADING_WAIT_S = 10.0
 """How long a request waits for a model that is being loaded."""
@@ -38,6 +40,8 @@ class Engine:
         threads: int | None = None,
         defaults: ModelSpec | None = None,
         stores: Stores | None = None,
+        memory_budget: int | None = None,
+        pinned: Collection[str] = (),
     ) -> None:
         """`threads` is the budget for all models together. `defaults` holds for models with no config."""
         self.stores = stores = stores or Stores()
@@ -48,8 +52,15 @@ class Engine:
             for source in sources
         ]
         self._workers = Workers(threads or core_budget())
-        self.builder = Builder(self._workers, self.lease)
-        self.repository = Repository(opened, stores, self.builder, poll_seconds)
+        self.builder = Builder(self._workers, self.lease if memory_budget is None else self._lease_described)
+        self.residency: Residency | None = None
+        if memory_budget is not None:
+            from tensorgate import residency
+
+            self.residency = residency.Residency(memory_budget, pinned, self.builder, underlying, stores.disk)
+        self.repository = Repository(opened, stores, self.residency or self.builder, poll_seconds)
+        if self.residency:
+            self.residency.join(self.repository)
         self.catalog = self.repository.catalog
         self.rollouts = Rollouts(self.repository, rehearse)
         self.health = Health(self.catalog)
@@ -60,6 +71,8 @@ class Engine:
 
     def start(self) -> None:
         self.repository.start()
+        if self.residency:
+            self.residency.start()
         self.ready = not self._unready_for_good
 
     def can_answer(self) -> bool:
@@ -82,6 +95,8 @@ class Engine:
         self.turn_unready()
         give_up = monotonic() + wait_s
         unloaded = self.repository.close(wait_s)
+        if self.residency:
+            unloaded &= self.residency.close(give_up - monotonic())
         return self._workers.close(max(1.0, give_up - monotonic())) and unloaded
 
     def __enter__(self) -> Self:
@@ -102,9 +117,10 @@ class Engine:
         return [stats.snapshot() for stats in self.catalog.stats() if name in (None, stats.name)]
 
     def process_metrics(self) -> "Iterable[Metric]":
+        from tensorgate.metrics.memory import level_families
         from tensorgate.metrics.prometheus import process_families
 
-        return process_families()
+        return [*process_families(), *(level_families(self.residency.levels()) if self.residency else ())]
 
     def load(self, name: str) -> None:
         self.repository.load(name)
@@ -124,10 +140,17 @@ class Engine:
         """Pin a version, given by number or by label, for use in a `with` block."""
         return Lease(self.catalog, name, version, call, self.observer)
 
+    def _lease_described(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased:
+        if self.residency:
+            self.residency.describe(name, version)
+        return self.lease(name, version, call)
+
     async def lease_when_loaded(self, name: str, version: int | str | None, call: Call) -> Lease:
-        """Like `lease`, but waits a while for a model that is loading."""
+        """Like `lease`, but loads a dormant model, and waits a while for one that is loading."""
         give_up = None
         while True:
+            if self.residency:
+                await self.residency.wake(name, version, call)
             try:
                 return Lease(self.catalog, name, version, call, self.observer)
             except StillLoading as loading:

@@ -59,6 +59,7 @@ class GraphEntry(Struct, kw_only=True):
     isolation: Literal["none", "process"] | None = None
     hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     ray: Placement | None = None
+    pinned: bool = False
 
 
 class ModelEntry(GraphEntry, kw_only=True):
@@ -82,7 +83,7 @@ class ModelEntry(GraphEntry, kw_only=True):
     idle_sequence_cleanup: bool | None = None
     max_sequence_number: Annotated[int, Meta(ge=0, le=2**32 - 1)] | None = None
 
-    # OVMS does not know these, nor `isolation`, `hang_seconds` and `ray`.
+    # OVMS does not know these, nor `isolation`, `hang_seconds`, `ray` and `pinned`.
     runtime: str | None = None
     batching: Literal["auto", "off"] | BatchingEntry | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None

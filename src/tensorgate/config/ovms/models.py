@@ -63,6 +63,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         isolation=entry.isolation,
         hang_s=entry.hang_seconds,
         ray=entry.ray,
+        pinned=entry.pinned,
         device=(entry.target_device or "").replace(" ", "").upper() or None,
         batching=_batching(entry.batching) if isinstance(entry.batching, BatchingEntry) else entry.batching,
         queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),

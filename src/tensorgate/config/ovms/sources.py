@@ -96,6 +96,7 @@ class _Declared:
             isolation=entry.isolation or usual.isolation,
             hang_s=entry.hang_seconds or usual.hang_s,
             ray=entry.ray or usual.ray,
+            pinned=entry.pinned,
         )
 
     def _conclude(self, declared: Sequence[Spec]) -> list[Spec]:

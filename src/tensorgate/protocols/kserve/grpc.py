@@ -60,12 +60,12 @@ class GrpcApi:
 
     async def metadata(self, request: Any, call: Call) -> Document:
         call.via = METADATA
-        document = self._management.metadata(request.name, request.version, call)
+        document = await self._management.metadata(request.name, request.version, call)
         document.pop("rt_info", None)  # the message has no field for it
         return document
 
     async def config(self, request: Any, call: Call) -> Document:
-        return {"config": self._management.config(request.name, request.version)}
+        return {"config": await self._management.config(request.name, request.version)}
 
     async def statistics(self, request: Any, call: Call) -> Document:
         return await self._management.statistics(request.name, request.version)

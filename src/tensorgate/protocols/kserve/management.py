@@ -9,7 +9,7 @@ from typing import Any
 from tensorgate import __version__
 from tensorgate.config.server import Dialect, ServerSettings
 from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
-from tensorgate.engine import Engine
+from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.metrics.stats import Stats, merged
 from tensorgate.protocols.kserve.options import parse_version
@@ -61,8 +61,8 @@ class Management:
                 return False
             raise
 
-    def metadata(self, name: str, version_text: str, call: Call) -> Document:
-        with self._engine.lease(name, parse_version(version_text), call) as model:
+    async def metadata(self, name: str, version_text: str, call: Call) -> Document:
+        with await self._described(name, version_text, call) as model:
             description = model.description
         signature = _main_signature(description)
         document: Document = {
@@ -76,9 +76,9 @@ class Management:
             document["rt_info"] = {"model_info": description.info}
         return document
 
-    def config(self, name: str, version_text: str) -> Document:
+    async def config(self, name: str, version_text: str) -> Document:
         """As Triton's ModelConfig, in which a `max_batch_size` takes the first dimension out of `dims`."""
-        with self._engine.lease(name, parse_version(version_text)) as model:
+        with await self._described(name, version_text, None) as model:
             description, notes = model.description, model.servable.notes()
         spec, signature = self._catalog.entry(name).spec, _main_signature(description)
         config: Document = {
@@ -104,6 +104,12 @@ class Management:
         config["output"] = [_tensor_config(key, tensor, first) for key, tensor in signature.outputs.items()]
         return config
 
+    async def _described(self, name: str, version_text: str, call: Call | None) -> Lease:
+        version = parse_version(version_text)
+        if self._engine.residency:
+            await self._engine.residency.wake(name, version, call)
+        return self._engine.lease(name, version, call)
+
     async def statistics(self, name: str, version_text: str) -> Document:
         version = parse_version(version_text)
         if name:
@@ -123,7 +129,8 @@ class Management:
         for name, entry in sorted(self._catalog.entries.items()):
             problem = str(entry.problem or "")
             statuses = self._engine.health.statuses(name)
-            rows += [_index_row(name, status, problem) for status in statuses]
+            dormant = {version: "dormant" for version, each in entry.serving.items() if each.servable.dormant}
+            rows += [_index_row(name, each, problem, dormant.get(each.version, "")) for each in statuses]
             if not statuses:
                 state, reason = (
                     ("UNAVAILABLE", problem or "no version found") if entry.scanned else ("LOADING", "")
@@ -170,9 +177,9 @@ def _version_policy(policy: VersionPolicy) -> Document:
     return {"all": {}} if policy.latest is None else {"latest": {"num_versions": policy.latest}}
 
 
-def _index_row(name: str, status: Status, problem: str) -> Document:
+def _index_row(name: str, status: Status, problem: str, remark: str) -> Document:
     failed = status.state is State.LOADING and status.error
-    reason = problem or str(status.error or "") or ("unloaded" if status.state is State.END else "")
+    reason = problem or str(status.error or "") or ("unloaded" if status.state is State.END else remark)
     state = "UNAVAILABLE" if failed else _INDEX_STATES[status.state]
     return {"name": name, "version": str(status.version), "state": state, "reason": reason}
 

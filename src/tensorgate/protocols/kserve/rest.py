@@ -126,10 +126,10 @@ class RestApi:
 
     async def metadata(self, request: Request) -> Response:
         request.call.via = METADATA
-        return json_response(self._management.metadata(*_model(request), request.call))
+        return json_response(await self._management.metadata(*_model(request), request.call))
 
     async def config(self, request: Request) -> Response:
-        return json_response(self._management.config(*_model(request)))
+        return json_response(await self._management.config(*_model(request)))
 
     async def statistics(self, request: Request) -> Response:
         return json_response(await self._management.statistics(*_model(request)))

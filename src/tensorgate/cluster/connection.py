@@ -39,6 +39,7 @@ def connected(address: str) -> Iterator[None]:
         os.environ.update(LOOPBACK_VARIABLES)
     if address == LOCAL:  # whoever can reach a cluster can run code on it, and this host may have other users
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, a busy neighbour starves the models
 
     import ray
     import ray.serve

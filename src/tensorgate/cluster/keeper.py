@@ -16,6 +16,10 @@ log = logging.getLogger("ray.serve")
 DEPLOYMENT = "replica"
 ABSENT_S = float(os.environ.get("TENSORGATE_RAY_ABSENT_SECONDS", 60))
 """A front that is silent this long has died. One that restarts sooner finds its replicas still running."""
+SWEEPS = 6
+"""In that time. Silence is counted in them, so that time for which the keeper was held up does not count."""
+REDEPLOY_S = 60.0
+"""Serve gives up for good on a deployment that never started, so one that is still wanted is made anew."""
 
 
 class Order(NamedTuple):
@@ -37,17 +41,17 @@ class Keeper:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._wishes: dict[str, tuple[float, dict[str, Order]]] = {}
+        self._wishes: dict[str, tuple[int, dict[str, Order]]] = {}
+        """By front, with the number of the sweep at which it was last heard."""
         self._refusals: dict[str, str] = {}
         self._known: set[str] = set()
         """The applications that a front has asked this keeper for."""
-        self._began = self._asked = time.monotonic()
+        self._sweeps = 0
         threading.Thread(target=self._sweep, daemon=True).start()
 
     def want(self, front: str, orders: dict[str, Order]) -> dict[str, Health]:
         with self._lock:
-            self._asked = time.monotonic()
-            self._wishes[front] = self._asked, orders
+            self._wishes[front] = self._sweeps, orders
             self._known |= orders.keys()
             applications = serve.status().applications
             for name in orders.keys() - applications.keys() - self._refusals.keys():
@@ -84,14 +88,11 @@ class Keeper:
 
     def _delete_unwanted(self, applications: dict[str, Any]) -> None:
         wanted = {name for _, orders in self._wishes.values() for name in orders}
-        heard_from_all = time.monotonic() - self._began > ABSENT_S
+        heard_from_all = self._sweeps > SWEEPS
         for name, application in applications.items():
             ours = name in self._known or (heard_from_all and name.startswith(PREFIX))
-            health = self._health(name, application)
-            # Serve gives up on it for good. Once it is gone, a front that still wants it has it deployed anew.
-            stuck = (
-                health.failed and not health.running and time.time() - application.last_deployed_time_s > 60
-            )
+            health, age_s = self._health(name, application), time.time() - application.last_deployed_time_s
+            stuck = health.failed and not health.running and age_s > REDEPLOY_S
             if ours and (stuck or name not in wanted) and application.status != "DELETING":
                 serve.delete(name, _blocking=False)
         self._known &= wanted | applications.keys()
@@ -99,7 +100,7 @@ class Keeper:
 
     def _sweep(self) -> None:
         while True:
-            time.sleep(ABSENT_S / 6)
+            time.sleep(ABSENT_S / SWEEPS)
             try:
                 with self._lock:
                     self._forget_the_silent()
@@ -107,15 +108,19 @@ class Keeper:
                 log.exception("looking for deployments that no front wants failed")
 
     def _forget_the_silent(self) -> None:
-        cutoff = time.monotonic() - ABSENT_S
+        self._sweeps += 1
         for front, (heard, orders) in list(self._wishes.items()):
-            if heard < cutoff:
+            if self._sweeps - heard > SWEEPS:
                 del self._wishes[front]
                 if orders:
                     log.warning("front %s has been silent for %g s; releasing %s", front, ABSENT_S, [*orders])
         applications = serve.status().applications
         self._delete_unwanted(applications)
-        if self._asked < cutoff and not any(name.startswith(PREFIX) for name in applications):
+        if (
+            self._sweeps > SWEEPS
+            and not self._wishes
+            and not any(name.startswith(PREFIX) for name in applications)
+        ):
             ray.kill(find())
 
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := src/tensorgate/protos
 
-.PHONY: demo test fuzz lint bench protos schema
+.PHONY: demo test fuzz lint bench soak protos schema
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
@@ -21,6 +21,9 @@ bench: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	$(BIN)/python -m fuzz $(ARGS)
+
+soak: .venv/installed-dev
+	$(BIN)/python -m soak $(ARGS)
 
 schema:
 	$(BIN)/python -m tensorgate.config.ovms.schema > docs/config.schema.json

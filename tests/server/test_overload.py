@@ -62,9 +62,8 @@ def start(tmp_path, *flags):
 @pytest.fixture(scope="module")
 def stuck(tmp_path_factory):
     """A server whose model `slow` has its one slot taken for good."""
-    with start(
-        tmp_path_factory.mktemp("models"), "--max-queue", 1500, "--max-queue-bytes", 100_000
-    ) as server:
+    limits = ("--max-queue", 1500, "--max-queue-bytes", 100_000, "--hang-seconds", 10**6)
+    with start(tmp_path_factory.mktemp("models"), *limits) as server:
         with send_and_hold(server, rest_request(FOREVER)):
             wait_in_flight(server, 1)
             yield server

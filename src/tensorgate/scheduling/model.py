@@ -23,7 +23,8 @@ from tensorgate.tensors import Tensors, size_in_bytes
 LINGER = 0.1
 """Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
 BEHIND_S = 1.0
-"""For this long after a request with a deadline went unanswered, those with time to spare go first."""
+"""For this long after a request with a deadline went unanswered, those with time to spare go first,
+and newcomers that would have none are refused."""
 
 
 class Model(Servable):
@@ -150,6 +151,10 @@ class Model(Servable):
 
     def _enqueue(self, job: Job) -> None:
         with self._lock:
+            if job.arrived < self._behind_until and self._queue.would_be_late(
+                job, self._last_run_s, max(1, self._last_batch * self._slots)
+            ):
+                raise DeadlineExceeded(f"model {self._stats.name!r} is too far behind to meet the deadline")
             self._queue.add(job)
             self._arrange()
             if self._batcher.max_wait_s or len(self._queue) == self._last_batch:

@@ -47,7 +47,7 @@ class JobQueue:
             raise self._full(f"{self._limits.requests} requests")
         if self._jobs and self._bytes + job.size > self._limits.bytes:
             raise self._full(f"{self._limits.bytes} bytes")
-        insort(self._jobs, job, key=lambda other: other.call.priority or math.inf)
+        insort(self._jobs, job, key=_rank)
         self._bytes += job.size
 
     def discard(self, job: Job) -> None:
@@ -76,6 +76,14 @@ class JobQueue:
                 return place
         return len(self._jobs) - 1
 
+    def would_be_late(self, job: Job, run_s: float, jobs_per_run: int) -> bool:
+        """Whether a newcomer would only be passed over, because of the jobs that are in time ahead of it."""
+        if job.call.deadline is None or not self._jobs or _rank(job) < _rank(self._jobs[-1]):
+            return False
+        runs_ahead = (len(self._jobs) - self.first_in_time(job.arrived + run_s)) // jobs_per_run
+        # With less than two runs waiting, refusing could leave the model idle.
+        return runs_ahead > 1 and (runs_ahead + 1) * run_s > (job.call.deadline - job.arrived) / 2
+
     def next_batch(self, max_rows: int, start: int = 0) -> tuple[list[Job], bool]:
         """The job at `start` with later ones that can join it, and whether that batch has room for more."""
         if not self._jobs:
@@ -95,3 +103,7 @@ class JobQueue:
 
     def _full(self, limit: str) -> Overloaded:
         return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")
+
+
+def _rank(job: Job) -> float:
+    return job.call.priority or math.inf

@@ -30,6 +30,13 @@ def http_status(error: Error) -> int:
 
 def disclose(error: Exception) -> Error:
     """The error as a client may see it. Our own faults go to the log, and the client gets their id."""
+    shown = _shown(error)
+    # A traceback's frames hold the request and often the error too, a cycle that waits for a collection.
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return shown
+
+
+def _shown(error: Exception) -> Error:
     if isinstance(error, Error) and not isinstance(error, Internal):
         return error
     if isinstance(error, MemoryError):

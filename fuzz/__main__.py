@@ -60,10 +60,19 @@ def _fuzz(target: ModuleType, runs: int, seed: int, folder: Path) -> None:
     (folder / "words").write_text("".join(f'"{word}"\n' for word in escaped))
     flags = {"runs": runs, "seed": seed, "max_len": 600, "timeout": 60, "dict": folder / "words"}
     flags["artifact_prefix"] = f"{folder}/"
+
+    def check(data: bytes) -> None:
+        try:
+            target.check(data)
+        except Exception:
+            (corpus / "failure").write_bytes(data)  # so the next run begins with it
+            print(f"The input that fails: {data!r}", flush=True)
+            raise
+
     with (folder / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             dup2(log.fileno(), stream.fileno())
-    atheris.Setup(["fuzz", str(corpus), *(f"-{key}={value}" for key, value in flags.items())], target.check)
+    atheris.Setup(["fuzz", str(corpus), *(f"-{key}={value}" for key, value in flags.items())], check)
     atheris.Fuzz()
 
 

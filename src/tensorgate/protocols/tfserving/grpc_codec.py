@@ -16,6 +16,7 @@ from tensorgate.tensors import Buffer, Tensors, size_in_bytes
 pb = schema("tfserving")
 _Entry = pb.message("tensorflow.serving.PredictRequest.InputsEntry")
 
+_KEY_FIELD = 1
 _INPUTS_FIELD = _VALUE_FIELD = 2
 _STRING_TENSOR = b"\x08\x07"
 """How a TensorProto of strings begins. It has a field for each, too many to step through in Python."""
@@ -70,6 +71,8 @@ def _with_views(rest: bytes, entries: list[memoryview]) -> tuple[Any, Contents] 
     for entry in entries:
         key, values = wire.split_field(entry, _VALUE_FIELD)
         if len(values) != 1 or (values[0][:2] == _STRING_TENSOR and len(entry) >= _VIEW_BYTES):
+            return None
+        if wire.split_field(key, _KEY_FIELD)[0]:  # protobuf drops an entry that has any other field
             return None
         tensor, content = wire.split_field(values[0], tensor_proto.CONTENT_FIELD)
         if len(tensor) >= _VIEW_BYTES:

@@ -7,11 +7,14 @@ import random
 import re
 import shutil
 from collections.abc import Callable
+from time import monotonic
 
 from soak import models
 from soak.ledger import PATIENCE_S, Ledger
 from soak.server import POLL_S, Server
 from soak.site import PADDING, Site
+
+AGREEING_PER_WORKER = 20
 
 Index = dict[int, dict[str, str]]
 
@@ -145,11 +148,16 @@ class Faults:
         await self._until(model, refused)
 
     async def _until(self, model: str, condition: Callable[[Index], object]) -> None:
-        give_up = asyncio.get_running_loop().time() + PATIENCE_S
-        while not condition(index := await self._server.index(model)):
-            if asyncio.get_running_loop().time() > give_up:
+        """Workers change one by one, so enough new connections to have reached them all must agree."""
+        give_up, agreeing = monotonic() + PATIENCE_S, 0
+        while agreeing < 1 + AGREEING_PER_WORKER * (self._server.workers - 1):
+            if condition(index := await self._server.index(model)):
+                agreeing += 1
+            elif monotonic() > give_up:
                 raise TimeoutError(f"the index ends with {list(index.values())[-3:]}")
-            await asyncio.sleep(POLL_S)
+            else:
+                agreeing = 0
+                await asyncio.sleep(POLL_S)
 
 
 def _ready(index: Index) -> list[int]:

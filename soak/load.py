@@ -15,9 +15,9 @@ from soak.rest import KServeBinary, KServeJson, Route, TFServing
 from soak.server import Server
 from soak.wire import HOST, Connection
 
-CONNECTIONS = {"plain": 6, "swapped": 8, "remote": 2, "pipeline": 1, "isolated": 1}
+CONNECTIONS = {"plain": 16, "swapped": 20, "remote": 4, "pipeline": 1, "isolated": 1}
 """By servable, for each of the three REST routes."""
-CLIENT_PAUSE_S = 0.02
+CLIENT_PAUSE_S = 0.05
 """A real client's call costs many times a raw one's, so they rest between calls."""
 FAILURE_PAUSE_S = 0.05
 

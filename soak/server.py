@@ -35,8 +35,9 @@ class Server:
     port: int
     grpc_port: int
 
-    def __init__(self, process: asyncio.subprocess.Process, small_disk: Path | None) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, small_disk: Path | None, workers: int) -> None:
         self.process = process
+        self.workers = workers
         self.small_disk = small_disk
         """The server's folder for downloads, if that is a disk of its own."""
         self.log: list[str] = []
@@ -82,7 +83,9 @@ async def serving(site: Site, flags: Sequence[str]) -> AsyncIterator[Server]:
         stderr=subprocess.STDOUT,
         env=_environment(site, cache),
     )
-    server = Server(process, Path(f"/proc/{process.pid}/root{cache}") if prefix else None)
+    workers = re.search(r"--workers[ =](\d+)", " ".join(flags))
+    small_disk = Path(f"/proc/{process.pid}/root{cache}") if prefix else None
+    server = Server(process, small_disk, int(workers[1]) if workers else 1)
 
     async def read_log() -> None:
         async for line in process.stdout:

@@ -8,7 +8,7 @@ from soak.store import BUCKET, Store
 
 PADDING = 256 * 1024
 """Of the versions that are copied in halves or downloaded."""
-HEAVY_PRODUCTS = 40
+HEAVY_PRODUCTS = 24
 
 
 class Site:

@@ -1,0 +1,99 @@
+"""What a stuck or flooded model leaves for the others."""
+
+import threading
+from contextlib import ExitStack
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorgate.config.specs import QueueLimits
+from tensorgate.scheduling import workers as workers_module
+from tensorgate.scheduling.queue import Job, JobQueue
+from tensorgate.scheduling.watchdog import Runs
+from tensorgate.scheduling.workers import Workers
+from tensorgate.servable import Call
+from tests.support.server import PATIENCE_S
+
+
+def test_stuck_runs_cannot_use_up_the_threads():
+    workers, release, ran = Workers(1), threading.Event(), threading.Event()
+    runs = Runs("model 'stuck'", 0.01, workers.watchdog)
+
+    def hang():
+        with runs:
+            return not release.wait(PATIENCE_S * 2)
+
+    for _ in range(70):
+        workers.submit(hang)
+    workers.submit(ran.set)
+    try:
+        assert ran.wait(PATIENCE_S)
+        assert runs.outage()
+    finally:
+        release.set()
+    assert workers.close(PATIENCE_S)
+    assert not runs.outage()
+
+
+def test_a_long_run_loses_its_claim_on_the_cores(monkeypatch):
+    monkeypatch.setattr(workers_module, "PATIENCE_S", None)  # so that only a free core lets a run start
+    monkeypatch.setattr(workers_module, "LONG_RUN_S", 0)
+    workers, ran = Workers(2), threading.Event()
+
+    def run():
+        with workers.cores(2):
+            ran.set()
+
+    with ExitStack() as long_run:
+        long_run.enter_context(workers.cores(2))
+        workers.submit(run)
+        assert ran.wait(PATIENCE_S)
+    assert workers.close(PATIENCE_S)
+
+
+def simulate(load, timeout, pass_over=True, refuse=True, runs=100):
+    """Each run takes 1. Returns the share of the runs that ended in time, and the longest queue."""
+    queue, arrived, answered, longest = JobQueue("m", QueueLimits(requests=10**6)), 0, 0, 0
+    for now in range(runs):
+        while (at := arrived / load) <= now:
+            job = Job({}, Call(deadline=at + timeout), at)
+            if not (refuse and queue.would_be_late(job, 1, 1)):
+                queue.add(job)
+            arrived += 1
+        while (head := queue.next_batch(1)[0]) and head[0].call.deadline <= now:
+            queue.remove(head)
+        longest = max(longest, len(queue))
+        jobs, _ = queue.next_batch(1, queue.first_in_time(now + 1) if pass_over else 0)
+        queue.remove(jobs)
+        answered += sum(now + 1 <= job.call.deadline for job in jobs)
+    return answered / runs, longest
+
+
+@given(load=st.floats(2, 20), timeout=st.floats(1.6, 10))
+def test_under_overload_every_run_goes_to_a_request_that_is_answered_in_time(load, timeout):
+    assert simulate(load, timeout)[0] == simulate(load, timeout, refuse=False)[0] == 1
+    assert simulate(load, timeout, pass_over=False, refuse=False)[0] < 0.25
+
+
+@given(load=st.floats(5, 20), timeout=st.floats(10, 40))
+def test_under_overload_the_queue_holds_no_more_than_can_be_answered(load, timeout):
+    in_time, longest = simulate(load, timeout)
+    assert in_time == 1
+    assert longest <= timeout
+
+
+def test_a_request_with_no_deadline_or_a_better_priority_is_never_refused_as_late():
+    queue = JobQueue("m", QueueLimits())
+    for _ in range(50):
+        queue.add(Job({}, Call()))
+    calls = [Call(deadline=10), Call(deadline=200), Call(), Call(deadline=10, priority=1)]
+    assert [queue.would_be_late(Job({}, call), 1, 1) for call in calls] == [True, False, False, False]
+
+
+def test_passing_over_late_requests_respects_priority_and_those_without_a_deadline():
+    queue = JobQueue("m", QueueLimits())
+    for call in (Call(deadline=10), Call(), Call(deadline=100)):
+        queue.add(Job({}, call))
+    assert queue.first_in_time(ends=9) == 1
+    queue.add(Job({}, Call(deadline=10, priority=1)))
+    assert queue.first_in_time(ends=9) == 0

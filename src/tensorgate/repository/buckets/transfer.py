@@ -19,8 +19,8 @@ def download(bucket: Bucket, objects: Collection[Object], base: Key, folder: Pat
     needed, free = sum(item.size for item in objects), shutil.disk_usage(folder).free
     if needed > free:
         raise Unavailable(
-            f"{bucket.address.url(base)!r} needs {needed >> 20} MiB, and {str(folder.parent)!r} has "
-            f"{free >> 20} MiB free; make room, or set TMPDIR"
+            f"{bucket.address.url(base)!r} needs {needed:,} bytes, and {str(folder.parent)!r} has "
+            f"{free:,} free; make room, or set TMPDIR"
         )
 
     def copy(item: Object, start: int, path: Path) -> None:

@@ -44,7 +44,7 @@ class Label(Struct, forbid_unknown_fields=True):
     version: Version | None
 
 
-COMMANDS = {
+COMMANDS: dict[str, tuple[str, type[Struct]]] = {
     "promote": ("promote", Promote),
     "rollback": ("rollback", Rollback),
     "traffic": ("steer", Traffic),
@@ -73,8 +73,8 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
     return Endpoints(
         [
             Route("GET", "/v2/rollouts/?", states),
-            Route("GET", model, status),
             *(Route("POST", f"{model}/{end}", command(*how), Access.ADMIN) for end, how in COMMANDS.items()),
+            Route("GET", model, status),  # last, since a name may hold a slash
         ]
     )
 

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from tensorgate.errors import InvalidArgument, NotFound, brief
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository import footprint
 from tensorgate.repository.gate import Gate
 from tensorgate.repository.versions import Entry, Loaded, Status, StillLoading
 
@@ -102,7 +103,8 @@ class Catalog:
         """Close the retired versions that are no longer in use, and say whether any remain."""
         for old in [old for old in self._retired if old.retired and not old.leases]:
             try:
-                old.resources.close()
+                with footprint.returned():
+                    old.resources.close()
             except Exception:
                 log.exception("model %r version %d did not close cleanly", old.stats.name, old.stats.version)
             with self._lock:

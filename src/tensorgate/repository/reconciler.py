@@ -11,6 +11,7 @@ from pathlib import Path
 from tensorgate.config.specs import Invalid, Spec
 from tensorgate.errors import ConfigError, Error, Internal, Unavailable
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository import footprint
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.layout import find_versions
@@ -131,7 +132,12 @@ class Reconciler:
                 stats.failed_loads += 1
                 raise
             loaded = Loaded(servable, stats, recipe, next(self._serials), resources)
-            entry.gate.admit(version, loaded)
+            try:
+                entry.gate.admit(version, loaded)
+            except Error:
+                with footprint.returned():
+                    resources.close()
+                raise
             loaded.resources = resources.pop_all()
         stats.loads += 1
         stats.load_s = time.monotonic() - started

@@ -47,7 +47,8 @@ class Rollouts:
         self._shared = Shared(catalog, self._samples, rehearse, self._revisit_soon, lambda: self.on_change())
         self._lock = threading.Lock()
         self._by_name: dict[str, Rollout] = {}
-        self._told: Mapping[str, Decision] | None = None
+        self._follows = False
+        self._told: Mapping[str, Decision] = {}
         self._reported: dict[str, Sample] = {}
         """By name, the last sample that `evidence` gave."""
         catalog.gate_for = self._rollout
@@ -196,7 +197,7 @@ class Rollouts:
     def follow(self, decisions: Mapping[str, Decision]) -> None:
         """Serve what the leader does, and decide nothing. Call it before the start, and on each change."""
         with self._lock:
-            self._told, rollouts = decisions, self._by_name.copy()
+            self._follows, self._told, rollouts = True, decisions, self._by_name.copy()
         for name, rollout in rollouts.items():
             if (decision := decisions.get(name, _UNDECIDED)) != rollout.told:
                 rollout.obey(decision)
@@ -205,11 +206,9 @@ class Rollouts:
     def lead(self) -> None:
         """Stop following, and go on from what was last decided."""
         with self._lock:
-            self._told, rollouts = None, self._by_name.copy()
+            self._follows, rollouts = False, self._by_name.copy()
         for rollout in rollouts.values():
-            with rollout.lock:
-                rollout.told, rollout.stale = None, True
-                rollout.barred = {n: bar for n, bar in rollout.barred.items() if bar.cause != "load"}
+            rollout.lead()
 
     def evidence(self) -> list[Evidence]:
         """What is new since the last call, for the leader to `absorb`."""
@@ -251,8 +250,10 @@ class Rollouts:
             name = entry.spec.name
             if (rollout := self._by_name.get(name)) is None:
                 rollout = self._by_name[name] = Rollout(entry, self._shared)
-                if self._told is not None:
+                if self._follows or name in self._told:
                     rollout.obey(self._told.get(name, _UNDECIDED))
+                    if not self._follows:
+                        rollout.lead()
             return rollout
 
     def _revisit_soon(self, name: str) -> None:

@@ -1,6 +1,8 @@
 """Replays requests on a new version, and on the old one where that tells whose fault a result is."""
 
+import logging
 import math
+import shlex
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +13,20 @@ from typing import NamedTuple
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.errors import DeadlineExceeded, Overloaded, Unavailable
 from tensorgate.repository.versions import Loaded
-from tensorgate.rollouts.comparison import Finding, compare, outputs_with_nan
+from tensorgate.rollouts.comparison import (
+    Finding,
+    breaking_change,
+    can_replay,
+    can_split,
+    compare,
+    misfit,
+    outputs_with_nan,
+)
 from tensorgate.rollouts.samples import Sample
 from tensorgate.servable import Call, Via
 from tensorgate.tensors import Tensors
+
+log = logging.getLogger(__name__)
 
 Rehearse = Callable[[Loaded, Tensors, Call], Tensors]
 """Blocks while it runs a call as the request path would, and records nothing."""
@@ -40,19 +52,29 @@ class Pair:
         self._old = old
         self._settings = settings
         self._rehearse = rehearse
+        self._change: str | None = None
 
-    def check(self, samples: Sequence[Sample]) -> Finding | None:
-        """Warm the new version up, and say what is most often wrong with it."""
-        found, tried = [], 0
-        for sample in _while_there_is_time(samples):
-            tried += 1
-            if finding := self.examine(sample):
-                found.append(finding)
-        if not found:
-            return self._time(samples)
-        [(cause, count)] = Counter(finding.cause for finding in found).most_common(1)
-        first = next(finding for finding in found if finding.cause == cause)
-        return first._replace(text=f"on {count} of {tried} recent requests {first.text}")
+    def check(self, samples: Sequence[Sample], for_trial: bool) -> Finding | None:
+        """Why the new version must be held back. Without samples or a trial, nobody is known to be harmed."""
+        before, after, stats = self._old.servable.description, self._new.servable.description, self._new.stats
+        samples = [sample for sample in samples if not misfit(before, sample)]
+        if samples or (for_trial and can_split(before) and can_split(after)):
+            misfits = filter(None, (misfit(after, sample) for sample in samples))
+            self._change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
+        # Whoever edits a model's shape or layout in its configuration means to change its signature.
+        meant = self._settings.allow_signature_change or self._new.recipe.spec != self._old.recipe.spec
+        if self._change and not meant:
+            command = shlex.join(["tensorgate", "rollout", "promote", stats.name, str(stats.version)])
+            text = f"its signature has changed: {self._change}; if that is meant, run: {command}"
+            return Finding("signature", text)
+        fitting = [sample for sample in samples if not misfit(after, sample)]
+        return self._replay(fitting) if fitting and can_replay(after, self._settings.replay) else None
+
+    def can_share_calls(self) -> bool:
+        """After `check`: whether any call could go to either."""
+        return not self._change and all(
+            can_split(each.servable.description) for each in (self._new, self._old)
+        )
 
     def examine(self, sample: Sample) -> Finding | None:
         limit = self._settings.max_drift
@@ -66,9 +88,24 @@ class Pair:
             return None
         return compare(answer, expected, self._old.stats.version, limit)
 
+    def _replay(self, samples: Sequence[Sample]) -> Finding | None:
+        """Warm the new version up, and say what is most often wrong with it."""
+        found, tried = [], 0
+        for sample in _while_there_is_time(samples):
+            tried += 1
+            if finding := self.examine(sample):
+                found.append(finding)
+        if not found:
+            stats = self._new.stats
+            log.info("model %r version %d answered %d recent requests", stats.name, stats.version, tried)
+            return self._time(samples)
+        [(cause, count)] = Counter(finding.cause for finding in found).most_common(1)
+        first = next(finding for finding in found if finding.cause == cause)
+        return first._replace(text=f"on {count} of {tried} recent requests {first.text}")
+
     def _time(self, samples: Sequence[Sample]) -> Finding | None:
         """The two take turns and the best round counts, so that other load on the host cancels out."""
-        if (limit := self._settings.max_slowdown) is None or not samples:
+        if (limit := self._settings.max_slowdown) is None:
             return None
         times = []
         for sample in _while_there_is_time(samples):

@@ -11,7 +11,7 @@ Verdict = Literal["promote", "roll back"]
 
 MIN_FAULTS = 5
 """Fewer are not yet a pattern, whatever their share."""
-_Z = 3.0
+_Z = 4.0
 """Standard errors of margin. A trial is judged after every call, so chance has many tries."""
 
 

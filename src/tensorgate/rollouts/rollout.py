@@ -15,7 +15,7 @@ from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.gate import Gate, HeldBack
 from tensorgate.repository.versions import Entry, Loaded, Recipe
 from tensorgate.rollouts.checks import Pair, Rehearse
-from tensorgate.rollouts.comparison import Finding, breaking_change, can_replay, can_split, misfit
+from tensorgate.rollouts.comparison import Finding, can_replay
 from tensorgate.rollouts.decisions import Bar, Decision, Traffic, default_version, judge, to_keep
 from tensorgate.rollouts.samples import Samples, take_sample
 from tensorgate.rollouts.trial import Trial
@@ -62,7 +62,7 @@ class Rollout(Gate):
         """In a process that follows another, what that one has decided."""
         self._shared = shared
         self._was_settling = self.settling
-        self._hurry = False
+        self._hurry = self._new_settings = self._begun = self._heir = False
         self._watched: Loaded | None = None
         self._sample_at = 0.0
         self._shown: Decision | None = None
@@ -71,24 +71,28 @@ class Rollout(Gate):
 
     def begin(self, spec: Spec, offered: Set[int], retry: bool) -> VersionPolicy:
         with self.lock:
-            self.stale, self._hurry = False, retry
+            self._hurry = retry
             self.offered = frozenset(offered) or self.offered
             self._was_settling, self.settling = self.settling, {}
-            changed, before, self.settings = spec.rollout != self.settings, self.settings, spec.rollout
-            if changed:
-                self._apply_settings(before)
+            self._new_settings = spec.rollout != self.settings
+            if self._new_settings:
+                self._apply_settings(spec.rollout)
+            if self._heir and self._begun:
+                self.lead()
+            self.stale, self._begun = self._heir, True
             if told := self._orders():
                 return VersionPolicy(specific=(*told.serving, *told.bars))
             if self.told is None and offered:  # an empty folder may be a mount that has gone for a moment
                 self.proven &= self.offered
-                self._lift(retry or changed)
+                known = {*offered, *self.entry.serving}
+                self.barred = {version: bar for version, bar in self.barred.items() if version in known}
             return spec.policy
 
     def screen(self, version: int, recipe: Recipe) -> None:
         with self.lock:
             if (bar := self.barred.get(version)) is None:
                 return
-            if bar.covers(recipe):
+            if bar.covers(recipe) and not self._deserves_new_check(version, bar):
                 raise HeldBack(bar.reason)
             if self.told is None:
                 del self.barred[version]
@@ -115,12 +119,19 @@ class Rollout(Gate):
             return
         is_new = version > default.stats.version
         old = default if is_new else self.entry.serving.get(version)
-        comparable = (
-            old is not None and version != self.vouched and self._check(loaded, old, settings, is_new)
-        )
-        with self.lock:
-            if is_new:
-                tries = comparable and settings.tries and self.told is None and version != self.vouched
+        splits = False
+        if old and version != self.vouched and isinstance(loaded.recipe.spec, ModelSpec):
+            pair = Pair(loaded, old, settings, self._shared.rehearse)
+            try:
+                finding = pair.check(self._shared.samples.of(self.name), for_trial=is_new and settings.tries)
+            except Overloaded:
+                raise Unavailable("the serving version is too busy to be compared with it") from None
+            if finding:
+                self._hold(loaded, finding)
+            splits = pair.can_share_calls()
+        if is_new:
+            with self.lock:
+                tries = splits and settings.tries and self.told is None and version != self.vouched
                 self.baseline = default.stats.version if tries else None
 
     def bars(self, version: int) -> bool:
@@ -212,6 +223,14 @@ class Rollout(Gate):
             if self.trial:
                 self.trial.traffic = told.traffic or Traffic(0, False)
 
+    def lead(self) -> None:
+        """Stop following. Before the start, one pass first loads what the last leader served."""
+        with self.lock:
+            self._heir, self.stale = not self._begun, True
+            if self._begun:
+                self.told = None
+                self.barred = {version: bar for version, bar in self.barred.items() if bar.cause != "load"}
+
     def promote(self, version: int, why: str) -> None:
         """With the lock held. For a trial it is the copy that was tried, whatever is on the disk by now."""
         if (trial := self.trial) and trial.candidate.stats.version == version and not trial.verdict:
@@ -233,63 +252,31 @@ class Rollout(Gate):
         """With no checks to follow, or no leader's copy yet, a follower loads on its own."""
         return self.told if self.told and self.told.serving and self.settings else None
 
-    def _apply_settings(self, before: RolloutSettings | None) -> None:
-        now = self.settings
-        if not (now and before) or (now.replay, now.samples, now.sample_bytes) != (
-            before.replay,
-            before.samples,
-            before.sample_bytes,
-        ):
+    def _apply_settings(self, settings: RolloutSettings | None) -> None:
+        before, self.settings = self.settings, settings
+        if not (settings and settings.samples and before and before.replay == settings.replay):
             self._shared.samples.forget(self.name)
-            self._sample_after(0.0)
-        if not (now and now.tries):
+        self._sample_after(0.0)
+        if not (settings and settings.tries):
             self.baseline = None
-        elif self.trial and not self.trial.verdict:
-            self.trial.settings, self.trial.traffic = now, Traffic(now.canary_percent, now.shadow)
-            self._judge(self.trial)
+        elif (trial := self.trial) and not trial.verdict and not self.told:
+            trial.settings, trial.traffic = settings, Traffic(settings.canary_percent, settings.shadow)
+            self._judge(trial)
 
-    def _lift(self, check_again: bool) -> None:
-        """A bar goes with its version's folder. A rollback outlasts a reload, and a failed check does not."""
-        for version, bar in list(self.barred.items()):
-            gone = version not in self.offered and version not in self.entry.serving
-            checked = bar.cause not in ("trial", "operator") and version >= (self.default or 0)
-            if gone or (checked and check_again and self.entry.serving):
-                del self.barred[version]
+    def _deserves_new_check(self, version: int, bar: Bar) -> bool:
+        """Only under new limits. On a mere reload it could pass because its sample has aged out."""
+        default = self.default
+        if self.told or not self._new_settings or default is None or version < default:
+            return False
+        if self.settings is None:
+            return bar.cause not in ("trial", "operator")
+        return bar.cause in ("signature", "drift", "latency")
 
     def _is_barred(self, version: int, loaded: Loaded) -> bool:
         if (trial := self.trial) and trial.candidate is loaded and trial.verdict == "roll back":
             return True
         bar = self.barred.get(version)
         return bar is not None and bar.covers(loaded.recipe)
-
-    def _check(self, new: Loaded, old: Loaded, settings: RolloutSettings, is_new: bool) -> bool:
-        """Raises to hold `new` back. Returns whether the two could share the traffic."""
-        if not isinstance(new.recipe.spec, ModelSpec):
-            return False
-        before, after = old.servable.description, new.servable.description
-        splits = can_split(before) and can_split(after)
-        samples = [sample for sample in self._shared.samples.of(self.name) if not misfit(before, sample)]
-        fitting = [sample for sample in samples if not misfit(after, sample)]
-        change = None
-        if samples or (splits and is_new and settings.tries):
-            misfits = filter(None, (misfit(after, sample) for sample in samples))
-            change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
-        # Whoever edits a model's shape or layout in its configuration means to change its signature.
-        if change and not settings.allow_signature_change and new.recipe.spec == old.recipe.spec:
-            advice = f"if that is meant, run: tensorgate rollout promote {self.name} {new.stats.version}"
-            self._hold(new, Finding("signature", f"its signature has changed: {change}; {advice}"))
-        if fitting and can_replay(after, settings.replay):
-            try:
-                finding = Pair(new, old, settings, self._shared.rehearse).check(fitting)
-            except Overloaded:
-                raise Unavailable("the serving version is too busy to be compared with it") from None
-            if finding:
-                self._hold(new, finding)
-            log.info(
-                "model %r version %d passed its checks on %d recent requests",
-                *(self.name, new.stats.version, len(fitting)),
-            )
-        return splits and not change
 
     def _hold(self, loaded: Loaded, finding: Finding) -> None:
         version, reason = loaded.stats.version, f"held back: {finding.text}"

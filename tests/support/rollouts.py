@@ -1,0 +1,71 @@
+"""Models that go wrong in known ways, and an engine in which to roll them out."""
+
+import asyncio
+
+import numpy as np
+
+from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.specs import ModelSpec
+from tensorgate.engine import Engine
+from tensorgate.servable import Call
+from tests.support.models import write
+from tests.support.pipelines import onnx_text
+
+
+def table(size, value):
+    """y = value for each whole x below `size`. Any other x fails."""
+    values = ", ".join([str(value)] * size)
+    return onnx_text(
+        f"(float[n] x) => (float[n] y) <float[{size}] t = {{{values}}}>"
+        "{ i = Cast<to=7>(x) y = Gather(t, i) }"
+    )
+
+
+def good(value):
+    return table(10, value)
+
+
+def short(value):
+    """Fails from x = 3 up, where `good` answers."""
+    return table(3, value)
+
+
+def nan_above_3():
+    return onnx_text("(float[n] x) => (float[n] y) <float k = {3}> { d = Sub(k, x) y = Sqrt(d) }")
+
+
+def renamed():
+    return onnx_text("(float[n] z) => (float[n] y) { y = Identity(z) }")
+
+
+def python(body):
+    return (
+        "import pathlib, time\nimport numpy as np\nfrom tensorgate.errors import InvalidArgument\n"
+        "F = np.typing.NDArray[np.float32]\n"
+        f"def predict(x: F) -> dict[str, F]:\n    {body}\n    return {{'y': x}}\n"
+    )
+
+
+def put(folder, version, model):
+    write(folder / str(version) / ("model.py" if isinstance(model, str) else "model.onnx"), model)
+
+
+def engine_for(source, **settings):
+    """It never polls, so a test says when it looks: `reload` at once, or `repository.sync` as a poll does."""
+    defaults = ModelSpec(name="", rollout=RolloutSettings(**settings))
+    return Engine(source, poll_seconds=0, threads=2, defaults=defaults)
+
+
+def ask(engine, x, name="m", version=None, key="x", **options):
+    """The version that answers, and its answer."""
+
+    async def call():
+        with engine.lease(name, version, Call(**options)) as model:
+            outputs = await model.infer({key: x if isinstance(x, np.ndarray) else np.float32([x])})
+            return model.version, next(iter(outputs.values())).flat[0]
+
+    return asyncio.run(call())
+
+
+def held(engine, name="m"):
+    return {each["version"]: each["cause"] for each in engine.rollouts.status(name)["held"]}

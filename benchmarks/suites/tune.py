@@ -1,0 +1,108 @@
+"""Whether `tensorgate tune` chooses as well as trying everything does. Real servers judge the choices."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import CACHE, CORES, BenchmarkError
+from benchmarks.calls import infer
+from benchmarks.cases import Case, Contender, Sample, Target
+from benchmarks.load import under_load
+from benchmarks.models import MINILM, Model, Tensors, tokens
+from benchmarks.resnet import RESNET, picture
+from benchmarks.servers import tensorgate
+from tensorgate.measuring.samples import Wish
+from tensorgate.measuring.tuning.candidates import Candidates
+from tensorgate.measuring.tuning.subject import find_subject
+from tensorgate.measuring.tuning.trial import Goal
+
+IN_FLIGHT = 32
+SWEEP_SECONDS = 0.3
+FINALISTS = 3
+
+
+def tuned(model: Model, inputs: Path) -> dict:
+    """The keys that the command chooses, given nothing but the inputs."""
+    with tempfile.TemporaryDirectory() as folder, (CACHE / f"logs/tune-{model.name}.log").open("w") as log:
+        command = ["-m", "tensorgate", "tune", model.path, "--inputs", inputs, "--json", "found.json"]
+        if subprocess.run([sys.executable, *command], cwd=folder, stdout=log, stderr=log).returncode:
+            raise BenchmarkError(f"tune failed; see {log.name}")
+        return json.loads(Path(folder, "found.json").read_bytes())["chosen"]
+
+
+def exhaustive(model: Model, inputs: Path) -> dict:
+    """The keys of the best of every layout with every batch limit. The leaders run again, for longer."""
+    subject = find_subject(str(model.path), None)
+    with Candidates(subject, Wish([inputs]), Goal(IN_FLIGHT), CORES, None) as candidates:
+        default, *others = candidates.layouts()
+        layouts = [default, *filter(candidates.admit, others)]
+        limits = [limit for layout in layouts for limit in candidates.batch_limits(layout)]
+
+        def ranked(field: list, seconds: float) -> list:
+            totals = dict.fromkeys(field, 0.0)
+            for settings in [*field, *reversed(field)]:
+                totals[settings] += candidates.score(settings, seconds)
+            return sorted(field, key=totals.__getitem__, reverse=True)
+
+        leaders = ranked([*layouts, *filter(candidates.admit, limits)], SWEEP_SECONDS)[:FINALISTS]
+        return ranked(leaders, 3 * SWEEP_SECONDS)[0].keys()
+
+
+def contenders(model: Model, inputs: Tensors) -> list[Contender]:
+    """Those that chose the same keys share one server and its runs, since only noise could part them."""
+    served: dict[str, tuple[Contender, list[Sample]]] = {}
+
+    def contender(name: str, search: Callable[[Model, Path], dict]) -> Contender:
+        turns = count()
+
+        @cache
+        def choice() -> str:
+            (CACHE / "logs").mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory() as folder:
+                np.savez(file := Path(folder, "inputs.npz"), **inputs)
+                return json.dumps(search(model, file))
+
+        def config(folder: Path) -> list[Path]:
+            entry = {"name": model.name, "base_path": str(model.path)} | json.loads(choice())
+            (file := folder / "config.json").write_text(
+                json.dumps({"model_config_list": [{"config": entry}]})
+            )
+            return [file]
+
+        def measure(seconds: float) -> Sample:
+            if choice() not in served:
+                call = infer("grpc", model, inputs)
+                served[choice()] = under_load(tensorgate.server(config, name), call, IN_FLIGHT), []
+            server, runs = served[choice()]
+            if (turn := next(turns)) == len(runs):
+                runs.append(server.measure(seconds))
+            shared = "" if server.name == name else f", the same runs as {server.name}"
+            return runs[turn] | {"note": f"`{choice()}`{shared}"}
+
+        def close() -> None:
+            while served:
+                served.popitem()[1][0].close()
+
+        return Contender(name, measure, close)
+
+    return [
+        contender("tensorgate-tuned", tuned),
+        contender("exhaustive", exhaustive),
+        contender("default", lambda *_: {}),
+    ]
+
+
+def cases() -> Iterator[Case]:
+    targets = [
+        Target("exhaustive", at_least=0.9, subject="tensorgate-tuned"),
+        Target("default", at_least=1, subject="tensorgate-tuned"),
+    ]
+    for model, title, inputs in ((MINILM, "all-MiniLM-L6-v2", tokens(16)), (RESNET, "ResNet-50", picture())):
+        yield Case(model.name, f"Tuning {title}, gRPC, 32 in flight", contenders(model, inputs), targets)

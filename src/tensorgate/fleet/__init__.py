@@ -8,6 +8,7 @@ and owns whatever must exist once. A worker reaches it through a `Link`, at a `D
     files             sources and buckets, which only the parent reads
     commons           stateful and generative models, which only the parent loads
     changes           admin calls, in one order for all
+    decisions         rollouts, which the leader of the `roster` judges for all
     sums, logs        one set of metrics, and one log
 """
 

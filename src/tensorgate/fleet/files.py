@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
@@ -21,43 +22,60 @@ class Edition(NamedTuple):
     specs: Sequence[Spec]
 
 
-class Reader:
-    """In the parent: asks one source on behalf of all workers."""
+@dataclass(slots=True)
+class _Read:
+    source: Source
+    latest: Edition
+    valid: dict[str, Spec] | None = None
+    """The last definition of each name that could be read. None until the source has answered."""
+    at: float = -math.inf
 
-    def __init__(self, source: Source, poll_s: float) -> None:
-        self._source = source
+
+class Reader:
+    """In the parent: asks the sources on behalf of all workers, one thread at a time."""
+
+    def __init__(self, sources: Sequence[Source], stores: Stores, poll_s: float) -> None:
+        self.stores = stores
+        self._reads = [_Read(source, Edition(0, ())) for source in sources]
         self._fresh_s = poll_s / 2
         self._lock = threading.Lock()
-        self._latest = Edition(0, ())
-        self._valid: dict[str, Spec] | None = None
-        """The last definition of each name that could be read. None until the source has answered."""
-        self._read_at = -math.inf
 
-    def news(self, known: int | None) -> Edition | None:
+    def news(self, index: int, known: int | None) -> Edition | None:
         """None if the worker is up to date. `known` is None when it is starting."""
+        read = self._reads[index]
         with self._lock:
             try:
-                self._read()
+                self._update(read)
             except Error:
-                if known is not None or self._valid is None:
+                if known is not None or read.valid is None:
                     raise
-            if known is None and self._valid:
+            if known is None and read.valid:
                 # The others still serve what a broken edit left standing, and so must a newcomer.
-                return Edition(-1, [self._valid.get(spec.name, spec) for spec in self._latest.specs])
-            return None if known == self._latest.serial else self._latest
+                return Edition(
+                    -1,
+                    [
+                        read.valid[spec.name] if isinstance(spec, Invalid) else spec
+                        for spec in read.latest.specs
+                    ],
+                )
+            return None if known == read.latest.serial else read.latest
 
-    def expire(self) -> None:
+    def refresh(self) -> None:
         with self._lock:
-            self._read_at = -math.inf
+            self.stores.refresh()
+            self.stores.disk.changes.forget()
+            for read in self._reads:
+                read.at = -math.inf
 
-    def _read(self) -> None:
-        if (now := monotonic()) - self._read_at < self._fresh_s:
+    def _update(self, read: _Read) -> None:
+        if (now := monotonic()) - read.at < self._fresh_s:
             return
-        specs, self._read_at = list(self._source.specs()), now
-        if self._valid is None or specs != self._latest.specs:
-            before = self._valid or {}
-            self._latest = Edition(self._latest.serial + 1, specs)
-            self._valid = {
+        self.stores.disk.changes.next_poll()
+        specs, read.at = list(read.source.specs()), now
+        if read.valid is None or specs != read.latest.specs:
+            before = read.valid or {}
+            read.latest = Edition(read.latest.serial + 1, specs)
+            read.valid = {
                 spec.name: before.get(spec.name, spec) if isinstance(spec, Invalid) else spec
                 for spec in specs
             }
@@ -66,13 +84,13 @@ class Reader:
 class Files:
     """In the parent: what one worker's `RelayedSource` and `RelayedStores` call."""
 
-    def __init__(self, readers: Sequence[Reader], stores: Stores, holder: Holder) -> None:
-        self._readers = readers
-        self._stores = stores
+    def __init__(self, reader: Reader, holder: Holder) -> None:
+        self._reader = reader
+        self._stores = reader.stores
         self._holder = holder
 
     async def news(self, index: int, known: int | None) -> Edition | None:
-        return await on_own_thread(self._readers[index].news, known)
+        return await on_own_thread(self._reader.news, index, known)
 
     async def look(self, how: str, location: str) -> Any:
         return await on_own_thread(lambda: getattr(self._stores[location], how)(location))
@@ -84,9 +102,7 @@ class Files:
         return number, self._holder[number]
 
     async def refresh(self) -> None:
-        await on_own_thread(self._stores.refresh)
-        for reader in self._readers:
-            await on_own_thread(reader.expire)
+        await on_own_thread(self._reader.refresh)
 
 
 class RelayedSource:

@@ -3,17 +3,21 @@
 import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tensorgate.config.specs import Source
+from tensorgate.config.specs import Source, Spec
 from tensorgate.engine import Engine
 from tensorgate.errors import Error
 from tensorgate.fleet.changes import Standing
+from tensorgate.fleet.commons import is_common
 from tensorgate.fleet.files import RelayedSource, RelayedStores
 from tensorgate.fleet.readings import summed
 from tensorgate.fleet.threads import on_own_thread
 from tensorgate.isolation.link import Link
+from tensorgate.loading import underlying
 from tensorgate.metrics.stats import Stats
+from tensorgate.servable import Servable
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -29,6 +33,9 @@ class MemberEngine(Engine):
         self._enlisted = False
         relayed = (RelayedSource(link, index) for index in range(sources))
         super().__init__(*relayed, stores=RelayedStores(link), **options)
+        self.builder.elsewhere = self._stand_in
+        if self.residency:
+            self.residency._underlying = _outside_the_budget_if_common
 
     @property
     def ready(self) -> bool:
@@ -75,9 +82,24 @@ class MemberEngine(Engine):
     def replace_sources(self, sources: Sequence[Source]) -> None:
         self._link.call_blocking("changes.reload", sources)
 
+    def _stand_in(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
+        if path is None or not is_common(spec):
+            return None
+        from tensorgate.fleet.stand_ins import stand_in
+
+        if self.residency:
+            log.warning("model %r serves all workers from one copy, outside the memory budget", spec.name)
+        return stand_in(self._link, spec, path, stats)
+
     def _broken(self) -> list[str]:
         entries = self.catalog.entries.items()
         return [name for name, entry in entries if (entry.failures or entry.problem) and not entry.serving]
+
+
+def _outside_the_budget_if_common(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
+    """A stand-in has no weights here, and evicting it would free nothing."""
+    real, weights = underlying(spec, path)
+    return real, None if is_common(real) else weights
 
 
 class Member:
@@ -93,9 +115,3 @@ class Member:
     async def serves(self, names: Collection[str]) -> list[str]:
         entries = self._engine.catalog.entries
         return [name for name in names if name in entries and entries[name].serving]
-
-    async def evidence(self) -> list[Any]:
-        return []
-
-    async def decisions(self) -> Any:
-        return None

@@ -15,10 +15,12 @@ from tensorgate.errors import ConfigError
 from tensorgate.fleet import ports
 from tensorgate.fleet.changes import Changes
 from tensorgate.fleet.commons import Commons
+from tensorgate.fleet.decisions import Decisions
 from tensorgate.fleet.files import Files, Reader
 from tensorgate.fleet.holdings import Holder, Holding
 from tensorgate.fleet.logs import Log
 from tensorgate.fleet.plan import Plan
+from tensorgate.fleet.roster import Roster
 from tensorgate.fleet.sums import Sums
 from tensorgate.fleet.worker import Worker
 from tensorgate.isolation.process import Process
@@ -35,6 +37,7 @@ class Desk:
 
     enlist: Callable[[Collection[str]], Coroutine[Any, Any, list[str]]]
     changes: Changes
+    decisions: Decisions
     sums: Sums
     holder: Holder
     files: Files
@@ -47,8 +50,10 @@ class Parent:
     def __init__(self, engine: Engine, plan: Plan) -> None:
         self._engine = engine
         self._plan = plan
-        self._readers = [Reader(source, plan.poll_s) for source in engine.repository.sources]
-        self._changes = Changes(plan.workers, polls=plan.poll_s > 0)
+        self._reader = Reader(engine.repository.sources, engine.stores, plan.poll_s)
+        self._roster = Roster(plan.workers)
+        self._decisions = Decisions(self._roster)
+        self._changes = Changes(self._roster, self._decisions, polls=plan.poll_s > 0)
         self._sums = Sums()
         self._log = Log()
         self._holdings: list[Holding] = []
@@ -65,9 +70,7 @@ class Parent:
 
     async def _run(self, stop: asyncio.Future[None]) -> None:
         seats = [asyncio.create_task(self._keep_filled(seat + 1)) for seat in range(self._plan.workers)]
-        deciding = asyncio.create_task(self._changes.keep_deciding())
-        ended, _ = await asyncio.wait([stop, deciding, *seats], return_when=asyncio.FIRST_COMPLETED)
-        deciding.cancel()
+        ended, _ = await asyncio.wait([stop, *seats], return_when=asyncio.FIRST_COMPLETED)
         self._stopping.set()
         for process, deposit in self._alive.items():
             deposit.close()  # or connections would queue in a socket that its worker has closed
@@ -128,6 +131,7 @@ class Parent:
             for task in tasks:
                 task.cancel()
             await process.bury(f"worker {seat} {fate}")
+            self._roster.remove(process.link)
             await asyncio.gather(*tasks, return_exceptions=True)
             self._sums.remove(process.pid)
             for connection in self._alive.pop(process).rescue():
@@ -140,7 +144,7 @@ class Parent:
             plan = replace(plan, settings=replace(plan.settings, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
-            build = partial(Worker, plan, seat, len(self._readers), slot.fileno(), formatter)
+            build = partial(Worker, plan, seat, len(engine.repository.sources), slot.fileno(), formatter)
             write = partial(self._log.write, seat)
             process = Process(
                 f"worker {seat}", build, None, plan.hang_s, lambda _: None, write, [slot.fileno()]
@@ -148,9 +152,10 @@ class Parent:
         process.link.target = Desk(
             partial(self._changes.enlist, process.link),
             self._changes,
+            self._decisions,
             self._sums,
             holder,
-            Files(self._readers, engine.stores, holder),
+            Files(self._reader, holder),
             Commons(engine, holder, self._sums),
         )
         self._alive[process] = deposit

@@ -4,7 +4,6 @@ One socket for all would favour whichever worker wakes first, and grpcio cannot 
 """
 
 import asyncio
-import os
 import socket
 from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
@@ -12,6 +11,7 @@ from dataclasses import replace
 
 from tensorgate.config.server import Listener
 from tensorgate.errors import ConfigError
+from tensorgate.server.listeners import listeners
 
 _MAX_DESCRIPTORS = 64
 _CHUNK_BYTES = 2**16
@@ -43,19 +43,10 @@ def _reserve(address: str, until: ExitStack) -> str:
 
 def deposit_listeners(descriptor: int, addresses: Collection[str]) -> None:
     """In a worker: find the sockets that its libraries listen on, and put them in its `Deposit`."""
-    ports = {int(address.rpartition(":")[2]) for address in addresses}
-    found = [each for each in map(int, os.listdir("/proc/self/fd")) if _port_of(each) in ports]  # noqa: PTH208
+    ports = {address.rpartition(":")[2] for address in addresses}
+    found = [each for each, address in listeners().items() if address.rpartition(":")[2] in ports]
     with socket.socket(fileno=descriptor) as slot, suppress(ConnectionError):  # the parent is stopping
         socket.send_fds(slot, [b"\0"], found)
-
-
-def _port_of(descriptor: int) -> int | None:
-    with suppress(OSError), ExitStack() as borrowing:
-        borrowed = socket.socket(fileno=descriptor)
-        borrowing.callback(borrowed.detach)
-        if borrowed.family != socket.AF_UNIX and borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-            return int(borrowed.getsockname()[1])
-    return None
 
 
 class Deposit:

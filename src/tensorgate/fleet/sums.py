@@ -4,16 +4,18 @@ import asyncio
 import threading
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import starmap
 from time import thread_time
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from tensorgate.engine import Engine
 from tensorgate.errors import Error
 from tensorgate.fleet.readings import Reading, remains
 from tensorgate.fleet.threads import on_own_thread
 from tensorgate.isolation.link import Link
+from tensorgate.metrics.memory import Levels, level_families
 from tensorgate.metrics.stats import Stats
-from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.versions import REMEMBERED_VERSIONS
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ class Sums:
         """By name, version and worker."""
         self._own: dict[tuple[str, int], Stats] = {}
         self._cpu_s: dict[int, float] = {}
+        self._memory: dict[int, Levels] = {}
         self._dead_cpu_s = 0.0
         self._deaths = 0
         self.serving: set[int] = set()
@@ -53,6 +56,7 @@ class Sums:
     def remove(self, worker: int) -> None:
         self._links.pop(worker, None)
         self.serving.discard(worker)
+        self._memory.pop(worker, None)
         self._deaths += 1
         self._dead_cpu_s += self._cpu_s.pop(worker, 0.0)
         for versions in self._readings.values():
@@ -74,11 +78,12 @@ class Sums:
     async def gather(self, name: str | None) -> list[list[Reading]]:
         """For each version, the readings to add up."""
 
-        async def ask(link: Link) -> None:
+        async def ask(worker: int, link: Link) -> None:
             with suppress(Error, TimeoutError):
-                await asyncio.wait_for(link.call("reporter.report", name), PATIENCE_S)
+                if memory := await asyncio.wait_for(link.call("reporter.report", name), PATIENCE_S):
+                    self._memory[worker] = memory
 
-        await asyncio.gather(*map(ask, self._links.values()))
+        await asyncio.gather(*starmap(ask, self._links.items()))
         return [
             [*self._own_reading(each, version, _is_served(parts)), *parts.values()]
             for each, versions in self._readings.items()
@@ -105,6 +110,11 @@ class Sums:
             family.samples = [each._replace(value=each.value + extra[family.name]) for each in family.samples]
         return [
             *ours,
+            *(
+                level_families(Levels(*map(sum, zip(*self._memory.values(), strict=True))))
+                if self._memory
+                else ()
+            ),
             GaugeMetricFamily("tensorgate_workers", "Worker processes that serve.", len(self.serving)),
             CounterMetricFamily("tensorgate_worker_restarts", "Workers that died or hung.", self._deaths),
         ]
@@ -121,15 +131,16 @@ class Sums:
 class Reporter:
     """In a worker: sends the parent the readings that have changed."""
 
-    def __init__(self, link: Link, catalog: Catalog, worker: int) -> None:
+    def __init__(self, link: Link, engine: Engine, worker: int) -> None:
         self._link = link
-        self._catalog = catalog
+        self._engine = engine
         self._worker = worker
         self._lock = threading.Lock()  # so that no reading overtakes a later one
         self._sent: WeakKeyDictionary[Stats, Reading] = WeakKeyDictionary()
 
-    async def report(self, name: str | None) -> None:
+    async def report(self, name: str | None) -> Levels | None:
         await on_own_thread(self._report, name)
+        return self._engine.residency.levels() if self._engine.residency else None
 
     async def keep_reporting(self) -> None:
         while True:
@@ -139,7 +150,7 @@ class Reporter:
     def _report(self, name: str | None) -> float:
         with self._lock:
             began, news = thread_time(), []
-            for stats in self._catalog.stats():
+            for stats in self._engine.catalog.stats():
                 if name in (None, stats.name) and self._sent.get(stats) != (
                     now := Reading.of(stats.snapshot())
                 ):

@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import os
-from pathlib import Path
 
-from tensorgate.config.specs import Spec
-from tensorgate.fleet.commons import is_common
+from tensorgate.errors import ConfigError
+from tensorgate.fleet.decisions import Voice
 from tensorgate.fleet.member import Member, MemberEngine
 from tensorgate.fleet.plan import Plan
 from tensorgate.fleet.ports import deposit_listeners
@@ -14,8 +13,6 @@ from tensorgate.fleet.sums import Reporter
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Resident
 from tensorgate.metrics import tracing
-from tensorgate.metrics.stats import Stats
-from tensorgate.servable import Servable
 from tensorgate.server.lifecycle import CLOSE_WAIT_S, Bound, serve_until
 from tensorgate.server.tuning import tune_process
 
@@ -41,10 +38,14 @@ class Worker(Resident):
         self._stop: asyncio.Future[None] = self._loop.create_future()
         self._ready: asyncio.Future[Bound] = self._loop.create_future()
         self._serving: asyncio.Task[None] | None = None
-        self._engine = engine = MemberEngine(link, sources, **plan.options_of(seat))
-        engine.builder.elsewhere = self._stand_in
+        try:
+            self._engine = engine = MemberEngine(link, sources, **plan.options_of(seat))
+        except ConfigError as error:
+            raise ConfigError(f"in each of the {plan.workers} workers, {error}") from None
         self.member = Member(engine)
-        self.reporter = Reporter(link, engine.catalog, os.getpid())
+        self.voice = Voice(link, engine.rollouts)
+        engine.rollouts = self.voice.forwarder
+        self.reporter = Reporter(link, engine, os.getpid())
 
     async def start(self) -> None:
         """Returns once it is serving."""
@@ -61,12 +62,15 @@ class Worker(Resident):
         self._engine.close(CLOSE_WAIT_S)
 
     async def _serve(self) -> None:
-        reporting = asyncio.create_task(self.reporter.keep_reporting())
+        chores = [
+            asyncio.create_task(each) for each in (self.reporter.keep_reporting(), self.voice.keep_speaking())
+        ]
         try:
             with tracing.from_environment() as self._engine.observer:
                 await serve_until(self._engine, self._plan.settings, self._on_ready, self._stop, shared=True)
         finally:
-            reporting.cancel()
+            for chore in chores:
+                chore.cancel()
 
     def _on_ready(self, bound: Bound) -> None:
         deposit_listeners(self._deposit, [*bound.http, *bound.grpc])
@@ -77,10 +81,3 @@ class Worker(Resident):
         self._stop.set_result(None)
         if self._serving:
             await asyncio.wait([self._serving])
-
-    def _stand_in(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
-        if path is None or not is_common(spec):
-            return None
-        from tensorgate.fleet.stand_ins import stand_in
-
-        return stand_in(self._link, spec, path, stats)

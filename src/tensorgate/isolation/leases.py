@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from tensorgate.errors import Unavailable
 from tensorgate.isolation.calls import Answer, answer, outgoing, received
 from tensorgate.isolation.link import Link
-from tensorgate.servable import Call, Description, Leased, Leaser
+from tensorgate.servable import Call, Description, Leased, Leaser, lease_described
 from tensorgate.tensors import Tensors
 
 
@@ -37,7 +37,7 @@ class Lender:
     async def acquire(
         self, name: str, version: int | None, call: Call | None, serial: int
     ) -> tuple[int, int, Known | None]:
-        leased = self._lease(name, version, call).__enter__()
+        leased = (await lease_described(self._lease, name, version, call)).__enter__()
         self._held[number := next(self._numbers)] = leased, call
         known = self._known.get((name, version))
         if known is None or known.description is not leased.description:

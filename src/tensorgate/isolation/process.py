@@ -15,6 +15,7 @@ from typing import Any
 from tensorgate.errors import ConfigError
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Failed, Order, Pulse, Resident
+from tensorgate.repository import footprint
 
 STOP_WAIT_S = 10.0
 """How long a child has to close its resident."""
@@ -55,6 +56,7 @@ class Process:
         with theirs:
             self._popen = _spawn(name, theirs.fileno(), descriptors)
         self.pid = self._popen.pid
+        footprint.children.add(self._popen)
         self.link = Link(ours, 0, self._loop)
         self.link.target = host
         self._build = build

@@ -15,12 +15,12 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.metrics import generation, prometheus, replicas, rollouts
+        from tensorgate.metrics import generation, memory, prometheus, replicas, rollouts
 
         spellings: list[prometheus.Families] = []
         if wanted.own:
             spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
-            spellings += [generation.families, replicas.families, rollouts.families]
+            spellings += [generation.families, memory.families, replicas.families, rollouts.families]
         if wanted.ovms:
             from tensorgate.metrics import ovms
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -38,8 +39,9 @@ class HttpPort:
         self.addresses = list(self._server.addresses)
 
     async def stop(self, drain_s: float) -> None:
-        self._server.shutdown()
-        await asyncio.wait([self._serving], timeout=drain_s + 1)
+        with _turning_away(self.addresses):
+            self._server.shutdown()
+            await asyncio.wait([self._serving], timeout=drain_s + 1)
 
     def _config(self, tls: dict[str, Any]) -> h2corn.Config:
         return h2corn.Config(
@@ -58,6 +60,28 @@ class HttpPort:
             timeout_graceful_shutdown=self._drain_s,
             **tls,
         )
+
+
+@contextmanager
+def _turning_away(addresses: list[str]) -> Iterator[None]:
+    """While it drains, h2corn listens but does not accept, so a new client would hang until the end.
+
+    Shutting the socket down instead would end the calls in progress, if h2corn were still accepting.
+    """
+    from tensorgate.server.listeners import listeners
+
+    def turn_away(listener: socket.socket) -> None:
+        with suppress(OSError):
+            listener.accept()[0].close()
+
+    loop = asyncio.get_running_loop()
+    with ExitStack() as watching:
+        for descriptor in {place: each for each, place in listeners().items() if place in addresses}.values():
+            with suppress(OSError):
+                listener = watching.enter_context(socket.socket(fileno=os.dup(descriptor)))
+                loop.add_reader(listener.fileno(), turn_away, listener)
+                watching.callback(loop.remove_reader, listener.fileno())
+        yield
 
 
 @contextmanager

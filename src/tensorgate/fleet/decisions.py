@@ -1,0 +1,113 @@
+"""Rollouts: evidence flows to the leader, which alone judges it, and its decisions flow to the others."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from tensorgate.errors import Error
+from tensorgate.fleet.roster import Roster, ask_each
+from tensorgate.fleet.sums import PATIENCE_S
+from tensorgate.fleet.threads import on_own_thread
+from tensorgate.isolation.link import Link
+from tensorgate.rollouts import Evidence, Rollouts
+from tensorgate.rollouts.decisions import Decision
+
+ROUND_S = 0.2
+"""How often a worker passes on what it has seen or decided."""
+QUESTIONS = ("states", "status")
+COMMANDS = ("promote", "rollback", "steer", "label")
+
+
+class Decisions:
+    """In the parent, where they outlive the leader."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._latest: Mapping[str, Decision] = {}
+
+    async def latest(self) -> Mapping[str, Decision]:
+        return self._latest
+
+    async def publish(self, decisions: Mapping[str, Decision]) -> None:
+        self._latest = decisions
+        for link in self._roster.followers:
+            link.post("voice.follow", decisions)
+
+    async def absorb(self, evidence: Sequence[Evidence]) -> None:
+        await self._roster.leader.call("voice.absorb", evidence)
+
+    async def ask_leader(self, method: str, *arguments: Any) -> Any:
+        """A method of the leader's `Rollouts`. What it decides is in force everywhere on return."""
+        await self._roster.assembled.wait()
+        with suppress(Error, TimeoutError):
+            await asyncio.wait_for(ask_each(self._roster.followers, "voice.speak"), PATIENCE_S)
+        answer = await self._roster.leader.call("voice.answer", method, *arguments)
+        if method in COMMANDS:
+            await self.enforce()
+        return answer
+
+    async def enforce(self) -> None:
+        """Returns once every worker serves what the leader does."""
+        await ask_each(self._roster.members[:1], "voice.speak")
+        await ask_each(self._roster.followers, "voice.follow", self._latest)
+
+
+class Voice:
+    """In a worker, which follows until it is told to lead."""
+
+    def __init__(self, link: Link, rollouts: Rollouts) -> None:
+        self._link = link
+        self._rollouts = rollouts
+        self._leads = False
+        self._has_news = False
+        self._told = self._followed = link.call_blocking("decisions.latest")
+        self._turn = asyncio.Lock()
+        rollouts.follow(self._told)
+        rollouts.on_change = self._note_change
+        self.forwarder: Any = SimpleNamespace()
+        """Takes the place of the engine's `Rollouts`, for the routes."""
+        for method in QUESTIONS + COMMANDS:
+            setattr(self.forwarder, method, partial(link.call_blocking, "decisions.ask_leader", method))
+
+    async def follow(self, decisions: Mapping[str, Decision]) -> None:
+        """Those that are overtaken while a load is in progress are skipped."""
+        self._told = decisions
+        async with self._turn:
+            if not self._leads and self._followed != (told := self._told):
+                await on_own_thread(self._rollouts.follow, told)
+                self._followed = told
+
+    async def lead(self) -> None:
+        async with self._turn:
+            if not self._leads:
+                self._rollouts.lead()
+                self._leads = self._has_news = True
+
+    async def absorb(self, evidence: Sequence[Evidence]) -> None:
+        await on_own_thread(self._rollouts.absorb, evidence)
+
+    async def answer(self, method: str, *arguments: Any) -> Any:
+        await self.lead()
+        return await on_own_thread(getattr(self._rollouts, method), *arguments)
+
+    async def speak(self) -> None:
+        """Pass on what is new: a leader's decisions, or a follower's evidence."""
+        if not self._leads:
+            if evidence := self._rollouts.evidence():
+                await self._link.call("decisions.absorb", evidence)
+        else:
+            await self._link.call("decisions.publish", self._rollouts.decisions())
+
+    async def keep_speaking(self) -> None:
+        while True:
+            await asyncio.sleep(ROUND_S)
+            if self._has_news or not self._leads:
+                self._has_news = False
+                with suppress(Error):  # the leader has died, and a trial's counts begin again anyway
+                    await self.speak()
+
+    def _note_change(self) -> None:
+        self._has_news = True

@@ -1,0 +1,92 @@
+"""How a server of several workers starts, refuses to, and ends."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+import trustme
+
+from tests.support import buckets
+from tests.support.fleet import WHO, call, fleet, is_gone, to_each, workers
+from tests.support.models import add, write
+from tests.support.server import PATIENCE_S, eventually, infer, run
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--shared-memory"], "--shared-memory cannot be used with --workers"),
+        (["--threads", 1], "raise --threads or lower --workers"),
+        ([], "nothing could be loaded; model 'm' version 1"),
+    ],
+)
+def test_a_start_that_cannot_be_right_is_refused_once(tmp_path, flags, message):
+    result = run("serve", write(tmp_path / "m.onnx", b"broken"), "--workers", 2, "--port", 0, *flags)
+    assert (result.returncode, result.stderr.count(message)) == (1, 1), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
+    def refuses():
+        try:
+            httpx.get(server.http.base_url.join("/v2"), timeout=PATIENCE_S, trust_env=False)
+        except (httpx.NetworkError, httpx.RemoteProtocolError):
+            return True
+
+    with (
+        fleet(write(tmp_path / "who.py", WHO), "--log-format", "json", cwd=tmp_path) as server,
+        to_each(server) as clients,
+        ThreadPoolExecutor() as pool,
+    ):
+        answers = [pool.submit(call, client, "who", 1, "INT64", [1]) for client in clients]
+        eventually(lambda: len(list(tmp_path.glob("begun-*"))) == 2)
+        server.process.terminate()
+        eventually(lambda: all(refuses() for _ in range(12)))
+        (tmp_path / "go").touch()
+        assert [answer.result() for answer in answers] == workers(server)
+        assert server.stop() == 0
+    assert not any(map(psutil.pid_exists, workers(server)))
+    assert {json.loads(line)["level"] for line in server.lines} == {"INFO"}
+    assert server.output.count("stopping") == 1
+
+
+def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_parent(tmp_path):
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
+    flags = "--tls-cert", pem, "--tls-key", pem, "--hang-seconds", 4
+    with fleet(write(tmp_path / "who.py", WHO), *flags) as server:
+        os.kill(workers(server)[0], signal.SIGSTOP)
+        seen = server.lines.index(server.wait_for("worker 1 gave no sign of life for 4 s"))
+        server.wait_for("worker 1 is serving", seen)
+        for address in (server.address, server.grpc_address):
+            with tritonclient.grpc.InferenceServerClient(
+                address, ssl=True, root_certificates=tmp_path / "ca.pem"
+            ) as client:
+                assert infer(client, "who", {"x": np.int64([0])}).as_numpy("y")[0] in workers(server)
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        assert len(family) == 2
+        family[0].suspend()  # so that it cannot be its own code that ends it
+        server.stop(signal.SIGKILL)
+        eventually(lambda: all(map(is_gone, family)))
+
+
+def test_a_bucket_is_downloaded_once_and_its_copy_goes_with_the_last_user(tmp_path):
+    def copies():
+        return list(tmp_path.glob("tensorgate-model-*"))
+
+    with buckets.moto() as port, closing(buckets.Relay(port)) as relay:
+        buckets.S3(port, "models").put("m/1/model.onnx", add())
+        keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        env = buckets.environment(TMPDIR=tmp_path, S3_ENDPOINT=relay.address, **keys)
+        with fleet("s3://models/m", env=env) as server, to_each(server) as clients:
+            assert [call(client, "m", 1) for client in clients] == [2, 2]
+            assert sum(path.endswith("model.onnx") for path in relay.paths()) == len(copies()) == 1
+        assert not copies()

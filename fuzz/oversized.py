@@ -4,12 +4,13 @@ import gzip
 import io
 import json
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import grpc
-import httpx
 from onnx import TensorProto
 from PIL import Image
 
@@ -44,11 +45,11 @@ class Oversized(NamedTuple):
         """Raises unless it is refused as it should be."""
         status: int | str
         if isinstance(self.status, int):
-            with httpx.Client(trust_env=False, timeout=PATIENCE_S) as client:
-                reply = client.request(
-                    self.method, f"http://{address}{self.path}", content=body, headers=self.headers
-                )
-            status, text = reply.status_code, reply.text
+            with closing(HTTPConnection(address, timeout=PATIENCE_S)) as connection:
+                with suppress(ConnectionError):  # the refusal need not wait for the whole body
+                    connection.request(self.method, self.path, body, self.headers)
+                reply = connection.getresponse()
+                status, text = reply.status, reply.read().decode()
         else:
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
                 call = channel.unary_unary(self.path).future(body, PATIENCE_S)

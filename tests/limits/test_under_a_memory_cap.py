@@ -1,0 +1,67 @@
+"""With little memory to spare, each limit refuses in its own words, and the server goes on answering."""
+
+import resource
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import pytest
+
+from fuzz import oversized
+from fuzz.oversized import MIB, REQUESTS, Oversized
+from tests.support.server import infer, serve
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a running process's data")
+
+
+@contextmanager
+def capped(server, room):
+    pid = server.process.pid
+    before = resource.prlimit(pid, resource.RLIMIT_DATA)
+    resource.prlimit(pid, resource.RLIMIT_DATA, (psutil.Process(pid).memory_info().data + room, before[1]))
+    yield
+    resource.prlimit(pid, resource.RLIMIT_DATA, before)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The cap counts reserved memory too, and JSON parsers reserve for the worst case."""
+    with serve(*oversized.arguments(tmp_path_factory.mktemp("models"))) as running:
+        with capped(running, 2048 * MIB):
+            yield running
+        assert "Traceback" not in running.output
+
+
+def assert_answers(server):
+    with server.client() as client:
+        assert infer(client, "twice", {"x": np.float32([[1, 2]])}).as_numpy("y").tolist() == [[2, 4]]
+
+
+@pytest.mark.parametrize("limit", REQUESTS)
+def test_a_request_past_a_limit_is_refused(server, limit):
+    REQUESTS[limit].send(server.address, REQUESTS[limit].body())
+    assert_answers(server)
+
+
+def test_a_refused_request_is_freed_at_once(server):
+    """Each takes over half of the room while it lasts."""
+    request = REQUESTS["JSON text"]
+    for body in [request.body()] * 3:
+        request.send(server.address, body)
+
+
+@pytest.mark.parametrize("limit", ["message", "fields", "padded numbers"])
+def test_the_port_for_grpc_alone_has_the_same_limits(server, limit):
+    request = REQUESTS[limit]
+    if limit == "message":  # grpcio refuses it in its own words
+        request = request._replace(message=str(oversized.MAX_REQUEST_BYTES))
+    request.send(server.grpc_address, request.body())
+    assert_answers(server)
+
+
+def test_a_request_within_the_limits_but_not_the_memory_is_refused(server):
+    request = Oversized(oversized.INFER, bytes, oversized.EXHAUSTED, "too little free memory")
+    with capped(server, 256 * MIB):
+        request.send(server.address, oversized.text_rows(MIB, 1000))
+        assert_answers(server)

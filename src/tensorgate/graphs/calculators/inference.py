@@ -1,6 +1,7 @@
 """The pair of nodes that calls another servable: a model in any runtime, a pipeline or a graph."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument, 
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
 from tensorgate.graphs.pyovms import as_array
 from tensorgate.graphs.wiring import Node, tag_of
-from tensorgate.servable import Call
+from tensorgate.servable import Call, NotDescribed, lease_described
 from tensorgate.tensors import Tensors
 
 _SESSION = "SESSION"
@@ -51,10 +52,11 @@ class Session(Calculator):
         if (depth := _depth.get()) >= MAX_DEPTH:
             raise FailedPrecondition(f"graphs call each other more than {MAX_DEPTH} deep; is there a cycle?")
         try:
-            with self._lease(*self._model):
-                return {_SESSION: _Target(*self._model, depth)}
+            with suppress(NotDescribed), self._lease(*self._model):
+                pass
         except NotFound as error:
             raise FailedPrecondition(f"the graph needs a model that is not being served: {error}") from None
+        return {_SESSION: _Target(*self._model, depth)}
 
 
 class OpenVINOInferenceCalculatorOptions(Struct):
@@ -91,7 +93,7 @@ class Inference(Calculator):
         call = Call(deadline=outer.deadline, trace=outer.trace, priority=outer.priority)
         name, version, depth = context.side[_SESSION]
         _depth.set(depth + 1)
-        with self._lease(name, version, call) as model:
+        with await lease_described(self._lease, name, version, call) as model:
             outputs = await model.infer(self._gather(context, list(model.description.signature().inputs)))
         for port, names in self._outputs.items():
             if unknown := [each for each in names if each not in outputs]:

@@ -48,7 +48,7 @@ async def leased(engine: Engine, name: str, kind: type[G], call: Call, method: s
     """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
     call.via = Via(API, "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:
-        if isinstance(model := lease.servable, kind):
+        if isinstance(model := await lease.servable.itself(call), kind):
             with counted_as_a_graph(
                 engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")
             ):

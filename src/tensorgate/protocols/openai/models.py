@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from tensorgate.engine import Engine
-from tensorgate.generation.base import Generative
+from tensorgate.generation.base import ROUTE_BY_TASK
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.servable import Via
 
@@ -25,7 +25,7 @@ async def retrieve(engine: Engine, request: Request) -> Response:
 
 def is_generative(engine: Engine, name: str) -> bool:
     entry = engine.catalog.entries.get(name)
-    return bool(entry and (latest := entry.latest) and isinstance(latest.servable, Generative))
+    return bool(entry and (latest := entry.latest) and latest.servable.description.platform in ROUTE_BY_TASK)
 
 
 def _model(name: str) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Models:
             raise InvalidArgument("the request names no model; set model_spec.name")
         if self.as_ovms and isinstance(version, str):
             version = None
+        if self._engine.residency:
+            await self._engine.residency.wake(name, version, call)
         try:
             try:
                 return self._engine.lease(name, version, call)

@@ -58,14 +58,14 @@ class _Allocator:
         self._freeing = 0
 
     def keep_buffers(self, limit: int = KEPT_BYTES) -> None:
-        """Keep a large request's buffers for the next, which would fault them in anew. The lowest limit holds."""
+        """Keep a large request's buffers for the next, which would fault them in. The least limit holds."""
         with self._lock:
             self._kept = max(_LEAST_KEPT, min(limit, self._kept or KEPT_BYTES))
             self._apply()
 
     @contextmanager
     def keeping_nothing(self) -> Iterator[None]:
-        """For a block that frees much. The end of a thread's arena shrinks in `free` or never, trim or not."""
+        """For a block that frees much. Only `free` shrinks the end of a thread's arena: `trim` does not."""
         self._count(1)
         try:
             yield

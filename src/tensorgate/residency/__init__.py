@@ -50,12 +50,14 @@ class Residency:
             raise ConfigError("a memory budget needs Linux, where a process can see what it holds")
         if limit <= (held := footprint.held()):
             raise ConfigError(
-                f"the memory budget is {limit / 2**20:,.1f} MiB, and this process holds {held / 2**20:,.1f} MiB "
-                "before any model is loaded; the budget covers the whole process, so raise it"
+                f"the memory budget is {limit / 2**20:,.1f} MiB, and this process holds "
+                f"{held / 2**20:,.1f} MiB before any model is loaded; the budget covers the whole process, "
+                "so raise it"
             )
         footprint.allocator.keep_buffers(limit // KEPT_SHARE)
         self._pinned = frozenset(pinned)
-        self._build, self._underlying, self._disk = build, underlying, disk
+        self._build, self._disk = build, disk
+        self.underlying = underlying
         self._budget = Budget(limit, self._stays)
         self._lock = threading.Lock()
         self._asked: deque[OnDemand] = deque()
@@ -83,7 +85,7 @@ class Residency:
         return not any(thread.is_alive() for thread in threads)
 
     def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
-        real, weights = self._underlying(spec, path)
+        real, weights = self.underlying(spec, path)
         if weights is None:
             return self._build(spec, path, stats)
         files = Files(self._disk, weights, watched=weights == path)
@@ -95,13 +97,14 @@ class Residency:
         return model
 
     async def wake(self, name: str, version: int | str | None, call: Call | None) -> None:
-        """Load the version that a lease would get. Only a call that infers needs more than its description."""
+        """Load the version that a lease would get. A call that does not infer needs only a description."""
         call = call or Call(_LOOKING)
         while model := self._dormant(name, version):
             if not call.via.infers and model.description is not UNKNOWN:
-                return None
+                return
             try:
-                return await model.wake(call)
+                await model.wake(call)
+                return
             except Spoiled:
                 await model.wait_for(model.replaced, {}, call)
                 if self._dormant(name, version) is model:
@@ -115,7 +118,7 @@ class Residency:
             run_blocking(self.wake(name, version, replace(call or Call(_LOOKING), blocking=True)))
 
     def describe(self, name: str, version: int | None) -> None:
-        """Before a lease of a pipeline or a graph, which reads a model's description before it calls the model."""
+        """For a pipeline or a graph, which reads a model's description before it calls the model."""
         model = self._dormant(name, version)
         if model and model.description is UNKNOWN:
             if _on_a_loop():

@@ -105,9 +105,9 @@ class Models:
             return cause
         entry = self._engine.catalog.entries.get(name)
         if isinstance(version, str):
-            if entry is None or version not in entry.spec.labels:
+            if entry is None or version not in entry.labels:
                 return InvalidArgument(f"Unrecognized servable version label: {version[:_MAX_ECHO]}")
-            version = entry.spec.labels[version]
+            version = entry.labels[version]
         name = name[:_MAX_ECHO]
         wanted = f"Specific({name}, {version})" if version else f"Latest({name})"
         why = f"; {cause}" if isinstance(cause, Unavailable) else ""

@@ -1,4 +1,4 @@
-"""The console at /ui. Its files are open to all, and whatever they show comes from routes that need the key."""
+"""The console at /ui. Its files are open to all, and what they show comes from routes that need the key."""
 
 import asyncio
 from collections.abc import Callable

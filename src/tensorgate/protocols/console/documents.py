@@ -12,6 +12,7 @@ from tensorgate.engine import Engine
 from tensorgate.errors import Code
 from tensorgate.generation.base import ROUTE_BY_TASK
 from tensorgate.metrics.stats import SECOND_BOUNDS, Stats, merged
+from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.versions import Entry, State, Status
 from tensorgate.servable import Servable
 from tensorgate.tensors import DTYPE_NAMES, TensorSpec, format_shape
@@ -27,7 +28,7 @@ _STATES = {
     State.UNLOADING: "unloading",
     State.END: "retired",
 }
-_BEST_FIRST = ("ready", "dormant", "down", "loading", "failed", "unloading")
+_BEST_FIRST = ("ready", "dormant", "down", "loading", "failed", "held", "unloading")
 
 
 def overview(engine: Engine) -> Document:
@@ -39,10 +40,11 @@ def overview(engine: Engine) -> Document:
     entries = sorted(engine.catalog.entries.items())
     return {
         "version": __version__,
-        "ready": engine.ready,
+        "ready": engine.can_answer(),
         "clock": clock,
         "host": zlib.crc32(socket.gethostname().encode()),  # tells the servers behind one address apart
         "second_bounds": SECOND_BOUNDS,
+        "memory": _memory(engine) if engine.residency else None,
         "servables": [_servable(engine, name, entry, stats[name]) for name, entry in entries],
     }
 
@@ -53,10 +55,18 @@ def details(engine: Engine, name: str) -> Document:
     return {"versions": {str(version): _described(loaded.servable) for version, loaded in serving.items()}}
 
 
+def _memory(engine: Engine) -> Document:
+    """By way of the metrics, which add up the shares of several workers."""
+    levels = {sample.name: sample.value for family in engine.process_metrics() for sample in family.samples}
+    return {level: levels.get(f"tensorgate_memory_{level}_bytes") for level in ("used", "budget")}
+
+
 def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats]) -> Document:
     statuses = engine.catalog.statuses(name)
     forgotten = [status for status in statuses if status.state is State.END][:-RETIRED_SHOWN]
-    versions = [_version(entry, each, stats.get(each.version)) for each in statuses if each not in forgotten]
+    versions = [
+        _version(engine, entry, each, stats.get(each.version)) for each in statuses if each not in forgotten
+    ]
     states = {version["state"] for version in versions}
     if entry.problem:
         states.add("failed")
@@ -68,6 +78,7 @@ def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats
         "state": next((state for state in _BEST_FIRST if state in states), otherwise),
         "problem": _text(entry.problem),
         "versions": versions,
+        "rollout": engine.rollouts.status(name),
         "loads": sum(each.loads for each in stats.values()),
         "in_flight": sum(each.in_flight for each in stats.values()),
         "counters": {
@@ -76,15 +87,15 @@ def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats
     }
 
 
-def _version(entry: Entry, status: Status, stats: Stats | None) -> Document:
+def _version(engine: Engine, entry: Entry, status: Status, stats: Stats | None) -> Document:
     state, error = _STATES[status.state], _text(status.error)
     if loaded := entry.serving.get(status.version):
-        if outage := loaded.servable.outage():
+        if outage := engine.health.outage(loaded.servable):
             state, error = "down", _text(outage)
-        elif getattr(loaded.servable, "dormant", False):
+        elif loaded.servable.dormant:
             state = "dormant"
     elif error:
-        state = "failed"
+        state = "held" if isinstance(status.error, HeldBack) else "failed"
     return {"version": str(status.version), "state": state, "error": error, "load_s": stats and stats.load_s}
 
 

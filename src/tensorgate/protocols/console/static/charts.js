@@ -16,7 +16,7 @@ const RATE = {
   ],
 };
 const LATENCY = {
-  title: "Latency",
+  title: "Latency, estimated",
   format: duration,
   series: [
     ["p50", "blue", (t) => t.quantile(0.5)],
@@ -36,8 +36,11 @@ const PHASES = {
 const BATCH = { title: "Batch size", format: number, series: [["rows a run", "violet", (t) => t.rows / t.runs]] };
 const TOKENS = { title: "Tokens a second", format: number, series: [["generated", "violet", (t) => t.tokens / t.span]] };
 
-export function plots(generates = false) {
-  const all = [RATE, LATENCY, PHASES, generates ? TOKENS : BATCH].map(plot);
+// Only a model has a queue and runs of its own.
+const BY_KIND = { pipeline: [], graph: [], text_generation: [TOKENS], speech2text: [] };
+
+export function plots(kind) {
+  const all = [RATE, LATENCY, ...(BY_KIND[kind] ?? [PHASES, BATCH])].map(plot);
   return {
     element: h("div", { class: "plots" }, all.map(({ element }) => element)),
     update: (history, recent) => all.forEach(({ update }) => update(history, recent)),
@@ -49,7 +52,8 @@ export function sparkline(history) {
   const top = Math.max(...rates);
   if (!(top > 0) || rates.length < 2) return null;
   const points = rates.map((rate, at) => [(at / (rates.length - 1)) * 96, 21 - (rate / top) * 19]);
-  return svg("svg", { width: 96, height: 22, class: "blue", "aria-hidden": "true" }, line(points));
+  const area = svg("polygon", { points: [...points, [96, 22], [0, 22]].join(" ") });
+  return svg("svg", { width: 96, height: 22, class: "blue", "aria-hidden": "true" }, area, line(points));
 }
 
 function plot({ title, format, series, stacked }) {

@@ -3,9 +3,11 @@
 
 import { h, pageOf, svg } from "./dom.js";
 
-const [LINE, GAP, ROW_GAP, MARGIN] = [16, 18, 17, 8];
+const [LINE, GAP, ROW_GAP, MARGIN] = [16, 18, 22, 8];
 const [NAME_WIDTH, REMARK_WIDTH] = [7.3, 6.7]; // of a character in the monospace font
 const MAX_CHARACTERS = 48;
+const HEAD = 8;
+const SMALLEST_SCALE = 0.7;
 
 export function diagram({ boxes, arrows }) {
   const loops = arrows.filter(({ source, target }) => source === target);
@@ -26,20 +28,21 @@ export function diagram({ boxes, arrows }) {
       const lines = link.stops.length === 1 ? link.labels : [];
       link.stops.push(place(row, { lines, width: widthOf(lines), height: LINE * lines.length, above: [link.stops.at(-1)] }));
     }
-    nodes[link.lower].above.push(link.stops.at(-1));
+    if (link.kind !== "side") nodes[link.lower].above.push(link.stops.at(-1));
     link.stops.push(nodes[link.lower]);
   }
 
   const [width, height] = arrange(rows);
-  const head = svg("path", { d: "M0 0L8 4L0 8z" });
-  const marker = { id: "head", refX: 8, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse" };
+  const head = svg("path", { d: `M0 0L${HEAD} ${HEAD / 2}L0 ${HEAD}z` });
+  const marker = { id: "head", refX: HEAD, refY: HEAD / 2, markerWidth: HEAD, markerHeight: HEAD, markerUnits: "userSpaceOnUse" };
   const picture = svg(
     "svg",
-    { width, height, role: "group", "aria-label": "The nodes and their connections" },
+    { width, viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": "The nodes and their connections" },
     svg("marker", { ...marker, orient: "auto-start-reverse" }, head),
     links.map(drawnLink),
     nodes.map(drawnBox),
   );
+  picture.style.minWidth = `${width * SMALLEST_SCALE}px`;
   return h("div", { class: "diagram scrolls", tabindex: 0 }, picture);
 }
 
@@ -79,15 +82,21 @@ function arrange(rows) {
     for (const item of fed) item.wish = mean(item.above.map(({ x }) => x));
     fed.sort((a, b) => a.wish - b.wish);
     const tallest = Math.max(0, ...row.map(({ height }) => height));
-    let edge = -Infinity;
-    for (const item of [...fed, ...row.filter(({ above }) => !above.length)]) {
-      item.x = Math.max(item.wish ?? (edge > -Infinity ? edge : 0), edge + item.width / 2);
-      item.y = top + tallest / 2;
-      item.rowHeight = tallest;
-      edge = item.x + item.width / 2 + GAP;
+    let right = -Infinity;
+    for (const item of fed) {
+      item.x = Math.max(item.wish, right + item.width / 2);
+      right = item.x + item.width / 2 + GAP;
     }
-    const drift = mean(fed.map(({ x, wish }) => x - wish)) || 0;
-    for (const item of row) item.x -= drift;
+    const drift = mean(fed.map(({ x, wish }) => x - wish));
+    for (const item of fed) item.x -= drift;
+    // Boxes with nothing above them go on the left, since long arrows tend to pass on the right.
+    let left = fed.length ? fed[0].x - fed[0].width / 2 - GAP : 0;
+    for (const item of row) {
+      Object.assign(item, { y: top + tallest / 2, rowHeight: tallest });
+      if (item.above.length) continue;
+      item.x = left - item.width / 2;
+      left -= item.width + GAP;
+    }
     top += tallest + ROW_GAP;
   }
   const items = rows.flat();
@@ -103,10 +112,10 @@ function drawnLink({ stops, kind, back, labels }) {
   const xs = [meets(first, label), ...stops.slice(1, -1).map(({ x }) => x), meets(last, stops.at(-2))];
   let d = `M${xs[0]} ${first.y + first.height / 2}`;
   stops.slice(1).forEach((stop, at) => {
-    const [from, to] = [stops[at].y + stops[at].rowHeight / 2, stop.y - stop.rowHeight / 2];
+    const [from, to] = [stops[at].y + stops[at].rowHeight / 2, stop.y - stop.rowHeight / 2 - HEAD];
     d += `V${from}C${xs[at]} ${(from + to) / 2} ${xs[at + 1]} ${(from + to) / 2} ${xs[at + 1]} ${to}`;
   });
-  if (last.height < last.rowHeight) d += `V${last.y - last.height / 2}`;
+  d += `V${last.y - last.height / 2}`;
   return svg(
     "g",
     { class: `link ${kind}` },

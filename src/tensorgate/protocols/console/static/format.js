@@ -1,10 +1,12 @@
 // Figures as people read them. A figure that does not exist, such as the mean of no calls, is a dash.
 
+const tiny = new Intl.NumberFormat("en", { maximumSignificantDigits: 1 });
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 
 export function number(value) {
   if (!Number.isFinite(value)) return "–";
+  if (value < 0.1) return tiny.format(value);
   return (value < 100 ? short : whole).format(value);
 }
 

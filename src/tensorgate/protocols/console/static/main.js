@@ -25,12 +25,8 @@ function open() {
 }
 
 async function refresh() {
-  const options = { signal: AbortSignal.timeout(PATIENCE_MS) };
-  const reading = await read("ui/api/servables", options);
-  const { rollouts } = await read("v2/rollouts", options).catch(() => ({ rollouts: [] }));
-  const byName = new Map(rollouts.map((rollout) => [rollout.name, rollout]));
-  for (const servable of reading.servables) servable.rollout = byName.get(servable.name);
-  traffic.record((server = reading));
+  server = await read("ui/api/servables", { signal: AbortSignal.timeout(PATIENCE_MS) });
+  traffic.record(server);
   show(version, server.version);
   show(health, pill(server.ready ? "ready" : "not ready"));
   show(outage);
@@ -70,7 +66,6 @@ forget.onclick = () => {
 };
 
 for (;;) {
-  const began = performance.now();
   try {
     if (!document.hidden || !server) await refresh();
   } catch (error) {
@@ -81,7 +76,7 @@ for (;;) {
     show(health, pill("unreachable"));
     show(outage, problem(`Cannot read the server: ${error.message}. What is shown may be out of date. Trying again…`));
   }
-  // A server that is slow to answer, as with very many models, is asked less often.
-  const pause = Math.min(Math.max(1000, 10 * (performance.now() - began)), 5000);
+  // A reading costs the server something for each servable, so one with very many is asked less often.
+  const pause = Math.max(1000, 4 * (server?.servables.length ?? 0));
   await new Promise((resolve) => setTimeout(resolve, pause));
 }

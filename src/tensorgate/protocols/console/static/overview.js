@@ -92,7 +92,7 @@ export function overviewPage() {
         dormant > 0 && h("span", {}, `${number(dormant)} dormant`),
         troubled > 0 && h("span", { class: "bad" }, `${number(troubled)} with a problem`),
         h("span", {}, `${counted(servables.reduce((sum, each) => sum + each.in_flight, 0), "call")} in flight`),
-        memory && h("span", {}, `${bytes(memory.used)} of ${bytes(memory.budget)} for models`),
+        memory && h("span", {}, `${bytes(memory.used)} of the ${bytes(memory.budget)} budget`),
       );
       charts.update(traffic.history(), traffic.recent());
       drawList();

@@ -4,10 +4,9 @@ import { administer } from "./api.js";
 import { h, problem, show } from "./dom.js";
 import { counted, number } from "./format.js";
 
-export function rolloutBadge(rollout) {
-  const trial = rollout?.trial;
+export function rolloutBadge({ trial, held }) {
   if (trial) return h("span", { class: "tag" }, `v${trial.version} ${trial.shadow ? "shadow" : `canary ${number(trial.percent)}%`}`);
-  return rollout?.held.length > 0 && h("span", { class: "tag" }, `v${rollout.held.at(-1).version} held`);
+  return held.length > 0 && h("span", { class: "tag" }, `v${held.at(-1).version} held`);
 }
 
 export function rolloutPanel(name) {
@@ -28,8 +27,10 @@ export function rolloutPanel(name) {
 
   const promote = (version) =>
     button(`Promote version ${version}`, "promote", { version }, `Send the traffic of ${name} to version ${version}?`);
-  const rollBack = (to) =>
-    button(`Roll back to version ${to}`, "rollback", { to }, `Send the traffic of ${name} back to version ${to}?`);
+  function rollBack(to) {
+    const target = to === undefined ? "the version before" : `version ${to}`;
+    return button(`Roll back to ${target}`, "rollback", { to }, `Send the traffic of ${name} back to ${target}?`);
+  }
   const line = (words, ...buttons) => h("div", { class: "heading" }, h("p", {}, words), buttons);
 
   function trialLine({ version, baseline, percent, shadow, answered, failed, doubtful, promote_after: goal }) {
@@ -45,7 +46,6 @@ export function rolloutPanel(name) {
   return {
     element: h("div", {}, element, failure),
     update({ rollout, versions }) {
-      if (!rollout) return show(element);
       const { trial, held, settling, default: usual } = rollout;
       const isHeld = (version) => held.some((each) => each.version === version);
       const earlier = versions
@@ -56,8 +56,11 @@ export function rolloutPanel(name) {
         element,
         settling.map((version) => line(`Version ${version} is loaded once its files stop changing.`)),
         trial && trialLine(trial),
-        held.map(({ version, cause }) => line(`Version ${version} is held back. Cause: ${cause}.`, promote(version))),
-        !trial && earlier !== undefined && line(`Version ${usual} takes the calls that name no version.`, rollBack(earlier)),
+        held.map(({ version, cause }) =>
+          line(`Version ${version} is held back. Cause: ${cause}.`, version >= usual && promote(version)),
+        ),
+        // The folder may hold earlier versions that this server has never loaded.
+        !trial && usual > 1 && line(`Version ${usual} takes the calls that name no version.`, rollBack(earlier)),
       );
     },
   };

@@ -12,28 +12,31 @@ import { taskForm, tensorForm } from "./try.js";
 
 export function servablePage(name) {
   const [title, notice, versions] = [h("div", { class: "heading" }), h("div"), h("div")];
-  const [chartPlace, about, trying] = [h("div"), h("div", { class: "stack" }), h("div", { class: "stack" })];
+  const [chartPlace, trying] = [h("div"), h("div")];
+  const [about, beside] = [h("div", { class: "stack" }), h("div", { class: "stack" })];
   const rollout = rolloutPanel(name);
   const body = h(
     "div",
     { class: "page" },
     chartPlace,
     card("Versions", versions, rollout.element),
-    h("div", { class: "halves" }, trying, about),
+    h("div", { class: "halves" }, h("div", { class: "stack" }, trying, about), beside),
   );
   const leaving = new AbortController();
   let [charts, chartKind, described, formFor] = [];
 
   async function describe(servable) {
-    const loads = JSON.stringify([servable.loads, servable.state, servable.rollout?.default]);
+    const loads = JSON.stringify([servable.loads, servable.state, servable.rollout.default]);
     if (described === loads) return;
     described = loads;
     try {
       const details = await read(`ui/api/servables/${encodeURIComponent(name)}`, { signal: leaving.signal });
       if (described !== loads) return;
       const numbers = Object.keys(details.versions);
-      const usual = details.versions[servable.rollout?.default] ?? details.versions[numbers.at(-1)];
-      about.replaceChildren(...(usual ? aboutCards(usual) : []));
+      const usual = details.versions[servable.rollout.default] ?? details.versions[numbers.at(-1)];
+      const cards = usual ? aboutCards(usual) : [];
+      about.replaceChildren(...(usual?.diagram ? cards : []));
+      beside.replaceChildren(...(usual?.diagram ? [card("Nodes", diagram(usual.diagram))] : cards));
       // What has been typed stays, unless the form no longer fits the model.
       const shape = JSON.stringify([numbers, usual?.platform, usual?.signatures]);
       if (formFor !== shape) trying.replaceChildren(usual ? form(name, usual, numbers, leaving.signal) : "");
@@ -56,7 +59,7 @@ export function servablePage(name) {
       if (!servable) return;
       if (chartKind !== servable.kind) {
         chartKind = servable.kind;
-        charts = plots(chartKind === "text_generation");
+        charts = plots(chartKind);
         chartPlace.replaceChildren(charts.element);
       }
       charts.update(traffic.history(name), traffic.recent(name));
@@ -69,14 +72,14 @@ export function servablePage(name) {
 
 function versionTable({ name, versions, rollout }, traffic) {
   if (!versions.length) return h("p", { class: "empty" }, "It has no version yet.");
-  const labels = Object.entries(rollout?.labels ?? {});
+  const labels = Object.entries(rollout.labels);
   const rows = versions.toReversed().map(({ version, state, error, load_s: loadS }) => [
     [
       h("b", {}, version),
       labels.map(([label, number]) => String(number) === version && h("span", { class: "tag" }, label)),
       problem(error),
     ],
-    pill(rollout?.held.some((held) => String(held.version) === version) ? "held" : state),
+    pill(state),
     duration(loadS || NaN),
     ...trafficCells(traffic.recent(name, version)),
   ]);
@@ -104,8 +107,8 @@ function waker(name) {
   return h("div", { class: "empty" }, h("p", {}, words), h("button", { onclick }, "Load it"), failure);
 }
 
-function aboutCards({ diagram: drawing, signatures, notes, route }) {
-  const cards = drawing ? [card("Nodes", diagram(drawing))] : [];
+function aboutCards({ signatures, notes, route }) {
+  const cards = [];
   for (const [name, { inputs, outputs }] of route ? [] : Object.entries(signatures)) {
     const rows = Object.entries({ input: inputs, output: outputs }).flatMap(([role, tensors]) =>
       tensors.map((tensor) => [role, tensor.name, tensor.datatype ?? "any", tensor.shape ?? "any"]),

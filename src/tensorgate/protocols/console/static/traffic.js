@@ -20,6 +20,7 @@ class Tally {
 
   /** As Prometheus estimates it: calls are taken to be spread evenly over their bucket. */
   quantile(share) {
+    if (this.ok === 1) return this.total_s;
     let left = share * this.ok;
     for (const [at, count] of Object.entries(this.buckets)) {
       if (count && left <= count) {

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import mmap
 import os
 import posixpath
 import re
@@ -16,6 +15,7 @@ from urllib.parse import unquote
 
 from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
 from tensorgate.errors import ConfigError, Error, Unavailable, brief
+from tensorgate.protos.onnx_outline import external_files, outline
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,6 @@ _USUAL_FILES = (
 """In order of preference. Their variants, such as `model_quantized.onnx`, give other answers."""
 _WEIGHTS_SUFFIX = {"ir": ".bin", "paddle": ".pdiparams"}
 _SHOWN_FILES = 20
-
-# How ONNX encodes the name of a tensor's external file: the key "location", then the value's length.
-_LOCATION = b"\x0a\x08location\x12"
 
 
 class HubRef(NamedTuple):
@@ -238,7 +235,7 @@ def _parts(file: Path) -> set[str]:
     if kind in _WEIGHTS_SUFFIX:
         return {file.with_suffix(_WEIGHTS_SUFFIX[kind]).name}
     if kind == "onnx":
-        paths = map(PurePosixPath, _external_data(file))
+        paths = map(PurePosixPath, external_files(outline(file)))
         return {str(path) for path in paths if path.name and not path.root and ".." not in path.parts}
     return {"variables"} if kind == "savedmodel" else set()
 
@@ -248,24 +245,6 @@ def _needed(name: str, file: Path, files: Collection[str]) -> list[str]:
     wanted = {PurePosixPath(name).parent / part for part in companions(file)}
     paths = map(PurePosixPath, sorted(files))
     return [str(path) for path in paths if path in wanted or not wanted.isdisjoint(path.parents)]
-
-
-def _external_data(file: Path) -> Iterator[str]:
-    """A search reaches tensors in subgraphs and functions too, and loads no weights into memory.
-
-    It may also find text that only looks like a location, which then names no file.
-    """
-    if not file.stat().st_size:
-        return
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        start = 0
-        while (found := data.find(_LOCATION, start, len(data) - 2)) >= 0:
-            start = found + len(_LOCATION) + 1
-            length = data[start - 1]
-            if length > 127:  # a varint of two bytes covers any path
-                length, start = length - 128 + data[start] * 128, start + 1
-            if (location := data[start : start + length].decode(errors="replace")).isprintable():
-                yield location
 
 
 def _url(ref: HubRef, path: str) -> str:

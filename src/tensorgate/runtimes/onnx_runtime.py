@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from google.protobuf.message import DecodeError
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError, InvalidArgument
-from tensorgate.runtimes.analysis.onnx_graph import outline, traits
+from tensorgate.protos.onnx_outline import external_files, outline
+from tensorgate.runtimes.analysis.onnx_graph import traits_of
 from tensorgate.runtimes.failures import one_line, run_failure
 from tensorgate.runtimes.threads import arrange, worth_a_second_copy
 from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
@@ -44,27 +44,30 @@ _FATAL_ONLY = 4
 
 def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     slots, threads = arrange(file, spec, budget)
+    model = outline(file)
+    open_session = partial(_open, file, spec, external_files(model), _has_few_shapes(model))
     # Concurrent runs share the session's pool, and each brings its caller's thread.
-    session = _open(file, spec, slots * (threads - 1) + 1)
+    session = open_session(slots * (threads - 1) + 1)
     on_cpu = spec.device.upper() == "CPU"
-    found = traits(file)
+    found = traits_of(model)
     runner = OnnxRunner(
-        session, _signature(session, file), replace(found, fixed_work=found.fixed_work and on_cpu)
+        session, _signature(session, file, model), replace(found, fixed_work=found.fixed_work and on_cpu)
     )
     runner.slots, runner.threads = slots, threads if on_cpu else 0
     if runner.threads > 1 and runner.plain_types and worth_a_second_copy(file, spec):
-        runner.lane_plan = partial(_open, file, spec, 1), budget
+        runner.lane_plan = partial(open_session, 1), budget
     return runner
 
 
-def _open(file: Path, spec: ModelSpec, threads: int) -> Any:
+def _open(file: Path, spec: ModelSpec, external: list[str], few_shapes: bool, threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
+    options.enable_mem_pattern = few_shapes  # it keeps a pattern for each shape, and never drops one
     options.log_severity_level = _FATAL_ONLY  # failures reach us as exceptions
     # Threads spin between the operators of a run, but not between runs, when the server needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     provider, provider_options = _provider(spec)
-    weights = _hold_external_data(file, options)
+    weights = _hold_external_data(file, external, options)
     try:
         session = ort.InferenceSession(file, options, [provider], [provider_options], enable_fallback=False)
     except Exception as error:
@@ -161,13 +164,17 @@ class OnnxRunner(Runner):
         return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
 
 
-def _hold_external_data(file: Path, options: Any) -> list[Array]:
+def _has_few_shapes(model: Any) -> bool:
+    """Whether only the number of rows can vary."""
+    for port in model.graph.input if model else ():
+        dims = port.type.tensor_type.shape.dim
+        if any(dim.dim_value < 0 for dim in dims[1:] or dims) or not port.type.tensor_type.HasField("shape"):
+            return False
+    return True
+
+
+def _hold_external_data(file: Path, names: list[str], options: Any) -> list[Array]:
     """Left to itself ONNX Runtime maps these files, so overwriting one would change answers, or crash us."""
-    try:
-        entries = (entry for tensor in outline(file).graph.initializer for entry in tensor.external_data)
-        names = sorted({entry.value for entry in entries if entry.key == "location"})
-    except (DecodeError, LookupError, ValueError):
-        return []  # the session will say what is wrong with the file
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (file.parent / name).is_file():
             raise ConfigError(f"{file.name!r} keeps weights in {name!r}, which is not a file in its folder")
@@ -195,7 +202,7 @@ def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
     }
 
 
-def _signature(session: Any, file: Path) -> Signature:
+def _signature(session: Any, file: Path, model: Any) -> Signature:
     inputs, outputs = session.get_inputs(), session.get_outputs()
     for port in inputs:
         if port.type not in _DTYPES:
@@ -209,23 +216,19 @@ def _signature(session: Any, file: Path) -> Signature:
     if not outputs:
         raise ConfigError("the model has no output that is a plain tensor")
     # The session shows a scalar and an unknown rank alike; only the file tells them apart.
-    scalars = _scalars(file) if any(not port.shape for port in (*inputs, *outputs)) else set()
+    declared = (*model.graph.input, *model.graph.output) if model else ()
+    ranked = {port.name for port in declared if port.type.tensor_type.HasField("shape")}
 
     def specs(ports: list[Any]) -> dict[str, TensorSpec]:
         result = {}
         for port in sorted(ports, key=lambda port: port.name):
             shape = tuple(dim if isinstance(dim, int) and dim >= 0 else ANY for dim in port.shape)
             result[port.name] = TensorSpec(
-                _DTYPES[port.type], shape if shape or port.name in scalars else None
+                _DTYPES[port.type], shape if shape or port.name in ranked else None
             )
         return result
 
     return Signature(specs(inputs), specs(outputs))
-
-
-def _scalars(file: Path) -> set[str]:
-    graph = outline(file).graph
-    return {port.name for port in (*graph.input, *graph.output) if port.type.tensor_type.HasField("shape")}
 
 
 def _as_text(name: str, array: Array) -> Array:

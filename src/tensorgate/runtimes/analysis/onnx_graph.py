@@ -1,23 +1,21 @@
-"""Reads the graph of an ONNX file, with a small schema of our own in place of the `onnx` package."""
+"""Translates the outline of an ONNX file into a `Graph`."""
 
 from collections.abc import Callable
 from graphlib import TopologicalSorter
 from math import prod
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from tensorgate.protos import schema
-from tensorgate.runtimes.analysis.graph import MAX_CONSTANT_BYTES, Graph, Node, Value, constant
+from tensorgate.protos.onnx_outline import outline
+from tensorgate.runtimes.analysis.graph import Graph, Node, Value, constant
 from tensorgate.runtimes.analysis.verdict import judge
 from tensorgate.servable import Traits
 
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
 OLDEST_OPSET = 7  # earlier ones broadcast differently
 STRING = 8
-VARINT, SIZED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf wire types
 # The element types whose values are followed: the name in `sizes.convert`, the raw layout, the typed field.
 ELEMENTS = {
     1: ("f32", "<f4", "float_data"),
@@ -35,50 +33,18 @@ ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
 }
 
 
-def outline(path: Path) -> Any:
-    """The model's message. Weights are never read, whether they are in this file or beside it."""
-    model = schema("onnx").Model()
-    with path.open("rb") as file:
-        _merge_without_weights(model, file, path.stat().st_size)
-    return model
-
-
 def traits(path: Path) -> Traits:
+    return traits_of(outline(path))
+
+
+def traits_of(model: Any) -> Traits:
     try:
-        graph = _read(outline(path))
-    except (DecodeError, LookupError, OSError, TypeError, ValueError) as error:
+        if model is None:
+            raise ValueError("the file is cut short, or is not ONNX")
+        graph = _read(model)
+    except (LookupError, TypeError, ValueError) as error:
         return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
     return judge(graph)
-
-
-def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
-    """Parses up to `end` field by field, since protobuf alone would hold two copies of every weight."""
-    while (start := file.tell()) < end:
-        number, wire_type = divmod(_varint(file), 8)
-        size = _varint(file) if wire_type in (VARINT, SIZED) else FIXED_BYTES[wire_type]
-        stop = file.tell() + (0 if wire_type == VARINT else size)
-        if stop > end:
-            raise DecodeError("the file is cut short, or is not ONNX")
-        field = message.DESCRIPTOR.fields_by_number.get(number)
-        large = stop - file.tell() > MAX_CONSTANT_BYTES
-        if field is None or (large and message.DESCRIPTOR.name == "Tensor"):
-            file.seek(stop)
-        elif large and field.message_type:
-            part = getattr(message, field.name)
-            _merge_without_weights(part.add() if hasattr(part, "add") else part, file, stop)
-        else:
-            file.seek(start)
-            message.MergeFromString(file.read(stop - start))
-
-
-def _varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 70, 7):
-        (byte,) = file.read(1)
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return number
 
 
 def _read(model: Any) -> Graph:

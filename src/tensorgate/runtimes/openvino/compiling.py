@@ -14,6 +14,9 @@ from tensorgate.runtimes.failures import one_line
 from tensorgate.runtimes.threads import arrange
 
 _VIRTUAL_DEVICES = ("AUTO", "HETERO", "MULTI", "BATCH")
+_SHAPE_CACHE = "CPU_RUNTIME_CACHE_CAPACITY"
+CACHED_KERNELS = 512
+"""Of each kind, compiled for one shape. The CPU plugin's own 5,000 can take over a gigabyte for one model."""
 
 
 class Compiled(NamedTuple):
@@ -38,6 +41,8 @@ class Compiler:
             for key, access in self._core.get_property(device, "SUPPORTED_PROPERTIES").items()
             if access != "RO"
         }
+        if "CPU" in self._members:
+            self._supported.add(_SHAPE_CACHE)  # which the plugin takes, but does not list
         self._slots, self._threads = arrange(file, spec, budget)
         self._given = spec.openvino.properties()
         self._mmap = self._given.pop("ENABLE_MMAP", "NO")
@@ -92,6 +97,7 @@ class Compiler:
         ours: dict[str, Any] = {}
         # Pinned threads of different models, or of different servers, would pile onto the same cores.
         on_cpu = {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(self._budget)}
+        on_cpu[_SHAPE_CACHE] = str(CACHED_KERNELS)
         if self._full_precision and "EXECUTION_MODE_HINT" in self._supported:
             ours["EXECUTION_MODE_HINT"] = "ACCURACY"
         if not self._given.keys() & {"NUM_STREAMS", "PERFORMANCE_HINT"}:

@@ -3,6 +3,7 @@
 import resource
 import sys
 from contextlib import contextmanager
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ import pytest
 
 from fuzz import oversized
 from fuzz.oversized import MIB, REQUESTS, Oversized
+from tests.support.models import write
 from tests.support.server import infer, serve
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a running process's data")
@@ -25,9 +27,14 @@ def capped(server, room):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def server(folder):
     """The cap counts reserved memory too, and JSON parsers reserve for the worst case."""
-    with serve(*oversized.arguments(tmp_path_factory.mktemp("models"))) as running:
+    with serve(*oversized.arguments(folder), "--shared-memory") as running:
         with capped(running, 2048 * MIB):
             yield running
         assert "Traceback" not in running.output
@@ -65,3 +72,31 @@ def test_a_request_within_the_limits_but_not_the_memory_is_refused(server):
     with capped(server, 256 * MIB):
         request.send(server.address, oversized.text_rows(MIB, 1000))
         assert_answers(server)
+
+
+def test_a_region_of_shared_memory_past_the_limit_is_refused(server):
+    memory = SharedMemory(create=True, size=8)
+    try:
+        place = {"key": memory.name, "byte_size": 8}
+        replies = [
+            server.http.post(f"/v2/systemsharedmemory/region/{number}/register", json=place)
+            for number in range(513)
+        ]
+    finally:
+        server.http.post("/v2/systemsharedmemory/unregister")
+        memory.close()
+        memory.unlink()
+    assert [reply.status_code for reply in replies] == [200] * 512 + [429]
+    assert "512 regions are registered, which is the limit" in replies[-1].text
+
+
+def test_a_config_that_grows_past_the_limit_is_refused_unread(server, folder):
+    with (huge := folder / "huge").open("wb") as file:
+        file.truncate(2**33)  # sparse
+    original = (config := folder / "config.json").read_bytes()
+    huge.replace(config)
+    try:
+        server.wait_for("larger than the 64 MiB")
+        assert_answers(server)
+    finally:
+        write(config, original)

@@ -1,5 +1,6 @@
 """Models in S3, Google Cloud Storage and Azure Blob Storage."""
 
+import threading
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,7 @@ class Buckets:
         self._buckets: dict[Address, Bucket] = {}
         self._watches: dict[tuple[Address, Key], Watch] = {}
         self._swept_at = time.monotonic()
+        self._lock = threading.Lock()
 
     def list(self, location: str) -> Listing | None:
         node = self._find(location).node
@@ -72,14 +74,16 @@ class Buckets:
 
     def refresh(self) -> None:
         """Have the next look at each location wait for a new listing."""
-        for bucket in self._buckets.values():
-            bucket.forget_outage()
-        for watch in self._watches.values():
-            watch.expire()
+        with self._lock:
+            for bucket in self._buckets.values():
+                bucket.forget_outage()
+            for watch in self._watches.values():
+                watch.expire()
 
     def _find(self, location: str) -> _Place:
         address, key = parse(location)
-        watch = self._watch(address, key)
+        with self._lock:
+            watch = self._watch(address, key)
         top = watch.top()
         node = find(top, key)
         if node is None:

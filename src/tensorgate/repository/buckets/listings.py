@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class Watch:
-    """Used by one thread at a time. Each listing runs on a thread of its own."""
+    """Safe to use from any thread. Each listing runs on a thread of its own."""
 
     def __init__(self, bucket: Bucket, key: Key) -> None:
         self.bucket = bucket
@@ -34,37 +34,50 @@ class Watch:
         self._contents: dict[Object, bytes | Error] = {}
         self._latest: Folder | Error | None = None
         self._pending: Future[Folder] | None = None
+        self._awaited_until = 0.0
+        """All who ask wait for the pending listing until then, not only the one who began it."""
         self._due = 0.0
         self._backoff_s = MIN_INTERVAL_S
+        self._lock = threading.Lock()
 
     def top(self) -> Folder:
         """The top of the bucket, holding only what leads to this location and what is under it."""
-        patience = 0.0
-        if self._pending is None and time.monotonic() >= self._due:
-            self._pending = Future()
-            threading.Thread(
-                target=self._list, args=[self._pending], name="tensorgate-list", daemon=True
-            ).start()
-            if not isinstance(self._latest, Error):
-                patience = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
-        if self._pending and wait([self._pending], patience).done:
-            self._adopt(self._pending)
-        if self._latest is None:
-            raise Unavailable(f"{self.bucket.address.url(self._key)!r} is still being listed")
-        return _unwrap(self._latest)
+        while True:
+            with self._lock:
+                if self._pending is None and time.monotonic() >= self._due:
+                    self._begin()
+                pending, patience = self._pending, self._awaited_until - time.monotonic()
+            if pending:
+                wait([pending], max(0, patience))
+            with self._lock:
+                if pending and pending is self._pending and pending.done():
+                    self._adopt(pending)
+                if self._latest is not None:
+                    return _unwrap(self._latest)
+                if pending and pending is self._pending:  # else it has expired meanwhile
+                    raise Unavailable(f"{self.bucket.address.url(self._key)!r} is still being listed")
 
     def read(self, item: Object) -> bytes:
         """A small file. It is asked for once, and after a failure once for each listing."""
-        if item not in self._contents:
+        if (content := self._contents.get(item)) is None:
             try:
-                self._contents[item] = b"".join(self.bucket.read(item, 0, item.size)) if item.size else b""
+                content = b"".join(self.bucket.read(item, 0, item.size)) if item.size else b""
             except Error as error:
-                self._contents[item] = error
-        return _unwrap(self._contents[item])
+                content = error
+            with self._lock:
+                self._contents[item] = content
+        return _unwrap(content)
 
     def expire(self) -> None:
         """The next `top` waits for a listing that begins then."""
-        self._latest, self._pending, self._due = None, None, 0.0
+        with self._lock:
+            self._latest, self._pending, self._due = None, None, 0.0
+
+    def _begin(self) -> None:
+        self._pending = Future()
+        threading.Thread(target=self._list, args=[self._pending], name="tensorgate-list", daemon=True).start()
+        patience = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
+        self._awaited_until = 0.0 if isinstance(self._latest, Error) else time.monotonic() + patience
 
     def _adopt(self, done: Future[Folder]) -> None:
         self._pending = None

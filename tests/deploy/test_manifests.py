@@ -1,4 +1,4 @@
-"""The image, the chart and the ServingRuntime. No cluster is involved: their arguments go to a local server."""
+"""The image, the chart and the ServingRuntime. Their arguments go to a local server, never a cluster."""
 
 import json
 import re

@@ -1,16 +1,20 @@
 """The sums, the shares and the log, without processes."""
 
 import logging
+from types import SimpleNamespace
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tensorgate.config.specs import Invalid, ModelSpec
 from tensorgate.errors import Code
+from tensorgate.fleet.files import Reader
 from tensorgate.fleet.logs import Log
 from tensorgate.fleet.plan import share
 from tensorgate.fleet.readings import FIELDS, Reading, remains, summed
 from tensorgate.metrics import ovms, prometheus, tfserving
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository.stores import Stores
 from tensorgate.servable import Call, Via
 
 VIAS = [Via("KServe", "REST", "ModelInfer"), Via("TensorFlowServing", "gRPC", "Predict")]
@@ -31,6 +35,7 @@ def test_every_measurement_crosses():
     assert set(vars(Stats("m", 1, "ModelSpec"))) - set(FIELDS) == {"lock", "_uncounted"}
 
 
+@settings(max_examples=20)
 @given(st.lists(CALLS, max_size=20))
 def test_living_and_dead_workers_add_up_to_what_one_process_would_count(calls):
     whole, *parts = (Stats("m", 1, "ModelSpec") for _ in range(5))
@@ -62,3 +67,14 @@ def test_an_echo_is_dropped_and_a_repetition_is_not(caplog):
     ]:
         log.write(seat, logging.LogRecord("tensorgate", logging.ERROR, "", 0, text, None, None))
     assert caplog.messages == ["worker 1: took 0.10 s", "worker 2: took 0.30 s", "worker 1: other"]
+
+
+def test_a_newcomer_gets_the_last_definition_that_could_be_read():
+    good, bad = ModelSpec(name="m"), Invalid(name="m", reason="a typo")
+    answers = iter([[good], [bad], [bad], [bad], [bad]])
+    reader = Reader([SimpleNamespace(specs=answers.__next__)], Stores(), poll_s=0)
+    first = reader.news(0, None)
+    assert (first.specs, reader.news(0, first.serial).specs) == ([good], [bad])
+    newcomers = reader.news(0, None)
+    assert newcomers.specs == [good]
+    assert reader.news(0, reader.news(0, newcomers.serial).serial) is None

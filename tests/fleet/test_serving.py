@@ -14,7 +14,7 @@ import tritonclient.grpc
 
 from tensorgate.protos import schema
 from tests.support import ir_models
-from tests.support.fleet import WHO, call, fleet, metric, replace, to_each, workers
+from tests.support.fleet import WHO, call, fleet, freeze, metric, replace, to_each, workers
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, infer, run
 
@@ -137,7 +137,7 @@ def test_a_dead_workers_queue_is_answered_and_its_successor_waits_until_it_can_l
     victim, survivor = workers(server)
     seen = len(server.lines)
     write(root / "fragile/1/model.onnx", b"spoiled after it was loaded")
-    os.kill(victim, signal.SIGSTOP)
+    freeze(victim)
     with ExitStack() as opened:
 
         def connect(address, greeting):

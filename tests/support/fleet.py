@@ -3,7 +3,8 @@
 import os
 import re
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -40,6 +41,18 @@ def replace(server, pid):
     seat, seen = workers(server).index(pid) + 1, len(server.lines)
     os.kill(pid, signal.SIGKILL)
     server.wait_for(f"worker {seat} is serving", seen)
+
+
+def freeze(pid):
+    """Returns once every thread has stopped, which on a busy machine is well after the signal."""
+    os.kill(pid, signal.SIGSTOP)
+    tasks = Path(f"/proc/{pid}/task")
+
+    def has_stopped():
+        with suppress(OSError):  # a thread has just ended
+            return all("T (stopped)" in status.read_text() for status in tasks.glob("*/status"))
+
+    eventually(has_stopped)
 
 
 def is_gone(process):

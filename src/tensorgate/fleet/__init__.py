@@ -19,7 +19,8 @@ from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError
 from tensorgate.fleet.parent import Parent
 from tensorgate.fleet.plan import Plan
-from tensorgate.server.lifecycle import until_signalled
+from tensorgate.fleet.threads import all_have_ended
+from tensorgate.server.lifecycle import CLOSE_WAIT_S, exit_with_work_in_progress, until_signalled
 
 __all__ = ["Plan", "serve"]
 
@@ -39,3 +40,5 @@ def serve(engine: Engine, plan: Plan) -> None:
             "raise --threads or lower --workers"
         )
     until_signalled(engine, partial(Parent.run, engine, plan))
+    if not all_have_ended(CLOSE_WAIT_S):
+        exit_with_work_in_progress()

@@ -1,7 +1,7 @@
 """Admin calls: made one at a time, in every worker, and remembered for its successor."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorgate.config.specs import Source
@@ -32,11 +32,11 @@ class Changes:
     async def standing(self) -> Standing:
         return self._standing
 
-    async def enlist(self, link: Link, broken: Collection[str]) -> list[str]:
+    async def enlist(self, link: Link) -> list[str]:
         """Let in a worker that has loaded, and return once it may serve.
 
-        Or else return the names that are `broken` for it and that the others serve: their files have gone
-        bad since, and it would fail calls that they can answer.
+        Or else return the names of which it lacks a version that the leader serves. Their files have changed
+        or gone bad since, and it would fail calls that the others can answer.
         """
         roster = self._roster
         if not roster.assembled.is_set():
@@ -44,15 +44,16 @@ class Changes:
             await roster.assembled.wait()
             return []
         async with self._turn:
-            served = await ask_each(roster.members, "member.serves", broken) if broken else []
-            if lacking := sorted({name for names in served for name in names}):
-                return lacking
+            if not self._polls:  # it has read the disk as it is now, and they must not disagree
+                await self._everywhere("sync")
+            await link.call("voice.follow", await self._decisions.latest())
             await link.call("member.apply", self._standing, "sync")
+            served = set().union(*await ask_each(roster.members[:1], "member.serving"))
+            if lacking := served - await link.call("member.serving"):
+                return sorted({name for name, _ in lacking})
             link.post("voice.follow", await self._decisions.latest())  # before it can be told to lead
             roster.add(link)
             await self._decisions.enforce()
-            if not self._polls:  # it has read the disk as it is now, and they must not disagree
-                await self._everywhere("sync")
         return []
 
     async def load(self, name: str) -> None:

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensorgate.config.specs import Source, Spec
 from tensorgate.engine import Engine
-from tensorgate.errors import Error
+from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 from tensorgate.fleet.changes import Standing
 from tensorgate.fleet.commons import is_common
 from tensorgate.fleet.files import RelayedSource, RelayedStores
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_S = 1.0
+MEASURING_S = 20.0
 
 
 class MemberEngine(Engine):
@@ -35,7 +36,7 @@ class MemberEngine(Engine):
         super().__init__(*relayed, stores=RelayedStores(link), **options)
         self.builder.elsewhere = self._stand_in
         if self.residency:
-            self.residency._underlying = _outside_the_budget_if_common
+            self.residency.underlying = _outside_the_budget_if_common
 
     @property
     def ready(self) -> bool:
@@ -50,12 +51,10 @@ class MemberEngine(Engine):
         self.adopt(self._link.call_blocking("changes.standing"))
         super().start()
         told = None
-        while lacking := self._link.call_blocking("enlist", self._broken()):
+        while lacking := self._link.call_blocking("enlist"):
             if lacking != told:
                 log.error("not serving until it can load %r, as the other workers did", told := lacking)
             time.sleep(RETRY_S)
-            self.adopt(self._link.call_blocking("changes.standing"))
-            self.repository.sync()
         self._enlisted = True
 
     def adopt(self, standing: Standing) -> None:
@@ -64,10 +63,10 @@ class MemberEngine(Engine):
             self.repository.sources = standing.sources
 
     def stats(self, name: str | None = None) -> list[Stats]:
-        return [summed(readings) for readings in self._link.call_blocking("sums.gather", name)]
+        return [summed(readings) for readings in self._measure("sums.gather", name)]
 
     def process_metrics(self) -> "Iterable[Metric]":
-        return list(self._link.call_blocking("sums.processes"))
+        return list(self._measure("sums.processes"))
 
     def load(self, name: str) -> None:
         self._link.call_blocking("changes.load", name)
@@ -82,6 +81,13 @@ class MemberEngine(Engine):
     def replace_sources(self, sources: Sequence[Source]) -> None:
         self._link.call_blocking("changes.reload", sources)
 
+    def _measure(self, method: str, *arguments: Any) -> Any:
+        """With a limit, since scrapes keep coming and would take every thread that requests also need."""
+        try:
+            return self._link.call_blocking(method, *arguments, deadline=time.monotonic() + MEASURING_S)
+        except DeadlineExceeded:
+            raise Unavailable(f"the workers' parent gave no metrics in {MEASURING_S:g} s") from None
+
     def _stand_in(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
         if path is None or not is_common(spec):
             return None
@@ -90,10 +96,6 @@ class MemberEngine(Engine):
         if self.residency:
             log.warning("model %r serves all workers from one copy, outside the memory budget", spec.name)
         return stand_in(self._link, spec, path, stats)
-
-    def _broken(self) -> list[str]:
-        entries = self.catalog.entries.items()
-        return [name for name, entry in entries if (entry.failures or entry.problem) and not entry.serving]
 
 
 def _outside_the_budget_if_common(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
@@ -112,6 +114,6 @@ class Member:
         self._engine.adopt(standing)
         return await on_own_thread(getattr(self._engine.repository, method), *arguments)
 
-    async def serves(self, names: Collection[str]) -> list[str]:
-        entries = self._engine.catalog.entries
-        return [name for name in names if name in entries and entries[name].serving]
+    async def serving(self) -> set[tuple[str, int]]:
+        entries = self._engine.catalog.entries.items()
+        return {(name, version) for name, entry in entries for version in entry.serving}

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 class Desk:
     """All that one worker may call."""
 
-    enlist: Callable[[Collection[str]], Coroutine[Any, Any, list[str]]]
+    enlist: Callable[[], Coroutine[Any, Any, list[str]]]
     changes: Changes
     decisions: Decisions
     sums: Sums

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from typing import Any
 
 from tensorgate.errors import ConfigError
 from tensorgate.fleet.decisions import Voice
@@ -50,7 +51,8 @@ class Worker(Resident):
     async def start(self) -> None:
         """Returns once it is serving."""
         self._serving = asyncio.create_task(self._serve())
-        await asyncio.wait([self._ready, self._serving], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [self._ready, self._serving]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if self._serving.done():
             self._serving.result()
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import uvloop
 
@@ -71,10 +71,15 @@ def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Await
         uvloop.run(run())
     finally:
         closed = engine.close(CLOSE_WAIT_S)
-    if not closed:  # the interpreter's own exit would abort, with a thread still inside a native library
-        log.warning("exiting while a load or a run is still in progress")
-        logging.shutdown()
-        os._exit(0)
+    if not closed:
+        exit_with_work_in_progress()
+
+
+def exit_with_work_in_progress() -> NoReturn:
+    """The interpreter's own exit would abort, with a thread still inside a native library."""
+    log.warning("exiting while a load or a run is still in progress")
+    logging.shutdown()
+    os._exit(0)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ class Overload:
     neighbour_waits_s: list[float]
 
 
-async def measure(port: int, ledger: Ledger, peak_s: float, flood_s: float) -> Overload:
+async def measure_overload(port: int, ledger: Ledger, peak_s: float, flood_s: float) -> Overload:
     callers = _Callers(port, ledger)
     with closing(callers):
         peak, _ = await callers.beside_neighbours(callers.saturate(peak_s), peak_s)

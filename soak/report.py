@@ -25,6 +25,7 @@ def report(record: Record, verdicts: Sequence[Verdict]) -> str:
         ),
         _table(["Fault", "Times"], ([name, str(count)] for name, count in record.faults.items())),
         f"The cache disk was {disk}.",
+        f"The mixed load lasted {record.mixed_s:.0f} s.",
         _table(
             ["Promise", "Found", "Verdict"],
             ([promise, found, "kept" if kept else "BROKEN"] for promise, found, kept in verdicts),

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
-from soak import overload
 from soak.faults import Faults
 from soak.ledger import Ledger, Outcome
 from soak.load import mixed_load
+from soak.overload import Overload, measure_overload
 from soak.rude import RudeClients
 from soak.server import Server, Usage, serving
 from soak.site import Site
@@ -34,7 +34,7 @@ class Plan:
     server_flags: Sequence[str] = ()
 
 
-SHORT = Plan(seconds=0, requests=1000, peak_s=1, flood_s=1.5, measures=False)
+SHORT = Plan(seconds=10, requests=1000, peak_s=1, flood_s=1.5, measures=False)
 
 
 @dataclass
@@ -46,7 +46,8 @@ class Record:
     """Faults that the server did not show or did not recover from."""
     usage: list[Usage] = field(default_factory=list)
     """Once a second, under mixed load."""
-    overload: "overload.Overload | None" = None
+    overload: Overload | None = None
+    mixed_s: float = 0.0
     small_disk: bool = False
     log: list[str] = field(default_factory=list)
     exit_code: int | None = None
@@ -61,7 +62,7 @@ async def soak(plan: Plan, folder: Path) -> Record:
             async with mixed_load(server, record.ledger):
                 await _under_faults(plan, site, server, record)
             if server.process.returncode is None:
-                record.overload = await overload.measure(
+                record.overload = await measure_overload(
                     server.port, record.ledger, plan.peak_s, plan.flood_s
                 )
     record.exit_code = server.process.returncode
@@ -96,7 +97,7 @@ async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) 
         record.faults.update(dict.fromkeys(names, 0))
         while True:
             for name, fault in zip(names, faults, strict=True):
-                if enough.is_set():
+                if enough.is_set() and record.faults[name]:
                     return
                 try:
                     await fault()
@@ -109,7 +110,7 @@ async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) 
     def done() -> bool:
         elapsed = monotonic() - began
         sent_all = record.ledger.total(Outcome.RIGHT) >= plan.requests or elapsed > OVERTIME * plan.seconds
-        return elapsed >= plan.seconds and sent_all and all(record.faults.values())
+        return elapsed >= plan.seconds and sent_all
 
     async with asyncio.TaskGroup() as tasks:
         stopping = tasks.create_task(enough.wait())
@@ -122,3 +123,4 @@ async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) 
             record.usage.append(server.usage())
             await asyncio.sleep(1)
         enough.set()
+    record.mixed_s = monotonic() - began

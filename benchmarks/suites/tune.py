@@ -24,35 +24,39 @@ from tensorgate.measuring.tuning.subject import find_subject
 from tensorgate.measuring.tuning.trial import Goal
 
 IN_FLIGHT = 32
-SWEEP_SECONDS = 0.3
+SWEEP_SECONDS = 0.5
 FINALISTS = 3
+TUNE_SECONDS = 40
+"""Less than the command's default, which keeps the suite short and only makes its task harder."""
 
 
 def tuned(model: Model, inputs: Path) -> dict:
-    """The keys that the command chooses, given nothing but the inputs."""
+    """The keys that the command chooses."""
     with tempfile.TemporaryDirectory() as folder, (CACHE / f"logs/tune-{model.name}.log").open("w") as log:
-        command = ["-m", "tensorgate", "tune", model.path, "--inputs", inputs, "--json", "found.json"]
+        command = ["-m", "tensorgate", "tune", model.path, f"--inputs={inputs}", "--json=found.json"]
+        command.append(f"--seconds={TUNE_SECONDS}")
         if subprocess.run([sys.executable, *command], cwd=folder, stdout=log, stderr=log).returncode:
             raise BenchmarkError(f"tune failed; see {log.name}")
         return json.loads(Path(folder, "found.json").read_bytes())["chosen"]
 
 
 def exhaustive(model: Model, inputs: Path) -> dict:
-    """The keys of the best of every layout with every batch limit. The leaders run again, for longer."""
+    """The keys of the best of every layout with every batch limit. The leaders run again, to be sure."""
     subject = find_subject(str(model.path), None)
     with Candidates(subject, Wish([inputs]), Goal(IN_FLIGHT), CORES, None) as candidates:
         default, *others = candidates.layouts()
         layouts = [default, *filter(candidates.admit, others)]
         limits = [limit for layout in layouts for limit in candidates.batch_limits(layout)]
 
-        def ranked(field: list, seconds: float) -> list:
-            totals = dict.fromkeys(field, 0.0)
-            for settings in [*field, *reversed(field)]:
-                totals[settings] += candidates.score(settings, seconds)
-            return sorted(field, key=totals.__getitem__, reverse=True)
-
-        leaders = ranked([*layouts, *filter(candidates.admit, limits)], SWEEP_SECONDS)[:FINALISTS]
-        return ranked(leaders, 3 * SWEEP_SECONDS)[0].keys()
+        field = [*layouts, *filter(candidates.admit, limits)]
+        totals = dict.fromkeys(field, 0.0)
+        for keep in (len(field) // 2, FINALISTS, FINALISTS, 1):
+            field.reverse()
+            for settings in field:
+                totals[settings] += candidates.score(settings, SWEEP_SECONDS)
+            leaders = sorted(field, key=totals.__getitem__)[-keep:]
+            field = [settings for settings in field if settings in leaders]
+        return field[0].keys()
 
 
 def contenders(model: Model, inputs: Tensors) -> list[Contender]:

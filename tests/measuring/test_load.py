@@ -1,5 +1,6 @@
 """What the percentiles count, against a simulated server and clock."""
 
+import asyncio
 import heapq
 import math
 
@@ -18,7 +19,8 @@ from tensorgate.measuring.load import (
     Run,
     percentiles,
 )
-from tensorgate.measuring.sweep import Level, Point
+from tensorgate.measuring.sweep import Level, Point, sweep
+from tests.support.server import PATIENCE_S
 
 
 class Simulation:
@@ -118,3 +120,19 @@ def test_quick_refusals_are_counted_and_flatter_neither_rate_nor_latency():
     run = server.at_rate(64, 1)
     assert (run.rate, run.failures, run.examples) == (16, {"HTTP 429": 48}, {"HTTP 429": "call 1"})
     assert run.latency_ms["p50"] == 1000 / 128
+
+
+@pytest.mark.parametrize(
+    ("outcome", "kind"), [(Failure("cannot connect", ""), "cannot connect"), (None, UNANSWERED)]
+)
+def test_a_sweep_ends_when_the_server_stops_answering(outcome, kind):
+    def send(number, done):
+        if outcome:
+            asyncio.get_running_loop().call_soon(done, outcome)
+
+    async def points():
+        levels = [Level("concurrency", 2), Level("share", 0.5)]
+        return [point async for point in sweep(send, levels, 0.01, PATIENCE_S if outcome else 0.01)]
+
+    [point] = asyncio.run(points())
+    assert list(point.run.failures) == [kind]

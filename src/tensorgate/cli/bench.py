@@ -145,6 +145,8 @@ async def _load(target: Target, wish: Wish, flags: argparse.Namespace, results: 
                 points.append(point)
                 progress.update(task, advance=1, description=str(levels[len(points) % len(levels)]))
     _print_points(points)
+    if len(points) < len(levels):
+        print(f"The server stopped answering, so {len(levels) - len(points)} more levels were not tried.")
     rows = [
         {"offered" if point.level.kind == "rate" else "concurrency": point.level.value}
         | asdict(point.run)

@@ -54,12 +54,10 @@ class Point:
 async def sweep(
     send: Send, levels: Sequence[Level], seconds: float, patience_s: float
 ) -> AsyncIterator[Point]:
-    """Stops early if the server leaves calls unanswered, since they would weigh on the next level."""
+    """Stops early if the server has gone, or leaves calls unanswered, which would weigh on the next level."""
     peak = 0.0
     for level in levels:
         if level.kind == "share":
-            if not peak:
-                return
             level = Level("rate", level.value * peak)
         if level.kind == "rate":
             run = await at_rate(send, level.value, seconds, patience_s)
@@ -69,7 +67,7 @@ async def sweep(
                 run = await with_callers(send, int(level.value), seconds, patience_s)
         peak = max(peak, run.rate)
         yield Point(level, run)
-        if UNANSWERED in run.failures:
+        if UNANSWERED in run.failures or not run.answered:
             return
 
 

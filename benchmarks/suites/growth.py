@@ -187,13 +187,13 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "gzip": lambda times: compressed(100_000 * times),
     "more-pictures": lambda times: pictures(4 * times, 224),
     "larger-picture": lambda times: pictures(1, 896 * times),
-    "more-tool-calls": lambda times: tool_calls(300 * times, 500, piece=NO_LIMIT),
+    "more-tool-calls": lambda times: tool_calls(200 * times, 10_000, piece=NO_LIMIT),
     "longer-tool-call": lambda times: tool_calls(1, 20_000 * times, piece=8),
 }
 
 REFUSED = [
-    *("body", "message", "decompressed body", "elements", "raw strings", "fields", "padded numbers"),
-    *("examples", "repeated context", "JSON depth", "JSON text", "JSON strings", "pixels, together"),
+    *("body", "decompressed body", "elements", "raw strings", "fields", "padded numbers"),
+    *("examples", "repeated context", "JSON depth", "JSON strings", "pixels, together"),
     *("resized pictures", "rows of text", "shards", "OpenAI body"),
 ]
 """One of each kind, and the slowest. The tests send them all."""

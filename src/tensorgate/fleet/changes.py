@@ -42,6 +42,7 @@ class Changes:
         if not roster.assembled.is_set():
             roster.add(link)
             await roster.assembled.wait()
+            await self._decisions.enforce()
             return []
         async with self._turn:
             if not self._polls:  # it has read the disk as it is now, and they must not disagree

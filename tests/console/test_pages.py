@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
-from tests.support import hub_models, pipelines
+from tests.support import hub_models, ir_models, pipelines
 from tests.support.graphs import python_graph
 from tests.support.models import FLOAT, add, identity, onnx_model, write
 from tests.support.server import eventually, serve
@@ -35,7 +35,9 @@ def server(tmp_path_factory):
     python_graph(folder / "looping", "yield [Tensor('y', inputs[0])]")
     nodes = [pipelines.SPLIT, pipelines.WORK, pipelines.JOIN | {"name": "<i>join"}]
     fan = pipelines.pipeline("fanned", nodes, {"sum": "<i>join.sum", "same": "request.v"})
-    config = pipelines.write_config(composed, [fan])
+    ir_models.save(composed / "horner/1", ir_models.horner())
+    models = pipelines.MODELS | {"horner": b""}
+    config = pipelines.write_config(composed, [fan], models, settings={"horner": {"stateful": True}})
     with serve(folder, config, EXAMPLES / "python/words.py", EXAMPLES / "graph-detection") as running:
         yield running
 
@@ -122,7 +124,7 @@ def test_form_keeps_numbers_exact_and_explains_mistakes(visit, server):
         expect(page.get_by_text("nothing by this name")).to_be_visible()
 
 
-def test_streams_and_graphs_can_be_tried(visit, server):
+def test_streams_graphs_and_stateful_models_can_be_tried(visit, server):
     with visit(server, "words") as page:
         page.get_by_role("group", name="text").get_by_label("Values").fill("one two")
         page.get_by_role("group", name="pause").get_by_label("Values").fill("0")
@@ -131,6 +133,10 @@ def test_streams_and_graphs_can_be_tried(visit, server):
         expect(page.locator(".diagram")).to_contain_text("loops on loopback")
         page.get_by_label("Type").select_option("INT32")
         expect(run(page, shape="2", values="[4, 5]").locator("pre")).to_have_text("4, 5")
+        page.evaluate("location.hash = 'horner'")
+        expect(page.get_by_label("Shape")).to_have_value("1")
+        for value in ("3.0", "4.0"):
+            expect(run(page, values=value).locator("pre")).to_have_text(value)
 
 
 def test_it_works_under_a_proxys_prefix(visit, server):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.support import pipelines
 from tests.support.models import add, write
 from tests.support.server import Server, free_port, serve
 
@@ -52,6 +53,25 @@ def test_looking_counts_as_no_call(server):
     for path in ("/ui/api/servables", "/ui/api/servables/add"):
         server.http.get(path, headers=key).raise_for_status()
     assert not re.search(r"^tensorgate_requests_total\{", server.http.get("/metrics", headers=key).text, re.M)
+
+
+def test_counters_cover_every_worker(models):
+    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}]}
+    anew = {"connection": "close"}
+    with Server("serve", models, "--port", 0, "--workers", 2, "--threads", 2) as server:
+        for _ in range(20):
+            server.http.post("/v2/models/add/infer", json=request, headers=anew).raise_for_status()
+        for _ in range(5):
+            [servable] = server.http.get("/ui/api/servables", headers=anew).json()["servables"]
+            assert servable["counters"]["1"]["ok"] == 20
+
+
+def test_a_pipeline_in_a_process_of_its_own_is_drawn_too(tmp_path):
+    diamond = pipelines.pipeline("diamond", pipelines.DIAMOND, pipelines.DIAMOND_OUTPUTS)
+    with serve(pipelines.write_config(tmp_path, [diamond | {"isolation": "process"}])) as server:
+        described = server.http.get("/ui/api/servables/diamond").json()["versions"]["1"]
+    assert "isolation" in described["notes"]
+    assert [box["model"] for box in described["diagram"]["boxes"]] == [None, "twice", "twice", "minus", None]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,14 @@ function open() {
 }
 
 async function refresh() {
-  server = await read("ui/api/servables", { signal: AbortSignal.timeout(PATIENCE_MS) });
+  try {
+    server = await read("ui/api/servables", { signal: AbortSignal.timeout(PATIENCE_MS) });
+  } catch (error) {
+    if (error.status === 401) return unlock().then(refresh);
+    show(health, pill("unreachable"));
+    show(outage, problem(`Cannot read the server: ${error.message}. What is shown may be out of date. Trying again…`));
+    return;
+  }
   traffic.record(server);
   show(version, server.version);
   show(health, pill(server.ready ? "ready" : "not ready"));
@@ -66,16 +73,7 @@ forget.onclick = () => {
 };
 
 for (;;) {
-  try {
-    if (!document.hidden || !server) await refresh();
-  } catch (error) {
-    if (error.status === 401) {
-      await unlock();
-      continue;
-    }
-    show(health, pill("unreachable"));
-    show(outage, problem(`Cannot read the server: ${error.message}. What is shown may be out of date. Trying again…`));
-  }
+  if (!document.hidden || !server) await refresh().catch(reportError);
   // A reading costs the server something for each servable, so one with very many is asked less often.
   const pause = Math.max(1000, 4 * (server?.servables.length ?? 0));
   await new Promise((resolve) => setTimeout(resolve, pause));

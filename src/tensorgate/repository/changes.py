@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-AFRESH = 20
+AFRESH = 10
 """Models that each poll examines in full, in turn. Some mounted stores never update a folder's time."""
 MAX_PATHS = 64
 """A model with more files and folders than this is always examined in full."""

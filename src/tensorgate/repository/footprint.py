@@ -6,6 +6,7 @@ import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -89,13 +90,17 @@ class _Allocator:
 
 
 allocator = _Allocator()
+_returning = ContextVar("returning", default=False)
 
 
 @contextmanager
 def returned() -> Iterator[None]:
-    """What the block frees goes back to the system."""
+    """What the block frees goes back to the system. Blocks within it leave the trimming to this one."""
+    nested, token = _returning.get(), _returning.set(True)
     try:
         with allocator.keeping_nothing():
             yield
     finally:
-        allocator.trim()
+        _returning.reset(token)
+        if not nested:
+            allocator.trim()

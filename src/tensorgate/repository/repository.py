@@ -14,7 +14,7 @@ from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
 from tensorgate.metrics.stats import Stats
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.changes import Mark
-from tensorgate.repository.footprint import allocator
+from tensorgate.repository.footprint import allocator, returned
 from tensorgate.repository.reconciler import Build, Reconciler
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Entry
@@ -150,8 +150,9 @@ class Repository:
                 self._reconciler.retire(entry)
             self.catalog.listed = True
             self.catalog.announce()
-            while self.catalog.reap() and self._wake.wait(give_up - time.monotonic()):
-                self._wake.clear()
+            with returned():
+                while self.catalog.reap() and self._wake.wait(give_up - time.monotonic()):
+                    self._wake.clear()
         finally:
             self._syncing.release()
         return True

@@ -78,7 +78,7 @@ class Residency:
     def close(self, wait_s: float) -> bool:
         """False if a load outlasts `wait_s`."""
         self._closing.set()
-        give_up = monotonic() + wait_s
+        give_up = monotonic() + max(1.0, wait_s)
         threads = [thread for thread in (self._tender, *self._loaders) if thread.is_alive()]
         for thread in threads:
             thread.join(max(0, give_up - monotonic()))

@@ -1,0 +1,68 @@
+"""Models of a known weight, and engines with room for a known number of them."""
+
+import numpy as np
+from onnx import helper
+
+from tensorgate.repository import footprint
+from tests.support.models import FLOAT, onnx_model
+
+MIB = 2**20
+WEIGHT = 40 * MIB
+"""Large enough that the test process's own comings and goings are small beside it."""
+
+HEAVY = """
+import pathlib, time
+from collections.abc import Iterator
+import numpy as np
+from numpy.typing import NDArray
+
+GATES = pathlib.Path({gates!r})
+with (GATES / "{name}.loads").open("a") as log:
+    log.write("+")
+while (GATES / "{name}.hold-load").exists():
+    time.sleep(0.005)
+WEIGHTS = np.full({size} // 4, {amount}, np.float32)
+
+def predict(x: NDArray[np.float32]) -> {result}:
+    while (GATES / "{name}.hold-run").exists():
+        (GATES / "{name}.running").touch()
+        time.sleep(0.005)
+    {answer} x + WEIGHTS[-1]
+"""
+
+
+def heavy_python(gates, name, amount, size=WEIGHT, streams=False):
+    """Adds `amount`. It notes its loads in `gates`, and waits while files there tell it to."""
+    answer, result = (
+        ("yield", "Iterator[NDArray[np.float32]]") if streams else ("return", "NDArray[np.float32]")
+    )
+    return HEAVY.format(gates=str(gates), name=name, amount=amount, size=size, answer=answer, result=result)
+
+
+def heavy_onnx(amount, size):
+    """y = x + amount, where the amount is looked up in a table of `size` bytes that cannot be folded away."""
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"], end=1),
+        helper.make_node("Gather", ["table", "shape"], ["amount"]),
+        helper.make_node("Add", ["x", "amount"], ["y"]),
+    ]
+    shape = ("rows", "columns")
+    table = np.full(size // 4, amount, np.float32)
+    return onnx_model(nodes, {"x": (FLOAT, shape)}, {"y": (FLOAT, shape)}, {"table": table})
+
+
+def engine_with(room, *sources, **options):
+    """An engine whose budget is `room` bytes above what this process holds now."""
+    import onnxruntime  # noqa: F401 - so that the library is not charged to the room
+
+    import tensorgate.embedded
+    import tensorgate.residency
+    import tensorgate.runtimes.python
+
+    footprint.allocator.trim()
+    return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)
+
+
+def resident(engine):
+    entries = engine._core.catalog.entries.items()
+    return {name for name, entry in entries if entry.latest and not entry.latest.servable.dormant}

@@ -48,7 +48,7 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
 
         if name or "://" in location:
             raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
-        return ConfigFile(Path(location), defaults)
+        return ConfigFile(Path(location), defaults, mark=stores.disk.changes.mark)
     return FileSource(stores[location], location, name, defaults)
 
 

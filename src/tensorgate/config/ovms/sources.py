@@ -27,6 +27,8 @@ class _Parsed(NamedTuple, Generic[C]):
     content: C
     specs: dict[tuple[Place, str], Spec]
     """The models translated so far, by place and location."""
+    marked: dict[Place, tuple[str, object, Spec]]
+    """Entries that are plain models: the folder, its mark when it was last examined, and the spec."""
 
 
 class _File(Generic[C]):
@@ -40,7 +42,7 @@ class _File(Generic[C]):
         text = read_text(self.path)
         if self._parsed is None or self._parsed.document.text != text:
             document = Document(text, repr(str(self.path)))
-            self._parsed = _Parsed(document, document.convert(self._kind), {})
+            self._parsed = _Parsed(document, document.convert(self._kind), {}, {})
         return self._parsed
 
     def model(self, parsed: _Parsed[C], place: Place, entry: ModelEntry) -> Spec:
@@ -119,11 +121,18 @@ class ConfigFile(_Declared):
     """A file that is not JSON or breaks the schema is refused whole. A bad value spoils only its entry."""
 
     def __init__(
-        self, path: Path, defaults: ModelSpec, ovms: bool = False, sequences: SequenceLimits | None = None
+        self,
+        path: Path,
+        defaults: ModelSpec,
+        ovms: bool = False,
+        sequences: SequenceLimits | None = None,
+        mark: Callable[[str], object] | None = None,
     ) -> None:
+        """`mark` gives the same object for as long as nothing in a folder changes."""
         super().__init__(Context(defaults, ovms, sequences or SequenceLimits()), path.absolute())
         self._file = _File(path, Config, self._context)
         self._last: Sequence[Spec] = []
+        self._mark = mark
 
     def specs(self) -> Sequence[Spec]:
         parsed = self._file.read()
@@ -137,7 +146,7 @@ class ConfigFile(_Declared):
 
     def metrics(self) -> tuple[str, ...] | None:
         """The `ovms_*` metrics that the file turns on, or None if it does not speak of metrics."""
-        document, content, _ = self._file.read()
+        document, content, *_ = self._file.read()
         if not (wanted := content.monitoring and content.monitoring.metrics):
             return None
         try:
@@ -160,8 +169,16 @@ class ConfigFile(_Declared):
             yield ("pipeline_config_list", index), pipeline.name, make
 
     def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:
-        graph = self._graph(entry, self._folder(entry))
-        return graph or local_export_or(self._file.model(parsed, place, entry))
+        known = parsed.marked.get(place)
+        folder = known[0] if known else self._folder(entry)
+        local = entry.base_path and not entry.graph_path and "://" not in folder
+        mark = self._mark(folder) if self._mark and local else None
+        if known and known[1] is mark:
+            return known[2]
+        spec = self._graph(entry, folder) or local_export_or(self._file.model(parsed, place, entry))
+        if mark and isinstance(spec, ModelSpec):
+            parsed.marked[place] = folder, mark, spec
+        return spec
 
     def _listed_graph(self, entry: GraphEntry) -> Spec:
         if spec := self._graph(entry, folder := self._folder(entry)):

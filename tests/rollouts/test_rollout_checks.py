@@ -156,6 +156,18 @@ def test_a_slow_version_is_held_back(tmp_path):
         assert held(engine) == {2: "latency"}
 
 
+def test_a_version_that_hangs_is_held_back(tmp_path):
+    folder, gate = tmp_path / "m", tmp_path / "gate"
+    put(folder, 1, python("pass"))
+    config = write_config(tmp_path, [], {"m": None}, settings={"m": {"hang_seconds": 0.3}})
+    with engine_for(config, replay="always") as engine:
+        ask(engine, 1)
+        put(folder, 2, python(f"while not pathlib.Path({str(gate)!r}).exists(): time.sleep(0.01)"))
+        [problem] = engine.reload()
+        gate.touch()
+        assert "fails with DEADLINE_EXCEEDED" in str(problem)
+
+
 def test_replays_count_in_no_request_metric(folder):
     with engine_for(folder, max_drift=5) as engine:
         for x in range(3):

@@ -209,4 +209,5 @@ def test_a_follower_gives_its_evidence_and_serves_what_the_leader_decides(folder
     heir.rollouts.lead()
     with heir:
         assert (serving(heir), trial(heir)["baseline"], held(heir)) == ([1, 3], 1, {2: "trial"})
+        assert {stats.version: stats.gauges for stats in heir.stats()}[2] == {"rollout_held trial": 1}
         assert heir.rollouts.promote("m")["serving"] == [3]

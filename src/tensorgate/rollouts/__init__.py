@@ -130,7 +130,7 @@ class Rollouts:
                 rollout.vouched = to
             bar = Bar("operator", f"rolled back: the operator went back to version {to}", None)
             for version in sorted(known):
-                if version > to and (version not in undo or undo[version].cause != "operator"):
+                if version > to and (version not in undo or version in rollout.entry.serving):
                     rollout.roll_back(version, bar)
         return self._switch(rollout, to, undo)
 
@@ -209,6 +209,7 @@ class Rollouts:
             self._follows, rollouts = False, self._by_name.copy()
         for rollout in rollouts.values():
             rollout.lead()
+            rollout.published()
 
     def evidence(self) -> list[Evidence]:
         """What is new since the last call, for the leader to `absorb`."""

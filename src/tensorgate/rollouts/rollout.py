@@ -93,6 +93,9 @@ class Rollout(Gate):
             if (bar := self.barred.get(version)) is None:
                 return
             if bar.covers(recipe) and not self._deserves_new_check(version, bar):
+                if version not in self.entry.stats:  # barred without a load here, and the metrics must say so
+                    self.entry.stats_for(version)
+                    self._shown = None
                 raise HeldBack(bar.reason)
             if self.told is None:
                 del self.barred[version]
@@ -228,7 +231,7 @@ class Rollout(Gate):
         with self.lock:
             self._heir, self.stale = not self._begun, True
             if self._begun:
-                self.told = None
+                self.told = self._shown = None
                 self.barred = {version: bar for version, bar in self.barred.items() if bar.cause != "load"}
 
     def promote(self, version: int, why: str) -> None:

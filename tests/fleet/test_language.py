@@ -47,7 +47,7 @@ def test_one_llm_answers_through_every_worker_and_outlives_one(server):
         assert whole.usage.completion_tokens == 4
         eventually(lambda: metric(clients[0], "tensorgate_generated_tokens_total", "chat") == 8)
         with pytest.raises(openai.BadRequestError, match="context length") as refusal:
-            api(clients[1]).completions.create(model="chat", prompt=[1] * 10_000)
+            api(clients[1]).chat.completions.create(**CHAT | {"max_tokens": 10_000})
         assert refusal.value.code == "context_length_exceeded"
     replace(server, workers(server)[0])
     with to_each(server) as clients:

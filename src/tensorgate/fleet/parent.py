@@ -164,6 +164,8 @@ class Parent:
     async def _start(self, seat: int, process: Process, holders: list[Holder]) -> float:
         """Returns the time at which it began to serve."""
         await process.link.call("start")
+        if self._stopping.is_set():
+            return math.inf
         process.limit_silence(self._plan.hang_s)
         self._sums.serving.add(process.pid)
         log.info("worker %d is serving in process %d", seat, process.pid)

@@ -49,7 +49,7 @@ class Worker(Resident):
         self.reporter = Reporter(link, engine, os.getpid())
 
     async def start(self) -> None:
-        """Returns once it is serving."""
+        """Returns once it is serving, or has been stopped."""
         self._serving = asyncio.create_task(self._serve())
         either: list[asyncio.Future[Any]] = [self._ready, self._serving]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

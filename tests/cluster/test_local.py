@@ -1,0 +1,65 @@
+"""What needs Ray, but no cluster of several nodes."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tensorgate.cluster.connection import LOOPBACK_VARIABLES
+from tests.support import models
+from tests.support.ray_cluster import listening_hosts
+from tests.support.server import serve
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+BUILD_SAMPLES = """
+import sys, yaml
+from ray.serve.schema import ServeDeploySchema
+from tensorgate.ray_serve import build
+
+plain, (service, _) = yaml.safe_load(open("serve.yaml")), yaml.safe_load_all(open("rayservice.yaml"))
+for config in (plain, yaml.safe_load(service["spec"]["serveConfigV2"])):
+    [application] = ServeDeploySchema(**config).applications
+    assert application.import_path == "tensorgate.ray_serve:build"
+    assert build(application.args)._bound_deployment.name == application.deployments[0].name
+build({"arguments": "models --port 80"})
+"""
+
+
+def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
+    models.write(tmp_path / "plus/1/model.onnx", models.add(1))
+    entry = {"name": "plus", "base_path": "plus", "ray": {"in_front": True}}
+    config = models.write(tmp_path / "config.json", json.dumps({"model_config_list": [{"config": entry}]}))
+    with (
+        tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder,
+        serve(config, "--ray", "local", env=os.environ | {"RAY_TMPDIR": folder}) as server,
+    ):
+        assert server.http.post("/v1/models/plus:predict", json={"instances": [[1]]}).json() == {
+            "predictions": [[2]]
+        }
+        assert listening_hosts(server.process.pid) == {"127.0.0.1"}
+        logs = {file.name for file in Path(folder, "ray/session_latest/logs").iterdir()}
+        assert "raylet.out" in logs
+        assert not logs & {"dashboard.log", "dashboard.err"}, (
+            "that process asks the clouds' metadata services"
+        )
+        node = psutil.Process(server.process.pid).children()
+        assert server.stop() == 0
+    assert node
+    assert not any(process.is_running() for process in node)
+
+
+def test_the_samples_build_and_a_flag_that_cannot_work_is_refused():
+    result = subprocess.run(
+        [sys.executable, "-c", BUILD_SAMPLES],
+        cwd=Path(__file__).parents[2] / "deploy/ray",
+        env=os.environ | LOOPBACK_VARIABLES,
+        capture_output=True,
+        text=True,
+    )
+    assert "--port cannot be used here" in result.stderr.splitlines()[-1]

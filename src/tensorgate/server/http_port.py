@@ -17,6 +17,8 @@ from tensorgate.server.app import App
 
 MAX_STREAMS = 4096
 """On one connection."""
+IDLE_S = 120.0
+"""Longer than a proxy usually keeps an idle connection, or it would send on one that is just being closed."""
 
 
 class HttpPort:
@@ -57,6 +59,8 @@ class HttpPort:
             h2_initial_stream_window_size=2**20,
             h2_initial_connection_window_size=64 * 2**20,
             h2_max_inbound_frame_size=2**20,
+            timeout_keep_alive=IDLE_S,
+            timeout_request_header=IDLE_S,  # over HTTP/1.1 it also runs between requests
             timeout_graceful_shutdown=self._drain_s,
             **tls,
         )

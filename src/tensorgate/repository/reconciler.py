@@ -143,6 +143,9 @@ class Reconciler:
         stats.load_s = time.monotonic() - started
         self._catalog.publish(entry, {**entry.serving, version: loaded})
         self._catalog.announce()
+        if servable.dormant:
+            log.debug("model %r version %d will load on first use", spec.name, version)
+            return
         notes = "".join(f"; {topic} is {note}" for topic, note in servable.notes().items())
         log.info("model %r version %d loaded in %.2f s%s", spec.name, version, stats.load_s, notes)
 

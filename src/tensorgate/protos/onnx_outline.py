@@ -9,6 +9,8 @@ from tensorgate.protos import schema
 
 SMALL_BYTES = 2**16
 """A tensor's values are kept up to this size."""
+MAX_NUMBERS = 1000
+"""Fields of the model itself that hold a number. A real one has two, but text can parse as millions."""
 VARINT, SIZED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf wire types
 
 
@@ -39,11 +41,13 @@ def external_files(model: Any) -> list[str]:
 
 def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
     """Parses up to `end` field by field, since protobuf alone would hold two copies of every weight."""
+    numbers = 0
     while (start := file.tell()) < end:
         number, wire_type = divmod(_varint(file), 8)
         size = _varint(file) if wire_type in (VARINT, SIZED) else FIXED_BYTES[wire_type]
         stop = file.tell() + (0 if wire_type == VARINT else size)
-        if stop > end:
+        numbers += wire_type != SIZED and message.DESCRIPTOR.name == "Model"
+        if stop > end or not number or numbers > MAX_NUMBERS:  # zeros fill a copy that is yet to be written
             raise DecodeError("the file is cut short, or is not ONNX")
         field = message.DESCRIPTOR.fields_by_number.get(number)
         large = stop - file.tell() > SMALL_BYTES

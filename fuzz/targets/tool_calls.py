@@ -10,6 +10,8 @@ from tensorgate.generation.text.tools import FORMATS
 from tensorgate.protocols.openai.text_replies import joined
 
 MODES = list(product([*FORMATS, None], ["maybe", "begun", "never"]))
+MAX_BYTES = 2500
+"""Room to nest past the stack. Longer texts, fed a character at a time, would slow the fuzzer to a crawl."""
 SCHEMAS = {"f": {"properties": {"s": {"type": ["string", "null"]}, "n": {"type": "integer"}}}}
 WORDS = [
     *(each.marker.encode() for each in FORMATS.values()),
@@ -32,7 +34,7 @@ SEEDS = [
 
 def check(data: bytes) -> None:
     name, thinking = MODES[int.from_bytes(data[:1]) % len(MODES)]
-    text = repeated(data[3:]).decode(errors="replace")
+    text = repeated(data[3:])[:MAX_BYTES].decode(errors="replace")
 
     def parse(pieces: list[str], last: str) -> list[Part]:
         parser = Parser(thinking, FORMATS.get(name), SCHEMAS)

@@ -11,7 +11,7 @@ import pytest
 
 from fuzz import targets
 from fuzz.rest import fuzz_rest
-from tensorgate.generation.text.jobs import ToolCall
+from tensorgate.generation.text.jobs import Text, ToolCall
 from tensorgate.generation.text.parsing import Parser
 from tensorgate.generation.text.tools import FORMATS
 
@@ -26,7 +26,6 @@ PAST_FAULTS = {
         "tfserving_json",
         b'\x0b{"inputs":[<130:1,>1],"z":<999:[>1<999:]>}',
     ),
-    "text longer than a step": ("tool_calls", b"\5\0\5" + b'<999:functools[{"name":"f"}] >functools'),
 }
 
 
@@ -61,6 +60,11 @@ def test_the_rest_api_keeps_to_its_own_document(tmp_path):
 @pytest.mark.parametrize(("target", "data"), PAST_FAULTS.values(), ids=PAST_FAULTS)
 def test_an_input_that_once_broke_a_parser_passes(target, data):
     import_module(f"fuzz.targets.{target}").check(data)
+
+
+def test_a_long_text_given_at_once_is_read_to_its_end():
+    parts = Parser("never", FORMATS["phi4"]).feed('functools[{"name":"f"}] ' * 999 + "func", last=True)
+    assert parts == [ToolCall("f", "{}")] * 999 + [Text("content", "func")]
 
 
 def test_a_tools_schema_may_nest_deeper_than_the_stack():

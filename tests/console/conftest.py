@@ -15,7 +15,7 @@ QUIET = [
     "--disable-sync",
 ]
 # The page waits a second or more between readings, and the tests need not.
-HURRY = "const wait = setTimeout; window.setTimeout = (work, ms) => wait(work, Math.min(ms, 100));"
+HURRY = "const wait = setTimeout; window.setTimeout = (work, ms) => wait(work, ms / 10);"
 
 
 # Not for the session: Playwright keeps an event loop running on this thread, which would stop `asyncio.run`.

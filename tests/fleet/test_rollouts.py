@@ -47,6 +47,8 @@ def test_a_trial_counts_every_workers_calls_and_a_rollback_outlives_every_worker
     with to_each(server) as clients:
         assert [call(client, "m", 0) for client in clients] == [1, 1]
         assert [held["cause"] for held in state(clients[1])["held"]] == ["operator"]
+        eventually(lambda: "operator" in clients[0].get("/metrics").text)
+        assert metric(clients[0], "tensorgate_rollout_held", "operator") == 1
         assert clients[0].post("/v2/rollouts/m/promote").json()["default"] == 2
         assert [call(client, "m", 0) for client in clients] == [2, 2]
 

@@ -165,6 +165,17 @@ def test_a_model_that_cannot_fit_says_so_and_is_not_tried_again_at_once(models):
         assert (loads(models, "huge"), loads(models, "a")) == (1, 1)
 
 
+def test_a_refusal_ends_when_what_took_the_room_has_gone(models):
+    with engine_with(ONE, models) as engine:
+        ballast = np.ones(WEIGHT, np.uint8)
+        with pytest.raises(Unavailable, match="does not fit"):
+            added(engine, "a")
+        model = engine._core.catalog.entry("a").latest.servable
+        del ballast
+        eventually(lambda: model.refusal is None)
+        assert added(engine, "a") == 1
+
+
 def test_files_larger_than_the_budget_are_refused_unread(models):
     with (models / "b/1/weights.bin").open("wb") as sparse:
         sparse.truncate(2**36)

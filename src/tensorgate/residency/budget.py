@@ -35,6 +35,7 @@ class Budget:
         self._lock = threading.Lock()
         self._resident: list[OnDemand] = []
         self._reserved: dict[OnDemand, int] = {}
+        self._refused: set[OnDemand] = set()
         self._loads_begun = 0
 
     def resident(self) -> list[OnDemand]:
@@ -46,7 +47,7 @@ class Budget:
             if reason := model.outage():
                 raise NoRoom(reason)
             if not (self._try(model) or self._try(model)):
-                raise self._no_room(model, lasting=not self._may_fall_idle())
+                raise self._no_room(model, lasting=not self._reserved and self._all_stay())
         except NoRoom:
             _count(model, REFUSALS)
             raise
@@ -56,6 +57,11 @@ class Budget:
         with self._lock:
             self._resident = self.resident()
             self._make_room(0)
+            self._refused = {model for model in list(self._refused) if model.refusal and model.outage()}
+            spare = self.limit - footprint.held() + sum(m.least for m in self._resident if not self._stays(m))
+            for model in list(self._refused):
+                if model.least <= spare:  # what stood in its way has gone
+                    model.refusal = None
 
     def _try(self, model: OnDemand) -> bool:
         self._reserve(model)
@@ -96,8 +102,7 @@ class Budget:
                     return
                 may_improve = may_improve or self._may_fall_idle()
             if not may_improve or time.monotonic() > give_up:
-                lasting = not may_improve and all(map(self._stays, self.resident()))
-                raise self._no_room(model, lasting)
+                raise self._no_room(model, lasting=not may_improve and self._all_stay())
             time.sleep(RECHECK_S)
 
     def _make_room(self, wanted: int) -> bool:
@@ -128,6 +133,9 @@ class Budget:
     def _may_fall_idle(self) -> bool:
         return bool(self._reserved) or any(m.in_use and not self._stays(m) for m in self.resident())
 
+    def _all_stay(self) -> bool:
+        return all(map(self._stays, self.resident()))
+
     def _no_room(self, model: OnDemand, lasting: bool) -> NoRoom:
         resident = self.resident()
         taken = footprint.held() if model.least <= self.limit - self._floor else self._floor
@@ -141,6 +149,7 @@ class Budget:
         )
         if lasting:
             model.refusal = Refusal(reason, time.monotonic() + REFUSAL_S)
+            self._refused.add(model)
             log.error("%s", reason)
         return NoRoom(reason)
 

@@ -152,14 +152,16 @@ class OnDemand(Servable):
         with self._lock:
             if self._loading:
                 return self._loading
-            self._loading = loading = Future()
+            loading: Future[None] = Future()
+            self._loading = loading
             loading.set_running_or_notify_cancel()  # so that one waiter giving up cancels nobody else
         self._request_load(self)
         return loading
 
     def loaded(self, inner: Servable) -> None:
         with self._lock:
-            loading, self._loading = self._loading, Future()
+            loading = self._loading
+            self._loading = Future()
             self._loading.set_result(None)
             if not (closed := self._closed):
                 self._inner, self._description, self.can_block = inner, inner.description, inner.can_block

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from tensorgate.errors import InvalidArgument, Overloaded
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.batching import SAMPLE_EVERY, choose_batcher
 from tensorgate.scheduling.budget import cgroup_quota
-from tensorgate.scheduling.cheap import CHEAP_S, STRIKES, CheapShapes
+from tensorgate.scheduling.cheap import CHEAP_S, REST_S, STRIKES, CheapShapes
 from tensorgate.scheduling.model import Model
 from tensorgate.scheduling.queue import Job, JobQueue
 from tensorgate.scheduling.workers import Workers
@@ -263,3 +264,15 @@ def test_the_budget_follows_the_tightest_cgroup_quota(tmp_path, membership, file
     for name, text in files.items():
         models.write(tmp_path / name, text)
     assert cgroup_quota(tmp_path, models.write(tmp_path / "membership", membership)) == expected
+
+
+@pytest.mark.parametrize(("overrun_s", "tried_again"), [(2 * CHEAP_S, True), (100 * CHEAP_S, False)])
+def test_a_shape_that_overran_a_little_returns_to_the_loop_after_a_rest(overrun_s, tried_again):
+    cheap = CheapShapes()
+    for seconds in (CHEAP_S, *[overrun_s] * STRIKES):
+        before = time.monotonic()
+        cheap.observe("shape", seconds)
+    cheap.recall(before)
+    assert "shape" not in cheap
+    cheap.recall(time.monotonic() + 2 * REST_S)
+    assert ("shape" in cheap) == tried_again

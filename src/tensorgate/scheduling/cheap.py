@@ -3,12 +3,15 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from operator import attrgetter
+from time import monotonic
 
 from tensorgate.tensors import Tensors
 
 CHEAP_S = 200e-6
 STRIKES = 3
 """Overruns in a row that send a shape back to the threads. One alone is usually the system's doing."""
+REST_S = 1.0
+"""Then it is tried on the loop again: a worker under load waits for the GIL, and never proves it cheap."""
 MAX_SHAPES = 1024
 
 _SHAPE = attrgetter("shape")
@@ -23,6 +26,15 @@ class Cost:
 class CheapShapes(dict[Hashable, Cost]):
     """The input shapes whose calls were measured as cheap."""
 
+    def __init__(self) -> None:
+        self.resting: dict[Hashable, float] = {}
+        """Those that overran, and when."""
+
+    def recall(self, now: float) -> None:
+        for shapes, since in list(self.resting.items()):
+            if now - since >= REST_S and self.resting.pop(shapes, None):
+                self.setdefault(shapes, Cost(CHEAP_S, STRIKES - 1))
+
     def observe(self, shapes: Hashable, seconds: float) -> None:
         cost = self.get(shapes)
         if cost is None:
@@ -36,6 +48,8 @@ class CheapShapes(dict[Hashable, Cost]):
             cost.overruns += 1
             if cost.overruns >= STRIKES:
                 self.pop(shapes, None)
+                if seconds <= 10 * CHEAP_S and len(self.resting) < MAX_SHAPES:  # else a try costs too much
+                    self.resting[shapes] = monotonic()
 
 
 def shapes_of(inputs: Tensors) -> Hashable:

@@ -193,6 +193,8 @@ class Model(Servable):
             if cheap and not isinstance(outcome, Exception):
                 self._direct.cheap.observe(shapes_of(job.inputs), finished - started)
             job.finish(outcome)
+        if self._direct.cheap.resting:
+            self._direct.cheap.recall(finished)
         if self._closing:
             self._close_if_idle()
         return more

@@ -18,3 +18,11 @@ def client(request, server):
     """tritonclient, over each transport, for the module's `server` fixture."""
     with server.client(request.param) as connected:
         yield connected
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests of one folder share servers, so in a parallel run they stay in one process."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(config.rootpath).parts[1]))

@@ -32,7 +32,7 @@ class CheapShapes(dict[Hashable, Cost]):
 
     def recall(self, now: float) -> None:
         for shapes, since in list(self.resting.items()):
-            if now - since >= REST_S and self.resting.pop(shapes, None):
+            if now - since >= REST_S and self.resting.pop(shapes, 0.0):
                 self.setdefault(shapes, Cost(CHEAP_S, STRIKES - 1))
 
     def observe(self, shapes: Hashable, seconds: float) -> None:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from tensorgate.config.server import Tls
 from tensorgate.config.sizes import parse_size
-from tensorgate.config.specs import Batching, ModelSpec, QueueLimits
+from tensorgate.config.specs import HANG_S, Batching, ModelSpec, QueueLimits
 from tensorgate.errors import ConfigError
 from tensorgate.runtimes import RUNTIMES
 
@@ -54,7 +54,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--hang-seconds",
         type=between(0.1, 1e6),
-        default=60.0,
+        default=HANG_S,
         metavar="S",
         help="a run this long is stuck: its model turns unready, or its child is killed (default: 60)",
     )
@@ -68,6 +68,17 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--max-queue-bytes", type=between(1), default=limits.bytes, metavar="N", help="default: 1 GiB a model"
+    )
+
+
+def add_opt_in_hang_flag(add: Callable[..., object]) -> None:
+    """For the commands that stand in for servers which never give up on a run."""
+    add(
+        "--hang_seconds",
+        type=between(0.1, 1e6),
+        default=math.inf,
+        metavar="S",
+        help="a run this long is stuck, and its model turns unready (default: no limit)",
     )
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
-from tensorgate.cli.flags import between, read_key
+from tensorgate.cli.flags import add_opt_in_hang_flag, between, read_key
 from tensorgate.cli.logs import add_log_flags
 from tensorgate.config import pbtxt
 from tensorgate.config.server import (
@@ -106,6 +106,7 @@ def parser() -> argparse.ArgumentParser:
     add("--enable_per_model_batching_parameters", **switch)
     add("--enable_model_warmup", default=True, help="default: true", **switch)
     add("--num_request_iterations_for_warmup", default=0, **count)
+    add_opt_in_hang_flag(add)
 
     add = result.add_argument_group("runtimes").add_argument
     add("--saved_model_tags", default="serve", metavar="TAG,...", help="default: %(default)s")
@@ -187,7 +188,7 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
         batching_per_version=bool(flags.enable_batching and flags.enable_per_model_batching_parameters),
     )
     retries = Retries(count=flags.max_num_load_retries, interval_s=flags.load_retry_interval_micros / 1e6)
-    spec = ModelSpec(name="", batching="off", retries=retries, tensorflow=options)
+    spec = ModelSpec(name="", batching="off", hang_s=flags.hang_seconds, retries=retries, tensorflow=options)
     return with_batching(spec, flags.batching_parameters_file) if flags.enable_batching else spec
 
 

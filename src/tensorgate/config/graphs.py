@@ -4,7 +4,9 @@ import os
 import re
 from pathlib import Path
 
+from tensorgate.config.files import MAX_JSON_BYTES, MAX_PBTXT_BYTES, read_at_most
 from tensorgate.config.specs import Invalid, Spec
+from tensorgate.errors import ConfigError
 
 GRAPH_FILE = "graph.pbtxt"
 TIMESTAMP = "OVMS_MP_TIMESTAMP"
@@ -34,11 +36,13 @@ def graph_spec(
     for base in (folder, folder / "1"):
         file = base / (graph_path or GRAPH_FILE)
         try:
-            text = file.read_bytes()
+            text = read_at_most(file, MAX_PBTXT_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError as error:
             return Invalid(name=name, reason=f"cannot read {str(file)!r}: {error.strerror}"), None
+        except ConfigError as error:
+            return Invalid(name=name, reason=str(error)), None
         spec = GraphSpec(
             name=name, folder=str(base), file=str(file), text=text, code=_code(base, text), ovms=ovms
         )
@@ -64,6 +68,6 @@ def _subconfig(folder: Path, named: str | None) -> Path | None:
     file = folder / "config.json"
     try:
         # A Hugging Face model has a config.json of another kind.
-        return file if b'"model_config_list"' in file.read_bytes() else None
-    except OSError:
+        return file if b'"model_config_list"' in read_at_most(file, MAX_JSON_BYTES) else None
+    except (OSError, ConfigError):
         return None

@@ -7,10 +7,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
+from tensorgate.config.files import MAX_PBTXT_BYTES
 from tensorgate.errors import ConfigError, brief
 from tensorgate.servable import NOTHING
 
-MAX_BYTES = 4 * 2**20
+MAX_BYTES = MAX_PBTXT_BYTES
 _MAX_DETAIL = 200
 
 # The parser starts a message with the position, and often with the whole line as well.

@@ -54,8 +54,8 @@ class PipelineEntry(Struct, frozen=True, kw_only=True):
     nodes: tuple[NodeEntry, ...]
     outputs: tuple[LinkEntry, ...]
     demultiply_count: SplitCount | None = None
-    isolation: Literal["none", "process"] = "none"
-    hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] = Spec(name="").hang_s
+    isolation: Literal["none", "process"] | None = None
+    hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
 
 class LibraryEntry(Struct, frozen=True, kw_only=True):
@@ -81,11 +81,12 @@ class PipelineSpec(Spec, frozen=True, kw_only=True):
         return tuple(self.code.values())
 
 
+_USUAL = Spec(name="")
 _KEY_BY_TYPE = {"DL model": "model_name", "custom": "library_name", "python": "file"}
 
 
 def pipeline_spec(
-    entry: PipelineEntry, libraries: Sequence[LibraryEntry], base_dir: Path, ovms: bool
+    entry: PipelineEntry, libraries: Sequence[LibraryEntry], base_dir: Path, ovms: bool, usual: Spec = _USUAL
 ) -> Spec:
     """Never raises: an entry that cannot be used becomes `Invalid`, and the rest of its file is served."""
     paths = {library.name: library.base_path for library in reversed(libraries)}  # the first of a name wins
@@ -100,8 +101,8 @@ def pipeline_spec(
         entry=entry,
         code=code,
         ovms=ovms,
-        isolation=entry.isolation,
-        hang_s=entry.hang_seconds,
+        isolation=entry.isolation or (usual.isolation if code else "none"),  # models are isolated themselves
+        hang_s=entry.hang_seconds or usual.hang_s,
     )
 
 

@@ -1,5 +1,6 @@
 """What to serve. A spec is plain data, so another process can build the same servable from it."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal, Protocol, Self
 
@@ -10,6 +11,8 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.tensorflow import TensorFlowOptions
+
+HANG_S = 60.0
 
 
 class VersionPolicy(Struct, frozen=True, kw_only=True):
@@ -67,13 +70,18 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     rollout: RolloutSettings | None = None
     """None lets any version that loads take over at once."""
     isolation: Literal["none", "process"] = "none"
-    hang_s: float = 60.0
+    hang_s: float = HANG_S
     """A run that takes this long is stuck: the servable turns unready, and is killed if it is isolated."""
     ray: Placement = Placement()
     pinned: bool = False
     """Under a memory budget, it is loaded at once and never evicted."""
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""
+
+    @property
+    def give_up_s(self) -> float:
+        """How long to wait for a child process or a rollout's check, even where `hang_s` is infinite."""
+        return HANG_S if self.hang_s == math.inf else self.hang_s
 
     @property
     def uses(self) -> tuple[str, ...]:

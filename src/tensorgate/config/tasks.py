@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Struct
 
+from tensorgate.config.files import MAX_JSON_BYTES, read_at_most
 from tensorgate.config.generative import GenerativeSpec, SpeechOptions, Task
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.errors import ConfigError, Error
@@ -86,7 +87,11 @@ def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -
 
 def folder_task(folder: Path, name: str | None = None) -> Task | None:
     files = [entry.name for entry in folder.iterdir()]
-    return recognise(name or folder.name, files, lambda file: (folder / file).read_bytes())
+    return recognise(name or folder.name, files, _reader(folder))
+
+
+def _reader(folder: Path) -> Callable[[str], bytes]:
+    return lambda file: read_at_most(folder / file, MAX_JSON_BYTES)
 
 
 def export_spec(model: ModelSpec, files: Collection[str], read: Callable[[str], bytes]) -> Spec | None:
@@ -113,7 +118,7 @@ def local_export_or(model: Spec) -> Spec:
         files = [entry.name for entry in folder.iterdir()]
         if any(map(str.isdecimal, files)):  # versions
             return model
-        return export_spec(model, files, lambda file: (folder / file).read_bytes()) or model
+        return export_spec(model, files, _reader(folder)) or model
     except OSError:  # reported when its versions are sought
         return model
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
-from tensorgate.cli.flags import add_security_flags, between
+from tensorgate.cli.flags import add_opt_in_hang_flag, add_security_flags, between
 from tensorgate.cli.logs import FORMATS
 from tensorgate.cli.ovms import generative
 from tensorgate.config.ovms.document import suggestion
@@ -247,6 +247,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--full_precision", **_SWITCH, help="do not let a device compute in a smaller type")
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
     add("--max_queue", type=between(1), default=2**53, metavar="N", help="for a model (default: no limit)")
+    add_opt_in_hang_flag(add)
     largest = ServerSettings(None).max_request_bytes
     add("--max_request_bytes", type=between(1), default=largest, metavar="N", help="default: 1 GiB")
     add("--unready_seconds", type=between(0.0, 1e6), default=0.0, metavar="S", help="default: 0")

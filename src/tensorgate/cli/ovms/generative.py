@@ -12,7 +12,7 @@ from tensorgate.config import tasks
 from tensorgate.config.generative import Task
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec
 from tensorgate.config.ovms.document import Document
-from tensorgate.config.specs import Spec
+from tensorgate.config.specs import HANG_S, Spec
 from tensorgate.errors import ConfigError
 
 _COUNT: dict[str, Any] = {"type": between(0, 2**31 - 1), "metavar": "N"}
@@ -107,9 +107,19 @@ class GraphInMemory(NamedTuple):
     name: str
     folder: str
     text: bytes
+    hang_s: float = HANG_S
 
     def specs(self) -> Sequence[Spec]:
-        return [GraphSpec(name=self.name, folder=self.folder, file="--task", text=self.text, ovms=True)]
+        return [
+            GraphSpec(
+                name=self.name,
+                folder=self.folder,
+                file="--task",
+                text=self.text,
+                ovms=True,
+                hang_s=self.hang_s,
+            )
+        ]
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -159,7 +169,7 @@ def prepare(flags: Namespace) -> GraphInMemory | None:
         raise ConfigError(f"cannot tell the task of {str(folder)!r}; give --task, one of {', '.join(NODES)}")
     text = _graph(flags, task, folder)
     if not (flags.source_model or flags.configure):
-        return GraphInMemory(flags.model_name, str(folder), text.encode())
+        return GraphInMemory(flags.model_name, str(folder), text.encode(), flags.hang_seconds)
     try:
         (draft := folder / f".{GRAPH_FILE}").write_text(text, encoding="utf-8")
         draft.replace(folder / GRAPH_FILE)

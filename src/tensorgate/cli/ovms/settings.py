@@ -31,6 +31,7 @@ def source_of(flags: Namespace) -> ConfigFile | SingleModel:
         name="",
         runtime=None if flags.runtime == "auto" else flags.runtime,
         batching=flags.batching,
+        hang_s=flags.hang_seconds,
         queue=QueueLimits(requests=flags.max_queue, bytes=2**53),
         full_precision=bool(flags.full_precision),
         openvino=OpenVINOOptions(cache_dir=cache, cpu_extension=flags.cpu_extension or None),

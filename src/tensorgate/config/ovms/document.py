@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import inspect
 
+from tensorgate.config.files import MAX_JSON_BYTES
 from tensorgate.errors import ConfigError, brief
 
 T = TypeVar("T")
@@ -19,7 +20,7 @@ T = TypeVar("T")
 Place = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""
 
-MAX_BYTES = 64 * 2**20
+MAX_BYTES = MAX_JSON_BYTES
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _STEP = re.compile(r"\.([^.\[`]+)|\[(\d+)\]")

@@ -164,8 +164,9 @@ class ConfigFile(_Declared):
         for index, graph in enumerate(content.mediapipe_config_list):
             yield ("mediapipe_config_list", index), graph.name, partial(self._listed_graph, graph)
         libraries, folder = content.custom_node_library_config_list, self._file.path.parent
+        ovms, usual = self._context.ovms, self._context.defaults
         for index, pipeline in enumerate(content.pipeline_config_list):
-            make = partial(pipelines.pipeline_spec, pipeline, libraries, folder, self._context.ovms)
+            make = partial(pipelines.pipeline_spec, pipeline, libraries, folder, ovms, usual)
             yield ("pipeline_config_list", index), pipeline.name, make
 
     def _model_or_graph(self, parsed: _Parsed[Config], place: Place, entry: ModelEntry) -> Spec:

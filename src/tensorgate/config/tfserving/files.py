@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.config import pbtxt
+from tensorgate.config.files import MAX_PBTXT_BYTES, read_at_most
 from tensorgate.config.server import MetricsSettings, Tls
 from tensorgate.errors import ConfigError, brief
 from tensorgate.protos import schema
@@ -19,7 +20,7 @@ _UNSUPPORTED = {
 
 def read_bytes(file: Path) -> bytes:
     try:
-        return file.read_bytes()
+        return read_at_most(file, MAX_PBTXT_BYTES)
     except OSError as error:
         raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
 

@@ -43,7 +43,7 @@ class TextModel(Generative):
         self._stats = stats
         self._sequences = 0
         build = partial(_resident, spec, path, threads)
-        self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.hang_s, on_report=self._absorb)
+        self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.give_up_s, on_report=self._absorb)
 
     async def generate(self, job: Job) -> AsyncGenerator[Update]:
         """Closing the generator stops the work and frees its cache."""

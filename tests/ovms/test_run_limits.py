@@ -1,0 +1,69 @@
+"""The limits on a run and on a file reach every kind of servable, under every command."""
+
+import json
+import math
+import tracemalloc
+
+import pytest
+
+from tensorgate.cli import tfserving_flags
+from tensorgate.cli.ovms import generative
+from tensorgate.cli.ovms.flags import parse
+from tensorgate.cli.ovms.settings import source_of
+from tensorgate.config.graphs import graph_spec
+from tensorgate.config.ovms import ConfigFile
+from tensorgate.config.specs import ModelSpec
+from tensorgate.config.tfserving.files import read_message
+from tensorgate.errors import ConfigError
+
+
+@pytest.fixture
+def config(tmp_path):
+    def pipeline(name, **node):
+        nodes = [{"name": "n", "inputs": [], "outputs": [], **node}]
+        return {"name": name, "inputs": [], "nodes": nodes, "outputs": []}
+
+    (tmp_path / "graph").mkdir()
+    (tmp_path / "graph/graph.pbtxt").touch()
+    content = {
+        "model_config_list": [{"config": {"name": name, "base_path": name}} for name in ("model", "graph")],
+        "pipeline_config_list": [
+            pipeline("chain", type="DL model", model_name="model"),
+            pipeline("code", type="python", file="node.py"),
+        ],
+    }
+    (file := tmp_path / "config.json").write_text(json.dumps(content))
+    return file
+
+
+@pytest.mark.parametrize(
+    ("given", "hang_s", "give_up_s"), [([], math.inf, 60), (["--hang_seconds=900"], 900, 900)]
+)
+def test_the_stand_in_commands_limit_a_run_only_when_asked(config, given, hang_s, give_up_s):
+    task = ["--model_name", "m", "--model_path", str(config.parent), "--task", "embeddings"]
+    specs = [
+        *source_of(parse(["--port=9", f"--config_path={config}", *given])).specs(),
+        *generative.prepare(parse(["--port=9", *task, *given])).specs(),
+        tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(["--enable_batching", *given])),
+    ]
+    assert [(spec.hang_s, spec.give_up_s) for spec in specs] == [(hang_s, give_up_s)] * 6
+
+
+def test_the_isolation_flag_reaches_whatever_runs_code_of_its_own(config):
+    specs = ConfigFile(config, ModelSpec(name="", isolation="process")).specs()
+    assert [spec.name for spec in specs if spec.isolation == "process"] == ["model", "graph", "code"]
+
+
+def test_a_huge_pbtxt_is_refused_without_being_read(tmp_path):
+    with (tmp_path / "graph.pbtxt").open("wb") as file:
+        file.truncate(2**28)
+    tracemalloc.start()
+    try:
+        graph, _ = graph_spec("g", tmp_path, None, None, ovms=False)
+        with pytest.raises(ConfigError, match="too large"):
+            read_message("ModelServerConfig", tmp_path / "graph.pbtxt")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "too large" in graph.reason
+    assert peak < 2**26

@@ -6,11 +6,15 @@ gracias." The two answers below are those of openai/whisper-tiny on Transformers
 
 import asyncio
 import io
+import os
 import re
+import signal
 import socket
+import wave
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
+from unittest.mock import Mock
 
 import av
 import numpy as np
@@ -22,7 +26,7 @@ from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.generation.speech import sound
 from tensorgate.generation.speech.jobs import Recording
 from tests.support.hub_models import FIRST_PULL_S, WHISPER, openai_client, pulled
-from tests.support.server import serve
+from tests.support.server import eventually, serve
 
 pytestmark = pytest.mark.timeout(FIRST_PULL_S)
 
@@ -175,3 +179,26 @@ def test_a_playlist_opens_neither_files_nor_addresses(tmp_path, monkeypatch):
 def test_a_recording_over_the_limit_is_refused():
     with pytest.raises(TooLarge, match="over 5 seconds"):
         sound.decode(SPANISH, max_seconds=5)
+
+
+def test_hours_in_a_tiny_file_are_refused_before_they_are_resampled(monkeypatch):
+    with wave.open(file := io.BytesIO(), "wb") as slow:
+        slow.setparams((1, 1, 1, 0, "NONE", ""))  # one byte a second
+        slow.writeframes(bytes(20_000))
+    resampler = Mock(wraps=av.AudioResampler("fltp", rate=sound.RATE))
+    monkeypatch.setattr(av, "AudioResampler", lambda *_, **__: resampler)
+    with pytest.raises(TooLarge):
+        sound.decode(file.getvalue(), max_seconds=5)
+    assert sum(call.args[0].samples for call in resampler.resample.call_args_list) <= 5
+
+
+def test_the_model_is_not_ready_while_its_process_is_dead(server, api):
+    def ready():
+        return server.http.get("/v2/models/whisper/ready").is_success
+
+    seen = len(server.lines)
+    os.kill(int(re.search(r"process (\d+)", server.wait_for("is running in process"))[1]), signal.SIGKILL)
+    eventually(lambda: not ready())
+    server.wait_for("is running in process", after=seen)
+    assert ready()
+    assert transcribe(api).text == TRANSCRIPT

@@ -32,7 +32,7 @@ class SpeechModel(Generative):
         self._lock = stats.lock
         self._queue = JobQueue(spec.name, spec.queue)
         build = partial(_resident, spec, path, workers.budget)
-        self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.hang_s)
+        self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.give_up_s)
 
     async def transcribe(self, recording: Recording, call: Call) -> AsyncGenerator[str | Transcript]:
         """The pieces of the text, and then the whole. Closing the generator stops the work."""
@@ -46,6 +46,9 @@ class SpeechModel(Generative):
         finally:
             with self._lock:
                 self._queue.discard(job)
+
+    def outage(self) -> str | None:
+        return self._supervisor.link.broken
 
     def close(self) -> None:
         self._supervisor.close()

@@ -15,6 +15,8 @@ from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tfserving.files import read_message
 from tensorgate.errors import ConfigError
+from tensorgate.loading import open_source
+from tensorgate.repository.stores import Stores
 
 
 @pytest.fixture
@@ -52,6 +54,12 @@ def test_the_stand_in_commands_limit_a_run_only_when_asked(config, given, hang_s
 def test_the_isolation_flag_reaches_whatever_runs_code_of_its_own(config):
     specs = ConfigFile(config, ModelSpec(name="", isolation="process")).specs()
     assert [spec.name for spec in specs if spec.isolation == "process"] == ["model", "graph", "code"]
+
+
+def test_a_graph_folder_follows_the_flags_too(config):
+    usual = ModelSpec(name="", isolation="process", hang_s=900)
+    [graph] = open_source(str(config.parent / "graph"), Stores(), usual).specs()
+    assert (graph.isolation, graph.hang_s) == ("process", 900)
 
 
 def test_a_huge_pbtxt_is_refused_without_being_read(tmp_path):

@@ -45,7 +45,7 @@ class Isolated(Servable):
         self._supervisor = Supervisor(
             f"model {spec.name!r}",
             partial(_borrowing, tenant),
-            spec.hang_s,
+            spec.give_up_s,
             partial(Lender, lease),
             self._absorb,
         )

@@ -114,6 +114,7 @@ class FileSource:
         if found is None:
             return [self._folder(name, location, listing)]
         graph, subconfig = found
+        graph = replace(graph, isolation=self._defaults.isolation, hang_s=self._defaults.hang_s)
         if subconfig:
             from tensorgate.config.ovms import subconfig_specs
 

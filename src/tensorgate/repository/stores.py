@@ -13,6 +13,7 @@ from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from tensorgate.config.files import MAX_JSON_BYTES, read_at_most
 from tensorgate.config.formats import MAPPING_FILE, belongs_to
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository.changes import Changes
@@ -126,7 +127,7 @@ class Disk:
 
     def read(self, location: str) -> bytes:
         try:
-            return Path(location).read_bytes()
+            return read_at_most(Path(location), MAX_JSON_BYTES)
         except OSError as error:
             raise _unreadable(location, error) from None
 

@@ -30,6 +30,8 @@ class Batcher:
     _pad_lengths = False
     merges = False
     """Whether a run of several jobs is known to be safe."""
+    proven = False
+    """Whether the graph and a probe both showed the rows to be independent."""
     optional = True
     """Whether a request may go straight to the runner when a slot is free."""
 
@@ -143,7 +145,7 @@ class CheckedBatcher(Batcher):
         return [self._alone(job) for job in jobs]
 
     def _accept(self, verdict: Verdict) -> None:
-        self.merges = verdict.max_rows > 1
+        self.merges, self.proven = verdict.max_rows > 1, verdict.agrees
         self.max_rows = min(verdict.max_rows, self._most_rows)
         self.status = (
             f"on, up to {self.max_rows} rows: {verdict.reason}" if self.merges else f"off: {verdict.reason}"

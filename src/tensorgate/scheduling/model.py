@@ -64,6 +64,10 @@ class Model(Servable):
     def description(self) -> Description:
         return self._runner.description
 
+    @property
+    def rows_are_independent(self) -> bool:
+        return self._batcher.proven
+
     def outage(self) -> str | None:
         return self._runs.outage()
 

@@ -28,6 +28,8 @@ class Verdict(NamedTuple):
     max_rows: int
     """1 means that requests must run alone."""
     reason: str
+    agrees: bool = False
+    """Whether merged answers matched solo ones, even if merging does not pay."""
 
 
 def probe(runner: Runner, requests: Sequence[Tensors], call: Call) -> Verdict | None:
@@ -63,10 +65,10 @@ def _time_merging(runner: Runner, requests: Sequence[Tensors], call: Call, count
         merged_s = min(merged_s, end - middle + HANDOFF_S)
         if merged_s < alone_s:
             max_rows = max(count, min(MAX_ROWS, int(MAX_BATCH_S * count / merged_s)))
-            return Verdict(max_rows, "merged and solo answers agree")
+            return Verdict(max_rows, "merged and solo answers agree", agrees=True)
         if end > give_up:
             break
-    return Verdict(1, "merged answers agree with solo ones, but merging is no faster")
+    return Verdict(1, "merged answers agree with solo ones, but merging is no faster", agrees=True)
 
 
 def made_up_requests(signature: Signature) -> Iterator[list[Tensors]]:

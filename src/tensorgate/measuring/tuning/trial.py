@@ -12,8 +12,9 @@ from typing import NamedTuple, cast
 
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.engine import Engine
-from tensorgate.errors import ConfigError, Error
+from tensorgate.errors import ConfigError, code_of
 from tensorgate.measuring.load import Done, Failure, with_callers
+from tensorgate.scheduling.model import Model
 from tensorgate.servable import Call
 from tensorgate.tensors import Tensors
 
@@ -81,8 +82,7 @@ class Trial:
     def rows_are_independent(self) -> bool:
         """Whether automatic batching has its proof: the graph's, and merged runs that match solo ones."""
         with self._engine.lease(self._name) as lease:
-            status = lease.servable.notes().get("batching", "")
-        return status.startswith(("on, ", "off: merged answers agree"))
+            return isinstance(lease.servable, Model) and lease.servable.rows_are_independent
 
     def close(self) -> None:
         self._engine.close()
@@ -113,8 +113,8 @@ class Trial:
         async def call(number: int, done: Done) -> None:
             try:
                 outcome: object = await self._infer(samples[number % len(samples)])
-            except Error as error:
-                outcome = Failure(error.code.name, str(error))
+            except Exception as error:  # any call that did not end would be waited for
+                outcome = Failure(code_of(error).name, str(error))
             done(outcome)
 
         def send(number: int, done: Done) -> None:

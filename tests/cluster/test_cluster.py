@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -219,8 +220,9 @@ def test_a_version_rolls_under_load_without_a_failed_request(server, cluster, co
 
 def test_a_checked_rollout_holds_back_a_version_that_answers_nan(server, cluster, config):
     with under_load(server, "rolled", {1: 100, 2: 200}):
-        models.write(config.parent / "rolled/3/model.onnx", models.add(np.nan))
+        bad = models.write(config.parent / "rolled/3/model.onnx", models.add(np.nan))
         eventually(lambda: "held back" in server.http.post("/v2/repository/index").text)
+    shutil.rmtree(bad.parent)  # a front that starts later has no version to compare it with
     eventually(lambda: not any(name.startswith("tensorgate:rolled:3:") for name in cluster.applications()))
 
 

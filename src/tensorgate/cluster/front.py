@@ -57,8 +57,8 @@ class Front:
         self._orders: dict[str, Order] = {}
         self._users: Counter[str] = Counter()
         self._health: dict[str, Health] = {}
-        self._remotes: dict[Remote, asyncio.Task[None] | None] = {}
-        """Each with its latest request for measurements."""
+        self._remotes: dict[Remote, asyncio.Task[None]] = {}
+        """Each with the task that fetches its measurements."""
         self._loads: set[asyncio.Task[Any] | None] = set()
         self._relay: Any = None
         self._keeper: Any = None
@@ -120,15 +120,15 @@ class Front:
             kept = held.pop_all()
 
         async def release() -> None:
-            if measuring := self._remotes.pop(remote):
-                measuring.cancel()
+            self._remotes.pop(remote).cancel()
             kept.close()
             remote.count_replicas()
 
         deployed = Deployed(
             routes, facts, placement, queue, self._relay if streams else None, lambda: self._run(release())
         )
-        self._remotes[remote := _stand_in(spec)(deployed, stats)] = None
+        remote = _stand_in(spec)(deployed, stats)
+        self._remotes[remote] = asyncio.create_task(_keep_measuring(remote))
         self._observe(remote)
         return remote
 
@@ -180,10 +180,8 @@ class Front:
             else:
                 in_touch = True
                 self._health = {name: state for name, state in health.items() if name in self._orders}
-            for remote, measuring in self._remotes.items():
+            for remote in self._remotes:
                 self._observe(remote)
-                if measuring is None or measuring.done():
-                    self._remotes[remote] = asyncio.create_task(remote.measure())
             await asyncio.sleep(LOADING_PULSE_S)
             if not self._loads:
                 await asyncio.sleep(PULSE_S - LOADING_PULSE_S)
@@ -219,6 +217,15 @@ def _stand_in(spec: Spec) -> type[Remote]:
 
         return STAND_IN_BY_TASK[spec.task]
     return RemoteSequences if plans.is_stateful(spec) else Remote
+
+
+async def _keep_measuring(remote: Remote) -> None:
+    while True:
+        try:
+            await remote.measure()
+        except Exception:
+            log.exception("fetching measurements from replicas failed")
+        await asyncio.sleep(PULSE_S)
 
 
 def _count_retry(stats: Stats) -> None:

@@ -18,6 +18,8 @@ ABSENT_S = float(os.environ.get("TENSORGATE_RAY_ABSENT_SECONDS", 60))
 """A front that is silent this long has died. One that restarts sooner finds its replicas still running."""
 SWEEPS = 6
 """In that time. Silence is counted in them, so that time for which the keeper was held up does not count."""
+FRESH_S = 0.5
+"""Serve's status costs more than all else here, so one answer does for all the fronts that ask this soon."""
 REDEPLOY_S = 60.0
 """Serve gives up for good on a deployment that never started, so one that is still wanted is made anew."""
 
@@ -47,21 +49,30 @@ class Keeper:
         self._known: set[str] = set()
         """The applications that a front has asked this keeper for."""
         self._sweeps = 0
+        self._status: dict[str, Any] = {}
+        self._fresh_until = 0.0
         threading.Thread(target=self._sweep, daemon=True).start()
 
     def want(self, front: str, orders: dict[str, Order]) -> dict[str, Health]:
         with self._lock:
             self._wishes[front] = self._sweeps, orders
             self._known |= orders.keys()
-            applications = serve.status().applications
+            applications = self._applications()
             for name in orders.keys() - applications.keys() - self._refusals.keys():
                 self._deploy(name, orders[name])
             self._delete_unwanted(applications)
             return {name: self._health(name, applications.get(name)) for name in orders}
 
+    def _applications(self) -> dict[str, Any]:
+        if time.monotonic() >= self._fresh_until:
+            self._status = serve.status().applications
+            self._fresh_until = time.monotonic() + FRESH_S
+        return self._status
+
     def _deploy(self, name: str, order: Order) -> None:
         from tensorgate.cluster.replica import Replica
 
+        self._fresh_until = 0.0
         serve.start(proxy_location="Disabled")  # unless it runs already; a front has its own port
         try:
             deployment: Any = serve.deployment(Replica, name=DEPLOYMENT, **order.options)
@@ -94,6 +105,7 @@ class Keeper:
             health, age_s = self._health(name, application), time.time() - application.last_deployed_time_s
             stuck = health.failed and not health.running and age_s > REDEPLOY_S
             if ours and (stuck or name not in wanted) and application.status != "DELETING":
+                self._fresh_until = 0.0
                 serve.delete(name, _blocking=False)
         self._known &= wanted | applications.keys()
         self._refusals = {name: why for name, why in self._refusals.items() if name in wanted}
@@ -114,7 +126,7 @@ class Keeper:
                 del self._wishes[front]
                 if orders:
                     log.warning("front %s has been silent for %g s; releasing %s", front, ABSENT_S, [*orders])
-        applications = serve.status().applications
+        applications = self._applications()
         self._delete_unwanted(applications)
         if (
             self._sweeps > SWEEPS

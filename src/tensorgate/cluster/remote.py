@@ -5,7 +5,6 @@ import secrets
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager
-from time import monotonic
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -22,8 +21,8 @@ from tensorgate.servable import Call, Description, Message, Servable
 from tensorgate.tensors import Tensors, size_in_bytes
 
 USUAL_RETRIES = 2
-SETTLING_S = 3.0
-"""Replicas are asked for their measurements until this long after a call. More would keep idle ones alive."""
+SETTLING_ROUNDS = 3
+"""Replicas are asked for their measurements this often after a call. More would keep idle ones alive."""
 _USERS_CODE = ("python", "graph")
 """Platforms whose calls may have side effects, and so are sent again only when the operator says so."""
 _OPEN_RUNS = ("current_graphs", None)
@@ -46,7 +45,7 @@ class Remote(Servable):
         self._stats = stats
         self._description, self._notes = deployed.facts.description, deployed.facts.notes
         self._queue = JobQueue(stats.name, deployed.queue)
-        self._last_call = -SETTLING_S
+        self._rounds_due = 1
         self._busy_slots = 0
         usual = 0 if self._description.platform in _USERS_CODE else USUAL_RETRIES
         self._retries = usual if deployed.placement.retries is None else deployed.placement.retries
@@ -107,9 +106,10 @@ class Remote(Servable):
 
     async def measure(self) -> None:
         """Each count goes to the one front that asks next, so that the fronts' counters add up."""
-        if not self._queue and monotonic() - self._last_call > SETTLING_S:
+        if not (self._queue or self._rounds_due):
             self._set_busy_slots(0)
             return
+        self._rounds_due = max(0, self._rounds_due - 1)
         found = [each for route in self.routes for each in await route.reports()]
         levels: dict[str, float] = {}
         with self._stats.lock:
@@ -146,7 +146,7 @@ class Remote(Servable):
         try:
             yield
         finally:
-            self._last_call = monotonic()
+            self._rounds_due = SETTLING_ROUNDS
             with stats.lock:
                 self._queue.remove([job])
                 if is_graph:

@@ -39,6 +39,5 @@ def serve(engine: Engine, plan: Plan) -> None:
             f"--threads {plan.threads} is shared by {plan.workers} workers, and each needs one; "
             "raise --threads or lower --workers"
         )
-    until_signalled(engine, partial(Parent.run, engine, plan))
-    if not all_have_ended(CLOSE_WAIT_S):
+    if not (until_signalled(engine, partial(Parent.run, engine, plan)) and all_have_ended(CLOSE_WAIT_S)):
         exit_with_work_in_progress()

@@ -16,6 +16,7 @@ from typing import Any
 import uvloop
 
 import tensorgate.runtimes  # noqa: F401 - importing it turns the runtimes' telemetry off
+from tensorgate import signals
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Failed, Order, Pulse, Resident
 
@@ -25,7 +26,8 @@ _PR_SET_PDEATHSIG = 1
 def main(descriptor: int) -> None:
     if sys.platform == "linux":  # works even while native code holds the interpreter
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    signals.keep_handlers_from_forks()
+    for number in signals.STOPPING:
         signal.signal(number, lambda *_: None)  # one sent to a whole service must leave it time to drain
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)

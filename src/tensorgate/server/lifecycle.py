@@ -6,12 +6,13 @@ import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import uvloop
 
+from tensorgate import signals
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.metrics import tracing
@@ -43,8 +44,16 @@ class Bound(NamedTuple):
     grpc: list[str]
 
 
-def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], None]) -> None:
-    """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start."""
+def serve(
+    engine: Engine,
+    settings: ServerSettings,
+    on_ready: Callable[[Bound], None],
+    within: AbstractContextManager[None] | None = None,
+) -> None:
+    """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start.
+
+    `within` is left even if the process has to exit in mid-load, which a block around this call is not.
+    """
 
     def announce(bound: Bound) -> None:
         on_ready(bound)
@@ -54,16 +63,21 @@ def serve(engine: Engine, settings: ServerSettings, on_ready: Callable[[Bound], 
         with tracing.from_environment() as engine.observer:
             await serve_until(engine, settings, announce, stop)
 
-    until_signalled(engine, traced)
+    with within or nullcontext():
+        closed = until_signalled(engine, traced)
+    if not closed:
+        exit_with_work_in_progress()
 
 
-def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Awaitable[None]]) -> None:
-    """Run `work` with a future that SIGTERM or SIGINT completes, and then close the engine."""
+def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Awaitable[None]]) -> bool:
+    """Run `work` with a future that SIGTERM or SIGINT completes. Returns whether the engine then closed."""
 
     async def run() -> None:
         loop = asyncio.get_running_loop()
+        loop.set_default_executor(_UnawaitedPool(thread_name_prefix="asyncio"))
         stop: asyncio.Future[None] = loop.create_future()
-        for number in (signal.SIGTERM, signal.SIGINT):
+        signals.keep_handlers_from_forks()
+        for number in signals.STOPPING:
             loop.add_signal_handler(number, _on_signal, stop, number)
         await work(stop)
 
@@ -71,8 +85,14 @@ def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Await
         uvloop.run(run())
     finally:
         closed = engine.close(CLOSE_WAIT_S)
-    if not closed:
-        exit_with_work_in_progress()
+    return closed
+
+
+class _UnawaitedPool(ThreadPoolExecutor):
+    """A loop that ends waits for its pool, where an admin call may be in a load of any length."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=True)
 
 
 def exit_with_work_in_progress() -> NoReturn:

@@ -1,17 +1,21 @@
 """The sums, the shares and the log, without processes."""
 
+import asyncio
 import logging
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.config.specs import Invalid, ModelSpec
-from tensorgate.errors import Code
+from tensorgate.errors import Code, Unavailable
+from tensorgate.fleet.decisions import Decisions, Voice
 from tensorgate.fleet.files import Reader
 from tensorgate.fleet.logs import Log
 from tensorgate.fleet.plan import share
 from tensorgate.fleet.readings import FIELDS, Reading, remains, summed
+from tensorgate.fleet.roster import Roster
 from tensorgate.metrics import ovms, prometheus, tfserving
 from tensorgate.metrics.stats import Stats
 from tensorgate.repository.stores import Stores
@@ -78,3 +82,24 @@ def test_a_newcomer_gets_the_last_definition_that_could_be_read():
     newcomers = reader.news(0, None)
     assert newcomers.specs == [good]
     assert reader.news(0, reader.news(0, newcomers.serial).serial) is None
+
+
+def test_a_command_that_was_answered_outlives_a_leader_that_dies_at_once():
+    async def roll_back():
+        roster, decided = Roster(1), {}
+        decisions = Decisions(roster)
+        rollouts = Mock(decisions=decided.copy, rollback=lambda name: decided.update({name: "rolled back"}))
+        to_parent = Mock(call=lambda _, told: decisions.publish(told))
+        voice = Voice(to_parent, rollouts)
+
+        async def answer_once(method, *arguments):
+            if leader.broken:
+                raise Unavailable(leader.broken)
+            leader.broken = "it has died"
+            return await getattr(voice, method.removeprefix("voice."))(*arguments)
+
+        roster.add(leader := Mock(call=answer_once, broken=None))
+        await decisions.command("rollback", "m")
+        return await decisions.latest()
+
+    assert asyncio.run(roll_back()) == {"m": "rolled back"}

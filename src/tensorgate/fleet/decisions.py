@@ -7,7 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from tensorgate.errors import Error
+from tensorgate.errors import Error, Unavailable
 from tensorgate.fleet.roster import Roster, ask_each
 from tensorgate.fleet.sums import PATIENCE_S
 from tensorgate.fleet.threads import on_own_thread
@@ -17,6 +17,8 @@ from tensorgate.rollouts.decisions import Decision
 
 ROUND_S = 0.2
 """How often a worker passes on what it has seen or decided."""
+LEADER_PATIENCE_S = 5.0
+"""For the answer to a question, which holds one of the threads that requests also need."""
 QUESTIONS = ("states", "status")
 COMMANDS = ("promote", "rollback", "steer", "label")
 
@@ -39,20 +41,29 @@ class Decisions:
     async def absorb(self, evidence: Sequence[Evidence]) -> None:
         await self._roster.leader.call("voice.absorb", evidence)
 
-    async def ask_leader(self, method: str, *arguments: Any) -> Any:
-        """A method of the leader's `Rollouts`. What it decides is in force everywhere on return."""
+    async def question(self, method: str, *arguments: Any) -> Any:
+        """A method of the leader's `Rollouts`, or None if no leader answers."""
+        await self._hear_followers()
+        with suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(LEADER_PATIENCE_S):
+                return await self._roster.leader.call("voice.answer", method, *arguments)
+
+    async def command(self, method: str, *arguments: Any) -> Any:
+        """What the leader decides is in force everywhere on return."""
         await self._roster.assembled.wait()
-        with suppress(Error, TimeoutError):
-            await asyncio.wait_for(ask_each(self._roster.followers, "voice.speak"), PATIENCE_S)
-        answer = await self._roster.leader.call("voice.answer", method, *arguments)
-        if method in COMMANDS:
-            await self.enforce()
+        await self._hear_followers()
+        answer = await self._roster.leader.call("voice.decide", method, *arguments)
+        await self.enforce()
         return answer
 
     async def enforce(self) -> None:
         """Returns once every worker serves what the leader does."""
         await ask_each(self._roster.members[:1], "voice.speak")
         await ask_each(self._roster.followers, "voice.follow", self._latest)
+
+    async def _hear_followers(self) -> None:
+        with suppress(Error, TimeoutError):
+            await asyncio.wait_for(ask_each(self._roster.followers, "voice.speak"), PATIENCE_S)
 
 
 class Voice:
@@ -69,8 +80,10 @@ class Voice:
         rollouts.on_change = self._note_change
         self.forwarder: Any = SimpleNamespace()
         """Takes the place of the engine's `Rollouts`, for the routes."""
-        for method in QUESTIONS + COMMANDS:
-            setattr(self.forwarder, method, partial(link.call_blocking, "decisions.ask_leader", method))
+        for method in QUESTIONS:
+            setattr(self.forwarder, method, partial(self._ask, method))
+        for method in COMMANDS:
+            setattr(self.forwarder, method, partial(link.call_blocking, "decisions.command", method))
 
     async def follow(self, decisions: Mapping[str, Decision]) -> None:
         """Those that are overtaken while a load is in progress are skipped."""
@@ -93,6 +106,12 @@ class Voice:
         await self.lead()
         return await on_own_thread(getattr(self._rollouts, method), *arguments)
 
+    async def decide(self, method: str, *arguments: Any) -> Any:
+        """The parent has the decision before the operator has the answer, in case this worker dies."""
+        answer = await self.answer(method, *arguments)
+        await self.speak()
+        return answer
+
     async def speak(self) -> None:
         """Pass on what is new: a leader's decisions, or a follower's evidence."""
         if not self._leads:
@@ -108,6 +127,11 @@ class Voice:
                 self._has_news = False
                 with suppress(Error):  # the leader has died, and a trial's counts begin again anyway
                     await self.speak()
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        """A follower knows all that the leader last decided, and lacks only a trial's counts."""
+        answer = self._link.call_blocking("decisions.question", method, *arguments)
+        return getattr(self._rollouts, method)(*arguments) if answer is None else answer
 
     def _note_change(self) -> None:
         self._has_news = True

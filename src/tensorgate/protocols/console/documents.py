@@ -38,6 +38,8 @@ def overview(engine: Engine) -> Document:
         stats[each.name][each.version] = each
     clock = time.monotonic()
     entries = sorted(engine.catalog.entries.items())
+    # In one go, since another worker may answer. That one may also learn of a new name a moment later.
+    rollouts = {state["name"]: state for state in engine.rollouts.states()}
     return {
         "version": __version__,
         "ready": engine.can_answer(),
@@ -45,7 +47,11 @@ def overview(engine: Engine) -> Document:
         "host": zlib.crc32(socket.gethostname().encode()),  # tells the servers behind one address apart
         "second_bounds": SECOND_BOUNDS,
         "memory": _memory(engine) if engine.residency else None,
-        "servables": [_servable(engine, name, entry, stats[name]) for name, entry in entries],
+        "servables": [
+            _servable(engine, name, entry, stats[name]) | {"rollout": rollouts[name]}
+            for name, entry in entries
+            if name in rollouts
+        ],
     }
 
 
@@ -78,7 +84,6 @@ def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats
         "state": next((state for state in _BEST_FIRST if state in states), otherwise),
         "problem": _text(entry.problem),
         "versions": versions,
-        "rollout": engine.rollouts.status(name),
         "loads": sum(each.loads for each in stats.values()),
         "in_flight": sum(each.in_flight for each in stats.values()),
         "counters": {

@@ -1,12 +1,15 @@
 import json
+import os
 import queue
+import signal
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import models
-from tests.support.server import PATIENCE_S, infer, serve, triton_inputs
+from tests.support.fleet import metric
+from tests.support.server import PATIENCE_S, eventually, infer, serve, triton_inputs
 
 GRAPH = """
 input_stream: "OVMS_PY_TENSOR:x"
@@ -48,7 +51,8 @@ def server(tmp_path_factory):
     models.write(root / "web/h.py", WEB_HANDLER)
     entries = [{"name": "g"}, {"name": "web"}, {"name": "stuck", "base_path": "g", "hang_seconds": 2}]
     listed = [{"config": entry | {"isolation": "process"}} for entry in entries]
-    with serve(models.write(root / "config.json", json.dumps({"model_config_list": listed}))) as server:
+    config = {"model_config_list": listed, "monitoring": {"metrics": {"enable": True}}}
+    with serve(models.write(root / "config.json", json.dumps(config))) as server:
         yield server
 
 
@@ -83,3 +87,14 @@ def test_a_stuck_handler_counts_as_a_hang(server):
 def test_an_http_request_crosses_over(server, stream, body):
     reply = server.http.post("/v3/any", json={"model": "web", "stream": stream, "text": "a" * 100_000})
     assert reply.text.startswith(body)
+
+
+def test_runs_that_die_with_their_process_stop_counting_as_open(server):
+    answers = queue.SimpleQueue()
+    with server.client() as client:
+        client.start_stream(lambda result, error: answers.put(error or result.as_numpy("y")[1]))
+        client.async_stream_infer("g", triton_inputs(client, {"x": [1]}))
+        pid = answers.get(timeout=PATIENCE_S)
+        eventually(lambda: metric(server.http, "ovms_current_graphs", "g") == 1)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: metric(server.http, "ovms_current_graphs", "g") == 0)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tensorgate import errors
 from tensorgate.isolation.link import WINDOW
-from tensorgate.isolation.supervisor import Supervisor, restart_delay
+from tensorgate.isolation.supervisor import Backoff, Supervisor
 from tensorgate.tensors import BYTES, DTYPES
 from tests.support.residents import Echo
 from tests.support.server import eventually
@@ -136,7 +136,9 @@ def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
 
 
 def test_restarts_back_off_to_a_limit():
-    assert [restart_delay(failures) for failures in (1, 2, 3, 4, 8, 10**6)] == [0, 0.5, 1, 2, 30, 30]
+    backoff = Backoff()
+    assert [backoff.after(1) for _ in range(9)] == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert [backoff.after(served_s) for served_s in (61, 1)] == [0, 0.5]
 
 
 def test_writing_to_a_dead_peer_spares_a_host_that_does_not_ignore_sigpipe():

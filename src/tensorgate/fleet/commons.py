@@ -11,7 +11,7 @@ from tensorgate.engine import Engine
 from tensorgate.fleet.holdings import Holder
 from tensorgate.fleet.sums import Sums
 from tensorgate.fleet.threads import on_own_thread
-from tensorgate.isolation.calls import Answer, answer, with_defaults
+from tensorgate.isolation.calls import Answer, answered
 from tensorgate.servable import Call, Description, Servable
 from tensorgate.tensors import Tensors
 
@@ -59,8 +59,7 @@ class Commons:
         return Condition(servable.outage(), dict(servable.notes()), getattr(servable, "pad_token", 0))
 
     async def infer(self, number: int, inputs: Tensors, call: Call) -> Answer:
-        servable: Servable = self._holder[number]
-        return answer(call, await servable.infer(with_defaults(servable.description, inputs, call), call))
+        return await answered(self._holder[number], inputs, call)
 
     def ask(self, number: int, method: str, *arguments: Any) -> Any:
         """The coroutine or the async generator of a generative model's method."""

@@ -24,7 +24,7 @@ from tensorgate.fleet.roster import Roster
 from tensorgate.fleet.sums import Sums
 from tensorgate.fleet.worker import Worker
 from tensorgate.isolation.process import Process
-from tensorgate.isolation.supervisor import STEADY_S, restart_delay
+from tensorgate.isolation.supervisor import Backoff
 from tensorgate.server.lifecycle import CLOSE_WAIT_S
 from tensorgate.server.tuning import tune_process
 
@@ -83,7 +83,7 @@ class Parent:
 
     async def _keep_filled(self, seat: int) -> None:
         """Raises if the server cannot start. After that it only ends when the server stops."""
-        failures = 0
+        backoff = Backoff()
         # What a dead worker held stays until its successor holds it too, so no sequence or LLM goes with it.
         holders: list[Holder] = []
         try:
@@ -99,8 +99,7 @@ class Parent:
                     return
                 if not self._announced:
                     raise ConfigError(f"worker {seat} {fate} while the server was starting")
-                failures = 1 if served_s > STEADY_S else failures + 1
-                log.error("worker %d %s; restarting it in %g s", seat, fate, delay := restart_delay(failures))
+                log.error("worker %d %s; restarting it in %g s", seat, fate, delay := backoff.after(served_s))
                 await _release(holders[1:-1])
                 del holders[1:-1]
                 with suppress(TimeoutError):

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from tensorgate.isolation.tenant import OPEN_RUNS
 from tensorgate.metrics.stats import Histogram, Stats
 
 _LEVELS = ("in_flight", "slots", "busy_slots", "streams")
@@ -62,5 +63,5 @@ def remains(readings: Sequence[Reading]) -> Reading:
     """What still counts of dead workers' readings: their totals, but not their levels."""
     stats = summed(readings)
     vars(stats).update(dict.fromkeys(_LEVELS, 0), available=False, gauges={})
-    stats.counts.pop(("current_graphs", None), None)
+    stats.counts.pop(OPEN_RUNS, None)
     return Reading.of(stats)

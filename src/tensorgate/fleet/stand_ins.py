@@ -13,7 +13,7 @@ from tensorgate.generation.speech import SpeechModel
 from tensorgate.generation.speech.jobs import Recording, Transcript
 from tensorgate.generation.text import TextModel
 from tensorgate.generation.text.jobs import Job, Update
-from tensorgate.isolation.calls import given, outgoing, received
+from tensorgate.isolation.calls import asked, outgoing
 from tensorgate.isolation.link import Link
 from tensorgate.metrics.stats import Stats
 from tensorgate.servable import Call, Description, Servable
@@ -64,10 +64,7 @@ class _StandIn(Servable):
 
 class _Stateful(_StandIn):
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        request = "commons.infer", self._number, given(self._description, inputs, call), outgoing(call)
-        if call.blocking:
-            return received(call, self._link.call_blocking(*request, deadline=call.deadline))
-        return received(call, await self._link.call(*request))
+        return await asked(self._link, ("commons.infer", self._number), self._description, inputs, call)
 
 
 class _Text(_StandIn, TextModel):

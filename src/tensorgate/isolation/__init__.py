@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import given, outgoing, received
+from tensorgate.isolation.calls import asked, given, outgoing, received
 from tensorgate.isolation.leases import Borrower, Lender
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.supervisor import Supervisor
-from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
+from tensorgate.isolation.tenant import OPEN_RUNS, BuilderClass, Report, Tenant
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Leaser, Message, Servable
@@ -41,7 +41,7 @@ class Isolated(Servable):
 
     def __init__(self, spec: Spec, tenant: partial[Tenant], stats: Stats, lease: Leaser) -> None:
         self._stats = stats
-        self._busy_slots = 0
+        self._busy_slots = self._open_runs = 0
         self._supervisor = Supervisor(
             f"model {spec.name!r}",
             partial(_borrowing, tenant),
@@ -61,10 +61,7 @@ class Isolated(Servable):
         return {**self._notes, "isolation": "a process of its own"}
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        link, request = self._supervisor.link, (given(self._description, inputs, call), outgoing(call))
-        if call.blocking:
-            return received(call, link.call_blocking("infer", *request, deadline=call.deadline))
-        return received(call, await link.call("infer", *request))
+        return await asked(self._supervisor.link, ("infer",), self._description, inputs, call)
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         answers = self._supervisor.link.stream(
@@ -82,7 +79,7 @@ class Isolated(Servable):
     def close(self) -> None:
         self._supervisor.close()
         with self._stats.lock:
-            self._stats.busy_slots -= self._busy_slots
+            self._set_levels(0, 0)
 
     def _absorb(self, report: Report) -> None:
         if report.description:
@@ -92,6 +89,12 @@ class Isolated(Servable):
         with stats.lock:
             if report.description:
                 stats.slots, stats.streams = report.slots, report.streams
-            stats.busy_slots += report.busy_slots - self._busy_slots
-            self._busy_slots = report.busy_slots
+            self._set_levels(report.busy_slots, report.open_runs)
             report.add_to(stats)
+
+    def _set_levels(self, busy_slots: int, open_runs: int) -> None:
+        """By differences, since a copy that is being replaced shares the `Stats`."""
+        self._stats.busy_slots += busy_slots - self._busy_slots
+        if open_runs != self._open_runs:
+            self._stats.counts[OPEN_RUNS] += open_runs - self._open_runs
+        self._busy_slots, self._open_runs = busy_slots, open_runs

@@ -3,10 +3,29 @@
 from dataclasses import replace
 from typing import Any
 
-from tensorgate.servable import Call, Description
+from tensorgate.isolation.link import Link
+from tensorgate.servable import Call, Description, Servable
 from tensorgate.tensors import Tensors
 
 Answer = tuple[Tensors, Any, Any, int | str | None]
+
+
+async def asked(
+    link: Link, target: tuple[Any, ...], description: Description, inputs: Tensors, call: Call
+) -> Tensors:
+    """A stand-in's `infer`. `target` is the method that leads to `answered`, with its first arguments."""
+    request = *target, given(description, inputs, call), outgoing(call)
+    if call.blocking:
+        return received(call, link.call_blocking(*request, deadline=call.deadline))
+    return received(call, await link.call(*request))
+
+
+async def answered(servable: Servable, inputs: Tensors, call: Call) -> Answer:
+    """Outputs that were not asked for stay behind."""
+    outputs = await servable.infer(with_defaults(servable.description, inputs, call), call)
+    if call.outputs and servable.description.signature(call.signature).typed:
+        outputs = {name: array for name, array in outputs.items() if name in call.outputs}
+    return answer(call, outputs)
 
 
 def outgoing(call: Call) -> Call:

@@ -32,9 +32,17 @@ RELOAD_PATIENCE = 10
 """A restart may take this many times as long as the first start, or `hang_s` if that is more."""
 
 
-def restart_delay(failures: int) -> float:
+class Backoff:
     """The first restart is immediate, and the waits after it double."""
-    return 0.0 if failures <= 1 else min(MAX_DELAY_S, FIRST_DELAY_S * 2.0 ** min(failures - 2, 32))
+
+    def __init__(self) -> None:
+        self._next_s = 0.0
+
+    def after(self, served_s: float) -> float:
+        """The wait before replacing a child that served this long."""
+        delay = 0.0 if served_s > STEADY_S else self._next_s
+        self._next_s = min(MAX_DELAY_S, 2 * delay or FIRST_DELAY_S)
+        return delay
 
 
 class Supervisor:
@@ -85,7 +93,7 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         self._loop = asyncio.get_running_loop()
-        failures = 0
+        backoff = Backoff()
         while not self._closing.is_set():
             try:
                 fate, served_s = await self._one_life()
@@ -95,8 +103,7 @@ class Supervisor:
                 fate, served_s = f"could not be restarted: {error}", 0.0
             if self._closing.is_set():
                 return
-            failures = 1 if served_s > STEADY_S else failures + 1
-            delay = restart_delay(failures)
+            delay = backoff.after(served_s)
             log.error("the process of %s %s; restarting it in %g s", self._name, fate, delay)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), delay)

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
-from tensorgate.isolation.calls import Answer, answer, with_defaults
+from tensorgate.isolation.calls import Answer, answer, answered, with_defaults
 from tensorgate.isolation.resident import Resident
 from tensorgate.metrics.stats import ROW_BOUNDS, Histogram, Stats
 from tensorgate.scheduling.workers import Task, Workers
@@ -16,6 +16,9 @@ from tensorgate.servable import Call, Description, Leaser, Message, Servable, Vi
 from tensorgate.tensors import Tensors
 
 BuilderClass = Callable[[Workers, Leaser], Callable[[Spec, Path | None, Stats], Servable]]
+
+OPEN_RUNS = ("current_graphs", None)
+"""The one key of `Stats.counts` that is a level, and so must not outlive its process."""
 
 
 class Report(NamedTuple):
@@ -27,6 +30,7 @@ class Report(NamedTuple):
     slots: int
     streams: int
     busy_slots: int
+    open_runs: int
     batch_rows: Histogram
     counts: dict[tuple[str, Via | None], int]
     histograms: dict[tuple[str, Via | None], Histogram]
@@ -70,10 +74,7 @@ class Tenant(Resident):
         self._described: Description | None = None
 
     async def infer(self, inputs: Tensors, call: Call) -> Answer:
-        outputs = await self.servable.infer(with_defaults(self.servable.description, inputs, call), call)
-        if call.outputs and self.servable.description.signature(call.signature).typed:
-            outputs = {name: array for name, array in outputs.items() if name in call.outputs}
-        return answer(call, outputs)
+        return await answered(self.servable, inputs, call)
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Answer]:
         async with aclosing(
@@ -95,11 +96,13 @@ class Tenant(Resident):
         description, notes, stats = self.servable.description, self.servable.notes(), self.stats
         news, self._described = None if description is self._described else description, description
         with stats.lock:
+            open_runs = stats.counts.pop(OPEN_RUNS, 0)
             measured = stats.batch_rows, dict(stats.counts), dict(stats.histograms)
             stats.batch_rows = Histogram(ROW_BOUNDS)
             stats.counts.clear()
+            stats.counts[OPEN_RUNS] = open_runs
             stats.histograms.clear()
-        return Report(news, notes, stats.slots, stats.streams, stats.busy_slots, *measured)
+        return Report(news, notes, stats.slots, stats.streams, stats.busy_slots, open_runs, *measured)
 
     def close(self) -> None:
         self.servable.close()

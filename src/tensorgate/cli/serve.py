@@ -39,8 +39,7 @@ def main(arguments: list[str]) -> int:
             engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, _options(flags))
         )
         return 0
-    with on_cluster(engine, flags.ray, replicas):
-        serve(engine, settings, partial(on_ready, engine))
+    serve(engine, settings, partial(on_ready, engine), within=on_cluster(engine, flags.ray, replicas))
     return 0
 
 

@@ -162,6 +162,8 @@ class Repository:
             raise Unavailable("the engine is closed")
         specs: dict[str, Spec] = {}
         problems: list[Error] = []
+        for replaced in self._last_specs.keys() - set(self.sources):
+            del self._last_specs[replaced]
         for source in self.sources:
             try:
                 self._last_specs[source] = source.specs()

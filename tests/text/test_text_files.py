@@ -40,6 +40,18 @@ def test_a_calls_arguments_come_as_the_template_wants_them():
     assert render("{{ 'f' + " + arguments + " }}", messages) == 'f{"a": 1}'
 
 
+def test_half_a_surrogate_pair_in_a_calls_arguments_stays_escaped():
+    call = {"function": {"name": "f", "arguments": r'{"a": "\ud800"}'}}
+    assert rb"\ud800" in render("{{ messages | tojson }}", [{"role": "x", "tool_calls": [call]}]).encode()
+
+
+@pytest.mark.parametrize("listed", [5, {"default": "a"}, [{"name": "default"}]])
+def test_a_malformed_list_of_templates_names_its_file(tmp_path, listed):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
+    with pytest.raises(ConfigError, match=r"tokenizer_config\.json"):
+        ChatTemplate(tmp_path, "", {})
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [

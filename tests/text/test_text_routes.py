@@ -248,6 +248,19 @@ def test_models_are_listed_under_every_prefix(server, prefix):
             api.models.retrieve("absent")
 
 
+DEEP = json.loads('{"a": [' * 300 + "]}" * 300)
+
+
+def test_a_response_echoes_any_schema_that_it_takes(server):
+    def respond(**fields):
+        body = {"model": "chat", "input": "Hi", "max_output_tokens": 1, "tool_choice": "none"} | fields
+        return server.http.post("/v1/responses", json=body)
+
+    huge = {"maximum": 2**64}
+    assert respond(tools=[{"name": "f", "parameters": huge}]).json()["tools"][0]["parameters"] == huge
+    assert "200 deep" in respond(text={"format": DEEP}).json()["error"]["message"]
+
+
 def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
 
@@ -270,6 +283,13 @@ def schema(value):
         ({"messages": [{"role": "user", "content": "word " * 10**6}]}, "far over the model's context"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "read only text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
+        ({"chat_template_kwargs": DEEP}, "200 deep"),
+        ({"response_format": DEEP}, "200 deep"),
+        ({"tools": [{"name": "f", "parameters": DEEP}]}, "200 deep"),
+        (
+            {"messages": [{"role": "x", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}]},
+            "200 deep",
+        ),
         ({"logit_bias": {"5": 100}}, "logit_bias is not supported"),
         ({"tools": TOOLS, "tool_choice": "required"}, "no tool parser"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),

@@ -73,14 +73,11 @@ class TextResident(Resident):
 
     def report(self) -> Report:
         tally, self._batch.tally = self._batch.tally, Tally()
-        tools = self._parsers.tools
+        if (tools := self._parsers.tools) and tools not in FORMATS:
+            tools = f"none ({tools} is not supported)"
         notes = {
             "context": f"{self._context} tokens",
-            "tool parser": tools
-            if tools in FORMATS
-            else f"none ({tools} is not supported)"
-            if tools
-            else "none",
+            "tool parser": tools or "none",
             "reasoning parser": self._parsers.reasoning or "none",
         }
         return Report(tally, self._batch.gauges(), notes, self._pad_token)

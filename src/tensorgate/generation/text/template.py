@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+import msgspec
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -19,7 +20,7 @@ class ChatTemplate:
     def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
         """`embedded` is the tokenizer's own template, which any in the folder override."""
         listed = read_json(folder / "tokenizer_config.json").get("chat_template") or embedded
-        named = {"default": listed} if isinstance(listed, str) else {e["name"]: e["template"] for e in listed}
+        named = _by_name(listed)
         plain = read_text(folder / "chat_template.jinja") or named.get("default", "")
         for_tools = read_text(folder / "additional_chat_templates/tool_use.jinja") or named.get(
             "tool_use", ""
@@ -52,6 +53,20 @@ class ChatTemplate:
         return message | {"role": "system"} if unknown else message
 
 
+class _Named(msgspec.Struct):
+    name: str
+    template: str
+
+
+def _by_name(listed: Any) -> dict[str, str]:
+    if isinstance(listed, str):
+        return {"default": listed}
+    try:
+        return {each.name: each.template for each in msgspec.convert(listed, list[_Named])}
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"the chat_template in tokenizer_config.json cannot be read: {error}") from None
+
+
 def _with_parsed_calls(message: Json) -> Json:
     """Requests carry a call's arguments as JSON text, and most templates want the object."""
     if "tool_calls" not in message:
@@ -59,8 +74,8 @@ def _with_parsed_calls(message: Json) -> Json:
     calls = []
     for call in message["tool_calls"]:
         try:
-            arguments = json.loads(call["function"]["arguments"])
-        except (TypeError, ValueError):
+            arguments = _from_json(call["function"]["arguments"])
+        except (TypeError, msgspec.DecodeError):
             arguments = call["function"]["arguments"]
         calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
@@ -80,8 +95,8 @@ def _compiled(source: str) -> Template | None:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
     )
-    environment.filters.update(tojson=_to_json, from_json=json.loads)
-    environment.globals.update(raise_exception=_refuse, strftime_now=_now, from_json=json.loads)
+    environment.filters.update(tojson=_to_json, from_json=_from_json)
+    environment.globals.update(raise_exception=_refuse, strftime_now=_now, from_json=_from_json)
     try:
         return environment.from_string(source) if source else None
     except TemplateError as error:
@@ -91,6 +106,11 @@ def _compiled(source: str) -> Template | None:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML, and models were not trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _from_json(text: str) -> Any:
+    """The standard library would let half of a surrogate pair into the prompt, which no tokenizer takes."""
+    return msgspec.json.decode(text)
 
 
 def _refuse(message: str) -> NoReturn:

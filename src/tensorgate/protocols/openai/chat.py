@@ -14,12 +14,19 @@ from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import read
 from tensorgate.protocols.openai.errors import BadField
-from tensorgate.protocols.openai.text_requests import MAX_MESSAGES, Content, Conversation, Count, text_of
+from tensorgate.protocols.openai.text_requests import (
+    MAX_MESSAGES,
+    Content,
+    Conversation,
+    Count,
+    Shallow,
+    text_of,
+)
 
 _KEY_BY_KIND = {"content": "content", "reasoning": "reasoning_content"}
 
 
-class CalledFunction(Struct, frozen=True):
+class CalledFunction(Shallow, frozen=True):
     name: str
     arguments: str | Json = "{}"
 

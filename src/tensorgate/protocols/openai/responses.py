@@ -11,12 +11,19 @@ from msgspec import Meta, Struct
 from tensorgate.engine import Engine
 from tensorgate.errors import brief
 from tensorgate.generation.text.jobs import Json
-from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import DONE, event_stream, read
 from tensorgate.protocols.openai.errors import BadField
 from tensorgate.protocols.openai.response_events import ResponseWriter
-from tensorgate.protocols.openai.text_requests import MAX_MESSAGES, Content, Conversation, Count, text_of
+from tensorgate.protocols.openai.text_requests import (
+    MAX_MESSAGES,
+    Content,
+    Conversation,
+    Count,
+    Shallow,
+    text_of,
+)
 
 
 class Item(Struct, frozen=True):
@@ -32,7 +39,7 @@ class Item(Struct, frozen=True):
     summary: Content = None
 
 
-class TextSettings(Struct, frozen=True):
+class TextSettings(Shallow, frozen=True):
     format: Json | None = None
 
 
@@ -78,7 +85,7 @@ async def create(engine: Engine, request: Request) -> Response:
         return await event_stream(events(), lambda error: writer.fail(error) + DONE)
     async for _ in events():
         pass
-    return json_response(writer.response)
+    return Response(msgspec.json.encode(writer.response))  # orjson refuses a schema's integers over 64 bits
 
 
 def _messages(body: ResponseRequest) -> list[Json]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from tensorgate.errors import brief
 from tensorgate.generation.text.jobs import Chat, Job, Json, Prompt, Sampling
@@ -12,6 +13,8 @@ from tensorgate.protocols.openai.errors import BadField
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
+MAX_DEPTH = 200
+"""Of a field that may hold any JSON. It must be pickled for the model's process, and may be echoed."""
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Stop = Annotated[str, Meta(max_length=1024)]
@@ -19,11 +22,25 @@ _ToolName = Annotated[str, Meta(pattern=r"\A[^\s<>\x00-\x1f]{1,128}\Z")]
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
+class Shallow(Struct, frozen=True):
+    """The base of whatever has a `Json` field."""
+
+    def __post_init__(self) -> None:
+        level: list[Any] = [value for value in astuple(self) if isinstance(value, dict)]
+        for _ in range(MAX_DEPTH):
+            children = (
+                child for each in level for child in (each.values() if isinstance(each, dict) else each)
+            )
+            if not (level := [child for child in children if isinstance(child, dict | list)]):
+                return
+        raise ValueError(f"a field is nested more than {MAX_DEPTH} deep")
+
+
 class StreamOptions(Struct, frozen=True):
     include_usage: bool | None = None
 
 
-class TextRequest(Sampling, frozen=True, kw_only=True):
+class TextRequest(Sampling, Shallow, frozen=True, kw_only=True):
     """Null means absent, and unknown fields are ignored."""
 
     model: str
@@ -61,7 +78,7 @@ class TextRequest(Sampling, frozen=True, kw_only=True):
         )
 
 
-class Function(Struct, frozen=True, omit_defaults=True):
+class Function(Shallow, frozen=True, omit_defaults=True):
     name: _ToolName | None = None
     description: str | None = None
     parameters: Json | None = None

@@ -175,3 +175,10 @@ def test_what_cannot_be_tuned_or_written_is_refused_first(tmp_path, monkeypatch,
     assert main(["tune", *arguments]) == 1
     assert cause in capsys.readouterr().err
     assert (tmp_path / "config.json").read_text() == mine
+
+
+def test_a_default_with_no_rival_is_still_measured(tmp_path):
+    with candidates_for(tmp_path / "m.onnx", one_node("Softmax", axis=0)) as candidates:
+        candidates.admit = lambda _: False
+        assert tune(candidates, 0.1).settings == DEFAULT
+        assert candidates.tried[DEFAULT].readings

@@ -71,6 +71,8 @@ def tune(candidates: Candidates, seconds: float, report: Callable[[str], object]
         ratio = second.ratio(settings, yardstick) * first.ratio(yardstick, DEFAULT)
         candidates.tried[settings].against_default = ratio
 
+    if not candidates.tried[DEFAULT].readings:  # it had no rival, and its figures are still wanted
+        measurer("measuring", _CONFIRMING_RUNS)(DEFAULT)
     if challenger == DEFAULT:
         return Choice(DEFAULT, DEFAULT, None)
     confirmation = confirm(challenger, DEFAULT, measurer("confirming", _CONFIRMING_RUNS))

@@ -5,6 +5,7 @@ from html import escape
 
 from benchmarks.cases import Sample
 from benchmarks.rounds import Result
+from tensorgate.measuring import sweep
 
 PANELS = 4
 LABEL_WIDTH = 140
@@ -16,10 +17,7 @@ OURS, THEIRS = "#0b6bcb", "#a9b2bd"
 
 
 def figure(value: float | str) -> str:
-    """Three significant digits, or the whole number."""
-    if isinstance(value, str):
-        return value
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+    return value if isinstance(value, str) else sweep.figure(value)
 
 
 def chart(results: Sequence[Result]) -> str:

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from tensorgate.cli.tables import rendered
 from tensorgate.errors import ConfigError
 from tensorgate.measuring.samples import Shape, Wish
 from tensorgate.tensors import MAX_RANK
@@ -67,12 +68,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: i
         table.add_column(heading, justify="right" if figures else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(Text, row))
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 1000
-    with console.capture() as captured:
-        console.print(table)
-    print("", *(line.rstrip() for line in captured.get().splitlines()), "", sep="\n")
+    print(f"\n{rendered(table)}\n")
 
 
 class Results:

@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tensorgate.cli import logs
+from tensorgate.cli.tables import rendered
 from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.engine import Engine
 from tensorgate.generation.base import ROUTE_BY_TASK, Generative
@@ -65,13 +65,8 @@ def print_servables(engine: Engine, complete: bool) -> None:
             )
             table.add_row(*map(Text, (*cells, notes)))
             head, notes = ["", "", ""], ""
-    console = Console(highlight=False)
-    if not console.is_terminal:
-        console.width = 1000  # a log has no edge to wrap at
     if versions:
-        with console.capture() as captured:
-            console.print(table)
-        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+        print(rendered(table))
     if not complete and len(versions) > _MAX_ROWS_AT_START:
         print(f"... and {len(versions) - _MAX_ROWS_AT_START} more")
 

@@ -137,7 +137,7 @@ class Engine:
         self.repository.sync(retry=True)
 
     def lease(self, name: str, version: int | str | None = None, call: Call | None = None, /) -> Lease:
-        """Pin a version, given by number or by label, for use in a `with` block."""
+        """Pin a version, given by number or by label, for use in a `with` block. It loads nothing."""
         return Lease(self.catalog, name, version, call, self.observer)
 
     def _lease_described(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased:
@@ -145,8 +145,16 @@ class Engine:
             self.residency.describe(name, version)
         return self.lease(name, version, call)
 
-    async def lease_when_loaded(self, name: str, version: int | str | None, call: Call) -> Lease:
-        """Like `lease`, but loads a dormant model, and waits a while for one that is loading."""
+    def lease_blocking(self, name: str, version: int | str | None, call: Call | None) -> Lease:
+        """Like `lease`, but blocks while it loads a dormant model."""
+        if self.residency:
+            self.residency.wake_blocking(name, version, call)
+        return Lease(self.catalog, name, version, call, self.observer)
+
+    async def lease_when_loaded(
+        self, name: str, version: int | str | None, call: Call | None, patient: bool = True
+    ) -> Lease:
+        """Like `lease`, but loads a dormant model and, if `patient`, waits a while for any other load."""
         give_up = None
         while True:
             if self.residency:
@@ -154,8 +162,10 @@ class Engine:
             try:
                 return Lease(self.catalog, name, version, call, self.observer)
             except StillLoading as loading:
+                if not patient:
+                    raise
                 give_up = give_up or monotonic() + LOADING_WAIT_S
-                limit = min(give_up, call.deadline or give_up)
+                limit = min(give_up, (call and call.deadline) or give_up)
                 try:
                     await asyncio.wait_for(asyncio.wrap_future(loading.progress), limit - monotonic())
                 except TimeoutError:

@@ -135,6 +135,8 @@ def _lines(state: dict[str, Any]) -> list[str]:
             f"{' and copies of the rest' if trial['shadow'] else ''}: "
             f"{trial['answered']} answered, {faults} failed; it is {end}"
         )
+        if not (trial["percent"] or trial["shadow"]):
+            lines.append("it gets no calls, so it waits for `rollout canary`, `promote` or `rollback`")
     lines += [f"version {held['version']} is {held['reason']}" for held in state["held"]]
     lines += [f"label {label} is version {version}" for label, version in sorted(state["labels"].items())]
     return lines

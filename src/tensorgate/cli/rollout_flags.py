@@ -1,6 +1,8 @@
 """The flags of `tensorgate serve` that say how new versions are rolled out."""
 
 import argparse
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import get_args
 
 from tensorgate.cli.flags import between
@@ -30,7 +32,7 @@ def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
         "--replay",
         type=str.lower,
         choices=get_args(Replay),
-        help="whether a request may be run twice (default: auto, which is yes except for Python code)",
+        help="whether a request may be run twice (default: auto, which is yes on ONNX Runtime and OpenVINO)",
     )
     add("--allow-signature-change", action="store_true", help="accept versions that old clients cannot call")
     add("--max-drift", type=between(0.0), metavar="X", help="hold back outputs that differ by more")
@@ -49,13 +51,22 @@ def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help=f"roll back a trial that fails more than this share of calls (default: {usual.max_error_rate})",
     )
+    add(
+        "--rollout-state", metavar="DIR", help="keep holds and rollbacks here, so that they outlast a restart"
+    )
     parser.set_defaults(**{name: getattr(usual, name) for name in usual.__struct_fields__})
 
 
 def read_rollout(flags: argparse.Namespace) -> RolloutSettings | None:
     settings = RolloutSettings(**{name: getattr(flags, name) for name in RolloutSettings.__struct_fields__})
-    if not flags.no_rollout_checks:
-        return settings
-    if settings != RolloutSettings():
+    if flags.no_rollout_checks and settings != RolloutSettings():
         raise ConfigError("--no-rollout-checks turns off what the other rollout flags set; give only one")
-    return None
+    if folder := settings.rollout_state:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ConfigError(
+                f"--rollout-state {folder!r} must be a writable folder: {error.strerror}"
+            ) from None
+    return None if flags.no_rollout_checks else settings

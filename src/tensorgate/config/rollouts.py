@@ -18,7 +18,7 @@ class RolloutSettings(Struct, frozen=True, kw_only=True):
     samples: int = 32
     sample_bytes: int = 8 * 2**20
     replay: Replay = "auto"
-    """Whether running a request twice is harmless. `auto` says so of every model but Python code."""
+    """Whether running a request twice is harmless. `auto` says so of ONNX Runtime and OpenVINO."""
     allow_signature_change: bool = False
     max_drift: float | None = None
     max_slowdown: float | None = None
@@ -27,6 +27,8 @@ class RolloutSettings(Struct, frozen=True, kw_only=True):
     promote_after: int = 1000
     """Calls that a version on trial must take. 0 leaves its promotion to the operator."""
     max_error_rate: float = 0.01
+    rollout_state: str | None = None
+    """The folder in which holds and rollbacks outlast a restart. Only the command line gives it."""
 
     @property
     def tries(self) -> bool:

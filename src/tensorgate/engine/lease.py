@@ -96,7 +96,7 @@ class Lease:
         loaded = self._loaded
         if (rollout := loaded.rollout) is None:
             return await self.infer(inputs, attended=True)
-        trial, named = rollout.trial, self._named
+        trial, named = rollout.trial, self._named or self._named == self.version  # an absent 0 names none
         self._named = self.version  # one request's further runs stay where its first one went
         if named or trial is None or trial.baseline is not loaded:
             outputs = await self.infer(inputs, attended=True)

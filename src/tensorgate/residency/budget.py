@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 
-from tensorgate.errors import Unavailable
+from tensorgate.errors import Overloaded, Unavailable
 from tensorgate.metrics.memory import EVICTIONS, LOADS, REFUSALS
 from tensorgate.repository import footprint
 from tensorgate.residency.on_demand import OnDemand, Refusal
@@ -21,8 +21,8 @@ REFUSAL_S = 30.0
 """How long a model that did not fit is refused outright, since each try would evict all the others."""
 
 
-class NoRoom(Unavailable):
-    pass
+class NoRoom(Unavailable, Overloaded):
+    """As with a full queue, the call never reached the model, so a rollout does not count it as a fault."""
 
 
 class Budget:
@@ -79,7 +79,7 @@ class Budget:
             del self._reserved[model]
             if self._make_room(0):
                 model.loaded(inner)
-                self._resident = [*self.resident(), model]
+                self._resident = [*(other for other in self.resident() if other is not model), model]
                 _count(model, LOADS)
                 return True
             model.least = max(model.files.size, _freed_by_closing(inner))

@@ -71,7 +71,8 @@ class Rollouts:
                 and {
                     "version": trial.candidate.stats.version,
                     "baseline": trial.baseline.stats.version,
-                    **trial.traffic._asdict(),
+                    "percent": trial.traffic.percent,
+                    "shadow": trial.traffic.shadow and trial.replays,
                     "promote_after": trial.settings.promote_after,
                     **trial.tally._asdict(),
                 },
@@ -153,7 +154,7 @@ class Rollouts:
                 now.percent if percent is None else percent, now.shadow if shadow is None else shadow
             )
             log.info("model %r: the trial now has %g%% of the calls, and shadow is %s", name, *trial.traffic)
-        rollout.published()
+        rollout.show()
         return self.status(name)
 
     def label(self, name: str, label: str, version: int | None) -> State:
@@ -209,7 +210,7 @@ class Rollouts:
             self._follows, rollouts = False, self._by_name.copy()
         for rollout in rollouts.values():
             rollout.lead()
-            rollout.published()
+            rollout.show()
 
     def evidence(self) -> list[Evidence]:
         """What is new since the last call, for the leader to `absorb`."""

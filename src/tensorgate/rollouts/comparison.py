@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorgate.config.rollouts import Replay
+from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.errors import code_of
 from tensorgate.rollouts.decisions import Cause
 from tensorgate.rollouts.samples import Sample
@@ -14,6 +15,7 @@ from tensorgate.tensors import BYTES, Array, Span, Tensors, TensorSpec, dtype_na
 
 PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO")
 """Python code, a SavedModel or a TFLite model may keep state or have effects without saying so."""
+_SHAPING_FIELDS = ("location", "file", "runtime", "sequences", "openvino", "tensorflow")
 
 
 class Finding(NamedTuple):
@@ -35,6 +37,13 @@ def can_split(description: Description) -> bool:
 def can_replay(description: Description, replay: Replay) -> bool:
     pure = replay == "always" or (replay == "auto" and description.platform in PURE_PLATFORMS)
     return pure and can_split(description)
+
+
+def reshapes(old: Spec, new: Spec) -> bool:
+    """Whether an edit to a model's entry is of a kind that means to change its signature."""
+    if not (isinstance(old, ModelSpec) and isinstance(new, ModelSpec)):
+        return old != new
+    return any(getattr(old, field) != getattr(new, field) for field in _SHAPING_FIELDS)
 
 
 def breaking_change(old: Description, new: Description, *, shapes: bool) -> str | None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from tensorgate.repository.versions import Recipe
 
-Cause = Literal["errors", "nan", "signature", "drift", "latency", "trial", "operator", "load"]
+Cause = Literal["errors", "nan", "signature", "drift", "latency", "unchecked", "trial", "operator", "load"]
 Verdict = Literal["promote", "roll back"]
 
 MIN_FAULTS = 5
@@ -67,7 +67,8 @@ class Tally(NamedTuple):
 def judge(tally: Tally, max_error_rate: float, promote_after: int) -> Verdict | None:
     """None while the trial should go on. Doubtful calls count only where the baseline has clearly fewer."""
     calls, usual_calls = tally.calls, tally.baseline_answered + tally.baseline_doubtful
-    if tally.failed >= MIN_FAULTS and tally.failed > max_error_rate * calls:
+    pattern = MIN_FAULTS if max_error_rate else 1  # no number of later answers could make up for it
+    if tally.failed >= pattern and tally.failed > max_error_rate * calls:
         return "roll back"
     if tally.doubtful >= MIN_FAULTS:
         at_least, _ = _rate_bounds(tally.doubtful, calls)

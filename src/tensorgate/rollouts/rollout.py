@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
-from tensorgate.errors import Overloaded, Unavailable
 from tensorgate.metrics import rollouts as metrics
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.gate import Gate, HeldBack
@@ -17,6 +16,7 @@ from tensorgate.repository.versions import Entry, Loaded, Recipe
 from tensorgate.rollouts.checks import Pair, Rehearse
 from tensorgate.rollouts.comparison import Finding, can_replay
 from tensorgate.rollouts.decisions import Bar, Decision, Traffic, default_version, judge, to_keep
+from tensorgate.rollouts.records import Record
 from tensorgate.rollouts.samples import Samples, take_sample
 from tensorgate.rollouts.trial import Trial
 from tensorgate.servable import Call
@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 SAMPLE_EVERY_S = 1.0
 """Once a model's samples are full."""
+RECHECK_S = 30.0
+"""After a check that could not be completed."""
 
 
 class Shared(NamedTuple):
@@ -64,12 +66,15 @@ class Rollout(Gate):
         self._was_settling = self.settling
         self._hurry = self._new_settings = self._begun = self._heir = False
         self._watched: Loaded | None = None
-        self._sample_at = 0.0
+        self._sample_at = self._recheck_at = 0.0
         self._shown: Decision | None = None
+        self._record: Record | None = None
 
     # The gate
 
     def begin(self, spec: Spec, offered: Set[int], retry: bool) -> VersionPolicy:
+        if not self._record and offered and spec.rollout and spec.rollout.rollout_state:
+            self._recall(Record(spec.rollout.rollout_state, self.name), min(offered))
         with self.lock:
             self._hurry = retry
             self.offered = frozenset(offered) or self.offered
@@ -92,6 +97,8 @@ class Rollout(Gate):
         with self.lock:
             if (bar := self.barred.get(version)) is None:
                 return
+            if bar.recipe is None and bar.cause != "operator":  # recalled, so it is about these files
+                bar = self.barred[version] = bar._replace(recipe=recipe)
             if bar.covers(recipe) and not self._deserves_new_check(version, bar):
                 if version not in self.entry.stats:  # barred without a load here, and the metrics must say so
                     self.entry.stats_for(version)
@@ -125,17 +132,16 @@ class Rollout(Gate):
         splits = False
         if old and version != self.vouched and isinstance(loaded.recipe.spec, ModelSpec):
             pair = Pair(loaded, old, settings, self._shared.rehearse)
-            try:
-                finding = pair.check(self._shared.samples.of(self.name), for_trial=is_new and settings.tries)
-            except Overloaded:
-                raise Unavailable("the serving version is too busy to be compared with it") from None
-            if finding:
+            if finding := pair.check(self._shared.samples.of(self.name), for_trial=is_new and settings.tries):
                 self._hold(loaded, finding)
             splits = pair.can_share_calls()
         if is_new:
             with self.lock:
                 tries = splits and settings.tries and self.told is None and version != self.vouched
-                self.baseline = default.stats.version if tries else None
+                if not tries:
+                    self.baseline = None
+                elif self.baseline is None:  # else it may be one that was promoted while this one loaded
+                    self.baseline = default.stats.version
 
     def bars(self, version: int) -> bool:
         loaded = self.entry.serving.get(version)
@@ -143,6 +149,8 @@ class Rollout(Gate):
 
     def keep(self, serving: Set[int], leaving: Set[int]) -> Set[int]:
         with self.lock:
+            if not self.stale:  # the pass has dealt with it, and other files in its folder must be checked
+                self.vouched = None
             if told := self._orders():  # what serves here stays until the leader's default has loaded
                 return serving & told.serving.keys() if told.default in serving else serving
             barred = {version for version in serving if self.bars(version)}
@@ -163,11 +171,9 @@ class Rollout(Gate):
                 self._try(serving[top], serving[default])
             if default is None:
                 self._shared.samples.forget(self.name)
-                self._sample_at = 0.0
+                self._sample_at = self._recheck_at = 0.0
             else:
                 self.proven.add(default)
-            if self.vouched == default and not self.stale:
-                self.vouched = None
             if self._watched:
                 self._watched.rollout, self._watched.attend_at = None, math.inf
             self._watched = None
@@ -178,13 +184,10 @@ class Rollout(Gate):
             return default
 
     def published(self) -> None:
-        with self.lock:
-            decision = self.decision()
-            if decision == self._shown:
-                return
-            self._shown = decision
-            self._show_levels()
-        self._shared.on_change()
+        self.show()
+        if self._record and self.told is None and (serving := self.entry.serving):
+            # Files that were overwritten in place are all that a restart has of that version.
+            self._record.write({n: bar for n, bar in self.barred.copy().items() if n not in serving})
 
     # For requests
 
@@ -220,6 +223,16 @@ class Rollout(Gate):
                 failures | self.barred,
             )
 
+    def show(self) -> None:
+        """Tell the metrics and the followers of any change."""
+        with self.lock:
+            decision = self.decision()
+            if decision == self._shown:
+                return
+            self._shown = decision
+            self._show_levels()
+        self._shared.on_change()
+
     def obey(self, told: Decision) -> None:
         with self.lock:
             self.told, self.labels, self.barred, self.stale = told, told.labels, dict(told.bars), True
@@ -237,7 +250,7 @@ class Rollout(Gate):
     def promote(self, version: int, why: str) -> None:
         """With the lock held. For a trial it is the copy that was tried, whatever is on the disk by now."""
         if (trial := self.trial) and trial.candidate.stats.version == version and not trial.verdict:
-            trial.verdict, self.baseline = "promote", None
+            trial.verdict, self.baseline = "promote", version
         else:
             self.barred.pop(version, None)
             self.vouched = version
@@ -255,6 +268,15 @@ class Rollout(Gate):
         """With no checks to follow, or no leader's copy yet, a follower loads on its own."""
         return self.told if self.told and self.told.serving and self.settings else None
 
+    def _recall(self, record: Record, lowest: int) -> None:
+        """The lowest version on offer is let through, since nothing could serve in its place."""
+        bars = {version: bar for version, bar in record.read().items() if version > lowest}
+        with self.lock:
+            self._record = record
+            if not self._orders():
+                self.barred = bars | self.barred
+                self._recheck_at = monotonic() + RECHECK_S
+
     def _apply_settings(self, settings: RolloutSettings | None) -> None:
         before, self.settings = self.settings, settings
         if not (settings and settings.samples and before and before.replay == settings.replay):
@@ -267,8 +289,10 @@ class Rollout(Gate):
             self._judge(trial)
 
     def _deserves_new_check(self, version: int, bar: Bar) -> bool:
-        """Only under new limits. On a mere reload it could pass because its sample has aged out."""
+        """A fault gets one only under new limits, since it could pass once its sample has aged out."""
         default = self.default
+        if bar.cause == "unchecked" and not self.told and (self._hurry or monotonic() >= self._recheck_at):
+            return True
         if self.told or not self._new_settings or default is None or version < default:
             return False
         if self.settings is None:
@@ -288,6 +312,7 @@ class Rollout(Gate):
                 return
             if not self._is_barred(version, loaded):
                 self.barred[version] = Bar(finding.cause, reason, loaded.recipe)
+            self._recheck_at = monotonic() + RECHECK_S
         self._note(version, "held_back", f"is held back: {finding.in_full()}", logging.ERROR)
         raise HeldBack(reason)
 
@@ -314,6 +339,8 @@ class Rollout(Gate):
             return
         with self.lock:
             if trial is not self.trial or trial.verdict:
+                return
+            if verdict == "promote" and trial.candidate.servable.outage():  # a stuck call is in no count
                 return
             if verdict == "promote":
                 self.promote(version, f"after {tally.calls} calls on trial")

@@ -2,10 +2,11 @@
 
 import threading
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, RolloutSettings
-from tensorgate.servable import Call
+from tensorgate.servable import Call, Parameter
 from tensorgate.tensors import BYTES, Tensors, size_in_bytes
 
 _ARRAY_OVERHEAD = 400
@@ -18,6 +19,7 @@ class Sample(NamedTuple):
     inputs: Tensors
     signature: str
     outputs: tuple[str, ...] | None
+    parameters: Mapping[str, Parameter] | None
     size: int
 
 
@@ -27,9 +29,14 @@ def take_sample(inputs: Tensors, call: Call, max_bytes: int) -> Sample | None:
     if strings > MAX_SAMPLED_STRINGS:
         return None
     size = size_in_bytes(inputs) + strings * _STRING_OVERHEAD + max(1, len(inputs)) * _ARRAY_OVERHEAD
+    parameters = dict(call.parameters) if call.parameters else None
+    size += sum(
+        len(key) + len(str(value)) + 2 * _STRING_OVERHEAD for key, value in (parameters or {}).items()
+    )
     if size > max_bytes:
         return None
-    return Sample({name: array.copy() for name, array in inputs.items()}, call.signature, call.outputs, size)
+    copies = {name: array.copy() for name, array in inputs.items()}
+    return Sample(copies, call.signature, call.outputs, parameters, size)
 
 
 class Samples:

@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from typing import Literal
 
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.errors import Code, Overloaded, code_of
+from tensorgate.errors import Code, code_of
 from tensorgate.metrics import rollouts as metrics
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.versions import Loaded
-from tensorgate.rollouts.checks import Pair, Rehearse
+from tensorgate.rollouts.checks import Expired, Pair, Rehearse
 from tensorgate.rollouts.comparison import Finding, can_replay, compare
 from tensorgate.rollouts.decisions import MIN_FAULTS, Tally, Traffic, Verdict
 from tensorgate.rollouts.samples import Sample, take_sample
@@ -128,10 +128,12 @@ class Trial:
                     return
 
     def _run_copy(self, sample: Sample) -> None:
-        with ExitStack() as pins, suppress(Overloaded):
+        with ExitStack() as pins, suppress(Expired):
             for loaded in (self.candidate, self.baseline):
                 if self.verdict or not self._catalog.pin(loaded, calls=0):
                     return
                 pins.callback(self._catalog.release, loaded, calls=0)
             pair = Pair(self.candidate, self.baseline, self.settings, self._rehearse)
-            self._count_finding(pair.examine(sample))
+            finding = pair.examine(sample)
+            if not finding or finding.cause != "unchecked":
+                self._count_finding(finding)

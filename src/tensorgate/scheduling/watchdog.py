@@ -97,9 +97,8 @@ class Watchdog:
             runs.on_stuck(len(stuck))
         with self._changed:
             self._watched[runs] = stuck
-            runs.watched = (
-                False  # first, so that a run which begins just now is either seen or reports itself
-            )
+            # First, so that a run which begins just now is either seen or reports itself.
+            runs.watched = False
             if runs.began or stuck:
                 runs.watched = True
             else:

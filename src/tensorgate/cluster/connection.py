@@ -79,7 +79,8 @@ def confine_replica() -> None:
     import ray
     from ray.serve._private import replica
 
-    if _is_loopback(host := ray.util.get_node_ip_address()):
+    host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if _is_loopback(host):
         add_port, own = vars(replica)["add_port_to_grpc_server"], f"[{host}]" if ":" in host else host
         vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{own}:0")
 

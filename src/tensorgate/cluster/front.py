@@ -235,7 +235,8 @@ def _count_retry(stats: Stats) -> None:
 
 def _inherited_environment() -> dict[str, Any]:
     """The front's runtime environment, less what Serve adds when the front is itself a replica."""
-    environment: dict[str, Any] = json.loads(ray.get_runtime_context().get_runtime_env_string())
+    context: Any = ray.get_runtime_context()
+    environment: dict[str, Any] = json.loads(context.get_runtime_env_string())
     variables = environment.pop("env_vars", {})
     kept = {name: value for name, value in variables.items() if not name.startswith("RAY_SERVE_INTERNAL_")}
     return environment | {"env_vars": kept} if kept else environment

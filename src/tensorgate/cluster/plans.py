@@ -80,7 +80,7 @@ def placement_for(spec: Spec, flags: Placement) -> Placement | None:
 
 def plan_for(spec: Spec, version: int, path: Path | None, origin: str | None, placement: Placement) -> Plan:
     """`path` is the front's copy of the files at `origin`."""
-    location = origin if origin and "://" in origin else path and str(path)
+    location = origin if origin and "://" in origin else str(path) if path else None
     threads = math.ceil(placement.cpus) if placement.cpus else None
     inner = replace(spec.essence(), isolation="none", ray=Placement())
     return Plan(inner, version, location, digest(spec, path), threads)

@@ -43,7 +43,7 @@ class Remote(Servable):
         self.routes = deployed.routes
         self._deployed = deployed
         self._stats = stats
-        self._description, self._notes = deployed.facts.description, deployed.facts.notes
+        self._description, self._remote_notes = deployed.facts.description, deployed.facts.notes
         self._queue = JobQueue(stats.name, deployed.queue)
         self._rounds_due = 1
         self._busy_slots = 0
@@ -60,7 +60,7 @@ class Remote(Servable):
     def notes(self) -> Mapping[str, str]:
         fewest, most = self._deployed.placement.replicas, self._deployed.placement.max_replicas
         count = f"{fewest} to {most} replicas" if most else f"{fewest} replica{'s' * (fewest != 1)}"
-        return {**self._notes, "placement": f"{count} on Ray"}
+        return {**self._remote_notes, "placement": f"{count} on Ray"}
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         inputs = given(self._description, inputs, call)
@@ -114,7 +114,7 @@ class Remote(Servable):
         levels: dict[str, float] = {}
         with self._stats.lock:
             for report, gauges in found:
-                self._description, self._notes = report.description or self._description, report.notes
+                self._description, self._remote_notes = report.description or self._description, report.notes
                 report.counts.pop(_OPEN_RUNS, None)  # a dead replica would never take its share back
                 report.add_to(self._stats)
                 for name, level in gauges.items():

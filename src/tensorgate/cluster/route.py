@@ -37,7 +37,7 @@ class Route:
         # Serve keeps the handles that it makes itself for ever, and versions come and go.
         self._handle: Any = DeploymentHandle(DEPLOYMENT, application)
         self._calls = self._handle.options(method_name="call")
-        self._streams = self._handle.options(method_name="stream", stream=True)
+        self._streams: Any = self._handle.options(method_name="stream", stream=True)
 
     def observe(self, health: Health) -> None:
         """A deployment that has scaled to zero is complete, and so is not down."""

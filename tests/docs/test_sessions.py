@@ -1,0 +1,241 @@
+"""The manual's commands and client code, against real servers."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import tritonclient.grpc
+import trustme
+
+from tests.docs.pages import ROOT, runs
+from tests.support import ir_models, models
+from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, SMOLLM2, WHISPER, pulled
+from tests.support.ovms import write_config
+from tests.support.server import eventually, infer, serve, triton_inputs
+
+pytestmark = pytest.mark.xdist_group("docs")
+
+ONE = {"x": np.ones((1, 1), np.float32)}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """For the examples that do not say how their server was started."""
+    folder = tmp_path_factory.mktemp("shared")
+    models.write(folder / "add.onnx", models.add())
+    ir_models.save(folder, ir_models.horner())
+    config = write_config(
+        folder / "config.json",
+        {"name": "add", "base_path": "add.onnx"},
+        {"name": "resnet", "base_path": "add.onnx"},
+        {"name": "speech", "base_path": "model.xml", "stateful": True},
+    )
+    with serve(config, ROOT / "examples/digits/digits.onnx", "--log-format", "json") as running:
+        yield running
+
+
+def outputs(reply):
+    return {output["name"]: output["data"] for output in json.loads(reply)["outputs"]}
+
+
+def adds_one(server, name):
+    with server.client("http") as client:
+        return infer(client, name, ONE).as_numpy("y").tolist() == [[2]]
+
+
+@runs("README.md sh 2", "examples/digits/README.md sh", "examples/digits/README.md sh 2")
+def test_the_first_call_reads_a_three(blocks, terminal):
+    replies = [reply for block in blocks for reply in terminal.type(block)]
+    assert [outputs(reply)["digit"] for reply in replies] == [[3], [3]]
+    assert terminal.server.http.get("/ui", follow_redirects=True).is_success
+
+
+@runs("docs/serving.md sh")
+def test_sources_are_checked_and_served(blocks, terminal):
+    (report,) = terminal.type(*blocks)
+    assert "ranker" in report
+    assert adds_one(terminal.server, "ranker")
+    assert adds_one(terminal.server, "other")
+
+
+@runs("docs/configuration.md json", "docs/configuration.md sh", "docs/configuration.md#reloading json")
+def test_three_commands_take_the_config_file(blocks, terminal):
+    config, commands, status = blocks
+    models.write(terminal.folder / "config.json", config.text)
+    (report,) = terminal.type(commands)
+    assert "x FP32 [1:16, 2, 2, 3]" in report
+    assert terminal.server.http.get("/v1/config").json()["resnet"] == status.json()["resnet"]
+    assert "ovms_requests_success" in terminal.server.http.get("/metrics").text
+
+
+@runs("docs/configuration.md#listing-models-and-editing-the-file sh")
+def test_models_are_listed_added_and_removed(blocks, terminal):
+    assert "resnet" in terminal.type(*blocks)[0]
+    assert json.loads((terminal.folder / "config.json").read_text())["model_config_list"] == []
+
+
+@runs("docs/migrating.md#from-openvino-model-server sh", "docs/migrating.md#from-tensorflow-serving sh")
+def test_the_commands_that_replace_the_originals_serve(blocks, terminal):
+    write_config(terminal.folder / "models/config.json", {"name": "model", "base_path": "model"})
+    for block in blocks:
+        terminal.type(block)
+        assert adds_one(terminal.server, "model")
+
+
+@runs("docs/tensorflow-serving.md sh")
+def test_curl_predicts(blocks, terminal):
+    (reply,) = terminal.type(*blocks)
+    assert json.loads(reply) == {"predictions": [2, 3, 6]}
+
+
+@runs("docs/kserve.md python")
+def test_tritonclient_infers(blocks, terminal, server, capsys):
+    terminal.address = server.address
+    terminal.python(*blocks)["client"].close()
+    assert capsys.readouterr().out == "[[2. 2. 2.]]\n"
+
+
+@runs("docs/models.md#stateful-models python")
+def test_a_sequence_keeps_its_state(blocks, terminal, server):
+    with server.client() as client:
+        answers, send = [], client.infer
+        client.infer = lambda *given, **options: answers.append(send(*given, **options).as_numpy("y").item())
+        step = triton_inputs(client, {"x": np.ones(1, np.float32)})
+        terminal.python(*blocks, client=client, first=step, second=step, last=step)
+    assert answers == [1, 3, 7]
+
+
+@runs("docs/observability.md#logs json")
+def test_a_log_line_has_the_fields_shown(blocks, server):
+    shown, real = blocks[0].json(), json.loads(server.wait_for("Ready on"))
+    assert real.keys() == shown.keys()
+    assert (real["level"], real["logger"]) == (shown["level"], shown["logger"])
+
+
+@runs("docs/security.md sh", "docs/security.md#keys python")
+def test_a_server_with_keys_and_tls_answers_only_with_a_key(blocks, terminal):
+    commands, call = blocks
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.crt")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path("server.crt")
+    certificate.private_key_pem.write_to_path("server.key")
+    terminal.type(commands)
+    with tritonclient.grpc.InferenceServerClient(
+        terminal.address, ssl=True, root_certificates="ca.crt"
+    ) as client:
+        given = {"client": client, "inputs": triton_inputs(client, {"x": np.ones((1, 3, 2, 2), np.float32)})}
+        terminal.python(call, key=(terminal.folder / "api.key").read_text().strip(), **given)
+        with pytest.raises(tritonclient.grpc.InferenceServerException, match="UNAUTHENTICATED"):
+            terminal.python(call, key="wrong", **given)
+
+
+@runs("docs/memory.md sh")
+def test_only_the_pinned_model_loads_at_the_start(blocks, terminal):
+    terminal.type(*blocks)
+    index = terminal.server.http.post("/v2/repository/index").json()
+    assert [row["name"] for row in index if row.get("reason") != "dormant"] == ["search"]
+    assert adds_one(terminal.server, "ranker")
+
+
+@runs("docs/rollouts.md console", "docs/rollouts.md#restarts sh")
+def test_a_trial_is_shown_and_its_rollback_outlives_a_restart(blocks, terminal):
+    def without_counts(text):
+        return re.sub(r"\d+ (samples?|answered)", "", text).split()
+
+    start, copy, *commands = blocks[0].commands()
+    models.write(terminal.folder / "trained/model.onnx", models.add())
+    terminal.enter(f"{start[0]} --poll-seconds 0.05 --rollout-state state")
+    assert adds_one(terminal.server, "ranker")
+    terminal.enter(copy[0])
+    eventually(lambda: "tensorgate_rollout_on_trial{" in terminal.server.http.get("/metrics").text)
+    for command, shown in commands:
+        said = terminal.enter(f"{command} --url http://{terminal.address}")
+        assert without_counts(said) == without_counts(shown)
+    terminal.type(blocks[1], replacing={"/var/lib/tensorgate": "state"})
+    assert terminal.server.http.get("/v2/models/ranker").json()["versions"] == ["1"]
+
+
+@runs("docs/tuning.md#load-a-server sh", "docs/tuning.md#compare-two-servers sh")
+def test_bench_sweeps_and_compares(blocks, terminal, server):
+    terminal.address = server.address
+    assert all("p99" in table for table in terminal.type(blocks[0], adding="--seconds 0.05"))
+    assert "<svg" in (terminal.folder / "sweep.svg").read_text()
+    np.save("pictures.npy", np.ones((3, 4), np.float32))
+    (table,) = terminal.type(blocks[1], replacing={"old:9000": server.address, "new:9000": server.address})
+    assert "Same top" in table
+
+
+@runs("docs/tuning.md#tune-a-model sh")
+def test_what_tune_writes_is_served(blocks, terminal):
+    models.write(terminal.folder / "request.json", '{"x": [[1, 2]]}')
+    # No limit on latency can be promised on a busy machine.
+    terminal.type(*blocks, replacing={"--p99-ms 50": "--p99-ms 60000 --seconds 1"})
+    assert adds_one(terminal.server, "model")
+
+
+@runs("docs/python-models.md python", "docs/python-models.md sh", "docs/python-models.md#streams sh")
+def test_a_function_answers_and_a_generator_streams(blocks, terminal):
+    code, call, stream = blocks
+    models.write(terminal.folder / "softmax.py", code.text)
+    assert outputs(*terminal.type(call)) == {"output": [0.5, 0.5]}
+    assert terminal.type(stream)[0].count("data: ") == 5
+
+
+@runs("examples/python/README.md sh", "examples/python/README.md sh 2")
+def test_the_python_examples_answer(blocks, terminal):
+    nearest, events = (reply for block in blocks for reply in terminal.type(block))
+    assert ["red"] in outputs(nearest).values()
+    assert events.count("data: ") == 5
+
+
+@runs(
+    "examples/pipeline/README.md sh",
+    "examples/pipeline/README.md console",
+    "examples/pipeline/README.md#the-same-crop-in-c sh",
+)
+def test_the_pipeline_reads_its_number_with_either_crop(blocks, terminal):
+    in_python, call, in_c = blocks
+    for start in (in_python, in_c):
+        terminal.type(start)
+        assert terminal.type(call)
+
+
+@runs("examples/embedded/README.md sh")
+def test_the_embedded_example_reads_a_three(blocks, terminal):
+    assert re.search(r"\b3\b", *terminal.type(*blocks))
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/openai.md sh", "docs/openai.md python")
+def test_a_chat_streams(blocks, terminal, capsys):
+    commands, code = blocks
+    terminal.type(commands, replacing={f"hf://{SMOLLM2}": f"{SMOLLM2}={pulled(SMOLLM2)}"})
+    # Greedy and short, since the page's request leaves both the words and their number to chance.
+    terminal.python(
+        code._replace(text=code.text.replace("stream=True", "stream=True, temperature=0, max_tokens=12"))
+    )
+    assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/embeddings.md sh", "docs/embeddings.md python", "docs/embeddings.md#rerank sh")
+def test_embeddings_speech_and_rerank_answer(blocks, terminal):
+    commands, code, rerank = blocks
+    copies = {f"hf://{name}": pulled(name) for name in (RERANKER, WHISPER)}
+    terminal.type(commands, copies | {"hf://sentence-transformers/all-MiniLM-L6-v2": pulled(MINILM_ONNX)})
+    shutil.copy(ROOT / "tests/speech/spanish.mp3", "talk.mp3")
+    results = terminal.python(code)
+    assert len(results["vector"]) == 384
+    assert "una casa" in results["text"]
+    assert [each["index"] for each in json.loads(*terminal.type(rerank))["results"]] == [1]
+
+
+@runs("docs/memory.md python")
+def test_an_engine_takes_a_budget(blocks, terminal):
+    """In a process of its own, since a budget counts the whole process and changes its allocator."""
+    then = "print(engine.infer('ranker', {'x': [[1]]})['y']); engine.close()"
+    models.write(terminal.folder / "budget.py", f"import tensorgate\n{blocks[0].text}{then}")
+    assert terminal.enter("python budget.py") == "[[2.]]\n"

@@ -73,7 +73,6 @@ class Engine:
             memory_budget=None if memory_budget is None else parse_size(memory_budget),
             pinned=[pin] if isinstance(pin, str) else pin,
         )
-        self._residency = self._core.residency
         self._loop = BackgroundLoop()
         try:
             self._core.start()
@@ -97,8 +96,6 @@ class Engine:
         """
         call = _call(**options) if options else Call()
         call.out = out
-        if self._residency:
-            self._residency.wake_blocking(name, version, call)
         with self._lease(name, version, call) as model:
             work = model.infer(as_tensors(inputs, model.description, call))
             if not model.servable.can_block:
@@ -117,9 +114,7 @@ class Engine:
         """Like `infer`. Cancelling withdraws a queued call; one that has begun may still write to `out`."""
         call = _call(**options)
         call.out = out
-        if self._residency:
-            await self._residency.wake(name, version, call)
-        with self._lease(name, version, call) as model:
+        with await self._lease_async(name, version, call) as model:
             return await model.infer(as_tensors(inputs, model.description, call))
 
     def stream(
@@ -132,9 +127,7 @@ class Engine:
         self, name: str, inputs: Inputs, version: Version = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Tensors]:
         call = _call(**options)
-        if self._residency:
-            await self._residency.wake(name, version, call)
-        with self._lease(name, version, call) as model:
+        with await self._lease_async(name, version, call) as model:
             async with aclosing(model.stream(as_tensors(inputs, model.description, call))) as answers:
                 async for outputs in answers:
                     yield outputs
@@ -144,7 +137,7 @@ class Engine:
     ) -> AsyncGenerator[Message]:
         """A two-way stream through a graph. A message that the graph refuses ends it with that error."""
         call = _call(**options)
-        with self._lease(name, None, call) as graph:
+        with await self._lease_async(name, None, call) as graph:
 
             async def converted() -> AsyncIterator[Message]:
                 async for tensors, timestamp in messages:
@@ -163,8 +156,6 @@ class Engine:
 
     def metadata(self, name: str, version: Version = None) -> Description:
         """`metadata(name).signature().inputs` maps each input's name to its dtype and shape."""
-        if self._residency:
-            self._residency.wake_blocking(name, version, None)
         with self._lease(name, version, None) as model:
             return model.description
 
@@ -193,13 +184,22 @@ class Engine:
 
     def _lease(self, name: str, version: Version, call: Call | None) -> engine.Lease:
         try:
-            return self._core.lease(name, version, call)
+            return self._core.lease_blocking(name, version, call)
         except Error as error:
-            if not self._core.ready:
-                raise Unavailable("the engine is closed") from None
-            for problem in self._core.repository.problems(name):  # which a remote client reads in the index
-                error.add_note(str(problem))
-            raise
+            raise self._explained(name, error) from None
+
+    async def _lease_async(self, name: str, version: Version, call: Call) -> engine.Lease:
+        try:
+            return await self._core.lease_when_loaded(name, version, call, patient=False)
+        except Error as error:
+            raise self._explained(name, error) from None
+
+    def _explained(self, name: str, error: Error) -> Error:
+        if not self._core.ready:
+            return Unavailable("the engine is closed")
+        for problem in self._core.repository.problems(name):  # which a remote client reads in the index
+            error.add_note(str(problem))
+        return error
 
 
 def _call(

@@ -105,10 +105,7 @@ class Management:
         return config
 
     async def _described(self, name: str, version_text: str, call: Call | None) -> Lease:
-        version = parse_version(version_text)
-        if self._engine.residency:
-            await self._engine.residency.wake(name, version, call)
-        return self._engine.lease(name, version, call)
+        return await self._engine.lease_when_loaded(name, parse_version(version_text), call, patient=False)
 
     async def statistics(self, name: str, version_text: str) -> Document:
         version = parse_version(version_text)

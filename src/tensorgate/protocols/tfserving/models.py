@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorgate.config.server import Dialect
 from tensorgate.engine import Engine, Lease
-from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Unavailable
+from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
 from tensorgate.protocols.text_outputs import with_text_rows
 from tensorgate.protocols.tfserving import sequences
 from tensorgate.protocols.tfserving.signatures import signature_map
@@ -36,15 +36,10 @@ class Models:
             raise InvalidArgument("the request names no model; set model_spec.name")
         if self.as_ovms and isinstance(version, str):
             version = None
-        if self._engine.residency:
-            await self._engine.residency.wake(name, version, call)
         try:
-            try:
-                return self._engine.lease(name, version, call)
-            except StillLoading:
-                if not self._waits:
-                    raise
-            return await self._engine.lease_when_loaded(name, version, call)
+            return await self._engine.lease_when_loaded(name, version, call, self._waits)
+        except Overloaded:  # no room in the memory budget, which does not make it missing
+            raise
         except (NotFound, Unavailable, InvalidArgument) as error:
             raise self._not_found(name, version, error) from None
 

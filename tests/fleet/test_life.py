@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -90,3 +91,12 @@ def test_a_bucket_is_downloaded_once_and_its_copy_goes_with_the_last_user(tmp_pa
             assert [call(client, "m", 1) for client in clients] == [2, 2]
             assert sum(path.endswith("model.onnx") for path in relay.paths()) == len(copies()) == 1
         assert not copies()
+
+
+def test_a_model_that_fits_in_only_one_worker_fails_the_start(tmp_path):
+    write(tmp_path / "add/1/model.onnx", add())
+    write(tmp_path / "who/1/model.py", f"{WHO}\nopen({str(tmp_path / '.device')!r}, 'x').close()")
+    result = run("serve", tmp_path, "--workers", 2, "--port", 0)
+    assert result.returncode == 1
+    assert re.search("model 'who' version 1 loaded in another worker, but.*FileExistsError", result.stderr)
+    assert "Ready on" not in result.stdout + result.stderr

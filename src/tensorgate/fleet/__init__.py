@@ -9,7 +9,8 @@ and owns whatever must exist once. A worker reaches it through a `Link`, at a `D
     commons           stateful and generative models, which only the parent loads
     changes           admin calls, in one order for all
     decisions         rollouts, which the leader of the `roster` judges for all
-    sums, logs        one set of metrics, and one log
+    sums, census      one set of metrics, of the models and of the processes
+    logs              one log
 """
 
 import sys

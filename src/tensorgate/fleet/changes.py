@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorgate.config.specs import Source
-from tensorgate.errors import Error
+from tensorgate.errors import ConfigError, Error
 from tensorgate.fleet.decisions import Decisions
 from tensorgate.fleet.roster import Roster, ask_each
 from tensorgate.isolation.link import Link
+
+Version = tuple[str, int]
 
 
 class Standing(NamedTuple):
@@ -43,14 +45,15 @@ class Changes:
             roster.add(link)
             await roster.assembled.wait()
             await self._decisions.enforce()
+            await self._refuse_if_behind(link)
             return []
         async with self._turn:
             if not self._polls:  # it has read the disk as it is now, and they must not disagree
                 await self._everywhere("sync")
             await link.call("voice.follow", await self._decisions.latest())
             await link.call("member.apply", self._standing, "sync")
-            served = set().union(*await ask_each(roster.members[:1], "member.serving"))
-            if lacking := served - await link.call("member.serving"):
+            served = await _loaded_by(roster.members[:1])
+            if lacking := served - (await link.call("member.serving")).keys():
                 return sorted({name for name, _ in lacking})
             link.post("voice.follow", await self._decisions.latest())  # before it can be told to lead
             roster.add(link)
@@ -66,6 +69,19 @@ class Changes:
     async def reload(self, sources: Sequence[Source] | None) -> list[Error]:
         found = await self._change(lambda now: now._replace(sources=sources or now.sources), "sync", True)
         return list({str(problem): problem for problems in found for problem in problems}.values())
+
+    async def _refuse_if_behind(self, link: Link) -> None:
+        """At the start. A model that only some workers have would fail on some connections."""
+        loaded = await _loaded_by(self._roster.members)
+        if loaded.isdisjoint(await link.call("member.failed")):
+            return
+        await link.call("member.apply", self._standing, "sync", True)  # it may have met half-written files
+        for (name, version), why in (await link.call("member.failed")).items():
+            if (name, version) in loaded:
+                raise ConfigError(
+                    f"model {name!r} version {version} loaded in another worker, but each needs a copy: "
+                    f"{why}; make room for them, or lower --workers"
+                )
 
     async def _change(self, amend: Callable[[Standing], Standing], method: str, *arguments: Any) -> list[Any]:
         async def change() -> list[Any]:
@@ -85,3 +101,8 @@ class Changes:
             await self._decisions.enforce()
             more = await ask_each(others, "member.apply", self._standing, method, *arguments)
         return answers + more
+
+
+async def _loaded_by(links: Sequence[Link]) -> set[Version]:
+    answers = await ask_each(links, "member.serving")
+    return {version for serving in answers for version, in_memory in serving.items() if in_memory}

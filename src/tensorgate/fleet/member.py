@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorgate.config.specs import Source, Spec
 from tensorgate.engine import Engine
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
-from tensorgate.fleet.changes import Standing
+from tensorgate.fleet.changes import Standing, Version
 from tensorgate.fleet.commons import is_common
 from tensorgate.fleet.files import RelayedSource, RelayedStores
 from tensorgate.fleet.readings import summed
@@ -17,6 +17,7 @@ from tensorgate.fleet.threads import on_own_thread
 from tensorgate.isolation.link import Link
 from tensorgate.loading import underlying
 from tensorgate.metrics.stats import Stats
+from tensorgate.repository.gate import HeldBack
 from tensorgate.servable import Servable
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class MemberEngine(Engine):
         return [summed(readings) for readings in self._measure("sums.gather", name)]
 
     def process_metrics(self) -> "Iterable[Metric]":
-        return list(self._measure("sums.processes"))
+        return list(self._measure("census.metrics"))
 
     def load(self, name: str) -> None:
         self._link.call_blocking("changes.load", name)
@@ -114,6 +115,18 @@ class Member:
         self._engine.adopt(standing)
         return await on_own_thread(getattr(self._engine.repository, method), *arguments)
 
-    async def serving(self) -> set[tuple[str, int]]:
-        entries = self._engine.catalog.entries.items()
-        return {(name, version) for name, entry in entries for version in entry.serving}
+    async def serving(self) -> dict[Version, bool]:
+        """Each with whether it is in memory, which alone proves that its files load."""
+        return {
+            (name, version): not loaded.servable.dormant
+            for name, entry in self._engine.catalog.entries.items()
+            for version, loaded in entry.serving.items()
+        }
+
+    async def failed(self) -> dict[Version, str]:
+        return {
+            (name, version): str(failure.error)
+            for name, entry in self._engine.catalog.entries.items()
+            for version, failure in entry.failures.copy().items()
+            if version not in entry.serving and not isinstance(failure.error, HeldBack)
+        }

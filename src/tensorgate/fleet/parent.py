@@ -13,6 +13,7 @@ from typing import Any
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError
 from tensorgate.fleet import ports
+from tensorgate.fleet.census import Census
 from tensorgate.fleet.changes import Changes
 from tensorgate.fleet.commons import Commons
 from tensorgate.fleet.decisions import Decisions
@@ -38,6 +39,7 @@ class Desk:
     enlist: Callable[[], Coroutine[Any, Any, list[str]]]
     changes: Changes
     decisions: Decisions
+    census: Census
     sums: Sums
     holder: Holder
     files: Files
@@ -54,7 +56,8 @@ class Parent:
         self._roster = Roster(plan.workers)
         self._decisions = Decisions(self._roster)
         self._changes = Changes(self._roster, self._decisions, polls=plan.poll_s > 0)
-        self._sums = Sums()
+        self._census = Census()
+        self._sums = Sums(self._census)
         self._log = Log()
         self._holdings: list[Holding] = []
         self._alive: dict[Process, ports.Deposit] = {}
@@ -116,7 +119,7 @@ class Parent:
         try:
             await process.start(math.inf)
             process.limit_silence(math.inf)  # a library may hold the interpreter for the whole of a load
-            self._sums.add(process.pid, process.link)
+            self._census.links[process.pid] = process.link
             tasks = [
                 watching := asyncio.create_task(process.watch()),
                 starting := asyncio.create_task(self._start(seat, process, holders)),
@@ -132,6 +135,7 @@ class Parent:
             await process.bury(f"worker {seat} {fate}")
             self._roster.remove(process.link)
             await asyncio.gather(*tasks, return_exceptions=True)
+            self._census.remove(process.pid)
             self._sums.remove(process.pid)
             for connection in self._alive.pop(process).rescue():
                 self._relays.add(relay := asyncio.create_task(ports.relay(connection)))
@@ -152,6 +156,7 @@ class Parent:
             partial(self._changes.enlist, process.link),
             self._changes,
             self._decisions,
+            self._census,
             self._sums,
             holder,
             Files(self._reader, holder),
@@ -166,9 +171,9 @@ class Parent:
         if self._stopping.is_set():
             return math.inf
         process.limit_silence(self._plan.hang_s)
-        self._sums.serving.add(process.pid)
+        self._census.serving.add(process.pid)
         log.info("worker %d is serving in process %d", seat, process.pid)
-        if not self._announced and len(self._sums.serving) == self._plan.workers:
+        if not self._announced and len(self._census.serving) == self._plan.workers:
             await process.link.call("announce")
             self._announced = True
             tune_process()

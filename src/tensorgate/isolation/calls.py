@@ -11,13 +11,13 @@ Answer = tuple[Tensors, Any, Any, int | str | None]
 
 
 async def asked(
-    link: Link, target: tuple[Any, ...], description: Description, inputs: Tensors, call: Call
+    link: Link, target: tuple[str, *tuple[Any, ...]], description: Description, inputs: Tensors, call: Call
 ) -> Tensors:
     """A stand-in's `infer`. `target` is the method that leads to `answered`, with its first arguments."""
-    request = *target, given(description, inputs, call), outgoing(call)
+    method, arguments = target[0], (*target[1:], given(description, inputs, call), outgoing(call))
     if call.blocking:
-        return received(call, link.call_blocking(*request, deadline=call.deadline))
-    return received(call, await link.call(*request))
+        return received(call, link.call_blocking(method, *arguments, deadline=call.deadline))
+    return received(call, await link.call(method, *arguments))
 
 
 async def answered(servable: Servable, inputs: Tensors, call: Call) -> Answer:

@@ -10,6 +10,13 @@ RUN python -m venv --without-pip /opt/tensorgate \
     && pip --python /opt/tensorgate install --no-cache-dir --constraint constraints.txt ".${EXTRAS:+[$EXTRAS]}"
 
 FROM ${BASE}
+ARG EXTRAS=""
+# KubeRay probes with wget, and may start Ray from a login shell, which resets PATH.
+# hadolint ignore=DL3008
+RUN case ",$EXTRAS," in *,ray,* | *,all,*) \
+        apt-get update && apt-get install --yes --no-install-recommends wget && rm -r /var/lib/apt/lists/* \
+        && ln --symbolic /opt/tensorgate/bin/ray /usr/local/bin/ray ;; \
+    esac
 COPY --from=build /opt/tensorgate /opt/tensorgate
 # Downloads and caches go under HOME, so /tmp is the only folder that must be writable.
 ENV PATH=/opt/tensorgate/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1

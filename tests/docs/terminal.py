@@ -24,11 +24,11 @@ _ON_LOOPBACK = {
 
 
 class Terminal:
-    """A server runs until the next one starts. Install lines are passed over."""
+    """A server runs until a different one starts. Install lines are passed over."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.server = None
+        self.server = self._started_with = None
         self.address = None
         """What the usual address stands for: that of the latest server, unless a test sets another."""
 
@@ -52,9 +52,7 @@ class Terminal:
             case ["pip", "install", *_]:
                 return None
             case ["tensorgate", kind, *rest] if kind in _ON_LOOPBACK and not _is_chore(rest):
-                self.close()
-                self.server = Server(kind, *rest, *_ON_LOOPBACK[kind](), cwd=self.folder).__enter__()
-                self.address = self.server.address
+                self._serve(kind, *rest)
                 return None
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         result = subprocess.run(
@@ -77,6 +75,12 @@ class Terminal:
         if self.server:
             server, self.server = self.server, None
             assert server.stop() == 0, server.output
+
+    def _serve(self, kind, *arguments):
+        if not self.server or self._started_with != (kind, arguments):
+            self.close()
+            self.server = Server(kind, *arguments, *_ON_LOOPBACK[kind](), cwd=self.folder).__enter__()
+            self.address, self._started_with = self.server.address, (kind, arguments)
 
     def _localised(self, text):
         """A page may name any host, and a test must reach none but its own server."""

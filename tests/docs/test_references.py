@@ -152,7 +152,7 @@ def test_every_flag_and_model_key_is_in_the_manual(flags):
 @runs("docs/scaling.md#workers sh")
 def test_the_manual_names_every_metric_and_no_other(blocks, terminal):
     """The workers' own are read from the page's server, and the others from the code that spells them."""
-    terminal.type(*blocks)
+    terminal.type(*blocks, replacing={"--workers 4": "--workers 2"})
     kinds = dict(re.findall(r"(?m)^# TYPE (\S+) (\w+)", terminal.server.http.get("/metrics").text))
     stats = Stats("m", 1, "ModelSpec")
     stats.gauges = dict.fromkeys([*generation.GAUGES, "replicas"], 0)

@@ -15,8 +15,6 @@ from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, SMOLLM
 from tests.support.ovms import write_config
 from tests.support.server import eventually, infer, serve, triton_inputs
 
-pytestmark = pytest.mark.xdist_group("docs")
-
 ONE = {"x": np.ones((1, 1), np.float32)}
 
 

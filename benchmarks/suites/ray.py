@@ -74,8 +74,8 @@ def _front(cluster: Server, folder: Path) -> Launch:
         {"name": ADD_ONE.name, "base_path": str(ADD_ONE.path)},
     ]
     (folder / "config.json").write_text(json.dumps({"model_config_list": [{"config": e} for e in entries]}))
-    [port] = free_ports(1)
-    with cluster.turn():
+    with cluster.turn():  # first, or one of its many ports could be the one chosen here
+        [port] = free_ports(1)
         flags = ["--port", port, "--ray", ADDRESS_FILE.read_text()]
     return Launch(
         [sys.executable, "-m", "tensorgate", "serve", "config.json", *flags], port, port, ENVIRONMENT

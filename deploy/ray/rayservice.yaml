@@ -18,6 +18,7 @@ spec:
               num_cpus: 0
               resources: {front: 1}
   rayClusterConfig:
+    rayVersion: "2.61.0" # the one in the image
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

@@ -30,6 +30,62 @@ for config in (plain, yaml.safe_load(service["spec"]["serveConfigV2"])):
 build({"arguments": "models --port 80"})
 """
 
+TWO_READERS = """
+import asyncio
+from types import SimpleNamespace
+import pytest
+from tensorgate.cluster import relay
+from tensorgate.errors import Unavailable
+
+async def numbers():
+    for number in range(3):
+        yield number
+
+async def main():
+    actor = relay.Relay()
+    def method(name):
+        return SimpleNamespace(remote=lambda *given: asyncio.create_task(getattr(actor, name)(*given)))
+    handle = SimpleNamespace(**{name: method(name) for name in ("open", "close", "put", "take")})
+    async with relay.opened(handle) as line:
+        await line.feed(numbers())
+        first = line.messages()
+        assert await anext(first) == 0
+        with pytest.raises(Unavailable, match="open it again"):
+            await anext(line.messages())
+        assert [number async for number in first] == [1, 2]
+
+asyncio.run(main())
+"""
+
+ONE_BAD_ORDER = """
+from unittest import mock
+from tensorgate.cluster import keeper
+
+keeper.serve, keeper.ray = mock.Mock(), mock.Mock()
+keeper.serve.status.return_value.applications = {}
+keeper.serve.run_many.side_effect = [RuntimeError("no controller"), None, None]
+actor, order = keeper.Keeper(), keeper.Order({}, b"")
+health = actor.want("front", {"a": order, "b": order})
+[failed] = [name for name in "ab" if health[name].failed]
+assert "no controller" in health[failed].message
+actor._forget_the_silent()
+assert not actor.want("front", {failed: order})[failed].failed
+assert keeper.serve.run_many.call_count == 3
+"""
+
+
+def run_apart(script):
+    """Importing Ray changes a process's path and environment."""
+    subprocess.run([sys.executable, "-c", script], env=os.environ | LOOPBACK_VARIABLES, check=True)
+
+
+def test_a_session_that_is_resent_cannot_take_the_first_replicas_messages():
+    run_apart(TWO_READERS)
+
+
+def test_an_order_that_cannot_be_deployed_fails_alone_and_is_tried_again():
+    run_apart(ONE_BAD_ORDER)
+
 
 def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
     models.write(tmp_path / "plus/1/model.onnx", models.add(1))
@@ -43,7 +99,10 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
             "predictions": [[2]]
         }
         assert listening_hosts(server.process.pid) == {"127.0.0.1"}
-        logs = {file.name for file in Path(folder, "ray/session_latest/logs").iterdir()}
+        [private] = Path(folder).glob("ray-*")
+        assert private.stat().st_mode & 0o777 == 0o700
+        assert (private / "r/session_latest/sockets/raylet").is_socket()
+        logs = {file.name for file in (private / "r/session_latest/logs").iterdir()}
         assert "raylet.out" in logs
         assert not logs & {"dashboard.log", "dashboard.err"}, (
             "that process asks the clouds' metadata services"

@@ -1,7 +1,6 @@
 """`tensorgate serve`."""
 
 import argparse
-import ipaddress
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ from tensorgate.cli.flags import (
 from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.cli.report import announce
 from tensorgate.cli.rollout_flags import add_rollout_flags, read_rollout
-from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address
+from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
 from tensorgate.engine import Engine
 from tensorgate.server.lifecycle import Bound, serve
 
@@ -112,7 +111,7 @@ def make_settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
         http=Listener((address(flags.host, flags.port),), tls),
         grpc=None if flags.grpc_port is None else Listener((address(flags.host, flags.grpc_port),), tls),
         keys=Keys(
-            read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=_is_loopback(flags.host)
+            read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=is_loopback(flags.host)
         ),
         metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
         max_request_bytes=flags.max_request_bytes,
@@ -121,10 +120,3 @@ def make_settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
         unready_s=flags.unready_seconds,
         drain_s=flags.drain_seconds,
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

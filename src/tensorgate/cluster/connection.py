@@ -1,15 +1,17 @@
 """Joins a Ray cluster, or starts one that neither listens nor looks beyond this host."""
 
-import ipaddress
 import logging
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
+from tensorgate.config.server import is_loopback
 from tensorgate.errors import ConfigError
 
 LOCAL = "local"
@@ -35,7 +37,7 @@ def connected(address: str) -> Iterator[None]:
         )
     if find_spec("ray") is None:
         raise ConfigError("--ray needs Ray Serve; run: pip install 'tensorgate[ray]'")
-    if address == LOCAL or _is_loopback(address.rpartition(":")[0]):
+    if address == LOCAL or is_loopback(address.rpartition(":")[0]):
         os.environ.update(LOOPBACK_VARIABLES)
     if address == LOCAL:  # whoever can reach a cluster can run code on it, and this host may have other users
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -50,17 +52,28 @@ def connected(address: str) -> Iterator[None]:
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.WARNING)
     options: dict[str, Any] = {"configure_logging": False, "log_to_driver": False}
-    if address == LOCAL:
-        options |= {"resources": dict(NO_TPUS), "object_store_memory": OBJECT_STORE_BYTES}
-    try:
-        with without_api_server():
-            ray.init(address, **options)
-    except (OSError, ValueError, RuntimeError, RayError) as error:
-        raise ConfigError(f"cannot use the Ray cluster {address!r}: {error}") from None
-    try:
+    with ExitStack() as stack:
+        try:
+            if address == LOCAL:
+                options |= {"resources": dict(NO_TPUS), "object_store_memory": OBJECT_STORE_BYTES}
+                options["_temp_dir"] = stack.enter_context(_private_folder())
+            with without_api_server():
+                ray.init(address, **options)
+        except (OSError, ValueError, RuntimeError, RayError) as error:
+            raise ConfigError(f"cannot use the Ray cluster {address!r}: {error}") from None
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()
+
+
+@contextmanager
+def _private_folder() -> Iterator[str]:
+    """For sockets and logs. Ray opens the folder that it is given to all users, so its parent is the guard.
+
+    The names are short because a socket's path has at most 107 bytes.
+    """
+    root = os.environ.get("RAY_TMPDIR") or None
+    with TemporaryDirectory(prefix="ray-", dir=root, ignore_cleanup_errors=True) as parent:
+        yield str(Path(parent, "r").absolute())
 
 
 @contextmanager
@@ -80,13 +93,6 @@ def confine_replica() -> None:
     from ray.serve._private import replica
 
     host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    if _is_loopback(host):
+    if is_loopback(host):
         add_port, own = vars(replica)["add_port_to_grpc_server"], f"[{host}]" if ":" in host else host
         vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port(server, f"{own}:0")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"

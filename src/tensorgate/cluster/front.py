@@ -181,7 +181,10 @@ class Front:
                 in_touch = True
                 self._health = {name: state for name, state in health.items() if name in self._orders}
             for remote in self._remotes:
-                self._observe(remote)
+                try:
+                    self._observe(remote)
+                except Exception:  # if the pulse ended, the keeper would delete every model
+                    log.exception("noting the health of replicas failed")
             await asyncio.sleep(LOADING_PULSE_S)
             if not self._loads:
                 await asyncio.sleep(PULSE_S - LOADING_PULSE_S)

@@ -59,7 +59,11 @@ class Keeper:
             self._known |= orders.keys()
             applications = self._applications()
             for name in orders.keys() - applications.keys() - self._refusals.keys():
-                self._deploy(name, orders[name])
+                try:
+                    self._deploy(name, orders[name])
+                except Exception as error:  # the front's other models must still hear of their health
+                    log.exception("deploying %r failed", name)
+                    self._refusals[name] = f"Ray could not deploy it: {error!r}"
             self._delete_unwanted(applications)
             return {name: self._health(name, applications.get(name)) for name in orders}
 
@@ -121,6 +125,7 @@ class Keeper:
 
     def _forget_the_silent(self) -> None:
         self._sweeps += 1
+        self._refusals.clear()  # the cause may have passed, so what is still wanted is tried again
         for front, (heard, orders) in list(self._wishes.items()):
             if self._sweeps - heard > SWEEPS:
                 del self._wishes[front]

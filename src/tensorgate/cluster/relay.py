@@ -28,20 +28,27 @@ class Relay:
 
     def __init__(self) -> None:
         self._lines: dict[str, tuple[list[asyncio.Queue[Packed]], asyncio.Future[None]]] = {}
+        self._readers: dict[str, str] = {}
 
     async def open(self, key: str) -> None:
         queues: list[asyncio.Queue[Packed]] = [asyncio.Queue(WINDOW), asyncio.Queue()]
         self._lines[key] = queues, asyncio.get_running_loop().create_future()
 
     async def close(self, key: str) -> None:
+        self._readers.pop(key, None)
         if line := self._lines.pop(key, None):
             line[1].set_result(None)
 
     async def put(self, key: str, lane: int, item: Packed) -> None:
         await self._while_open(key, lane, lambda queue: queue.put(item))
 
-    async def take(self, key: str, lane: int) -> Any:
-        """None once the line has closed."""
+    async def take(self, key: str, lane: int, reader: str | None) -> Any:
+        """None once the line has closed, and to any named reader but the first.
+
+        Serve may resend a session to a second replica, which would otherwise begin in mid-stream.
+        """
+        if reader and key in self._lines and self._readers.setdefault(key, reader) != reader:
+            return None
         return await self._while_open(key, lane, lambda queue: queue.get())
 
     async def _while_open(self, key: str, lane: int, act: Callable[[Any], Awaitable[Any]]) -> Any:
@@ -91,7 +98,8 @@ class Line(NamedTuple):
     # In the replica.
 
     async def messages(self) -> AsyncGenerator[Any]:
-        while boxed := await self._take(_MESSAGES):
+        reader = secrets.token_hex(8)
+        while boxed := await self._take(_MESSAGES, reader):
             yield boxed.pop()
 
     async def paced(self, items: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
@@ -102,9 +110,9 @@ class Line(NamedTuple):
                 if (made := made + 1) >= WINDOW and made % _STRIDE == 0:
                     await self._take(_CREDIT)
 
-    async def _take(self, lane: int) -> Any:
+    async def _take(self, lane: int, reader: str | None = None) -> Any:
         try:
-            packed = await self.relay.take.remote(self.key, lane)
+            packed = await self.relay.take.remote(self.key, lane, reader)
         except RayError:
             packed = None
         if packed is None:

@@ -15,6 +15,7 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.specs import QueueLimits
 from tensorgate.errors import Aborted, Error, brief
 from tensorgate.isolation.calls import given
+from tensorgate.isolation.tenant import OPEN_RUNS
 from tensorgate.metrics.stats import Stats
 from tensorgate.scheduling.queue import Job, JobQueue
 from tensorgate.servable import Call, Description, Message, Servable
@@ -25,7 +26,6 @@ SETTLING_ROUNDS = 3
 """Replicas are asked for their measurements this often after a call. More would keep idle ones alive."""
 _USERS_CODE = ("python", "graph")
 """Platforms whose calls may have side effects, and so are sent again only when the operator says so."""
-_OPEN_RUNS = ("current_graphs", None)
 
 
 class Deployed(NamedTuple):
@@ -115,7 +115,6 @@ class Remote(Servable):
         with self._stats.lock:
             for report, gauges in found:
                 self._description, self._remote_notes = report.description or self._description, report.notes
-                report.counts.pop(_OPEN_RUNS, None)  # a dead replica would never take its share back
                 report.add_to(self._stats)
                 for name, level in gauges.items():
                     levels[name] = levels.get(name, 0) + level / (len(found) if name.endswith("ratio") else 1)
@@ -142,7 +141,7 @@ class Remote(Servable):
         with stats.lock:
             self._queue.add(job)
             if is_graph:
-                stats.counts[_OPEN_RUNS] += 1
+                stats.counts[OPEN_RUNS] += 1
         try:
             yield
         finally:
@@ -150,7 +149,7 @@ class Remote(Servable):
             with stats.lock:
                 self._queue.remove([job])
                 if is_graph:
-                    stats.counts[_OPEN_RUNS] -= 1
+                    stats.counts[OPEN_RUNS] -= 1
 
     def _set_busy_slots(self, count: int) -> None:
         with self._stats.lock:

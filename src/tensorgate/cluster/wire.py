@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorgate.isolation import values
+from tensorgate.isolation.calls import outgoing
 from tensorgate.servable import Call
 from tensorgate.tensors import Array
 
@@ -35,7 +36,7 @@ def unpack(packed: Packed) -> Any:
 
 def pack_request(method: str, call: Call, arguments: tuple[Any, ...]) -> Packed:
     left_s = None if call.deadline is None else call.deadline - monotonic()
-    return pack((method, replace(call, out=None, blocking=False, deadline=left_s), arguments))
+    return pack((method, replace(outgoing(call), deadline=left_s), arguments))
 
 
 def unpack_request(packed: Packed) -> tuple[str, Call, tuple[Any, ...]]:

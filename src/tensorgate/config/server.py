@@ -1,5 +1,6 @@
 """How to serve: ports, limits, keys and the spelling of replies."""
 
+import ipaddress
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
@@ -32,6 +33,13 @@ class Listener:
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 @dataclass(frozen=True, slots=True)

@@ -120,7 +120,7 @@ def test_a_thousand_abandoned_calls_harm_no_other_on_their_channel(stuck, port, 
             await bystander.write(grpc_request("add", id="before"))
             assert (await bystander.read()).infer_response.id == "before"
             calls = [
-                stub.ModelInfer(grpc_request("slow", 0), timeout=3 if how == "expire" else None)
+                stub.ModelInfer(grpc_request("slow", 0), timeout=6 if how == "expire" else None)
                 for _ in range(1000)
             ]
             if how == "cancel":

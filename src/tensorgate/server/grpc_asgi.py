@@ -147,9 +147,9 @@ def _head_start(timeout_s: float, open_calls: int) -> float:
 
     A client that gives up first resets its stream, and h2corn closes a connection, healthy calls and all,
     that has about 200 resets in 10 seconds. Calls that expire together are answered in turn, so each open
-    call adds to the time needed.
+    call adds to the time needed, and more so once there are enough of them to reach that limit.
     """
-    return min(timeout_s / 3, 0.02 + 0.001 * open_calls)
+    return min(timeout_s / 3, 0.02 + 0.001 * open_calls + 0.003 * max(0, open_calls - 100))
 
 
 async def _fail(send: Send, raised: Exception) -> None:

@@ -112,6 +112,7 @@ class Computed(Node):
         outputs = dict.fromkeys("ab", spec(None if vertex.count is None else vertex))
         self.description = Description({DEFAULT_SIGNATURE: Signature(inputs, outputs)}, "test")
         self.vertex, self.chance, self.runs = vertex, chance, 0
+        self.label = "computed"
 
     async def run(self, inputs, call):
         specs = self.description.signature().inputs

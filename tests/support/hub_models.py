@@ -8,6 +8,7 @@ import os
 import subprocess
 import tomllib
 import venv
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -31,11 +32,12 @@ FIRST_PULL_S = 900
 def pulled(name):
     """The model's folder. Tests must not write to it."""
     folder = CACHE / "models" / name
-    if not (folder / "tensorgate.json").exists():
-        converter = {} if name == MINILM_ONNX else converter_variables()
-        subprocess.run(
-            [*COMMAND, "pull", f"hf://{name}", "--to", folder], check=True, env=os.environ | converter
-        )
+    with _locked(name.replace("/", "--")):
+        if not (folder / "tensorgate.json").exists():
+            converter = {} if name == MINILM_ONNX else converter_variables()
+            subprocess.run(
+                [*COMMAND, "pull", f"hf://{name}", "--to", folder], check=True, env=os.environ | converter
+            )
     return folder
 
 
@@ -54,9 +56,7 @@ def _export_python():
         f"openvino=={version('openvino')}",
     ]
     python, receipt = folder / "bin/python", folder / "installed"
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "export.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked("export"):
         if not (python.exists() and receipt.exists() and receipt.read_text().split() == wanted):
             venv.create(folder, clear=True, symlinks=True, with_pip=True)
             subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
@@ -64,6 +64,14 @@ def _export_python():
             subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
             receipt.write_text("\n".join(wanted))
     return python
+
+
+@contextmanager
+def _locked(name):
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def linked(folder, copy, without=()):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensorgate.errors import Overloaded
+from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import LARGE_BYTES
+from tensorgate.protocols.json_work import mostly_native
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.regions import Regions
@@ -117,3 +120,17 @@ def test_large_bodies_share_a_limit_and_give_their_share_back():
         read("http.request")
     bodies.release(first)
     assert read("http.request") == chunk["body"]
+
+
+@pytest.mark.parametrize(
+    ("last", "count", "on_loop"), [(2.0, 10**5, True), ("NaN", 10**5, False), (2.0, 10**6, False)]
+)
+def test_large_json_leaves_the_event_loop_only_if_it_is_slow_or_huge(last, count, on_loop):
+    body = json.dumps([1.0] * count + [last]).encode()
+
+    def decode():
+        return json_tensors.flat_array("x", json_tensors.parse(body), np.dtype("f4")), threading.get_ident()
+
+    array, thread = asyncio.run(mostly_native(len(body), decode))
+    np.testing.assert_array_equal(array, np.float32([1] * count + [float(last)]))
+    assert (thread == threading.get_ident()) == on_loop

@@ -11,6 +11,7 @@ import orjson
 import simdjson
 
 from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.protocols.json_work import going_slow
 from tensorgate.tensors import (
     BYTES,
     DTYPES,
@@ -122,6 +123,7 @@ def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
         return text
     if _N in text:  # orjson writes null for whatever is not finite
         quote = b'"' if quote_non_finite else b""
+        going_slow(len(text))
         special = array[~np.isfinite(array)].tolist()
         words = (quote + json.dumps(value).encode() + quote for value in special)
         text = b"".join(chain.from_iterable(zip(text.split(b"null"), chain(words, [b""]), strict=True)))
@@ -226,6 +228,7 @@ def _too_deep() -> InvalidArgument:
 
 
 def _check_slow_size(size: int) -> None:
+    going_slow(size)
     if size > MAX_SLOW_BYTES:
         raise TooLarge(
             f"{size} bytes of JSON that is malformed, or is not plain arrays of finite numbers, "

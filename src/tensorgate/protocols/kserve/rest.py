@@ -1,6 +1,5 @@
 """KServe's REST routes."""
 
-import asyncio
 from typing import Any, TypeVar
 
 import msgspec
@@ -15,7 +14,9 @@ from tensorgate.protocols.endpoints import (
     Response,
     Route,
     json_response,
+    sized,
 )
+from tensorgate.protocols.json_work import mostly_native
 from tensorgate.protocols.kserve import json_codec, openapi
 from tensorgate.protocols.kserve.management import Management
 from tensorgate.protocols.kserve.options import apply_parameters, option, parse_version
@@ -79,31 +80,32 @@ class RestApi:
         call.via = INFER
         version = parse_version(params["version"]) if "version" in params else None
         with await self._engine.lease_when_loaded(name, version, call) as model:
-            parts = (
-                body,
-                headers.get(json_codec.HEADER_LENGTH),
-                self._regions,
-                not model.description.sessions,
-            )
+            header_length = headers.get(json_codec.HEADER_LENGTH)
+            parts = (body, header_length, self._regions, not model.description.sessions)
             if len(body) <= LARGE_BYTES:
                 parsed, inputs = json_codec.decode_request(*parts)
             else:
-                parsed, inputs = await asyncio.to_thread(json_codec.decode_request, *parts)
+                place = mostly_native if header_length is None else sized
+                parsed, inputs = await place(len(body), json_codec.decode_request, *parts)
             if parsed.parameters:
                 apply_parameters(parsed.parameters, call)
             if parsed.outputs:
                 call.outputs = tuple([output.name for output in parsed.outputs])
             outputs = await model.infer(inputs)
-            if reply_size(outputs) <= LARGE_BYTES:
-                return self._reply(name, model, parsed, outputs, call)
-            return await asyncio.to_thread(self._reply, name, model, parsed, outputs, call)
+            size = reply_size(outputs)
+            if parsed.id is None and not (parsed.parameters or parsed.outputs or call.reply):
+                plain = (name, model.version, outputs)
+                if size <= LARGE_BYTES:
+                    reply = json_codec.plain_response(*plain)
+                else:
+                    reply = await mostly_native(size, json_codec.plain_response, *plain)
+                if reply:
+                    return reply
+            return await sized(size, self._reply, name, model, parsed, outputs, call)
 
     def _reply(
         self, name: str, model: Lease, parsed: json_codec.InferRequest, outputs: Tensors, call: Call
     ) -> Response:
-        plain = parsed.id is None and not (parsed.parameters or parsed.outputs or call.reply)
-        if plain and (reply := json_codec.plain_response(name, model.version, outputs)):
-            return reply
         wanted = {output.name: output.parameters or NOTHING for output in parsed.outputs or ()}
         shown = present(outputs, wanted, model.description)
         return json_codec.encode_response(

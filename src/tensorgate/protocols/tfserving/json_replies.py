@@ -13,6 +13,11 @@ from tensorgate.protocols.tfserving.signatures import REGRESS
 from tensorgate.tensors import DTYPE_NAMES, Array, Tensors, dtype_name
 
 
+def is_one_array(outputs: Tensors) -> bool:
+    """Whether the reply is a single array of numbers, which is written with no loop in Python."""
+    return len(outputs) == 1 and not next(iter(outputs.values())).dtype.hasobject
+
+
 def encode_outputs(outputs: Tensors, in_rows: bool, stateful: bool = False) -> bytes:
     key = b"predictions" if in_rows else b"outputs"
     if in_rows:

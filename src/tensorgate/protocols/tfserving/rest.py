@@ -1,6 +1,5 @@
 """TensorFlow Serving's REST routes."""
 
-import asyncio
 import re
 from collections.abc import Mapping
 from functools import partial
@@ -20,6 +19,7 @@ from tensorgate.protocols.endpoints import (
     json_response,
     sized,
 )
+from tensorgate.protocols.json_work import mostly_native
 from tensorgate.protocols.openai import models as openai_models
 from tensorgate.protocols.tfserving import examples, json_replies, json_requests
 from tensorgate.protocols.tfserving.models import API, Models, Version
@@ -63,10 +63,11 @@ class RestApi:
             if len(body) <= LARGE_BYTES:
                 inputs, in_rows = self._decode(body, model, call)
             else:
-                inputs, in_rows = await asyncio.to_thread(self._decode, body, model, call)
+                inputs, in_rows = await mostly_native(len(body), self._decode, body, model, call)
             outputs = await self._models.predict(model, inputs, call)
             arguments = (outputs, in_rows, model.description.stateful)
-            return Response(await sized(size_in_bytes(outputs), json_replies.encode_outputs, *arguments))
+            place = mostly_native if json_replies.is_one_array(outputs) else sized
+            return Response(await place(size_in_bytes(outputs), json_replies.encode_outputs, *arguments))
 
     async def one_task(self, method: str, request: Request) -> Response:
         params, _, body, call = request

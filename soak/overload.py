@@ -16,6 +16,8 @@ DEADLINE_S = 1.0
 PEAK_CALLERS = 8
 NEIGHBOURS = ("neighbour", "plain")
 """One needs a worker and cores, as the flooded model does. The other runs on the event loop."""
+TICK_S = 0.02
+"""Requests that are due go out in bursts, which leaves more of the shared cores to the server."""
 NEIGHBOUR_RATE = 20
 NEIGHBOUR_DEADLINE_S = 0.25
 
@@ -33,6 +35,8 @@ class Overload:
     """Rates are per second."""
 
     peak: float
+    peak_after: float
+    """A machine's speed drifts, so the flood is judged by the peaks on both sides of it."""
     offered: float
     in_time: float
     neighbour_waits_s: list[float]
@@ -41,12 +45,14 @@ class Overload:
 async def measure_overload(port: int, ledger: Ledger, peak_s: float, flood_s: float) -> Overload:
     callers = _Callers(port, ledger)
     with closing(callers):
-        peak, _ = await callers.beside_neighbours(callers.saturate(peak_s), peak_s)
-        rate = FACTOR * peak.in_time / peak_s or 1
+        before = await callers.peak(peak_s / 2)
         with ledger.excusing("heavy", 429, 504):
-            flooding = callers.offer(KServeJson("heavy", DEADLINE_S), rate, flood_s, DEADLINE_S)
+            flooding = callers.offer(
+                KServeJson("heavy", DEADLINE_S), FACTOR * before or 1, flood_s, DEADLINE_S
+            )
             flood, waits_s = await callers.beside_neighbours(flooding, flood_s)
-    return Overload(peak.in_time / peak_s, flood.sent / flood_s, flood.in_time / flood_s, waits_s)
+        after = await callers.peak(peak_s / 2)
+    return Overload(before, after, flood.sent / flood_s, flood.in_time / flood_s, waits_s)
 
 
 class _Callers:
@@ -68,6 +74,10 @@ class _Callers:
         result, *tallies = await asyncio.gather(work, *others)
         return result, [wait for tally in tallies for wait in tally.waits_s]
 
+    async def peak(self, seconds: float) -> float:
+        tally, _ = await self.beside_neighbours(self.saturate(seconds), seconds)
+        return tally.in_time / seconds
+
     async def saturate(self, seconds: float) -> Tally:
         tally, route, end = Tally(), KServeJson("heavy"), monotonic() + seconds
 
@@ -86,7 +96,7 @@ class _Callers:
                 while (due := start + tally.sent / rate) <= now:
                     tally.sent += 1
                     calls.create_task(self._ask(route, tally, due, min(due + deadline_s, start + seconds)))
-                await asyncio.sleep(max(due - now, 0.002))
+                await asyncio.sleep(max(due - now, TICK_S))
         return tally
 
     async def _ask(self, route: Route, tally: Tally, due: float, limit: float) -> None:

@@ -67,7 +67,7 @@ def _under_overload(result: overload.Overload | None) -> Iterator[Verdict]:
     if not (result and result.peak):
         yield Verdict("A peak rate to compare with", "none", False)
         return
-    factor, share = result.offered / result.peak, result.in_time / result.peak
+    factor, share = result.offered / result.peak, 2 * result.in_time / (result.peak + result.peak_after)
     yield Verdict(
         f"Load reached {overload.FACTOR}x the peak",
         f"{factor:.1f}x of {result.peak:.0f}/s",

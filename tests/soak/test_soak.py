@@ -89,7 +89,7 @@ def ledger_with(right=1_000_000, other=None, route="test"):
     return ledger
 
 
-FLOOD = Overload(peak=50, offered=500, in_time=45, neighbour_waits_s=[0.01] * 100)
+FLOOD = Overload(peak=50, peak_after=50, offered=500, in_time=45, neighbour_waits_s=[0.01] * 100)
 SOUND = Record(ledger_with(), Counter(swap=3), usage=[Usage(200, 100, 30)] * 8, overload=FLOOD, exit_code=0)
 FLAWS = {
     "right answers": {"ledger": ledger_with(999_999)},

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 from collections.abc import Iterator
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,30 @@ from benchmarks.rounds import Result
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 HEADINGS = ("Suite", "Case", "Ours", "Against", "Its figure", "Ratio", "Target")
+MAX_ROWS = 8
 CHARTED = ("overhead", "minilm", "resnet")
 
 
 def rows(suite: str, case: dict[str, Any]) -> Iterator[list[str]]:
-    for place, ratio in enumerate(case["ratios"]):
+    title, ratios = case["title"], case["ratios"]
+    if not ratios:
+        metric = next(iter(next(iter(case["medians"].values()))))
+        name, sample = max(case["medians"].items(), key=lambda item: item[1][metric])
+        yield [
+            f"`{suite}`",
+            f"{title} (the highest)",
+            f"{name}: {figure(sample[metric])} {metric}",
+            *[""] * 4,
+        ]
+    if len(ratios) > MAX_ROWS:
+        highest = {ratio["metric"]: ratio for ratio in sorted(ratios, key=itemgetter("value"))}
+        title += f" (the highest of {len(ratios) // len(highest)} kinds, and any miss)"
+        ratios = [ratio for ratio in ratios if ratio in highest.values() or ratio["verdict"] != "met"]
+    for place, ratio in enumerate(ratios):
         subject, rival, metric = ratio["subject"], ratio["rival"], ratio["metric"]
         ours, theirs = (figure(case["medians"][name][metric]) for name in (subject, rival))
         yield [
-            *(("", "") if place else (f"`{suite}`", case["title"])),
+            *(("", "") if place else (f"`{suite}`", title)),
             f"{'' if subject == 'tensorgate' else f'{subject}: '}{ours} {metric}",
             rival,
             theirs,

@@ -252,6 +252,7 @@ def test_an_operator_promotes_and_rolls_back_with_the_admin_key(visit, tmp_path)
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
+@pytest.mark.slow
 def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_path):
     content = add()
     for number in range(1000):

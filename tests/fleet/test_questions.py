@@ -44,6 +44,7 @@ def test_the_console_shows_a_start_that_is_slow(root):
         assert server.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_worker_answers_for_a_frozen_leader(root):
     with fleet(root, "--hang-seconds", 1000) as server, to_each(server) as clients:
         for frozen, client in zip(workers(server), reversed(clients), strict=True):  # either may lead

@@ -39,6 +39,8 @@ _DTYPES = {f"tensor({dtype.name})": dtype for dtype in DTYPES.values()} | {
     "tensor(string)": BYTES,
 }
 _ONNX_BFLOAT16 = 16
+_ONNX_TOKEN_TYPES = (6, 7)
+"""INT32 and INT64."""
 _FATAL_ONLY = 4
 
 
@@ -165,9 +167,11 @@ class OnnxRunner(Runner):
 
 
 def _has_few_shapes(model: Any) -> bool:
-    """Whether only the number of rows can vary."""
+    """Whether only the number of rows can vary, or that of tokens, which a model's context bounds."""
     for port in model.graph.input if model else ():
         dims = port.type.tensor_type.shape.dim
+        if len(dims) == 2 and port.type.tensor_type.elem_type in _ONNX_TOKEN_TYPES:
+            continue
         if any(dim.dim_value < 0 for dim in dims[1:] or dims) or not port.type.tensor_type.HasField("shape"):
             return False
     return True

@@ -15,8 +15,7 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.specs import QueueLimits
 from tensorgate.errors import Aborted, Error, brief
 from tensorgate.isolation.calls import given
-from tensorgate.isolation.tenant import OPEN_RUNS
-from tensorgate.metrics.stats import Stats
+from tensorgate.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.scheduling.queue import Job, JobQueue
 from tensorgate.servable import Call, Description, Message, Servable
 from tensorgate.tensors import Tensors, size_in_bytes

@@ -4,8 +4,7 @@ import pickle
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from tensorgate.isolation.tenant import OPEN_RUNS
-from tensorgate.metrics.stats import Histogram, Stats
+from tensorgate.metrics.stats import OPEN_RUNS, Histogram, Stats
 
 _LEVELS = ("in_flight", "slots", "busy_slots", "streams")
 _TOTALS = ("failed_s", "loads", "failed_loads")

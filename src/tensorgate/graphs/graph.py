@@ -16,7 +16,7 @@ from tensorgate.graphs.program import Program
 from tensorgate.graphs.pyovms import Tensor, for_client
 from tensorgate.graphs.run import Run
 from tensorgate.graphs.single import SingleFiring
-from tensorgate.metrics.stats import Stats
+from tensorgate.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.servable import (
     DEFAULT_SIGNATURE,
     NOTHING,
@@ -33,7 +33,6 @@ MAX_RUNS = 10_000
 """Requests and streams that one graph has open."""
 
 _UNTYPED = TensorSpec(np.dtype(np.void), ())
-_OPEN_RUNS = ("current_graphs", None)
 
 
 class Graph(Servable):
@@ -157,7 +156,7 @@ class Graph(Servable):
             raise
         with self._stats.lock:
             self._open += 1
-            self._stats.counts[_OPEN_RUNS] += 1
+            self._stats.counts[OPEN_RUNS] += 1
             self._stats.counts["accepted", call.via] += inputs is not None
         return began
 
@@ -165,7 +164,7 @@ class Graph(Servable):
         run.end()
         with self._stats.lock:
             self._open -= 1
-            self._stats.counts[_OPEN_RUNS] -= 1
+            self._stats.counts[OPEN_RUNS] -= 1
             if run.error:
                 self._stats.counts["graph_error", call.via] += 1
             else:

@@ -17,8 +17,8 @@ from tensorgate.isolation.calls import asked, given, outgoing, received
 from tensorgate.isolation.leases import Borrower, Lender
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.supervisor import Supervisor
-from tensorgate.isolation.tenant import OPEN_RUNS, BuilderClass, Report, Tenant
-from tensorgate.metrics.stats import Stats
+from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
+from tensorgate.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.scheduling.workers import Workers
 from tensorgate.servable import Call, Description, Leaser, Message, Servable
 from tensorgate.tensors import Tensors

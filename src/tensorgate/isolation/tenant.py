@@ -10,15 +10,12 @@ from tensorgate.config.specs import Spec
 from tensorgate.errors import Error
 from tensorgate.isolation.calls import Answer, answer, answered, with_defaults
 from tensorgate.isolation.resident import Resident
-from tensorgate.metrics.stats import ROW_BOUNDS, Histogram, Stats
+from tensorgate.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
 from tensorgate.scheduling.workers import Task, Workers
 from tensorgate.servable import Call, Description, Leaser, Message, Servable, Via
 from tensorgate.tensors import Tensors
 
 BuilderClass = Callable[[Workers, Leaser], Callable[[Spec, Path | None, Stats], Servable]]
-
-OPEN_RUNS = ("current_graphs", None)
-"""The one key of `Stats.counts` that is a level, and so must not outlive its process."""
 
 
 class Report(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from tensorgate.metrics.stats import Stats
+from tensorgate.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.servable import Via
 
 
@@ -14,7 +14,7 @@ def counted_as_a_graph(stats: Stats, streamed: bool) -> Iterator[None]:
     via, began = Via("V3", "REST", "Stream" if streamed else "Unary"), monotonic()
     with stats.lock:
         stats.counts["accepted", via] += 1
-        stats.counts["current_graphs", None] += 1
+        stats.counts[OPEN_RUNS] += 1
     try:
         yield
     except Exception:
@@ -27,4 +27,4 @@ def counted_as_a_graph(stats: Stats, streamed: bool) -> Iterator[None]:
             stats.histograms["graph_processing", via].add(monotonic() - began)
     finally:
         with stats.lock:
-            stats.counts["current_graphs", None] -= 1
+            stats.counts[OPEN_RUNS] -= 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from prometheus_client.core import Metric
 
 from tensorgate.errors import Code
-from tensorgate.metrics.stats import MICROSECOND_BOUNDS, Histogram, Stats, merged
+from tensorgate.metrics.stats import MICROSECOND_BOUNDS, OPEN_RUNS, Histogram, Stats, merged
 from tensorgate.servable import Via
 
 Labels = dict[str, str]
@@ -88,7 +88,7 @@ def _graph_requests(accepted: bool, stats: Stats) -> Series:
 
 
 def _current_graphs(stats: Stats) -> Series:
-    yield {"name": stats.name}, stats.counts["current_graphs", None]
+    yield {"name": stats.name}, stats.counts[OPEN_RUNS]
 
 
 def _graph_time(stats: Stats) -> Series:

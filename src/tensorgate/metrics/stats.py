@@ -19,6 +19,8 @@ MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
 """The buckets that dashboards made for OVMS and TensorFlow Serving expect."""
 SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
 ROW_BOUNDS = tuple(2**step for step in range(11))
+OPEN_RUNS = ("current_graphs", None)
+"""The one key of `Stats.counts` that is a level, and so must not outlive its process."""
 _BULK = 128
 
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
-PROTOS := src/tensorgate/protos
+PROTOS := src/tensorgate/core/protos
 
 .PHONY: demo test test-all fuzz lint bench soak protos schema
 

@@ -5,7 +5,7 @@ from html import escape
 
 from benchmarks.cases import Sample
 from benchmarks.rounds import Result
-from tensorgate.measuring import sweep
+from tensorgate.cli.measuring import sweep
 
 PANELS = 4
 LABEL_WIDTH = 140

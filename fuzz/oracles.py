@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorgate.core.tensors import BYTES, Array, Tensors, is_float
 from tensorgate.errors import Error, Internal
-from tensorgate.tensors import BYTES, Array, Tensors, is_float
 
 T = TypeVar("T")
 Text = TypeVar("Text", str, bytes)

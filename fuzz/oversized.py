@@ -14,7 +14,7 @@ import grpc
 from onnx import TensorProto
 from PIL import Image
 
-from tensorgate.packed_strings import pack
+from tensorgate.core.packed_strings import pack
 from tensorgate.protocols.kserve.grpc_codec import pb as kserve
 from tensorgate.protocols.tfserving.grpc_codec import pb as tfserving
 from tensorgate.protocols.wire import field_header

@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException
 
 from soak.ledger import PATIENCE_S, Answer, Refused, Send
 from soak.models import VOCABULARY
-from tensorgate.protos import schema
+from tensorgate.core.protos import schema
 
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 SEQUENCE_LENGTH = 5

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tensorgate.decoding import MAX_PICTURES, decode_bytes
-from tensorgate.decoding.pictures import Picture
-from tensorgate.decoding.resizing import resize
+from tensorgate.core.decoding import MAX_PICTURES, decode_bytes
+from tensorgate.core.decoding.pictures import Picture
+from tensorgate.core.decoding.resizing import resize
+from tensorgate.core.tensors import ANY, BF16, Span, TensorSpec, from_strings
 from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.tensors import ANY, BF16, Span, TensorSpec, from_strings
 
 CAT = (Path(__file__).parents[1] / "examples/resnet/cat.jpg").read_bytes()
 

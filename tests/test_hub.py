@@ -11,11 +11,11 @@ import pytest
 from huggingface_hub import constants
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorgate import runtimes
+from tensorgate import backends as runtimes
 from tensorgate.config.specs import ModelSpec
+from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub
-from tensorgate.servable import Call
 from tests.support.hub import stand_in_hub
 
 WEIGHTS = np.arange(512, dtype=np.float32)

@@ -8,9 +8,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import Call
 from tensorgate.protocols import introspection
-from tensorgate.protos import schema
-from tensorgate.servable import Call
 from tests.support import models
 from tests.support.server import PATIENCE_S, serve
 

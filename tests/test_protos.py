@@ -4,7 +4,7 @@ import grpc_tools
 import pytest
 from grpc_tools import protoc
 
-from tensorgate import protos
+from tensorgate.core import protos
 
 FOLDER = Path(protos.__file__).parent
 

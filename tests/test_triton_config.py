@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2
 
 from tensorgate.config import pbtxt, triton
-from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
+from tensorgate.config.specs import ModelSpec, VersionPolicy
+from tensorgate.core.protos import schema
+from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError, NotFound
-from tensorgate.protos import schema
 from tests.support import models
 from tests.support.server import infer, serve
 

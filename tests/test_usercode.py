@@ -6,8 +6,8 @@ from types import ModuleType
 
 import pytest
 
+from tensorgate.core.usercode import UserCode
 from tensorgate.errors import ConfigError
-from tensorgate.usercode import UserCode
 
 
 def folder_of(root, **files):

@@ -20,20 +20,20 @@ from benchmarks.cases import Case, Contender, Sample, Target
 from benchmarks.process import HOST
 from benchmarks.servers import tensorgate
 from fuzz import oversized
-from tensorgate.decoding import decode_bytes
-from tensorgate.generation.text.jobs import ToolCall
-from tensorgate.generation.text.parsing import Parser
-from tensorgate.generation.text.tools import FORMATS
+from tensorgate.backends.text_generation.jobs import ToolCall
+from tensorgate.backends.text_generation.parsing import Parser
+from tensorgate.backends.text_generation.tools import FORMATS
+from tensorgate.core.decoding import decode_bytes
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import ANY, DTYPE_NAMES, Array, TensorSpec, from_strings
 from tensorgate.protocols.compression import decompress
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.raw import encode_raw
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.protocols.tfserving import grpc_codec as predict_codec
 from tensorgate.protocols.tfserving import json_replies, json_requests
-from tensorgate.servable import Signature
 from tensorgate.server.asgi import join_chunks
 from tensorgate.server.framing import Deframer, frame
-from tensorgate.tensors import ANY, DTYPE_NAMES, Array, TensorSpec, from_strings
 
 TIME, PEAK, PER_BYTE = "ms", "peak MB", "peak bytes per input byte"
 SLACK = 15

@@ -21,7 +21,7 @@ from benchmarks.load import under_load
 from benchmarks.models import ADD_ONE, floats
 from benchmarks.process import Launch, Server, free_ports
 from benchmarks.servers import PROGRAMS, kserve_ready
-from tensorgate.cluster.connection import LOOPBACK_VARIABLES
+from tensorgate.scaling.ray.connection import LOOPBACK_VARIABLES
 
 WAITS = """
 import time

@@ -15,7 +15,7 @@ from benchmarks.direct import time_calls
 from benchmarks.load import under_load
 from benchmarks.models import ADD_ONE, floats
 from benchmarks.servers import tensorgate
-from tensorgate.protos import schema
+from tensorgate.core.protos import schema
 
 pb = schema("tfserving")  # the published stubs would import TensorFlow into every run
 

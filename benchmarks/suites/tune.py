@@ -18,10 +18,10 @@ from benchmarks.load import under_load
 from benchmarks.models import MINILM, Model, Tensors, tokens
 from benchmarks.resnet import RESNET, picture
 from benchmarks.servers import tensorgate
-from tensorgate.measuring.samples import Wish
-from tensorgate.measuring.tuning.candidates import Candidates
-from tensorgate.measuring.tuning.subject import find_subject
-from tensorgate.measuring.tuning.trial import Goal
+from tensorgate.cli.measuring.samples import Wish
+from tensorgate.cli.measuring.tuning.candidates import Candidates
+from tensorgate.cli.measuring.tuning.subject import find_subject
+from tensorgate.cli.measuring.tuning.trial import Goal
 
 IN_FLIGHT = 32
 SWEEP_SECONDS = 0.5

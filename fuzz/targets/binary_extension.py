@@ -1,11 +1,11 @@
 """Binary inputs are the bytes after the JSON, in order, and a binary reply reads back as the same tensors."""
 
 from fuzz.oracles import assert_same, standard_json, unless_refused
-from tensorgate.packed_strings import pack
+from tensorgate.core.packed_strings import pack
+from tensorgate.core.tensors import DTYPES
 from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.raw import encode_raw
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.tensors import DTYPES
 
 REGIONS = Regions(False, 0)
 WORDS = [*(name.encode() for name in DTYPES), b',"parameters":{"binary_data_size":4}', b',"data":[1]']

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from fuzz.oracles import assert_same, unless_refused
+from tensorgate.core.packed_strings import pack
+from tensorgate.core.tensors import BYTES, DTYPES
 from tensorgate.errors import InvalidArgument
-from tensorgate.packed_strings import pack
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_codec import pb
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.tensors import BYTES, DTYPES
 
 PADDING = wire.field_header(1000, 2**16) + bytes(2**16)
 """An unknown field, which makes any message large enough to be taken apart."""

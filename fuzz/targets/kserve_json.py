@@ -14,9 +14,9 @@ from fuzz.oracles import (
     standard_json,
     unless_refused,
 )
+from tensorgate.core.tensors import DTYPES, MAX_EMPTY_ELEMENTS, MAX_RANK, Tensors
 from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.tensors import DTYPES, MAX_EMPTY_ELEMENTS, MAX_RANK, Tensors
 
 REGIONS = Regions(False, 0)
 WORDS = [*JSON_WORDS, *(name.encode() for name in DTYPES), b',"parameters":{}', b',"id":"a"']

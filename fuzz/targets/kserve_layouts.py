@@ -4,10 +4,10 @@ from typing import Any
 
 from fuzz.oracles import assert_same, unless_refused
 from fuzz.targets import kserve_grpc
+from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.options import parse_version
-from tensorgate.tensors import Buffer, Tensors
 
 _MORE = grpc_codec.pb.ModelInferRequest(model_version="2", outputs=[{"name": "y"}]).SerializeToString()
 SEEDS = [b"\x10\1" + seed + _MORE for seed in kserve_grpc.SEEDS]

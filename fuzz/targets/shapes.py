@@ -4,7 +4,7 @@ from typing import Any
 
 from fuzz.oracles import repeated, unless_refused
 from tensorgate.config.openvino import OpenVINOOptions
-from tensorgate.tensors import MAX_ELEMENTS, MAX_RANK, format_shape
+from tensorgate.core.tensors import MAX_ELEMENTS, MAX_RANK, format_shape
 
 SETTINGS = {
     "shape": (OpenVINOOptions.shapes, lambda found: format_shape(found[None])),

@@ -1,6 +1,6 @@
 """A buffer is taken for packed strings only if packing them gives it back, and any strings can be packed."""
 
-from tensorgate.packed_strings import pack, unpack
+from tensorgate.core.packed_strings import pack, unpack
 
 SEEDS = [b"\3" + pack([b"one", b"", b"\0\0\0\0"])]
 

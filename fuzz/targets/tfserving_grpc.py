@@ -6,10 +6,10 @@ import numpy as np
 
 from fuzz.oracles import assert_same, unless_refused
 from fuzz.targets.kserve_grpc import taken_apart
+from tensorgate.core.tensors import Array
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.tfserving import grpc_codec, tensor_proto
 from tensorgate.protocols.tfserving.grpc_codec import pb
-from tensorgate.tensors import Array
 
 ROOM = 2**14
 

@@ -15,10 +15,10 @@ from fuzz.oracles import (
     standard_json,
     unless_refused,
 )
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import BYTES, DTYPES, MAX_RANK, Tensors, TensorSpec
 from tensorgate.protocols.tfserving import json_replies, json_requests
 from tensorgate.protocols.tfserving.json_requests import Body
-from tensorgate.servable import Signature
-from tensorgate.tensors import BYTES, DTYPES, MAX_RANK, Tensors, TensorSpec
 
 SIGNATURES = [Signature({"x": TensorSpec(dtype, None)}, {}) for dtype in DTYPES.values()]
 SIGNATURES.append(Signature({"x": TensorSpec(BYTES, None)}, {}, typed=False))

@@ -7,14 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tensorgate.core.servable import Message as Message
+    from tensorgate.core.servable import SequenceStep as SequenceStep
     from tensorgate.embedded import Engine as Engine
     from tensorgate.errors import Error as Error
-    from tensorgate.servable import Message as Message
-    from tensorgate.servable import SequenceStep as SequenceStep
 
 __version__ = "0.1.0"
 
-_HOMES = {"Engine": "embedded", "Error": "errors", "Message": "servable", "SequenceStep": "servable"}
+_HOMES = {
+    "Engine": "embedded",
+    "Error": "errors",
+    "Message": "core.servable",
+    "SequenceStep": "core.servable",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,10 +14,10 @@ from ray import serve
 from tensorgate.cli import cluster
 from tensorgate.cli import serve as command
 from tensorgate.cli.logs import start_logging
-from tensorgate.cluster.connection import confine_replica
-from tensorgate.cluster.front import Front
+from tensorgate.core.metrics import tracing
 from tensorgate.errors import ConfigError
-from tensorgate.metrics import tracing
+from tensorgate.scaling.ray.connection import confine_replica
+from tensorgate.scaling.ray.front import Front
 from tensorgate.server.app import App
 from tensorgate.server.lifecycle import CLOSE_WAIT_S, in_background
 

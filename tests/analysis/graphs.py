@@ -6,7 +6,7 @@ import onnxruntime
 import openvino
 from onnx import helper, numpy_helper
 
-from tensorgate.runtimes.analysis import onnx_graph, openvino_graph
+from tensorgate.backends.analysis import onnx_graph, openvino_graph
 
 CORE = openvino.Core()
 END = 2**63 - 1

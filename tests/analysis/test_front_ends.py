@@ -11,8 +11,8 @@ import openvino
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tensorgate.runtimes.analysis import openvino_graph
-from tensorgate.servable import Traits
+from tensorgate.backends.analysis import openvino_graph
+from tensorgate.core.servable import Traits
 from tests.analysis.graphs import (
     CORE,
     Builder,
@@ -131,7 +131,7 @@ def test_a_damaged_file_never_raises(saved):
 def test_neither_front_end_imports_a_runtime():
     script = """
 import sys
-from tensorgate.runtimes.analysis import onnx_graph, openvino_graph
+from tensorgate.backends.analysis import onnx_graph, openvino_graph
 print(sorted({"onnx", "onnxruntime", "openvino"} & set(sys.modules)))"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
-from tensorgate.runtimes.analysis import onnx_graph, openvino_graph
+from tensorgate.backends.analysis import onnx_graph, openvino_graph
 from tests.analysis.graphs import (
     CORE,
     END,

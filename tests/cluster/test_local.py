@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tensorgate.cluster.connection import LOOPBACK_VARIABLES
+from tensorgate.scaling.ray.connection import LOOPBACK_VARIABLES
 from tests.support import models
 from tests.support.ray_cluster import listening_hosts
 from tests.support.server import serve
@@ -34,7 +34,7 @@ TWO_READERS = """
 import asyncio
 from types import SimpleNamespace
 import pytest
-from tensorgate.cluster import relay
+from tensorgate.scaling.ray import relay
 from tensorgate.errors import Unavailable
 
 async def numbers():
@@ -59,7 +59,7 @@ asyncio.run(main())
 
 ONE_BAD_ORDER = """
 from unittest import mock
-from tensorgate.cluster import keeper
+from tensorgate.scaling.ray import keeper
 
 keeper.serve, keeper.ray = mock.Mock(), mock.Mock()
 keeper.serve.status.return_value.applications = {}

@@ -5,12 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from tensorgate.cluster import plans, wire
 from tensorgate.config.cluster import Placement
 from tensorgate.config.graphs import GraphSpec
-from tensorgate.config.specs import ModelSpec, SequenceLimits, VersionPolicy
+from tensorgate.config.specs import ModelSpec, VersionPolicy
+from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, NotFound
-from tensorgate.servable import Call
+from tensorgate.scaling.ray import plans, wire
 from tests.support.models import write
 from tests.support.server import run
 

@@ -17,7 +17,7 @@ from tensorgate.config.specs import Invalid, ModelSpec
 from tensorgate.config.tfserving.batching import with_batching
 from tensorgate.config.tfserving.files import read_message, read_monitoring
 from tensorgate.config.tfserving.models import specs_of
-from tensorgate.generation.ovms_graphs import translate
+from tensorgate.graphs.ovms_generative import translate
 from tests.docs.pages import runs
 from tests.support import models
 from tests.support.graphs import streams

@@ -17,8 +17,8 @@ from tensorgate.cli import COMMANDS, tfserving_flags
 from tensorgate.cli.ovms import flags as ovms_flags
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.monitoring import ALL_METRICS
-from tensorgate.metrics import generation, memory, prometheus, replicas, rollouts, tfserving
-from tensorgate.metrics.stats import Stats
+from tensorgate.core.metrics import generation, memory, prometheus, replicas, rollouts, tfserving
+from tensorgate.core.metrics.stats import Stats
 from tests.docs.pages import ALL_PAGES, BLOCKS, CLAIMED, MANUAL, PAGES, ROOT, runs, words
 
 NOT_RUN = {

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.generation.encoding.backlog import FREE_PADDING, PADDING_SHARE, Backlog
+from tensorgate.backends.encoders.backlog import FREE_PADDING, PADDING_SHARE, Backlog
 
 LENGTHS = st.lists(st.integers(1, 512) | st.integers(8, 20), min_size=1, max_size=30)
 

@@ -13,10 +13,11 @@ import onnx
 import openai
 import pytest
 
-from tensorgate.config.specs import ModelSpec, QueueLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.servable import Call
 from tensorgate.engine import Engine
 from tensorgate.errors import Overloaded
-from tensorgate.servable import Call
 from tests.support.hub import stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, linked, openai_client, pulled
 from tests.support.ovms import ovms, write_config

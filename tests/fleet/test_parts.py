@@ -9,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.config.specs import Invalid, ModelSpec
+from tensorgate.core.metrics import ovms, prometheus, tfserving
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.servable import Call, Via
 from tensorgate.errors import Code, Unavailable
-from tensorgate.fleet.decisions import Decisions, Voice
-from tensorgate.fleet.files import Reader
-from tensorgate.fleet.logs import Log
-from tensorgate.fleet.plan import share
-from tensorgate.fleet.readings import FIELDS, Reading, remains, summed
-from tensorgate.fleet.roster import Roster
-from tensorgate.metrics import ovms, prometheus, tfserving
-from tensorgate.metrics.stats import Stats
 from tensorgate.repository.stores import Stores
-from tensorgate.servable import Call, Via
+from tensorgate.scaling.workers.decisions import Decisions, Voice
+from tensorgate.scaling.workers.files import Reader
+from tensorgate.scaling.workers.logs import Log
+from tensorgate.scaling.workers.plan import share
+from tensorgate.scaling.workers.readings import FIELDS, Reading, remains, summed
+from tensorgate.scaling.workers.roster import Roster
 
 VIAS = [Via("KServe", "REST", "ModelInfer"), Via("TensorFlowServing", "gRPC", "Predict")]
 CALLS = st.tuples(

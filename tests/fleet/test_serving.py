@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tritonclient.grpc
 
-from tensorgate.protos import schema
+from tensorgate.core.protos import schema
 from tests.support import ir_models
 from tests.support.fleet import WHO, call, fleet, freeze, metric, replace, to_each, workers
 from tests.support.models import add, write

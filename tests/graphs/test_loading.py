@@ -12,11 +12,11 @@ from msgspec import Struct
 import tensorgate
 from tensorgate import graphs
 from tensorgate.config.graphs import graph_spec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import IN_PROCESS, Call
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument
-from tensorgate.metrics.stats import Stats
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import IN_PROCESS, Call
 from tests.support.graphs import LOOPBACK, handler, python_graph, python_node, streams
 from tests.support.models import write
 

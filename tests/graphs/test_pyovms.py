@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
+from tensorgate.core.tensors import DTYPES, label_of, opaque
 from tensorgate.graphs.pyovms import Tensor, as_tensor, for_client
-from tensorgate.tensors import DTYPES, label_of, opaque
 
 NUMERIC = [name for name in DTYPES if name not in ("BYTES", "BF16")]
 

@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate import errors
+from tensorgate.core.tensors import BYTES, DTYPES
 from tensorgate.isolation.link import WINDOW
 from tensorgate.isolation.supervisor import Backoff, Supervisor
-from tensorgate.tensors import BYTES, DTYPES
 from tests.support.residents import Echo
 from tests.support.server import eventually
 

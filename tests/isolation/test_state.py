@@ -8,11 +8,12 @@ import numpy as np
 import psutil
 import pytest
 
-from tensorgate.config.specs import ModelSpec, SequenceLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.servable import Call, SequenceStep, run_blocking
 from tensorgate.engine import Engine
 from tensorgate.errors import NotFound, Unavailable
 from tensorgate.isolation.leases import Lender
-from tensorgate.servable import Call, SequenceStep, run_blocking
 from tests.support import ir_models, models
 from tests.support.server import eventually
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from tensorgate.tensors import DTYPES
+from tensorgate.core.tensors import DTYPES
 from tests.support import models
 from tests.support.frames import grpc_status
 from tests.support.server import infer, serve

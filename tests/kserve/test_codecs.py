@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.grpc import service_pb2 as pb
 
+from tensorgate.core.tensors import BF16, BYTES, DTYPE_NAMES, DTYPES, from_strings
 from tensorgate.errors import Error
 from tensorgate.protocols import json_tensors, wire
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.server.framing import Deframer, frame
-from tensorgate.tensors import BF16, BYTES, DTYPE_NAMES, DTYPES, from_strings
 
 NUMERIC = st.sampled_from([dtype for dtype in DTYPES.values() if dtype not in (BYTES, BF16)])
 TENSORS = arrays.arrays(NUMERIC, arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=24))

@@ -17,7 +17,7 @@ import tritonclient.http.aio
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.tensors import DTYPES
+from tensorgate.core.tensors import DTYPES
 from tests.support import models
 from tests.support.server import infer, serve, triton_inputs
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from tensorgate.core.tensors import DTYPE_NAMES, opaque
 from tensorgate.errors import Overloaded
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import LARGE_BYTES
@@ -19,7 +20,6 @@ from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.server.asgi import ClientLeft
 from tensorgate.server.bodies import Bodies
-from tensorgate.tensors import DTYPE_NAMES, opaque
 
 NO_REGIONS = Regions(False, 0)
 numbers = arrays.arrays(

@@ -10,8 +10,8 @@ import trustme
 from onnx import TensorProto
 
 from tensorgate.cli import main
-from tensorgate.measuring.client import Client, Target
-from tensorgate.tensors import DTYPES, from_strings
+from tensorgate.cli.measuring.client import Client, Target
+from tensorgate.core.tensors import DTYPES, from_strings
 from tests.support import models
 from tests.support.server import serve
 

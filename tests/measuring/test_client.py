@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from hyperframe.frame import GoAwayFrame
 
+from tensorgate.cli.measuring.client import Client, Target
 from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.measuring.client import Client, Target
 from tensorgate.protocols.kserve.grpc_codec import pb
 from tests.support.server import PATIENCE_S
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.measuring.load import (
+from tensorgate.cli.measuring.load import (
     MAX_IN_FLIGHT,
     UNANSWERED,
     UNSENT,
@@ -19,7 +19,7 @@ from tensorgate.measuring.load import (
     Run,
     percentiles,
 )
-from tensorgate.measuring.sweep import Level, Point, sweep
+from tensorgate.cli.measuring.sweep import Level, Point, sweep
 from tests.support.server import PATIENCE_S
 
 

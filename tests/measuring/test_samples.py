@@ -6,10 +6,10 @@ import math
 import numpy as np
 import pytest
 
+from tensorgate.cli.measuring.answers import Comparison, Tolerance, relative_error
+from tensorgate.cli.measuring.samples import Wish, made_up, samples_for
+from tensorgate.core.tensors import ANY, DTYPES, Span, TensorSpec
 from tensorgate.errors import ConfigError
-from tensorgate.measuring.answers import Comparison, Tolerance, relative_error
-from tensorgate.measuring.samples import Wish, made_up, samples_for
-from tensorgate.tensors import ANY, DTYPES, Span, TensorSpec
 
 
 def spec(datatype, *shape):

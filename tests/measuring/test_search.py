@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.measuring.tuning.search import Race, confirm, measurements
-from tensorgate.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
-from tensorgate.measuring.tuning.trial import Goal, Reading
+from tensorgate.cli.measuring.tuning.search import Race, confirm, measurements
+from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
+from tensorgate.cli.measuring.tuning.trial import Goal, Reading
 
 
 class Machine:

@@ -7,13 +7,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from tensorgate.cli import main
+from tensorgate.cli.measuring.samples import Wish
+from tensorgate.cli.measuring.tuning import tune
+from tensorgate.cli.measuring.tuning.candidates import Candidates
+from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
+from tensorgate.cli.measuring.tuning.subject import find_subject
+from tensorgate.cli.measuring.tuning.trial import Goal
 from tensorgate.errors import ConfigError
-from tensorgate.measuring.samples import Wish
-from tensorgate.measuring.tuning import tune
-from tensorgate.measuring.tuning.candidates import Candidates
-from tensorgate.measuring.tuning.space import DEFAULT, Settings
-from tensorgate.measuring.tuning.subject import find_subject
-from tensorgate.measuring.tuning.trial import Goal
 from tests.support import models
 from tests.support.server import infer, run, serve
 

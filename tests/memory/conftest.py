@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from tensorgate.repository import footprint
+from tensorgate.core import footprint
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ import pytest
 import tensorgate
 from tensorgate.config.sizes import parse_size
 from tensorgate.errors import ConfigError, DeadlineExceeded, Unavailable
-from tensorgate.residency import budget
+from tensorgate.repository.residency import budget
 from tests.support import ir_models, pipelines
 from tests.support.memory import MIB, WEIGHT, engine_with, heavy_python, resident
 from tests.support.models import add, write

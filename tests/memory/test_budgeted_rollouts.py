@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorgate.residency import budget
+from tensorgate.repository.residency import budget
 from tests.support.memory import WEIGHT, engine_with, heavy_python, resident
 from tests.support.models import write
 from tests.support.ovms import write_config

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tensorgate.protos.onnx_outline import external_files, outline
+from tensorgate.core.protos.onnx_outline import external_files, outline
 from tests.support.models import write
 
 

@@ -7,9 +7,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from tensorgate.core.servable import Call, run_blocking
 from tensorgate.engine import Engine
 from tensorgate.repository import changes, stores
-from tensorgate.servable import Call, run_blocking
 from tests.support.models import add, write
 from tests.support.ovms import write_config
 from tests.support.server import eventually

@@ -6,7 +6,7 @@ import grpc
 import numpy as np
 import pytest
 
-from tensorgate.protos import schema
+from tensorgate.core.protos import schema
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, linked, pulled
 from tests.support.memory import MIB, heavy_onnx
 from tests.support.models import add, write

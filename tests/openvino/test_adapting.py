@@ -6,13 +6,14 @@ import weakref
 import numpy as np
 import pytest
 
+from tensorgate.backends.openvino import adapting
+from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.config.openvino import OpenVINOOptions
-from tensorgate.config.specs import ModelSpec, SequenceLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.servable import Call, run_blocking
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, DeadlineExceeded, FailedPrecondition, InvalidArgument, Overloaded
-from tensorgate.runtimes.openvino import adapting
-from tensorgate.runtimes.openvino.compiling import Compiler
-from tensorgate.servable import Call, run_blocking
 from tests.support import ir_models as ir
 
 

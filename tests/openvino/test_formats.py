@@ -10,7 +10,7 @@ import onnx
 import psutil
 import pytest
 
-from tensorgate.servable import Call
+from tensorgate.core.servable import Call
 from tests.support import ir_models as ir
 from tests.support import models
 

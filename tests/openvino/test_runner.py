@@ -11,11 +11,11 @@ import psutil
 import pytest
 from onnx import TensorProto
 
+from tensorgate.backends.openvino import runner as runner_module
+from tensorgate.backends.openvino.ports import TYPES
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import BF16, DTYPES
 from tensorgate.errors import ConfigError, InvalidArgument, TooLarge
-from tensorgate.runtimes.openvino import runner as runner_module
-from tensorgate.runtimes.openvino.ports import TYPES
-from tensorgate.servable import Call
-from tensorgate.tensors import BF16, DTYPES
 from tests.support import ir_models as ir
 from tests.support import models
 
@@ -55,7 +55,8 @@ def test_a_string_identity_can_be_unloaded(tmp_path):
     file = models.write(tmp_path / "model.onnx", models.identity(TensorProto.STRING, ["n"]))
     script = """
 import sys, pathlib, numpy
-from tensorgate import runtimes, servable
+from tensorgate import backends as runtimes
+from tensorgate.core import servable
 from tensorgate.config.specs import ModelSpec
 runner = runtimes.load(pathlib.Path(sys.argv[1]), ModelSpec(name="m", runtime="openvino"), 1)
 print(runner.run({"x": numpy.array([b"a", b"b" * 20], object)}, servable.Call())["y"].tolist())

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import ANY, Span
 from tensorgate.errors import ConfigError
-from tensorgate.servable import Call
-from tensorgate.tensors import ANY, Span
 from tests.support import ir_models as ir
 from tests.support import models
 from tests.support.ovms import ovms

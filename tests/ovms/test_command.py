@@ -11,7 +11,8 @@ import pytest
 from tensorgate.cli import main
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.cli.ovms.settings import server_settings, source_of
-from tensorgate.config.specs import SequenceLimits, VersionPolicy
+from tensorgate.config.specs import VersionPolicy
+from tensorgate.core.scheduling.settings import SequenceLimits
 from tests.support import models
 from tests.support.ovms import LOOPBACK, ovms, ovms_flags, write_config
 from tests.support.server import Server, free_port, infer, run

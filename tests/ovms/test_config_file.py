@@ -12,7 +12,8 @@ from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms import ConfigFile, subconfig_specs
 from tensorgate.config.ovms.document import Document
 from tensorgate.config.ovms.schema import json_schema
-from tensorgate.config.specs import Batching, Invalid, ModelSpec, QueueLimits, SequenceLimits, VersionPolicy
+from tensorgate.config.specs import Invalid, ModelSpec, VersionPolicy
+from tensorgate.core.scheduling.settings import Batching, QueueLimits, SequenceLimits
 from tensorgate.errors import ConfigError
 from tests.support.models import write
 from tests.support.ovms import config_text, write_config

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.servable import Call
+from tensorgate.core.servable import Call
 from tests.support import ir_models as ir
 from tests.support import models
 from tests.support.ovms import ovms

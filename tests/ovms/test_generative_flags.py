@@ -5,7 +5,7 @@ import pytest
 from tensorgate.cli.ovms import flags, generative
 from tensorgate.config.graphs import graph_spec
 from tensorgate.errors import ConfigError
-from tensorgate.generation.ovms_graphs import translate
+from tensorgate.graphs.ovms_generative import translate
 
 
 def configured(folder, *arguments):

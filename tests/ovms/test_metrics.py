@@ -7,7 +7,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tensorgate.config.ovms.monitoring import ALL_METRICS, DEFAULT_METRICS
-from tensorgate.metrics.ovms import FAMILIES
+from tensorgate.core.metrics.ovms import FAMILIES
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config
 from tests.support.server import infer, serve

@@ -14,7 +14,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.metrics import tracing
+from tensorgate.core.metrics import tracing
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config
 from tests.support.server import eventually, free_port, infer, serve
@@ -199,7 +199,7 @@ def test_the_console_exporter_writes_a_span_a_line(config):
     ],
 )
 def test_a_clusters_variables_never_stop_a_server_without_the_sdk(monkeypatch, caplog, variables, warning):
-    monkeypatch.setitem(sys.modules, "tensorgate.metrics.spans", None)  # so that importing it fails
+    monkeypatch.setitem(sys.modules, "tensorgate.core.metrics.spans", None)  # so that importing it fails
     monkeypatch.setattr(os, "environ", environment(EXPORTER_OTLP_ENDPOINT="http://127.0.0.1:1", **variables))
     with tracing.from_environment() as observer:
         assert observer is None

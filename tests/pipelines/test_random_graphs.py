@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorgate.config.pipelines import PipelineEntry, PipelineSpec
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
+from tensorgate.core.tensors import ANY, TensorSpec
 from tensorgate.pipelines.nodes import Node
 from tensorgate.pipelines.pipeline import Pipeline
 from tensorgate.pipelines.wiring import wire
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Signature
-from tensorgate.tensors import ANY, TensorSpec
 from tests.support.pipelines import node, pipeline
 
 INT64 = np.dtype(np.int64)

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tensorgate.core.tensors import from_strings
 from tensorgate.engine import Engine
 from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument
 from tensorgate.pipelines.pipeline import LOOP_COPY_BYTES
-from tensorgate.tensors import from_strings
 from tests.support.models import write
 from tests.support.pipelines import MODELS, SPLIT, call, floats, node, pipeline, write_config
 from tests.support.server import PATIENCE_S, eventually

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
+from tensorgate.core.tensors import Span
 from tensorgate.engine import Engine
 from tensorgate.pipelines.plan import schedule
-from tensorgate.tensors import Span
 from tests.support.models import write
 from tests.support.pipelines import (
     DIAMOND,

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from tensorgate.config.specs import Batching, ModelSpec
+from tensorgate.backends.python import load
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, Internal, InvalidArgument
-from tensorgate.runtimes.python import load
-from tensorgate.servable import Call
 from tests.support.handlers import handler, ints, text
 
 

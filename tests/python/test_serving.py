@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.config.specs import Batching, ModelSpec, QueueLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import Batching, QueueLimits
+from tensorgate.core.servable import Call
 from tensorgate.engine import Engine
 from tensorgate.errors import DeadlineExceeded, NotFound, Overloaded
-from tensorgate.servable import Call
 from tests.support import models
 from tests.support.handlers import handler, ints, streamed, text
 from tests.support.server import eventually, infer, serve

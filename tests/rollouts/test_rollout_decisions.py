@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.rollouts.comparison import breaking_change, drift, new_nan
-from tensorgate.rollouts.decisions import Tally, default_version, judge, rollback_target, to_keep
-from tensorgate.rollouts.samples import Samples, take_sample
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Signature
-from tensorgate.tensors import ANY, BF16, Span, TensorSpec, from_strings
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
+from tensorgate.core.tensors import ANY, BF16, Span, TensorSpec, from_strings
+from tensorgate.repository.rollouts.comparison import breaking_change, drift, new_nan
+from tensorgate.repository.rollouts.decisions import Tally, default_version, judge, rollback_target, to_keep
+from tensorgate.repository.rollouts.samples import Samples, take_sample
 
 VERSIONS = st.frozensets(st.integers(0, 5))
 COUNTS = st.integers(0, 3000)

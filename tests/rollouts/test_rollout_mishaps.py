@@ -10,8 +10,8 @@ from tensorgate.cli.rollout_flags import read_rollout
 from tensorgate.cli.serve import make_parser
 from tensorgate.errors import ConfigError
 from tensorgate.repository import repository
-from tensorgate.rollouts import checks, rollout
-from tensorgate.rollouts.decisions import Tally, judge
+from tensorgate.repository.rollouts import checks, rollout
+from tensorgate.repository.rollouts.decisions import Tally, judge
 from tests.support import buckets
 from tests.support.pipelines import write_config
 from tests.support.rollouts import ask, engine_for, good, held, put, python, renamed, short

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.config.specs import ModelSpec, SequenceLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.servable import SequenceStep
 from tensorgate.engine import Engine
 from tensorgate.errors import Error, FailedPrecondition, Internal, InvalidArgument
-from tensorgate.servable import SequenceStep
 from tests.support.pipelines import node, pipeline, write_config
 from tests.support.rollouts import ask, engine_for, good, held, nan_above_3, put, python, short, table
 from tests.support.server import eventually

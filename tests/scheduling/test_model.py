@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.config.specs import Batching, QueueLimits
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.batching import SAMPLE_EVERY, choose_batcher
+from tensorgate.core.scheduling.budget import cgroup_quota
+from tensorgate.core.scheduling.cheap import CHEAP_S, REST_S, STRIKES, CheapShapes
+from tensorgate.core.scheduling.model import Model
+from tensorgate.core.scheduling.queue import Job, JobQueue
+from tensorgate.core.scheduling.settings import Batching, QueueLimits
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.core.tensors import ANY, TensorSpec
 from tensorgate.errors import InvalidArgument, Overloaded
-from tensorgate.metrics.stats import Stats
-from tensorgate.scheduling.batching import SAMPLE_EVERY, choose_batcher
-from tensorgate.scheduling.budget import cgroup_quota
-from tensorgate.scheduling.cheap import CHEAP_S, REST_S, STRIKES, CheapShapes
-from tensorgate.scheduling.model import Model
-from tensorgate.scheduling.queue import Job, JobQueue
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
-from tensorgate.tensors import ANY, TensorSpec
 from tests.support import models
 
 MATRIX = TensorSpec(np.dtype(float), (ANY, ANY))
@@ -162,9 +162,9 @@ def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
 @pytest.fixture
 def cheap_spy(monkeypatch):
     """Counts as cheap however slow this machine is."""
-    monkeypatch.setattr("tensorgate.scheduling.cheap.CHEAP_S", 60)
-    monkeypatch.setattr("tensorgate.scheduling.model.CHEAP_S", 60)
-    monkeypatch.setattr("tensorgate.scheduling.direct.LOOP_SLICE_S", 1000)
+    monkeypatch.setattr("tensorgate.core.scheduling.cheap.CHEAP_S", 60)
+    monkeypatch.setattr("tensorgate.core.scheduling.model.CHEAP_S", 60)
+    monkeypatch.setattr("tensorgate.core.scheduling.direct.LOOP_SLICE_S", 1000)
     runner = Spy(picky)
     runner.traits = Traits(None, fixed_work=True)
     return runner

@@ -8,7 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.config.specs import QueueLimits, SequenceLimits
+from tensorgate.core.scheduling.sequences import Sequences
+from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
+from tensorgate.core.scheduling.waiting import WaitingRoom
+from tensorgate.core.servable import Call, Description, SequenceStep, Servable, run_blocking
 from tensorgate.errors import (
     AlreadyExists,
     DeadlineExceeded,
@@ -18,9 +21,6 @@ from tensorgate.errors import (
     Overloaded,
     Unavailable,
 )
-from tensorgate.scheduling.sequences import Sequences
-from tensorgate.scheduling.waiting import WaitingRoom
-from tensorgate.servable import Call, Description, SequenceStep, Servable, run_blocking
 
 
 class Recorder(Servable):

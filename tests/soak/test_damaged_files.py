@@ -3,7 +3,7 @@
 import pytest
 
 from soak.models import adder
-from tensorgate.protos.onnx_outline import outline
+from tensorgate.core.protos.onnx_outline import outline
 
 
 @pytest.mark.parametrize("filler", [b"\0", b" "])

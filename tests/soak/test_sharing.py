@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.config.specs import QueueLimits
-from tensorgate.scheduling import workers as workers_module
-from tensorgate.scheduling.queue import Job, JobQueue
-from tensorgate.scheduling.watchdog import Runs
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Call
+from tensorgate.core.scheduling import workers as workers_module
+from tensorgate.core.scheduling.queue import Job, JobQueue
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.watchdog import Runs
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call
 from tests.support.server import PATIENCE_S
 
 

@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from soak.models import calling_graph, chain
-from tensorgate.protos import schema
+from tensorgate.core.protos import schema
 from tests.support import graphs
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, eventually, serve

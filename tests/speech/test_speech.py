@@ -21,10 +21,10 @@ import numpy as np
 import openai
 import pytest
 
+from tensorgate.backends.speech import sound
+from tensorgate.backends.speech.jobs import Recording
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.generation.speech import sound
-from tensorgate.generation.speech.jobs import Recording
 from tests.support.hub_models import FIRST_PULL_S, WHISPER, openai_client, pulled
 from tests.support.server import eventually, serve
 
@@ -101,7 +101,7 @@ def test_a_long_prompt_and_a_tiny_recording_are_taken(api):
 
 
 def test_an_abandoned_recording_is_left_unfinished_and_spoils_no_other():
-    from tensorgate.generation.speech.resident import SpeechResident
+    from tensorgate.backends.speech.resident import SpeechResident
 
     class Watched(SpeechResident):
         def _run(self, *arguments):

@@ -3,21 +3,17 @@
 PyTorch stays out of the tests' own environment: conversions use another, which is made when first needed.
 """
 
-import fcntl
 import os
 import subprocess
 import tomllib
-import venv
-from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import openai
 
+from tests.support.environments import CACHE, TORCH, locked, python_with
 from tests.support.server import COMMAND
-
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorgate-tests")
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"
@@ -32,7 +28,7 @@ FIRST_PULL_S = 900
 def pulled(name):
     """The model's folder. Tests must not write to it."""
     folder = CACHE / "models" / name
-    with _locked(name.replace("/", "--")):
+    with locked(name.replace("/", "--")):
         if not (folder / "tensorgate.json").exists():
             converter = {} if name == MINILM_ONNX else converter_variables()
             subprocess.run(
@@ -48,30 +44,10 @@ def converter_variables():
 
 def _export_python():
     """A Python with the `export` extra, for the OpenVINO that the tests run on."""
-    folder = CACHE / "export"
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    wanted = [
-        *project["optional-dependencies"]["export"],
-        "torch==2.13.0",
-        f"openvino=={version('openvino')}",
-    ]
-    python, receipt = folder / "bin/python", folder / "installed"
-    with _locked("export"):
-        if not (python.exists() and receipt.exists() and receipt.read_text().split() == wanted):
-            venv.create(folder, clear=True, symlinks=True, with_pip=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
-            # Nothing here needs it, and it fails to import beside a CPU-only PyTorch.
-            subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
-            receipt.write_text("\n".join(wanted))
-    return python
-
-
-@contextmanager
-def _locked(name):
-    CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    wanted = [*project["optional-dependencies"]["export"], TORCH, f"openvino=={version('openvino')}"]
+    # Nothing here needs torchvision, and it fails to import beside a CPU-only PyTorch.
+    return python_with("export", wanted, without=["torchvision"])
 
 
 def linked(folder, copy, without=()):

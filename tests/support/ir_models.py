@@ -4,7 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as op
 
-from tensorgate import runtimes
+from tensorgate import backends as runtimes
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
 

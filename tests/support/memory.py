@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from tensorgate.repository import footprint
+from tensorgate.core import footprint
 from tests.support.models import FLOAT, onnx_model
 
 MIB = 2**20
@@ -55,9 +55,9 @@ def engine_with(room, *sources, **options):
     """An engine whose budget is `room` bytes above what this process holds now."""
     import onnxruntime  # noqa: F401 - so that the library is not charged to the room
 
+    import tensorgate.backends.python
     import tensorgate.embedded
-    import tensorgate.residency
-    import tensorgate.runtimes.python
+    import tensorgate.repository.residency
 
     footprint.allocator.trim()
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 import tensorgate
-from tensorgate.servable import Call
+from tensorgate.core.servable import Call
 from tests.support.models import write
 
 INCLUDE = Path(tensorgate.__file__).parent / "pipelines/include"

@@ -14,7 +14,7 @@ from unittest import mock
 
 import psutil
 
-from tensorgate.cluster import connection
+from tensorgate.scaling.ray import connection
 from tests.support.server import free_port
 
 PATIENT = {

@@ -6,8 +6,8 @@ import numpy as np
 
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.specs import ModelSpec
+from tensorgate.core.servable import Call
 from tensorgate.engine import Engine
-from tensorgate.servable import Call
 from tests.support.models import write
 from tests.support.pipelines import onnx_text
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from tensorgate.backends.text_generation.files import context_length, model_in
+from tensorgate.backends.text_generation.jobs import Chat
+from tensorgate.backends.text_generation.limits import workable
+from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.errors import ConfigError, InvalidArgument
-from tensorgate.generation.ovms_graphs import translate
-from tensorgate.generation.text.files import context_length, model_in
-from tensorgate.generation.text.jobs import Chat
-from tensorgate.generation.text.limits import workable
-from tensorgate.generation.text.template import ChatTemplate
+from tensorgate.graphs.ovms_generative import translate
 from tests.support.language import LLM_GRAPH
 
 HI = [{"role": "user", "content": "Hi"}]

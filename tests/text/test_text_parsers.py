@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorgate.backends.text_generation.choice import Choice
+from tensorgate.backends.text_generation.jobs import Job, Piece, Text, ToolCall, Update
+from tensorgate.backends.text_generation.parsing import Parser, choose_parsers
+from tensorgate.backends.text_generation.tools import FORMATS
+from tensorgate.backends.text_generation.vocabulary import Spelling
 from tensorgate.config.generative import TextOptions
 from tensorgate.errors import ConfigError
-from tensorgate.generation.text.choice import Choice
-from tensorgate.generation.text.jobs import Job, Piece, Text, ToolCall, Update
-from tensorgate.generation.text.parsing import Parser, choose_parsers
-from tensorgate.generation.text.tools import FORMATS
-from tensorgate.generation.text.vocabulary import Spelling
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_replies import joined
 

@@ -6,8 +6,9 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 import numpy as np
 import pytest
 
-from tensorgate.config.specs import Batching, ModelSpec
+from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tfserving.batching import with_batching
+from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError
 from tests.support.models import write
 from tests.support.tfserving import config_text, connected, fails, tfserving

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tensorflow_serving.apis.predict_pb2 import PredictResponse
 
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import TensorSpec
 from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.protocols.tfserving import grpc_codec, json_requests
-from tensorgate.servable import Signature
-from tensorgate.tensors import TensorSpec
 from tests.support.tfserving import predict_request
 
 DTYPES = st.sampled_from(["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"])

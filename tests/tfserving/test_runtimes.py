@@ -12,11 +12,11 @@ from ai_edge_litert.interpreter import Interpreter
 from google.protobuf import text_format
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from tensorgate import runtimes
+from tensorgate import backends as runtimes
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tensorflow import TensorFlowOptions
+from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, InvalidArgument
-from tensorgate.servable import Call
 from tests.support import tf_models
 from tests.support.server import infer, serve
 from tests.support.tfserving import connected, fails
@@ -204,7 +204,7 @@ def test_a_preferred_tflite_model_is_keyed_by_tensor_names(repository):
 )
 def test_a_missing_runtime_gives_the_install_command(repository, monkeypatch, file, library, extra):
     for name in list(sys.modules):
-        if name.startswith((f"tensorgate.runtimes.{extra}", f"{library}.interpreter")):
+        if name.startswith((f"tensorgate.backends.{extra}", f"{library}.interpreter")):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(ConfigError, match=rf"pip install 'tensorgate\[{extra}\]'"):

@@ -12,7 +12,7 @@ import numpy as np
 import ray
 from ray import serve
 
-from tensorgate.cluster import connection
+from tensorgate.scaling.ray import connection
 
 
 def reply(y):

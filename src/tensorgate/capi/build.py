@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 from tensorgate import __version__
 from tensorgate.capi.status import NOT_RUNNING, Status
+from tensorgate.core.tensors import MAX_RANK, MAX_STRINGS
 from tensorgate.errors import ConfigError
-from tensorgate.tensors import MAX_RANK, MAX_STRINGS
 
 LIBRARY = "libovms_shared.so"
 

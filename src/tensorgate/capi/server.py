@@ -16,14 +16,14 @@ from tensorgate.capi.callbacks import Callbacks
 from tensorgate.capi.status import NOT_RUNNING, Refusal, Status
 from tensorgate.capi.tensors import Given, Port, Result, text
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.metrics import tracing
+from tensorgate.core.servable import Call, Signature, Via, run_blocking
+from tensorgate.core.tensors import Tensors
 from tensorgate.embedded.loop import BackgroundLoop
 from tensorgate.engine import Engine, Lease
 from tensorgate.engine.engine import LOADING_WAIT_S
 from tensorgate.errors import ConfigError, Error, Unimplemented, brief
-from tensorgate.metrics import tracing
 from tensorgate.repository.versions import State, StillLoading
-from tensorgate.servable import Call, Signature, Via, run_blocking
-from tensorgate.tensors import Tensors
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorgate.capi.status import Refusal, Status
-from tensorgate.errors import Error, brief
-from tensorgate.servable import Description, Signature
-from tensorgate.tensors import (
+from tensorgate.core.servable import Description, Signature
+from tensorgate.core.tensors import (
     ANY,
     DTYPES,
     Array,
@@ -23,6 +22,7 @@ from tensorgate.tensors import (
     from_strings,
     to_buffer,
 )
+from tensorgate.errors import Error, brief
 
 Memory = tuple[Any, int, int, int, int]
 """The content (bytes, strings, or None if unusable), its size, whether it is NULL, its type and device."""

@@ -10,7 +10,13 @@ from pathlib import Path
 import uvloop
 
 from tensorgate.cli.flags import between, read_key
-from tensorgate.cli.measuring import (
+from tensorgate.cli.measuring.answers import Comparison, Difference, Tolerance
+from tensorgate.cli.measuring.chart import chart
+from tensorgate.cli.measuring.client import Client, Target
+from tensorgate.cli.measuring.load import MAX_IN_FLIGHT, UNANSWERED, UNSENT
+from tensorgate.cli.measuring.samples import Wish, describe, samples_for
+from tensorgate.cli.measuring.sweep import Level, Point, figure, sweep
+from tensorgate.cli.measuring_flags import (
     FELL_SHORT,
     Results,
     add_input_flags,
@@ -19,12 +25,6 @@ from tensorgate.cli.measuring import (
     progress_bar,
 )
 from tensorgate.errors import Unavailable
-from tensorgate.measuring.answers import Comparison, Difference, Tolerance
-from tensorgate.measuring.chart import chart
-from tensorgate.measuring.client import Client, Target
-from tensorgate.measuring.load import MAX_IN_FLIGHT, UNANSWERED, UNSENT
-from tensorgate.measuring.samples import Wish, describe, samples_for
-from tensorgate.measuring.sweep import Level, Point, figure, sweep
 
 USUAL_CONCURRENCY = "1,4,16,64"
 USUAL_RATES = "50%,80%"

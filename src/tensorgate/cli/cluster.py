@@ -59,10 +59,10 @@ def on_cluster(engine: Engine, address: str | None, usual: Placement) -> Iterato
     """Within the block, the engine builds its servables on the cluster, if there is an address."""
     with ExitStack() as stack:
         if address is not None:
-            from tensorgate.cluster.connection import connected
+            from tensorgate.scaling.ray.connection import connected
 
             stack.enter_context(connected(address))
-            from tensorgate.cluster.front import Front
+            from tensorgate.scaling.ray.front import Front
 
             engine.builder.elsewhere = stack.enter_context(closing(Front(usual))).build
         yield

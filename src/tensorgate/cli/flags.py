@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from tensorgate.backends import RUNTIMES
 from tensorgate.config.server import Tls
 from tensorgate.config.sizes import parse_size
-from tensorgate.config.specs import HANG_S, Batching, ModelSpec, QueueLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
 from tensorgate.errors import ConfigError
-from tensorgate.runtimes import RUNTIMES
 
 N = TypeVar("N", int, float)
 

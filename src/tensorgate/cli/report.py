@@ -9,14 +9,14 @@ from urllib.parse import quote
 from rich.table import Table
 from rich.text import Text
 
+from tensorgate.backends.generative import ROUTE_BY_TASK, Generative
 from tensorgate.cli import logs
 from tensorgate.cli.tables import rendered
 from tensorgate.config.server import Keys, ServerSettings
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
+from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Engine
-from tensorgate.generation.base import ROUTE_BY_TASK, Generative
-from tensorgate.servable import DEFAULT_SIGNATURE, Description
 from tensorgate.server.lifecycle import Bound
-from tensorgate.tensors import DTYPE_NAMES, TensorSpec
 
 _MAX_ROWS_AT_START = 50
 _MAX_EXAMPLE_VALUES = 64

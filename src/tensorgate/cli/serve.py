@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     settings = make_settings(flags, engine)
     on_ready = partial(_on_ready, settings)
     if flags.workers > 1:
-        from tensorgate import fleet
+        from tensorgate.scaling import workers as fleet
 
         fleet.serve(
             engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, _options(flags))

@@ -15,11 +15,11 @@ from tensorgate.cli.report import announce
 from tensorgate.config.specs import Spec
 from tensorgate.config.tfserving.files import read_message
 from tensorgate.config.tfserving.models import ModelList, specs_of, unavailable_label
+from tensorgate.core.protos import schema
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, Error, InvalidArgument
 from tensorgate.protocols.tfserving import warmup
 from tensorgate.protocols.tfserving.reload import available_versions
-from tensorgate.protos import schema
 from tensorgate.server.lifecycle import serve
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from tensorgate.cli.flags import between
 from tensorgate.cli.logs import start_logging
-from tensorgate.cli.measuring import (
+from tensorgate.cli.measuring.samples import describe
+from tensorgate.cli.measuring.sweep import figure
+from tensorgate.cli.measuring.tuning import Choice, tune
+from tensorgate.cli.measuring.tuning.candidates import Candidate, Candidates
+from tensorgate.cli.measuring.tuning.space import DEFAULT
+from tensorgate.cli.measuring.tuning.subject import Subject, find_subject
+from tensorgate.cli.measuring.tuning.trial import Goal, typical
+from tensorgate.cli.measuring_flags import (
     FELL_SHORT,
     Results,
     add_input_flags,
@@ -17,15 +24,8 @@ from tensorgate.cli.measuring import (
     print_table,
     progress_bar,
 )
+from tensorgate.core.scheduling.budget import core_budget
 from tensorgate.errors import ConfigError
-from tensorgate.measuring.samples import describe
-from tensorgate.measuring.sweep import figure
-from tensorgate.measuring.tuning import Choice, tune
-from tensorgate.measuring.tuning.candidates import Candidate, Candidates
-from tensorgate.measuring.tuning.space import DEFAULT
-from tensorgate.measuring.tuning.subject import Subject, find_subject
-from tensorgate.measuring.tuning.trial import Goal, typical
-from tensorgate.scheduling.budget import core_budget
 from tensorgate.server.tuning import tune_process
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tensorgate.config.specs import QueueLimits, Spec
+from tensorgate.config.specs import Spec
+from tensorgate.core.scheduling.settings import QueueLimits
 
 Task = Literal["text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation"]
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from tensorgate.core.tensors import ANY, MAX_ELEMENTS, MAX_RANK, Dim, Span
 from tensorgate.errors import ConfigError, brief
-from tensorgate.tensors import ANY, MAX_ELEMENTS, MAX_RANK, Dim, Span
 
 Auto = Literal["auto"]
 Shape = tuple[Dim, ...]

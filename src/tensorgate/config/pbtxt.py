@@ -8,8 +8,8 @@ from typing import Any
 from google.protobuf import text_format
 
 from tensorgate.config.files import MAX_PBTXT_BYTES
+from tensorgate.core.servable import NOTHING
 from tensorgate.errors import ConfigError, brief
-from tensorgate.servable import NOTHING
 
 MAX_BYTES = MAX_PBTXT_BYTES
 _MAX_DETAIL = 200

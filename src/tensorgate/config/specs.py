@@ -11,8 +11,7 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.tensorflow import TensorFlowOptions
-
-HANG_S = 60.0
+from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits, SequenceLimits
 
 
 class VersionPolicy(Struct, frozen=True, kw_only=True):
@@ -21,34 +20,6 @@ class VersionPolicy(Struct, frozen=True, kw_only=True):
     latest: int | None = 1
     """How many, or None for all."""
     specific: tuple[int, ...] | None = None
-
-
-class Batching(Struct, frozen=True, kw_only=True):
-    """Explicit limits. With them the operator vouches that the model's rows are independent."""
-
-    max_size: int = 32
-    """Rows in one run."""
-    max_wait_s: float = 0.0
-    """How long a request may wait for company."""
-    allowed_sizes: tuple[int, ...] = ()
-    """If given, a run is padded to the next of these numbers of rows."""
-    pad_lengths: bool = False
-    """Join requests that differ in other dimensions, by padding them to the largest."""
-    max_request_size: int | None = None
-    """If given, a request with more rows, or one that cannot be batched at all, is refused."""
-
-
-class QueueLimits(Struct, frozen=True, kw_only=True):
-    """How much may wait for one version of one model."""
-
-    requests: int = 4096
-    bytes: int = 2**30
-
-
-class SequenceLimits(Struct, frozen=True, kw_only=True):
-    max_open: int = 500
-    idle_s: float | None = 300.0
-    """A sequence is dropped after this long without a call. None keeps it."""
 
 
 class Retries(Struct, frozen=True, kw_only=True):

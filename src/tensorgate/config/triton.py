@@ -13,9 +13,10 @@ from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
 from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
-from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
+from tensorgate.config.specs import ModelSpec, VersionPolicy
+from tensorgate.core.protos import schema
+from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError, brief
-from tensorgate.protos import schema
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 from tensorgate import engine
 from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.config.sizes import parse_size
-from tensorgate.config.specs import Batching, ModelSpec, Source
-from tensorgate.embedded.arrays import as_tensors
-from tensorgate.embedded.loop import BackgroundLoop
-from tensorgate.errors import ConfigError, Error, Unavailable
-from tensorgate.servable import (
+from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.servable import (
     DEFAULT_SIGNATURE,
     Call,
     Description,
@@ -22,7 +20,10 @@ from tensorgate.servable import (
     SequenceStep,
     run_blocking,
 )
-from tensorgate.tensors import Tensors
+from tensorgate.core.tensors import Tensors
+from tensorgate.embedded.arrays import as_tensors
+from tensorgate.embedded.loop import BackgroundLoop
+from tensorgate.errors import ConfigError, Error, Unavailable
 
 if TYPE_CHECKING:
     from tensorgate.server.app import App

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.servable import Call, Description
+from tensorgate.core.tensors import Array, Tensors, from_strings, is_float, narrow
 from tensorgate.errors import InvalidArgument, brief
-from tensorgate.servable import Call, Description
-from tensorgate.tensors import Array, Tensors, from_strings, is_float, narrow
 
 
 def as_tensors(inputs: Mapping[str, Any], description: Description, call: Call) -> Tensors:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tensorgate.core.servable import Call, Description
+from tensorgate.core.tensors import Tensors, TensorSpec, buffer_misfit
 from tensorgate.errors import InvalidArgument
-from tensorgate.servable import Call, Description
-from tensorgate.tensors import Tensors, TensorSpec, buffer_misfit
 
 
 def take_buffers(description: Description, inputs: Tensors, call: Call) -> Tensors:

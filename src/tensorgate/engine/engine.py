@@ -7,24 +7,24 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.metrics.tracing import Observer
+from tensorgate.core.scheduling.budget import core_budget
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call, Leased
 from tensorgate.engine.health import Health
 from tensorgate.engine.lease import Lease, rehearse
+from tensorgate.engine.loading import Builder, open_source, underlying
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error
-from tensorgate.loading import Builder, open_source, underlying
-from tensorgate.metrics.stats import Stats
-from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.repository import Repository
+from tensorgate.repository.rollouts import Rollouts
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import StillLoading
-from tensorgate.rollouts import Rollouts
-from tensorgate.scheduling.budget import core_budget
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Call, Leased
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-    from tensorgate.residency import Residency
+    from tensorgate.repository.residency import Residency
 
 LOADING_WAIT_S = 10.0
 """How long a request waits for a model that is being loaded."""
@@ -55,7 +55,7 @@ class Engine:
         self.builder = Builder(self._workers, self.lease if memory_budget is None else self._lease_described)
         self.residency: Residency | None = None
         if memory_budget is not None:
-            from tensorgate import residency
+            from tensorgate.repository import residency
 
             self.residency = residency.Residency(memory_budget, pinned, self.builder, underlying, stores.disk)
         self.repository = Repository(opened, stores, self.residency or self.builder, poll_seconds)
@@ -117,8 +117,8 @@ class Engine:
         return [stats.snapshot() for stats in self.catalog.stats() if name in (None, stats.name)]
 
     def process_metrics(self) -> "Iterable[Metric]":
-        from tensorgate.metrics.memory import level_families
-        from tensorgate.metrics.prometheus import process_families
+        from tensorgate.core.metrics.memory import level_families
+        from tensorgate.core.metrics.prometheus import process_families
 
         return [*process_families(), *(level_families(self.residency.levels()) if self.residency else ())]
 

@@ -1,9 +1,9 @@
 """Whether what is loaded can answer. Every health route of every protocol asks here."""
 
+from tensorgate.core.servable import Servable
 from tensorgate.errors import Unavailable
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.versions import State, Status
-from tensorgate.servable import Servable
 
 
 class Health:

@@ -8,16 +8,16 @@ from random import random
 from time import monotonic
 from typing import Any, Self, TypeVar
 
+from tensorgate.core.metrics.tracing import Observer
+from tensorgate.core.servable import Call, Message, Signature, run_blocking
+from tensorgate.core.tensors import Tensors
 from tensorgate.engine import validation
 from tensorgate.engine.buffers import fill_buffers, take_buffers
 from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, Overloaded, code_of
-from tensorgate.metrics.tracing import Observer
 from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.rollouts.comparison import outputs_with_nan
+from tensorgate.repository.rollouts.trial import Trial
 from tensorgate.repository.versions import Loaded
-from tensorgate.rollouts.comparison import outputs_with_nan
-from tensorgate.rollouts.trial import Trial
-from tensorgate.servable import Call, Message, Signature, run_blocking
-from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
 _OK = Code.OK
@@ -167,7 +167,7 @@ class Lease:
         if not signature.typed:
             return inputs
         for name in validation.encoded_inputs(signature, inputs):
-            from tensorgate.decoding import decode_bytes
+            from tensorgate.core.decoding import decode_bytes
 
             decode = partial(decode_bytes, name, inputs[name], signature.inputs[name])
             inputs = {**inputs, name: decode() if call.blocking else await asyncio.to_thread(decode)}

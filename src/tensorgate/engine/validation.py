@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tensorgate.core.servable import Call, Description, Signature
+from tensorgate.core.tensors import BYTES, Tensors, TensorSpec, dtype_name, format_shape
 from tensorgate.errors import Internal, InvalidArgument, brief
-from tensorgate.servable import Call, Description, Signature
-from tensorgate.tensors import BYTES, Tensors, TensorSpec, dtype_name, format_shape
 
 
 def fits_as_it_is(signature: Signature, inputs: Tensors) -> bool:

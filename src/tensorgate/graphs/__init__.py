@@ -4,6 +4,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tensorgate.config.graphs import GraphSpec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import boundary, reading
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
@@ -12,9 +15,6 @@ from tensorgate.graphs.graph import Graph
 from tensorgate.graphs.program import Program
 from tensorgate.graphs.pyovms import as_array
 from tensorgate.graphs.wiring import Node
-from tensorgate.metrics.stats import Stats
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Leaser, Servable
 
 __all__ = ["TENSOR", "TENSORS", "Calculator", "Context", "Host", "Node", "as_array", "build"]
 

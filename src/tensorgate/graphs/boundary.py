@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.calculator import TENSOR, Calculator
 from tensorgate.graphs.pyovms import Tensor, as_array, as_tensor
 from tensorgate.graphs.wiring import Wiring
-from tensorgate.tensors import Array, TensorSpec
 
 Converter = Callable[[str, Array], Any]
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
+from tensorgate.core.servable import NOTHING, Call, Leaser
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.wiring import Node
-from tensorgate.servable import NOTHING, Call, Leaser
 
 TENSOR = "a tensor"
 """An array, an image or a `pyovms.Tensor`. Read it with `tensorgate.graphs.pyovms.as_array`."""

@@ -1,7 +1,7 @@
 """A graph's nodes and connections, as boxes and arrows."""
 
+from tensorgate.core.servable import Arrow, Box, Diagram
 from tensorgate.graphs.wiring import Wiring
-from tensorgate.servable import Arrow, Box, Diagram
 
 
 def diagram(wiring: Wiring) -> Diagram:

@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorgate.config.graphs import TIMESTAMP
-from tensorgate.errors import Error, InvalidArgument, Overloaded, brief
-from tensorgate.graphs.boundary import Converter
-from tensorgate.graphs.flow import FIRST, LAST
-from tensorgate.graphs.program import Program
-from tensorgate.graphs.pyovms import Tensor, for_client
-from tensorgate.graphs.run import Run
-from tensorgate.graphs.single import SingleFiring
-from tensorgate.metrics.stats import OPEN_RUNS, Stats
-from tensorgate.servable import (
+from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
+from tensorgate.core.servable import (
     DEFAULT_SIGNATURE,
     NOTHING,
     Call,
@@ -27,7 +20,14 @@ from tensorgate.servable import (
     Servable,
     Signature,
 )
-from tensorgate.tensors import Array, Tensors, TensorSpec
+from tensorgate.core.tensors import Array, Tensors, TensorSpec
+from tensorgate.errors import Error, InvalidArgument, Overloaded, brief
+from tensorgate.graphs.boundary import Converter
+from tensorgate.graphs.flow import FIRST, LAST
+from tensorgate.graphs.program import Program
+from tensorgate.graphs.pyovms import Tensor, for_client
+from tensorgate.graphs.run import Run
+from tensorgate.graphs.single import SingleFiring
 
 MAX_RUNS = 10_000
 """Requests and streams that one graph has open."""

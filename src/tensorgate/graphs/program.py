@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import iscoroutinefunction
 
+from tensorgate.core.scheduling.watchdog import Runs
+from tensorgate.core.scheduling.workers import Workers
 from tensorgate.errors import (
     DeadlineExceeded,
     Error,
@@ -18,8 +20,6 @@ from tensorgate.errors import (
 from tensorgate.graphs.calculator import Calculator, Context
 from tensorgate.graphs.flow import Plan
 from tensorgate.graphs.wiring import Wiring
-from tensorgate.scheduling.watchdog import Runs
-from tensorgate.scheduling.workers import Workers
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorgate.errors import InvalidArgument, brief
-from tensorgate.packed_strings import pack, unpack
-from tensorgate.tensors import (
+from tensorgate.core.packed_strings import pack, unpack
+from tensorgate.core.tensors import (
     BF16,
     BYTES,
     DTYPE_NAMES,
@@ -23,6 +22,7 @@ from tensorgate.tensors import (
     label_of,
     opaque,
 )
+from tensorgate.errors import InvalidArgument, brief
 
 __all__ = ["Tensor", "as_array", "as_tensor", "for_client"]
 

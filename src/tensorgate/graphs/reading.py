@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorgate.config import pbtxt
+from tensorgate.core.protos import Schema
 from tensorgate.errors import ConfigError, brief
 from tensorgate.graphs import calculators, options
 from tensorgate.graphs.calculator import Calculator
 from tensorgate.graphs.wiring import DEFAULT_QUEUE, Node, Wiring, tag_of, wire
-from tensorgate.protos import Schema
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorgate.core.servable import NOTHING, Call
 from tensorgate.errors import FailedPrecondition
 from tensorgate.graphs.calculator import Context
 from tensorgate.graphs.flow import Flow
 from tensorgate.graphs.program import Program
-from tensorgate.servable import NOTHING, Call
 
 
 class Run:

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
+from tensorgate.core.servable import Call
 from tensorgate.graphs.calculator import Context
 from tensorgate.graphs.program import Program
 from tensorgate.graphs.run import wake
-from tensorgate.servable import Call
 
 
 class SingleFiring:

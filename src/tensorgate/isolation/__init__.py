@@ -12,16 +12,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from tensorgate.config.specs import Spec
+from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call, Description, Leaser, Message, Servable
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error
 from tensorgate.isolation.calls import asked, given, outgoing, received
 from tensorgate.isolation.leases import Borrower, Lender
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.supervisor import Supervisor
 from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
-from tensorgate.metrics.stats import OPEN_RUNS, Stats
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Call, Description, Leaser, Message, Servable
-from tensorgate.tensors import Tensors
 
 
 def build(

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tensors import Tensors
 from tensorgate.isolation.link import Link
-from tensorgate.servable import Call, Description, Servable
-from tensorgate.tensors import Tensors
 
 Answer = tuple[Tensors, Any, Any, int | str | None]
 

@@ -15,8 +15,7 @@ from typing import Any
 
 import uvloop
 
-import tensorgate.runtimes  # noqa: F401 - importing it turns the runtimes' telemetry off
-from tensorgate import signals
+from tensorgate.core import signals
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Failed, Order, Pulse, Resident
 

@@ -4,11 +4,11 @@ import asyncio
 import itertools
 from typing import Any, NamedTuple, Self
 
+from tensorgate.core.servable import Call, Description, Leased, Leaser, lease_described
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Unavailable
 from tensorgate.isolation.calls import Answer, answer, outgoing, received
 from tensorgate.isolation.link import Link
-from tensorgate.servable import Call, Description, Leased, Leaser, lease_described
-from tensorgate.tensors import Tensors
 
 
 class Known(NamedTuple):

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from tensorgate.core import footprint
 from tensorgate.errors import ConfigError
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Failed, Order, Pulse, Resident
-from tensorgate.repository import footprint
 
 STOP_WAIT_S = 10.0
 """How long a child has to close its resident."""

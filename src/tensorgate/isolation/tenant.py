@@ -7,13 +7,13 @@ from time import monotonic
 from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
+from tensorgate.core.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
+from tensorgate.core.scheduling.workers import Task, Workers
+from tensorgate.core.servable import Call, Description, Leaser, Message, Servable, Via
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error
 from tensorgate.isolation.calls import Answer, answer, answered, with_defaults
 from tensorgate.isolation.resident import Resident
-from tensorgate.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
-from tensorgate.scheduling.workers import Task, Workers
-from tensorgate.servable import Call, Description, Leaser, Message, Servable, Via
-from tensorgate.tensors import Tensors
 
 BuilderClass = Callable[[Workers, Leaser], Callable[[Spec, Path | None, Stats], Servable]]
 

@@ -4,13 +4,13 @@ import logging
 from contextlib import ExitStack
 
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Leaser, Servable, Signature
 from tensorgate.errors import ConfigError
-from tensorgate.metrics.stats import Stats
 from tensorgate.pipelines.nodes import open_node
 from tensorgate.pipelines.pipeline import Pipeline
 from tensorgate.pipelines.wiring import check_names, mistake, wire
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import Leaser, Servable, Signature
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from tensorgate.core.servable import Arrow, Box, Diagram
 from tensorgate.pipelines.nodes import Node
 from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan
-from tensorgate.servable import Arrow, Box, Diagram
 
 if TYPE_CHECKING:
     from tensorgate.pipelines.pipeline import Pipeline

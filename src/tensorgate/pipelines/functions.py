@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorgate.backends import python
 from tensorgate.config.pipelines import NodeEntry
 from tensorgate.config.specs import ModelSpec
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Runner, Signature
+from tensorgate.core.tensors import BYTES, Array, TensorSpec, from_strings, narrow
 from tensorgate.errors import ConfigError, InvalidArgument, brief
-from tensorgate.runtimes import python
-from tensorgate.servable import DEFAULT_SIGNATURE, Runner, Signature
-from tensorgate.tensors import BYTES, Array, TensorSpec, from_strings, narrow
 
 
 def load_function(name: str, file: Path, node: NodeEntry, budget: int) -> Runner:

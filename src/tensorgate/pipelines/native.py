@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.core.tensors import ANY, DTYPES, MAX_RANK, Array, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
-from tensorgate.tensors import ANY, DTYPES, MAX_RANK, Array, Tensors, TensorSpec
 
 _PRECISIONS = ("FP32", "FP16", "UINT8", "INT8", "INT16", "UINT16", "INT32", "FP64", "INT64")
 _DTYPE_BY_CODE = {code: DTYPES[name] for code, name in enumerate(_PRECISIONS, start=1)}

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
-from tensorgate.config.specs import QueueLimits
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.batching import Batcher
+from tensorgate.core.scheduling.model import Model
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner
+from tensorgate.core.tensors import Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error, InvalidArgument
-from tensorgate.metrics.stats import Stats
-from tensorgate.scheduling.batching import Batcher
-from tensorgate.scheduling.model import Model
-from tensorgate.scheduling.workers import Workers
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner
-from tensorgate.tensors import Tensors, TensorSpec
 
 PLATFORM = "pipeline"
 

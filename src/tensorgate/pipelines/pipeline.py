@@ -9,13 +9,13 @@ from functools import cache, lru_cache, partial
 import numpy as np
 
 from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
+from tensorgate.core.tensors import Array, Tensors, TensorSpec, format_shape
 from tensorgate.errors import Error, InvalidArgument, NoResults
 from tensorgate.pipelines.concurrency import Waves, together
 from tensorgate.pipelines.drawing import diagram
 from tensorgate.pipelines.nodes import PLATFORM, Node
 from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Task, schedule
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
-from tensorgate.tensors import Array, Tensors, TensorSpec, format_shape
 
 LOOP_COPY_BYTES = 4 * 2**20
 """A larger gather would hold the event loop for a millisecond or more, so it goes to a thread."""

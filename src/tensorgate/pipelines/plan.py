@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorgate.servable import Signature
-from tensorgate.tensors import Dim, TensorSpec
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import Dim, TensorSpec
 
 REQUEST = "request"
 RESPONSE = "response"

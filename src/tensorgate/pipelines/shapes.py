@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorgate.tensors import Dim, Span, TensorSpec
+from tensorgate.core.tensors import Dim, Span, TensorSpec
 
 
 def common_dim(first: Dim, second: Dim) -> Dim | None:

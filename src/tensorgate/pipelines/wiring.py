@@ -6,11 +6,11 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from tensorgate.config.pipelines import LinkEntry, NodeEntry, PipelineEntry, SourceEntry
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import ANY, Dim, TensorSpec
 from tensorgate.errors import ConfigError
 from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Level, Plan, Step
 from tensorgate.pipelines.shapes import common_spec, layouts_clash, one_shard, stacked
-from tensorgate.servable import Signature
-from tensorgate.tensors import ANY, Dim, TensorSpec
 
 MAX_NESTED_SHARDS = 1_000_000
 

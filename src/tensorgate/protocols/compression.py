@@ -2,8 +2,8 @@
 
 import zlib
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.tensors import Buffer
 
 WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 MAX_MEMBERS = 64

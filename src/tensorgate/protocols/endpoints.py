@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import orjson
 from google.protobuf.message import DecodeError
 
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import Error, InvalidArgument
 from tensorgate.protocols.failures import http_status
-from tensorgate.servable import Call
-from tensorgate.tensors import Buffer
 
 T = TypeVar("T")
 

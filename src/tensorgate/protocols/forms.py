@@ -6,8 +6,8 @@ from typing import Any
 
 import python_multipart
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.tensors import Buffer
 
 # It logs what it also raises, and the fault is the client's.
 logging.getLogger("python_multipart").setLevel(logging.CRITICAL)

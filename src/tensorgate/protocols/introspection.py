@@ -5,6 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, S
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import Error, InvalidArgument, NotFound, brief
 from tensorgate.protocols.endpoints import (
     Access,
@@ -14,9 +17,6 @@ from tensorgate.protocols.endpoints import (
     UnaryMethod,
     parse_message,
 )
-from tensorgate.protos import schema
-from tensorgate.servable import Call
-from tensorgate.tensors import Buffer
 
 T = TypeVar("T")
 

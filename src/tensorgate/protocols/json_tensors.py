@@ -10,9 +10,7 @@ import numpy as np
 import orjson
 import simdjson
 
-from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.protocols.json_work import going_slow
-from tensorgate.tensors import (
+from tensorgate.core.tensors import (
     BYTES,
     DTYPES,
     MAX_RANK,
@@ -23,6 +21,8 @@ from tensorgate.tensors import (
     is_float,
     narrow,
 )
+from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.protocols.json_work import going_slow
 
 MAX_DEPTH = 100
 MAX_SLOW_BYTES = 64 * 2**20

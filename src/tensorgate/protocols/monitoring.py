@@ -15,18 +15,18 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.metrics import generation, memory, prometheus, replicas, rollouts
+        from tensorgate.core.metrics import generation, memory, prometheus, replicas, rollouts
 
         spellings: list[prometheus.Families] = []
         if wanted.own:
             spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
             spellings += [generation.families, memory.families, replicas.families, rollouts.families]
         if wanted.ovms:
-            from tensorgate.metrics import ovms
+            from tensorgate.core.metrics import ovms
 
             spellings.append(partial(ovms.families, names=wanted.ovms))
         if wanted.tfserving:
-            from tensorgate.metrics import tfserving
+            from tensorgate.core.metrics import tfserving
 
             spellings.append(tfserving.families)
         page = prometheus.render(engine.stats(), spellings)

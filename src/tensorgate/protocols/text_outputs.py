@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.tensors import Tensors, from_strings
+from tensorgate.core.tensors import Tensors, from_strings
 
 
 def holds_text_rows(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:

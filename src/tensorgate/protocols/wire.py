@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument
-from tensorgate.tensors import Buffer
 
 LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}

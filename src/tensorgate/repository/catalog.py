@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from tensorgate.core import footprint
+from tensorgate.core.metrics.stats import Stats
 from tensorgate.errors import InvalidArgument, NotFound, brief
-from tensorgate.metrics.stats import Stats
-from tensorgate.repository import footprint
 from tensorgate.repository.gate import Gate
 from tensorgate.repository.versions import Entry, Loaded, Status, StillLoading
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
+from tensorgate.core.protos.onnx_outline import external_files, outline
 from tensorgate.errors import ConfigError, Error, Unavailable, brief
-from tensorgate.protos.onnx_outline import external_files, outline
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tensorgate.config.specs import Invalid, Spec
+from tensorgate.core import footprint
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.servable import Servable
 from tensorgate.errors import ConfigError, Error, Internal, Unavailable
-from tensorgate.metrics.stats import Stats
-from tensorgate.repository import footprint
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.layout import find_versions
 from tensorgate.repository.policy import to_retire, wanted_versions
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Entry, Failure, Loaded, Recipe
-from tensorgate.servable import Servable
 
 log = logging.getLogger(__name__)
 

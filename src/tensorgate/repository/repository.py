@@ -10,15 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensorgate.config.specs import Source, Spec
+from tensorgate.core.footprint import allocator, returned
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.servable import Servable
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
-from tensorgate.metrics.stats import Stats
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.changes import Mark
-from tensorgate.repository.footprint import allocator, returned
 from tensorgate.repository.reconciler import Build, Reconciler
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Entry
-from tensorgate.servable import Servable
 
 log = logging.getLogger(__name__)
 

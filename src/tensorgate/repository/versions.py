@@ -9,13 +9,13 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorgate.config.specs import Spec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.servable import Servable
 from tensorgate.errors import Error, NotFound, Unavailable, brief
-from tensorgate.metrics.stats import Stats
 from tensorgate.repository.gate import Gate, HeldBack
-from tensorgate.servable import Servable
 
 if TYPE_CHECKING:
-    from tensorgate.rollouts.rollout import Rollout
+    from tensorgate.repository.rollouts.rollout import Rollout
 
 REMEMBERED_VERSIONS = 100
 """For each name, how many versions that no longer serve keep their status and their metrics."""

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator, MutableMa
 from functools import partial
 from typing import Any, TypeVar, cast
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.server.hang_ups import HangUps
-from tensorgate.tensors import Buffer
 
 T = TypeVar("T")
 Scope = MutableMapping[str, Any]

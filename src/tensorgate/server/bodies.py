@@ -1,9 +1,9 @@
 """Reads requests whole, within a limit on the memory that the large ones hold together."""
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import Overloaded, TooLarge
 from tensorgate.protocols.endpoints import LARGE_BYTES
 from tensorgate.server.asgi import ClientLeft, Message, Receive, join_chunks
-from tensorgate.tensors import Buffer
 
 
 class Bodies:

@@ -5,10 +5,10 @@ import struct
 from collections import deque
 from urllib.parse import quote
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols.endpoints import Parts
 from tensorgate.server.asgi import join_chunks
-from tensorgate.tensors import Buffer
 
 PREFIX = struct.Struct(">BI")
 MAX_STATUS_BYTES = 2000

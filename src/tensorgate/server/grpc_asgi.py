@@ -5,11 +5,12 @@ from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
 from time import monotonic
 
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import DeadlineExceeded, Unimplemented, brief
 from tensorgate.protocols.compression import WINDOW_BITS, decompress
 from tensorgate.protocols.endpoints import OPEN_BYTES, Access, Method, StreamMethod, UnaryMethod
 from tensorgate.protocols.failures import disclose
-from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
 from tensorgate.server.bodies import Bodies
 from tensorgate.server.framing import (
@@ -22,7 +23,6 @@ from tensorgate.server.framing import (
     status_header,
 )
 from tensorgate.server.guard import Guard
-from tensorgate.tensors import Buffer
 
 _HEADERS = [(b"content-type", b"application/grpc")]
 _START = {"type": "http.response.start", "status": 200, "headers": _HEADERS, "trailers": True}

@@ -9,10 +9,10 @@ from typing import Any
 import grpc
 
 from tensorgate.config.server import Listener, ServerSettings
+from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError
 from tensorgate.protocols.endpoints import Method, StreamMethod, UnaryMethod
 from tensorgate.protocols.failures import disclose
-from tensorgate.servable import Call
 from tensorgate.server.framing import status_text
 from tensorgate.server.guard import Guard
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import uvloop
 
-from tensorgate import signals
 from tensorgate.config.server import ServerSettings
+from tensorgate.core import signals
+from tensorgate.core.metrics import tracing
 from tensorgate.engine import Engine
-from tensorgate.metrics import tracing
 from tensorgate.server import hang_ups
 from tensorgate.server.app import App
 from tensorgate.server.http_port import HttpPort

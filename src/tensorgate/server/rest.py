@@ -6,6 +6,8 @@ from contextlib import aclosing
 from functools import lru_cache
 
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
 from tensorgate.protocols.endpoints import (
@@ -18,13 +20,11 @@ from tensorgate.protocols.endpoints import (
     json_response,
 )
 from tensorgate.protocols.failures import disclose
-from tensorgate.servable import Call
 from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
 from tensorgate.server.bodies import Bodies, too_large
 from tensorgate.server.guard import Guard
 from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.routing import Router, WrongMethod
-from tensorgate.tensors import Buffer
 
 MIN_COMPRESSED_BYTES = 1024
 _QUICK_TO_COMPRESS_BYTES = 16 * 1024

@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from tensorgate.repository.footprint import allocator
+from tensorgate.core.footprint import allocator
 
 
 def tune_process() -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
+from tensorgate.backends import RUNTIMES
 from tensorgate.cli.flags import add_opt_in_hang_flag, add_security_flags, between
 from tensorgate.cli.logs import FORMATS
 from tensorgate.cli.ovms import generative
 from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.server import ServerSettings
 from tensorgate.errors import ConfigError
-from tensorgate.runtimes import RUNTIMES
 
 UNSUPPORTED_FLAGS = (
     "model_type",

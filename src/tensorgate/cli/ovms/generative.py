@@ -12,7 +12,8 @@ from tensorgate.config import tasks
 from tensorgate.config.generative import Task
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec
 from tensorgate.config.ovms.document import Document
-from tensorgate.config.specs import HANG_S, Spec
+from tensorgate.config.specs import Spec
+from tensorgate.core.scheduling.settings import HANG_S
 from tensorgate.errors import ConfigError
 
 _COUNT: dict[str, Any] = {"type": between(0, 2**31 - 1), "metavar": "N"}

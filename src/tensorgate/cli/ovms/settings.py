@@ -18,7 +18,8 @@ from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.models import BadValue
 from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
-from tensorgate.config.specs import ModelSpec, QueueLimits, SequenceLimits
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
 from tensorgate.errors import ConfigError
 
 USUAL_CACHE = "/opt/cache"

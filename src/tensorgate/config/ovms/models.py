@@ -11,7 +11,8 @@ from msgspec.structs import asdict, replace
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms.entries import BatchingEntry, ModelEntry, PerChannel, PolicyEntry
 from tensorgate.config.rollouts import rollout_settings
-from tensorgate.config.specs import Batching, ModelSpec, SequenceLimits, VersionPolicy
+from tensorgate.config.specs import ModelSpec, VersionPolicy
+from tensorgate.core.scheduling.settings import Batching, SequenceLimits
 from tensorgate.errors import ConfigError
 
 S = TypeVar("S", bound=Struct)

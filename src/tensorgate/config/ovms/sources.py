@@ -13,8 +13,9 @@ from tensorgate.config.ovms.document import Document, Place, read_text
 from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
 from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
 from tensorgate.config.ovms.monitoring import chosen_metrics
-from tensorgate.config.specs import Invalid, ModelSpec, SequenceLimits, Spec
+from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.config.tasks import local_export_or
+from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)

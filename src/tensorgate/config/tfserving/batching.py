@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tensorgate.config.specs import Batching, ModelSpec
+from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tfserving.files import read_message
+from tensorgate.core.protos import schema
+from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError
-from tensorgate.protos import schema
 
 VERSION_FILE = "batching_params.pbtxt"
 MAX_THREADS = 4096

@@ -6,8 +6,8 @@ from typing import Any
 from tensorgate.config import pbtxt
 from tensorgate.config.files import MAX_PBTXT_BYTES, read_at_most
 from tensorgate.config.server import MetricsSettings, Tls
+from tensorgate.core.protos import schema
 from tensorgate.errors import ConfigError, brief
-from tensorgate.protos import schema
 
 METRICS_PATH = "/monitoring/prometheus/metrics"
 

@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.calculator import Calculator, Context, Host
 from tensorgate.graphs.wiring import Node
-from tensorgate.tensors import Array
 
 _Count = Annotated[int, Meta(ge=1, le=16384)]
 _Positive = Annotated[float, Meta(gt=0)]

@@ -8,11 +8,11 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from tensorgate.config.pbtxt import decode
+from tensorgate.core.tensors import Array, format_shape
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.calculator import TENSORS, Calculator, Context, Host
 from tensorgate.graphs.pyovms import as_array
 from tensorgate.graphs.wiring import Node
-from tensorgate.tensors import Array, format_shape
 
 DETECTIONS = "detections"
 

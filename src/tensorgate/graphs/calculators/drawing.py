@@ -6,12 +6,12 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from PIL import Image, ImageDraw, ImageFont
 
+from tensorgate.core.tensors import dtype_name
 from tensorgate.errors import InvalidArgument
 from tensorgate.graphs.boundary import as_image
 from tensorgate.graphs.calculator import TENSOR, Calculator, Context, Host
 from tensorgate.graphs.calculators.detection import DETECTIONS, Detections
 from tensorgate.graphs.wiring import Node, tag_of
-from tensorgate.tensors import dtype_name
 
 RENDER_DATA = "render data"
 _Level = Annotated[int, Meta(ge=0, le=255)]

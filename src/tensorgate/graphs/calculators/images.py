@@ -6,11 +6,11 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.boundary import as_image
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
 from tensorgate.graphs.wiring import Node
-from tensorgate.tensors import Array
 
 _Side = Annotated[int, Meta(ge=0, le=16384)]
 

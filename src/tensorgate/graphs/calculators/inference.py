@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from tensorgate.core.servable import Call, NotDescribed, lease_described
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument, NotFound
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
 from tensorgate.graphs.pyovms import as_array
 from tensorgate.graphs.wiring import Node, tag_of
-from tensorgate.servable import Call, NotDescribed, lease_described
-from tensorgate.tensors import Tensors
 
 _SESSION = "SESSION"
 _LIST_TAGS = ("OVTENSORS", "TENSORS", "TFLITE_TENSORS")

@@ -8,12 +8,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from tensorgate.core.usercode import UserCode
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import pyovms
 from tensorgate.graphs.calculator import TENSOR, Calculator, Context, Host
 from tensorgate.graphs.flow import FIRST
 from tensorgate.graphs.wiring import Node
-from tensorgate.usercode import UserCode
 
 log = logging.getLogger(__name__)
 

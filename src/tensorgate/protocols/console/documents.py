@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorgate import __version__
+from tensorgate.backends.generative import ROUTE_BY_TASK
+from tensorgate.core.metrics.stats import SECOND_BOUNDS, Stats, merged
+from tensorgate.core.servable import Servable
+from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec, format_shape
 from tensorgate.engine import Engine
 from tensorgate.errors import Code
-from tensorgate.generation.base import ROUTE_BY_TASK
-from tensorgate.metrics.stats import SECOND_BOUNDS, Stats, merged
 from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.versions import Entry, State, Status
-from tensorgate.servable import Servable
-from tensorgate.tensors import DTYPE_NAMES, TensorSpec, format_shape
 
 Document = dict[str, Any]
 

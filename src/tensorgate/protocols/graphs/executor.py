@@ -3,13 +3,13 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from tensorgate.core.servable import Call, Message, Via
+from tensorgate.core.tensors import BYTES
 from tensorgate.engine import Engine
 from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.graphs.payload import HttpRequest
 from tensorgate.protocols.server_events import event, event_response
-from tensorgate.servable import Call, Message, Via
-from tensorgate.tensors import BYTES
 
 UNARY = Via("V3", "REST", "Unary")
 STREAM = Via("V3", "REST", "Stream")

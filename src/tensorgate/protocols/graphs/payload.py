@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 import orjson
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.graphs.pyovms import Tensor
-from tensorgate.tensors import Buffer
 
 MAX_JSON_BYTES = 64 * 2**20
 """Parsed JSON takes many times the memory of its text."""

@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tensorgate.core.servable import Call, Via
+from tensorgate.core.tensors import Buffer
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Access, Method, Parts, StreamMethod, UnaryMethod, parse_message
 from tensorgate.protocols.kserve.grpc_codec import decode_parameters, pb
@@ -10,8 +12,6 @@ from tensorgate.protocols.kserve.grpc_inference import Inference
 from tensorgate.protocols.kserve.management import Document, Management
 from tensorgate.protocols.kserve.options import option
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.servable import Call, Via
-from tensorgate.tensors import Buffer
 
 SERVICE = "/inference.GRPCInferenceService"
 

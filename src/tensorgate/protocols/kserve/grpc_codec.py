@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import NOTHING, Parameter
+from tensorgate.core.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
@@ -14,9 +17,6 @@ from tensorgate.protocols.kserve.options import Parameters
 from tensorgate.protocols.kserve.outputs import is_plain
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import REGION, Regions
-from tensorgate.protos import schema
-from tensorgate.servable import NOTHING, Parameter
-from tensorgate.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
 
 pb = schema("kserve")
 

@@ -9,6 +9,8 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
+from tensorgate.core.servable import NOTHING, Call, Message, Via
+from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
@@ -19,8 +21,6 @@ from tensorgate.protocols.kserve.grpc_stream import in_order
 from tensorgate.protocols.kserve.options import Parameters, apply_parameters, parse_version
 from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.servable import NOTHING, Call, Message, Via
-from tensorgate.tensors import Buffer, Tensors
 
 INFER = Via("KServe", "gRPC", "ModelInfer")
 STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")

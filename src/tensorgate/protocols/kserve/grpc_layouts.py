@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorgate.core.tensors import DTYPES, Buffer, Tensors
 from tensorgate.protocols import wire
 from tensorgate.protocols.kserve.grpc_codec import RAW_INPUT_FIELD
 from tensorgate.protocols.kserve.options import parse_version
-from tensorgate.tensors import DTYPES, Buffer, Tensors
 
 MAX_LAYOUTS = 4096
 MAX_TEXT_BYTES = 2048

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import NamedTuple
 
+from tensorgate.core.tensors import Buffer
 from tensorgate.protocols.endpoints import Parts
-from tensorgate.tensors import Buffer
 
 STREAM_WINDOW = 64
 """Requests of one stream that may be unanswered. Past it, the client is held back by flow control."""

@@ -8,15 +8,8 @@ import msgspec
 import numpy as np
 import orjson
 
-from tensorgate.errors import InvalidArgument, brief
-from tensorgate.protocols import json_tensors
-from tensorgate.protocols.endpoints import Response
-from tensorgate.protocols.kserve.options import Parameters, option
-from tensorgate.protocols.kserve.outputs import is_plain
-from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
-from tensorgate.protocols.kserve.regions import REGION, Regions
-from tensorgate.servable import NOTHING, Parameter
-from tensorgate.tensors import (
+from tensorgate.core.servable import NOTHING, Parameter
+from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
     DTYPES,
@@ -27,6 +20,13 @@ from tensorgate.tensors import (
     label_of,
     to_buffer,
 )
+from tensorgate.errors import InvalidArgument, brief
+from tensorgate.protocols import json_tensors
+from tensorgate.protocols.endpoints import Response
+from tensorgate.protocols.kserve.options import Parameters, option
+from tensorgate.protocols.kserve.outputs import is_plain
+from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
+from tensorgate.protocols.kserve.regions import REGION, Regions
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"

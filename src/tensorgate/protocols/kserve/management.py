@@ -8,14 +8,15 @@ from typing import Any
 
 from tensorgate import __version__
 from tensorgate.config.server import Dialect, ServerSettings
-from tensorgate.config.specs import Batching, ModelSpec, VersionPolicy
+from tensorgate.config.specs import ModelSpec, VersionPolicy
+from tensorgate.core.metrics.stats import Stats, merged
+from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
+from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
-from tensorgate.metrics.stats import Stats, merged
 from tensorgate.protocols.kserve.options import parse_version
 from tensorgate.repository.versions import State, Status
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description, Signature
-from tensorgate.tensors import DTYPE_NAMES, TensorSpec
 
 Document = dict[str, Any]
 

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tensorgate import __version__
-from tensorgate.tensors import DTYPES, MAX_RANK
+from tensorgate.core.tensors import DTYPES, MAX_RANK
 
 Json = dict[str, Any]
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from tensorgate.core.servable import Call, Parameter, SequenceStep
 from tensorgate.errors import InvalidArgument, brief
-from tensorgate.servable import Call, Parameter, SequenceStep
 
 T = TypeVar("T", bool, int, str)
 Parameters = Mapping[str, Parameter]

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.servable import NOTHING, Call, Description
+from tensorgate.core.tensors import DTYPE_NAMES, Array, Tensors, dtype_name, from_strings, is_float
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.kserve.options import Parameters, option
 from tensorgate.protocols.text_outputs import holds_text_rows, with_text_rows
-from tensorgate.servable import NOTHING, Call, Description
-from tensorgate.tensors import DTYPE_NAMES, Array, Tensors, dtype_name, from_strings, is_float
 
 
 def present(outputs: Tensors, wanted: Mapping[str, Parameters], description: Description) -> Tensors:

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate import packed_strings
-from tensorgate.errors import Internal, InvalidArgument, brief
-from tensorgate.tensors import (
+from tensorgate.core import packed_strings
+from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
     DTYPES,
@@ -22,6 +21,7 @@ from tensorgate.tensors import (
     opaque,
     to_buffer,
 )
+from tensorgate.errors import Internal, InvalidArgument, brief
 
 
 def input_dtype(name: str, datatype: str) -> np.dtype[Any]:

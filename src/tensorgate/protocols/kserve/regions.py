@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from io import FileIO
 from typing import Any
 
+from tensorgate.core.servable import Parameter
+from tensorgate.core.tensors import Buffer
 from tensorgate.errors import (
     AlreadyExists,
     InvalidArgument,
@@ -21,8 +23,6 @@ from tensorgate.errors import (
     brief,
 )
 from tensorgate.protocols.kserve.options import Parameters, option
-from tensorgate.servable import Parameter
-from tensorgate.tensors import Buffer
 
 REGION = "shared_memory_region"
 MAX_REGIONS = 512

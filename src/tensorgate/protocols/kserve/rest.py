@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tensorgate.core.servable import NOTHING, Call, Via
+from tensorgate.core.tensors import Tensors
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.endpoints import (
@@ -22,8 +24,6 @@ from tensorgate.protocols.kserve.management import Management
 from tensorgate.protocols.kserve.options import apply_parameters, option, parse_version
 from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.servable import NOTHING, Call, Via
-from tensorgate.tensors import Tensors
 
 T = TypeVar("T")
 

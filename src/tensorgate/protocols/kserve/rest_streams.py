@@ -7,6 +7,8 @@ from typing import Any
 import msgspec
 import orjson
 
+from tensorgate.core.servable import NOTHING, Call, Parameter, Via
+from tensorgate.core.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tensors
@@ -17,8 +19,6 @@ from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply
 from tensorgate.protocols.kserve.raw import shaped
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.protocols.server_events import event, event_response
-from tensorgate.servable import NOTHING, Call, Parameter, Via
-from tensorgate.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
 
 STREAM = Via("KServe", "REST", "ModelInferStream")
 MAX_ROWS = 2**22

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from tensorgate.backends.speech import SpeechModel
+from tensorgate.backends.speech.jobs import Recording, Span, Transcript
 from tensorgate.engine import Engine
 from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.generation.speech import SpeechModel
-from tensorgate.generation.speech.jobs import Recording, Span, Transcript
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
 from tensorgate.protocols.forms import read_form
 from tensorgate.protocols.openai.calls import event, event_stream, leased

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from tensorgate.backends.generative import Generative
+from tensorgate.core.metrics.graph_runs import counted_as_a_graph
+from tensorgate.core.servable import Call, Via
+from tensorgate.core.tensors import Buffer
 from tensorgate.engine import Engine
 from tensorgate.errors import Error, InvalidArgument, TooLarge
-from tensorgate.generation.base import Generative
-from tensorgate.metrics.graph_runs import counted_as_a_graph
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.openai.errors import BadField, error_object
 from tensorgate.protocols.server_events import event_response
-from tensorgate.servable import Call, Via
-from tensorgate.tensors import Buffer
 
 T = TypeVar("T")
 G = TypeVar("G", bound=Generative)

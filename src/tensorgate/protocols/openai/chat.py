@@ -8,8 +8,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from tensorgate.backends.text_generation.jobs import Json, Piece, Text, Token, ToolCall
 from tensorgate.engine import Engine
-from tensorgate.generation.text.jobs import Json, Piece, Text, Token, ToolCall
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import read

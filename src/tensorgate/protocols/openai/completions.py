@@ -6,8 +6,8 @@ from typing import Annotated, cast
 
 from msgspec import Meta
 
+from tensorgate.backends.text_generation.jobs import Json, Piece, Prompt
 from tensorgate.engine import Engine
-from tensorgate.generation.text.jobs import Json, Piece, Prompt
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import read

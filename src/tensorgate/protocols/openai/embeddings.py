@@ -6,8 +6,8 @@ from typing import Annotated, Literal, cast
 import orjson
 from msgspec import Meta, Struct
 
+from tensorgate.backends.encoders.embeddings import Embedder, Embeddings
 from tensorgate.engine import Engine
-from tensorgate.generation.embeddings import Embedder, Embeddings
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.openai.calls import leased, read
 from tensorgate.protocols.openai.errors import BadField

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
+from tensorgate.backends.generative import ROUTE_BY_TASK
+from tensorgate.core.servable import Via
 from tensorgate.engine import Engine
-from tensorgate.generation.base import ROUTE_BY_TASK
 from tensorgate.protocols.endpoints import Request, Response, json_response
-from tensorgate.servable import Via
 
 _RETRIEVE = Via("OpenAI", "REST", "Model", infers=False)
 _STARTED = int(time.time())

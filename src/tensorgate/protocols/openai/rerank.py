@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from tensorgate.backends.encoders.rerank import Reranker
 from tensorgate.engine import Engine
-from tensorgate.generation.rerank import Reranker
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
 

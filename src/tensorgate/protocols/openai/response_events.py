@@ -4,8 +4,8 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
+from tensorgate.backends.text_generation.jobs import Finish, Json, Text, ToolCall, Update
 from tensorgate.errors import Error
-from tensorgate.generation.text.jobs import Finish, Json, Text, ToolCall, Update
 from tensorgate.protocols.openai.calls import event
 from tensorgate.protocols.openai.errors import error_object
 from tensorgate.protocols.openai.text_replies import joined, new_call_id, new_id

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from tensorgate.backends.text_generation.jobs import Json
 from tensorgate.engine import Engine
 from tensorgate.errors import brief
-from tensorgate.generation.text.jobs import Json
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import DONE, event_stream, read

@@ -6,14 +6,14 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from itertools import groupby
 
+from tensorgate.backends.text_generation import TextModel
+from tensorgate.backends.text_generation.jobs import ContextExceeded, Job, Json, Part, Piece, Text, Update
+from tensorgate.core.servable import Call
 from tensorgate.engine import Engine
-from tensorgate.generation.text import TextModel
-from tensorgate.generation.text.jobs import ContextExceeded, Job, Json, Part, Piece, Text, Update
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
 from tensorgate.protocols.openai.errors import BadField
 from tensorgate.protocols.openai.text_requests import TextRequest
-from tensorgate.servable import Call
 
 
 async def generate(engine: Engine, model: str, job: Job, call: Call, method: str) -> AsyncGenerator[Update]:

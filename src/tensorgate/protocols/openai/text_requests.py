@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
+from tensorgate.backends.text_generation.jobs import Chat, Job, Json, Prompt, Sampling
+from tensorgate.backends.text_generation.tools import json_shape
 from tensorgate.errors import brief
-from tensorgate.generation.text.jobs import Chat, Job, Json, Prompt, Sampling
-from tensorgate.generation.text.tools import json_shape
 from tensorgate.protocols.openai.errors import BadField
 
 MAX_MESSAGES = 10_000

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from tensorgate.backends.generative import Generative
 from tensorgate.engine import Engine
-from tensorgate.generation.base import Generative
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
 from tensorgate.protocols.openai.errors import BadField

@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any
 
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Via
+from tensorgate.core.tensors import Array, Buffer, Tensors, size_in_bytes
 from tensorgate.engine import Lease
 from tensorgate.errors import (
     FailedPrecondition,
@@ -20,9 +23,6 @@ from tensorgate.protocols.tfserving import examples, grpc_codec, tensor_proto
 from tensorgate.protocols.tfserving.models import API, Models, version_of
 from tensorgate.protocols.tfserving.reload import Reloader
 from tensorgate.protocols.tfserving.signatures import CLASSIFY, PREDICT, REGRESS, check_method
-from tensorgate.protos import schema
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Via
-from tensorgate.tensors import Array, Buffer, Tensors, size_in_bytes
 
 pb = schema("tfserving")
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import NOTHING
+from tensorgate.core.tensors import Buffer, Tensors, size_in_bytes
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.tfserving import tensor_proto
-from tensorgate.protos import schema
-from tensorgate.servable import NOTHING
-from tensorgate.tensors import Buffer, Tensors, size_in_bytes
 
 pb = schema("tfserving")
 _Entry = pb.message("tensorflow.serving.PredictRequest.InputsEntry")

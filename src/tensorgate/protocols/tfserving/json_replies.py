@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tensorgate.core.tensors import DTYPE_NAMES, Array, Tensors, dtype_name
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.json_tensors import dump_numbers
 from tensorgate.protocols.tfserving import examples, sequences
 from tensorgate.protocols.tfserving.signatures import REGRESS
-from tensorgate.tensors import DTYPE_NAMES, Array, Tensors, dtype_name
 
 
 def is_one_array(outputs: Tensors) -> bool:

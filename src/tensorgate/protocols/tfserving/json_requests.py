@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import simdjson
 
-from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
-from tensorgate.protocols import json_tensors
-from tensorgate.protocols.tfserving import examples, sequences
-from tensorgate.protos import schema
-from tensorgate.servable import Signature
-from tensorgate.tensors import (
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import Signature
+from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
     DTYPES,
@@ -29,6 +26,9 @@ from tensorgate.tensors import (
     format_shape,
     from_strings,
 )
+from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
+from tensorgate.protocols import json_tensors
+from tensorgate.protocols.tfserving import examples, sequences
 
 Example = schema("tfserving").message("tensorflow.Example")
 

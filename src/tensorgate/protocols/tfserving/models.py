@@ -5,15 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 from tensorgate.config.server import Dialect
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description
+from tensorgate.core.tensors import Tensors
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
 from tensorgate.protocols.text_outputs import with_text_rows
 from tensorgate.protocols.tfserving import sequences
 from tensorgate.protocols.tfserving.signatures import signature_map
-from tensorgate.protos import schema
 from tensorgate.repository.versions import State, Status, StillLoading
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Description
-from tensorgate.tensors import Tensors
 
 pb = schema("tfserving")
 
@@ -80,7 +80,7 @@ class Models:
         return pb.GetModelStatusResponse(model_version_status=[self._status(name, each) for each in ordered])
 
     def count_examples(self, name: str, version: int, count: int) -> None:
-        from tensorgate.metrics import tfserving
+        from tensorgate.core.metrics import tfserving
 
         tfserving.count_examples(self._engine.catalog.entry(name).stats[version], count)
 

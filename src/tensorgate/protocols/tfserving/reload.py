@@ -8,12 +8,12 @@ from typing import Any
 from tensorgate.config.server import Dialect
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.config.tfserving.models import ModelList, specs_of
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Buffer
 from tensorgate.engine import Engine
 from tensorgate.errors import Error, NotFound, PermissionDenied, brief
 from tensorgate.protocols.endpoints import Access, Parts, parse_message
-from tensorgate.protos import schema
-from tensorgate.servable import Call
-from tensorgate.tensors import Buffer
 
 pb = schema("tfserving")
 
@@ -36,7 +36,7 @@ class Reloader:
         return [pb.ReloadConfigResponse(status={}, metric=metrics).SerializeToString()]
 
     def _measured(self, request: Any, admin: bool) -> list[dict[str, Any]]:
-        from tensorgate.metrics.tfserving import counter_totals
+        from tensorgate.core.metrics.tfserving import counter_totals
 
         with self._reloading:
             before = counter_totals(self._engine.stats())

@@ -7,6 +7,8 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Via
+from tensorgate.core.tensors import Buffer, Tensors, size_in_bytes
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Code, Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import (
@@ -24,8 +26,6 @@ from tensorgate.protocols.openai import models as openai_models
 from tensorgate.protocols.tfserving import examples, json_replies, json_requests
 from tensorgate.protocols.tfserving.models import API, Models, Version
 from tensorgate.protocols.tfserving.signatures import CLASSIFY, PREDICT, REGRESS, check_method
-from tensorgate.servable import DEFAULT_SIGNATURE, Call, Via
-from tensorgate.tensors import Buffer, Tensors, size_in_bytes
 
 _PREDICT = Via(API, "REST", "Predict")
 _BY_METHOD = {CLASSIFY: Via(API, "REST", "Classify"), REGRESS: Via(API, "REST", "Regress")}

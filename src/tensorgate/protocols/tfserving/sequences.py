@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tensorgate.core.servable import SequenceStep
+from tensorgate.core.tensors import DTYPES, Array, Tensors, TensorSpec
 from tensorgate.errors import InvalidArgument
-from tensorgate.servable import SequenceStep
-from tensorgate.tensors import DTYPES, Array, Tensors, TensorSpec
 
 ID, CONTROL = "sequence_id", "sequence_control_input"
 INPUTS = {ID: TensorSpec(DTYPES["UINT64"], (1,)), CONTROL: TensorSpec(DTYPES["UINT32"], (1,))}

@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import Any
 
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Description, Signature
+from tensorgate.core.tensors import TensorSpec
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.tfserving.tensor_proto import BY_DTYPE
-from tensorgate.protos import schema
-from tensorgate.servable import DEFAULT_SIGNATURE, Description, Signature
-from tensorgate.tensors import TensorSpec
 
 pb = schema("tfserving")
 SignatureDef = pb.message("tensorflow.SignatureDef")

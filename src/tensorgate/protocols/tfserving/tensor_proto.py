@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorgate.errors import Internal, InvalidArgument, TooLarge, brief
-from tensorgate.protocols import wire
-from tensorgate.protos import schema
-from tensorgate.tensors import (
+from tensorgate.core.protos import schema
+from tensorgate.core.tensors import (
     BYTES,
     Array,
     Buffer,
@@ -23,6 +21,8 @@ from tensorgate.tensors import (
     narrow,
     to_buffer,
 )
+from tensorgate.errors import Internal, InvalidArgument, TooLarge, brief
+from tensorgate.protocols import wire
 
 TensorProto = schema("tfserving").message("tensorflow.TensorProto")
 

@@ -10,16 +10,16 @@ from typing import Any, BinaryIO
 import google_crc32c
 
 from tensorgate.config.specs import Spec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.metrics.tfserving import count_warmup
+from tensorgate.core.protos import schema
+from tensorgate.core.servable import DEFAULT_SIGNATURE, NOTHING, Call, Servable
+from tensorgate.core.tensors import Tensors
 from tensorgate.engine import validation
 from tensorgate.errors import ConfigError, Error
-from tensorgate.metrics.stats import Stats
-from tensorgate.metrics.tfserving import count_warmup
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.tfserving import examples, grpc_codec
 from tensorgate.protocols.tfserving.signatures import CLASSIFY, REGRESS
-from tensorgate.protos import schema
-from tensorgate.servable import DEFAULT_SIGNATURE, NOTHING, Call, Servable
-from tensorgate.tensors import Tensors
 
 FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000

@@ -1,0 +1,114 @@
+"""Translates the outline of an ONNX file into a `Graph`."""
+
+from collections.abc import Callable
+from graphlib import TopologicalSorter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorgate.backends.analysis.graph import Graph, Node, Value, constant
+from tensorgate.backends.analysis.verdict import judge
+from tensorgate.core.protos.onnx_outline import outline
+from tensorgate.core.servable import Traits
+
+DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
+OLDEST_OPSET = 7  # earlier ones broadcast differently
+STRING = 8
+# The element types whose values are followed: the name in `sizes.convert`, the raw layout, the typed field.
+ELEMENTS = {
+    1: ("f32", "<f4", "float_data"),
+    6: ("i32", "<i4", "int32_data"),
+    7: ("i64", "<i8", "int64_data"),
+    9: ("boolean", "u1", "int32_data"),
+}
+ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
+    1: lambda attribute: attribute.f,
+    2: lambda attribute: attribute.i,
+    3: lambda attribute: attribute.s.decode(errors="replace"),
+    4: lambda attribute: _constant(attribute.t),
+    6: lambda attribute: list(attribute.floats),
+    7: lambda attribute: list(attribute.ints),
+}
+
+
+def traits(path: Path) -> Traits:
+    return traits_of(outline(path))
+
+
+def traits_of(model: Any) -> Traits:
+    try:
+        if model is None:
+            raise ValueError("the file is cut short, or is not ONNX")
+        graph = _read(model)
+    except (LookupError, TypeError, ValueError) as error:
+        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
+    return judge(graph)
+
+
+def _read(model: Any) -> Graph:
+    opset = max(
+        (entry.version for entry in model.opset_import if DOMAINS.get(entry.domain) == ""), default=None
+    )
+    if opset is not None and opset < OLDEST_OPSET:
+        raise ValueError(f"opset {opset} is older than {OLDEST_OPSET}")
+    graph = Graph(
+        constants={tensor.name: _constant(tensor) for tensor in model.graph.initializer},
+        outputs=[(port.name, port.name) for port in model.graph.output],
+    )
+    for port in model.graph.input:
+        if port.name not in graph.constants:
+            tensor = port.type.tensor_type
+            shape = [dim.dim_value if dim.dim_value >= 0 else None for dim in tensor.shape.dim]
+            graph.inputs[port.name] = (port.name, shape)
+            graph.has_strings |= tensor.elem_type in (STRING, 0)  # 0: a sequence or map, of any length
+    nodes = []
+    for node in (_node(source, opset or 0) for source in model.graph.node):
+        if node.op == "Constant" and len(node.attributes) == len(node.outputs) == 1:
+            (value,) = node.attributes.values()
+            graph.constants[node.outputs[0]] = (
+                value if isinstance(value, Value) else constant(np.asarray(value))
+            )
+        else:
+            nodes.append(node)
+    graph.nodes = _in_order(nodes)
+    return graph
+
+
+def _in_order(nodes: list[Node]) -> list[Node]:
+    """The format asks for sorted nodes, but runtimes load them in any order."""
+    makers = {key: index for index, node in enumerate(nodes) for key in node.outputs if key}
+    needs = {index: [makers[key] for key in node.inputs if key in makers] for index, node in enumerate(nodes)}
+    return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+
+
+def _node(source: Any, opset: int) -> Node:
+    op = f"{DOMAINS.get(source.domain, '?')}{source.op_type}"
+    inputs = [name or None for name in source.input]
+    outputs = [name or None for name in source.output]
+    while outputs and outputs[-1] is None:
+        outputs.pop()
+    attributes = {a.name: ATTRIBUTES[a.type](a) for a in source.attribute if a.type in ATTRIBUTES}
+    if op == "Cast":
+        attributes["to"] = ELEMENTS.get(attributes.get("to", 0), [None])[0]
+    elif op == "CastLike":
+        op, inputs = "Cast", inputs[:1]
+    elif op in ("Softmax", "LogSoftmax", "Hardmax") and opset < 13:
+        op = "tg.FlatSoftmax"
+    elif op == "Upsample" or (op == "Resize" and opset < 11):
+        op, inputs = "Resize", [*inputs[:1], None, *inputs[1:]]
+    name = source.name or next(iter(source.output), "")
+    kind = source.op_type if source.op_type.isalnum() else repr(source.op_type)
+    return Node(op, f"{kind} {name!r}", inputs, outputs, attributes)
+
+
+def _constant(tensor: Any) -> Value:
+    shape = tuple(tensor.dims)
+    if tensor.data_type in ELEMENTS:
+        _, layout, field = ELEMENTS[tensor.data_type]
+        raw = tensor.raw_data
+        array = np.frombuffer(raw, layout) if raw else np.array(getattr(tensor, field), layout)
+        if array.size == prod(shape):
+            return constant(array.reshape(shape))
+    return Value(shape)

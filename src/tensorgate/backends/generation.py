@@ -1,0 +1,30 @@
+"""Language, embedding, reranking and speech models: the servables behind OpenAI's routes.
+
+Each task has a module, imported on first use, that offers `load(spec, path, stats, workers) -> Generative`.
+"""
+
+from importlib import import_module
+from pathlib import Path
+
+from tensorgate.config.generative import GenerativeSpec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Leaser, Servable
+from tensorgate.errors import ConfigError
+
+MODULE_BY_TASK = {
+    "text_generation": "text_generation",
+    "embeddings": "encoders.embeddings",
+    "rerank": "encoders.rerank",
+    "speech2text": "speech",
+}
+
+
+def build(spec: GenerativeSpec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser) -> Servable:
+    if spec.task not in MODULE_BY_TASK:
+        raise ConfigError(f"the task {spec.task} is not supported; the tasks are {', '.join(MODULE_BY_TASK)}")
+    if path is None:
+        raise ConfigError("a generative model needs the folder that holds its files")
+    module = import_module(f"{__package__}.{MODULE_BY_TASK[spec.task]}")
+    servable: Servable = module.load(spec, path, stats, workers)
+    return servable

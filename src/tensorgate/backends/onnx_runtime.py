@@ -1,0 +1,254 @@
+"""ONNX models on ONNX Runtime."""
+
+import ctypes
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from tensorgate.backends.analysis.onnx_graph import traits_of
+from tensorgate.backends.failures import one_line, run_failure
+from tensorgate.backends.threads import arrange, worth_a_second_copy
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.protos.onnx_outline import external_files, outline
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.core.tensors import (
+    ANY,
+    BF16,
+    BYTES,
+    DTYPES,
+    Array,
+    Tensors,
+    TensorSpec,
+    buffer_misfit,
+    from_strings,
+)
+from tensorgate.errors import ConfigError, InvalidArgument
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {f"tensor({dtype.name})": dtype for dtype in DTYPES.values()} | {
+    "tensor(float)": DTYPES["FP32"],
+    "tensor(double)": DTYPES["FP64"],
+    "tensor(string)": BYTES,
+}
+_ONNX_BFLOAT16 = 16
+_ONNX_TOKEN_TYPES = (6, 7)
+"""INT32 and INT64."""
+_FATAL_ONLY = 4
+
+
+def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+    slots, threads = arrange(file, spec, budget)
+    model = outline(file)
+    open_session = partial(_open, file, spec, external_files(model), _has_few_shapes(model))
+    # Concurrent runs share the session's pool, and each brings its caller's thread.
+    session = open_session(slots * (threads - 1) + 1)
+    on_cpu = spec.device.upper() == "CPU"
+    found = traits_of(model)
+    runner = OnnxRunner(
+        session, _signature(session, file, model), replace(found, fixed_work=found.fixed_work and on_cpu)
+    )
+    runner.slots, runner.threads = slots, threads if on_cpu else 0
+    if runner.threads > 1 and runner.plain_types and worth_a_second_copy(file, spec):
+        runner.lane_plan = partial(open_session, 1), budget
+    return runner
+
+
+def _open(file: Path, spec: ModelSpec, external: list[str], few_shapes: bool, threads: int) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.enable_mem_pattern = few_shapes  # it keeps a pattern for each shape, and never drops one
+    options.log_severity_level = _FATAL_ONLY  # failures reach us as exceptions
+    # Threads spin between the operators of a run, but not between runs, when the server needs the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    provider, provider_options = _provider(spec)
+    weights = _hold_external_data(file, external, options)
+    try:
+        session = ort.InferenceSession(file, options, [provider], [provider_options], enable_fallback=False)
+    except Exception as error:
+        raise ConfigError(f"ONNX Runtime cannot load {file.name!r}: {one_line(error)}") from None
+    del weights  # the session has its own copy now
+    if provider not in session.get_providers():
+        raise ConfigError(f"device {spec.device!r} did not start; check the CUDA and cuDNN installation")
+    return session
+
+
+class OnnxRunner(Runner):
+    lane_plan: tuple[Callable[[], Any], int] | None = None
+    """How to open a single-threaded session, and how many runs to give it at once."""
+
+    def __init__(self, session: Any, signature: Signature, found: Traits) -> None:
+        info = dict(session.get_modelmeta().custom_metadata_map)
+        self.description = Description({DEFAULT_SIGNATURE: signature}, "onnxruntime_onnx", info)
+        self.traits = found
+        self._session = session
+        self._run = session._sess.run  # the wrapper around it repeats checks that the engine has made
+        self._run_in_lane = self._run
+        self._outputs = tuple(signature.outputs)
+        dtypes = {spec.dtype for spec in (*signature.inputs.values(), *signature.outputs.values())}
+        if BF16 in dtypes and BYTES in dtypes:
+            raise ConfigError(
+                "ONNX Runtime cannot take BF16 and strings in one model; set the runtime to openvino"
+            )
+        self.plain_types = dtypes.isdisjoint((BF16, BYTES))
+        self._declared = {port.name: port.shape for port in (*session.get_inputs(), *session.get_outputs())}
+        if BF16 in dtypes:
+            self._run = self._run_with_bf16
+        elif BYTES in dtypes:
+            self._run = self._run_with_strings
+
+    def open_lanes(self) -> None:
+        if self.lane_plan:
+            open_session, self.lanes = self.lane_plan
+            self._run_in_lane = open_session()._sess.run
+
+    def run(self, inputs: Tensors, call: Call) -> Tensors:
+        names = call.outputs or self._outputs
+        try:
+            if call.out and self.plain_types:
+                return self._run_into(call.out, names, inputs)
+            results = (self._run_in_lane if self.in_lanes else self._run)(names, inputs, None)
+        except InvalidArgument:
+            raise
+        except Exception as error:
+            raise run_failure(error) from None
+        return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
+
+    def close(self) -> None:
+        del self._run, self._run_in_lane, self._session
+
+    def _run_into(self, buffers: Tensors, names: tuple[str, ...], inputs: Tensors) -> Tensors:
+        # A dimension's name ties an output's size to an input's, so most misfits show before the run.
+        sizes = {
+            dim: size
+            for name, array in inputs.items()
+            for dim, size in zip(self._declared[name], array.shape, strict=False)
+            if dim
+        }
+        for name, buffer in buffers.items():
+            declared = zip(self._declared[name], buffer.shape, strict=False)
+            expected = tuple(sizes.get(dim, size) if isinstance(dim, str) else size for dim, size in declared)
+            if expected and expected != buffer.shape:
+                raise buffer_misfit(name, buffer, TensorSpec(buffer.dtype, expected))
+
+        binding = self._session.io_binding()
+        for name, array in inputs.items():
+            binding.bind_cpu_input(name, np.require(array, requirements="C"))
+        for name in names:
+            if (given := buffers.get(name)) is None:
+                binding.bind_output(name)
+            else:
+                binding.bind_output(name, "cpu", 0, given.dtype, given.shape, given.ctypes.data)
+        self._session.run_with_iobinding(binding)
+        values = zip(names, binding.get_outputs(), strict=True)
+        return {name: buffers[name] if name in buffers else value.numpy() for name, value in values}
+
+    def _run_with_strings(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        feed = {
+            name: _as_text(name, array) if array.dtype == BYTES else array for name, array in inputs.items()
+        }
+        return [
+            from_strings([text.encode() for text in array.flat], array.shape)
+            if array.dtype == BYTES
+            else array
+            for array in self._session.run(names, feed)
+        ]
+
+    def _run_with_bf16(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        feed = {name: _as_value(np.require(array, requirements="C")) for name, array in inputs.items()}
+        return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
+
+
+def _has_few_shapes(model: Any) -> bool:
+    """Whether only the number of rows can vary, or that of tokens, which a model's context bounds."""
+    for port in model.graph.input if model else ():
+        dims = port.type.tensor_type.shape.dim
+        if len(dims) == 2 and port.type.tensor_type.elem_type in _ONNX_TOKEN_TYPES:
+            continue
+        if any(dim.dim_value < 0 for dim in dims[1:] or dims) or not port.type.tensor_type.HasField("shape"):
+            return False
+    return True
+
+
+def _hold_external_data(file: Path, names: list[str], options: Any) -> list[Array]:
+    """Left to itself ONNX Runtime maps these files, so overwriting one would change answers, or crash us."""
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not (file.parent / name).is_file():
+            raise ConfigError(f"{file.name!r} keeps weights in {name!r}, which is not a file in its folder")
+    contents = [np.fromfile(file.parent / name, np.uint8) for name in names]
+    if names:
+        options.add_external_initializers_from_files_in_memory(names, contents, list(map(len, contents)))
+    return contents
+
+
+def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
+    device = spec.device.upper()
+    if device == "CPU":
+        return "CPUExecutionProvider", {}
+    cuda = re.fullmatch(r"CUDA(?:[:.](\d+))?", device)
+    if not cuda:
+        raise ConfigError(f"ONNX Runtime has no device {spec.device!r}; expected CPU, CUDA or CUDA:N")
+    if "CUDAExecutionProvider" not in ort.get_available_providers():
+        raise ConfigError(
+            f"device {spec.device!r} is absent: this ONNX Runtime was built without CUDA; "
+            "replace it with: pip uninstall onnxruntime && pip install onnxruntime-gpu"
+        )
+    return "CUDAExecutionProvider", {
+        "device_id": cuda[1] or "0",
+        "use_tf32": str(int(not spec.full_precision)),
+    }
+
+
+def _signature(session: Any, file: Path, model: Any) -> Signature:
+    inputs, outputs = session.get_inputs(), session.get_outputs()
+    for port in inputs:
+        if port.type not in _DTYPES:
+            raise ConfigError(f"input {port.name!r} is a {port.type}, which no protocol can carry")
+    for port in outputs:
+        if port.type not in _DTYPES:
+            log.warning(
+                "%r: output %r is left out, since no protocol can carry a %s", file.name, port.name, port.type
+            )
+    outputs = [port for port in outputs if port.type in _DTYPES]
+    if not outputs:
+        raise ConfigError("the model has no output that is a plain tensor")
+    # The session shows a scalar and an unknown rank alike; only the file tells them apart.
+    declared = (*model.graph.input, *model.graph.output) if model else ()
+    ranked = {port.name for port in declared if port.type.tensor_type.HasField("shape")}
+
+    def specs(ports: list[Any]) -> dict[str, TensorSpec]:
+        result = {}
+        for port in sorted(ports, key=lambda port: port.name):
+            shape = tuple(dim if isinstance(dim, int) and dim >= 0 else ANY for dim in port.shape)
+            result[port.name] = TensorSpec(
+                _DTYPES[port.type], shape if shape or port.name in ranked else None
+            )
+        return result
+
+    return Signature(specs(inputs), specs(outputs))
+
+
+def _as_text(name: str, array: Array) -> Array:
+    """ONNX Runtime would turn `b"a"` into the text `"b'a'"`."""
+    try:
+        return np.fromiter((item.decode() for item in array.flat), BYTES, array.size).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"input {name!r} is not valid UTF-8, which ONNX strings must be") from None
+
+
+def _as_value(array: Array) -> Any:
+    if array.dtype == BF16:
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def _from_value(value: Any) -> Array:
+    data = ctypes.string_at(value.data_ptr(), size) if (size := value.tensor_size_in_bytes()) else b""
+    return np.ndarray(value.shape(), _DTYPES[value.data_type()], bytearray(data))

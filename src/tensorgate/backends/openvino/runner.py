@@ -1,0 +1,274 @@
+"""Runs one compiled model, through the binding beneath OpenVINO's Python wrapper."""
+
+import math
+import threading
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from openvino._pyopenvino import CompiledModel, Tensor
+
+from tensorgate.backends.analysis.openvino_graph import traits
+from tensorgate.backends.failures import run_failure
+from tensorgate.backends.openvino.compiling import Compiler
+from tensorgate.backends.openvino.ports import TYPES, Names, describe
+from tensorgate.core.servable import Call, Runner, Traits
+from tensorgate.core.tensors import BF16, BYTES, DTYPES, Array, Tensors, from_strings
+from tensorgate.errors import InvalidArgument, TooLarge
+
+REDUCED_TOLERANCE = (2e-2, 2e-2)
+"""BF16 keeps 8 bits of a number."""
+LARGE_OUTPUT_BYTES = 128 * 1024
+"""From this size, giving each run a new array to write into costs less than copying out of an old one."""
+BRIEF_RUN_S = 0.001
+MAX_PADDED_STRING_BYTES = 2**30
+
+_TYPES = {DTYPES[name]: kind for name, kind in TYPES.items()}
+
+
+class _Instance:
+    """A compiled model and its infer requests."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.idle = [CompiledModel.create_infer_request(model)]
+        self.made = 1
+        self.spoiled = False
+
+    def take(self) -> Any:
+        try:
+            return self.idle.pop()
+        except IndexError:
+            self.made += 1
+            return CompiledModel.create_infer_request(self.model)
+
+
+class OpenVINORunner(Runner):
+    """Keeps `model` only to compile it again. Even the element type of a port keeps all its weights alive."""
+
+    def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
+        self.description = describe(model, names)
+        found = traits(model)
+        compiled = compiler.compile(model)
+        self.traits = Traits(found.mixes_rows, found.fixed_work and compiled.threads > 0)
+        self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
+        if not compiled.full_precision:
+            self.tolerance = REDUCED_TOLERANCE
+        self._instance = _Instance(compiled.model)
+        self._has_state = bool(self._instance.idle[0].query_state())
+        # On the CPU, a run that fails while it works out shapes leaves some of them behind, in the compiled
+        # model and not in the request. Later runs, of any caller, would take them for their own.
+        # An export is no way to a fresh copy, since one that came from the cache cannot be exported.
+        on_cpu = "CPU" in str(compiled.model.get_property("EXECUTION_DEVICES"))
+        self._renew = partial(compiler.compile, model) if on_cpu and model.is_dynamic() else None
+        self._renewing = threading.Lock()
+        # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
+        # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
+        # `infer` also converts every output, which ends the process if one is a tensor of no strings.
+        specs = self.description.signature().outputs
+        has_strings = any(spec.dtype == BYTES for spec in specs.values())
+        self._may_run_here = compiled.streams * compiled.threads > 1 and not has_strings
+        self._hand_off = not self._may_run_here
+
+        self._inputs = names.inputs
+        self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
+        self._narrowed = _narrowed_inputs(model, names, compiled.model) if on_cpu else []
+        self._static = {
+            name: tuple(spec.dims)
+            for name, spec in specs.items()
+            if spec.dtype != BYTES and -1 not in spec.dims
+        }
+        self._large = [
+            name
+            for name, shape in self._static.items()
+            if math.prod(shape) * specs[name].dtype.itemsize >= LARGE_OUTPUT_BYTES
+        ]
+
+    def run(self, inputs: Tensors, call: Call) -> Tensors:
+        for name in self._narrowed:
+            _check_32_bits(name, inputs[name])
+        # The request points into these tensors without owning them, so they must outlive the run.
+        feed = {index: _tensor(name, inputs[name]) for index, name in enumerate(self._inputs)}
+        instance = self._instance
+        while True:
+            if instance.spoiled:
+                instance = self._renewed()
+            request = instance.take()
+            try:  # a request that fails is dropped, with whatever it was left pointing at
+                outputs = self._run_request(request, feed, inputs, call)
+            except Exception as error:
+                if self._renew:
+                    if instance.spoiled:
+                        continue
+                    instance.spoiled = True
+                    if instance.made - len(instance.idle) > 1:
+                        # Another run may have failed first, and not have said so yet. Try again alone.
+                        instance = _Instance(self._renew().model)
+                        continue
+                raise run_failure(error) from None
+            if not instance.spoiled:
+                if self._has_state and call.state is not None:
+                    _save(request, call.state)
+                instance.idle.append(request)
+                return outputs
+
+    def close(self) -> None:
+        del self._instance, self._renew
+
+    def _renewed(self) -> _Instance:
+        with self._renewing:
+            if self._renew and self._instance.spoiled:
+                self._instance = _Instance(self._renew().model)
+            return self._instance
+
+    def _run_request(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
+        if self._has_state:
+            _restore(request, call.state)
+        if call.out or self._large:
+            return self._run_in_place(request, feed, inputs, call)
+        results = self._infer(request, feed)
+        return {name: self._own(name, results) for name in call.outputs or self._outputs}
+
+    def _infer(self, request: Any, feed: dict[int, Any]) -> list[Array]:
+        """Views of the request's buffers, good until its next run."""
+        began = perf_counter()
+        if self._hand_off:
+            request.start_async(feed, None)
+            request.wait()
+            results = [_view(tensor) for tensor in request.output_tensors]
+        else:
+            results = list(request.infer(feed, True, False).values())
+        if self._may_run_here and self.streams != 1:
+            # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
+            # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
+            self._hand_off = perf_counter() - began > BRIEF_RUN_S
+        return results
+
+    def _run_in_place(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
+        """The model writes outputs of a fixed shape straight into the arrays that are returned."""
+        given = call.out or {}
+        targets = {name: array for name, array in given.items() if self._can_write(name, array, inputs)}
+        for name in self._large:
+            if name not in targets:
+                targets[name] = np.empty(self._static[name], self._outputs[name][1])
+        displaced = {}
+        for name, array in targets.items():
+            index = self._outputs[name][0]
+            if name not in self._large:
+                displaced[index] = request.get_output_tensor(index)
+            request.set_output_tensor(index, _tensor(name, array))
+        results = self._infer(request, feed)
+        outputs = {
+            name: targets[name]
+            if name in targets and (name not in given or targets[name] is given[name])
+            else self._own(name, results, given.get(name))
+            for name in call.outputs or self._outputs
+        }
+        for index, tensor in displaced.items():
+            request.set_output_tensor(index, tensor)
+        return outputs
+
+    def _can_write(self, name: str, array: Array, inputs: Tensors) -> bool:
+        return (
+            name in self._static
+            and _can_hold(array, self._outputs[name][1], self._static[name])
+            and array.flags.carray
+            and not any(np.may_share_memory(array, other) for other in inputs.values())
+        )
+
+    def _own(self, name: str, results: list[Array], target: Array | None = None) -> Array:
+        """A copy of one result, in `target` if it fits there."""
+        index, dtype = self._outputs[name]
+        result = results[index]
+        if dtype is BYTES:
+            return from_strings(result.ravel().tolist(), result.shape)
+        if result.dtype is not dtype:  # BF16 comes out labelled as another type of its size
+            result = result.view(dtype)
+        if target is None or not _can_hold(target, dtype, result.shape):
+            return result.copy()
+        target[...] = result
+        return target
+
+
+def _narrowed_inputs(model: Any, names: Names, compiled: Any) -> list[str]:
+    """The inputs whose integers the CPU plugin cuts to 32 bits, as the graph that it built shows."""
+    wide = {
+        port.node.friendly_name: name
+        for name, port in zip(names.inputs, model.inputs, strict=True)
+        if port.element_type.get_type_name() in ("i64", "u64", "u32")
+    }
+    return [
+        wide[node.friendly_name]
+        for node in (compiled.get_runtime_model().get_ops() if wide else ())
+        if node.friendly_name in wide
+        and any(
+            reader.get_node().get_output_element_type(0).get_type_name() == "i32"
+            for reader in node.output(0).get_target_inputs()
+        )
+    ]
+
+
+def _check_32_bits(name: str, array: Array) -> None:
+    lost = array.astype(np.int32) != array
+    if np.count_nonzero(lost):
+        raise InvalidArgument(
+            f"input {name!r} holds {array[lost][0]}, but OpenVINO computes this model's integers in 32 bits"
+        )
+
+
+def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    return array.dtype == dtype and array.shape == shape and array.flags.writeable
+
+
+def _tensor(name: str, array: Array) -> Any:
+    """A view of the array. Of the constructors, only this one takes read-only memory without a copy."""
+    if not array.size:
+        return Tensor(_TYPES[array.dtype], array.shape)
+    if array.dtype == BYTES:
+        return _string_tensor(name, array)
+    if not array.flags.c_contiguous:
+        array = array.copy()
+    data = array.view(np.uint16) if array.dtype == BF16 else array
+    return Tensor(data if data.ndim else data[None], array.shape, _TYPES[array.dtype])
+
+
+def _string_tensor(name: str, array: Array) -> Any:
+    """The binding takes strings only as an array of fixed width, padded with zero bytes."""
+    width = max(map(len, array.flat))
+    if width * array.size > MAX_PADDED_STRING_BYTES:
+        raise TooLarge(
+            f"input {name!r} has {array.size} strings of up to {width} bytes; "
+            f"padded to that length they exceed the limit of {MAX_PADDED_STRING_BYTES} bytes"
+        )
+    if any(item.endswith(b"\0") for item in array.flat):
+        raise InvalidArgument(
+            f"input {name!r} has a string that ends in a zero byte, which OpenVINO would drop"
+        )
+    tensor = Tensor(_TYPES[BYTES], array.shape)
+    tensor.bytes_data = array.astype(f"S{width or 1}")
+    return tensor
+
+
+def _view(tensor: Any) -> Array:
+    if tensor.element_type.get_type_name() != "string":
+        view: Array = tensor.data
+    else:  # `bytes_data` divides by the number of strings
+        view = tensor.bytes_data if tensor.size else np.empty(tuple(tensor.shape), "S1")
+    return view
+
+
+def _restore(request: Any, state: dict[str, Any] | None) -> None:
+    """With no saved state a run starts afresh, so that no caller sees what another left behind."""
+    for variable in request.query_state():
+        if state:
+            variable.state = state[variable.name]
+        else:
+            variable.reset()
+
+
+def _save(request: Any, state: dict[str, Any]) -> None:
+    for variable in request.query_state():
+        live = variable.state
+        state[variable.name] = saved = Tensor(live.element_type, live.shape)
+        live.copy_to(saved)

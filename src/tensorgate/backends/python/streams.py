@@ -1,0 +1,130 @@
+"""Serves a generator. Each step is a run in the model's queue, so a stream holds no thread between items."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tensors import Tensors, size_in_bytes
+from tensorgate.errors import InvalidArgument, Overloaded
+
+log = logging.getLogger(__name__)
+
+_END = object()
+
+
+class Cursor:
+    """One stream's place in its generator."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        """The bytes of its request, which the generator keeps alive."""
+        self.ended = False
+        self.abandoned = False
+        self._items: Iterator[Any] | None = None
+        self._lock = threading.RLock()  # closing must wait for a step that its caller gave up on
+
+    @staticmethod
+    def of(call: Call) -> "Cursor":
+        assert call.state, "a generator is served through Streams"
+        cursor: Cursor = call.state["cursor"]
+        return cursor
+
+    def step(self, start: Callable[[], Iterable[Any]], convert: Callable[[Any], Tensors]) -> Tensors:
+        """The next item, unless this sets `ended`."""
+        with self._lock:
+            if self.abandoned:
+                self.close()
+                return {}
+            if self._items is None:
+                self._items = iter(start())
+            item = next(self._items, _END)
+            self.ended = item is _END
+            return {} if self.ended else convert(item)
+
+    def close(self) -> None:
+        with self._lock:
+            items, self._items = self._items, None
+            try:
+                if close := getattr(items, "close", None):
+                    close()
+            except BaseException:
+                log.exception("a generator failed while it was being closed")
+
+
+class Streams(Servable):
+    """Wraps the model of a generator. The next item is made only when the last one has been taken."""
+
+    def __init__(self, name: str, model: Servable, limits: QueueLimits) -> None:
+        self._name = name
+        self._model = model
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._open: dict[Cursor, asyncio.Task[None] | None] = {}
+        self._bytes = 0
+
+    @property
+    def description(self) -> Description:
+        return self._model.description
+
+    def outage(self) -> str | None:
+        return self._model.outage()
+
+    def notes(self) -> Mapping[str, str]:
+        return self._model.notes()
+
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        raise InvalidArgument(
+            f"model {self._name!r} gives a stream of answers; "
+            "call it with ModelStreamInfer, or ask for server-sent events"
+        )
+
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        cursor = self._admit(size_in_bytes(inputs))
+        step = replace(call, state={"cursor": cursor}, blocking=False)
+        try:
+            while True:
+                outputs = await self._model.infer(inputs, step)
+                if step.ran:
+                    call.ran = (*(call.ran or step.ran)[:2], step.ran[2])
+                if cursor.ended:
+                    return
+                inputs = {}
+                yield outputs
+        finally:
+            if cursor.ended:
+                self._forget(cursor)
+            else:  # not awaited, so that a slow step cannot hold up a deadline's answer
+                cursor.abandoned = True
+                self._open[cursor] = asyncio.create_task(self._close(cursor))
+
+    def close(self) -> None:
+        for cursor in list(self._open):
+            cursor.close()
+        self._model.close()
+
+    def _admit(self, size: int) -> Cursor:
+        """Each stream has at most one step queued, so an admitted one never meets a full queue."""
+        limits = self._limits
+        with self._lock:
+            if len(self._open) >= limits.requests or (self._open and self._bytes + size > limits.bytes):
+                raise Overloaded(
+                    f"model {self._name!r} is at its limit of {limits.requests} open streams "
+                    f"or {limits.bytes} bytes in their requests; retry later"
+                )
+            self._open[cursor := Cursor(size)] = None
+            self._bytes += size
+        return cursor
+
+    async def _close(self, cursor: Cursor) -> None:
+        await self._model.infer({}, Call(state={"cursor": cursor}))
+        self._forget(cursor)
+
+    def _forget(self, cursor: Cursor) -> None:
+        with self._lock:
+            del self._open[cursor]
+            self._bytes -= cursor.size

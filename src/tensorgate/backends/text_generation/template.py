@@ -1,0 +1,121 @@
+"""A model's chat template, which is someone else's code and so runs in Jinja's sandbox."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tensorgate.backends.text_generation.files import read_json, read_text
+from tensorgate.backends.text_generation.jobs import Chat, Json
+from tensorgate.errors import ConfigError, InvalidArgument
+
+
+class ChatTemplate:
+    def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
+        """`embedded` is the tokenizer's own template, which any in the folder override."""
+        listed = read_json(folder / "tokenizer_config.json").get("chat_template") or embedded
+        named = _by_name(listed)
+        plain = read_text(folder / "chat_template.jinja") or named.get("default", "")
+        for_tools = read_text(folder / "additional_chat_templates/tool_use.jinja") or named.get(
+            "tool_use", ""
+        )
+        self.source = plain + for_tools
+        self._plain = _compiled(plain)
+        self._for_tools = _compiled(for_tools) or self._plain
+        self._special_tokens = special_tokens
+
+    def render(self, chat: Chat) -> str:
+        if (template := self._for_tools if chat.tools else self._plain) is None:
+            raise InvalidArgument(
+                "this model has no chat template; call /v1/completions, or add a chat_template.jinja"
+            )
+        variables: Json = {"add_generation_prompt": True, **self._special_tokens, **chat.variables}
+        variables["tools"] = [{"type": "function", "function": tool} for tool in chat.tools] or None
+        messages = [self._with_known_role(message) for message in chat.messages]
+        try:
+            try:
+                return template.render(variables, messages=[_with_parsed_calls(each) for each in messages])
+            except TypeError:  # some templates join the arguments to other text
+                return template.render(variables, messages=messages)
+        except Exception as error:
+            raise InvalidArgument(
+                f"the model's chat template refused the messages: {str(error)[:500]}"
+            ) from None
+
+    def _with_known_role(self, message: Json) -> Json:
+        unknown = message["role"] == "developer" and "developer" not in self.source
+        return message | {"role": "system"} if unknown else message
+
+
+class _Named(msgspec.Struct):
+    name: str
+    template: str
+
+
+def _by_name(listed: Any) -> dict[str, str]:
+    if isinstance(listed, str):
+        return {"default": listed}
+    try:
+        return {each.name: each.template for each in msgspec.convert(listed, list[_Named])}
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"the chat_template in tokenizer_config.json cannot be read: {error}") from None
+
+
+def _with_parsed_calls(message: Json) -> Json:
+    """Requests carry a call's arguments as JSON text, and most templates want the object."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        try:
+            arguments = _from_json(call["function"]["arguments"])
+        except (TypeError, msgspec.DecodeError):
+            arguments = call["function"]["arguments"]
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _compiled(source: str) -> Template | None:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+    )
+    environment.filters.update(tojson=_to_json, from_json=_from_json)
+    environment.globals.update(raise_exception=_refuse, strftime_now=_now, from_json=_from_json)
+    try:
+        return environment.from_string(source) if source else None
+    except TemplateError as error:
+        raise ConfigError(f"the chat template, line {getattr(error, 'lineno', 1)}: {error.message}") from None
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML, and models were not trained on that."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _from_json(text: str) -> Any:
+    """The standard library would let half of a surrogate pair into the prompt, which no tokenizer takes."""
+    return msgspec.json.decode(text)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

@@ -1,0 +1,131 @@
+"""One candidate, loaded in an engine of its own and called as a server calls it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple, cast
+
+from tensorgate.cli.measuring.load import Done, Failure, with_callers
+from tensorgate.config.specs import ModelSpec, Spec
+from tensorgate.core.scheduling.model import Model
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Tensors
+from tensorgate.engine import Engine
+from tensorgate.errors import ConfigError, code_of
+
+PATIENCE_S = 600.0
+HEADROOM = 0.9
+"""Of the limit on p99, to aim at."""
+
+
+class Goal(NamedTuple):
+    """The highest rate with this many calls in flight, or with as many of them as keep p99 within a limit."""
+
+    in_flight: int = 32
+    p99_ms: float = math.inf
+
+    def score(self, reading: "Reading") -> float:
+        # Squared, so that more calls in flight cannot buy back what they add to the wait.
+        return reading.rate * min(1.0, self.p99_ms / reading.p99_ms) ** 2
+
+    def next_in_flight(self, reading: "Reading") -> int:
+        """In a busy model, waits grow in step with the calls in flight."""
+        suited = reading.in_flight * min(4.0, HEADROOM * self.p99_ms / reading.p99_ms)
+        return self.in_flight if self.p99_ms == math.inf else max(1, min(self.in_flight, int(suited)))
+
+
+class Reading(NamedTuple):
+    in_flight: int
+    rate: float
+    p50_ms: float
+    p99_ms: float
+
+
+def typical(readings: Sequence[Reading]) -> Reading:
+    in_flight, *others = map(median, zip(*readings, strict=True))
+    return Reading(int(in_flight), *others)
+
+
+@dataclass(eq=False)
+class _Only:
+    spec: Spec
+
+    def specs(self) -> Sequence[Spec]:
+        return [self.spec]
+
+
+class Trial:
+    def __init__(self, spec: ModelSpec, cores: int) -> None:
+        """Raises an `Error` if it cannot be loaded."""
+        self._name = spec.name
+        self._engine = Engine(_Only(spec), poll_seconds=0, threads=cores)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.path = Path()
+        """The local copy of the model's file or folder."""
+        self._engine.builder.rehearsals.append(lambda _spec, path, *_: setattr(self, "path", path))
+        try:
+            self._engine.start()
+            if problems := self._engine.repository.problems():
+                raise problems[0]
+            with self._engine.lease(self._name) as lease:
+                self.signature = lease.description.signature()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def rows_are_independent(self) -> bool:
+        """Whether automatic batching has its proof: the graph's, and merged runs that match solo ones."""
+        with self._engine.lease(self._name) as lease:
+            return isinstance(lease.servable, Model) and lease.servable.rows_are_independent
+
+    def close(self) -> None:
+        self._engine.close()
+
+    async def alone(self, samples: Sequence[Tensors]) -> tuple[list[Tensors], float]:
+        """The answers to one call at a time, and the median milliseconds that they took."""
+        answers, moments = [], [time.perf_counter()]
+        for sample in samples:
+            answers.append(await self._infer(sample))
+            moments.append(time.perf_counter())
+        return answers, 1000 * median(end - start for start, end in pairwise(moments))
+
+    async def together(self, samples: Sequence[Tensors], in_flight: int) -> list[Tensors]:
+        """The answers to calls that overlap, and so may share runs."""
+        seats = asyncio.Semaphore(in_flight)
+
+        async def infer(sample: Tensors) -> Tensors:
+            async with seats:
+                return await self._infer(sample)
+
+        outcomes = await asyncio.gather(*map(infer, samples), return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return cast(list[Tensors], outcomes)
+
+    async def read(self, samples: Sequence[Tensors], in_flight: int, seconds: float) -> Reading:
+        async def call(number: int, done: Done) -> None:
+            try:
+                outcome: object = await self._infer(samples[number % len(samples)])
+            except Exception as error:  # any call that did not end would be waited for
+                outcome = Failure(code_of(error).name, str(error))
+            done(outcome)
+
+        def send(number: int, done: Done) -> None:
+            self._tasks.add(task := asyncio.create_task(call(number, done)))
+            task.add_done_callback(self._tasks.discard)
+
+        run = await with_callers(send, in_flight, seconds, PATIENCE_S)
+        for kind, message in run.examples.items():
+            raise ConfigError(f"under load, {run.failures[kind]} calls failed with {kind}: {message}")
+        return Reading(in_flight, run.rate, run.latency_ms["p50"], run.latency_ms["p99"])
+
+    async def _infer(self, inputs: Tensors) -> Tensors:
+        with self._engine.lease(self._name, None, Call()) as lease:
+            return await lease.infer(inputs)

@@ -1,0 +1,142 @@
+"""The measurements themselves. They are plain counters, since every request pays for them."""
+
+import copy
+import threading
+import time
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
+from operator import itemgetter
+from typing import TypeVar
+
+from tensorgate.core.servable import Call, Via
+from tensorgate.errors import Code
+
+K = TypeVar("K")
+
+MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
+"""The buckets that dashboards made for OVMS and TensorFlow Serving expect."""
+SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
+ROW_BOUNDS = tuple(2**step for step in range(11))
+OPEN_RUNS = ("current_graphs", None)
+"""The one key of `Stats.counts` that is a level, and so must not outlive its process."""
+_BULK = 128
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float] = SECOND_BOUNDS) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def extend(self, values: Sequence[float]) -> None:
+        counts, bounds = self.counts, self.bounds
+        for value in values:
+            counts[bisect_left(bounds, value)] += 1
+        self.sum += sum(values)
+
+    def copy(self) -> "Histogram":
+        result = Histogram(self.bounds)
+        result.counts, result.sum = self.counts.copy(), self.sum
+        return result
+
+    def merge(self, other: "Histogram") -> None:
+        self.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
+        self.sum += other.sum
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def cumulative(self) -> list[int]:
+        """The count at or under each bound, and then the whole count."""
+        return list(accumulate(self.counts))
+
+
+class Stats:
+    """The measurements of one version of one servable. Hold `lock` to write them, and read a `snapshot`."""
+
+    def __init__(self, name: str, version: int, kind: str) -> None:
+        self.name = name
+        self.version = version
+        self.kind = kind
+        """The name of its spec's class."""
+        self.lock = threading.Lock()
+        self._uncounted: deque[tuple[Via, Code, float, tuple[float, float, float] | None, float]] = deque()
+        self.outcomes: defaultdict[tuple[Via, Code], int] = defaultdict(int)
+        self.total: defaultdict[Via, Histogram] = defaultdict(Histogram)
+        """Successful inference calls, from lease to reply."""
+        self.failed_s = 0.0
+        self.queue = Histogram()
+        self.inference: defaultdict[Via, Histogram] = defaultdict(Histogram)
+        self.batch_rows = Histogram(ROW_BOUNDS)
+        """One entry for each run of the model."""
+        self.last_inference = 0.0
+        self.location: str | None = None
+        self.loads = self.failed_loads = 0
+        self.load_s = 0.0
+        self.available = False
+        self.in_flight = 0
+        self.slots = 0
+        self.busy_slots = 0
+        self.streams = 0
+        """The runtime's parallel execution streams."""
+        self.counts: defaultdict[tuple[str, Via | None], int] = defaultdict(int)
+        """By name, what only some kinds of servable count, such as a graph's responses."""
+        self.histograms: defaultdict[tuple[str, Via | None], Histogram] = defaultdict(Histogram)
+        """Likewise."""
+        self.gauges: dict[str, float] = {}
+        """Likewise, for levels such as a cache's use. Replaced whole."""
+
+    def snapshot(self) -> "Stats":
+        """A consistent copy, to read at leisure."""
+        with self.lock:
+            self._count()
+            result = copy.copy(self)
+            result.outcomes, result.counts = self.outcomes.copy(), self.counts.copy()
+            result.total, result.inference = _copied(self.total), _copied(self.inference)
+            result.histograms = _copied(self.histograms)
+            result.queue, result.batch_rows = self.queue.copy(), self.batch_rows.copy()
+        return result
+
+    def record(self, call: Call, code: Code) -> None:
+        """Calls are noted as they end and counted in bulk, which is cheaper."""
+        self._uncounted.append((call.via, code, call.began, call.ran, time.monotonic()))
+        if len(self._uncounted) >= _BULK:
+            with self.lock:
+                self._count()
+
+    def _count(self) -> None:
+        calls = [self._uncounted.popleft() for _ in range(len(self._uncounted))]
+        for (via, code), alike in groupby(calls, itemgetter(0, 1)):
+            group = list(alike)
+            self.outcomes[via, code] += len(group)
+            if not via.infers:
+                continue
+            seconds = [ended - began for _, _, began, _, ended in group]
+            if code:
+                self.failed_s += sum(seconds)
+                continue
+            self.last_inference = group[-1][-1]
+            self.total[via].extend(seconds)
+            if runs := [ran for _, _, _, ran, _ in group if ran]:
+                self.queue.extend([started - arrived for arrived, started, _ in runs])
+                self.inference[via].extend([finished - started for _, started, finished in runs])
+
+
+def merged(histograms: Iterable[Histogram]) -> Histogram:
+    result = Histogram()
+    for histogram in histograms:
+        result.merge(histogram)
+    return result
+
+
+def _copied(histograms: defaultdict[K, Histogram]) -> defaultdict[K, Histogram]:
+    return defaultdict(Histogram, {key: histogram.copy() for key, histogram in histograms.items()})

@@ -1,0 +1,71 @@
+"""Reads an ONNX file without its weights, with a small schema of our own in place of the `onnx` package."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from google.protobuf.message import DecodeError, Message
+
+from tensorgate.core.protos import schema
+
+SMALL_BYTES = 2**16
+"""A tensor's values are kept up to this size."""
+MAX_NUMBERS = 1000
+"""Fields of the model itself that hold a number. A real one has two, but text can parse as millions."""
+VARINT, SIZED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf wire types
+
+
+def outline(path: Path) -> Any:
+    """The model's message, or None if the file is not ONNX. The runtime will say what is wrong with it."""
+    model = schema("onnx").Model()
+    try:
+        with path.open("rb") as file:
+            _merge_without_weights(model, file, path.stat().st_size)
+    except (DecodeError, LookupError, OSError, RecursionError, ValueError):
+        return None
+    return model
+
+
+def external_files(model: Any) -> list[str]:
+    """The files that hold weights of an outline, its subgraphs and its functions, as it names them."""
+    names = set()
+    parts = [model] if model else []
+    for part in parts:  # grows as more are found
+        if part.DESCRIPTOR.name == "Tensor":
+            names |= {entry.value for entry in part.external_data if entry.key == "location"}
+            continue
+        for field, value in part.ListFields():
+            if field.message_type and field.message_type.name != "Port":
+                parts += [value] if isinstance(value, Message) else value
+    return sorted(name for name in names if isinstance(name, str))  # bytes, where it is not UTF-8
+
+
+def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
+    """Parses up to `end` field by field, since protobuf alone would hold two copies of every weight."""
+    numbers = 0
+    while (start := file.tell()) < end:
+        number, wire_type = divmod(_varint(file), 8)
+        size = _varint(file) if wire_type in (VARINT, SIZED) else FIXED_BYTES[wire_type]
+        stop = file.tell() + (0 if wire_type == VARINT else size)
+        numbers += wire_type != SIZED and message.DESCRIPTOR.name == "Model"
+        if stop > end or not number or numbers > MAX_NUMBERS:  # zeros fill a copy that is yet to be written
+            raise DecodeError("the file is cut short, or is not ONNX")
+        field = message.DESCRIPTOR.fields_by_number.get(number)
+        large = stop - file.tell() > SMALL_BYTES
+        if field is None or (large and message.DESCRIPTOR.name == "Tensor"):
+            file.seek(stop)
+        elif large and field.message_type:
+            part = getattr(message, field.name)
+            _merge_without_weights(part.add() if hasattr(part, "add") else part, file, stop)
+        else:
+            file.seek(start)
+            message.MergeFromString(file.read(stop - start))
+
+
+def _varint(file: BinaryIO) -> int:
+    number = 0
+    for shift in range(0, 70, 7):
+        (byte,) = file.read(1)
+        number |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return number

@@ -1,0 +1,185 @@
+"""Running several requests as one, without changing their answers."""
+
+import logging
+import random
+import time
+from collections.abc import Hashable
+from typing import Literal
+
+from tensorgate.core.scheduling import rows
+from tensorgate.core.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
+from tensorgate.core.scheduling.queue import Job, Outcome
+from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.servable import Call, Runner
+from tensorgate.core.tensors import Span, Tensors
+from tensorgate.errors import InvalidArgument
+
+log = logging.getLogger(__name__)
+
+SAMPLE_EVERY = 32
+"""Under automatic batching, one request in every so many batches is also run alone, and compared."""
+TRIAL_ROWS = 8
+TRIAL_EVERY_S = 1.0
+
+
+class Batcher:
+    """Runs each job alone. The subclasses know when jobs may share a run."""
+
+    max_rows = 1
+    max_wait_s = 0.0
+    _pad_lengths = False
+    merges = False
+    """Whether a run of several jobs is known to be safe."""
+    proven = False
+    """Whether the graph and a probe both showed the rows to be independent."""
+    optional = True
+    """Whether a request may go straight to the runner when a slot is free."""
+
+    def __init__(self, runner: Runner, status: str) -> None:
+        self._runner = runner
+        self.status = status
+
+    def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
+        """A request's `Job.key` and `Job.rows`."""
+        count = rows.row_count(inputs)
+        if not count or count >= self.max_rows or call.state is not None:
+            return None, count or 1
+        return (call.signature, call.outputs, self._likeness(inputs)), count
+
+    def run(self, jobs: list[Job]) -> list[Outcome]:
+        if len(jobs) > 1:
+            try:
+                return list(self._together(jobs))
+            except Exception as error:
+                log.debug("a batch failed, so its requests run one by one: %r", error)
+        return [self._alone(job) for job in jobs]
+
+    def _likeness(self, inputs: Tensors) -> Hashable:
+        return frozenset([(name, array.shape[1:]) for name, array in inputs.items()])
+
+    def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
+        deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
+        latest = max(deadlines) if len(deadlines) == len(jobs) else None
+        call = Call(signature=jobs[0].call.signature, outputs=jobs[0].call.outputs, deadline=latest)
+        outputs = self._runner.run(
+            rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths), call
+        )
+        return rows.part(outputs, [job.rows for job in jobs], padded_rows)
+
+    def _alone(self, job: Job) -> Outcome:
+        try:
+            return self._runner.run(job.inputs, job.call)
+        except Exception as error:
+            return error
+
+
+class ConfiguredBatcher(Batcher):
+    def __init__(self, runner: Runner, limits: Batching) -> None:
+        super().__init__(runner, f"on as configured, up to {limits.max_size} rows")
+        self._limits = limits
+        self._pad_lengths = limits.pad_lengths
+        self.merges = True
+        self.max_rows = limits.max_size
+        self.max_wait_s = limits.max_wait_s
+        self.optional = not (limits.max_wait_s or limits.allowed_sizes or limits.max_request_size)
+
+    def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
+        if (limit := self._limits.max_request_size) is not None:
+            count = rows.row_count(inputs)
+            if count is None:
+                raise InvalidArgument("this model is batched, so its inputs must share a first dimension")
+            if count > limit:
+                raise InvalidArgument(f"the request has {count} rows; this model takes at most {limit}")
+        return super().classify(inputs, call)
+
+    def _likeness(self, inputs: Tensors) -> Hashable:
+        if self._pad_lengths:
+            return frozenset([(name, array.ndim) for name, array in inputs.items()])
+        return super()._likeness(inputs)
+
+    def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
+        count = sum(job.rows for job in jobs)
+        allowed = (size for size in self._limits.allowed_sizes if size >= count)
+        return super()._together(jobs, min(allowed, default=0))
+
+    def _alone(self, job: Job) -> Outcome:
+        if not self._limits.allowed_sizes or not rows.row_count(job.inputs):
+            return super()._alone(job)
+        try:
+            return self._together([job])[0]
+        except Exception as error:
+            return error
+
+
+class CheckedBatcher(Batcher):
+    """Merges only on evidence, keeps checking, and stops for good at the first disagreement."""
+
+    def __init__(self, name: str, runner: Runner) -> None:
+        super().__init__(runner, "undecided until concurrent requests arrive to probe with")
+        self._name = name
+        self._next_trial = 0.0
+        self._sampled: dict[Hashable, int] = {}
+        firsts = [spec.shape[0] for spec in runner.description.signature().inputs.values() if spec.shape]
+        self._most_rows = min(
+            (dim.high for dim in firsts if isinstance(dim, Span) and dim.high), default=MAX_ROWS
+        )
+        self.max_rows = min(TRIAL_ROWS, self._most_rows)
+        for requests in made_up_requests(runner.description.signature()):
+            if verdict := probe(runner, requests[: self._most_rows], Call()):
+                self._accept(verdict)
+                break
+
+    def run(self, jobs: list[Job]) -> list[Outcome]:
+        if len(jobs) == 1:
+            return [self._alone(jobs[0])]
+        if not self.merges and self.max_rows > 1 and time.monotonic() >= self._next_trial:
+            call = Call(outputs=jobs[0].call.outputs)
+            if verdict := probe(self._runner, [job.inputs for job in jobs], call):
+                self._accept(verdict)
+                log.info("model %r: batching is %s", self._name, self.status)
+            self._next_trial = time.monotonic() + TRIAL_EVERY_S
+        if self.merges:
+            outcomes = super().run(jobs)
+            if not self._sample_due(jobs[0].key) or self._sample_agrees(jobs, outcomes):
+                return outcomes
+        return [self._alone(job) for job in jobs]
+
+    def _accept(self, verdict: Verdict) -> None:
+        self.merges, self.proven = verdict.max_rows > 1, verdict.agrees
+        self.max_rows = min(verdict.max_rows, self._most_rows)
+        self.status = (
+            f"on, up to {self.max_rows} rows: {verdict.reason}" if self.merges else f"off: {verdict.reason}"
+        )
+
+    def _sample_due(self, key: Hashable) -> bool:
+        """The first batch of each shape is checked, since the probe saw only one shape."""
+        if len(self._sampled) > 4096:
+            self._sampled.clear()
+        seen = self._sampled.get(key, 0)
+        self._sampled[key] = seen + 1
+        return seen % SAMPLE_EVERY == 0
+
+    def _sample_agrees(self, jobs: list[Job], outcomes: list[Outcome]) -> bool:
+        job, merged = random.choice(list(zip(jobs, outcomes, strict=True)))
+        if isinstance(merged, Exception):
+            return True  # it has already been retried alone
+        alone = self._alone(job)
+        if isinstance(alone, Exception):
+            reason = "a request that fails alone was answered in a batch"
+        elif name := rows.difference(merged, alone, self._runner.tolerance):
+            reason = f"output {name!r} of a live request differed between merged and solo runs"
+        else:
+            return True
+        self._accept(Verdict(1, reason))
+        log.warning("model %r: batching is now %s", self._name, self.status)
+        return False
+
+
+def choose_batcher(name: str, runner: Runner, wanted: Literal["auto", "off"] | Batching) -> Batcher:
+    if wanted == "off":
+        return Batcher(runner, "off as configured")
+    if isinstance(wanted, Batching):
+        return ConfiguredBatcher(runner, wanted)
+    if reason := runner.traits.mixes_rows:
+        return Batcher(runner, f"off: {reason}")
+    return CheckedBatcher(name, runner)

@@ -1,0 +1,128 @@
+"""Running a model on its caller's own thread or event loop, with no queue and no worker."""
+
+import types
+from collections.abc import Callable, Generator, Hashable
+from dataclasses import dataclass, field
+from threading import get_ident
+from time import monotonic
+
+from tensorgate.core.scheduling.batching import Batcher
+from tensorgate.core.scheduling.cheap import CheapShapes, Cost
+from tensorgate.core.scheduling.queue import Job, Outcome
+from tensorgate.core.servable import Call, Runner
+from tensorgate.core.tensors import Tensors, size_in_bytes
+
+LOOP_SLICE_S = 0.001
+"""How long one model may hold an event loop before the loop gets a turn."""
+MAX_TURN = 128
+MERGE_ON_LOOP_BYTES = 16 * 1024
+"""Above this, copying a cheap request into a batch costs more than its own run."""
+CROWD_MEMORY = 8
+"""Turns with a lone call after which cheap calls stop waiting for company."""
+
+
+@dataclass(slots=True)
+class Turn:
+    """Alike calls that reached a model in one turn of an event loop. The first to wake runs them all.
+
+    Even where they cannot be merged, running them back to back keeps the runtime's code in the CPU's cache.
+    """
+
+    room: int
+    jobs: list[Job] = field(default_factory=list)
+    outcomes: list[Outcome] | None = None
+    """Empty if no slot was free."""
+
+
+class DirectRuns:
+    def __init__(
+        self,
+        runner: Runner,
+        batcher: Batcher,
+        claim_slot: Callable[[], bool],
+        give_slot_back: Callable[..., None],
+    ) -> None:
+        """`give_slot_back` takes the rows of each run that was made with the slot."""
+        self.cheap = CheapShapes()
+        self._runner = runner
+        self._batcher = batcher
+        self._claim_slot = claim_slot
+        self._give_slot_back = give_slot_back
+        self._turns: dict[Hashable, Turn] = {}
+        self._crowded = 0
+        self._held_loop_s = 0.0
+
+    def run(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
+        """Run one call now, with a slot that the caller has claimed."""
+        started = monotonic()
+        try:
+            outputs = self._runner.run(inputs, call)
+        finally:
+            finished = monotonic()
+            if call.via.infers:
+                self._give_slot_back(_rows(inputs))
+            else:  # a rollout's replay
+                self._give_slot_back()
+        call.ran = (started, started, finished)
+        if cheap_shapes:
+            self.cheap.observe(cheap_shapes, finished - started)
+        return outputs
+
+    async def run_cheap(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:
+        """At once if calls come singly, else with those of this turn of the loop. None: go to the queue."""
+        if call.blocking or not (self._crowded or self._held_loop_s >= LOOP_SLICE_S):
+            self._held_loop_s += cost.seconds
+            return self.run(inputs, call, shapes) if self._claim_slot() else None
+
+        key = (get_ident(), shapes, call.signature, call.outputs)
+        if (turn := self._turns.get(key)) is None:
+            turn = self._turns[key] = Turn(room=min(MAX_TURN, int(LOOP_SLICE_S / (cost.seconds or 1e-9))))
+        place = len(turn.jobs)
+        if place >= turn.room:
+            return None
+        turn.jobs.append(Job(inputs, call))
+        try:
+            await _next_turn()
+        finally:
+            if self._turns.get(key) is turn:
+                del self._turns[key]
+        if turn.outcomes is None:
+            turn.outcomes = self._run_turn(turn.jobs, shapes) if self._claim_slot() else []
+        outcome = turn.outcomes[place] if turn.outcomes else None
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _run_turn(self, jobs: list[Job], shapes: Hashable) -> list[Outcome]:
+        self._held_loop_s = 0.0
+        self._crowded = CROWD_MEMORY if len(jobs) > 1 else max(0, self._crowded - 1)
+        first, batcher = jobs[0], self._batcher
+        key, rows = batcher.classify(first.inputs, first.call)
+        merge = batcher.merges and key is not None and size_in_bytes(first.inputs) <= MERGE_ON_LOOP_BYTES
+        step = max(1, batcher.max_rows // rows) if merge else 1
+        runs = [jobs[start : start + step] for start in range(0, len(jobs), step)]
+        for job in jobs:
+            job.key, job.rows = key, rows
+        started = monotonic()
+        try:
+            outcomes = [outcome for run in runs for outcome in batcher.run(run)]
+        finally:
+            finished = monotonic()
+            self._give_slot_back(*[rows * len(run) for run in runs])
+        ran = (started, started, finished)
+        for job in jobs:
+            job.call.ran = ran
+        self.cheap.observe(shapes, (finished - started) / len(jobs))
+        return outcomes
+
+
+@types.coroutine
+def _next_turn() -> Generator[None]:
+    """`asyncio.sleep(0)` without its checks and its extra frame."""
+    yield
+
+
+def _rows(inputs: Tensors) -> int:
+    for array in inputs.values():
+        return len(array) if array.ndim else 1
+    return 1

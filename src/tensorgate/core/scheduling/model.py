@@ -1,0 +1,265 @@
+"""Makes a runtime's blocking `run` into a servable, with a bounded queue and batching."""
+
+import asyncio
+import math
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from time import monotonic
+
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.batching import Batcher
+from tensorgate.core.scheduling.cheap import CHEAP_S, shapes_of
+from tensorgate.core.scheduling.direct import DirectRuns
+from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome
+from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
+from tensorgate.core.scheduling.watchdog import Runs
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.tensors import Tensors, size_in_bytes
+from tensorgate.errors import DeadlineExceeded, Unavailable
+
+LINGER = 0.1
+"""Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
+BEHIND_S = 1.0
+"""For this long after a request with a deadline went unanswered, those with time to spare go first,
+and newcomers that would have none are refused."""
+
+
+class Model(Servable):
+    """Safe to call from any thread and any event loop.
+
+    Each run holds one of the runner's slots. A caller that finds one free runs the model itself if it may
+    block, or if the run is cheap. Any other queues its request, and a worker takes all that fit in a batch.
+    """
+
+    can_block = True
+
+    def __init__(
+        self,
+        runner: Runner,
+        batcher: Batcher,
+        workers: Workers,
+        limits: QueueLimits,
+        stats: Stats,
+        hang_s: float = HANG_S,
+    ) -> None:
+        self._runner = runner
+        self._batcher = batcher
+        self._workers = workers
+        self._stats = stats
+        self._queue = JobQueue(stats.name, limits)
+        self._direct = DirectRuns(runner, batcher, self._claim_slot, self._give_slot_back)
+        self._runs = Runs(f"model {stats.name!r}", hang_s, workers.watchdog, self._turn_away)
+        self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
+        self._changed = threading.Condition(self._lock)
+        self._slots = runner.slots
+        self._busy = 0
+        self._running_jobs = self._last_batch = 0
+        self._last_run_s = self._behind_until = 0.0
+        self._closing = False
+
+    @property
+    def description(self) -> Description:
+        return self._runner.description
+
+    @property
+    def rows_are_independent(self) -> bool:
+        return self._batcher.proven
+
+    def outage(self) -> str | None:
+        return self._runs.outage()
+
+    def notes(self) -> Mapping[str, str]:
+        return {"batching": self._batcher.status}
+
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        if self._batcher.optional:
+            direct = self._direct
+            if call.blocking and call.deadline is None and self._claim_slot():
+                with self._runs:
+                    return direct.run(inputs, call)
+            cost = direct.cheap.get(shapes := shapes_of(inputs))
+            if cost and (outputs := await direct.run_cheap(inputs, call, shapes, cost)) is not None:
+                call.cheap = True
+                return outputs
+
+        key, rows = self._batcher.classify(inputs, call)
+        job = Job(inputs, call, monotonic(), size_in_bytes(inputs), rows, key)
+        try:
+            outcome = self._block_on(job) if call.blocking else await self._wait_for(job)
+        except BaseException:
+            with self._lock:
+                self._queue.discard(job)
+                if call.deadline is not None:
+                    self._behind_until = monotonic() + BEHIND_S
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        """A run may outlast the caller that gave up on it. If one has, its worker closes the runner."""
+        with self._lock:
+            self._closing = True
+        self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        with self._lock:
+            if self._busy or not self._slots:
+                return
+            self._slots = 0
+        self._runner.close()
+
+    def _turn_away(self, stuck_runs: int) -> None:
+        """With every slot stuck, those who wait would never be answered. Another server may do better."""
+        with self._lock:
+            jobs = self._queue.clear() if stuck_runs >= self._slots else []
+        for job in jobs:
+            job.finish(Unavailable(f"{self._runs.reason}, and holds up all others; retry later"))
+
+    def _give_slot_back(self, *rows_of_runs: int) -> None:
+        with self._lock:
+            for rows in rows_of_runs:
+                self._stats.batch_rows.add(rows)
+            more = self._keep_slot()
+        if more:
+            self._workers.submit(self._run_batch)
+
+    def _wait_for(self, job: Job) -> "asyncio.Future[Outcome]":
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Outcome] = loop.create_future()
+
+        def finish(outcome: Outcome) -> None:
+            with suppress(RuntimeError):  # the caller's loop has closed
+                loop.call_soon_threadsafe(_settle, future, outcome)
+
+        job.finish = finish
+        self._enqueue(job)
+        return future
+
+    def _block_on(self, job: Job) -> Outcome:
+        outcomes: SimpleQueue[Outcome] = SimpleQueue()
+        job.finish = outcomes.put
+        self._enqueue(job)
+        deadline = job.call.deadline
+        try:
+            return outcomes.get(
+                timeout=None
+                if deadline is None
+                else min(max(0, deadline - monotonic()), threading.TIMEOUT_MAX)
+            )
+        except Empty:
+            raise self._too_late() from None
+
+    def _enqueue(self, job: Job) -> None:
+        with self._lock:
+            if job.arrived < self._behind_until and self._queue.would_be_late(
+                job, self._last_run_s, max(1, self._last_batch * self._slots)
+            ):
+                raise DeadlineExceeded(f"model {self._stats.name!r} is too far behind to meet the deadline")
+            self._queue.add(job)
+            self._arrange()
+            if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
+                self._changed.notify_all()
+        if self._claim_slot():
+            self._workers.submit(self._run_batch)
+
+    def _run_batch(self) -> bool:
+        """A worker's turn with a slot."""
+        if self._batcher.max_wait_s:
+            self._wait_for_company()
+        elif self._runner.in_lanes:
+            with self._lock:  # those just answered tend to ask again at once; the first should not run alone
+                self._changed.wait_for(
+                    lambda: len(self._queue) >= self._last_batch, self._last_run_s * LINGER
+                )
+        with self._workers.cores(1 if self._runner.in_lanes else self._runner.threads), self._runs:
+            jobs = self._take_batch()
+            started = monotonic()
+            try:
+                outcomes = self._batcher.run(jobs) if jobs else []
+            except Exception as error:  # a fault of ours must not leave the callers waiting
+                outcomes = [error] * len(jobs)
+            finished = monotonic()
+        with self._lock:
+            if rows := [job.rows for job in jobs if job.call.via.infers]:  # a rollout's replays do not count
+                self._stats.batch_rows.add(sum(rows))
+            self._running_jobs -= len(jobs)
+            self._last_batch, self._last_run_s = len(jobs), finished - started
+            self._arrange()
+            more = self._keep_slot()
+        # A worker's time includes waiting for the GIL, so it can show a shape cheap but not costly.
+        cheap = self._runner.traits.fixed_work and finished - started <= CHEAP_S
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            job.call.ran = (job.arrived, started, finished)
+            if cheap and not isinstance(outcome, Exception):
+                self._direct.cheap.observe(shapes_of(job.inputs), finished - started)
+            job.finish(outcome)
+        if self._direct.cheap.resting:
+            self._direct.cheap.recall(finished)
+        if self._closing:
+            self._close_if_idle()
+        return more
+
+    def _wait_for_company(self) -> None:
+        with self._lock:
+            while True:
+                batch, has_room = self._queue.next_batch(self._batcher.max_rows)
+                if not has_room:
+                    return
+                left = min(job.arrived for job in batch) + self._batcher.max_wait_s - monotonic()
+                if left <= 0:
+                    return
+                self._changed.wait(left)
+
+    def _take_batch(self) -> list[Job]:
+        with self._lock:
+            now = monotonic()
+            start = self._queue.first_in_time(now + self._last_run_s) if now < self._behind_until else 0
+            jobs, _ = self._queue.next_batch(self._batcher.max_rows, start)
+            if self._runner.in_lanes and self._batcher.optional:  # leave the other lanes their shares
+                del jobs[math.ceil((len(self._queue) + self._running_jobs) / self._slots) :]
+            self._queue.remove(jobs)
+        live = []
+        for job in jobs:  # a busy event loop may not yet have withdrawn those that expired
+            if job.call.deadline is not None and job.call.deadline <= now:
+                self._behind_until = now + BEHIND_S
+                job.finish(self._too_late())
+            else:
+                live.append(job)
+        with self._lock:
+            self._running_jobs += len(live)
+        return live
+
+    def _arrange(self) -> None:
+        """With the lock held: give each core a run of its own while there is work enough for all of them."""
+        if lanes := self._runner.lanes:
+            demand = len(self._queue) + self._running_jobs
+            self._runner.in_lanes = demand >= (lanes if self._runner.in_lanes else 2 * lanes)
+            self._slots = lanes if self._runner.in_lanes else self._runner.slots
+
+    def _claim_slot(self) -> bool:
+        with self._lock:
+            if self._busy >= self._slots:
+                return False
+            self._busy += 1
+            self._stats.busy_slots += 1
+            return True
+
+    def _keep_slot(self) -> bool:
+        """With the lock held: keep a slot if requests are waiting for it, and free it if not."""
+        if self._queue and self._busy <= self._slots:
+            return True
+        self._busy -= 1
+        self._stats.busy_slots -= 1
+        return False
+
+    def _too_late(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the deadline passed before model {self._stats.name!r} answered")
+
+
+def _settle(future: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
+    if not future.done():
+        future.set_result(outcome)

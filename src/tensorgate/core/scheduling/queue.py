@@ -1,0 +1,109 @@
+"""The requests that wait for one model. No threads and no clock: its owner brings both."""
+
+import math
+from bisect import insort
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Tensors
+from tensorgate.errors import Overloaded
+
+MAX_BATCH_BYTES = 64 * 2**20
+LOOKAHEAD = 1024
+"""How far down the queue to look for a request's company, which bounds the cost of one batch."""
+
+Outcome = Tensors | Exception
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    inputs: Tensors
+    call: Call
+    arrived: float = 0.0
+    size: int = 0
+    """In bytes."""
+    rows: int = 1
+    key: Hashable | None = None
+    """Jobs with equal keys can share a run. None runs alone."""
+    finish: Callable[[Outcome], None] = lambda outcome: None
+
+
+class JobQueue:
+    """First by priority, then first come, first served."""
+
+    def __init__(self, name: str, limits: QueueLimits) -> None:
+        self._name = name
+        self._limits = limits
+        self._jobs: list[Job] = []
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def add(self, job: Job) -> None:
+        if len(self._jobs) >= self._limits.requests:
+            raise self._full(f"{self._limits.requests} requests")
+        if self._jobs and self._bytes + job.size > self._limits.bytes:
+            raise self._full(f"{self._limits.bytes} bytes")
+        insort(self._jobs, job, key=_rank)
+        self._bytes += job.size
+
+    def discard(self, job: Job) -> None:
+        if job in self._jobs:
+            self.remove([job])
+
+    def remove(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._jobs.remove(job)
+            self._bytes -= job.size
+
+    def clear(self) -> list[Job]:
+        jobs, self._jobs, self._bytes = self._jobs, [], 0
+        return jobs
+
+    def first_in_time(self, ends: float) -> int:
+        """Where to start when deadlines are being missed, given that a run would end at `ends`.
+
+        Under overload the oldest job is always about to expire, so serving in order would answer nobody.
+        This is the oldest that would be answered in the first half of its time, or else the newest.
+        """
+        for place, job in enumerate(self._jobs):
+            if job.call.priority != self._jobs[0].call.priority:
+                return place - 1
+            if job.call.deadline is None or ends <= (job.arrived + job.call.deadline) / 2:
+                return place
+        return len(self._jobs) - 1
+
+    def would_be_late(self, job: Job, run_s: float, jobs_per_run: int) -> bool:
+        """Whether a newcomer would only be passed over, because of the jobs that are in time ahead of it."""
+        if job.call.deadline is None or not self._jobs or _rank(job) < _rank(self._jobs[-1]):
+            return False
+        runs_ahead = (len(self._jobs) - self.first_in_time(job.arrived + run_s)) // jobs_per_run
+        # With less than two runs waiting, refusing could leave the model idle.
+        return runs_ahead > 1 and (runs_ahead + 1) * run_s > (job.call.deadline - job.arrived) / 2
+
+    def next_batch(self, max_rows: int, start: int = 0) -> tuple[list[Job], bool]:
+        """The job at `start` with later ones that can join it, and whether that batch has room for more."""
+        if not self._jobs:
+            return [], False
+        first = self._jobs[start]
+        batch, rows, size = [first], first.rows, first.size
+        if first.key is None:
+            return batch, False
+        for job in self._jobs[start + 1 : start + LOOKAHEAD]:
+            if job.key == first.key:
+                if rows + job.rows > max_rows or size + job.size > MAX_BATCH_BYTES:
+                    return batch, False
+                batch.append(job)
+                rows += job.rows
+                size += job.size
+        return batch, rows < max_rows
+
+    def _full(self, limit: str) -> Overloaded:
+        return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")
+
+
+def _rank(job: Job) -> float:
+    return job.call.priority or math.inf

@@ -1,0 +1,284 @@
+"""The one shape that everything servable has, and the description of a call to it."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+
+from tensorgate.core.tensors import Tensors, TensorSpec
+from tensorgate.errors import Error, InvalidArgument, Unavailable, Unimplemented, brief
+
+T = TypeVar("T")
+
+DEFAULT_SIGNATURE = "serving_default"
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+Parameter = bool | int | float | str
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    strict: bool = True
+    """False where the declared shapes are only advice and the runtime decides what it can run."""
+    typed: bool = True
+    """False where only the names are known, as for a graph. It checks its inputs, which may be opaque."""
+
+
+class Via(NamedTuple):
+    """How a call arrived, in the words that metrics use."""
+
+    api: str
+    interface: str
+    method: str
+    infers: bool = True
+    """False for calls, such as those for metadata, that are counted but not timed."""
+    origin: "Via | None" = None
+    """For a call made by a pipeline, how the pipeline was called."""
+
+
+IN_PROCESS = Via("Python", "in-process", "infer")
+
+
+@dataclass(slots=True)
+class SequenceStep:
+    """A call's place in a sequence of calls to a stateful servable."""
+
+    id: int | str
+    """0 with `start` asks the servable to choose an id, which it writes here."""
+    start: bool = False
+    end: bool = False
+
+
+@dataclass(slots=True)
+class Call:
+    """Everything about one request except its tensors. Times are read from `time.monotonic`."""
+
+    via: Via = IN_PROCESS
+    deadline: float | None = None
+    trace: str | None = None
+    """The caller's W3C `traceparent`."""
+    admin: bool = False
+    """Whether it carried the admin key."""
+    signature: str = DEFAULT_SIGNATURE
+    outputs: tuple[str, ...] | None = None
+    """The outputs wanted, or None for all. A servable may return more; the engine drops them."""
+    out: Tensors | None = None
+    """Arrays for results. A servable may fill them itself and return them; else the engine copies."""
+    priority: int = 0
+    """1 is served first, then 2, and so on. 0, for none, comes last."""
+    parameters: Mapping[str, Parameter] | None = None
+    sequence: SequenceStep | None = None
+    state: dict[str, Any] | None = None
+    """A sequence's memory, which a stateful runtime reads before the run and rewrites after it."""
+    blocking: bool = False
+    """The caller has a thread and no event loop: block that thread rather than suspend."""
+    began: float = field(default_factory=time.monotonic)
+    ran: tuple[float, float, float] | None = None
+    """Set by a model: when the call reached it, began to run and finished."""
+    cheap: bool = False
+    """Set by a model that answered on the caller's event loop, with no queue and no worker."""
+    reply: Mapping[str, Parameter] | None = None
+    """Set by a servable that has parameters for the response."""
+
+
+class Message(NamedTuple):
+    """What passes either way in a session: any of the inputs or outputs, for one moment."""
+
+    tensors: Tensors
+    timestamp: int | None = None
+
+
+class Box(NamedTuple):
+    name: str
+    remarks: tuple[str, ...] = ()
+    model: str | None = None
+    """The servable that it calls."""
+
+
+class Arrow(NamedTuple):
+    source: int
+    """A place in `Diagram.boxes`, like `target`."""
+    target: int
+    label: str
+    kind: Literal["plain", "gathers", "side"] = "plain"
+
+
+class Diagram(NamedTuple):
+    """The request comes first and the response last. An arrow to an earlier box closes a loop."""
+
+    boxes: tuple[Box, ...]
+    arrows: tuple[Arrow, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Description:
+    """What a servable says about itself."""
+
+    signatures: Mapping[str, Signature]
+    platform: str
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """The model's own metadata: nested mappings with text leaves."""
+    native: Mapping[str, bytes] = field(default_factory=dict)
+    """Descriptions in the model format's own encoding, for a protocol that shows them as stored."""
+    class_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of the classes that an output scores."""
+    stateful: bool = False
+    streams: bool = False
+    """One request may have any number of answers, so it should go to `Servable.stream`."""
+    sessions: bool = False
+    """The requests of one stream belong together, so they should go to `Servable.session`."""
+    adapts_shape: bool = False
+    """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
+    members: tuple[tuple[str, int | None], ...] = ()
+    """The name and version of each servable that it calls. It is ready only while they are."""
+    diagram: Diagram | None = None
+    """The nodes of a pipeline or graph, for drawing."""
+
+    def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
+        try:
+            return self.signatures[name]
+        except KeyError:
+            raise InvalidArgument(
+                f"there is no signature {brief(name)}; expected one of {sorted(self.signatures)}"
+            ) from None
+
+
+class Servable(ABC):
+    """Models, pipelines and graphs all look like this, so they nest and callers cannot tell them apart."""
+
+    can_block = False
+    """Whether `infer` honours `Call.blocking`, and so can run with no event loop."""
+
+    @property
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        """Answer validated inputs, without writing to them. No later call may overwrite the result."""
+
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        """The answers to one request, as they are made. Closing the generator cancels the work."""
+        yield await self.infer(inputs, call)
+
+    def session(
+        self, messages: AsyncIterator[Message | Error], call: Call
+    ) -> AsyncGenerator[Message | Error]:
+        """A two-way stream. An `Error` in either direction stands for one refused message only."""
+        raise Unimplemented("only a graph can hold a session")
+
+    @property
+    def dormant(self) -> bool:
+        """Whether it is out of memory just now, under a budget. A call brings it back."""
+        return False
+
+    async def itself(self, call: Call) -> "Servable":
+        """What does the work, for a caller that holds a lease and needs more than these methods."""
+        return self
+
+    def outage(self) -> str | None:
+        """Why it cannot answer just now although it is loaded, as while a run is stuck."""
+        return None
+
+    def notes(self) -> Mapping[str, str]:
+        """Decisions an operator may want to know about, by topic."""
+        return NOTHING
+
+    def close(self) -> None:  # noqa: B027 - most servables hold nothing that needs closing
+        """Free what the servable holds. Called once, off the event loop, after the last lease ends."""
+
+
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Finish a blocking call on this thread. It never suspends, so it needs no event loop."""
+    try:
+        work.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    work.close()
+    raise RuntimeError("a blocking call tried to wait on an event loop")
+
+
+class Leased(Protocol):
+    """One version of a servable, pinned for one call until the `with` block ends."""
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def description(self) -> Description: ...
+
+    async def infer(self, inputs: Tensors) -> Tensors: ...
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any, /) -> None: ...
+
+
+class Leaser(Protocol):
+    """How a servable that is made of others reaches them. With no call, nothing is counted."""
+
+    def __call__(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased: ...
+
+
+class NotDescribed(Unavailable):
+    """A `Leaser` cannot hold up an event loop while a dormant model is loaded for the first time."""
+
+    def __init__(self, message: str, load: Future[None] | None = None) -> None:
+        super().__init__(message)
+        self.load = load
+
+
+async def lease_described(lease: Leaser, name: str, version: int | None, call: Call | None) -> Leased:
+    try:
+        return lease(name, version, call)
+    except NotDescribed as dormant:
+        if dormant.load:
+            await asyncio.wrap_future(dormant.load)
+        return lease(name, version, call)
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a model's graph proves about it."""
+
+    mixes_rows: str | None
+    """Why requests may not be joined along their first dimension, or None if they may."""
+    fixed_work: bool
+    """Whether the time of a run depends on the shapes of the inputs alone."""
+
+
+class Runner(ABC):
+    """A model loaded by a runtime. `run` blocks, and is called from up to `slots` threads at once."""
+
+    description: Description
+    traits: Traits
+    slots: int = 1
+    streams: int | None = None
+    """Runs that the runtime really executes side by side, where that differs from `slots`."""
+    threads: int = 1
+    """The cores that one run keeps busy."""
+    lanes: int = 0
+    """If not 0, it can also do this many runs at once on one thread each, which gets more done under load."""
+    in_lanes = False
+    """Whether to run that way now. The scheduler sets it."""
+    tolerance: tuple[float, float] = (1e-4, 1e-5)
+    """The relative and absolute difference within which two of its answers count as the same."""
+
+    @abstractmethod
+    def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+
+    def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
+        """Spend the memory that `lanes` take, where they pay."""
+
+    def prepare(self, inputs: Tensors) -> Future[Any] | None:
+        """Begin, without blocking, slow work that `run` would otherwise wait for, such as a compilation."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - most runtimes free a model with its last reference
+        """Free the model. No run is in progress."""

@@ -1,0 +1,142 @@
+"""The one place that knows every kind of source and every kind of servable.
+
+Each kind is imported when it is first needed, so a server pays only for what it serves.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from tensorgate import backends as runtimes
+from tensorgate.backends import generation
+from tensorgate.config.formats import the_model_file
+from tensorgate.config.generative import GenerativeSpec
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.pipelines import PipelineSpec
+from tensorgate.config.specs import ModelSpec, Source, Spec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.batching import choose_batcher
+from tensorgate.core.scheduling.model import Model
+from tensorgate.core.scheduling.preparing import Preparing
+from tensorgate.core.scheduling.sequences import Sequences
+from tensorgate.core.scheduling.waiting import WaitingRoom
+from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Leaser, Servable
+from tensorgate.errors import ConfigError
+from tensorgate.repository.sources import FileSource, HubSource
+from tensorgate.repository.stores import Stores
+
+_NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
+
+Rehearsal = Callable[[Spec, Path | None, Servable, Stats], None]
+"""Runs on a servable before it takes traffic, and raises to hold it back."""
+
+
+def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelSpec) -> Source:
+    """Interpret `[NAME=]SOURCE`. A path that exists is never split at an `=`."""
+    name, location = None, os.fspath(source)
+    if (named := _NAMED.fullmatch(location)) and not Path(location).exists():
+        name, location = named["name"], named["location"]
+    if location.startswith("hf://"):
+        return HubSource(location, name, defaults)
+    if "://" not in location:
+        location = os.path.expanduser(location)  # noqa: PTH111 - a shell leaves the ~ in NAME=~/model alone
+    if location.lower().endswith(".json"):
+        from tensorgate.config.ovms import ConfigFile
+
+        if name or "://" in location:
+            raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
+        return ConfigFile(Path(location), defaults, mark=stores.disk.changes.mark)
+    return FileSource(stores[location], location, name, defaults)
+
+
+def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
+    """A stock generative graph stands for a model with files of its own. Any other spec stands for itself."""
+    if isinstance(spec, GraphSpec):
+        from tensorgate.graphs.ovms_generative import translate
+
+        if generative := translate(spec):
+            return generative, Path(generative.location or "")
+    return spec, path
+
+
+class Builder:
+    """Assembles a servable from its spec and the local copy of its files."""
+
+    def __init__(self, workers: Workers, lease: Leaser) -> None:
+        self._workers = workers
+        self._lease = lease
+        self.rehearsals: list[Rehearsal] = []
+        self.elsewhere: Callable[[Spec, Path | None, Stats], Servable | None] | None = None
+        """Gives a stand-in for a servable that lives in another process, or None to have it built here."""
+
+    def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        servable = self._assemble(spec, path, stats)
+        with ExitStack() as on_failure:
+            on_failure.callback(servable.close)
+            for rehearse in self.rehearsals:
+                rehearse(spec, path, servable, stats)
+            on_failure.pop_all()
+        return servable
+
+    def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
+        spec, path = underlying(spec, path)
+        if self.elsewhere and (stand_in := self.elsewhere(spec, path, stats)):
+            return stand_in
+        if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
+            return generation.build(spec, path, stats, self._workers, self._lease)
+        if spec.isolation == "process":
+            from tensorgate import isolation
+
+            return isolation.build(spec, path, stats, self._workers, self._lease, Builder)
+        match spec:
+            case ModelSpec() if path:
+                return self._model(spec, path, stats)
+            case PipelineSpec():
+                from tensorgate import pipelines
+
+                return pipelines.build(spec, stats, self._workers, self._lease)
+            case GraphSpec():
+                from tensorgate import graphs
+
+                return graphs.build(spec, path, stats, self._workers, self._lease)
+        raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
+
+    def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
+        if spec.tensorflow.batching_per_version:
+            from tensorgate.config.tfserving.batching import with_version_batching
+
+            spec = with_version_batching(spec, path)
+        runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)
+        if spec.class_labels:
+            runner.description = replace(runner.description, class_labels=spec.class_labels)
+        runner.open_lanes()
+        # Probing or merging the calls of sequences would mix their states.
+        batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
+        stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
+        model = Model(runner, batcher, self._workers, spec.queue, stats, spec.hang_s)
+        if spec.sequences:
+            return Sequences(model, spec.sequences, WaitingRoom(spec.name, spec.queue))
+        if runner.description.adapts_shape:
+            return Preparing(model, runner, WaitingRoom(spec.name, spec.queue))
+        if runner.description.streams:
+            from tensorgate.backends.python.streams import Streams
+
+            return Streams(spec.name, model, spec.queue)
+        return model
+
+
+def _model_file(spec: ModelSpec, path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    names = [entry.name for entry in path.iterdir() if not entry.name.startswith(".")]
+    if spec.tensorflow.prefer_tflite and "model.tflite" in names:
+        return path / "model.tflite"
+    if spec.file and spec.file not in names:
+        raise ConfigError(f"the configuration names the model file {spec.file!r}, and the folder has {names}")
+    found = path / (spec.file or the_model_file(names))
+    # Triton lets `model.onnx` be a folder that holds the file of that name with its external data.
+    return found / the_model_file(entry.name for entry in found.iterdir()) if found.is_dir() else found

@@ -1,0 +1,183 @@
+"""Reads OVMS's one-node generative graphs as the specs that they amount to."""
+
+import re
+from collections.abc import Callable
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from tensorgate.config import pbtxt
+from tensorgate.config.generative import GenerativeSpec, Scheduling
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.core.protos import Schema
+from tensorgate.errors import ConfigError
+from tensorgate.graphs import options
+
+# These Structs spell the options as a graph does. Their names are the messages' names.
+PipelineType = Enum("PipelineType", "AUTO LM VLM LM_CB VLM_CB OMNI", start=0)
+TemplateMode = Enum("TemplateMode", "JINJA MINJA", start=0)
+AggregationMode = Enum("AggregationMode", "SUM NORM_SUM", start=0)
+AnchorPointMode = Enum("AnchorPointMode", "RANDOM ZEROS ONES MEAN ALTERNATING", start=0)
+SparseAttentionMode = Enum("SparseAttentionMode", "TRISHAPE XATTENTION", start=0)
+Pooling = Enum("Pooling", "CLS LAST MEAN", start=0)
+
+
+class KvCrush(Struct):
+    budget: int = 0
+    anchor_point_mode: AnchorPointMode = AnchorPointMode.RANDOM
+    rng_seed: int = 0
+
+
+class CacheEviction(Struct):
+    start_size: int
+    recent_size: int
+    max_cache_size: int
+    aggregation_mode: AggregationMode = AggregationMode.NORM_SUM
+    apply_rotation: bool = False
+    snapkv_window_size: int = 8
+    kv_crush_config: KvCrush | None = None
+
+
+class SparseAttention(Struct):
+    mode: SparseAttentionMode = SparseAttentionMode.TRISHAPE
+    num_last_dense_tokens_in_prefill: int | None = None
+    num_retained_start_tokens_in_cache: int | None = None
+    num_retained_recent_tokens_in_cache: int | None = None
+    xattention_threshold: float | None = None
+    xattention_block_size: int | None = None
+    xattention_stride: int | None = None
+
+
+class _Options(Struct, kw_only=True):
+    models_path: str
+    plugin_config: str = ""
+
+
+class LLMCalculatorOptions(_Options):
+    device: str = ""
+    max_num_batched_tokens: int | None = None
+    cache_size: int | None = None
+    max_num_seqs: int | None = None
+    dynamic_split_fuse: bool | None = None
+    enable_prefix_caching: bool = False
+    cache_interval_multiplier: int | None = None
+    cache_eviction_config: CacheEviction | None = None
+    sparse_attention_config: SparseAttention | None = None
+    best_of_limit: int | None = None
+    max_tokens_limit: int | None = None
+    pipeline_type: PipelineType = PipelineType.AUTO
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    enable_tool_guided_generation: bool = False
+    chat_template_mode: TemplateMode = TemplateMode.JINJA
+    draft_models_path: str = ""
+    draft_device: str = ""
+    draft_eagle3_mode: bool = False
+    draft_max_num_batched_tokens: int | None = None
+    draft_cache_size: int | None = None
+    draft_max_num_seqs: int | None = None
+    draft_dynamic_split_fuse: bool | None = None
+    draft_block_size: int | None = None
+
+
+class EmbeddingsCalculatorOVOptions(_Options):
+    target_device: str = ""
+    normalize_embeddings: bool = True
+    truncate: bool = False
+    pooling: Pooling | None = None
+
+
+class RerankCalculatorOVOptions(_Options):
+    target_device: str = ""
+    max_allowed_chunks: int | None = None
+    max_position_embeddings: int | None = None
+
+
+class S2tCalculatorOptions(_Options):
+    target_device: str = ""
+    enable_word_timestamps: bool = False
+
+
+Fields = dict[str, Any]
+
+
+def _text(given: Fields, folder: Path) -> Fields:
+    if given["pipeline_type"] in ("VLM", "VLM_CB", "OMNI"):
+        raise ConfigError(
+            f"pipeline_type {given['pipeline_type']} is not supported; models may only read text"
+        )
+    if given["draft_eagle3_mode"]:
+        raise ConfigError("draft_eagle3_mode is not supported; remove it and the draft model")
+    scheduling = {key: given[key] for key in Scheduling.__struct_fields__ if key in given}
+    lookup = given["plugin_config"].pop("prompt_lookup", False)
+    text = given | {"scheduling": scheduling, "prompt_lookup": str(lookup).lower() in ("true", "yes")}
+    if given["draft_models_path"]:
+        own = {key: given[f"draft_{key}"] for key in Scheduling.__struct_fields__ if f"draft_{key}" in given}
+        text["draft"] = {
+            "path": str(folder / given["draft_models_path"]),
+            "device": given["draft_device"] or None,
+            "scheduling": scheduling | own if own else None,
+        }
+    return {"task": "text_generation", "text": text}
+
+
+def _embeddings(given: Fields, folder: Path) -> Fields:
+    ours = {"normalize": given["normalize_embeddings"], "unstated_pooling": "CLS"}
+    return {"task": "embeddings", "embeddings": given | ours}
+
+
+_CALCULATORS: dict[str, tuple[type[_Options], Callable[[Fields, Path], Fields]]] = {
+    "HttpLLMCalculator": (LLMCalculatorOptions, _text),
+    "EmbeddingsCalculatorOV": (EmbeddingsCalculatorOVOptions, _embeddings),
+    "RerankCalculatorOV": (RerankCalculatorOVOptions, lambda given, _: {"task": "rerank", "rerank": given}),
+    "S2tCalculator": (S2tCalculatorOptions, lambda given, _: {"task": "speech2text", "speech": given}),
+}
+_UNSUPPORTED = {"T2sCalculator": "text2speech", "ImageGenCalculator": "image_generation"}
+_NAMED = re.compile(
+    rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_CALCULATORS, *_UNSUPPORTED])})["']""", re.MULTILINE
+)
+
+
+def translate(graph: GraphSpec) -> GenerativeSpec | None:
+    """None for a graph with no generative node."""
+    if not (named := _NAMED.search(pbtxt.decode(graph.text, graph.file))):
+        return None
+    if (calculator := named[1]) in _UNSUPPORTED:
+        raise ConfigError(f"{calculator} does the task {_UNSUPPORTED[calculator]}, which is not supported")
+    kind, convert = _CALCULATORS[calculator]
+    schema = Schema("graph")
+    schema.pool.Add(options.describe([kind]))
+    nodes = pbtxt.parse(schema.CalculatorGraphConfig, graph.text, graph.file).node
+    if len(nodes) != 1:
+        raise ConfigError(f"{graph.file!r} has {len(nodes)} nodes; {calculator} must be a graph's only one")
+    given, folder = _plain(options.read(kind, nodes[0])), Path(graph.folder)
+    try:
+        given["plugin_config"] = msgspec.json.decode(given["plugin_config"] or "{}", type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"{graph.file!r}: plugin_config is not a JSON object: {error}") from None
+    fields = convert(given, folder) | {
+        "name": graph.name,
+        "location": str(folder / given["models_path"]),
+        "device": given.get("device") or given.get("target_device") or "CPU",
+        "plugin_config": given["plugin_config"],
+        "full_precision": not graph.ovms,
+        "hang_s": graph.hang_s,
+        "ray": graph.ray,
+    }
+    try:
+        spec = msgspec.convert(fields, GenerativeSpec)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{graph.file!r}: {error}") from None
+    if not (folder / given["models_path"]).exists():
+        raise ConfigError(f"{graph.file!r}: models_path is {spec.location!r}, which does not exist")
+    return spec
+
+
+def _plain(value: Any) -> Any:
+    """A Struct as a dict of the fields that it sets, with enums by name."""
+    if isinstance(value, Struct):
+        return {key: _plain(each) for key, each in msgspec.structs.asdict(value).items() if each is not None}
+    return value.name if isinstance(value, Enum) else value

@@ -1,0 +1,1 @@
+"""More processes on one host (`workers`), and more hosts (`ray`)."""

@@ -15,9 +15,9 @@ from onnx import TensorProto
 from PIL import Image
 
 from tensorgate.core.packed_strings import pack
+from tensorgate.core.protos.wire import field_header
 from tensorgate.protocols.kserve.grpc_codec import pb as kserve
 from tensorgate.protocols.tfserving.grpc_codec import pb as tfserving
-from tensorgate.protocols.wire import field_header
 from tests.support import graphs, models, pipelines
 from tests.support.server import PATIENCE_S
 

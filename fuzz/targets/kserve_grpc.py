@@ -7,9 +7,9 @@ import numpy as np
 
 from fuzz.oracles import assert_same, unless_refused
 from tensorgate.core.packed_strings import pack
+from tensorgate.core.protos import wire
 from tensorgate.core.tensors import BYTES, DTYPES
 from tensorgate.errors import InvalidArgument
-from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_codec import pb

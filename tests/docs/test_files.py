@@ -14,9 +14,7 @@ import tensorgate
 from tensorgate.config.graphs import graph_spec
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.specs import Invalid, ModelSpec
-from tensorgate.config.tfserving.batching import with_batching
-from tensorgate.config.tfserving.files import read_message, read_monitoring
-from tensorgate.config.tfserving.models import specs_of
+from tensorgate.config.tfserving import read_message, read_monitoring, specs_of, with_batching
 from tensorgate.graphs.ovms_generative import translate
 from tests.docs.pages import runs
 from tests.support import models

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.grpc import service_pb2 as pb
 
+from tensorgate.core.protos import wire
 from tensorgate.core.tensors import BF16, BYTES, DTYPE_NAMES, DTYPES, from_strings
 from tensorgate.errors import Error
-from tensorgate.protocols import json_tensors, wire
+from tensorgate.protocols import json_tensors
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw
 from tensorgate.protocols.kserve.regions import Regions

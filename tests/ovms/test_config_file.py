@@ -186,11 +186,11 @@ def test_a_file_against_the_schema_is_refused_with_place_and_fix(file, text, wor
         ConfigFile(write(file, text), DEFAULTS).specs()
 
 
-def test_a_missing_or_utf16_file_is_named(file):
+def test_a_missing_or_undecodable_file_is_named(file):
     with pytest.raises(ConfigError, match=r"config\.json': No such file"):
         ConfigFile(file, DEFAULTS).specs()
-    with pytest.raises(ConfigError, match="save it as UTF-8"):
-        ConfigFile(write(file, config_text().encode("utf-16")), DEFAULTS).specs()
+    with pytest.raises(ConfigError, match="line 2: this is not UTF-8"):
+        ConfigFile(write(file, b'{\n"caf\xe9": 1}'), DEFAULTS).specs()
 
 
 def test_a_file_saved_on_windows_reads_the_same(file):

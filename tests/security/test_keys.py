@@ -161,7 +161,7 @@ def test_a_server_that_other_hosts_can_reach_takes_no_changes_without_an_admin_k
 
 
 @pytest.mark.parametrize(
-    ("content", "words"), [(b"", "is empty"), (b"\nkey", "is empty"), ("key".encode("utf-16"), "UTF-8")]
+    ("content", "words"), [(b"", "is empty"), (b"\nkey", "is empty"), (b"cl\xe9", "UTF-8")]
 )
 def test_a_key_file_with_no_key_never_means_no_check(tmp_path, content, words):
     with pytest.raises(ConfigError, match=words):

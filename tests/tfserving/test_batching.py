@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorgate.config.specs import ModelSpec
-from tensorgate.config.tfserving.batching import with_batching
+from tensorgate.config.tfserving import with_batching
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError
 from tests.support.models import write

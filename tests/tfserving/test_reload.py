@@ -3,7 +3,7 @@
 import pytest
 
 from tensorgate.config.specs import ModelSpec
-from tensorgate.config.tfserving.models import ModelList
+from tensorgate.config.tfserving import ModelList
 from tests.support.models import add, write
 from tests.support.server import serve
 from tests.support.tfserving import config_text, connected, fails, tfserving

@@ -1,7 +1,6 @@
 """Flags that several commands share."""
 
 import argparse
-import codecs
 import math
 import ssl
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorgate.backends import RUNTIMES
+from tensorgate.config.files import read_text
 from tensorgate.config.server import Tls
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
@@ -120,10 +120,7 @@ def add_security_flags(parser: argparse.ArgumentParser) -> None:
 def read_key(file: Path | None) -> str | None:
     if file is None:
         return None
-    try:
-        key = _read(file).decode("utf-8-sig").partition("\n")[0].strip()
-    except UnicodeDecodeError:
-        raise ConfigError(f"{str(file)!r} is not UTF-8 text; save it as UTF-8") from None
+    key = read_text(file).partition("\n")[0].strip()
     if not key:
         raise ConfigError(f"the first line of {str(file)!r} is empty; put the key there")
     return key
@@ -147,17 +144,10 @@ def read_tls(flags: argparse.Namespace) -> Tls | None:
 
 
 def _pem(file: Path, label: str) -> bytes:
-    content = _read(file).removeprefix(codecs.BOM_UTF8)
+    content = read_text(file, errors="ignore").encode()  # a block is ASCII, unlike the notes around it
     if f"{label}-----".encode() not in content:
         raise ConfigError(f"{str(file)!r} holds no {label.lower()} in PEM form")
     return content
-
-
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
 
 
 def _size(text: str) -> int:

@@ -13,8 +13,7 @@ from tensorgate.cli import tfserving_flags
 from tensorgate.cli.logs import start_logging, tell
 from tensorgate.cli.report import announce
 from tensorgate.config.specs import Spec
-from tensorgate.config.tfserving.files import read_message
-from tensorgate.config.tfserving.models import ModelList, specs_of, unavailable_label
+from tensorgate.config.tfserving import ModelList, read_message, specs_of, unavailable_label
 from tensorgate.core.protos import schema
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, Error, InvalidArgument

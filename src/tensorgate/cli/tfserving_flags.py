@@ -9,6 +9,7 @@ from tensorgate import __version__
 from tensorgate.cli.flags import add_opt_in_hang_flag, between, read_key
 from tensorgate.cli.logs import add_log_flags
 from tensorgate.config import pbtxt
+from tensorgate.config.files import read_bytes
 from tensorgate.config.server import (
     Dialect,
     Keys,
@@ -20,8 +21,7 @@ from tensorgate.config.server import (
 )
 from tensorgate.config.specs import ModelSpec, Retries
 from tensorgate.config.tensorflow import TensorFlowOptions
-from tensorgate.config.tfserving.batching import with_batching
-from tensorgate.config.tfserving.files import read_bytes, read_monitoring, read_ssl
+from tensorgate.config.tfserving import read_monitoring, read_ssl, with_batching
 from tensorgate.errors import ConfigError, brief
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,60 @@
-"""Reads a user's small file, which by mistake may be a huge one."""
+"""Reads the small files that users write, as their editors save them.
 
+Text may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and with any kind of line end. Each
+function raises a `ConfigError` that names the file.
+"""
+
+import io
+import json
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
 
 from tensorgate.errors import ConfigError
+
+T = TypeVar("T")
 
 MAX_PBTXT_BYTES = 4 * 2**20
 MAX_JSON_BYTES = 64 * 2**20
 
 
 def read_at_most(file: Path, limit: int) -> bytes:
-    """An `OSError` passes through."""
+    """Like `read_bytes`, but an `OSError` passes through, for callers to whom a missing file is no error."""
     with file.open("rb") as opened:
         data = opened.read(limit + 1)
     if len(data) > limit:
         raise ConfigError(f"{str(file)!r} is too large; the limit is {limit} bytes")
     return data
+
+
+def read_bytes(file: Path, limit: int = MAX_JSON_BYTES) -> bytes:
+    try:
+        return read_at_most(file, limit)
+    except OSError as error:
+        raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
+
+
+def read_text(file: Path, errors: str = "strict", newline: str | None = None) -> str:
+    return decode(read_bytes(file), str(file), errors, newline)
+
+
+def read_json(file: Path, kind: type[T]) -> T:
+    return parse_json(read_bytes(file), kind, str(file))
+
+
+def decode(data: bytes, name: str, errors: str = "strict", newline: str | None = None) -> str:
+    """The text of the file `name`. `errors` and `newline` mean what they do for `open`."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors, newline).read()
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{name!r}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+
+
+def parse_json(data: bytes, kind: type[T], name: str) -> T:
+    """The JSON in the file `name`, as `kind`. It may hold NaN and Infinity, since Python writes those."""
+    try:
+        return msgspec.convert(json.loads(data), kind, str_keys=True)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{name!r} cannot be read: {error}") from None

@@ -1,10 +1,10 @@
 """Graphs as a config file or a folder declares them."""
 
-import os
 import re
 from pathlib import Path
 
-from tensorgate.config.files import MAX_JSON_BYTES, MAX_PBTXT_BYTES, read_at_most
+from tensorgate.config import pbtxt
+from tensorgate.config.files import MAX_PBTXT_BYTES, read_at_most, read_text
 from tensorgate.config.specs import Invalid, Spec
 from tensorgate.errors import ConfigError
 
@@ -12,7 +12,7 @@ GRAPH_FILE = "graph.pbtxt"
 TIMESTAMP = "OVMS_MP_TIMESTAMP"
 """The parameter of a request or a response that holds the timestamp of its packets."""
 
-_HANDLER = re.compile(rb"""^[^#\r\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MULTILINE)
+_HANDLER = re.compile(r"""^[^#\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MULTILINE)
 
 
 class GraphSpec(Spec, frozen=True, kw_only=True):
@@ -43,15 +43,14 @@ def graph_spec(
             return Invalid(name=name, reason=f"cannot read {str(file)!r}: {error.strerror}"), None
         except ConfigError as error:
             return Invalid(name=name, reason=str(error)), None
-        spec = GraphSpec(
-            name=name, folder=str(base), file=str(file), text=text, code=_code(base, text), ovms=ovms
-        )
+        code = _code(base, pbtxt.decode(text, str(file)))
+        spec = GraphSpec(name=name, folder=str(base), file=str(file), text=text, code=code, ovms=ovms)
         return spec, _subconfig(base, subconfig)
     return None
 
 
-def _code(folder: Path, text: bytes) -> tuple[tuple[str, int, int], ...]:
-    homes = {(folder / os.fsdecode(match[2])).parent for match in _HANDLER.finditer(text)}
+def _code(folder: Path, text: str) -> tuple[tuple[str, int, int], ...]:
+    homes = {(folder / match[2]).parent for match in _HANDLER.finditer(text)}
     stamps = []
     for file in sorted(file for home in homes for file in home.glob("*.py")):
         try:
@@ -68,6 +67,6 @@ def _subconfig(folder: Path, named: str | None) -> Path | None:
     file = folder / "config.json"
     try:
         # A Hugging Face model has a config.json of another kind.
-        return file if b'"model_config_list"' in read_at_most(file, MAX_JSON_BYTES) else None
-    except (OSError, ConfigError):
+        return file if '"model_config_list"' in read_text(file, errors="replace") else None
+    except ConfigError:
         return None

@@ -7,11 +7,11 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from tensorgate.config.files import MAX_PBTXT_BYTES
+from tensorgate.config import files
 from tensorgate.core.servable import NOTHING
 from tensorgate.errors import ConfigError, brief
 
-MAX_BYTES = MAX_PBTXT_BYTES
+MAX_BYTES = files.MAX_PBTXT_BYTES
 _MAX_DETAIL = 200
 
 # The parser starts a message with the position, and often with the whole line as well.
@@ -20,12 +20,8 @@ _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "([^"]*
 
 
 def decode(data: bytes, file_name: str) -> str:
-    """The text of a user's file, with every line ended by a plain newline."""
-    try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{file_name!r}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    """The text of the file. A byte that is not UTF-8 becomes protobuf's escape for that byte."""
+    return files.decode(data, file_name, errors="backslashreplace")
 
 
 def parse(kind: Any, data: bytes, file_name: str, unsupported: Mapping[str, str] = NOTHING) -> Any:
@@ -48,6 +44,8 @@ def parse(kind: Any, data: bytes, file_name: str, unsupported: Mapping[str, str]
 
 
 def _explain(detail: str, pool: Any, unsupported: Mapping[str, str]) -> str:
+    if "'utf-8' codec" in detail:
+        return "this string is not UTF-8; save the file as UTF-8"
     unknown = _UNKNOWN_FIELD.match(detail)
     if unknown is None:
         return "".join(c if c.isprintable() else repr(c)[1:-1] for c in detail[:_MAX_DETAIL])

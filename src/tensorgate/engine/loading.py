@@ -107,7 +107,7 @@ class Builder:
 
     def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
         if spec.tensorflow.batching_per_version:
-            from tensorgate.config.tfserving.batching import with_version_batching
+            from tensorgate.config.tfserving import with_version_batching
 
             spec = with_version_batching(spec, path)
         runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.config.ovms.document import Document, read_text, suggestion
+from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.core.scheduling.rows import row_count
 from tensorgate.core.tensors import (
     BYTES,
@@ -134,7 +134,7 @@ def _values(name: str, dtype: np.dtype[Any], shape: Shape, random: np.random.Gen
 def _read(file: Path, specs: Specs) -> Iterator[Tensors]:
     suffix = file.suffix.lower()
     if suffix == ".json":
-        value = Document(read_text(file), repr(str(file))).value
+        value = Document.read(file).value
         several = isinstance(value, list) and all(isinstance(each, dict) for each in value)
         for each in value if several else [value]:
             yield _from_json(each if isinstance(each, dict) else {_only_input(specs): each}, specs)

@@ -7,20 +7,18 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from tensorgate.config.files import MAX_JSON_BYTES
+from tensorgate.config.files import read_text
 from tensorgate.errors import ConfigError, brief
 
 T = TypeVar("T")
 
 Place = tuple[str | int, ...]
 """The keys and indexes that lead to a value."""
-
-MAX_BYTES = MAX_JSON_BYTES
 
 _BETWEEN_VALUES = re.compile(r"[\s,:]*")
 _STEP = re.compile(r"\.([^.\[`]+)|\[(\d+)\]")
@@ -53,23 +51,13 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {by_lower[close[0]]!r}?" if close else ""
 
 
-def read_text(file: Path) -> str:
-    """Line ends stay as they are, so that an edit can keep them."""
-    try:
-        with file.open(encoding="utf-8-sig", newline="") as opened:
-            text = opened.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{str(file)!r} is not UTF-8 text; save it as UTF-8") from None
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{str(file)!r} is larger than the {MAX_BYTES >> 20} MiB that a config may have")
-    return text
-
-
 class Document:
+    """A parsed JSON text that keeps its source, so that errors name lines and edits keep the layout.
+
+    `title` names the text in messages. A text that is not JSON raises `ConfigError`.
+    """
+
     def __init__(self, text: str, title: str) -> None:
-        """`title` names the text in messages."""
         self.text = text
         self.title = title
         self.warnings: list[str] = []
@@ -85,6 +73,10 @@ class Document:
             raise ConfigError(f"{title}, line {error.lineno}, column {error.colno}: {problem}") from None
         except (RecursionError, ValueError):
             raise ConfigError(f"{title}: it is nested too deeply, or has a number that is too long") from None
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        return cls(read_text(file), repr(str(file)))
 
     def convert(self, kind: type[T]) -> T:
         """The value as `kind`. Keys that `kind` does not have are left out, and added to `warnings`."""

@@ -9,11 +9,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from tensorgate.config.ovms.document import Document, Place, read_text, suggestion
+from tensorgate.config.files import decode, read_bytes
+from tensorgate.config.ovms.document import Document, Place, suggestion
 from tensorgate.config.ovms.entries import Config
 from tensorgate.errors import ConfigError
 
-_EMPTY = '{\n    "model_config_list": []\n}\n'
+_EMPTY = b'{\n    "model_config_list": []\n}\n'
 
 
 def with_entry(document: Document, entry: dict[str, Any]) -> str:
@@ -55,12 +56,13 @@ def edit(file: Path, change: Callable[[Document], str], create: bool = False) ->
             cleanup.callback(os.close, folder)
             fcntl.flock(folder, fcntl.LOCK_EX)
             is_new = create and not target.exists()
-            text = change(Document(_EMPTY if is_new else read_text(file), repr(str(file))))
+            data = _EMPTY if is_new else read_bytes(file)
+            text = change(Document(decode(data, str(file), newline=""), repr(str(file))))
             cleanup.callback(draft.unlink, missing_ok=True)
-            with draft.open("w", encoding="utf-8", newline="") as written:
+            with draft.open("wb") as written:
                 if not is_new:
                     _inherit(written.fileno(), target.stat())
-                written.write(text)
+                written.write(text.encode(json.detect_encoding(data)))
                 written.flush()
                 os.fsync(written.fileno())
             draft.replace(target)

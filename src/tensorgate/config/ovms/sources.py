@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from tensorgate.config import graphs, pipelines
-from tensorgate.config.ovms.document import Document, Place, read_text
+from tensorgate.config.files import read_text
+from tensorgate.config.ovms.document import Document, Place
 from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
 from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
 from tensorgate.config.ovms.monitoring import chosen_metrics

@@ -5,13 +5,14 @@ from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError, Message
 
-from tensorgate.core.protos import schema
+from tensorgate.core.protos import schema, wire
+from tensorgate.errors import InvalidArgument
 
 SMALL_BYTES = 2**16
 """A tensor's values are kept up to this size."""
 MAX_NUMBERS = 1000
 """Fields of the model itself that hold a number. A real one has two, but text can parse as millions."""
-VARINT, SIZED, FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # protobuf wire types
+_MAX_FIELD_HEADER = 20
 
 
 def outline(path: Path) -> Any:
@@ -20,7 +21,7 @@ def outline(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             _merge_without_weights(model, file, path.stat().st_size)
-    except (DecodeError, LookupError, OSError, RecursionError, ValueError):
+    except (DecodeError, InvalidArgument, OSError, RecursionError, ValueError):
         return None
     return model
 
@@ -43,29 +44,20 @@ def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
     """Parses up to `end` field by field, since protobuf alone would hold two copies of every weight."""
     numbers = 0
     while (start := file.tell()) < end:
-        number, wire_type = divmod(_varint(file), 8)
-        size = _varint(file) if wire_type in (VARINT, SIZED) else FIXED_BYTES[wire_type]
-        stop = file.tell() + (0 if wire_type == VARINT else size)
-        numbers += wire_type != SIZED and message.DESCRIPTOR.name == "Model"
+        tag, header_size, size = wire.field_at(file.read(_MAX_FIELD_HEADER), 0)
+        number, wire_type = divmod(tag, 8)
+        stop = start + size
+        numbers += wire_type != wire.LENGTH_DELIMITED and message.DESCRIPTOR.name == "Model"
         if stop > end or not number or numbers > MAX_NUMBERS:  # zeros fill a copy that is yet to be written
             raise DecodeError("the file is cut short, or is not ONNX")
         field = message.DESCRIPTOR.fields_by_number.get(number)
-        large = stop - file.tell() > SMALL_BYTES
+        large = size - header_size > SMALL_BYTES
         if field is None or (large and message.DESCRIPTOR.name == "Tensor"):
             file.seek(stop)
         elif large and field.message_type:
             part = getattr(message, field.name)
+            file.seek(start + header_size)
             _merge_without_weights(part.add() if hasattr(part, "add") else part, file, stop)
         else:
             file.seek(start)
             message.MergeFromString(file.read(stop - start))
-
-
-def _varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 70, 7):
-        (byte,) = file.read(1)
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return number

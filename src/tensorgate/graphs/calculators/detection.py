@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from tensorgate.config.pbtxt import decode
+from tensorgate.config.files import read_text
 from tensorgate.core.tensors import Array, format_shape
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.calculator import TENSORS, Calculator, Context, Host
@@ -193,10 +193,7 @@ class LabelIdToText(Calculator):
         self._names = tuple(node.options.label)
         if node.options.label_map_path:
             file = host.folder / node.options.label_map_path
-            try:
-                self._names = tuple(map(str.strip, decode(file.read_bytes(), str(file)).splitlines()))
-            except OSError as error:
-                raise ConfigError(f"cannot read the labels in {str(file)!r}: {error.strerror}") from None
+            self._names = tuple(map(str.strip, read_text(file, errors="replace").splitlines()))
 
     def process(self, context: Context) -> None:
         context.emit("", replace(context.inputs[""], names=self._names))

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.core.protos import schema
+from tensorgate.core.protos import schema, wire
 from tensorgate.core.servable import NOTHING, Parameter
 from tensorgate.core.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.kserve.options import Parameters
 from tensorgate.protocols.kserve.outputs import is_plain

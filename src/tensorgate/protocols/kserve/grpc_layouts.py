@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorgate.core.protos import wire
 from tensorgate.core.tensors import DTYPES, Buffer, Tensors
-from tensorgate.protocols import wire
 from tensorgate.protocols.kserve.grpc_codec import RAW_INPUT_FIELD
 from tensorgate.protocols.kserve.options import parse_version
 

@@ -5,11 +5,10 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from tensorgate.core.protos import schema
+from tensorgate.core.protos import schema, wire
 from tensorgate.core.servable import NOTHING
 from tensorgate.core.tensors import Buffer, Tensors, size_in_bytes
 from tensorgate.errors import InvalidArgument
-from tensorgate.protocols import wire
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.tfserving import tensor_proto
 

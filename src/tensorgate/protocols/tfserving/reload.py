@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorgate.config.server import Dialect
 from tensorgate.config.specs import ModelSpec, Spec
-from tensorgate.config.tfserving.models import ModelList, specs_of
+from tensorgate.config.tfserving import ModelList, specs_of
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer

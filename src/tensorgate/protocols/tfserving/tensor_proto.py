@@ -1,5 +1,6 @@
 """TensorProto, in each of its encodings."""
 
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tensorgate.core.protos import schema
+from tensorgate.core.protos import schema, wire
 from tensorgate.core.tensors import (
     BYTES,
     Array,
@@ -22,7 +23,6 @@ from tensorgate.core.tensors import (
     to_buffer,
 )
 from tensorgate.errors import Internal, InvalidArgument, TooLarge, brief
-from tensorgate.protocols import wire
 
 TensorProto = schema("tfserving").message("tensorflow.TensorProto")
 
@@ -179,14 +179,11 @@ def _padded(name: str, values: Array, count: int, room: int) -> Array:
 def _split_strings(name: str, content: Buffer, count: int) -> list[bytes]:
     """All the lengths come first, as varints, and then all the bytes."""
     lengths: list[int] = []
-    start = length = shift = 0
-    while len(lengths) < count and start < len(content) and shift < 64:
-        length |= (content[start] & 0x7F) << shift
-        shift += 7
-        if content[start] < 0x80:
+    start = 0
+    with suppress(InvalidArgument):
+        while len(lengths) < count:
+            length, start = wire.read_varint(content, start)
             lengths.append(length)
-            length = shift = 0
-        start += 1
     if len(lengths) != count or start + sum(lengths) != len(content):
         raise InvalidArgument(
             f"the tensor_content of input {brief(name)} is not {count} varint lengths and then their bytes"

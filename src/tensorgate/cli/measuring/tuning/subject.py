@@ -10,7 +10,7 @@ import msgspec
 from tensorgate.backends import RUNTIMES
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
 from tensorgate.config.formats import format_of, is_python
-from tensorgate.config.ovms.document import Document, read_text, suggestion
+from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.models import Context, model_spec
 from tensorgate.config.ovms.sources import ConfigFile
@@ -89,7 +89,7 @@ def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
 
 
 def _content(file: Path) -> Any:
-    return Document(read_text(file), repr(str(file))).value
+    return Document.read(file).value
 
 
 def _entry(content: Any, name: str) -> dict[str, Any]:

@@ -1,17 +1,53 @@
-"""A ModelServerConfig, from a file or from the reload call, as the specs to serve."""
+"""TensorFlow Serving's configuration: its list of models, and its batching, monitoring and SSL files."""
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from msgspec.structs import replace
 
+from tensorgate.config import pbtxt
+from tensorgate.config.files import MAX_PBTXT_BYTES, read_bytes
+from tensorgate.config.server import MetricsSettings, Tls
 from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
-from tensorgate.errors import FailedPrecondition, InvalidArgument, brief
+from tensorgate.core.protos import schema
+from tensorgate.core.scheduling.settings import Batching
+from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument, brief
 
+VERSION_FILE = "batching_params.pbtxt"
+MAX_THREADS = 4096
 MAX_MODELS = 10_000
 _TENSORFLOW = 1
+METRICS_PATH = "/monitoring/prometheus/metrics"
+
+_UNSUPPORTED = {
+    "custom_model_config": "list the models in model_config_list",
+    "log_collector_config": "requests are not logged, so remove logging_config",
+    "sampling_config": "requests are not logged, so remove logging_config",
+}
+
+
+def read_message(kind: str, file: Path) -> Any:
+    data = read_bytes(file, MAX_PBTXT_BYTES)
+    return pbtxt.parse(getattr(schema("tfserving"), kind), data, str(file), _UNSUPPORTED)
+
+
+def read_monitoring(file: Path) -> MetricsSettings:
+    prometheus = read_message("MonitoringConfig", file).prometheus_config
+    path = prometheus.path or METRICS_PATH
+    if not path.startswith("/"):
+        raise ConfigError(f"{str(file)!r}: the path {brief(path)} must begin with a slash")
+    return MetricsSettings(path if prometheus.enable else None, tfserving=True)
+
+
+def read_ssl(file: Path) -> Tls:
+    config = read_message("SSLConfig", file)
+    for field in ("server_key", "server_cert", *(["custom_ca"] if config.client_verify else [])):
+        if "-----BEGIN" not in getattr(config, field):
+            raise ConfigError(f"{str(file)!r}: {field} must hold the text of a PEM file, not its path")
+    client_ca = config.custom_ca.encode() if config.client_verify else None
+    return Tls(config.server_cert.encode(), config.server_key.encode(), client_ca)
 
 
 class ModelList:
@@ -108,3 +144,47 @@ def _policy(policy: Any) -> VersionPolicy:
 
 def _real(location: str) -> PurePosixPath:
     return PurePosixPath(location if "://" in location else os.path.realpath(location))
+
+
+def with_batching(spec: ModelSpec, file: Path | None) -> ModelSpec:
+    """Without a file, TensorFlow Serving's defaults apply."""
+    given = read_message("BatchingParameters", file) if file else schema("tfserving").BatchingParameters()
+    try:
+        return _batched(given, spec)
+    except ConfigError as error:
+        raise ConfigError(f"{str(file)!r}: {error}") from None
+
+
+def with_version_batching(spec: ModelSpec, version: Path) -> ModelSpec:
+    """The limits in the folder of a version. One that has none is not batched."""
+    for file in (version / VERSION_FILE, version / "assets.extra" / VERSION_FILE):
+        if file.is_file():
+            return with_batching(spec, file)
+    return replace(spec, batching="off")
+
+
+def _batched(given: Any, spec: ModelSpec) -> ModelSpec:
+    def number(field: str, default: int, least: int = 1) -> int:
+        if not given.HasField(field):
+            return default
+        if (value := int(getattr(given, field).value)) < least:
+            raise ConfigError(f"{field} is {value}; expected {least} or more")
+        return value
+
+    request_rows = run_rows = number("max_batch_size", 1000)
+    if given.enable_large_batch_splitting.value:
+        run_rows = number("max_execution_batch_size", request_rows)
+    allowed = list(given.allowed_batch_sizes)
+    if allowed and (allowed != sorted(set(allowed)) or allowed[0] < 1 or allowed[-1] != run_rows):
+        raise ConfigError(f"allowed_batch_sizes is {allowed}; it must rise, and end at {run_rows}")
+    batching = Batching(
+        max_size=run_rows,
+        max_wait_s=number("batch_timeout_micros", 0, least=0) / 1e6,
+        allowed_sizes=tuple(allowed),
+        pad_lengths=given.pad_variable_length_inputs,
+        max_request_size=request_rows,
+    )
+    # Our queue counts requests, and the fullest of theirs holds one for each row.
+    queue = replace(spec.queue, requests=number("max_enqueued_batches", 10) * run_rows)
+    slots = min(number("num_batch_threads", 0), MAX_THREADS) or None
+    return replace(spec, batching=batching, queue=queue, slots=slots)

@@ -1,11 +1,11 @@
-"""Just enough of protobuf's wire format to move large `bytes` fields without copying them."""
+"""Just enough of protobuf's wire format to pass over large `bytes` fields without copying them."""
 
 from collections.abc import Iterator
 
 from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument
 
-LENGTH_DELIMITED = 2
+VARINT, LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 MAX_FIELDS = 65_536
 """In one message that is taken apart here, a field at a time."""
@@ -43,35 +43,41 @@ def field_spans(message: Buffer, number: int) -> list[tuple[int, int]]:
     return [(start, end) for tag, _, start, end in _fields(memoryview(message)) if tag == wanted]
 
 
+def field_at(data: Buffer, start: int) -> tuple[int, int, int]:
+    """The tag of the field at `start`, and where its value begins and ends, which may be beyond `data`."""
+    tag, value_start = read_varint(data, start)
+    kind = tag & 7
+    if kind == LENGTH_DELIMITED:
+        size, value_start = read_varint(data, value_start)
+        return tag, value_start, value_start + size
+    if kind == VARINT:
+        return tag, value_start, read_varint(data, value_start)[1]
+    if kind in _FIXED_SIZES:
+        return tag, value_start, value_start + _FIXED_SIZES[kind]
+    raise InvalidArgument(f"the message is not valid protobuf: wire type {kind} at byte {start}")
+
+
+def read_varint(data: Buffer, start: int) -> tuple[int, int]:
+    """The number at `start`, and where it ends."""
+    if start < len(data) and (value := data[start]) < 0x80:  # as nearly all tags and lengths are
+        return value, start + 1
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise InvalidArgument(f"the message is not valid protobuf: the number at byte {start} does not end")
+
+
 def _fields(view: memoryview) -> Iterator[tuple[int, int, int, int]]:
     end = 0
     for _ in range(MAX_FIELDS):
-        if end == len(view):
+        if (start := end) == len(view):
             return
-        start = end
-        tag, value_start = _read_varint(view, start)
-        kind = tag & 7
-        if kind == LENGTH_DELIMITED:
-            size, value_start = _read_varint(view, value_start)
-            end = value_start + size
-        elif kind == 0:
-            end = _read_varint(view, value_start)[1]
-        elif kind in _FIXED_SIZES:
-            end = value_start + _FIXED_SIZES[kind]
-        else:
-            raise InvalidArgument(f"the message is not valid protobuf: wire type {kind} at byte {start}")
+        tag, value_start, end = field_at(view, start)
         if end > len(view):
             raise InvalidArgument(
                 f"the message is not valid protobuf: the field at byte {start} is cut short"
             )
         yield tag, start, value_start, end
     raise InvalidArgument(f"the message has more than {MAX_FIELDS} fields")
-
-
-def _read_varint(view: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(view[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, start + index + 1
-    raise InvalidArgument(f"the message is not valid protobuf: the number at byte {start} does not end")

@@ -222,7 +222,7 @@ def test_a_bom_and_other_line_ends_change_nothing(newline):
         ("\n\nmax_batch_size: eight", "line 3, column 17: Couldn't parse integer: eight"),
         ("input { data_type: FP32 }", "has no value named FP32"),
         ("dynamic_batching {", 'Expected "}"'),
-        (b'\nname: "caf\xe9"', "line 2, column 7: this string is not UTF-8"),
+        (b'\nname: "caf\xe9"', "line 2, column 16: this string is not UTF-8"),
         (b"#" * (pbtxt.MAX_BYTES + 1), "the limit is"),
         ("optimization { cuda { graph_spec {" + "graph_lower_bound {" * 5000, "deep"),
     ],

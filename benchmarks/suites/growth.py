@@ -20,11 +20,11 @@ from benchmarks.cases import Case, Contender, Sample, Target
 from benchmarks.process import HOST
 from benchmarks.servers import tensorgate
 from fuzz import oversized
-from tensorgate.backends.text_generation.jobs import ToolCall
 from tensorgate.backends.text_generation.parsing import Parser
 from tensorgate.backends.text_generation.tools import FORMATS
 from tensorgate.core.decoding import decode_bytes
 from tensorgate.core.servable import Signature
+from tensorgate.core.tasks.generation import ToolCall
 from tensorgate.core.tensors import ANY, DTYPE_NAMES, Array, TensorSpec, from_strings
 from tensorgate.protocols.compression import decompress
 from tensorgate.protocols.kserve import grpc_codec, json_codec

@@ -4,9 +4,9 @@ import json
 from itertools import product
 
 from fuzz.oracles import chunks, repeated
-from tensorgate.backends.text_generation.jobs import Part, ToolCall
 from tensorgate.backends.text_generation.parsing import END_THINK, THINK, Parser
 from tensorgate.backends.text_generation.tools import FORMATS
+from tensorgate.core.tasks.generation import Part, ToolCall
 from tensorgate.protocols.openai.text_replies import joined
 
 MODES = list(product([*FORMATS, None], ["maybe", "begun", "never"]))

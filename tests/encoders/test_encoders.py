@@ -16,6 +16,7 @@ import pytest
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks.encoding import EMBED, EmbedRequest
 from tensorgate.engine import Engine
 from tensorgate.errors import Overloaded
 from tests.support.hub import stand_in_hub
@@ -208,7 +209,7 @@ def embedder(folder, **defaults):
 )
 def test_pooling_and_normalising_follow_the_models_own_files(tmp_path, pooling, expected):
     with embedder(toy(tmp_path / "m", pooling=pooling, modules=modules("Transformer", "Pooling"))) as model:
-        found = asyncio.run(model.embed([[3, 9, 6], [5]], Call()))
+        found = asyncio.run(model.infer(EmbedRequest([[3, 9, 6], [5]]), Call(task=EMBED)))
     assert found.vectors.tolist() == [[each, 1] for each in expected]
 
 
@@ -233,20 +234,25 @@ def test_a_model_that_would_give_other_vectors_than_its_original_is_refused(tmp_
 
 def test_a_model_that_mixes_rows_is_not_batched(tmp_path):
     with embedder(toy(tmp_path / "m", "top = ReduceMax(plain)\nvectors = Sub(plain, top)")) as model:
-        together, alone = (asyncio.run(model.embed(ids, Call())).vectors for ids in ([[3], [900]], [[3]]))
+        together, alone = (
+            asyncio.run(model.infer(EmbedRequest(ids), Call(task=EMBED))).vectors
+            for ids in ([[3], [900]], [[3]])
+        )
         assert model.notes()["batching"].startswith("off")
     np.testing.assert_array_equal(together[0], alone[0])
 
 
 def test_a_full_queue_refuses_and_a_departed_caller_frees_it():
     async def main(model):
-        both = [asyncio.create_task(model.embed([[5] * 512] * 2000, Call())) for _ in "ab"]
+        both = [
+            asyncio.create_task(model.infer(EmbedRequest([[5] * 512] * 2000), Call(task=EMBED))) for _ in "ab"
+        ]
         [refused], [running] = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         with pytest.raises(Overloaded, match="limit of 1 requests"):
             refused.result()
         running.cancel()
         await asyncio.wait([running])
-        return await model.embed(TEXTS, Call())
+        return await model.infer(EmbedRequest(TEXTS), Call(task=EMBED))
 
     with embedder(pulled(MINILM_ONNX), queue=QueueLimits(requests=1)) as model:
         assert_original(asyncio.run(main(model)).vectors)
@@ -273,4 +279,4 @@ def test_ovms_serves_a_folder_with_a_task_and_pools_by_the_first_token(tmp_path)
 def test_a_config_file_may_name_a_flat_export(tmp_path):
     config = write_config(tmp_path / "config.json", {"name": "m", "base_path": str(toy(tmp_path / "toy"))})
     with Engine(config, poll_seconds=0) as engine:
-        assert engine.catalog.entry("m").latest.servable.task == "embeddings"
+        assert engine.catalog.entry("m").latest.servable.description.platform == "embeddings"

@@ -11,9 +11,9 @@ import pytest
 
 from fuzz import targets
 from fuzz.rest import fuzz_rest
-from tensorgate.backends.text_generation.jobs import Text, ToolCall
 from tensorgate.backends.text_generation.parsing import Parser
 from tensorgate.backends.text_generation.tools import FORMATS
+from tensorgate.core.tasks.generation import Text, ToolCall
 
 RUNS = 1500
 PAST_FAULTS = {

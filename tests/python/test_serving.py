@@ -15,6 +15,7 @@ from tritonclient.utils import InferenceServerException
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching, QueueLimits
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks import TENSORS
 from tensorgate.engine import Engine
 from tensorgate.errors import DeadlineExceeded, NotFound, Overloaded
 from tests.support import models
@@ -174,15 +175,15 @@ def test_idle_streams_hold_no_thread_make_no_items_and_are_bounded(tmp_path, iso
     async def hold(engine):
         with engine.lease("model") as model:
             threads = threading.active_count()
-            streams = [model.stream({"note": text(str(note))}) for note in notes]
+            streams = [model.stream(TENSORS, {"note": text(str(note))}) for note in notes]
             assert [(await anext(stream))["output"][0] for stream in streams] == [0] * 100
             assert threading.active_count() <= threads + 4  # a few workers, and the watchdog
             with pytest.raises(Overloaded, match="100 open streams"):
-                await anext(model.stream({"note": text("unused")}))
+                await anext(model.stream(TENSORS, {"note": text("unused")}))
             for stream in streams:
                 await stream.aclose()
             await asyncio.to_thread(eventually, lambda: all("closed" in note.read_text() for note in notes))
-            async with aclosing(model.stream({"note": text(str(tmp_path / "again"))})) as stream:
+            async with aclosing(model.stream(TENSORS, {"note": text(str(tmp_path / "again"))})) as stream:
                 assert (await anext(stream))["output"][0] == 0
 
     defaults = ModelSpec(name="", isolation=isolation, queue=QueueLimits(requests=100))
@@ -197,7 +198,7 @@ def test_idle_streams_hold_no_thread_make_no_items_and_are_bounded(tmp_path, iso
 def test_a_deadline_does_not_wait_for_a_stuck_step(root, tmp_path, isolation):
     async def read(engine):
         with engine.lease("gated", None, call := Call()) as model:
-            stream = model.stream({"gate": text(str(tmp_path / "gate"))})
+            stream = model.stream(TENSORS, {"gate": text(str(tmp_path / "gate"))})
             await anext(stream)
             call.deadline = asyncio.get_running_loop().time() + 0.05
             with pytest.raises(DeadlineExceeded):

@@ -22,8 +22,9 @@ import openai
 import pytest
 
 from tensorgate.backends.speech import sound
-from tensorgate.backends.speech.jobs import Recording
 from tensorgate.config.generative import GenerativeSpec
+from tensorgate.core.servable import Call
+from tensorgate.core.tasks.speech import Recording
 from tensorgate.errors import InvalidArgument, TooLarge
 from tests.support.hub_models import FIRST_PULL_S, WHISPER, openai_client, pulled
 from tests.support.server import eventually, serve
@@ -109,9 +110,9 @@ def test_an_abandoned_recording_is_left_unfinished_and_spoils_no_other():
             return found[-1]
 
     async def main(model):
-        async with aclosing(model.transcribe(Recording(encoded(np.tile(WINDOW, 4))))) as pieces:
+        async with aclosing(model.stream(Recording(encoded(np.tile(WINDOW, 4))), Call())) as pieces:
             await anext(pieces)
-        return [each async for each in model.transcribe(Recording(SPANISH))][-1]
+        return [each async for each in model.stream(Recording(SPANISH), Call())][-1]
 
     found = []
     model = Watched(GenerativeSpec(name="m", task="speech2text"), pulled(WHISPER), 2)

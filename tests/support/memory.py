@@ -55,9 +55,7 @@ def engine_with(room, *sources, **options):
     """An engine whose budget is `room` bytes above what this process holds now."""
     import onnxruntime  # noqa: F401 - so that the library is not charged to the room
 
-    import tensorgate.backends.python
     import tensorgate.embedded
-    import tensorgate.repository.residency
 
     footprint.allocator.trim()
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)

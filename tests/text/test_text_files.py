@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from tensorgate.backends.text_generation.files import context_length, model_in
-from tensorgate.backends.text_generation.jobs import Chat
 from tensorgate.backends.text_generation.limits import workable
 from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
+from tensorgate.core.tasks.generation import Chat
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.ovms_generative import translate
 from tests.support.language import LLM_GRAPH

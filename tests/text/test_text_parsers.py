@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.backends.text_generation.choice import Choice
-from tensorgate.backends.text_generation.jobs import Job, Piece, Text, ToolCall, Update
 from tensorgate.backends.text_generation.parsing import Parser, choose_parsers
 from tensorgate.backends.text_generation.tools import FORMATS
 from tensorgate.backends.text_generation.vocabulary import Spelling
 from tensorgate.config.generative import TextOptions
+from tensorgate.core.tasks.generation import Job, Piece, Text, ToolCall, Update
 from tensorgate.errors import ConfigError
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_replies import joined

@@ -1,15 +1,25 @@
 """Language, embedding, reranking and speech models: the servables behind OpenAI's routes.
 
-Each task has a module, imported on first use, that offers `load(spec, path, stats, workers) -> Generative`.
+Each task has a module, imported on first use, that offers `load(spec, path, stats, workers) -> Servable`.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.workers import Workers
 from tensorgate.core.servable import Leaser, Servable
+from tensorgate.core.tasks import Task
+from tensorgate.core.tasks.encoding import (
+    EMBED,
+    RERANK,
+    TOKENIZE,
+)
+from tensorgate.core.tasks.generation import GENERATE
+from tensorgate.core.tasks.speech import TRANSCRIBE
 from tensorgate.errors import ConfigError
 
 MODULE_BY_TASK = {
@@ -18,6 +28,17 @@ MODULE_BY_TASK = {
     "rerank": "encoders.rerank",
     "speech2text": "speech",
 }
+TASKS: dict[str, tuple[Task[Any, Any], ...]] = {
+    "text_generation": (GENERATE, TOKENIZE),
+    "embeddings": (EMBED, TOKENIZE),
+    "rerank": (RERANK, TOKENIZE),
+    "speech2text": (TRANSCRIBE,),
+}
+
+
+def require_genai() -> None:
+    if find_spec("openvino_genai") is None:
+        raise ConfigError("this model needs OpenVINO GenAI; run: pip install 'tensorgate[genai]'")
 
 
 def build(spec: GenerativeSpec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser) -> Servable:

@@ -9,11 +9,11 @@ from urllib.parse import quote
 from rich.table import Table
 from rich.text import Text
 
-from tensorgate.backends.generative import ROUTE_BY_TASK, Generative
 from tensorgate.cli import logs
 from tensorgate.cli.tables import rendered
 from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Engine
 from tensorgate.server.lifecycle import Bound
@@ -80,9 +80,9 @@ def _curl_line(engine: Engine, url: str, keys: Keys) -> str:
     }
     paths = {name: f"{url}/v2/models/{quote(name, safe='')}" for name in serving}
     for name, servable in serving.items():
-        if isinstance(servable, Generative):
-            if fields := _EXAMPLE_BY_TASK.get(servable.task):
-                route, example = url + ROUTE_BY_TASK[servable.task], json.dumps({"model": name, **fields})
+        if (task := servable.description.tasks[0]) is not TENSORS:
+            if fields := _EXAMPLE_BY_TASK.get(task.name):
+                route, example = url + task.url_path(name), json.dumps({"model": name, **fields})
                 return f"{with_key} {shlex.quote(route)} -d {shlex.quote(example)}"
         elif body := _example_request(servable.description):
             return f"{curl} {shlex.quote(paths[name] + '/infer')} -d {shlex.quote(body)}"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
+from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tensors import Tensors, TensorSpec
 from tensorgate.errors import Error, InvalidArgument, Unavailable, Unimplemented, brief
 
@@ -57,7 +58,7 @@ class SequenceStep:
 
 @dataclass(slots=True)
 class Call:
-    """Everything about one request except its tensors. Times are read from `time.monotonic`."""
+    """Everything about one request except its content. Times are read from `time.monotonic`."""
 
     via: Via = IN_PROCESS
     deadline: float | None = None
@@ -78,6 +79,7 @@ class Call:
     """A sequence's memory, which a stateful runtime reads before the run and rewrites after it."""
     blocking: bool = False
     """The caller has a thread and no event loop: block that thread rather than suspend."""
+    task: Task[Any, Any] = TENSORS
     began: float = field(default_factory=time.monotonic)
     ran: tuple[float, float, float] | None = None
     """Set by a model: when the call reached it, began to run and finished."""
@@ -139,6 +141,13 @@ class Description:
     """The name and version of each servable that it calls. It is ready only while they are."""
     diagram: Diagram | None = None
     """The nodes of a pipeline or graph, for drawing."""
+    tasks: tuple[Task[Any, Any], ...] = (TENSORS,)
+    """What it can be asked to do, the main one first."""
+
+    @classmethod
+    def of_tasks(cls, platform: str, *tasks: Task[Any, Any]) -> Self:
+        """For a servable that takes no tensors."""
+        return cls({DEFAULT_SIGNATURE: Signature({}, {}, typed=False)}, platform, tasks=tasks)
 
     def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
         try:
@@ -150,7 +159,12 @@ class Description:
 
 
 class Servable(ABC):
-    """Models, pipelines and graphs all look like this, so they nest and callers cannot tell them apart."""
+    """One loaded version of anything that answers calls: a model, a pipeline or a graph.
+
+    All have this shape, so they nest, and callers cannot tell them apart. Calls come through a lease, from
+    any thread or event loop. A request and its results have the types of `call.task`, which is one of the
+    description's tasks.
+    """
 
     can_block = False
     """Whether `infer` honours `Call.blocking`, and so can run with no event loop."""
@@ -160,12 +174,12 @@ class Servable(ABC):
     def description(self) -> Description: ...
 
     @abstractmethod
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        """Answer validated inputs, without writing to them. No later call may overwrite the result."""
+    async def infer(self, request: Any, call: Call, /) -> Any:
+        """Answer a validated request, without writing to it. No later call may overwrite the result."""
 
-    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+    async def stream(self, request: Any, call: Call, /) -> AsyncGenerator[Any]:
         """The answers to one request, as they are made. Closing the generator cancels the work."""
-        yield await self.infer(inputs, call)
+        yield await self.infer(request, call)
 
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call
@@ -178,9 +192,8 @@ class Servable(ABC):
         """Whether it is out of memory just now, under a budget. A call brings it back."""
         return False
 
-    async def itself(self, call: Call) -> "Servable":
-        """What does the work, for a caller that holds a lease and needs more than these methods."""
-        return self
+    async def wake(self, call: Call) -> None:  # noqa: B027 - most servables are never dormant
+        """Return once it is in memory."""
 
     def outage(self) -> str | None:
         """Why it cannot answer just now although it is loaded, as while a run is stuck."""
@@ -254,10 +267,14 @@ class Traits:
 
 
 class Runner(ABC):
-    """A model loaded by a runtime. `run` blocks, and is called from up to `slots` threads at once."""
+    """A model as its library has loaded it, which the engine gives a queue, batching and statistics.
+
+    `run` blocks, and is called from up to `slots` threads at once. A subclass needs only that method and a
+    `description`. For a task that streams, `run` returns an iterator of the results.
+    """
 
     description: Description
-    traits: Traits
+    traits = Traits("its backend does not say that its rows are independent", fixed_work=False)
     slots: int = 1
     streams: int | None = None
     """Runs that the runtime really executes side by side, where that differs from `slots`."""
@@ -271,7 +288,7 @@ class Runner(ABC):
     """The relative and absolute difference within which two of its answers count as the same."""
 
     @abstractmethod
-    def run(self, inputs: Tensors, call: Call) -> Tensors: ...
+    def run(self, request: Any, call: Call, /) -> Any: ...
 
     def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
         """Spend the memory that `lanes` take, where they pay."""

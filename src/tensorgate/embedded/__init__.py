@@ -20,6 +20,7 @@ from tensorgate.core.servable import (
     SequenceStep,
     run_blocking,
 )
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.embedded.arrays import as_tensors
 from tensorgate.embedded.loop import BackgroundLoop
@@ -129,7 +130,9 @@ class Engine:
     ) -> AsyncGenerator[Tensors]:
         call = _call(**options)
         with await self._lease_async(name, version, call) as model:
-            async with aclosing(model.stream(as_tensors(inputs, model.description, call))) as answers:
+            async with aclosing(
+                model.stream(TENSORS, as_tensors(inputs, model.description, call))
+            ) as answers:
                 async for outputs in answers:
                     yield outputs
 

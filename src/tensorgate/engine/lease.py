@@ -9,7 +9,8 @@ from time import monotonic
 from typing import Any, Self, TypeVar
 
 from tensorgate.core.metrics.tracing import Observer
-from tensorgate.core.servable import Call, Message, Signature, run_blocking
+from tensorgate.core.servable import Call, Description, Message, Signature, run_blocking
+from tensorgate.core.tasks import TENSORS, Request, Result, Task
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine import validation
 from tensorgate.engine.buffers import fill_buffers, take_buffers
@@ -21,6 +22,7 @@ from tensorgate.repository.versions import Loaded
 
 T = TypeVar("T")
 _OK = Code.OK
+_END: Any = object()
 
 
 class Lease:
@@ -69,20 +71,33 @@ class Lease:
             inputs = await (fitting if call.blocking else self._by(call.deadline, fitting))
         buffers = take_buffers(self.description, inputs, call) if call.out else None
         work = self.servable.infer(inputs, call)
-        outputs = await (work if call.blocking else self._by(call.deadline, work))
+        outputs: Tensors = await (work if call.blocking else self._by(call.deadline, work))
         outputs = validation.checked_outputs(self.description, signature, outputs, call)
         if buffers:
             fill_buffers(buffers, outputs)
         return outputs
 
-    async def stream(self, inputs: Tensors) -> AsyncGenerator[Tensors]:
-        """Every answer to one request. An ordinary model has one."""
+    async def run(self, task: Task[Request, Result], request: Request) -> Result:
+        """The one result of any task. `infer` is the same for tensors."""
         call = self._call or Call()
+        call.task = task
+        self._admit(call)
+        work: Awaitable[Result] = self.servable.infer(request, call)
+        return await (work if call.blocking else self._by(call.deadline, work))
+
+    async def stream(self, task: Task[Request, Result], request: Request) -> AsyncGenerator[Result]:
+        """Every result of one request. A model that does not stream has one."""
+        call = self._call or Call()
+        call.task = task
         signature = self._admit(call)
-        inputs = await self._fitted(signature, inputs, call)
-        async with aclosing(self.servable.stream(inputs, call)) as answers:
-            while (outputs := await self._by(call.deadline, anext(answers, None))) is not None:
-                yield validation.checked_outputs(self.description, signature, outputs, call)
+        given: Any = request
+        if task is TENSORS:
+            given = await self._fitted(signature, given, call)
+        async with aclosing(self.servable.stream(given, call)) as answers:
+            while (result := await self._by(call.deadline, anext(answers, _END))) is not _END:
+                if task is TENSORS:
+                    result = validation.checked_outputs(self.description, signature, result, call)
+                yield result
 
     async def session(self, messages: AsyncIterator[Message | Error]) -> AsyncGenerator[Message | Error]:
         call = self._call or Call()
@@ -153,6 +168,8 @@ class Lease:
 
     def _admit(self, call: Call) -> Signature:
         signature = self.description.signature(call.signature)
+        if call.task not in self.description.tasks:
+            raise wrong_task(self._loaded.stats.name, self.description)
         if call.sequence is not None and not (self.description.stateful or self.description.sessions):
             raise InvalidArgument(
                 "this model is not stateful, so a request to it cannot be part of a sequence"
@@ -185,6 +202,12 @@ class Lease:
                 raise
             name = self._loaded.stats.name
             raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
+
+
+def wrong_task(name: str, description: Description) -> InvalidArgument:
+    task = description.tasks[0]
+    does = f"model {name!r} takes tensors" if task is TENSORS else f"this model's task is {task.name}"
+    return InvalidArgument(f"{does}; call it at {task.url_path(name)}")
 
 
 def rehearse(loaded: Loaded, inputs: Tensors, call: Call) -> Tensors:

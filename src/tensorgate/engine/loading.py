@@ -123,7 +123,7 @@ class Builder:
         if runner.description.adapts_shape:
             return Preparing(model, runner, WaitingRoom(spec.name, spec.queue))
         if runner.description.streams:
-            from tensorgate.backends.python.streams import Streams
+            from tensorgate.core.scheduling.streams import Streams
 
             return Streams(spec.name, model, spec.queue)
         return model

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.isolation.link import Link
 
@@ -22,7 +23,7 @@ async def asked(
 
 async def answered(servable: Servable, inputs: Tensors, call: Call) -> Answer:
     """Outputs that were not asked for stay behind."""
-    outputs = await servable.infer(with_defaults(servable.description, inputs, call), call)
+    outputs: Tensors = await servable.infer(with_defaults(servable.description, inputs, call), call)
     if call.outputs and servable.description.signature(call.signature).typed:
         outputs = {name: array for name, array in outputs.items() if name in call.outputs}
     return answer(call, outputs)
@@ -35,6 +36,8 @@ def outgoing(call: Call) -> Call:
 
 def given(description: Description, inputs: Tensors, call: Call) -> Tensors:
     """Defaults stay behind: the other process has its own, and a runtime may know them by identity."""
+    if call.task is not TENSORS:
+        return inputs
     specs = description.signature(call.signature).inputs
     return {
         name: array for name, array in inputs.items() if name not in specs or array is not specs[name].default
@@ -42,6 +45,8 @@ def given(description: Description, inputs: Tensors, call: Call) -> Tensors:
 
 
 def with_defaults(description: Description, inputs: Tensors, call: Call) -> Tensors:
+    if call.task is not TENSORS:
+        return inputs
     specs = description.signature(call.signature).inputs
     return {name: spec.default for name, spec in specs.items() if spec.default is not None} | inputs
 

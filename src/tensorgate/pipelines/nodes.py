@@ -78,7 +78,8 @@ class CodeNode(Node):
             elif array.dtype != spec.dtype or (self._signature.strict and not spec.fits(array.shape)):
                 found = TensorSpec(array.dtype, array.shape)
                 raise InvalidArgument(f"input {name!r} is {found}; expected {spec}")
-        return await self._model.infer(inputs, call)
+        outputs: Tensors = await self._model.infer(inputs, call)
+        return outputs
 
     def outage(self) -> str | None:
         return self._model.outage()

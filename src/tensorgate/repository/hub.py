@@ -127,8 +127,6 @@ def explaining(ref: HubRef) -> Iterator[None]:
 def client() -> Any:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import huggingface_hub.constants
-    import huggingface_hub.errors
-    import huggingface_hub.utils
 
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # in case it was imported before
     return huggingface_hub

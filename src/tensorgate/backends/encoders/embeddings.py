@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -15,6 +15,7 @@ from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.workers import Workers
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest
 from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 
@@ -40,13 +41,8 @@ class _TextSettings(Struct):
     do_lower_case: bool = False
 
 
-class Embeddings(NamedTuple):
-    vectors: Array
-    tokens: int
-
-
 class Embedder(Encoder):
-    task = "embeddings"
+    task = EMBED
 
     def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
         self._name, self._folder, self._options = spec.name, folder, spec.embeddings
@@ -59,14 +55,8 @@ class Embedder(Encoder):
         self._lower_case = text.do_lower_case
         super().__init__(spec, folder, stats, workers)
 
-    async def embed(
-        self,
-        inputs: Sequence[str | list[int]],
-        call: Call,
-        dimensions: int | None = None,
-        truncate: bool | None = None,
-    ) -> Embeddings:
-        """Token ids are taken as they are, with no special tokens added and none cut."""
+    async def _answer(self, request: EmbedRequest, call: Call) -> Embeddings:
+        inputs, dimensions, truncate = request
         if dimensions and dimensions > self.width:
             raise InvalidArgument(f"dimensions is {dimensions}, but this model has only {self.width}")
         cut = self._options.truncate if truncate is None else truncate

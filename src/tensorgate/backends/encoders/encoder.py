@@ -5,16 +5,21 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tensorgate.backends.encoders import files
 from tensorgate.backends.encoders.network import Head, Network, open_runner
 from tensorgate.backends.encoders.scheduler import Scheduler
 from tensorgate.backends.encoders.tokenizer import Tokenizer
-from tensorgate.backends.generative import Generative
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tasks import Task
+from tensorgate.core.tasks.encoding import (
+    TOKENIZE,
+    Tokens,
+)
 from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError, Error, TooLarge
 
@@ -31,7 +36,10 @@ DEVICE_BATCH_TOKENS = 16_384
 _SAMPLES = ("Yes.", "Seventeen ships left the harbour before dawn, and not one came back.", "What is 2 + 2?")
 
 
-class Encoder(Generative):
+class Encoder(Servable):
+    task: ClassVar[Task[Any, Any]]
+    can_block = True
+
     def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
         self._config = files.read(folder / "config.json", files.EncoderConfig) or files.EncoderConfig()
         self._tokenizer = Tokenizer(folder / "tokenizer.json")
@@ -66,8 +74,19 @@ class Encoder(Generative):
     def notes(self) -> Mapping[str, str]:
         return self._notes
 
-    async def tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        return await self._reading(texts, lambda: self._tokenizer.encode(texts, add_special_tokens))
+    @property
+    def description(self) -> Description:
+        return Description.of_tasks(self.task.name, self.task, TOKENIZE)
+
+    async def infer(self, request: Any, call: Call) -> Any:
+        return await (self._tokenize(*request) if call.task == TOKENIZE else self._answer(request, call))
+
+    @abstractmethod
+    async def _answer(self, request: Any, call: Call) -> Any: ...
+
+    async def _tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> Tokens:
+        rows = await self._reading(texts, lambda: self._tokenizer.encode(texts, add_special_tokens))
+        return Tokens(rows, self.pad_token)
 
     def close(self) -> None:
         self._scheduler.close()

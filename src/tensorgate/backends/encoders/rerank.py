@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,34 +11,29 @@ from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.workers import Workers
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks.encoding import RERANK, RerankRequest, Scores, Tokens
 from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 
 
-class Scores(NamedTuple):
-    relevance: list[float]
-    """From 0 to 1, in the order of the documents."""
-    tokens: int
-
-
 class Reranker(Encoder):
-    task = "rerank"
+    task = RERANK
 
     def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
         self._options = spec.rerank
         super().__init__(spec, folder, stats, workers)
 
-    async def score(self, query: str, documents: Sequence[str], call: Call) -> Scores:
+    async def _answer(self, request: RerankRequest, call: Call) -> Scores:
         """A long document is scored in chunks, and gets the score of its best."""
-        texts = [query, *documents]
+        texts = [request.query, *request.documents]
         rows, starts = await self._reading(texts, lambda: self._rows(texts))
         logits = np.maximum.reduceat((await self._scheduler.run(rows, call))[:, 0], starts)
         relevance = np.exp(-np.logaddexp(0, -logits.astype(float)))  # the sigmoid, without overflow
         return Scores(relevance.tolist(), sum(row.shape[1] for row in rows))
 
-    async def tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+    async def _tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> Tokens:
         """As in OVMS, with no special tokens, since those belong to a pair."""
-        return await super().tokenize(texts, False)
+        return await super()._tokenize(texts, False)
 
     @property
     def _limit(self) -> int:

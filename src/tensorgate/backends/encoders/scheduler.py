@@ -65,7 +65,7 @@ class Scheduler:
         try:
             if start:
                 self._workers.submit(self._run_batch)
-            held = {str(place): row for place, row in enumerate(rows)} | {"vectors": request.vectors}
+            held = sum(row.nbytes for row in rows) + request.vectors.nbytes
             await self._room.until(request.done, held, call)
         finally:
             with self._lock:

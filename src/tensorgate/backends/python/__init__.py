@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from tensorgate.backends.python.interface import Interface
-from tensorgate.backends.python.streams import Cursor
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.scheduling.streams import Cursor
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Traits
 from tensorgate.core.tensors import ANY, Tensors
 from tensorgate.core.usercode import UserCode

@@ -9,21 +9,22 @@ from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
-from tensorgate.backends.generative import Generative, require_genai
-from tensorgate.backends.speech.jobs import Recording, Transcript
+from tensorgate.backends.generation import require_genai
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.workers import Workers
-from tensorgate.core.servable import Call
+from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Transcript
 from tensorgate.errors import ConfigError
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Resident
 from tensorgate.isolation.supervisor import Supervisor
 
 
-class SpeechModel(Generative):
-    task = "speech2text"
+class SpeechModel(Servable):
+    can_block = True
+    description = Description.of_tasks(TRANSCRIBE.name, TRANSCRIBE)
 
     def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> None:
         require_genai()
@@ -34,7 +35,10 @@ class SpeechModel(Generative):
         build = partial(_resident, spec, path, workers.budget)
         self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.give_up_s)
 
-    async def transcribe(self, recording: Recording, call: Call) -> AsyncGenerator[str | Transcript]:
+    async def infer(self, recording: Recording, call: Call) -> str | Transcript:
+        return [each async for each in self.stream(recording, call)][-1]
+
+    async def stream(self, recording: Recording, call: Call) -> AsyncGenerator[str | Transcript]:
         """The pieces of the text, and then the whole. Closing the generator stops the work."""
         job = Job({}, call, size=len(recording.audio))
         with self._lock:

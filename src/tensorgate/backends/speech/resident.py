@@ -14,9 +14,9 @@ import openvino_genai as genai
 
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.speech import sound
-from tensorgate.backends.speech.jobs import Recording, Span, Transcript
 from tensorgate.backends.text_generation.native import LOWEST_TEMPERATURE
 from tensorgate.config.generative import GenerativeSpec
+from tensorgate.core.tasks.speech import Recording, Span, Transcript
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 from tensorgate.isolation.resident import Resident
 

@@ -1,10 +1,10 @@
 """Language models, on OpenVINO GenAI's continuous batching.
 
 Its steps hold the interpreter's lock, so it runs in a supervised child: `resident` and what that imports.
-This module is the server's side, and `jobs` is what the two say to each other.
+This module is the server's side.
 """
 
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,19 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from tensorgate.backends.generative import Generative, require_genai
+from tensorgate.backends.generation import require_genai
 from tensorgate.backends.text_generation import files, limits
-from tensorgate.backends.text_generation.jobs import Job, Update
 from tensorgate.backends.text_generation.tally import Report
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.tasks.encoding import (
+    TOKENIZE,
+    TokenizeRequest,
+    Tokens,
+)
+from tensorgate.core.tasks.generation import GENERATE, Job, Update
 from tensorgate.errors import InvalidArgument, Overloaded
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Resident
@@ -27,15 +33,16 @@ from tensorgate.isolation.supervisor import Supervisor
 MAX_TOKENIZED_CHARACTERS = 2**20
 
 
-def load(spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> Generative:
+def load(spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> Servable:
     require_genai()
     return TextModel(
         replace(spec, text=limits.workable(spec.name, spec.text)), files.model_in(path), stats, workers.budget
     )
 
 
-class TextModel(Generative):
-    task = "text_generation"
+class TextModel(Servable):
+    can_block = True
+    description = Description.of_tasks(GENERATE.name, GENERATE, TOKENIZE)
 
     def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, threads: int) -> None:
         self._name = spec.name
@@ -45,7 +52,7 @@ class TextModel(Generative):
         build = partial(_resident, spec, path, threads)
         self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.give_up_s, on_report=self._absorb)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Update]:
+    async def stream(self, job: Job, call: Call) -> AsyncGenerator[Update]:
         """Closing the generator stops the work and frees its cache."""
         if job.sequences > self._limit:
             raise InvalidArgument(
@@ -63,11 +70,12 @@ class TextModel(Generative):
             with self._stats.lock:
                 self._sequences -= job.sequences
 
-    async def tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+    async def infer(self, request: TokenizeRequest, call: Call) -> Tokens:
+        texts, add_special_tokens = request
         if (size := sum(map(len, texts))) > MAX_TOKENIZED_CHARACTERS:
             raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
         rows: list[list[int]] = await self._supervisor.link.call("tokenize", texts, add_special_tokens)
-        return rows
+        return Tokens(rows, self.pad_token)
 
     def notes(self) -> Mapping[str, str]:
         return self._notes

@@ -4,10 +4,10 @@ import codecs
 from collections import deque
 from collections.abc import Callable
 
-from tensorgate.backends.text_generation.jobs import Chat, Finish, Job, Part, Piece, Text, Token
 from tensorgate.backends.text_generation.parsing import Parser
 from tensorgate.backends.text_generation.reader import Reader, Reading
 from tensorgate.backends.text_generation.vocabulary import Spelling
+from tensorgate.core.tasks.generation import Chat, Finish, Job, Part, Piece, Text, Token
 
 
 class Choice:

@@ -5,7 +5,7 @@ import mmap
 import re
 from pathlib import Path
 
-from tensorgate.backends.text_generation.jobs import Json
+from tensorgate.core.tasks.generation import Json
 from tensorgate.errors import ConfigError
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx", "sliding_window")

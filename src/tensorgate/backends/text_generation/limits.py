@@ -4,8 +4,8 @@ import logging
 
 from msgspec.structs import replace
 
-from tensorgate.backends.text_generation.jobs import ContextExceeded, Job
 from tensorgate.config.generative import TextOptions
+from tensorgate.core.tasks.generation import ContextExceeded, Job
 from tensorgate.errors import InvalidArgument
 
 log = logging.getLogger(__name__)

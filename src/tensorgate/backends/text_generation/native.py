@@ -9,8 +9,8 @@ import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import asdict
 
-from tensorgate.backends.text_generation.jobs import Job, Json, Sampling
 from tensorgate.config.generative import GenerativeSpec, Scheduling, TextOptions
+from tensorgate.core.tasks.generation import Job, Json, Sampling
 from tensorgate.errors import ConfigError, InvalidArgument
 
 DEFAULT_TOP_K = 40

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Literal, NamedTuple
 
-from tensorgate.backends.text_generation.jobs import Part, Text, ToolCall
 from tensorgate.backends.text_generation.reader import Reader, Reading
 from tensorgate.backends.text_generation.tools import FOREIGN_CLUES, FORMATS, Schemas, ToolFormat
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.servable import NOTHING
+from tensorgate.core.tasks.generation import Part, Text, ToolCall
 from tensorgate.errors import ConfigError, brief
 
 THINK, END_THINK = "<think>", "</think>"

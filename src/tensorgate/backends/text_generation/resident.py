@@ -13,13 +13,13 @@ from tensorgate.backends.text_generation.batch import Batch, Run
 from tensorgate.backends.text_generation.choice import Choice
 from tensorgate.backends.text_generation.files import context_length
 from tensorgate.backends.text_generation.grammars import Grammars
-from tensorgate.backends.text_generation.jobs import Chat, Job, Json, Prompt, Token, Update
 from tensorgate.backends.text_generation.parsing import THINK, Parser, Thinking, choose_parsers
 from tensorgate.backends.text_generation.tally import Report, Tally
 from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.backends.text_generation.tools import FORMATS, ToolFormat
 from tensorgate.backends.text_generation.vocabulary import Vocabulary
 from tensorgate.config.generative import GenerativeSpec
+from tensorgate.core.tasks.generation import Chat, Job, Json, Prompt, Token, Update
 from tensorgate.errors import InvalidArgument, Overloaded
 from tensorgate.isolation.resident import Resident
 

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from jsonschema import Draft202012Validator, SchemaError, validators
 
-from tensorgate.backends.text_generation.jobs import Json
 from tensorgate.backends.text_generation.tools import Schemas
+from tensorgate.core.tasks.generation import Json
 from tensorgate.errors import InvalidArgument, brief
 
 MAX_GRAMMAR_BYTES = 2**18

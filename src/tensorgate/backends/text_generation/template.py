@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tensorgate.backends.text_generation.files import read_json, read_text
-from tensorgate.backends.text_generation.jobs import Chat, Json
+from tensorgate.core.tasks.generation import Chat, Json
 from tensorgate.errors import ConfigError, InvalidArgument
 
 

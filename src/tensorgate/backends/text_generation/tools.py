@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.backends.text_generation.jobs import Json, ToolCall
 from tensorgate.backends.text_generation.reader import Reader, Reading
+from tensorgate.core.tasks.generation import Json, ToolCall, json_shape
 
 Schemas = Mapping[str, Json]
 """The parameters of each tool, by its name."""
@@ -50,10 +50,6 @@ class ToolFormat:
             return calls
         triggers = [self.trigger or self.marker]
         return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": not many}
-
-
-def json_shape(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": schema}
 
 
 def _tag(begin: str, content: Json, end: str) -> Json:

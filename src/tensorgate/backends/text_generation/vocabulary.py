@@ -5,7 +5,7 @@ import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from tensorgate.backends.text_generation.jobs import ContextExceeded
+from tensorgate.core.tasks.generation import ContextExceeded
 
 _CHUNK = 2**15
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")

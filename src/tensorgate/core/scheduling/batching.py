@@ -4,13 +4,14 @@ import logging
 import random
 import time
 from collections.abc import Hashable
-from typing import Literal
+from typing import Any, Literal
 
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
 from tensorgate.core.scheduling.queue import Job, Outcome
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import Call, Runner
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Span, Tensors
 from tensorgate.errors import InvalidArgument
 
@@ -71,6 +72,15 @@ class Batcher:
             return self._runner.run(job.inputs, job.call)
         except Exception as error:
             return error
+
+
+class UnbatchedTasks(Batcher):
+    """For a runner of other tasks than tensors, whose requests have no rows to join or shapes to time."""
+
+    optional = False
+
+    def classify(self, inputs: Any, call: Call) -> tuple[Hashable | None, int]:
+        return None, 1
 
 
 class ConfiguredBatcher(Batcher):
@@ -176,6 +186,8 @@ class CheckedBatcher(Batcher):
 
 
 def choose_batcher(name: str, runner: Runner, wanted: Literal["auto", "off"] | Batching) -> Batcher:
+    if runner.description.tasks != (TENSORS,):
+        return UnbatchedTasks(runner, "off: it has other tasks than tensors")
     if wanted == "off":
         return Batcher(runner, "off as configured")
     if isinstance(wanted, Batching):

@@ -56,7 +56,7 @@ class DirectRuns:
         """Run one call now, with a slot that the caller has claimed."""
         started = monotonic()
         try:
-            outputs = self._runner.run(inputs, call)
+            outputs: Tensors = self._runner.run(inputs, call)
         finally:
             finished = monotonic()
             if call.via.infers:

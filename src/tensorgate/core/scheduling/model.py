@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
+from typing import Any
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import Batcher
@@ -17,7 +18,6 @@ from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
 from tensorgate.core.scheduling.watchdog import Runs
 from tensorgate.core.scheduling.workers import Workers
 from tensorgate.core.servable import Call, Description, Runner, Servable
-from tensorgate.core.tensors import Tensors, size_in_bytes
 from tensorgate.errors import DeadlineExceeded, Unavailable
 
 LINGER = 0.1
@@ -28,10 +28,11 @@ and newcomers that would have none are refused."""
 
 
 class Model(Servable):
-    """Safe to call from any thread and any event loop.
+    """One loaded version of a model: its runner, with a bounded queue and a batch policy in front.
 
-    Each run holds one of the runner's slots. A caller that finds one free runs the model itself if it may
-    block, or if the run is cheap. Any other queues its request, and a worker takes all that fit in a batch.
+    It may be called from any thread and any event loop. Each run holds one of the runner's slots. A caller
+    that finds one free runs the model itself if it may block, or if the run is cheap. Any other queues its
+    request, and a thread of the pool takes all that fit in a batch.
     """
 
     can_block = True
@@ -74,7 +75,7 @@ class Model(Servable):
     def notes(self) -> Mapping[str, str]:
         return {"batching": self._batcher.status}
 
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+    async def infer(self, inputs: Any, call: Call) -> Any:
         if self._batcher.optional:
             direct = self._direct
             if call.blocking and call.deadline is None and self._claim_slot():
@@ -86,7 +87,7 @@ class Model(Servable):
                 return outputs
 
         key, rows = self._batcher.classify(inputs, call)
-        job = Job(inputs, call, monotonic(), size_in_bytes(inputs), rows, key)
+        job = Job(inputs, call, monotonic(), call.task.size(inputs), rows, key)
         try:
             outcome = self._block_on(job) if call.blocking else await self._wait_for(job)
         except BaseException:

@@ -1,6 +1,7 @@
 """Keeps a request out of a model's slots while the model is being compiled for its shape."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from tensorgate.core.scheduling.waiting import WaitingRoom
 from tensorgate.core.servable import Call, Description, Runner, Servable
@@ -19,10 +20,10 @@ class Preparing(Servable):
     def description(self) -> Description:
         return self._model.description
 
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+    async def infer(self, inputs: Tensors, call: Call) -> Any:
         prepared = self._runner.prepare(inputs)  # held until the run ends, which keeps what it made
         if prepared is not None:
-            await self._room.until(prepared, inputs, call)
+            await self._room.until(prepared, call.task.size(inputs), call)
         return await self._model.infer(inputs, call)
 
     def outage(self) -> str | None:

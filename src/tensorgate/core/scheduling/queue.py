@@ -4,22 +4,24 @@ import math
 from bisect import insort
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call
-from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Overloaded
 
 MAX_BATCH_BYTES = 64 * 2**20
 LOOKAHEAD = 1024
 """How far down the queue to look for a request's company, which bounds the cost of one batch."""
 
-Outcome = Tensors | Exception
+Outcome = Any
+"""A result, or the exception that takes its place."""
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    inputs: Tensors
+    inputs: Any
+    """The request, of the type that the call's task has."""
     call: Call
     arrived: float = 0.0
     size: int = 0

@@ -67,7 +67,7 @@ class Sequences(Servable):
     def description(self) -> Description:
         return self._description
 
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+    async def infer(self, inputs: Tensors, call: Call) -> Any:
         step = _checked_step(call)
         turn = Turn()
         with self._lock:
@@ -79,7 +79,7 @@ class Sequences(Servable):
         succeeded = False
         try:
             if must_wait:
-                await self._room.until(turn, inputs, call)
+                await self._room.until(turn, call.task.size(inputs), call)
                 if sequence.closed:
                     raise NotFound(f"sequence {brief(step.id)} is not open, because its first request failed")
             # A run can outlast a caller that gave up, so it writes to a copy.

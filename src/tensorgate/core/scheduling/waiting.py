@@ -10,7 +10,6 @@ from typing import Any
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call
-from tensorgate.core.tensors import Tensors, size_in_bytes
 from tensorgate.errors import DeadlineExceeded
 
 
@@ -22,10 +21,10 @@ class WaitingRoom:
         self._lock = threading.Lock()
         self._waiting = JobQueue(name, limits)
 
-    async def until(self, future: Future[Any], inputs: Tensors, call: Call) -> None:
+    async def until(self, future: Future[Any], size: int, call: Call) -> None:
         """Return when the future is done, or raise its error. A caller that leaves does not cancel it."""
         if not future.done():
-            job = Job(inputs, call, size=size_in_bytes(inputs))
+            job = Job(None, call, size=size)
             with self._lock:
                 self._waiting.add(job)
             try:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorgate import __version__
-from tensorgate.backends.generative import ROUTE_BY_TASK
 from tensorgate.core.metrics.stats import SECOND_BOUNDS, Stats, merged
 from tensorgate.core.servable import Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec, format_shape
 from tensorgate.engine import Engine
 from tensorgate.errors import Code
@@ -124,7 +124,7 @@ def _described(servable: Servable) -> Document:
     diagram = description.diagram
     return {
         "platform": description.platform,
-        "route": ROUTE_BY_TASK.get(description.platform),
+        "route": None if TENSORS in description.tasks else description.tasks[0].route,
         "stateful": description.stateful,
         "streams": description.streams or description.sessions,
         "notes": {topic: _text(note) for topic, note in servable.notes().items()},

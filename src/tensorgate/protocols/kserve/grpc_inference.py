@@ -10,6 +10,7 @@ from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
 from tensorgate.core.servable import NOTHING, Call, Message, Via
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import Error, InvalidArgument, brief
@@ -104,7 +105,7 @@ class Inference:
                 if not _must_not_be_overtaken(call, inputs):
                     admitted.set()
                 if model.description.streams:
-                    async with aclosing(model.stream(inputs)) as items:
+                    async with aclosing(model.stream(TENSORS, inputs)) as items:
                         async for outputs in items:
                             parameters = {**reply_parameters(call), **_NOT_FINAL}
                             yield grpc_codec.stream_reply(await encode(outputs, wanted, parameters))

@@ -8,6 +8,7 @@ import msgspec
 import orjson
 
 from tensorgate.core.servable import NOTHING, Call, Parameter, Via
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
 from tensorgate.engine import Engine, Lease
 from tensorgate.errors import InvalidArgument, TooLarge, brief
@@ -65,7 +66,7 @@ class RestStreams:
                 assert isinstance(reply.body, bytes)
                 return event(reply.body)
 
-            async with aclosing(model.stream(inputs)) as answers:
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
                     yield await sized(reply_size(outputs), encode, outputs)
 
@@ -74,7 +75,7 @@ class RestStreams:
         with await self._lease(request) as model:
             inputs = await sized(len(request.body), _plain_inputs, request.body, model, request.call)
             start = {"model_name": request.params["name"], "model_version": str(model.version)}
-            async with aclosing(model.stream(inputs)) as answers:
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
                     yield await sized(reply_size(outputs), _plain_event, start, outputs)
 

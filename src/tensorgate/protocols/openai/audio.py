@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from tensorgate.backends.speech import SpeechModel
-from tensorgate.backends.speech.jobs import Recording, Span, Transcript
+from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Span, Transcript
 from tensorgate.engine import Engine
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
@@ -56,8 +55,8 @@ async def _answer(engine: Engine, request: Request, translate: bool) -> Response
     method = "Translation" if translate else "Transcription"
     if body.stream:
         return await event_stream(_events(engine, request, body.model, recording, f"{method}Stream"))
-    async with leased(engine, body.model, SpeechModel, request.call, method) as model:
-        async with aclosing(model.transcribe(recording, request.call)) as news:
+    async with leased(engine, body.model, request.call, method) as model:
+        async with aclosing(model.stream(TRANSCRIBE, recording)) as news:
             [found] = [each async for each in news if isinstance(each, Transcript)]
         if form in ("json", "verbose_json"):
             return json_response(_document(found, recording, verbose=form == "verbose_json"))
@@ -92,8 +91,8 @@ async def _events(
     engine: Engine, request: Request, name: str, recording: Recording, method: str
 ) -> AsyncGenerator[bytes]:
     async with (
-        leased(engine, name, SpeechModel, request.call, method) as model,
-        aclosing(model.transcribe(recording, request.call)) as news,
+        leased(engine, name, request.call, method) as model,
+        aclosing(model.stream(TRANSCRIBE, recording)) as news,
     ):
         async for each in news:
             if isinstance(each, str):

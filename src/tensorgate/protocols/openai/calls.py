@@ -2,8 +2,8 @@
 
 async def create(engine: Engine, request: Request) -> Response:
     body = await read(request, EmbeddingRequest)
-    async with leased(engine, body.model, Embedder, request.call, "Embeddings") as model:
-        return json_response(...)
+    async with leased(engine, body.model, request.call, "Embeddings") as model:
+        return json_response(await model.run(EMBED, ...))
 """
 
 import re
@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tensorgate.backends.generative import Generative
 from tensorgate.core.metrics.graph_runs import counted_as_a_graph
 from tensorgate.core.servable import Call, Via
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer
 from tensorgate.engine import Engine
+from tensorgate.engine.lease import Lease, wrong_task
 from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.failures import disclose
@@ -25,7 +26,6 @@ from tensorgate.protocols.openai.errors import BadField, error_object
 from tensorgate.protocols.server_events import event_response
 
 T = TypeVar("T")
-G = TypeVar("G", bound=Generative)
 
 API = "OpenAI"
 MAX_JSON_BYTES = 32 * 2**20
@@ -44,19 +44,14 @@ async def read(request: Request, kind: type[T]) -> T:
 
 
 @asynccontextmanager
-async def leased(engine: Engine, name: str, kind: type[G], call: Call, method: str) -> AsyncIterator[G]:
+async def leased(engine: Engine, name: str, call: Call, method: str) -> AsyncIterator[Lease]:
     """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
     call.via = Via(API, "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:
-        if isinstance(model := await lease.servable.itself(call), kind):
-            with counted_as_a_graph(
-                engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")
-            ):
-                yield model
-        elif isinstance(model, Generative):
-            raise model.misused()
-        else:
-            raise BadField(f"model {name!r} takes tensors; call it at /v2/models/{name}/infer", "model")
+        if lease.description.tasks == (TENSORS,):
+            raise BadField(str(wrong_task(name, lease.description)), "model")
+        with counted_as_a_graph(engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")):
+            yield lease
 
 
 def event(document: Any) -> bytes:

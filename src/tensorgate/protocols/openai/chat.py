@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from tensorgate.backends.text_generation.jobs import Json, Piece, Text, Token, ToolCall
+from tensorgate.core.tasks.generation import Json, Piece, Text, Token, ToolCall
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies

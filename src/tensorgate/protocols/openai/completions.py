@@ -6,7 +6,7 @@ from typing import Annotated, cast
 
 from msgspec import Meta
 
-from tensorgate.backends.text_generation.jobs import Json, Piece, Prompt
+from tensorgate.core.tasks.generation import Json, Piece, Prompt
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies

@@ -6,7 +6,11 @@ from typing import Annotated, Literal, cast
 import orjson
 from msgspec import Meta, Struct
 
-from tensorgate.backends.encoders.embeddings import Embedder, Embeddings
+from tensorgate.core.tasks.encoding import (
+    EMBED,
+    Embeddings,
+    EmbedRequest,
+)
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.openai.calls import leased, read
@@ -27,8 +31,8 @@ class EmbeddingRequest(Struct, frozen=True):
 async def create(engine: Engine, request: Request) -> Response:
     body = await read(request, EmbeddingRequest)
     inputs = await sized(len(request.body), _inputs, body)
-    async with leased(engine, body.model, Embedder, request.call, "Embeddings") as model:
-        found = await model.embed(inputs, request.call, body.dimensions, body.truncate)
+    async with leased(engine, body.model, request.call, "Embeddings") as model:
+        found = await model.run(EMBED, EmbedRequest(inputs, body.dimensions, body.truncate))
         return Response(await sized(found.vectors.nbytes, _reply, body, found))
 
 

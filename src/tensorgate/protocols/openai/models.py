@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from tensorgate.backends.generative import ROUTE_BY_TASK
 from tensorgate.core.servable import Via
+from tensorgate.core.tasks import TENSORS
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response, json_response
 
@@ -25,7 +25,7 @@ async def retrieve(engine: Engine, request: Request) -> Response:
 
 def is_generative(engine: Engine, name: str) -> bool:
     entry = engine.catalog.entries.get(name)
-    return bool(entry and (latest := entry.latest) and latest.servable.description.platform in ROUTE_BY_TASK)
+    return bool(entry and (latest := entry.latest) and TENSORS not in latest.servable.description.tasks)
 
 
 def _model(name: str) -> dict[str, Any]:

@@ -4,7 +4,10 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from tensorgate.backends.encoders.rerank import Reranker
+from tensorgate.core.tasks.encoding import (
+    RERANK,
+    RerankRequest,
+)
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
@@ -18,7 +21,7 @@ class Document(Struct, frozen=True):
     title: str | None = None
 
 
-class RerankRequest(Struct, frozen=True):
+class RerankBody(Struct, frozen=True):
     model: str
     query: str
     documents: Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_DOCUMENTS)]
@@ -27,11 +30,11 @@ class RerankRequest(Struct, frozen=True):
 
 
 async def create(engine: Engine, request: Request) -> Response:
-    body = await read(request, RerankRequest)
+    body = await read(request, RerankBody)
     documents = [Document(each) if isinstance(each, str) else each for each in body.documents]
     texts = [f"{each.title}\n{each.text}" if each.title else each.text for each in documents]
-    async with leased(engine, body.model, Reranker, request.call, "Rerank") as model:
-        relevance, tokens = await model.score(body.query, texts, request.call)
+    async with leased(engine, body.model, request.call, "Rerank") as model:
+        relevance, tokens = await model.run(RERANK, RerankRequest(body.query, texts))
         results: list[dict[str, Any]] = []
         for index in sorted(range(len(texts)), key=lambda index: -relevance[index])[: body.top_n]:
             results.append({"index": index, "relevance_score": relevance[index]})

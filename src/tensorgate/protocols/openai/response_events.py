@@ -4,7 +4,7 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
-from tensorgate.backends.text_generation.jobs import Finish, Json, Text, ToolCall, Update
+from tensorgate.core.tasks.generation import Finish, Json, Text, ToolCall, Update
 from tensorgate.errors import Error
 from tensorgate.protocols.openai.calls import event
 from tensorgate.protocols.openai.errors import error_object

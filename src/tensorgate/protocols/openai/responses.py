@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from tensorgate.backends.text_generation.jobs import Json
+from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import Engine
 from tensorgate.errors import brief
 from tensorgate.protocols.endpoints import Request, Response

@@ -6,9 +6,8 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from contextlib import aclosing
 from itertools import groupby
 
-from tensorgate.backends.text_generation import TextModel
-from tensorgate.backends.text_generation.jobs import ContextExceeded, Job, Json, Part, Piece, Text, Update
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks.generation import GENERATE, ContextExceeded, Job, Json, Part, Piece, Text, Update
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
@@ -18,9 +17,9 @@ from tensorgate.protocols.openai.text_requests import TextRequest
 
 async def generate(engine: Engine, model: str, job: Job, call: Call, method: str) -> AsyncGenerator[Update]:
     """Unless the job is streamed there is one update, with one piece for each choice."""
-    async with leased(engine, model, TextModel, call, method + "Stream" * job.streamed) as servable:
+    async with leased(engine, model, call, method + "Stream" * job.streamed) as lease:
         try:
-            async with aclosing(servable.generate(job)) as updates:
+            async with aclosing(lease.stream(GENERATE, job)) as updates:
                 async for update in updates:
                     yield update
         except ContextExceeded as error:

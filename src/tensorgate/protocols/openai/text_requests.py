@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import astuple
 
-from tensorgate.backends.text_generation.jobs import Chat, Job, Json, Prompt, Sampling
-from tensorgate.backends.text_generation.tools import json_shape
+from tensorgate.core.tasks.generation import Chat, Job, Json, Prompt, Sampling, json_shape
 from tensorgate.errors import brief
 from tensorgate.protocols.openai.errors import BadField
 

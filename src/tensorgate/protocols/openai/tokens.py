@@ -4,7 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from tensorgate.backends.generative import Generative
+from tensorgate.core.tasks.encoding import (
+    TOKENIZE,
+    TokenizeRequest,
+)
 from tensorgate.engine import Engine
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
@@ -14,7 +17,7 @@ MAX_TEXTS = 2048
 MAX_PADDED_TOKENS = 2**22
 
 
-class TokenizeRequest(Struct, frozen=True):
+class TokenizeBody(Struct, frozen=True):
     model: str
     text: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_TEXTS)]
     max_length: Annotated[int, Meta(ge=1)] | None = None
@@ -24,18 +27,16 @@ class TokenizeRequest(Struct, frozen=True):
 
 
 async def tokenize(engine: Engine, request: Request) -> Response:
-    body = await read(request, TokenizeRequest)
+    body = await read(request, TokenizeBody)
     texts = [body.text] if isinstance(body.text, str) else body.text
-    async with leased(engine, body.model, Generative, request.call, "Tokenize") as model:
-        rows = [
-            row[: body.max_length]
-            for row in await model.tokenize(texts, body.add_special_tokens is not False)
-        ]
+    async with leased(engine, body.model, request.call, "Tokenize") as model:
+        found = await model.run(TOKENIZE, TokenizeRequest(texts, body.add_special_tokens is not False))
+        rows = [row[: body.max_length] for row in found.rows]
         if body.pad_to_max_length:
             length = body.max_length or max(map(len, rows))
             if length * len(rows) > MAX_PADDED_TOKENS:
                 raise BadField(f"padding would make over {MAX_PADDED_TOKENS} tokens; lower it", "max_length")
             for row in rows:
                 place = 0 if body.padding_side == "left" else len(row)
-                row[place:place] = [model.pad_token] * (length - len(row))
+                row[place:place] = [found.pad_token] * (length - len(row))
         return json_response({"tokens": rows[0] if len(rows) == 1 else rows})

@@ -106,7 +106,7 @@ class Residency:
                 await model.wake(call)
                 return
             except Spoiled:
-                await model.wait_for(model.replaced, {}, call)
+                await model.wait_for(model.replaced, 0, call)
                 if self._dormant(name, version) is model:
                     raise
             except Error as error:

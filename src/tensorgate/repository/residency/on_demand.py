@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import aclosing
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tensorgate.backends.generation import TASKS
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.waiting import WaitingRoom
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Message, Servable, Signature
-from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 from tensorgate.repository.residency.files import Files
 
@@ -68,7 +68,7 @@ class OnDemand(Servable):
         self._request_load = request_load
         self._description: Description = UNKNOWN
         if isinstance(spec, GenerativeSpec):  # it takes no tensors, so there is nothing to find out
-            self._description = Description({DEFAULT_SIGNATURE: Signature({}, {}, typed=False)}, spec.task)
+            self._description = Description.of_tasks(spec.task, *TASKS[spec.task])
         limits = spec.sequences if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf
         self._room = WaitingRoom(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())
@@ -98,20 +98,20 @@ class OnDemand(Servable):
     def notes(self) -> Mapping[str, str]:
         return inner.notes() if (inner := self._inner) else {"memory": "taken on first use"}
 
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+    async def infer(self, inputs: Any, call: Call) -> Any:
         succeeded = False
         try:
-            inner = self._enter() or await self._awake(inputs, call)
+            inner = self._enter() or await self._awake(call.task.size(inputs), call)
             outputs = await inner.infer(inputs, call)
             succeeded = True
             return outputs
         finally:
             self._leave(call, succeeded)
 
-    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+    async def stream(self, inputs: Any, call: Call) -> AsyncGenerator[Any]:
         succeeded = False
         try:
-            inner = self._enter() or await self._awake(inputs, call)
+            inner = self._enter() or await self._awake(call.task.size(inputs), call)
             async with aclosing(inner.stream(inputs, call)) as answers:
                 async for outputs in answers:
                     succeeded = True
@@ -123,28 +123,22 @@ class OnDemand(Servable):
         self, messages: AsyncIterator[Message | Error], call: Call
     ) -> AsyncGenerator[Message | Error]:
         try:
-            inner = self._enter() or await self._awake({}, call)
+            inner = self._enter() or await self._awake(0, call)
             async with aclosing(inner.session(messages, call)) as replies:
                 async for reply in replies:
                     yield reply
         finally:
             self._leave(call, False)
 
-    async def itself(self, call: Call) -> Servable:
-        try:
-            return await (self._enter() or await self._awake({}, call)).itself(call)
-        finally:
-            self._leave(call, False)
-
     async def wake(self, call: Call) -> None:
-        await self.wait_for(self.load(), {}, call)
+        await self.wait_for(self.load(), 0, call)
 
-    async def wait_for(self, future: Future[None], inputs: Tensors, call: Call) -> None:
+    async def wait_for(self, future: Future[None], size: int, call: Call) -> None:
         if call.blocking or call.deadline is None:
-            return await self._room.until(future, inputs, call)
+            return await self._room.until(future, size, call)
         try:
             async with asyncio.timeout(call.deadline - monotonic()):
-                await self._room.until(future, inputs, call)
+                await self._room.until(future, size, call)
         except TimeoutError:
             raise DeadlineExceeded(f"the deadline passed while model {self.name!r} was loading") from None
 
@@ -209,8 +203,8 @@ class OnDemand(Servable):
             self._calls += 1
             return self._inner
 
-    async def _awake(self, inputs: Tensors, call: Call) -> Servable:
-        await self.wait_for(self.load(), inputs, call)
+    async def _awake(self, size: int, call: Call) -> Servable:
+        await self.wait_for(self.load(), size, call)
         if (inner := self._inner) is None:
             raise Unavailable(f"model {self.name!r} has been unloaded")
         return inner

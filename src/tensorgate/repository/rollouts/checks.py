@@ -65,7 +65,7 @@ class Pair:
         """Why the new version must be held back. Without samples or a trial, nobody is known to be harmed."""
         if for_trial and not self._old.servable.description.signatures:  # dormant ever since the start
             try:
-                run_blocking(self._old.servable.itself(Call(REPLAY, blocking=True)))
+                run_blocking(self._old.servable.wake(Call(REPLAY, blocking=True)))
             except Error as error:
                 return _unchecked(f"version {self._old.stats.version} could not be loaded beside it", error)
         before, after, stats = self._old.servable.description, self._new.servable.description, self._new.stats

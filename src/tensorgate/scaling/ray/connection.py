@@ -44,7 +44,6 @@ def connected(address: str) -> Iterator[None]:
         os.environ.setdefault("RAY_worker_niceness", "0")  # at Ray's 15, a busy neighbour starves the models
 
     import ray
-    import ray.serve
     from ray.exceptions import RayError
 
     for name in ("ray", "ray.serve"):  # into our own log, in its format

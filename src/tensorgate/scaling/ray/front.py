@@ -22,7 +22,6 @@ from msgspec.structs import replace
 from ray.exceptions import RayError
 
 from tensorgate.config.cluster import Placement
-from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.settings import QueueLimits
@@ -216,10 +215,6 @@ class Front:
 
 
 def _stand_in(spec: Spec) -> type[Remote]:
-    if isinstance(spec, GenerativeSpec):
-        from tensorgate.scaling.ray.generative import STAND_IN_BY_TASK
-
-        return STAND_IN_BY_TASK[spec.task]
     return RemoteSequences if plans.is_stateful(spec) else Remote
 
 

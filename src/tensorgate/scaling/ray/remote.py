@@ -13,7 +13,8 @@ from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call, Description, Message, Servable
-from tensorgate.core.tensors import Tensors, size_in_bytes
+from tensorgate.core.tasks import TENSORS
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Aborted, Error, brief
 from tensorgate.isolation.calls import given
 from tensorgate.scaling.ray import relay
@@ -63,16 +64,21 @@ class Remote(Servable):
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         inputs = given(self._description, inputs, call)
-        outputs: Tensors = await self._call("infer", call, size_in_bytes(inputs), inputs)
+        outputs: Tensors = await self._call("infer", call, call.task.size(inputs), inputs)
         return outputs
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        if call.task is not TENSORS:
+            async with aclosing(self._stream("results", call, call.task.size(inputs), inputs)) as results:
+                async for result in results:
+                    yield result
+            return
         if self._deployed.relay is None:
             yield await self.infer(inputs, call)
             return
         inputs = given(self._description, inputs, call)
         async with relay.opened(self._deployed.relay) as line:
-            answers = self._stream("answers", call, size_in_bytes(inputs), inputs, line=line)
+            answers = self._stream("answers", call, call.task.size(inputs), inputs, line=line)
             async with aclosing(line.acknowledged(answers)) as items:
                 async for item in items:
                     yield item
@@ -170,7 +176,7 @@ class RemoteSequences(Remote):
             step.id = secrets.randbits(53)
         route = self.routes[zlib.crc32(ascii(step.id).encode()) % len(self.routes)]
         inputs = given(self._description, inputs, call)
-        with self._admitted(call, size_in_bytes(inputs)):
+        with self._admitted(call, call.task.size(inputs)):
             async with self._turns.setdefault(step.id, asyncio.Lock()):  # Serve does not keep calls in order
                 try:
                     outputs: Tensors = await route.call("step", call, inputs, secrets.token_bytes(12))

@@ -29,7 +29,6 @@ _CANNOT_LOAD = "tensorgate cannot load: "
 class Facts(NamedTuple):
     description: Description
     notes: Mapping[str, str]
-    pad_token: int
     slots: int
     streams: int
 
@@ -100,8 +99,7 @@ class Replica:
 
     async def _describe(self, call: Call) -> Facts:
         servable, stats = self._servable, self._tenant.stats
-        pad_token = getattr(servable, "pad_token", 0)
-        return Facts(servable.description, servable.notes(), pad_token, stats.slots, stats.streams)
+        return Facts(servable.description, servable.notes(), stats.slots, stats.streams)
 
     async def _infer(self, call: Call, inputs: Tensors) -> Tensors:
         return (await self._tenant.infer(inputs, call))[0]
@@ -129,20 +127,8 @@ class Replica:
     def _session(self, call: Call, line: Line) -> AsyncGenerator[Any]:
         return line.paced(self._tenant.session(line.messages(), call))
 
-    def _tokenize(self, call: Call, *arguments: Any) -> Any:
-        return self._servable.tokenize(*arguments)
-
-    def _generate(self, call: Call, job: Any) -> Any:
-        return self._servable.generate(job)
-
-    def _embed(self, call: Call, inputs: Any, *options: Any) -> Any:
-        return self._servable.embed(inputs, call, *options)
-
-    def _score(self, call: Call, query: str, documents: Any) -> Any:
-        return self._servable.score(query, documents, call)
-
-    def _transcribe(self, call: Call, recording: Any) -> Any:
-        return self._servable.transcribe(recording, call)
+    def _results(self, call: Call, request: Any) -> Any:
+        return self._servable.stream(request, call)
 
 
 def load_failure(status: str) -> Error:

@@ -27,7 +27,6 @@ class Condition(NamedTuple):
 
     outage: str | None
     notes: Mapping[str, str]
-    pad_token: int
 
 
 class Commons:
@@ -56,11 +55,10 @@ class Commons:
 
     async def condition(self, number: int) -> Condition:
         servable: Servable = self._holder[number]
-        return Condition(servable.outage(), dict(servable.notes()), getattr(servable, "pad_token", 0))
+        return Condition(servable.outage(), dict(servable.notes()))
 
     async def infer(self, number: int, inputs: Tensors, call: Call) -> Answer:
         return await answered(self._holder[number], inputs, call)
 
-    def ask(self, number: int, method: str, *arguments: Any) -> Any:
-        """The coroutine or the async generator of a generative model's method."""
-        return getattr(self._holder[number], method)(*arguments)
+    def stream(self, number: int, inputs: Any, call: Call) -> Any:
+        return self._holder[number].stream(inputs, call)

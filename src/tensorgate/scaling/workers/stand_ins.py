@@ -1,15 +1,11 @@
 """In a worker: the servables that stand for those in the parent's `Commons`."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from tensorgate.backends.speech import SpeechModel
-from tensorgate.backends.speech.jobs import Recording, Transcript
-from tensorgate.backends.text_generation import TextModel
-from tensorgate.backends.text_generation.jobs import Job, Update
-from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Call, Description, Servable
@@ -25,9 +21,7 @@ FOLLOW_S = 0.5
 
 def stand_in(link: Link, spec: Spec, path: Path, stats: Stats) -> Servable:
     held = link.call_blocking("commons.hold", spec, path, stats.version, stats.kind, stats.location)
-    if isinstance(spec, GenerativeSpec):
-        return (_Text if spec.task == TextModel.task else _Speech)(link, *held)
-    return _Stateful(link, *held)
+    return _StandIn(link, *held)
 
 
 class _StandIn(Servable):
@@ -38,7 +32,6 @@ class _StandIn(Servable):
         self._number = number
         self._description = description
         self._condition = condition
-        self.pad_token = condition.pad_token
         self._following = asyncio.run_coroutine_threadsafe(self._follow(), link.loop)
 
     @property
@@ -51,6 +44,12 @@ class _StandIn(Servable):
     def notes(self) -> Mapping[str, str]:
         return {**self._condition.notes, "placement": "one copy for all workers"}
 
+    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        return await asked(self._link, ("commons.infer", self._number), self._description, inputs, call)
+
+    def stream(self, inputs: Any, call: Call) -> AsyncGenerator[Any]:
+        return self._link.stream("commons.stream", self._number, inputs, outgoing(call))
+
     def close(self) -> None:
         self._following.cancel()
         self._link.call_blocking("holder.release", self._number)
@@ -60,21 +59,3 @@ class _StandIn(Servable):
             await asyncio.sleep(FOLLOW_S)
             with suppress(Error):
                 self._condition = await self._link.call("commons.condition", self._number)
-
-
-class _Stateful(_StandIn):
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
-        return await asked(self._link, ("commons.infer", self._number), self._description, inputs, call)
-
-
-class _Text(_StandIn, TextModel):
-    def generate(self, job: Job) -> AsyncGenerator[Update]:
-        return self._link.stream("commons.ask", self._number, "generate", job)
-
-    async def tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
-        return list(await self._link.call("commons.ask", self._number, "tokenize", texts, add_special_tokens))
-
-
-class _Speech(_StandIn, SpeechModel):
-    def transcribe(self, recording: Recording, call: Call) -> AsyncGenerator[str | Transcript]:
-        return self._link.stream("commons.ask", self._number, "transcribe", recording, outgoing(call))

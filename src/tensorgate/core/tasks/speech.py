@@ -1,6 +1,8 @@
-"""What the server and a speech model's process say to each other."""
+"""The task of a speech model: what it is asked, and what it answers."""
 
 from typing import NamedTuple
+
+from tensorgate.core.tasks import Task
 
 
 class Recording(NamedTuple):
@@ -28,3 +30,13 @@ class Transcript(NamedTuple):
     seconds: float
     segments: list[Span]
     words: list[Span]
+
+
+def _audio_size(recording: Recording) -> int:
+    return len(recording.audio)
+
+
+TRANSCRIBE: Task[Recording, str | Transcript] = Task(
+    "speech2text", Recording, Transcript, streams=True, route="/v1/audio/transcriptions", size=_audio_size
+)
+"""Its stream has the pieces of the text, and then the whole `Transcript`."""

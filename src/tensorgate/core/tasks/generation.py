@@ -1,9 +1,10 @@
-"""What a language model is asked, and what it answers. These values cross to its process and back."""
+"""The task of a language model: what it is asked, and what it answers."""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 
+from tensorgate.core.tasks import Task
 from tensorgate.errors import InvalidArgument
 
 Json = dict[str, Any]
@@ -114,3 +115,11 @@ class Update(NamedTuple):
     pieces: list[Piece]
     prompt_tokens: int
     generated_tokens: int
+
+
+def json_shape(schema: Json) -> Json:
+    """The `Job.shape` of an answer that is JSON of this schema."""
+    return {"type": "json_schema", "json_schema": schema}
+
+
+GENERATE = Task("text_generation", Job, Update, streams=True, route="/v1/chat/completions")

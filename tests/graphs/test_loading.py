@@ -13,7 +13,7 @@ import tensorgate
 from tensorgate import graphs
 from tensorgate.config.graphs import graph_spec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import IN_PROCESS, Call
 from tensorgate.engine import Engine
 from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument
@@ -32,7 +32,7 @@ def load(tmp_path):
         if text is not None:
             write(tmp_path / "graph.pbtxt", text)
         spec, _ = graph_spec("g", tmp_path, None, None, ovms=False)
-        loaded.append(graphs.build(spec, None, stats or Stats("g", 1, "GraphSpec"), Workers(1), None))
+        loaded.append(graphs.build(spec, None, stats or Stats("g", 1, "GraphSpec"), ThreadPool(1), None))
         return loaded[-1]
 
     yield load

@@ -192,7 +192,7 @@ def test_idle_streams_hold_no_thread_make_no_items_and_are_bounded(tmp_path, iso
     for note in notes:
         made, thread = re.fullmatch(r"closed at (\d+) on (.*)", note.read_text()).groups()
         assert int(made) < (1 if isolation == "none" else 8)
-        assert thread == "tensorgate-worker"
+        assert thread == "tensorgate-pool"
 
 
 def test_a_deadline_does_not_wait_for_a_stuck_step(root, tmp_path, isolation):

@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import SAMPLE_EVERY, choose_batcher
-from tensorgate.core.scheduling.budget import cgroup_quota
-from tensorgate.core.scheduling.cheap import CHEAP_S, REST_S, STRIKES, CheapShapes
+from tensorgate.core.scheduling.direct import CHEAP_S, REST_S, STRIKES, CheapShapes
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import Batching, QueueLimits
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool, cgroup_quota
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tensors import ANY, TensorSpec
 from tensorgate.errors import InvalidArgument, Overloaded
@@ -52,11 +51,11 @@ def picky(x):
 
 @pytest.fixture
 def model_of():
-    workers = Workers(2)
+    pool = ThreadPool(2)
     yield lambda runner, batching="auto": Model(
-        runner, choose_batcher("spy", runner, batching), workers, QueueLimits(), Stats("spy", 1, "ModelSpec")
+        runner, choose_batcher("spy", runner, batching), pool, QueueLimits(), Stats("spy", 1, "ModelSpec")
     )
-    workers.close(60)
+    pool.close(60)
 
 
 def pile_up(model, runner, requests, calls=None):
@@ -162,7 +161,7 @@ def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
 @pytest.fixture
 def cheap_spy(monkeypatch):
     """Counts as cheap however slow this machine is."""
-    monkeypatch.setattr("tensorgate.core.scheduling.cheap.CHEAP_S", 60)
+    monkeypatch.setattr("tensorgate.core.scheduling.direct.CHEAP_S", 60)
     monkeypatch.setattr("tensorgate.core.scheduling.model.CHEAP_S", 60)
     monkeypatch.setattr("tensorgate.core.scheduling.direct.LOOP_SLICE_S", 1000)
     runner = Spy(picky)

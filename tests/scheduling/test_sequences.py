@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.sequences import Sequences
 from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
-from tensorgate.core.scheduling.waiting import WaitingRoom
 from tensorgate.core.servable import Call, Description, SequenceStep, Servable, run_blocking
 from tensorgate.errors import (
     AlreadyExists,
@@ -42,7 +42,7 @@ class Recorder(Servable):
 class Harness:
     def __init__(self, waiting=100, **limits):
         self.now = 0
-        room = WaitingRoom("m", QueueLimits(requests=waiting))
+        room = WaitQueue("m", QueueLimits(requests=waiting))
         self.servable = Sequences(Recorder(), SequenceLimits(**limits), room, lambda: self.now)
 
     def send(self, key, x=0, start=False, end=False, gate=None, fail=False, **call):

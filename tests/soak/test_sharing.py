@@ -6,49 +6,49 @@ from contextlib import ExitStack
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.core.scheduling import workers as workers_module
+from tensorgate.core.scheduling import threads as threads_module
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.scheduling.watchdog import Runs
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import Call
 from tests.support.server import PATIENCE_S
 
 
 def test_stuck_runs_cannot_use_up_the_threads():
-    workers, release, ran = Workers(1), threading.Event(), threading.Event()
-    runs = Runs("model 'stuck'", 0.01, workers.watchdog)
+    pool, release, ran = ThreadPool(1), threading.Event(), threading.Event()
+    runs = ActiveRuns("model 'stuck'", 0.01, pool.watchdog)
 
     def hang():
         with runs:
             return not release.wait(PATIENCE_S * 2)
 
     for _ in range(70):
-        workers.submit(hang)
-    workers.submit(ran.set)
+        pool.submit(hang)
+    pool.submit(ran.set)
     try:
         assert ran.wait(PATIENCE_S)
         assert runs.outage()
     finally:
         release.set()
-    assert workers.close(PATIENCE_S)
+    assert pool.close(PATIENCE_S)
     assert not runs.outage()
 
 
 def test_a_long_run_loses_its_claim_on_the_cores(monkeypatch):
-    monkeypatch.setattr(workers_module, "PATIENCE_S", None)  # so that only a free core lets a run start
-    monkeypatch.setattr(workers_module, "LONG_RUN_S", 0)
-    workers, ran = Workers(2), threading.Event()
+    monkeypatch.setattr(threads_module, "PATIENCE_S", None)  # so that only a free core lets a run start
+    monkeypatch.setattr(threads_module, "LONG_RUN_S", 0)
+    pool, ran = ThreadPool(2), threading.Event()
 
     def run():
-        with workers.cores(2):
+        with pool.cores(2):
             ran.set()
 
     with ExitStack() as long_run:
-        long_run.enter_context(workers.cores(2))
-        workers.submit(run)
+        long_run.enter_context(pool.cores(2))
+        pool.submit(run)
         assert ran.wait(PATIENCE_S)
-    assert workers.close(PATIENCE_S)
+    assert pool.close(PATIENCE_S)
 
 
 def simulate(load, timeout, pass_over=True, refuse=True, runs=100):

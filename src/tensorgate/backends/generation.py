@@ -1,6 +1,6 @@
 """Language, embedding, reranking and speech models: the servables behind OpenAI's routes.
 
-Each task has a module, imported on first use, that offers `load(spec, path, stats, workers) -> Servable`.
+Each task has a module, imported on first use, that offers `load(spec, path, stats, pool) -> Servable`.
 """
 
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
 from tensorgate.core.tasks import Task
 from tensorgate.core.tasks.encoding import (
@@ -41,11 +41,11 @@ def require_genai() -> None:
         raise ConfigError("this model needs OpenVINO GenAI; run: pip install 'tensorgate[genai]'")
 
 
-def build(spec: GenerativeSpec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser) -> Servable:
+def build(spec: GenerativeSpec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
     if spec.task not in MODULE_BY_TASK:
         raise ConfigError(f"the task {spec.task} is not supported; the tasks are {', '.join(MODULE_BY_TASK)}")
     if path is None:
         raise ConfigError("a generative model needs the folder that holds its files")
     module = import_module(f"{__package__}.{MODULE_BY_TASK[spec.task]}")
-    servable: Servable = module.load(spec, path, stats, workers)
+    servable: Servable = module.load(spec, path, stats, pool)
     return servable

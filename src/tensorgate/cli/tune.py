@@ -24,7 +24,7 @@ from tensorgate.cli.measuring_flags import (
     print_table,
     progress_bar,
 )
-from tensorgate.core.scheduling.budget import core_budget
+from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.errors import ConfigError
 from tensorgate.server.tuning import tune_process
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.metrics.tracing import Observer
-from tensorgate.core.scheduling.budget import core_budget
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased
 from tensorgate.engine.health import Health
 from tensorgate.engine.lease import Lease, rehearse
@@ -51,8 +50,8 @@ class Engine:
             else source
             for source in sources
         ]
-        self._workers = Workers(threads or core_budget())
-        self.builder = Builder(self._workers, self.lease if memory_budget is None else self._lease_described)
+        self._pool = ThreadPool(threads or core_budget())
+        self.builder = Builder(self._pool, self.lease if memory_budget is None else self._lease_described)
         self.residency: Residency | None = None
         if memory_budget is not None:
             from tensorgate.repository import residency
@@ -97,7 +96,7 @@ class Engine:
         unloaded = self.repository.close(wait_s)
         if self.residency:
             unloaded &= self.residency.close(give_up - monotonic())
-        return self._workers.close(max(1.0, give_up - monotonic())) and unloaded
+        return self._pool.close(max(1.0, give_up - monotonic())) and unloaded
 
     def __enter__(self) -> Self:
         try:

@@ -19,11 +19,10 @@ from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Source, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import choose_batcher
-from tensorgate.core.scheduling.model import Model
-from tensorgate.core.scheduling.preparing import Preparing
+from tensorgate.core.scheduling.model import CompileFirst, Model
+from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.sequences import Sequences
-from tensorgate.core.scheduling.waiting import WaitingRoom
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError
 from tensorgate.repository.sources import FileSource, HubSource
@@ -66,8 +65,8 @@ def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
 class Builder:
     """Assembles a servable from its spec and the local copy of its files."""
 
-    def __init__(self, workers: Workers, lease: Leaser) -> None:
-        self._workers = workers
+    def __init__(self, pool: ThreadPool, lease: Leaser) -> None:
+        self._pool = pool
         self._lease = lease
         self.rehearsals: list[Rehearsal] = []
         self.elsewhere: Callable[[Spec, Path | None, Stats], Servable | None] | None = None
@@ -87,22 +86,22 @@ class Builder:
         if self.elsewhere and (stand_in := self.elsewhere(spec, path, stats)):
             return stand_in
         if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
-            return generation.build(spec, path, stats, self._workers, self._lease)
+            return generation.build(spec, path, stats, self._pool, self._lease)
         if spec.isolation == "process":
             from tensorgate import isolation
 
-            return isolation.build(spec, path, stats, self._workers, self._lease, Builder)
+            return isolation.build(spec, path, stats, self._pool, self._lease, Builder)
         match spec:
             case ModelSpec() if path:
                 return self._model(spec, path, stats)
             case PipelineSpec():
                 from tensorgate import pipelines
 
-                return pipelines.build(spec, stats, self._workers, self._lease)
+                return pipelines.build(spec, stats, self._pool, self._lease)
             case GraphSpec():
                 from tensorgate import graphs
 
-                return graphs.build(spec, path, stats, self._workers, self._lease)
+                return graphs.build(spec, path, stats, self._pool, self._lease)
         raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
 
     def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
@@ -110,18 +109,18 @@ class Builder:
             from tensorgate.config.tfserving import with_version_batching
 
             spec = with_version_batching(spec, path)
-        runner = runtimes.load(_model_file(spec, path), spec, self._workers.budget)
+        runner = runtimes.load(_model_file(spec, path), spec, self._pool.budget)
         if spec.class_labels:
             runner.description = replace(runner.description, class_labels=spec.class_labels)
         runner.open_lanes()
         # Probing or merging the calls of sequences would mix their states.
         batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
         stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
-        model = Model(runner, batcher, self._workers, spec.queue, stats, spec.hang_s)
+        model = Model(runner, batcher, self._pool, spec.queue, stats, spec.hang_s)
         if spec.sequences:
-            return Sequences(model, spec.sequences, WaitingRoom(spec.name, spec.queue))
+            return Sequences(model, spec.sequences, WaitQueue(spec.name, spec.queue))
         if runner.description.adapts_shape:
-            return Preparing(model, runner, WaitingRoom(spec.name, spec.queue))
+            return CompileFirst(model, runner, WaitQueue(spec.name, spec.queue))
         if runner.description.streams:
             from tensorgate.core.scheduling.streams import Streams
 

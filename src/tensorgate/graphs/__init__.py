@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import boundary, reading
@@ -22,7 +22,7 @@ CLOSING_S = 10.0
 """How long unloading waits for nodes that are still at work for clients who have left."""
 
 
-def build(spec: GraphSpec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser) -> Servable:
+def build(spec: GraphSpec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
     wiring, kinds = reading.read(spec.text, spec.file)
     inputs = boundary.converters(wiring)
     host = Host(path or Path(spec.folder), lease)
@@ -36,7 +36,7 @@ def build(spec: GraphSpec, path: Path | None, stats: Stats, workers: Workers, le
             resources.callback(calculators[-1].close)
         boundary.check_kinds(wiring, calculators)
         # Threads of its own, so that handlers that block cannot starve models or other graphs.
-        threads = type(workers)(workers.budget)  # in an isolated graph, that class watches for hangs
+        threads = type(pool)(pool.budget)  # in an isolated graph, that class watches for hangs
         resources.callback(threads.close, CLOSING_S)
         program = Program(spec.name, wiring, calculators, threads, spec.hang_s)
         return Graph(program, inputs, diagram(wiring), stats, resources.pop_all())

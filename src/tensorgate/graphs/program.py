@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import iscoroutinefunction
 
-from tensorgate.core.scheduling.watchdog import Runs
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.errors import (
     DeadlineExceeded,
     Error,
@@ -31,15 +31,15 @@ class Program:
     """What every run of one graph shares."""
 
     def __init__(
-        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], workers: Workers, hang_s: float
+        self, name: str, wiring: Wiring, calculators: Sequence[Calculator], pool: ThreadPool, hang_s: float
     ) -> None:
         def where(test: Callable[[Calculator], object]) -> list[int]:
             return [index for index, calculator in enumerate(calculators) if test(calculator)]
 
         self.name = name
         self.calculators = calculators
-        self.workers = workers
-        self.runs = Runs(f"graph {name!r}", hang_s, workers.watchdog)
+        self.pool = pool
+        self.runs = ActiveRuns(f"graph {name!r}", hang_s, pool.watchdog)
         self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
         self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
         self.opening = where(
@@ -81,7 +81,7 @@ class Program:
     def finish(self, context: Context) -> None:
         """Let a node clean up after a run, on a thread."""
         if context.state is not None:
-            self.workers.submit(partial(self._finish, context))
+            self.pool.submit(partial(self._finish, context))
 
     def _finish(self, context: Context) -> bool:
         calculator = self.calculators[context.node]

@@ -164,7 +164,7 @@ class Run:
                 if spare_thread and not used:
                     used = True
                 else:
-                    program.workers.submit(self._work)
+                    program.pool.submit(self._work)
         if self._reader and (flow.outputs or self.error or flow.done):
             self._on_loop(wake, self._reader)
             self._reader = None

@@ -28,7 +28,7 @@ class SingleFiring:
     def feed(self, values: Mapping[str, Any], timestamp: int, last: bool) -> None:
         self._context.timestamp = timestamp
         self._context.inputs = {port: values[stream] for port, stream in self._node.inputs.items()}
-        self._program.workers.submit(self._work)
+        self._program.pool.submit(self._work)
 
     async def receive(self) -> tuple[str | None, int, Any] | None:
         await self._fired

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Leaser, Message, Servable
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error
@@ -25,10 +25,10 @@ from tensorgate.isolation.tenant import BuilderClass, Report, Tenant
 
 
 def build(
-    spec: Spec, path: Path | None, stats: Stats, workers: Workers, lease: Leaser, builder_class: BuilderClass
+    spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser, builder_class: BuilderClass
 ) -> Servable:
     inner = replace(spec, isolation="none")
-    tenant = partial(Tenant, builder_class, inner, path, stats.version, workers.budget)
+    tenant = partial(Tenant, builder_class, inner, path, stats.version, pool.budget)
     return Isolated(spec, tenant, stats, lease)
 
 

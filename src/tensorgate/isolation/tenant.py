@@ -8,14 +8,14 @@ from typing import ClassVar, NamedTuple
 
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
-from tensorgate.core.scheduling.workers import Task, Workers
+from tensorgate.core.scheduling.threads import ThreadPool, Work
 from tensorgate.core.servable import Call, Description, Leaser, Message, Servable, Via
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error
 from tensorgate.isolation.calls import Answer, answer, answered, with_defaults
 from tensorgate.isolation.resident import Resident
 
-BuilderClass = Callable[[Workers, Leaser], Callable[[Spec, Path | None, Stats], Servable]]
+BuilderClass = Callable[[ThreadPool, Leaser], Callable[[Spec, Path | None, Stats], Servable]]
 
 
 class Report(NamedTuple):
@@ -41,15 +41,15 @@ class Report(NamedTuple):
             stats.histograms.setdefault(key, Histogram(histogram.bounds)).merge(histogram)
 
 
-class WatchedWorkers(Workers):
+class WatchedThreadPool(ThreadPool):
     running: ClassVar[dict[object, float]] = {}
     """When each run in progress began. A child has one tenant, which may make more pools of this class."""
 
-    def submit(self, task: Task) -> None:
+    def submit(self, work: Work) -> None:
         def watched() -> bool:
             self.running[run := object()] = monotonic()
             try:
-                return task()
+                return work()
             finally:
                 del self.running[run]
 
@@ -67,7 +67,7 @@ class Tenant(Resident):
         lease: Leaser,
     ) -> None:
         self.stats = Stats(spec.name, version, type(spec).__name__)
-        self.servable = builder_class(WatchedWorkers(budget), lease)(spec, path, self.stats)
+        self.servable = builder_class(WatchedThreadPool(budget), lease)(spec, path, self.stats)
         self._described: Description | None = None
 
     async def infer(self, inputs: Tensors, call: Call) -> Answer:
@@ -87,7 +87,7 @@ class Tenant(Resident):
 
     def busy_s(self) -> float:
         now = monotonic()
-        return now - min(WatchedWorkers.running.copy().values(), default=now)
+        return now - min(WatchedThreadPool.running.copy().values(), default=now)
 
     def report(self) -> Report:
         description, notes, stats = self.servable.description, self.servable.notes(), self.stats

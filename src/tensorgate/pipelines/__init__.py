@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable, Signature
 from tensorgate.errors import ConfigError
 from tensorgate.pipelines.nodes import open_node
@@ -15,13 +15,13 @@ from tensorgate.pipelines.wiring import check_names, mistake, wire
 log = logging.getLogger(__name__)
 
 
-def build(spec: PipelineSpec, stats: Stats, workers: Workers, lease: Leaser) -> Servable:
+def build(spec: PipelineSpec, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
     check_names(spec.entry)
     with ExitStack() as resources:
         nodes = {}
         for entry in spec.entry.nodes:
             try:
-                nodes[entry.name] = node = open_node(entry, spec, workers, lease)
+                nodes[entry.name] = node = open_node(entry, spec, pool, lease)
             except ConfigError as error:
                 raise mistake(spec.name, entry.name, str(error)) from None
             resources.callback(node.close)

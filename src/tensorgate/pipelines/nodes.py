@@ -8,7 +8,7 @@ from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner
 from tensorgate.core.tensors import Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error, InvalidArgument
@@ -62,12 +62,12 @@ class ModelNode(Node):
 class CodeNode(Node):
     """Runs a library or a Python function on the engine's workers, behind a queue of its own."""
 
-    def __init__(self, name: str, label: str, runner: Runner, workers: Workers, hang_s: float) -> None:
+    def __init__(self, name: str, label: str, runner: Runner, pool: ThreadPool, hang_s: float) -> None:
         self.label = label
         self.description = runner.description
         self._signature = self.description.signature()
         stats = Stats(name, 1, "node")
-        self._model = Model(runner, Batcher(runner, "off"), workers, QueueLimits(), stats, hang_s)
+        self._model = Model(runner, Batcher(runner, "off"), pool, QueueLimits(), stats, hang_s)
 
     async def run(self, inputs: Tensors, call: Call) -> Tensors:
         for name, spec in self._signature.inputs.items():
@@ -88,7 +88,7 @@ class CodeNode(Node):
         self._model.close()
 
 
-def open_node(node: NodeEntry, spec: PipelineSpec, workers: Workers, lease: Leaser) -> Node:
+def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leaser) -> Node:
     if node.model_name is not None:
         return ModelNode(node.model_name, node.version, lease)
     if node.name not in spec.code:
@@ -97,13 +97,13 @@ def open_node(node: NodeEntry, spec: PipelineSpec, workers: Workers, lease: Leas
     if node.type == "custom":
         from tensorgate.pipelines.native import NativeRunner
 
-        runner: Runner = NativeRunner(file, node.params, workers.budget)
-        return CodeNode(name, f"library {node.library_name}", runner, workers, spec.hang_s)
+        runner: Runner = NativeRunner(file, node.params, pool.budget)
+        return CodeNode(name, f"library {node.library_name}", runner, pool, spec.hang_s)
 
     from tensorgate.pipelines.functions import load_function
 
-    runner = load_function(name, file, node, workers.budget)
-    return CodeNode(name, f"python {node.function or file.name}", runner, workers, spec.hang_s)
+    runner = load_function(name, file, node, pool.budget)
+    return CodeNode(name, f"python {node.function or file.name}", runner, pool, spec.hang_s)
 
 
 def _unfit(description: Description) -> str | None:

@@ -13,7 +13,7 @@ from tensorgate.backends.encoders.encoder import Encoder
 from tensorgate.backends.encoders.network import Head
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest
 from tensorgate.core.tensors import Array, TensorSpec
@@ -44,7 +44,7 @@ class _TextSettings(Struct):
 class Embedder(Encoder):
     task = EMBED
 
-    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
+    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, pool: ThreadPool) -> None:
         self._name, self._folder, self._options = spec.name, folder, spec.embeddings
         listed = files.read(folder / "modules.json", list[_Module]) or []
         self._modules = {module.type.rpartition(".")[2]: module.path for module in listed}
@@ -53,7 +53,7 @@ class Embedder(Encoder):
             self._normalize = "Normalize" in self._modules or not self._modules
         text = files.read(folder / "sentence_bert_config.json", _TextSettings) or _TextSettings()
         self._lower_case = text.do_lower_case
-        super().__init__(spec, folder, stats, workers)
+        super().__init__(spec, folder, stats, pool)
 
     async def _answer(self, request: EmbedRequest, call: Call) -> Embeddings:
         inputs, dimensions, truncate = request

@@ -13,7 +13,7 @@ from tensorgate.backends.encoders.scheduler import Scheduler
 from tensorgate.backends.encoders.tokenizer import Tokenizer
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks import Task
 from tensorgate.core.tasks.encoding import (
@@ -40,12 +40,12 @@ class Encoder(Servable):
     task: ClassVar[Task[Any, Any]]
     can_block = True
 
-    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
+    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, pool: ThreadPool) -> None:
         self._config = files.read(folder / "config.json", files.EncoderConfig) or files.EncoderConfig()
         self._tokenizer = Tokenizer(folder / "tokenizer.json")
         self._notes: dict[str, str] = {}
         self.pad_token = max(0, self._config.pad_token_id or 0)
-        runner = open_runner(spec, folder, workers.budget)
+        runner = open_runner(spec, folder, pool.budget)
         with ExitStack() as on_failure:
             on_failure.callback(runner.close)
             network = Network(runner, self._head, self.pad_token)
@@ -59,7 +59,7 @@ class Encoder(Servable):
         self._notes["batching"] = "by length" if batches else "off, since it would change the answers"
         max_tokens = (CPU_BATCH_TOKENS if runner.threads else DEVICE_BATCH_TOKENS) if batches else 0
         stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
-        self._scheduler = Scheduler(network, self.width, max_tokens, spec, stats, workers)
+        self._scheduler = Scheduler(network, self.width, max_tokens, spec, stats, pool)
 
     @abstractmethod
     def _head(self, outputs: Mapping[str, TensorSpec]) -> Head: ...

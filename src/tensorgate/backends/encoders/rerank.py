@@ -9,7 +9,7 @@ from tensorgate.backends.encoders.encoder import Encoder
 from tensorgate.backends.encoders.network import Head
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import RERANK, RerankRequest, Scores, Tokens
 from tensorgate.core.tensors import Array, TensorSpec
@@ -19,9 +19,9 @@ from tensorgate.errors import ConfigError, InvalidArgument
 class Reranker(Encoder):
     task = RERANK
 
-    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, workers: Workers) -> None:
+    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, pool: ThreadPool) -> None:
         self._options = spec.rerank
-        super().__init__(spec, folder, stats, workers)
+        super().__init__(spec, folder, stats, pool)
 
     async def _answer(self, request: RerankRequest, call: Call) -> Scores:
         """A long document is scored in chunks, and gets the score of its best."""

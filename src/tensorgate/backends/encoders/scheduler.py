@@ -11,9 +11,9 @@ from tensorgate.backends.encoders.backlog import Backlog, Row
 from tensorgate.backends.encoders.network import Network
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.waiting import WaitingRoom
-from tensorgate.core.scheduling.watchdog import Runs
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.queue import WaitQueue
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Array
 from tensorgate.errors import Internal, Unavailable
@@ -38,16 +38,16 @@ class Scheduler:
         max_tokens: int,
         spec: GenerativeSpec,
         stats: Stats,
-        workers: Workers,
+        pool: ThreadPool,
     ) -> None:
         """`width` is the size of a vector, and `max_tokens` that of a batch."""
         self._network = network
         self._width = width
         self._max_tokens = max_tokens
         self._stats = stats
-        self._workers = workers
-        self._room = WaitingRoom(stats.name, spec.queue)
-        self.runs = Runs(f"model {stats.name!r}", spec.hang_s, workers.watchdog, self._turn_away)
+        self._pool = pool
+        self._waiting = WaitQueue(stats.name, spec.queue)
+        self.runs = ActiveRuns(f"model {stats.name!r}", spec.hang_s, pool.watchdog, self._turn_away)
         self._backlog: Backlog[_Request] = Backlog()
         self._lock = stats.lock
         self._free_slots = network.runner.slots
@@ -64,9 +64,9 @@ class Scheduler:
                 self._stats.busy_slots += 1
         try:
             if start:
-                self._workers.submit(self._run_batch)
+                self._pool.submit(self._run_batch)
             held = sum(row.nbytes for row in rows) + request.vectors.nbytes
-            await self._room.until(request.done, held, call)
+            await self._waiting.until(request.done, held, call)
         finally:
             with self._lock:
                 self._backlog.withdraw(request)
@@ -92,7 +92,7 @@ class Scheduler:
                     request.done.set_exception(Unavailable(reason))
 
     def _run_batch(self) -> bool:
-        with self._workers.cores(self._network.runner.threads), self.runs:
+        with self._pool.cores(self._network.runner.threads), self.runs:
             with self._lock:
                 batch = self._backlog.take(self._max_tokens)
             if batch:

@@ -13,7 +13,7 @@ from tensorgate.backends.generation import require_genai
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Transcript
 from tensorgate.errors import ConfigError
@@ -26,13 +26,13 @@ class SpeechModel(Servable):
     can_block = True
     description = Description.of_tasks(TRANSCRIBE.name, TRANSCRIBE)
 
-    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> None:
+    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> None:
         require_genai()
         if not (path / "openvino_encoder_model.xml").is_file():
             raise ConfigError(f"{str(path)!r} has no openvino_encoder_model.xml; `tensorgate pull` makes one")
         self._lock = stats.lock
         self._queue = JobQueue(spec.name, spec.queue)
-        build = partial(_resident, spec, path, workers.budget)
+        build = partial(_resident, spec, path, pool.budget)
         self._supervisor = Supervisor(f"model {spec.name!r}", build, spec.give_up_s)
 
     async def infer(self, recording: Recording, call: Call) -> str | Transcript:

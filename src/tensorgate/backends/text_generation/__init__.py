@@ -17,7 +17,7 @@ from tensorgate.backends.text_generation import files, limits
 from tensorgate.backends.text_generation.tally import Report
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks.encoding import (
     TOKENIZE,
@@ -33,10 +33,10 @@ from tensorgate.isolation.supervisor import Supervisor
 MAX_TOKENIZED_CHARACTERS = 2**20
 
 
-def load(spec: GenerativeSpec, path: Path, stats: Stats, workers: Workers) -> Servable:
+def load(spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> Servable:
     require_genai()
     return TextModel(
-        replace(spec, text=limits.workable(spec.name, spec.text)), files.model_in(path), stats, workers.budget
+        replace(spec, text=limits.workable(spec.name, spec.text)), files.model_in(path), stats, pool.budget
     )
 
 

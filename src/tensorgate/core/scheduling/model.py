@@ -11,13 +11,13 @@ from typing import Any
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import Batcher
-from tensorgate.core.scheduling.cheap import CHEAP_S, shapes_of
-from tensorgate.core.scheduling.direct import DirectRuns
-from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome
+from tensorgate.core.scheduling.direct import CHEAP_S, DirectRuns, shapes_of
+from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome, WaitQueue
 from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
-from tensorgate.core.scheduling.watchdog import Runs
-from tensorgate.core.scheduling.workers import Workers
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Unavailable
 
 LINGER = 0.1
@@ -41,18 +41,18 @@ class Model(Servable):
         self,
         runner: Runner,
         batcher: Batcher,
-        workers: Workers,
+        pool: ThreadPool,
         limits: QueueLimits,
         stats: Stats,
         hang_s: float = HANG_S,
     ) -> None:
         self._runner = runner
         self._batcher = batcher
-        self._workers = workers
+        self._pool = pool
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
         self._direct = DirectRuns(runner, batcher, self._claim_slot, self._give_slot_back)
-        self._runs = Runs(f"model {stats.name!r}", hang_s, workers.watchdog, self._turn_away)
+        self._runs = ActiveRuns(f"model {stats.name!r}", hang_s, pool.watchdog, self._turn_away)
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
         self._slots = runner.slots
@@ -126,7 +126,7 @@ class Model(Servable):
                 self._stats.batch_rows.add(rows)
             more = self._keep_slot()
         if more:
-            self._workers.submit(self._run_batch)
+            self._pool.submit(self._run_batch)
 
     def _wait_for(self, job: Job) -> "asyncio.Future[Outcome]":
         loop = asyncio.get_running_loop()
@@ -165,7 +165,7 @@ class Model(Servable):
             if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
                 self._changed.notify_all()
         if self._claim_slot():
-            self._workers.submit(self._run_batch)
+            self._pool.submit(self._run_batch)
 
     def _run_batch(self) -> bool:
         """A worker's turn with a slot."""
@@ -176,7 +176,7 @@ class Model(Servable):
                 self._changed.wait_for(
                     lambda: len(self._queue) >= self._last_batch, self._last_run_s * LINGER
                 )
-        with self._workers.cores(1 if self._runner.in_lanes else self._runner.threads), self._runs:
+        with self._pool.cores(1 if self._runner.in_lanes else self._runner.threads), self._runs:
             jobs = self._take_batch()
             started = monotonic()
             try:
@@ -264,3 +264,31 @@ class Model(Servable):
 def _settle(future: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
     if not future.done():
         future.set_result(outcome)
+
+
+class CompileFirst(Servable):
+    can_block = True
+
+    def __init__(self, model: Servable, runner: Runner, waiting: WaitQueue) -> None:
+        self._model = model
+        self._runner = runner
+        self._waiting = waiting
+
+    @property
+    def description(self) -> Description:
+        return self._model.description
+
+    async def infer(self, inputs: Tensors, call: Call) -> Any:
+        prepared = self._runner.prepare(inputs)  # held until the run ends, which keeps what it made
+        if prepared is not None:
+            await self._waiting.until(prepared, call.task.size(inputs), call)
+        return await self._model.infer(inputs, call)
+
+    def outage(self) -> str | None:
+        return self._model.outage()
+
+    def notes(self) -> Mapping[str, str]:
+        return self._model.notes()
+
+    def close(self) -> None:
+        self._model.close()

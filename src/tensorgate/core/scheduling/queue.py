@@ -1,14 +1,19 @@
 """The requests that wait for one model. No threads and no clock: its owner brings both."""
 
+import asyncio
 import math
+import threading
 from bisect import insort
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call
-from tensorgate.errors import Overloaded
+from tensorgate.errors import DeadlineExceeded, Overloaded
 
 MAX_BATCH_BYTES = 64 * 2**20
 LOOKAHEAD = 1024
@@ -109,3 +114,39 @@ class JobQueue:
 
 def _rank(job: Job) -> float:
     return job.call.priority or math.inf
+
+
+class WaitQueue:
+    """Safe to use from any thread and any event loop."""
+
+    def __init__(self, name: str, limits: QueueLimits) -> None:
+        self._name = name
+        self._lock = threading.Lock()
+        self._waiting = JobQueue(name, limits)
+
+    async def until(self, future: Future[Any], size: int, call: Call) -> None:
+        """Return when the future is done, or raise its error. A caller that leaves does not cancel it."""
+        if not future.done():
+            job = Job(None, call, size=size)
+            with self._lock:
+                self._waiting.add(job)
+            try:
+                if not call.blocking:
+                    await _event_for(future).wait()
+                elif not wait([future], call.deadline and max(0, call.deadline - monotonic())).done:
+                    raise DeadlineExceeded(f"the deadline passed before model {self._name!r} answered")
+            finally:
+                with self._lock:
+                    self._waiting.discard(job)
+        future.result()
+
+
+def _event_for(future: Future[Any]) -> asyncio.Event:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the caller's loop has closed
+            loop.call_soon_threadsafe(event.set)
+
+    future.add_done_callback(wake)
+    return event

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
+from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import SequenceLimits
-from tensorgate.core.scheduling.waiting import WaitingRoom
 from tensorgate.core.servable import Call, Description, SequenceStep, Servable
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import (
@@ -51,13 +51,13 @@ class Sequences(Servable):
         self,
         model: Servable,
         limits: SequenceLimits,
-        room: WaitingRoom,
+        waiting: WaitQueue,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._model = model
         self._description = replace(model.description, stateful=True)
         self._limits = limits
-        self._room = room
+        self._waiting = waiting
         self._clock = clock
         self._lock = threading.Lock()
         self._open: OrderedDict[int | str, _Sequence] = OrderedDict()
@@ -79,7 +79,7 @@ class Sequences(Servable):
         succeeded = False
         try:
             if must_wait:
-                await self._room.until(turn, call.task.size(inputs), call)
+                await self._waiting.until(turn, call.task.size(inputs), call)
                 if sequence.closed:
                     raise NotFound(f"sequence {brief(step.id)} is not open, because its first request failed")
             # A run can outlast a caller that gave up, so it writes to a copy.

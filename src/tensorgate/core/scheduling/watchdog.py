@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 TICK_S = 0.25
 
 
-class Runs:
+class ActiveRuns:
     """The runs of one servable that are in progress, each in a `with` block on a thread of its own."""
 
     def __init__(
@@ -53,12 +53,12 @@ class Watchdog:
         """`on_count` is told how many threads are stuck in all, whenever that changes."""
         self._on_count = on_count
         self._changed = threading.Condition()
-        self._watched: dict[Runs, list[int]] = {}
+        self._watched: dict[ActiveRuns, list[int]] = {}
         """With the threads that were stuck at the last tick."""
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    def watch(self, runs: Runs) -> None:
+    def watch(self, runs: ActiveRuns) -> None:
         with self._changed:
             runs.watched = True
             self._watched.setdefault(runs, [])
@@ -85,7 +85,7 @@ class Watchdog:
             self._changed.wait_for(lambda: self._watched or self._closed)
             return not self._changed.wait_for(lambda: self._closed, TICK_S)
 
-    def _inspect(self, runs: Runs) -> int:
+    def _inspect(self, runs: ActiveRuns) -> int:
         before, stuck = self._watched[runs], runs.stuck()
         for thread in set(stuck).difference(before):
             frame = sys._current_frames().get(thread)

@@ -14,8 +14,8 @@ from tensorgate.backends.generation import TASKS
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.scheduling.waiting import WaitingRoom
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Message, Servable, Signature
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 from tensorgate.repository.residency.files import Files
@@ -71,7 +71,7 @@ class OnDemand(Servable):
             self._description = Description.of_tasks(spec.task, *TASKS[spec.task])
         limits = spec.sequences if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf
-        self._room = WaitingRoom(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())
+        self._waiting = WaitQueue(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())
         self._lock = threading.Lock()
         self._inner: Servable | None = None
         self._loading: Future[None] | None = None
@@ -135,10 +135,10 @@ class OnDemand(Servable):
 
     async def wait_for(self, future: Future[None], size: int, call: Call) -> None:
         if call.blocking or call.deadline is None:
-            return await self._room.until(future, size, call)
+            return await self._waiting.until(future, size, call)
         try:
             async with asyncio.timeout(call.deadline - monotonic()):
-                await self._room.until(future, size, call)
+                await self._waiting.until(future, size, call)
         except TimeoutError:
             raise DeadlineExceeded(f"the deadline passed while model {self.name!r} was loading") from None
 

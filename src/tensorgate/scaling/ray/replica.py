@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
-from tensorgate.core.scheduling.budget import core_budget
+from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.core.servable import Call, Description, Leased
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine.loading import Builder

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.core.scheduling.budget import core_budget
+from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.engine import Engine
 from tensorgate.server.lifecycle import Bound
 

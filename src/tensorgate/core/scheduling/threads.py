@@ -1,19 +1,22 @@
 """The threads and the cores that all models of an engine share."""
 
 import logging
+import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
 
 from tensorgate.core.scheduling.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
-Task = Callable[[], bool]
-"""Does one piece of work, and says whether it has more."""
+Work = Callable[[], bool]
+"""Does one step, and says whether it has more."""
 
 PATIENCE_S = 0.01
 """How long a run waits for cores before it shares them instead, so that a slow model stalls no other."""
@@ -21,14 +24,18 @@ LONG_RUN_S = 1.0
 """A run that has lasted this long loses its claim on cores, or every other run would wait that out."""
 
 
-class Workers:
-    """Threads start when first needed, and tasks with more to do take turns on them."""
+class ThreadPool:
+    """The threads that run an engine's models, and the budget of cores that those runs share.
+
+    Threads start when first needed. Submitted work is called until it returns False, taking turns with
+    other work when threads are short. Every method may be called from any thread.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.watchdog = Watchdog(self._replace_stuck)
         self._max_threads = self._usual_threads = max(64, 4 * budget)
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._pending: SimpleQueue[Work | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
@@ -37,20 +44,20 @@ class Workers:
         self._claims: dict[int, tuple[int, float]] = {}
         """By thread, the cores that it holds and since when."""
         self._cores_freed = threading.Condition(self._lock)
-        self._line: deque[object] = deque()
+        self._core_queue: deque[object] = deque()
 
-    def submit(self, task: Task) -> None:
+    def submit(self, work: Work) -> None:
         with self._lock:
             self._unfinished += 1
-            self._hire()
-        self._tasks.put(task)
+            self._start_threads()
+        self._pending.put(work)
 
     @contextmanager
     def cores(self, count: int) -> Iterator[None]:
         """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
         count, thread = min(count, self.budget), threading.get_ident()
         with self._lock:
-            if count and (self._line or self._cores_in_use + count > self.budget):
+            if count and (self._core_queue or self._cores_in_use + count > self.budget):
                 self._wait_for(count)
             self._cores_in_use += count
             self._claims[thread] = count, time.monotonic()
@@ -60,11 +67,11 @@ class Workers:
             with self._lock:
                 if self._claims.pop(thread, None):
                     self._cores_in_use -= count
-                if self._line:
+                if self._core_queue:
                     self._cores_freed.notify_all()
 
     def close(self, wait_s: float) -> bool:
-        """End the threads once all tasks are done. False if a run still holds one after `wait_s`."""
+        """End the threads once all work is done. False if a run still holds one after `wait_s`."""
         give_up = time.monotonic() + wait_s
         with self._lock:
             self._closing = True
@@ -74,9 +81,9 @@ class Workers:
         self.watchdog.close()
         return not any(thread.is_alive() for thread in self._threads)
 
-    def _hire(self) -> None:
+    def _start_threads(self) -> None:
         while len(self._threads) < min(self._unfinished, self._max_threads):
-            thread = threading.Thread(target=self._work, name="tensorgate-worker", daemon=True)
+            thread = threading.Thread(target=self._loop, name="tensorgate-pool", daemon=True)
             thread.start()
             self._threads.append(thread)
 
@@ -84,36 +91,61 @@ class Workers:
         """Stuck runs must not use up the threads that other models need."""
         with self._lock:
             self._max_threads = self._usual_threads + count
-            self._hire()
+            self._start_threads()
 
     def _end_if_done(self) -> None:
         if self._closing and not self._unfinished:
             for _ in self._threads:
-                self._tasks.put(None)
+                self._pending.put(None)
 
     def _wait_for(self, count: int) -> None:
         cutoff = time.monotonic() - LONG_RUN_S
         for thread in [thread for thread, (_, since) in self._claims.items() if since < cutoff]:
             self._cores_in_use -= self._claims.pop(thread)[0]
-        self._line.append(ticket := object())
+        self._core_queue.append(ticket := object())
         self._cores_freed.wait_for(
-            lambda: self._line[0] is ticket and self._cores_in_use + count <= self.budget, PATIENCE_S
+            lambda: self._core_queue[0] is ticket and self._cores_in_use + count <= self.budget, PATIENCE_S
         )
-        self._line.remove(ticket)
+        self._core_queue.remove(ticket)
         self._cores_freed.notify_all()
 
-    def _work(self) -> None:
-        while task := self._tasks.get():
+    def _loop(self) -> None:
+        while work := self._pending.get():
             try:
-                while (more := task()) and self._tasks.empty():
+                while (more := work()) and self._pending.empty():
                     pass
             except Exception:
-                log.exception("a worker's task failed")
+                log.exception("work on the thread pool failed")
                 more = False
             if more:
-                self._tasks.put(task)
+                self._pending.put(work)
             else:
                 with self._lock:
                     self._unfinished -= 1
                     self._end_if_done()
-            del task  # an idle thread must not keep an unloaded model alive
+            del work  # an idle thread must not keep an unloaded model alive
+
+
+def core_budget() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cgroup_quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
+    # Rounded down: threads beyond the quota get the whole process throttled.
+    return max(1, math.floor(min(cores, quota)))
+
+
+def cgroup_quota(mount: Path, membership: Path) -> float:
+    """The tightest CPU quota, in cores, on this process's control group or one above it."""
+    quotas = [math.inf]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        relative = PurePosixPath(group.lstrip("/"))
+        for level in (relative, *relative.parents):
+            folder = mount / controllers / level
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            with suppress(OSError):
+                quota, period = " ".join((folder / name).read_text() for name in files).split()
+                if quota not in ("max", "-1"):
+                    quotas.append(int(quota) / int(period))
+    return min(quotas)

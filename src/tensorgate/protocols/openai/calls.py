@@ -6,9 +6,12 @@ async def create(engine: Engine, request: Request) -> Response:
         return json_response(await model.run(EMBED, ...))
 """
 
+import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -33,7 +36,39 @@ DONE = b"data: [DONE]\n\n"
 
 _UNBUFFERED = (b"x-accel-buffering", b"no")  # or nginx holds the events back
 _PLACE = re.compile(r"(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)$")
-_MISSING = re.compile(r"missing required field `(\w+)`")
+_NAMED = re.compile(r"^(?:Object missing required field|the field) `(\w+)`")
+
+
+class Fields(msgspec.Struct, frozen=True):
+    """The base of a request's body, and of each object inside it, that has fields to refuse.
+
+    A published field that can change the answer is obeyed, or else declared as
+    `name: Any = unsupported("what to do instead")`. Reading a body that asks for something with such a field
+    fails with a 400 that names it. Fields that are not declared are passed over.
+    """
+
+    def __post_init__(self) -> None:
+        for name, rule in _rules(type(self)):
+            if (value := getattr(self, name)) is not rule and value is not None and value not in rule.passing:
+                advice = f"; {rule.advice}" if rule.advice else ""
+                raise ValueError(f"the field `{name}` is not supported{advice}")
+
+
+@dataclass(frozen=True, eq=False)
+class _Unsupported:
+    advice: str
+    passing: tuple[Any, ...]
+
+
+def unsupported(advice: str = "", passing: tuple[Any, ...] = (0, "", [], {})) -> Any:
+    """The default of a field in `Fields` that is refused. Null asks for nothing, like the `passing` values."""
+    return _Unsupported(advice, passing)
+
+
+@cache
+def _rules(kind: type[Fields]) -> list[tuple[str, _Unsupported]]:
+    fields = msgspec.structs.fields(kind)
+    return [(field.name, field.default) for field in fields if isinstance(field.default, _Unsupported)]
 
 
 async def read(request: Request, kind: type[T]) -> T:
@@ -80,17 +115,24 @@ async def event_stream(
     return response._replace(headers=[*response.headers, _UNBUFFERED])
 
 
+@contextmanager
+def naming_the_field() -> Iterator[None]:
+    """Turns msgspec's complaint about a request into a `BadField`."""
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        place = _PLACE.search(message := str(error))
+        path, problem = (place["path"][:200], message[: place.start()]) if place else ("", message)
+        param = ".".join(filter(None, [path, *_NAMED.findall(problem)]))
+        raise BadField(f"{path}: " * bool(path) + problem[:300], param or None) from None
+
+
 def _decode(body: Buffer, kind: type[T]) -> T:
     try:
-        return msgspec.json.decode(body, type=kind)
-    except msgspec.ValidationError as error:
-        message, missing = str(error), _MISSING.search(str(error))
-        if (place := _PLACE.search(message)) and place["path"]:
-            raise BadField(
-                f"{place['path'][:200]}: {message[: place.start()][:200]}", place["path"]
-            ) from None
-        raise BadField(message[:200], missing[1] if missing else None) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        with naming_the_field():
+            encoding = json.detect_encoding(bytes(body[:4]))
+            return msgspec.json.decode(body if encoding == "utf-8" else str(body, encoding), type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidArgument(f"the body is not valid JSON: {error}") from None
     except RecursionError:
         raise InvalidArgument("the body is nested too deeply") from None

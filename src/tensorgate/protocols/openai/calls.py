@@ -61,7 +61,7 @@ class _Unsupported:
 
 
 def unsupported(advice: str = "", passing: tuple[Any, ...] = (0, "", [], {})) -> Any:
-    """The default of a field in `Fields` that is refused. Null asks for nothing, like the `passing` values."""
+    """The default of a field in `Fields` that is refused. Null and `passing` values ask for nothing."""
     return _Unsupported(advice, passing)
 
 

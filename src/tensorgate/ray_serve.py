@@ -15,7 +15,9 @@ from tensorgate.cli import cluster
 from tensorgate.cli import serve as command
 from tensorgate.cli.logs import start_logging
 from tensorgate.core.metrics import tracing
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
+from tensorgate.repository.stores import Stores
 from tensorgate.scaling.ray.connection import confine_replica
 from tensorgate.scaling.ray.front import Front
 from tensorgate.server.app import App
@@ -64,12 +66,12 @@ class Ingress:
         confine_replica()
         flags = _parse(arguments)
         start_logging(flags.log_level, flags.log_format)
-        engine = command.make_engine(flags)
-        settings = command.make_settings(flags, engine)
+        sources = command.open_sources(flags, stores := Stores())
+        settings = command.make_settings(flags, sources)
         # Nothing here says who can reach the proxy.
         settings = replace(settings, http=None, keys=replace(settings.keys, open_admin=False))
         front = Front(cluster.placement(flags, on_ray=True))
-        engine.builder.elsewhere = front.build
+        engine = ServerCore(*sources, stores=stores, elsewhere=front.build, **command.core_options(flags))
         resources.push_async_callback(asyncio.to_thread, engine.close, CLOSE_WAIT_S)
         resources.callback(front.fall_silent)  # so that the front that replaces it finds the models running
         engine.observer = resources.enter_context(tracing.from_environment())

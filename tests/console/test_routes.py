@@ -95,10 +95,10 @@ def test_start_loads_nothing_of_the_console_but_its_routes():
     code = """if True:
         import sys
         from tensorgate.config.server import ServerSettings
-        from tensorgate.engine import Engine
+        from tensorgate.engine import ServerCore
         from tensorgate.server.app import App
         sys.addaudithook(lambda event, details: event == "open" and print(details[0]))
-        App(Engine(), ServerSettings(None, console=True))
+        App(ServerCore(), ServerSettings(None, console=True))
         print(*sys.modules)
     """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True).split()

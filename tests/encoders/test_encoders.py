@@ -17,7 +17,7 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import EMBED, EmbedRequest
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Overloaded
 from tests.support.hub import stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, linked, openai_client, pulled
@@ -193,7 +193,7 @@ def modules(*kinds):
 
 @contextmanager
 def embedder(folder, **defaults):
-    with Engine(f"m={folder}", poll_seconds=0, defaults=ModelSpec(name="", **defaults)) as engine:
+    with ServerCore(f"m={folder}", poll_seconds=0, defaults=ModelSpec(name="", **defaults)) as engine:
         yield engine.catalog.entry("m").latest.servable
 
 
@@ -228,7 +228,7 @@ def test_pooling_and_normalising_follow_the_models_own_files(tmp_path, pooling, 
     ],
 )
 def test_a_model_that_would_give_other_vectors_than_its_original_is_refused(tmp_path, files, message):
-    with Engine(toy(tmp_path / "m", **files), poll_seconds=0) as engine:
+    with ServerCore(toy(tmp_path / "m", **files), poll_seconds=0) as engine:
         assert message in str(engine.repository.problems()[0])
 
 
@@ -278,5 +278,5 @@ def test_ovms_serves_a_folder_with_a_task_and_pools_by_the_first_token(tmp_path)
 
 def test_a_config_file_may_name_a_flat_export(tmp_path):
     config = write_config(tmp_path / "config.json", {"name": "m", "base_path": str(toy(tmp_path / "toy"))})
-    with Engine(config, poll_seconds=0) as engine:
+    with ServerCore(config, poll_seconds=0) as engine:
         assert engine.catalog.entry("m").latest.servable.description.platform == "embeddings"

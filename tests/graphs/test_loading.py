@@ -15,7 +15,7 @@ from tensorgate.config.graphs import graph_spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import IN_PROCESS, Call
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, FailedPrecondition, InvalidArgument
 from tests.support.graphs import LOOPBACK, handler, python_graph, python_node, streams
 from tests.support.models import write
@@ -209,7 +209,7 @@ def test_a_config_file_declares_graphs_in_both_lists(tmp_path):
         "model_config_list": [{"config": {"name": "one"}}],
         "mediapipe_config_list": [{"name": "two", "base_path": "elsewhere", "graph_path": "other.pbtxt"}],
     }
-    with Engine(write(tmp_path / "config.json", json.dumps(config))) as engine:
+    with ServerCore(write(tmp_path / "config.json", json.dumps(config))) as engine:
         for name in ("one", "two"):
             with engine.lease(name) as graph:
                 assert asyncio.run(graph.infer({"x": np.arange(2)}))["y"].tolist() == [0, 1]

@@ -11,7 +11,7 @@ import pytest
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import Call, SequenceStep, run_blocking
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import NotFound, Unavailable
 from tensorgate.isolation.leases import Lender
 from tests.support import ir_models, models
@@ -33,7 +33,7 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
         with suppress(Unavailable):
             return send(SequenceStep(first.id), 1)
 
-    with Engine(f"m={file}", defaults=defaults) as engine:
+    with ServerCore(f"m={file}", defaults=defaults) as engine:
         first = SequenceStep(0, start=True)
         assert send(first, 1) == 1
         assert send(SequenceStep(first.id), 2) == 4
@@ -48,7 +48,7 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
 
 
 def test_a_dead_childs_leases_end_with_it(tmp_path):
-    with Engine(models.write(tmp_path / "add.onnx", models.add())) as engine:
+    with ServerCore(models.write(tmp_path / "add.onnx", models.add())) as engine:
         [stats] = engine.catalog.stats()
         with Lender(engine.lease) as lender:
             run_blocking(lender.acquire("add", None, Call(), 0))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tensorgate.core.servable import Call, run_blocking
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.repository import changes, stores
 from tests.support.models import add, write
 from tests.support.ovms import write_config
@@ -30,7 +30,7 @@ def listings(monkeypatch):
 
 
 def dormant(folder):
-    return Engine(folder, poll_seconds=0, memory_budget=2**40)
+    return ServerCore(folder, poll_seconds=0, memory_budget=2**40)
 
 
 def poll(engine):
@@ -87,7 +87,7 @@ def test_a_change_is_seen_without_waiting_for_a_turn(tmp_path, monkeypatch, chan
     os.utime(write(tmp_path / ".old/1/model.onnx", add(1)), (1, 1))
     (tmp_path / "m").symlink_to(".old")
     write_config(tmp_path / "config.json", {"name": "m", "base_path": "m"})
-    with Engine(tmp_path / source, poll_seconds=0) as engine:
+    with ServerCore(tmp_path / source, poll_seconds=0) as engine:
         assert (answer(), answer()) == (1, 1)
         change(tmp_path)
         eventually(lambda: answer() == 2)

@@ -12,7 +12,7 @@ from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import Call, run_blocking
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, DeadlineExceeded, FailedPrecondition, InvalidArgument, Overloaded
 from tests.support import ir_models as ir
 
@@ -139,7 +139,7 @@ def test_a_compilation_blocks_no_other_request_even_with_one_slot(tmp_path, comp
         assert await asyncio.gather(*stayers) == [3, 3]
 
     settings = ModelSpec(name="", slots=1, openvino=OpenVINOOptions(shape="auto"))
-    with Engine(ir.save(tmp_path, ir.add((1,))), defaults=settings) as engine:
+    with ServerCore(ir.save(tmp_path, ir.add((1,))), defaults=settings) as engine:
         try:
             asyncio.run(asyncio.wait_for(scenario(), 60))
         finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Code, Error
 from tests.support.pipelines import call, compile_library, floats, node, pipeline, write_config
 from tests.support.server import eventually
@@ -55,7 +55,7 @@ def ledger(compiled, tmp_path):
 
 def start(folder, pipelines):
     config = write_config(folder, pipelines, libraries={"counting": "counting.so"})
-    return Engine(config, poll_seconds=0, threads=2)
+    return ServerCore(config, poll_seconds=0, threads=2)
 
 
 @pytest.fixture

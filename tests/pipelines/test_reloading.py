@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import NotFound, Unavailable
 from tests.support.models import write
 from tests.support.pipelines import MODELS, call, floats, node, onnx_text, pipeline, write_config
@@ -29,7 +29,7 @@ PIPELINES = [
 @pytest.fixture
 def engine(tmp_path):
     write(tmp_path / "scale.py", SCALE % 5)
-    with Engine(write_config(tmp_path, PIPELINES, TWICE), poll_seconds=0) as started:
+    with ServerCore(write_config(tmp_path, PIPELINES, TWICE), poll_seconds=0) as started:
         yield started
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tensorgate.core.tensors import from_strings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument
 from tensorgate.pipelines.pipeline import LOOP_COPY_BYTES
 from tests.support.models import write
@@ -114,7 +114,7 @@ def engine(tmp_path_factory, controls):
     folder = tmp_path_factory.mktemp("running")
     write(folder / "f.py", FUNCTIONS)
     models = MODELS | dict.fromkeys(SETTINGS, MODELS["rows"])
-    with Engine(write_config(folder, PIPELINES, models, settings=SETTINGS), poll_seconds=0) as started:
+    with ServerCore(write_config(folder, PIPELINES, models, settings=SETTINGS), poll_seconds=0) as started:
         assert not started.repository.problems()
         yield started
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tensorgate.core.tensors import Span
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.pipelines.plan import schedule
 from tests.support.models import write
 from tests.support.pipelines import (
@@ -144,7 +144,7 @@ def engine(tmp_path_factory):
         *(pipeline(name, nodes, outputs, **more) for name, (_, _, nodes, outputs, more) in MISTAKES.items()),
     ]
     settings = {"adapting": {"batch_size": "auto"}}
-    with Engine(
+    with ServerCore(
         write_config(folder, pipelines, MODELS | MORE_MODELS, settings=settings), poll_seconds=0
     ) as up:
         yield up
@@ -165,7 +165,7 @@ def test_a_mistake_names_its_pipeline_node_and_tensor(engine, name):
 
 def test_an_alias_that_nothing_reads_may_be_wrong_but_is_reported(tmp_path, caplog):
     config = write_config(tmp_path, [pipeline("p", [node("a", "twice", V, "y q:spare")], OUT)])
-    with Engine(config, poll_seconds=0) as engine:
+    with ServerCore(config, poll_seconds=0) as engine:
         assert not engine.repository.problems()
     assert "pipeline 'p', node 'a': alias 'spare' stands for output 'q'" in caplog.text
 

@@ -16,7 +16,7 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching, QueueLimits
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks import TENSORS
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import DeadlineExceeded, NotFound, Overloaded
 from tests.support import models
 from tests.support.handlers import handler, ints, streamed, text
@@ -187,7 +187,7 @@ def test_idle_streams_hold_no_thread_make_no_items_and_are_bounded(tmp_path, iso
                 assert (await anext(stream))["output"][0] == 0
 
     defaults = ModelSpec(name="", isolation=isolation, queue=QueueLimits(requests=100))
-    with Engine(file, defaults=defaults) as engine:
+    with ServerCore(file, defaults=defaults) as engine:
         asyncio.run(hold(engine))
     for note in notes:
         made, thread = re.fullmatch(r"closed at (\d+) on (.*)", note.read_text()).groups()
@@ -206,7 +206,7 @@ def test_a_deadline_does_not_wait_for_a_stuck_step(root, tmp_path, isolation):
         (tmp_path / "gate").touch()
         await asyncio.to_thread(eventually, (tmp_path / "gate.closed").exists)
 
-    with Engine(root / "gated", defaults=ModelSpec(name="", isolation=isolation)) as engine:
+    with ServerCore(root / "gated", defaults=ModelSpec(name="", isolation=isolation)) as engine:
         asyncio.run(read(engine))
 
 
@@ -228,7 +228,7 @@ def test_configured_batching_joins_requests_and_nothing_probes(tmp_path, isolati
 
     file = handler(tmp_path / "m.py", body)
     for batching, calls in [(Batching(max_size=4, max_wait_s=30), [1] * 4), ("auto", [1, 2, 3, 4])]:
-        with Engine(file, defaults=ModelSpec(name="", isolation=isolation, batching=batching)) as engine:
+        with ServerCore(file, defaults=ModelSpec(name="", isolation=isolation, batching=batching)) as engine:
             assert asyncio.run(ask(engine)) == list(zip([0, -1, -2, -3], calls, strict=True))
 
 
@@ -238,7 +238,7 @@ def test_a_class_is_closed_on_unload(tmp_path, isolation):
             def predict(self) -> int: ...
             def close(self): Path({str(tmp_path / "closed")!r}).touch()
     """
-    with Engine(handler(tmp_path / "m.py", body), defaults=ModelSpec(name="", isolation=isolation)):
+    with ServerCore(handler(tmp_path / "m.py", body), defaults=ModelSpec(name="", isolation=isolation)):
         assert not (tmp_path / "closed").exists()
     assert (tmp_path / "closed").exists()
 
@@ -257,7 +257,7 @@ def test_stray_scripts_are_never_run(tmp_path):
         models.write(tmp_path / "repository" / name, trap)
     for name in ["a/net.onnx", "b/1/model.onnx"]:
         models.write(tmp_path / "repository" / name, models.add())
-    with Engine(tmp_path / "repository") as engine:
+    with ServerCore(tmp_path / "repository") as engine:
         assert [name for name, entry in engine.catalog.entries.items() if entry.serving] == ["a", "b"]
         with pytest.raises(NotFound):
             engine.lease("c")

@@ -12,7 +12,7 @@ from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import SequenceStep
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, FailedPrecondition, Internal, InvalidArgument
 from tests.support.pipelines import node, pipeline, write_config
 from tests.support.rollouts import ask, engine_for, good, held, nan_above_3, put, python, short, table
@@ -149,7 +149,7 @@ def test_a_trial_can_be_ended_while_the_store_is_away(folder):
 def test_a_stateful_model_is_neither_sampled_nor_split(folder):
     settings = RolloutSettings(canary_percent=50, replay="always")
     defaults = ModelSpec(name="", rollout=settings, sequences=SequenceLimits())
-    with Engine(folder, poll_seconds=0, defaults=defaults) as engine:
+    with ServerCore(folder, poll_seconds=0, defaults=defaults) as engine:
         ask(engine, 5, sequence=SequenceStep(1, start=True))
         put(folder, 2, short(2))
         assert not engine.reload()
@@ -159,7 +159,7 @@ def test_a_stateful_model_is_neither_sampled_nor_split(folder):
 def test_a_pipeline_stays_on_the_baseline_and_its_calls_are_shadowed(folder):
     chain = pipeline("p", [node("a", "m", {"x": "request.v"})], {"r": "a.y"})
     settings = {"m": {"rollout": {"canary_percent": 100, "promote_after": 0}}}
-    with Engine(
+    with ServerCore(
         write_config(folder.parent, [chain], {"m": None}, settings=settings), poll_seconds=0
     ) as engine:
         begin(engine, folder, good(2))

@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from tensorgate.cli.flags import read_key
 from tensorgate.config.server import Keys, ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, Error
 from tensorgate.protocols.endpoints import Access
 from tensorgate.server.app import App
@@ -100,7 +100,7 @@ def test_a_refusal_says_how_to_authenticate(server):
 @pytest.mark.parametrize("port", ["address", "grpc_address"])
 def test_every_grpc_method_but_the_probes_is_guarded(server, port):
     probes = ("/ServerLive", "/ServerReady", "/ModelReady", "Health/Check", "Health/List", "Health/Watch")
-    paths = [path for path in App(Engine(), ServerSettings(None)).methods if not path.endswith(probes)]
+    paths = [path for path in App(ServerCore(), ServerSettings(None)).methods if not path.endswith(probes)]
     assert len(paths) > 15
     with grpc.insecure_channel(getattr(server, port)) as channel:
         for path in paths:
@@ -148,7 +148,7 @@ def test_what_each_key_opens(keys, with_no_key, with_api_key):
 
 
 def test_a_server_that_other_hosts_can_reach_takes_no_changes_without_an_admin_key():
-    app = App(Engine(), ServerSettings(None, keys=Keys(open_admin=False)))
+    app = App(ServerCore(), ServerSettings(None, keys=Keys(open_admin=False)))
 
     async def post(path):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:

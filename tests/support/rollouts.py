@@ -7,7 +7,7 @@ import numpy as np
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tests.support.models import write
 from tests.support.pipelines import onnx_text
 
@@ -53,7 +53,7 @@ def put(folder, version, model):
 def engine_for(source, **settings):
     """It never polls, so a test says when it looks: `reload` at once, or `repository.sync` as a poll does."""
     defaults = ModelSpec(name="", rollout=RolloutSettings(**settings))
-    return Engine(source, poll_seconds=0, threads=2, defaults=defaults)
+    return ServerCore(source, poll_seconds=0, threads=2, defaults=defaults)
 
 
 def ask(engine, x, name="m", version=None, key="x", **options):

@@ -20,7 +20,7 @@ from tensorgate.core.metrics import tracing
 from tensorgate.core.servable import Call, Signature, Via, run_blocking
 from tensorgate.core.tensors import Tensors
 from tensorgate.embedded.loop import BackgroundLoop
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.engine import LOADING_WAIT_S
 from tensorgate.errors import ConfigError, Error, Unimplemented, brief
 from tensorgate.repository.versions import State, StillLoading
@@ -34,7 +34,7 @@ _LOADING_FAILED = 5
 
 
 class Server:
-    def __init__(self, configure: Callable[[list[str]], tuple[Engine, ServerSettings]]) -> None:
+    def __init__(self, configure: Callable[[list[str]], tuple[ServerCore, ServerSettings]]) -> None:
         """`configure` makes an engine and its settings of the flags that the library has collected."""
         self._configure = configure
         self._changing = threading.Lock()
@@ -161,7 +161,7 @@ class Server:
 class _Running:
     """All that lasts from one start to its stop."""
 
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+    def __init__(self, engine: ServerCore, settings: ServerSettings) -> None:
         self.engine = engine
         self.callbacks = Callbacks()
         self._settings = settings

@@ -12,7 +12,7 @@ from tensorgate.cli.flags import add_model_flags, model_defaults
 from tensorgate.cli.logs import start_logging
 from tensorgate.cli.report import print_servables
 from tensorgate.config.pipelines import PipelineSpec
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.pipelines.drawing import as_mermaid, as_text
 from tensorgate.pipelines.pipeline import Pipeline
 
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     start_logging("WARNING")
     logging.getLogger("tensorgate.repository.reconciler").disabled = True  # its errors are printed below
 
-    with Engine(
+    with ServerCore(
         *flags.sources, poll_seconds=0, threads=flags.threads, defaults=model_defaults(flags)
     ) as engine:
         drawings = [(as_mermaid if flags.mermaid else as_text)(pipeline) for pipeline in _pipelines(engine)]
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> int:
     return 1 if problems else 0
 
 
-def _pipelines(engine: Engine) -> Iterator[Pipeline]:
+def _pipelines(engine: ServerCore) -> Iterator[Pipeline]:
     for loaded in filter(None, (entry.latest for entry in engine.catalog.entries.values())):
         if isinstance(loaded.servable, Pipeline):
             yield loaded.servable

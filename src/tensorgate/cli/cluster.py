@@ -1,12 +1,11 @@
 """The flags of `tensorgate serve` that put its models on a Ray cluster."""
 
 import argparse
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 from tensorgate.cli.flags import between
 from tensorgate.config.cluster import MAX_REPLICAS, MAX_RETRIES, Placement
-from tensorgate.engine import Engine
+from tensorgate.engine.loading import Elsewhere
 from tensorgate.errors import ConfigError
 
 _NOT_ON_RAY = {
@@ -54,15 +53,11 @@ def placement(flags: argparse.Namespace, on_ray: bool) -> Placement:
     return usual
 
 
-@contextmanager
-def on_cluster(engine: Engine, address: str | None, usual: Placement) -> Iterator[None]:
-    """Within the block, the engine builds its servables on the cluster, if there is an address."""
-    with ExitStack() as stack:
-        if address is not None:
-            from tensorgate.scaling.ray.connection import connected
+def on_cluster(address: str, usual: Placement, until: ExitStack) -> Elsewhere:
+    """Connect to a cluster, and return what builds servables there."""
+    from tensorgate.scaling.ray.connection import connected
 
-            stack.enter_context(connected(address))
-            from tensorgate.scaling.ray.front import Front
+    until.enter_context(connected(address))
+    from tensorgate.scaling.ray.front import Front
 
-            engine.builder.elsewhere = stack.enter_context(closing(Front(usual))).build
-        yield
+    return until.enter_context(closing(Front(usual))).build

@@ -15,7 +15,7 @@ from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.server.lifecycle import Bound
 
 _MAX_ROWS_AT_START = 50
@@ -27,7 +27,7 @@ _EXAMPLE_BY_TASK: dict[str, dict[str, object]] = {
 }
 
 
-def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
+def announce(engine: ServerCore, settings: ServerSettings, bound: Bound) -> None:
     """Print what is served and where. The line that begins with "Ready on" comes last."""
     if not logs.is_json():
         print_servables(engine, complete=False)
@@ -43,7 +43,7 @@ def announce(engine: Engine, settings: ServerSettings, bound: Bound) -> None:
     logs.tell(f"Ready on {' and '.join(places)}")
 
 
-def print_servables(engine: Engine, complete: bool) -> None:
+def print_servables(engine: ServerCore, complete: bool) -> None:
     table = Table(box=None, pad_edge=False)
     for heading in ("Model", "Version", "Runtime", "Inputs", "Outputs", "Notes"):
         table.add_column(heading, overflow="fold")
@@ -71,7 +71,7 @@ def print_servables(engine: Engine, complete: bool) -> None:
         print(f"... and {len(versions) - _MAX_ROWS_AT_START} more")
 
 
-def _curl_line(engine: Engine, url: str, keys: Keys) -> str:
+def _curl_line(engine: ServerCore, url: str, keys: Keys) -> str:
     """A request that works as printed: an inference where that fits on a line, else a question."""
     with_key = 'curl -H "Authorization: Bearer $API_KEY"' if keys.api else "curl"
     curl = with_key if keys.api_guards == "everything" else "curl"

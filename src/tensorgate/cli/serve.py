@@ -1,6 +1,7 @@
 """`tensorgate serve`."""
 
 import argparse
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,10 @@ from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.cli.report import announce
 from tensorgate.cli.rollout_flags import add_rollout_flags, read_rollout
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
-from tensorgate.engine import Engine
+from tensorgate.config.specs import Source
+from tensorgate.engine import ServerCore
+from tensorgate.engine.loading import open_source
+from tensorgate.repository.stores import Stores
 from tensorgate.server.lifecycle import Bound, serve
 
 
@@ -28,37 +32,41 @@ def main(arguments: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(arguments)
     start_logging(flags.log_level, flags.log_format)
     replicas = placement(flags, on_ray=flags.ray is not None)
-    engine = make_engine(flags)
-    settings = make_settings(flags, engine)
+    stores = Stores()
+    sources = open_sources(flags, stores)
+    settings = make_settings(flags, sources)
     on_ready = partial(_on_ready, settings)
     if flags.workers > 1:
         from tensorgate.scaling import workers as fleet
 
+        engine = ServerCore(*sources, stores=stores, **core_options(flags))
         fleet.serve(
-            engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, _options(flags))
+            engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, core_options(flags))
         )
         return 0
-    serve(engine, settings, partial(on_ready, engine), within=on_cluster(engine, flags.ray, replicas))
+    with ExitStack() as cluster:
+        elsewhere = None if flags.ray is None else on_cluster(flags.ray, replicas, cluster)
+        engine = ServerCore(*sources, stores=stores, elsewhere=elsewhere, **core_options(flags))
+        serve(engine, settings, partial(on_ready, engine), within=cluster)
     return 0
 
 
-def make_engine(flags: argparse.Namespace) -> Engine:
-    return Engine(*flags.sources, **_options(flags))
-
-
-def _options(flags: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of the engine, and of each worker's."""
+def open_sources(flags: argparse.Namespace, stores: Stores) -> list[Source]:
     defaults = replace(model_defaults(flags), rollout=read_rollout(flags))
+    return [open_source(source, stores, defaults) for source in flags.sources]
+
+
+def core_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of the engine, and of each worker's."""
     return {
         "poll_seconds": flags.poll_seconds,
         "threads": flags.threads,
-        "defaults": defaults,
         "memory_budget": flags.memory_budget,
         "pinned": flags.pin,
     }
 
 
-def _on_ready(settings: ServerSettings, engine: Engine, bound: Bound) -> None:
+def _on_ready(settings: ServerSettings, engine: ServerCore, bound: Bound) -> None:
     engine.check_usable()
     announce(engine, settings, bound)
 
@@ -103,8 +111,8 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def make_settings(flags: argparse.Namespace, engine: Engine) -> ServerSettings:
-    config_files = [source for source in engine.repository.sources if hasattr(source, "metrics")]
+def make_settings(flags: argparse.Namespace, sources: list[Source]) -> ServerSettings:
+    config_files = [source for source in sources if hasattr(source, "metrics")]
     ovms_metrics = dict.fromkeys(name for file in config_files for name in file.metrics() or ())
     tls = read_tls(flags)
     return ServerSettings(

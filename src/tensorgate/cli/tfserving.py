@@ -15,7 +15,7 @@ from tensorgate.cli.report import announce
 from tensorgate.config.specs import Spec
 from tensorgate.config.tfserving import ModelList, read_message, specs_of, unavailable_label
 from tensorgate.core.protos import schema
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, Error, InvalidArgument
 from tensorgate.protocols.tfserving import warmup
 from tensorgate.protocols.tfserving.reload import available_versions
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
         start_logging(flags.log_level, flags.log_format)
         tfserving_flags.check(flags, unknown)
         settings = tfserving_flags.server_settings(flags)
-        engine = PatientEngine(flags)
+        engine = TfServingCore(flags)
         serve(engine, settings, partial(announce, engine, settings))
     except Error as error:
         tell(f"tensorgate: {error}", logging.ERROR)
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-class PatientEngine(Engine):
+class TfServingCore(ServerCore):
     """Its start ends only once every model serves, and it keeps up with the config file."""
 
     def __init__(self, flags: argparse.Namespace) -> None:
@@ -56,10 +56,12 @@ class PatientEngine(Engine):
         self._use(
             self._read(self._file) if self._file else specs_of(_one_model(flags), self._models.defaults)
         )
-        super().__init__(self._models, poll_seconds=max(0, flags.file_system_poll_wait_seconds))
-        if flags.enable_model_warmup:
-            repeats = flags.num_request_iterations_for_warmup or 1
-            self.builder.rehearsals.append(partial(warmup.rehearse, repeats=repeats))
+        warm_up = partial(warmup.rehearse, repeats=flags.num_request_iterations_for_warmup or 1)
+        super().__init__(
+            self._models,
+            poll_seconds=max(0, flags.file_system_poll_wait_seconds),
+            warm_up=warm_up if flags.enable_model_warmup else None,
+        )
 
     def start(self) -> None:
         super().start()

@@ -67,7 +67,7 @@ class Engine:
             raise ConfigError(f"batching is {batching!r}; expected 'auto', 'off' or a number of rows")
         limits = Batching(max_size=batching) if isinstance(batching, int) else batching
         defaults = ModelSpec(name="", runtime=runtime, device=device.upper(), batching=limits)
-        self._core = engine.Engine(
+        self._core = engine.ServerCore(
             *sources,
             poll_seconds=poll_seconds,
             threads=threads,

@@ -13,7 +13,7 @@ from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased
 from tensorgate.engine.health import Health
 from tensorgate.engine.lease import Lease, rehearse
-from tensorgate.engine.loading import Builder, open_source, underlying
+from tensorgate.engine.loading import Builder, Elsewhere, WarmUp, open_source, underlying
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.rollouts import Rollouts
@@ -29,7 +29,7 @@ LOADING_WAIT_S = 10.0
 """How long a request waits for a model that is being loaded."""
 
 
-class Engine:
+class ServerCore:
     """Serves what its sources hold, from `start` until `close`. Safe to use from any thread."""
 
     def __init__(
@@ -41,6 +41,8 @@ class Engine:
         stores: Stores | None = None,
         memory_budget: int | None = None,
         pinned: Collection[str] = (),
+        elsewhere: Elsewhere | None = None,
+        warm_up: WarmUp | None = None,
     ) -> None:
         """`threads` is the budget for all models together. `defaults` holds for models with no config."""
         self.stores = stores = stores or Stores()
@@ -51,7 +53,9 @@ class Engine:
             for source in sources
         ]
         self._pool = ThreadPool(threads or core_budget())
-        self.builder = Builder(self._pool, self.lease if memory_budget is None else self._lease_described)
+        self.builder = Builder(
+            self._pool, self.lease if memory_budget is None else self._lease_described, elsewhere, warm_up
+        )
         self.residency: Residency | None = None
         if memory_budget is not None:
             from tensorgate.repository import residency

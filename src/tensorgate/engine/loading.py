@@ -30,8 +30,10 @@ from tensorgate.repository.stores import Stores
 
 _NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
 
-Rehearsal = Callable[[Spec, Path | None, Servable, Stats], None]
-"""Runs on a servable before it takes traffic, and raises to hold it back."""
+WarmUp = Callable[[Spec, Path | None, Servable, Stats], None]
+"""Runs on a servable that has just been built, and raises to fail its load."""
+Elsewhere = Callable[[Spec, Path | None, Stats], Servable | None]
+"""Gives a remote servable for one that lives in another process, or None to have it built here."""
 
 
 def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelSpec) -> Source:
@@ -65,25 +67,30 @@ def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
 class Builder:
     """Assembles a servable from its spec and the local copy of its files."""
 
-    def __init__(self, pool: ThreadPool, lease: Leaser) -> None:
+    def __init__(
+        self,
+        pool: ThreadPool,
+        lease: Leaser,
+        elsewhere: Elsewhere | None = None,
+        warm_up: WarmUp | None = None,
+    ) -> None:
         self._pool = pool
         self._lease = lease
-        self.rehearsals: list[Rehearsal] = []
-        self.elsewhere: Callable[[Spec, Path | None, Stats], Servable | None] | None = None
-        """Gives a stand-in for a servable that lives in another process, or None to have it built here."""
+        self._elsewhere = elsewhere
+        self._warm_up = warm_up
 
     def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
         servable = self._assemble(spec, path, stats)
         with ExitStack() as on_failure:
             on_failure.callback(servable.close)
-            for rehearse in self.rehearsals:
-                rehearse(spec, path, servable, stats)
+            if self._warm_up:
+                self._warm_up(spec, path, servable, stats)
             on_failure.pop_all()
         return servable
 
     def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
         spec, path = underlying(spec, path)
-        if self.elsewhere and (stand_in := self.elsewhere(spec, path, stats)):
+        if self._elsewhere and (stand_in := self._elsewhere(spec, path, stats)):
             return stand_in
         if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
             return generation.build(spec, path, stats, self._pool, self._lease)

@@ -5,11 +5,11 @@ import re
 from functools import partial
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Endpoints, Request, Response, Route
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     wanted = settings.metrics
     if wanted.path is None:
         return Endpoints()

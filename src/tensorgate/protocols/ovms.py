@@ -4,13 +4,13 @@ import asyncio
 from typing import Any
 
 from tensorgate.config.server import Dialect, ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, json_response
 from tensorgate.repository.versions import State, Status
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     async def config(request: Request) -> Response:
         catalog = engine.catalog
         return json_response(
@@ -36,7 +36,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
     return Endpoints(routes)
 
 
-def _versions(engine: Engine, name: str) -> list[dict[str, Any]]:
+def _versions(engine: ServerCore, name: str) -> list[dict[str, Any]]:
     composed = engine.catalog.entry(name).spec.location is None
     return [_version(status, composed) for status in engine.health.statuses(name)]
 

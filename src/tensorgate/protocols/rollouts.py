@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from tensorgate.config.rollouts import Percent
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import (
     MODEL_NAME,
@@ -53,7 +53,7 @@ COMMANDS: dict[str, tuple[str, type[Struct]]] = {
 """By the end of its path, each command's method of `Rollouts` and the body that holds its arguments."""
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     async def states(request: Request) -> Response:
         return json_response({"rollouts": await asyncio.to_thread(engine.rollouts.states)})
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
     console,
     graphs,
@@ -36,7 +36,7 @@ PROTOCOLS = (
 
 
 class App:
-    def __init__(self, engine: Engine, settings: ServerSettings, hang_ups: HangUps | None = None) -> None:
+    def __init__(self, engine: ServerCore, settings: ServerSettings, hang_ups: HangUps | None = None) -> None:
         offered = [endpoints(engine, settings) for endpoints in PROTOCOLS]
         offered.append(introspection.endpoints(engine.can_answer, list(offered)))
         self.guard = Guard(settings.keys)

@@ -15,7 +15,7 @@ import uvloop
 from tensorgate.config.server import ServerSettings
 from tensorgate.core import signals
 from tensorgate.core.metrics import tracing
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.server import hang_ups
 from tensorgate.server.app import App
 from tensorgate.server.http_port import HttpPort
@@ -45,10 +45,10 @@ class Bound(NamedTuple):
 
 
 def serve(
-    engine: Engine,
+    engine: ServerCore,
     settings: ServerSettings,
     on_ready: Callable[[Bound], None],
-    within: AbstractContextManager[None] | None = None,
+    within: AbstractContextManager[object] | None = None,
 ) -> None:
     """Start the engine and serve it until SIGTERM or SIGINT. An error from `on_ready` stops the start.
 
@@ -69,7 +69,7 @@ def serve(
         exit_with_work_in_progress()
 
 
-def until_signalled(engine: Engine, work: Callable[[asyncio.Future[None]], Awaitable[None]]) -> bool:
+def until_signalled(engine: ServerCore, work: Callable[[asyncio.Future[None]], Awaitable[None]]) -> bool:
     """Run `work` with a future that SIGTERM or SIGINT completes. Returns whether the engine then closed."""
 
     async def run() -> None:
@@ -103,7 +103,7 @@ def exit_with_work_in_progress() -> NoReturn:
 
 
 @contextmanager
-def serving_in_background(engine: Engine, settings: ServerSettings) -> Iterator[Bound]:
+def serving_in_background(engine: ServerCore, settings: ServerSettings) -> Iterator[Bound]:
     """Start the engine and serve it from another thread until the block ends, with no signal handlers.
 
     The block begins once the models are loaded. Closing the engine is left to the caller.
@@ -133,7 +133,7 @@ def serving_in_background(engine: Engine, settings: ServerSettings) -> Iterator[
 
 
 async def serve_until(
-    engine: Engine,
+    engine: ServerCore,
     settings: ServerSettings,
     on_ready: Callable[[Bound], None],
     stop: asyncio.Future[None],

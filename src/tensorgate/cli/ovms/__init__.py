@@ -10,7 +10,7 @@ from tensorgate.cli.ovms import generative
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.server import Keys, ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def start_log(flags: Namespace) -> None:
     start_logging(flags.log_level.replace("TRACE", "DEBUG"), flags.log_format, flags.log_path)
 
 
-def assemble(flags: Namespace) -> tuple[Engine, ServerSettings]:
+def assemble(flags: Namespace) -> tuple[ServerCore, ServerSettings]:
     """The engine, not yet started, and how to serve it."""
     if idle := command_line.without_effect(flags):
         log.warning("these flags have no effect here: %s", ", ".join(idle))
@@ -39,7 +39,9 @@ def assemble(flags: Namespace) -> tuple[Engine, ServerSettings]:
     settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
     if settings.http or settings.grpc:
         _state_what_is_open(settings.keys)
-    return Engine(source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads), settings
+    return ServerCore(
+        source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads
+    ), settings
 
 
 def _run(flags: Namespace) -> None:

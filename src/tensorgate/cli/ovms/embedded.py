@@ -9,7 +9,7 @@ from tensorgate.capi.status import Refusal, Status
 from tensorgate.cli.ovms import assemble, start_log
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ def new_server(built_for: str) -> Server:
     return Server(_configure)
 
 
-def _configure(arguments: list[str]) -> tuple[Engine, ServerSettings]:
+def _configure(arguments: list[str]) -> tuple[ServerCore, ServerSettings]:
     try:
         flags = parse(arguments, needs_port=False)
         logging.basicConfig(handlers=[], force=True)  # an earlier start may have logged elsewhere

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import NotFound, brief
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, json_response
 
@@ -31,7 +31,7 @@ _HEADERS = (
 )
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     if not settings.console:
         return Endpoints()
 

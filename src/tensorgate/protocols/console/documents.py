@@ -12,7 +12,7 @@ from tensorgate.core.metrics.stats import SECOND_BOUNDS, Stats, merged
 from tensorgate.core.servable import Servable
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec, format_shape
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Code
 from tensorgate.repository.gate import HeldBack
 from tensorgate.repository.versions import Entry, State, Status
@@ -31,7 +31,7 @@ _STATES = {
 _BEST_FIRST = ("ready", "dormant", "down", "loading", "failed", "held", "unloading")
 
 
-def overview(engine: Engine) -> Document:
+def overview(engine: ServerCore) -> Document:
     """The counters only rise. The page keeps the history, and works out rates from two readings."""
     stats: defaultdict[str, dict[int, Stats]] = defaultdict(dict)
     for each in engine.stats():
@@ -55,19 +55,19 @@ def overview(engine: Engine) -> Document:
     }
 
 
-def details(engine: Engine, name: str) -> Document:
+def details(engine: ServerCore, name: str) -> Document:
     """What each serving version says about itself."""
     serving = engine.catalog.entry(name).serving
     return {"versions": {str(version): _described(loaded.servable) for version, loaded in serving.items()}}
 
 
-def _memory(engine: Engine) -> Document:
+def _memory(engine: ServerCore) -> Document:
     """By way of the metrics, which add up the shares of several workers."""
     levels = {sample.name: sample.value for family in engine.process_metrics() for sample in family.samples}
     return {level: levels.get(f"tensorgate_memory_{level}_bytes") for level in ("used", "budget")}
 
 
-def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats]) -> Document:
+def _servable(engine: ServerCore, name: str, entry: Entry, stats: Mapping[int, Stats]) -> Document:
     statuses = engine.catalog.statuses(name)
     forgotten = [status for status in statuses if status.state is State.END][:-RETIRED_SHOWN]
     versions = [
@@ -92,7 +92,7 @@ def _servable(engine: Engine, name: str, entry: Entry, stats: Mapping[int, Stats
     }
 
 
-def _version(engine: Engine, entry: Entry, status: Status, stats: Stats | None) -> Document:
+def _version(engine: ServerCore, entry: Entry, status: Status, stats: Stats | None) -> Document:
     state, error = _STATES[status.state], _text(status.error)
     if loaded := entry.serving.get(status.version):
         if outage := engine.health.outage(loaded.servable):

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from tensorgate.core.servable import Call, Message, Via
 from tensorgate.core.tensors import BYTES
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.graphs.payload import HttpRequest
@@ -18,7 +18,7 @@ _INPUT = "input"
 _EVENT_STARTS = (b"data:", b"event:", b"id:", b"retry:", b":")
 
 
-async def execute(engine: Engine, request: Request, path: str) -> Response:
+async def execute(engine: ServerCore, request: Request, path: str) -> Response:
     # The key is the server's business, and a handler might log what it is given.
     headers = {
         name.decode("latin-1"): value.decode("latin-1")
@@ -55,7 +55,7 @@ def _envelope(payload: HttpRequest) -> tuple[str, bool]:
 
 
 async def _outputs(
-    engine: Engine, name: str, payload: HttpRequest, call: Call, streams: bool
+    engine: ServerCore, name: str, payload: HttpRequest, call: Call, streams: bool
 ) -> AsyncGenerator[bytes]:
     with await engine.lease_when_loaded(name, None, call) as graph:
         inputs = list(graph.description.signature().inputs) if graph.description.sessions else []

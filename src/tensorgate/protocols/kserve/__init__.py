@@ -1,7 +1,7 @@
 """KServe v2, with the extensions that tritonclient uses."""
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Endpoints
 from tensorgate.protocols.kserve.grpc import GrpcApi
 from tensorgate.protocols.kserve.management import Management
@@ -10,7 +10,7 @@ from tensorgate.protocols.kserve.rest import RestApi
 from tensorgate.protocols.kserve.rest_streams import RestStreams
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     regions = Regions(settings.shared_memory, settings.max_request_bytes)
     management = Management(engine, settings)
     return Endpoints(

@@ -5,7 +5,7 @@ from typing import Any
 
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tensors import Buffer
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Access, Method, Parts, StreamMethod, UnaryMethod, parse_message
 from tensorgate.protocols.kserve.grpc_codec import decode_parameters, pb
 from tensorgate.protocols.kserve.grpc_inference import Inference
@@ -20,7 +20,7 @@ READY = Via("KServe", "gRPC", "ModelReady", infers=False)
 
 
 class GrpcApi:
-    def __init__(self, engine: Engine, management: Management, regions: Regions) -> None:
+    def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
         self._engine = engine
         self._management = management
         self._regions = regions

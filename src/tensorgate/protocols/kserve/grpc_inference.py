@@ -12,7 +12,7 @@ from tensorgate.config.graphs import TIMESTAMP
 from tensorgate.core.servable import NOTHING, Call, Message, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer, Tensors
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
@@ -31,7 +31,7 @@ _NOT_FINAL = {"triton_final_response": False}
 
 
 class Inference:
-    def __init__(self, engine: Engine, regions: Regions) -> None:
+    def __init__(self, engine: ServerCore, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
         self._layouts = Layouts()

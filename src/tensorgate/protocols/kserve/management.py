@@ -13,7 +13,7 @@ from tensorgate.core.metrics.stats import Stats, merged
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.protocols.kserve.options import parse_version
 from tensorgate.repository.versions import State, Status
@@ -39,7 +39,7 @@ _INDEX_STATES = {
 
 
 class Management:
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+    def __init__(self, engine: ServerCore, settings: ServerSettings) -> None:
         self._engine = engine
         self._catalog = engine.catalog
         self._settings = settings

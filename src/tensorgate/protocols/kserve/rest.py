@@ -6,7 +6,7 @@ import msgspec
 
 from tensorgate.core.servable import NOTHING, Call, Via
 from tensorgate.core.tensors import Tensors
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
@@ -47,7 +47,7 @@ class RegisterBody(msgspec.Struct):
 
 
 class RestApi:
-    def __init__(self, engine: Engine, management: Management, regions: Regions) -> None:
+    def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
         self._engine = engine
         self._management = management
         self._regions = regions

@@ -10,7 +10,7 @@ import orjson
 from tensorgate.core.servable import NOTHING, Call, Parameter, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import BYTES, MAX_RANK, Array, Buffer, Tensors, TensorSpec
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import MODEL_NAME, Request, Route, sized
@@ -27,7 +27,7 @@ MAX_ROWS = 2**22
 
 
 class RestStreams:
-    def __init__(self, engine: Engine, regions: Regions) -> None:
+    def __init__(self, engine: ServerCore, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
 

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols import graphs
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, sized
 from tensorgate.protocols.openai import models
@@ -29,7 +29,7 @@ HANDLERS = {
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     route = partial(Route, on_error=error_response)
     return Endpoints(
         [
@@ -44,7 +44,7 @@ def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
     )
 
 
-def _on_demand(engine: Engine, handler: str) -> Callable[[Request], Coroutine[None, None, Response]]:
+def _on_demand(engine: ServerCore, handler: str) -> Callable[[Request], Coroutine[None, None, Response]]:
     module, name = handler.split(".")
 
     async def handle(request: Request) -> Response:
@@ -56,7 +56,7 @@ def _on_demand(engine: Engine, handler: str) -> Callable[[Request], Coroutine[No
     return handle
 
 
-async def _names_a_graph(engine: Engine, request: Request) -> bool:
+async def _names_a_graph(engine: ServerCore, request: Request) -> bool:
     """A user's own graph may answer on these routes. A server that has none reads no body twice."""
     served = ((name, entry.latest) for name, entry in engine.catalog.entries.items())
     if not (names := [name for name, loaded in served if loaded and loaded.servable.description.sessions]):

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Span, Transcript
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
 from tensorgate.protocols.forms import read_form
@@ -30,15 +30,15 @@ class AudioRequest(Struct, frozen=True):
     stream: bool = False
 
 
-async def transcribe(engine: Engine, request: Request) -> Response:
+async def transcribe(engine: ServerCore, request: Request) -> Response:
     return await _answer(engine, request, translate=False)
 
 
-async def translate(engine: Engine, request: Request) -> Response:
+async def translate(engine: ServerCore, request: Request) -> Response:
     return await _answer(engine, request, translate=True)
 
 
-async def _answer(engine: Engine, request: Request, translate: bool) -> Response:
+async def _answer(engine: ServerCore, request: Request, translate: bool) -> Response:
     body, audio = await sized(len(request.body), _read, request)
     times, form = body.timestamp_granularities, body.response_format
     if body.stream and (times or form not in ("json", "text")):
@@ -88,7 +88,7 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
 
 
 async def _events(
-    engine: Engine, request: Request, name: str, recording: Recording, method: str
+    engine: ServerCore, request: Request, name: str, recording: Recording, method: str
 ) -> AsyncGenerator[bytes]:
     async with (
         leased(engine, name, request.call, method) as model,

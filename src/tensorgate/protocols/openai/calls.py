@@ -1,6 +1,6 @@
 """The steps that every handler takes: read the body, lease the model and, for some, stream the answer.
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, EmbeddingRequest)
     async with leased(engine, body.model, request.call, "Embeddings") as model:
         return json_response(await model.run(EMBED, ...))
@@ -20,7 +20,7 @@ from tensorgate.core.metrics.graph_runs import counted_as_a_graph
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import Lease, wrong_task
 from tensorgate.errors import Error, InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import Request, Response, sized
@@ -79,7 +79,7 @@ async def read(request: Request, kind: type[T]) -> T:
 
 
 @asynccontextmanager
-async def leased(engine: Engine, name: str, call: Call, method: str) -> AsyncIterator[Lease]:
+async def leased(engine: ServerCore, name: str, call: Call, method: str) -> AsyncIterator[Lease]:
     """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
     call.via = Via(API, "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:

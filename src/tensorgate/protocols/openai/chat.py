@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tensorgate.core.tasks.generation import Json, Piece, Text, Token, ToolCall
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import read
@@ -55,7 +55,7 @@ class ChatRequest(Conversation, frozen=True, kw_only=True):
     modalities: list[str] | None = None
 
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, ChatRequest)
     if set(body.modalities or ()) - {"text"}:
         raise BadField("models here write only text", "modalities")

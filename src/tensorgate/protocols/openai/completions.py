@@ -7,7 +7,7 @@ from typing import Annotated, cast
 from msgspec import Meta
 
 from tensorgate.core.tasks.generation import Json, Piece, Prompt
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import read
@@ -23,7 +23,7 @@ class CompletionRequest(TextRequest, frozen=True, kw_only=True):
     suffix: str | None = None
 
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, CompletionRequest)
     if body.suffix:
         raise BadField(

@@ -11,7 +11,7 @@ from tensorgate.core.tasks.encoding import (
     Embeddings,
     EmbedRequest,
 )
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.openai.calls import leased, read
 from tensorgate.protocols.openai.errors import BadField
@@ -28,7 +28,7 @@ class EmbeddingRequest(Struct, frozen=True):
     """Not one of OpenAI's."""
 
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, EmbeddingRequest)
     inputs = await sized(len(request.body), _inputs, body)
     async with leased(engine, body.model, request.call, "Embeddings") as model:

@@ -8,7 +8,7 @@ from tensorgate.core.tasks.encoding import (
     RERANK,
     RerankRequest,
 )
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
 
@@ -29,7 +29,7 @@ class RerankBody(Struct, frozen=True):
     return_documents: bool | None = None
 
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, RerankBody)
     documents = [Document(each) if isinstance(each, str) else each for each in body.documents]
     texts = [f"{each.title}\n{each.text}" if each.title else each.text for each in documents]

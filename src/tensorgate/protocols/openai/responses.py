@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tensorgate.core.tasks.generation import Json
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import brief
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
@@ -62,7 +62,7 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     background: Any = None
 
 
-async def create(engine: Engine, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, ResponseRequest)
     for field in ("previous_response_id", "conversation", "background"):
         if getattr(body, field):

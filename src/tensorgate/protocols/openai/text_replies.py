@@ -8,14 +8,16 @@ from itertools import groupby
 
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.generation import GENERATE, ContextExceeded, Job, Json, Part, Piece, Text, Update
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
 from tensorgate.protocols.openai.errors import BadField
 from tensorgate.protocols.openai.text_requests import TextRequest
 
 
-async def generate(engine: Engine, model: str, job: Job, call: Call, method: str) -> AsyncGenerator[Update]:
+async def generate(
+    engine: ServerCore, model: str, job: Job, call: Call, method: str
+) -> AsyncGenerator[Update]:
     """Unless the job is streamed there is one update, with one piece for each choice."""
     async with leased(engine, model, call, method + "Stream" * job.streamed) as lease:
         try:

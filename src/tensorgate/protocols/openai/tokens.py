@@ -8,7 +8,7 @@ from tensorgate.core.tasks.encoding import (
     TOKENIZE,
     TokenizeRequest,
 )
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import leased, read
 from tensorgate.protocols.openai.errors import BadField
@@ -26,7 +26,7 @@ class TokenizeBody(Struct, frozen=True):
     add_special_tokens: bool | None = None
 
 
-async def tokenize(engine: Engine, request: Request) -> Response:
+async def tokenize(engine: ServerCore, request: Request) -> Response:
     body = await read(request, TokenizeBody)
     texts = [body.text] if isinstance(body.text, str) else body.text
     async with leased(engine, body.model, request.call, "Tokenize") as model:

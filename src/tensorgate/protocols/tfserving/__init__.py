@@ -1,7 +1,7 @@
 """TensorFlow Serving's API, as TensorFlow Serving answers it or, under `tensorgate ovms`, as OVMS does."""
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Endpoints
 from tensorgate.protocols.tfserving.grpc import GrpcApi
 from tensorgate.protocols.tfserving.models import Models
@@ -9,7 +9,7 @@ from tensorgate.protocols.tfserving.reload import Reloader
 from tensorgate.protocols.tfserving.rest import RestApi
 
 
-def endpoints(engine: Engine, settings: ServerSettings) -> Endpoints:
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     models = Models(engine, settings.dialect)
     return Endpoints(
         RestApi(engine, models, settings).routes(),

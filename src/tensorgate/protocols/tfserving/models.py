@@ -8,7 +8,7 @@ from tensorgate.config.server import Dialect
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description
 from tensorgate.core.tensors import Tensors
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
 from tensorgate.protocols.text_outputs import with_text_rows
 from tensorgate.protocols.tfserving import sequences
@@ -26,7 +26,7 @@ _MAX_ECHO = 256
 
 
 class Models:
-    def __init__(self, engine: Engine, dialect: Dialect) -> None:
+    def __init__(self, engine: ServerCore, dialect: Dialect) -> None:
         self._engine = engine
         self._waits = dialect is not Dialect.TFSERVING
         self.as_ovms = dialect is Dialect.OVMS

@@ -11,7 +11,7 @@ from tensorgate.config.tfserving import ModelList, specs_of
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, NotFound, PermissionDenied, brief
 from tensorgate.protocols.endpoints import Access, Parts, parse_message
 
@@ -19,7 +19,7 @@ pb = schema("tfserving")
 
 
 class Reloader:
-    def __init__(self, engine: Engine, dialect: Dialect) -> None:
+    def __init__(self, engine: ServerCore, dialect: Dialect) -> None:
         self._engine = engine
         self._ignores = dialect is Dialect.OVMS
         # TensorFlow Serving's clients have no key to send, so there the roots are what limits them.
@@ -83,6 +83,6 @@ class Reloader:
         raise NotFound(f"model {spec.name!r}: {why}; it will be served once a version appears")
 
 
-def available_versions(engine: Engine, name: str) -> Collection[int]:
+def available_versions(engine: ServerCore, name: str) -> Collection[int]:
     entry = engine.catalog.entries.get(name)
     return entry.serving if entry else ()

@@ -9,7 +9,7 @@ from typing import Any
 from tensorgate.config.server import ServerSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Via
 from tensorgate.core.tensors import Buffer, Tensors, size_in_bytes
-from tensorgate.engine import Engine, Lease
+from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
@@ -36,7 +36,7 @@ _VERSION = re.compile(r"[0-9]{1,19}")
 
 
 class RestApi:
-    def __init__(self, engine: Engine, models: Models, settings: ServerSettings) -> None:
+    def __init__(self, engine: ServerCore, models: Models, settings: ServerSettings) -> None:
         self._engine = engine
         self._models = models
         self._limit = settings.max_request_bytes

@@ -16,7 +16,7 @@ and owns whatever must exist once. A worker reaches it through a `Link`, at a `D
 import sys
 from functools import partial
 
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 from tensorgate.scaling.workers.parent import Parent
 from tensorgate.scaling.workers.plan import Plan
@@ -26,7 +26,7 @@ from tensorgate.server.lifecycle import CLOSE_WAIT_S, exit_with_work_in_progress
 __all__ = ["Plan", "serve"]
 
 
-def serve(engine: Engine, plan: Plan) -> None:
+def serve(engine: ServerCore, plan: Plan) -> None:
     """Serve until SIGTERM or SIGINT. `engine` is never started: it lends its sources, stores and builder."""
     if sys.platform != "linux":
         raise ConfigError("--workers needs Linux, whose kernel spreads a port's connections over processes")

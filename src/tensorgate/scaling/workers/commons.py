@@ -9,7 +9,7 @@ from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tensors import Tensors
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.isolation.calls import Answer, answered
 from tensorgate.scaling.workers.holdings import Holder
 from tensorgate.scaling.workers.sums import Sums
@@ -32,7 +32,7 @@ class Condition(NamedTuple):
 class Commons:
     """In the parent: what one worker's stand-ins call."""
 
-    def __init__(self, engine: Engine, holder: Holder, sums: Sums) -> None:
+    def __init__(self, engine: ServerCore, holder: Holder, sums: Sums) -> None:
         self._engine = engine
         self._holder = holder
         self._sums = sums

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorgate.config.specs import Source, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.engine.loading import underlying
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 from tensorgate.isolation.link import Link
@@ -29,13 +29,12 @@ RETRY_S = 1.0
 MEASURING_S = 20.0
 
 
-class MemberEngine(Engine):
+class MemberEngine(ServerCore):
     def __init__(self, link: Link, sources: int, **options: Any) -> None:
         self._link = link
         self._enlisted = False
         relayed = (RelayedSource(link, index) for index in range(sources))
-        super().__init__(*relayed, stores=RelayedStores(link), **options)
-        self.builder.elsewhere = self._stand_in
+        super().__init__(*relayed, stores=RelayedStores(link), elsewhere=self._stand_in, **options)
         if self.residency:
             self.residency.underlying = _outside_the_budget_if_common
 

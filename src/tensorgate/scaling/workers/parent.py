@@ -10,7 +10,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 from tensorgate.isolation.process import Process
 from tensorgate.isolation.supervisor import Backoff
@@ -49,7 +49,7 @@ class Desk:
 class Parent:
     """Everything here runs on the main thread, to whose life Linux ties the workers'."""
 
-    def __init__(self, engine: Engine, plan: Plan) -> None:
+    def __init__(self, engine: ServerCore, plan: Plan) -> None:
         self._engine = engine
         self._plan = plan
         self._reader = Reader(engine.repository.sources, engine.stores, plan.poll_s)
@@ -66,7 +66,7 @@ class Parent:
         self._stopping = asyncio.Event()
 
     @classmethod
-    async def run(cls, engine: Engine, plan: Plan, stop: asyncio.Future[None]) -> None:
+    async def run(cls, engine: ServerCore, plan: Plan, stop: asyncio.Future[None]) -> None:
         with ExitStack() as reserved:
             http, grpc = (ports.reserve(each, reserved) for each in (plan.settings.http, plan.settings.grpc))
             await cls(engine, replace(plan, settings=replace(plan.settings, http=http, grpc=grpc)))._run(stop)

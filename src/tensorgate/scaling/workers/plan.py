@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.core.scheduling.threads import core_budget
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.server.lifecycle import Bound
 
 
@@ -16,12 +16,12 @@ class Plan:
 
     workers: int
     settings: ServerSettings
-    on_ready: Callable[[Engine, Bound], None]
+    on_ready: Callable[[ServerCore, Bound], None]
     """Runs once, in one worker, when all are ready. An error from it stops the start."""
     hang_s: float
     """A worker that has been ready is replaced when it is silent this long."""
     options: Mapping[str, Any]
-    """The keywords of an `Engine` that would do all the work alone."""
+    """The keywords of an `ServerCore` that would do all the work alone."""
 
     @property
     def threads(self) -> int | None:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from tensorgate.core.metrics.memory import Levels
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import Error
 from tensorgate.isolation.link import Link
 from tensorgate.repository.versions import REMEMBERED_VERSIONS
@@ -86,7 +86,7 @@ class Sums:
 class Reporter:
     """In a worker: sends the parent the readings that have changed."""
 
-    def __init__(self, link: Link, engine: Engine, worker: int) -> None:
+    def __init__(self, link: Link, engine: ServerCore, worker: int) -> None:
         self._link = link
         self._engine = engine
         self._worker = worker

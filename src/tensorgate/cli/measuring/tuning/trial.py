@@ -15,7 +15,7 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Tensors
-from tensorgate.engine import Engine
+from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, code_of
 
 PATIENCE_S = 600.0
@@ -63,11 +63,15 @@ class Trial:
     def __init__(self, spec: ModelSpec, cores: int) -> None:
         """Raises an `Error` if it cannot be loaded."""
         self._name = spec.name
-        self._engine = Engine(_Only(spec), poll_seconds=0, threads=cores)
+        self._engine = ServerCore(
+            _Only(spec),
+            poll_seconds=0,
+            threads=cores,
+            warm_up=lambda _, path, *__: setattr(self, "path", path),
+        )
         self._tasks: set[asyncio.Task[None]] = set()
         self.path = Path()
         """The local copy of the model's file or folder."""
-        self._engine.builder.rehearsals.append(lambda _spec, path, *_: setattr(self, "path", path))
         try:
             self._engine.start()
             if problems := self._engine.repository.problems():

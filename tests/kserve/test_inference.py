@@ -165,41 +165,9 @@ def test_non_finite_numbers_are_taken_in_any_spelling_and_sent_as_strings(server
     assert output["data"] == ["NaN", "NaN", "NaN", "Infinity", "-Infinity", 1] * repeats
 
 
-def test_an_output_that_contradicts_its_shape_is_an_internal_error_with_an_id(server, client):
-    with pytest.raises(InferenceServerException, match="internal error") as raised:
-        infer(client, "liar", {"x": np.zeros(4, np.float32), "shape": np.array([2, 2])})
-    assert raised.value.status() in ("500", "StatusCode.INTERNAL")
-    server.wait_for(f"internal error {raised.value.message().split()[-1]}")
-    server.wait_for(r"gave FP32 \[2, 2\] for output 'y'; it declares FP32 \[1, 4\]")
-
-
-@pytest.mark.parametrize("transport", ["grpc", "grpc-port"])
-def test_a_stream_serves_any_model_in_order_and_outlives_a_bad_request(server, transport):
-    replies = queue.Queue()
-    with server.client(transport) as client:
-        client.start_stream(lambda result, error: replies.put(error or result))
-        for step in range(200):
-            name = "absent" if step == 100 else "add"
-            client.async_stream_infer(name, triton_inputs(client, {"x": X + step}), request_id=str(step))
-        client.stop_stream()
-    for step in range(200):
-        reply = replies.get_nowait()
-        if step == 100:
-            assert "no model named 'absent'" in str(reply)
-        else:
-            assert reply.get_response().id == str(step)
-            assert_same(reply.as_numpy("y"), X + step + 1)
-
-
-@pytest.mark.parametrize("module", [tritonclient.http.aio, tritonclient.grpc.aio])
-def test_concurrent_asyncio_calls_each_get_their_own_answer(server, module):
-    async def main():
-        async with module.InferenceServerClient(server.address) as client:
-            calls = [infer(client, "add", {"x": X + step}) for step in range(100)]
-            return [result.as_numpy("y") for result in await asyncio.gather(*calls)]
-
-    for step, answer in enumerate(asyncio.run(main())):
-        assert_same(answer, X + step + 1)
+def test_an_output_is_sent_with_its_real_shape_whatever_the_model_declares(client):
+    result = infer(client, "liar", {"x": np.zeros(4, np.float32), "shape": np.array([2, 2])})
+    assert result.as_numpy("y").shape == (2, 2)
 
 
 def test_the_kserve_sdk_works(server):

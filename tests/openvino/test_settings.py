@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 import shutil
 import subprocess
 from pathlib import Path
@@ -222,9 +223,9 @@ def on_runtime(request):
 MAPPING = {"inputs": {"x": "größe"}, "outputs": {"y": "x"}}
 
 
-@pytest.mark.parametrize("start", ["", "\ufeff \r\n"])
-def test_mapped_names_replace_the_models_own(tmp_path, on_runtime, start):
-    runner = ir.load(mapped(tmp_path, start + json.dumps(MAPPING, ensure_ascii=False)), spec=on_runtime)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_mapped_names_replace_the_models_own(tmp_path, on_runtime, encoding):
+    runner = ir.load(mapped(tmp_path, json.dumps(MAPPING, ensure_ascii=False).encode(encoding)), spec=on_runtime)
     assert list(shapes(runner)) == ["größe", "x"]
     for call in (Call(), Call(outputs=("x",), out={"x": np.empty((1, 2), np.float32)})):
         assert runner.run({"größe": np.float32([[1, 2]])}, call)["x"].tolist() == [[2, 3]]
@@ -246,12 +247,21 @@ def test_settings_go_by_the_mapped_names(tmp_path):
         '{"Inputs": {"x": "a"}}',
         '{"inputs": {"x": 1}}',
         '{"inputs": {"z": "a"}}',
-        "{}".encode("utf-16"),
+        '{"outputs": {"x": "a"}}',
+        b'{"inputs": {"x": "\xe9"}}',
+        "",
     ],
 )
-def test_a_mapping_that_cannot_apply_is_passed_over_with_a_warning(tmp_path, on_runtime, caplog, text):
-    assert list(shapes(ir.load(mapped(tmp_path, text), spec=on_runtime))) == ["x", "y"]
-    assert "mapping_config.json" in caplog.text
+def test_a_mapping_that_cannot_apply_fails_the_load(tmp_path, on_runtime, text):
+    with pytest.raises(ConfigError, match=r"mapping_config\.json"):
+        ir.load(mapped(tmp_path, text), spec=on_runtime)
+
+
+@pytest.mark.parametrize("make", [Path.mkdir, lambda path: path.symlink_to("absent")])
+def test_a_mapping_that_cannot_be_read_fails_the_load(tmp_path, on_runtime, make):
+    make(tmp_path / "mapping_config.json")
+    with pytest.raises(ConfigError, match=r"mapping_config\.json.* cannot be read"):
+        ir.load(models.write(tmp_path / "model.onnx", models.add()), spec=on_runtime)
 
 
 def test_a_mapping_may_not_give_two_tensors_one_name(tmp_path):

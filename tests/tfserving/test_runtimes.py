@@ -78,8 +78,9 @@ def test_a_deadline_stops_the_run_and_frees_its_slot(api):
     assert api.predict("module", {"turns": np.int64(3)}, "spin") == {"turns": 3}
 
 
-def test_a_signature_that_no_protocol_can_carry_spoils_only_itself(api):
-    assert "sparse or ragged" in api.server.wait_for("signature 'sparse' cannot be called")
+def test_a_sparse_input_is_fed_by_its_parts(api):
+    parts = {"x.indices": np.int64([[1]]), "x.values": np.float32([7]), "x.dense_shape": np.int64([3])}
+    assert api.predict("estimator", parts, "sparse")["y"].tolist() == [7]
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc-port"])

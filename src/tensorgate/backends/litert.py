@@ -59,6 +59,8 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
 
 
 class LiteRTRunner(Runner):
+    """One interpreter for each slot. A run takes an idle one, and resizes its inputs if they have changed."""
+
     traits = Traits("a TFLite model may keep state, so it is batched only when configured", fixed_work=False)
 
     def __init__(
@@ -77,7 +79,11 @@ class LiteRTRunner(Runner):
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         feeds, fetches, subgraph = self._ports[call.signature]
-        fed = {feeds[name]["index"]: array for name, array in inputs.items()}
+        # The binding takes INT64 as "l", and not as the equal "q" that ONNX Runtime gives.
+        fed = {
+            feeds[name]["index"]: array.view(array.dtype.str) if array.dtype.char in "qQ" else array
+            for name, array in inputs.items()
+        }
         shapes = {index: array.shape for index, array in fed.items()}
         owner, ready_for = self._idle.get()
         # Only the binding reaches every subgraph. Its owner holds the weights, and so must outlive it.

@@ -1,6 +1,6 @@
 """`mapping_config.json`, which gives a model's inputs and outputs the names that clients use."""
 
-import logging
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +8,17 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
+from tensorgate.config.files import parse_json
 from tensorgate.config.formats import MAPPING_FILE
-from tensorgate.core.servable import Call, Runner, Signature
+from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import ConfigError
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 
 
-class NameMapping(msgspec.Struct, frozen=True):
+class NameMapping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """From the model's own names to the served ones."""
 
     inputs: dict[str, Name] = {}
@@ -27,31 +26,26 @@ class NameMapping(msgspec.Struct, frozen=True):
 
 
 def read_mapping(model_file: Path) -> NameMapping:
-    """A file that is not valid is passed over with a warning, since OVMS serves such a model too."""
+    """An empty mapping if there is no such file. One that cannot be read fails the load."""
     file = model_file.with_name(MAPPING_FILE)
+    if not os.path.lexists(file):
+        return NameMapping()
     try:
-        content = msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=dict)
-        if unknown := sorted(content.keys() - NameMapping.__struct_fields__):
-            log.warning("%r: the keys %r are ignored; expected 'inputs' and 'outputs'", str(file), unknown)
-        return msgspec.convert(content, NameMapping)
-    except FileNotFoundError:
-        pass
-    except (UnicodeDecodeError, msgspec.DecodeError) as error:
-        log.warning(
-            '%r is ignored: %s; expected UTF-8 JSON such as {"inputs": {"MODEL NAME": "SERVED NAME"}}',
-            str(file),
-            error,
-        )
-    return NameMapping()
+        return parse_json(file.read_bytes(), NameMapping, MAPPING_FILE)
+    except (FileNotFoundError, IsADirectoryError) as error:
+        raise ConfigError(f"{MAPPING_FILE!r} cannot be read: {error.strerror}") from None
+
+
+def check_mapping(mapping: NameMapping, inputs: Collection[str], outputs: Collection[str]) -> None:
+    for side, wanted, own in (("inputs", mapping.inputs, inputs), ("outputs", mapping.outputs, outputs)):
+        if unknown := sorted(wanted.keys() - own):
+            raise ConfigError(
+                f"{MAPPING_FILE} names {side} {unknown}, which the model lacks; it has {sorted(own)}"
+            )
 
 
 def served_names(side: str, ports: Sequence[Collection[str]], wanted: Mapping[str, str]) -> list[str]:
     """One name for each port. A port may have several in the model, and the mapping may use any of them."""
-    own = {name for port in ports for name in port}
-    if unknown := sorted(wanted.keys() - own):
-        log.warning(
-            "%s names %s %r, which the model lacks; it has %r", MAPPING_FILE, side, unknown, sorted(own)
-        )
     names = [next((wanted[name] for name in sorted(port) if name in wanted), min(port)) for port in ports]
     owners: dict[str, str] = {}
     for name, port in zip(names, ports, strict=True):
@@ -63,20 +57,26 @@ def served_names(side: str, ports: Sequence[Collection[str]], wanted: Mapping[st
 
 
 class Renamed(Runner):
-    """A runner under its served names."""
+    """Another runner, with its inputs and outputs under their served names."""
 
     def __init__(self, runner: Runner, mapping: NameMapping) -> None:
         signatures = runner.description.signatures
-        inputs = _table("inputs", [s.inputs for s in signatures.values()], mapping.inputs)
+        takes = [tensors for s in signatures.values() for tensors in (s.inputs, s.extra_inputs)]
+        inputs = _table("inputs", takes, mapping.inputs)
         outputs = _table("outputs", [s.outputs for s in signatures.values()], mapping.outputs)
+        check_mapping(mapping, inputs, outputs)
         renamed = {
-            key: Signature(
-                _renamed(signature.inputs, inputs), _renamed(signature.outputs, outputs), signature.strict
+            key: replace(
+                signature,
+                inputs=_renamed(signature.inputs, inputs),
+                outputs=_renamed(signature.outputs, outputs),
+                extra_inputs=_renamed(signature.extra_inputs, inputs),
             )
             for key, signature in signatures.items()
         }
+        labels = _renamed(runner.description.class_labels, outputs)
         # The format's own description would still show the old names.
-        self.description = replace(runner.description, signatures=renamed, native={})
+        self.description = replace(runner.description, signatures=renamed, class_labels=labels, native={})
         self.traits, self.tolerance = runner.traits, runner.tolerance
         self.slots, self.threads = runner.slots, runner.threads
         self._runner = runner
@@ -98,7 +98,7 @@ class Renamed(Runner):
         self._runner.close()
 
 
-def _table(side: str, groups: list[Mapping[str, object]], wanted: Mapping[str, str]) -> dict[str, str]:
+def _table(side: str, groups: Sequence[Mapping[str, object]], wanted: Mapping[str, str]) -> dict[str, str]:
     own = sorted({name for group in groups for name in group})
     return dict(zip(own, served_names(side, [[name] for name in own], wanted), strict=True))
 

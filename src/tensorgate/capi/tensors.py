@@ -50,7 +50,7 @@ def read_inputs(given: Sequence[Given], description: Description, signature: Sig
     specs = signature.inputs
     inputs = {}
     for tensor in given:
-        if (spec := specs.get(name := tensor[0].decode("utf-8", "surrogateescape"))) is None:
+        if (spec := signature.input(name := tensor[0].decode("utf-8", "surrogateescape"))) is None:
             raise _wrong_names(given, specs)
         inputs[name] = _array("input", name, tensor, spec, description.adapts_shape or not signature.strict)
     if len(inputs) < len(specs) and any(s.default is None for name, s in specs.items() if name not in inputs):

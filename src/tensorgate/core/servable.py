@@ -23,12 +23,23 @@ Parameter = bool | int | float | str
 
 @dataclass(frozen=True, slots=True)
 class Signature:
+    """The tensors that one way of calling a servable takes and gives.
+
+    The engine holds inputs to their types and shapes, and outputs to their types. An output's shape is only
+    what the model declares.
+    """
+
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     strict: bool = True
     """False where the declared shapes are only advice and the runtime decides what it can run."""
     typed: bool = True
     """False where only the names are known, as for a graph. It checks its inputs, which may be opaque."""
+    extra_inputs: Mapping[str, TensorSpec] = field(default_factory=dict)
+    """Inputs that few callers give, such as weights to override. The runtime has its own value for each."""
+
+    def input(self, name: str) -> TensorSpec | None:
+        return self.inputs.get(name) or self.extra_inputs.get(name)
 
 
 class Via(NamedTuple):

@@ -7,10 +7,11 @@ folders can both have a `model.py` and a `helpers.py`, and each version of a mod
 import builtins
 import itertools
 import sys
+import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib import import_module, machinery
+from importlib import _bootstrap, import_module, machinery
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -21,10 +22,15 @@ from tensorgate.errors import ConfigError, Error
 _PREFIX = "_tensorgate_user_"
 _numbers = itertools.count(1)
 _loaded: dict[str, "UserCode"] = {}
+_importing = threading.RLock()
+_find_and_load = vars(_bootstrap)["_find_and_load"]
 
 
 class UserCode:
-    """Runs `file` and keeps it as `module` until `close`. `provide` names more modules that it may import."""
+    """A user's Python file, run once and kept as `module` until `close`.
+
+    `provide` names more modules that it may import. Several files may be loading at once.
+    """
 
     def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None) -> None:
         self.file = file.absolute()
@@ -37,6 +43,7 @@ class UserCode:
         self._builtins = {**vars(builtins), "__import__": self._import}
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
+            vars(_bootstrap)["_find_and_load"] = _import_in_turn
         _loaded[self._package] = self
         sys.modules[self._package] = package = ModuleType(self._package)
         package.__path__ = [str(self._folder)]
@@ -109,6 +116,8 @@ class UserCode:
             return self._provided[name]
         top = name.partition(".")[0]
         if level or not self._owns(top):
+            if not level and top != name:  # waits while another thread is still importing the package
+                builtins.__import__(top)
             return builtins.__import__(name, globals, locals, fromlist, level)
         if fromlist == []:  # from C, as pickle does, which then looks in sys.modules for the plain name
             return import_module(name)
@@ -141,7 +150,7 @@ class _ByCaller(ModuleType):
     """Stands in sys.modules under a plain name, for pickle and importlib, and is each caller's own module."""
 
     def __getattr__(self, attribute: str) -> Any:
-        if code := _calling_code(self.__name__):
+        if code := _calling_owner(self.__name__):
             return getattr(import_module(f"{code._package}.{self.__name__}"), attribute)
         raise AttributeError(attribute)
 
@@ -151,7 +160,7 @@ class _Finder:
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> machinery.ModuleSpec | None:
         if name.startswith(_PREFIX):
             return _find(name, path[0]) if path else None
-        if (code := _calling_code(name)) and _find(name, str(code._folder.joinpath(*name.split(".")[:-1]))):
+        if (code := _calling_owner(name)) and _find(name, str(code._folder.joinpath(*name.split(".")[:-1]))):
             return machinery.ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -170,10 +179,27 @@ def _find(name: str, folder: str) -> machinery.ModuleSpec | None:
     return machinery.FileFinder(folder, extensions, (_Loader, [".py"])).find_spec(name)
 
 
-def _calling_code(name: str) -> UserCode | None:
-    """The user's code that is nearest on this thread's stack, if the module `name` is its own."""
+def _import_in_turn(name: str, *arguments: Any) -> Any:
+    """Lets one user's code at a time import an installed module, however indirectly it comes to do so.
+
+    Python locks each module by itself, so two threads that enter a library with circular imports at different
+    modules each get the other's half-built one. No public hook runs before those locks are taken.
+    """
+    if name in sys.modules or name.startswith(_PREFIX) or not _calling_code():
+        return _find_and_load(name, *arguments)
+    with _importing:
+        return _find_and_load(name, *arguments)
+
+
+def _calling_code() -> UserCode | None:
+    """The user's code that is nearest on this thread's stack."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         code = getattr(frame.f_builtins.get("__import__"), "__self__", None)
         if isinstance(code, UserCode):
-            return code if code._owns(name.partition(".")[0]) else None
+            return code
     return None
+
+
+def _calling_owner(name: str) -> UserCode | None:
+    code = _calling_code()
+    return code if code and code._owns(name.partition(".")[0]) else None

@@ -14,10 +14,10 @@ def as_tensors(inputs: Mapping[str, Any], description: Description, call: Call) 
     """Arrays are used as they are. Python's own numbers and lists, which have no dtype, take the input's."""
     tensors = {}
     for name, value in inputs.items():
-        if type(value) is np.ndarray and value.dtype.kind not in "OSU":
+        if type(value) is np.ndarray and value.dtype.kind not in "OSTU":
             tensors[name] = value
         else:
-            spec = description.signature(call.signature).inputs.get(name)
+            spec = description.signature(call.signature).input(name)
             tensors[name] = _converted(name, value, spec.dtype if spec else None)
     return tensors
 
@@ -27,7 +27,7 @@ def _converted(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise InvalidArgument(f"input {brief(name)} is ragged; its rows must have one length") from None
-    if array.dtype.kind in "OSU":
+    if array.dtype.kind in "OSTU":
         # Afresh, because NumPy's fixed-width strings drop trailing zero bytes.
         return _strings(name, np.asarray(value, object))
     if dtype is None or not isinstance(value, list | tuple | int | float):

@@ -13,7 +13,6 @@ from tensorgate.core.servable import Call, Description, Message, Signature, run_
 from tensorgate.core.tasks import TENSORS, Request, Result, Task
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine import validation
-from tensorgate.engine.buffers import fill_buffers, take_buffers
 from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, Overloaded, code_of
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.rollouts.comparison import outputs_with_nan
@@ -69,12 +68,12 @@ class Lease:
         if not validation.fits_as_it_is(signature, inputs):
             fitting = self._fitted(signature, inputs, call)
             inputs = await (fitting if call.blocking else self._by(call.deadline, fitting))
-        buffers = take_buffers(self.description, inputs, call) if call.out else None
+        buffers = validation.take_buffers(self.description, inputs, call) if call.out else None
         work = self.servable.infer(inputs, call)
         outputs: Tensors = await (work if call.blocking else self._by(call.deadline, work))
-        outputs = validation.checked_outputs(self.description, signature, outputs, call)
+        outputs = validation.checked_outputs(signature, outputs, call)
         if buffers:
-            fill_buffers(buffers, outputs)
+            validation.fill_buffers(buffers, outputs)
         return outputs
 
     async def run(self, task: Task[Request, Result], request: Request) -> Result:
@@ -96,7 +95,7 @@ class Lease:
         async with aclosing(self.servable.stream(given, call)) as answers:
             while (result := await self._by(call.deadline, anext(answers, _END))) is not _END:
                 if task is TENSORS:
-                    result = validation.checked_outputs(self.description, signature, result, call)
+                    result = validation.checked_outputs(signature, result, call)
                 yield result
 
     async def session(self, messages: AsyncIterator[Message | Error]) -> AsyncGenerator[Message | Error]:

@@ -126,6 +126,8 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)  # each after those it reads from
     outputs: list[tuple[str, Hashable]] = field(default_factory=list)
     has_strings: bool = False
+    overridable: set[Hashable] = field(default_factory=set)
+    """The constants that a request may replace. Such a request never shares a batch."""
 
 
 @dataclass(frozen=True, slots=True)

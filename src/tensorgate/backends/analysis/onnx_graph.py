@@ -15,6 +15,7 @@ from tensorgate.core.servable import Traits
 
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
 OLDEST_OPSET = 7  # earlier ones broadcast differently
+FIRST_OVERRIDING_IR = 4  # earlier ones had to list every constant as an input
 STRING = 8
 # The element types whose values are followed: the name in `sizes.convert`, the raw layout, the typed field.
 ELEMENTS = {
@@ -63,6 +64,8 @@ def _read(model: Any) -> Graph:
             shape = [dim.dim_value if dim.dim_value >= 0 else None for dim in tensor.shape.dim]
             graph.inputs[port.name] = (port.name, shape)
             graph.has_strings |= tensor.elem_type in (STRING, 0)  # 0: a sequence or map, of any length
+        elif model.ir_version >= FIRST_OVERRIDING_IR:
+            graph.overridable.add(port.name)
     nodes = []
     for node in (_node(source, opset or 0) for source in model.graph.node):
         if node.op == "Constant" and len(node.attributes) == len(node.outputs) == 1:

@@ -15,7 +15,7 @@ def judge(graph: Graph) -> Traits:
 
 def _fixed_work(graph: Graph) -> bool:
     """No input value reaches an operand that sets a size, so every shape follows from the input shapes."""
-    varying: set[Hashable] = set(graph.inputs)
+    varying: set[Hashable] = {*graph.inputs, *graph.overridable}
     for node in graph.nodes:
         operator = OPERATORS.get(node.op, UNKNOWN)
         positions = [position for position, key in enumerate(node.inputs) if key in varying]

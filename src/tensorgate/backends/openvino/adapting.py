@@ -26,6 +26,11 @@ Changes = tuple[tuple[str, Shape], ...]
 
 
 class AdaptingRunner(Runner):
+    """A runner that keeps one compiled model for each shape that was asked for lately.
+
+    `prepare` starts the compilation of a new shape without blocking, and `run` waits for it.
+    """
+
     def __init__(self, model: Any, names: Names, compiler: Compiler, options: OpenVINOOptions) -> None:
         self._model, self._names, self._compiler = model, names, compiler
         self._auto_inputs = editing.auto_inputs(names, options)
@@ -97,10 +102,10 @@ class AdaptingRunner(Runner):
         except ConfigError as error:
             raise FailedPrecondition(str(error)) from None
         finally:
-            self._file_away(changes, keep=runner is not None)
+            self._finish(changes, keep=runner is not None)
         return runner
 
-    def _file_away(self, changes: Changes, *, keep: bool) -> None:
+    def _finish(self, changes: Changes, *, keep: bool) -> None:
         with self._lock:
             self._pending -= 1
             if not keep:

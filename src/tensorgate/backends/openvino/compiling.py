@@ -29,6 +29,11 @@ class Compiled(NamedTuple):
 
 
 class Compiler:
+    """The device and the properties that one model is read and compiled with.
+
+    Settings that the device does not take are refused on construction. `compile` may be called many times.
+    """
+
     def __init__(self, file: Path, spec: ModelSpec, budget: int) -> None:
         self._file = file
         self._spec = spec

@@ -9,7 +9,7 @@ from openvino.passes import LowLatency2, Manager
 from openvino.preprocess import ColorFormat, PrePostProcessor
 
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.mapping import NameMapping
+from tensorgate.backends.mapping import NameMapping, check_mapping
 from tensorgate.backends.openvino import ports
 from tensorgate.backends.openvino.ports import Names
 from tensorgate.config.openvino import OpenVINOOptions, Shape
@@ -34,12 +34,15 @@ _TYPES = ports.TYPES | {"INT4": ov.Type.i4, "UINT4": ov.Type.u4, "UINT1": ov.Typ
 def apply_settings(model: Any, options: OpenVINOOptions, mapping: NameMapping) -> tuple[Any, Names]:
     """The settings name tensors as clients do, and give shapes in the clients' layout."""
     names = ports.port_names(model, mapping)
+    own_inputs, own_outputs = ports.own_names(model)
     _bypass_string_identities(model)
     if options.layout or options.color_format or options.precision or options.mean or options.scale:
         with _applying("the layout and preprocessing settings"):
             model = _preprocessed(model, names, options)
         if len(model.inputs) != len(names.inputs):  # a colour format with planes has an input for each
             names = names._replace(inputs=ports.port_names(model, mapping).inputs)
+            own_inputs += ports.own_names(model)[0]
+    check_mapping(mapping, set().union(*own_inputs), set().union(*own_outputs))
     if shapes := _fixed_shapes(model, names, options):
         reshape(model, names, shapes)
     if options.low_latency_transformation:

@@ -36,9 +36,15 @@ class Names(NamedTuple):
     outputs: list[str]
 
 
-def port_names(model: Any, mapping: NameMapping) -> Names:
+def own_names(model: Any) -> tuple[list[set[str]], list[set[str]]]:
+    """All the names that each input, and each output, has in the model."""
     inputs = [port.names or {port.node.friendly_name} for port in model.inputs]
     outputs = [port.names or {f"out_{index}"} for index, port in enumerate(model.outputs)]
+    return inputs, outputs
+
+
+def port_names(model: Any, mapping: NameMapping) -> Names:
+    inputs, outputs = own_names(model)
     return Names(
         served_names("inputs", inputs, mapping.inputs), served_names("outputs", outputs, mapping.outputs)
     )

@@ -7,7 +7,8 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from openvino._pyopenvino import CompiledModel, Tensor
+from openvino import Tensor
+from openvino._pyopenvino import CompiledModel
 
 from tensorgate.backends.analysis.openvino_graph import traits
 from tensorgate.backends.failures import run_failure
@@ -25,16 +26,18 @@ BRIEF_RUN_S = 0.001
 MAX_PADDED_STRING_BYTES = 2**30
 
 _TYPES = {DTYPES[name]: kind for name, kind in TYPES.items()}
+_CARRIERS = {dtype: dtype for dtype in _TYPES} | {BF16: DTYPES["UINT16"]}
+"""The dtypes that the binding knows. NumPy has equal ones that it does not, such as "q" for INT64."""
 
 
-class _Instance:
+class _RequestPool:
     """A compiled model and its infer requests."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.idle = [CompiledModel.create_infer_request(model)]
         self.made = 1
-        self.spoiled = False
+        self.damaged = False
 
     def take(self) -> Any:
         try:
@@ -45,7 +48,11 @@ class _Instance:
 
 
 class OpenVINORunner(Runner):
-    """Keeps `model` only to compile it again. Even the element type of a port keeps all its weights alive."""
+    """One model, compiled for one device, with an infer request for each run in progress.
+
+    A failed run never affects another caller's answer: where it may have damaged the compiled model, that is
+    compiled again. Only then is `model` kept, since even the type of a port keeps all its weights alive.
+    """
 
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
@@ -55,14 +62,14 @@ class OpenVINORunner(Runner):
         self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
         if not compiled.full_precision:
             self.tolerance = REDUCED_TOLERANCE
-        self._instance = _Instance(compiled.model)
-        self._has_state = bool(self._instance.idle[0].query_state())
+        self._pool = _RequestPool(compiled.model)
+        self._has_state = bool(self._pool.idle[0].query_state())
         # On the CPU, a run that fails while it works out shapes leaves some of them behind, in the compiled
         # model and not in the request. Later runs, of any caller, would take them for their own.
         # An export is no way to a fresh copy, since one that came from the cache cannot be exported.
         on_cpu = "CPU" in str(compiled.model.get_property("EXECUTION_DEVICES"))
-        self._renew = partial(compiler.compile, model) if on_cpu and model.is_dynamic() else None
-        self._renewing = threading.Lock()
+        self._recompile = partial(compiler.compile, model) if on_cpu and model.is_dynamic() else None
+        self._recompiling = threading.Lock()
         # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
         # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
         # `infer` also converts every output, which ends the process if one is a tensor of no strings.
@@ -90,37 +97,37 @@ class OpenVINORunner(Runner):
             _check_32_bits(name, inputs[name])
         # The request points into these tensors without owning them, so they must outlive the run.
         feed = {index: _tensor(name, inputs[name]) for index, name in enumerate(self._inputs)}
-        instance = self._instance
+        pool = self._pool
         while True:
-            if instance.spoiled:
-                instance = self._renewed()
-            request = instance.take()
+            if pool.damaged:
+                pool = self._recompiled()
+            request = pool.take()
             try:  # a request that fails is dropped, with whatever it was left pointing at
                 outputs = self._run_request(request, feed, inputs, call)
             except Exception as error:
-                if self._renew:
-                    if instance.spoiled:
+                if self._recompile:
+                    if pool.damaged:
                         continue
-                    instance.spoiled = True
-                    if instance.made - len(instance.idle) > 1:
+                    pool.damaged = True
+                    if pool.made - len(pool.idle) > 1:
                         # Another run may have failed first, and not have said so yet. Try again alone.
-                        instance = _Instance(self._renew().model)
+                        pool = _RequestPool(self._recompile().model)
                         continue
                 raise run_failure(error) from None
-            if not instance.spoiled:
+            if not pool.damaged:
                 if self._has_state and call.state is not None:
                     _save(request, call.state)
-                instance.idle.append(request)
+                pool.idle.append(request)
                 return outputs
 
     def close(self) -> None:
-        del self._instance, self._renew
+        del self._pool, self._recompile
 
-    def _renewed(self) -> _Instance:
-        with self._renewing:
-            if self._renew and self._instance.spoiled:
-                self._instance = _Instance(self._renew().model)
-            return self._instance
+    def _recompiled(self) -> _RequestPool:
+        with self._recompiling:
+            if self._recompile and self._pool.damaged:
+                self._pool = _RequestPool(self._recompile().model)
+            return self._pool
 
     def _run_request(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
         if self._has_state:
@@ -229,7 +236,8 @@ def _tensor(name: str, array: Array) -> Any:
         return _string_tensor(name, array)
     if not array.flags.c_contiguous:
         array = array.copy()
-    data = array.view(np.uint16) if array.dtype == BF16 else array
+    carrier = _CARRIERS[array.dtype]
+    data = array if array.dtype is carrier else array.view(carrier)
     return Tensor(data if data.ndim else data[None], array.shape, _TYPES[array.dtype])
 
 

@@ -53,6 +53,11 @@ def load(file: Path, spec: ModelSpec, budget: int, name: str | None = None) -> R
 
 
 class PythonRunner(Runner):
+    """A user's function, which gets its inputs as the values that its annotations describe.
+
+    Whatever the function raises fails only that call. `close` frees the user's modules.
+    """
+
     traits = Traits("Python code may have state or side effects", fixed_work=False)
     threads = 0  # it may only be waiting, and the interpreter's lock rations it when it is not
 

@@ -1,7 +1,7 @@
 """Calls a SavedModel's signatures."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -33,6 +33,11 @@ class _Ports(NamedTuple):
 
 
 class TensorFlowRunner(Runner):
+    """A restored session, and the tensors behind each of the SavedModel's signatures.
+
+    A signature that cannot be called is left out with a warning, so that it does not stop the others.
+    """
+
     traits = Traits("a SavedModel may keep state, so it is batched only when configured", fixed_work=False)
 
     def __init__(self, model: str, session: Session, definitions: Mapping[str, Any]) -> None:
@@ -80,17 +85,12 @@ class TensorFlowRunner(Runner):
     def _bind(self, definition: Any) -> tuple[Signature, _Ports]:
         ports = _Ports({}, {}, {})
         inputs, outputs, fed = {}, {}, dict[str, str]()
-        for key, info in sorted(definition.inputs.items()):
+        for key, info in _dense(definition.inputs):
             default = tf.make_ndarray(definition.defaults[key]) if key in definition.defaults else None
             ports.feeds[key], inputs[key] = self._port(key, info, default)
             if fed.setdefault(info.name.removesuffix(":0"), key) != key:
                 raise ConfigError(f"two of its inputs feed the tensor {info.name!r}")
-        for key, info in sorted(definition.outputs.items()):
-            if info.WhichOneof("encoding") != "name" and len(definition.outputs) > 1:
-                log.warning(
-                    "output %r is left out, since no protocol can carry a sparse or ragged tensor", key
-                )
-                continue
+        for key, info in _dense(definition.outputs):
             tensor, outputs[key] = self._port(key, info)
             if source := fed.get(info.name.removesuffix(":0")):
                 ports.echoes[key] = source
@@ -110,8 +110,6 @@ class TensorFlowRunner(Runner):
         return signature, _Ports(ports[first].feeds, fetches, echoes)
 
     def _port(self, key: str, info: Any, default: Array | None = None) -> tuple[Tensor, TensorSpec]:
-        if info.WhichOneof("encoding") != "name":
-            raise ConfigError(f"{key!r} is a sparse or ragged tensor, which no protocol can carry")
         try:
             tensor = self._session.tensor(info.name)
         except KeyError:
@@ -122,6 +120,19 @@ class TensorFlowRunner(Runner):
         shape = tuple(dim.size if dim.size >= 0 else ANY for dim in info.tensor_shape.dim)
         known = not info.tensor_shape.unknown_rank
         return tensor, TensorSpec(np.dtype(dtype.as_numpy_dtype), shape if known else None, default=default)
+
+
+def _dense(infos: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The tensors of one side of a signature. A sparse or ragged one is its parts, each under `KEY.PART`."""
+    for key, info in sorted(infos.items()):
+        if info.HasField("coo_sparse"):
+            for part in ("dense_shape", "indices", "values"):
+                name = getattr(info.coo_sparse, f"{part}_tensor_name")
+                yield f"{key}.{part}", type(info)(name=name, tensor_shape={"unknown_rank": True})
+        elif info.HasField("composite_tensor"):
+            yield from _dense({f"{key}.{n}": part for n, part in enumerate(info.composite_tensor.components)})
+        else:
+            yield key, info
 
 
 def _example_readers(signatures: Mapping[str, Signature], definitions: Mapping[str, Any]) -> list[list[str]]:

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.tensorflow.runner import INIT_SIGNATURE, TensorFlowRunner, explain
 from tensorgate.backends.tensorflow.session import Session
+from tensorgate.config import pbtxt
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Runner
 from tensorgate.errors import ConfigError
@@ -46,10 +48,10 @@ def _meta_graph(file: Path, tags: tuple[str, ...]) -> Any:
     model = saved_model_pb2.SavedModel()
     try:
         if file.suffix.lower() == ".pbtxt":
-            text_format.Parse(file.read_text(encoding="utf-8-sig"), model)
+            text_format.Parse(pbtxt.decode(file.read_bytes(), file.name), model)
         else:
             model.ParseFromString(file.read_bytes())
-    except (DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+    except (DecodeError, text_format.ParseError) as error:
         raise ConfigError(f"{file.name!r} is not a SavedModel: {one_line(error)}") from None
     for meta_graph in model.meta_graphs:
         if set(meta_graph.meta_info_def.tags) == set(tags):
@@ -90,8 +92,10 @@ def _initialise(session: Session, meta_graph: Any, folder: Path) -> None:
     }
     if meta_graph.HasField("saver_def") and _needs_restoring(meta_graph, folder):
         saver = meta_graph.saver_def
-        checkpoint = {session.tensor(saver.filename_tensor_name): _path(folder / "variables" / "variables")}
-        session.run(assets | checkpoint, targets=[session.operation(saver.restore_op_name)])
+        with TemporaryDirectory() as plain:  # TensorFlow reads a checkpoint's path as a glob pattern
+            (link := Path(plain, "variables")).symlink_to(folder.absolute() / "variables")
+            checkpoint = {session.tensor(saver.filename_tensor_name): _path(link / "variables")}
+            session.run(assets | checkpoint, targets=[session.operation(saver.restore_op_name)])
     if name := _init_operation(meta_graph):
         session.run(assets, targets=[session.operation(name)])
 

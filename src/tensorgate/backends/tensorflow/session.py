@@ -17,7 +17,10 @@ Operation = Any
 
 
 class Session:
-    """`run` may be called from many threads at once. Failures are `tf.errors.OpError`."""
+    """A TensorFlow graph with its variables.
+
+    `run` may be called from many threads at once. Failures are `tf.errors.OpError`.
+    """
 
     def __init__(self, graph_def: Any, config: Any) -> None:
         self._graph = native.PyGraph()

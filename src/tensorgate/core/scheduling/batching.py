@@ -39,12 +39,15 @@ class Batcher:
     def __init__(self, runner: Runner, status: str) -> None:
         self._runner = runner
         self.status = status
+        self._extra_inputs = {n for each in runner.description.signatures.values() for n in each.extra_inputs}
 
     def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
         """A request's `Job.key` and `Job.rows`."""
         count = rows.row_count(inputs)
         if not count or count >= self.max_rows or call.state is not None:
             return None, count or 1
+        if self._extra_inputs and not self._extra_inputs.isdisjoint(inputs):  # they have no rows
+            return None, count
         return (call.signature, call.outputs, self._likeness(inputs)), count
 
     def run(self, jobs: list[Job]) -> list[Outcome]:

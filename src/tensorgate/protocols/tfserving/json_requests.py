@@ -88,7 +88,7 @@ def decode_inputs(body: Body, signature: Signature, stateful: bool, extras: bool
             inputs[name] = _tensor(name, value, sequences.INPUTS[name].dtype, unopened).reshape(-1)
         elif not signature.typed and name in specs:
             inputs[name] = _tensor(name, value, _spelled_type(value), unopened)
-        elif spec := specs.get(name):
+        elif spec := signature.input(name):
             if spec.dtype not in DTYPE_NAMES:
                 refusal = InvalidArgument if in_rows else Unimplemented
                 raise refusal(f"input {name!r} is {dtype_name(spec.dtype)}, which can be sent only over gRPC")

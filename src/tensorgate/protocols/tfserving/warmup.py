@@ -95,4 +95,4 @@ async def _infer(servable: Servable, model_spec: Any, inputs: Tensors, wanted: t
     signature = description.signature(call.signature)
     validation.check_wanted_outputs(signature, call)
     outputs = await servable.infer(validation.checked_inputs(description, signature, inputs), call)
-    return validation.checked_outputs(description, signature, outputs, call)
+    return validation.checked_outputs(signature, outputs, call)

@@ -85,13 +85,13 @@ def misfit(description: Description, sample: Sample) -> str | None:
     if (signature := description.signatures.get(sample.signature)) is None:
         return f"there is no signature {sample.signature!r}"
     required = {name for name, spec in signature.inputs.items() if spec.default is None}
-    if not required <= sample.inputs.keys() <= signature.inputs.keys():
+    if not required <= sample.inputs.keys() <= {*signature.inputs, *signature.extra_inputs}:
         return f"its inputs are {list(signature.inputs)}"
     if not signature.outputs.keys() >= set(sample.outputs or ()):
         return f"its outputs are {list(signature.outputs)}"
     any_shape = description.adapts_shape or not signature.strict
     for name, array in sample.inputs.items():
-        spec = signature.inputs[name]
+        spec = signature.inputs.get(name) or signature.extra_inputs[name]
         encoded = array.dtype == BYTES != spec.dtype
         if not encoded and (array.dtype != spec.dtype or not (any_shape or spec.fits(array.shape))):
             return f"input {name!r} is {spec}, and clients send {TensorSpec(array.dtype, array.shape)}"

@@ -1,7 +1,6 @@
 """ONNX models on ONNX Runtime."""
 
 import ctypes
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,30 +13,28 @@ import onnxruntime as ort
 
 from tensorgate.backends.analysis.onnx_graph import traits_of
 from tensorgate.backends.failures import one_line, run_failure
+from tensorgate.backends.onnx_runtime import editing
+from tensorgate.backends.onnx_runtime.ports import SHAPES, TENSOR_TYPES, Ports
 from tensorgate.backends.threads import arrange, worth_a_second_copy
 from tensorgate.config.specs import ModelSpec
-from tensorgate.core.protos.onnx_outline import external_files, outline
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
+from tensorgate.core.protos.onnx_outline import external_files
+from tensorgate.core.protos.onnx_outline import outline as outline
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner
+from tensorgate.core.servable import Signature as Signature
+from tensorgate.core.servable import Traits as Traits
+from tensorgate.core.tensors import ANY as ANY
 from tensorgate.core.tensors import (
-    ANY,
     BF16,
-    BYTES,
-    DTYPES,
     Array,
     Tensors,
     TensorSpec,
     buffer_misfit,
-    from_strings,
 )
-from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.core.tensors import BYTES as BYTES
+from tensorgate.core.tensors import DTYPES as DTYPES
+from tensorgate.core.tensors import from_strings as from_strings
+from tensorgate.errors import ConfigError, Error
 
-log = logging.getLogger(__name__)
-
-_DTYPES = {f"tensor({dtype.name})": dtype for dtype in DTYPES.values()} | {
-    "tensor(float)": DTYPES["FP32"],
-    "tensor(double)": DTYPES["FP64"],
-    "tensor(string)": BYTES,
-}
 _ONNX_BFLOAT16 = 16
 _ONNX_TOKEN_TYPES = (6, 7)
 """INT32 and INT64."""
@@ -46,22 +43,23 @@ _FATAL_ONLY = 4
 
 def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     slots, threads = arrange(file, spec, budget)
-    model = outline(file)
-    open_session = partial(_open, file, spec, external_files(model), _has_few_shapes(model))
+    model, source, classes = editing.read(file)
+    open_session = partial(_open, file, source, spec, external_files(model), _has_few_shapes(model))
     # Concurrent runs share the session's pool, and each brings its caller's thread.
     session = open_session(slots * (threads - 1) + 1)
     on_cpu = spec.device.upper() == "CPU"
     found = traits_of(model)
-    runner = OnnxRunner(
-        session, _signature(session, file, model), replace(found, fixed_work=found.fixed_work and on_cpu)
-    )
+    runner = OnnxRunner(session, Ports(session, model, found.mixes_rows is None), classes)
+    runner.traits = replace(found, fixed_work=found.fixed_work and on_cpu)
     runner.slots, runner.threads = slots, threads if on_cpu else 0
     if runner.threads > 1 and runner.plain_types and worth_a_second_copy(file, spec):
-        runner.lane_plan = partial(open_session, 1), budget
+        runner.lane_session = partial(open_session, 1), budget
     return runner
 
 
-def _open(file: Path, spec: ModelSpec, external: list[str], few_shapes: bool, threads: int) -> Any:
+def _open(
+    file: Path, source: Path | bytes, spec: ModelSpec, external: list[str], few_shapes: bool, threads: int
+) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = few_shapes  # it keeps a pattern for each shape, and never drops one
@@ -71,7 +69,7 @@ def _open(file: Path, spec: ModelSpec, external: list[str], few_shapes: bool, th
     provider, provider_options = _provider(spec)
     weights = _hold_external_data(file, external, options)
     try:
-        session = ort.InferenceSession(file, options, [provider], [provider_options], enable_fallback=False)
+        session = ort.InferenceSession(source, options, [provider], [provider_options], enable_fallback=False)
     except Exception as error:
         raise ConfigError(f"ONNX Runtime cannot load {file.name!r}: {one_line(error)}") from None
     del weights  # the session has its own copy now
@@ -81,41 +79,52 @@ def _open(file: Path, spec: ModelSpec, external: list[str], few_shapes: bool, th
 
 
 class OnnxRunner(Runner):
-    lane_plan: tuple[Callable[[], Any], int] | None = None
-    """How to open a single-threaded session, and how many runs to give it at once."""
+    """One ONNX Runtime session, and under heavy load a second, single-threaded one.
 
-    def __init__(self, session: Any, signature: Signature, found: Traits) -> None:
+    A model whose inputs and outputs are all NumPy's numbers runs on the caller's arrays with no conversion.
+    """
+
+    lane_session: tuple[Callable[[], Any], int] | None = None
+    """How to open the single-threaded session, and how many runs to give it at once."""
+
+    def __init__(self, session: Any, ports: Ports, classes: dict[str, tuple[str, ...]]) -> None:
         info = dict(session.get_modelmeta().custom_metadata_map)
-        self.description = Description({DEFAULT_SIGNATURE: signature}, "onnxruntime_onnx", info)
-        self.traits = found
-        self._session = session
+        self.description = Description(
+            {DEFAULT_SIGNATURE: ports.signature}, "onnxruntime_onnx", info, class_labels=classes
+        )
+        self._session, self._ports = session, ports
         self._run = session._sess.run  # the wrapper around it repeats checks that the engine has made
         self._run_in_lane = self._run
-        self._outputs = tuple(signature.outputs)
-        dtypes = {spec.dtype for spec in (*signature.inputs.values(), *signature.outputs.values())}
-        if BF16 in dtypes and BYTES in dtypes:
-            raise ConfigError(
-                "ONNX Runtime cannot take BF16 and strings in one model; set the runtime to openvino"
-            )
-        self.plain_types = dtypes.isdisjoint((BF16, BYTES))
+        self._outputs = tuple(ports.signature.outputs)
         self._declared = {port.name: port.shape for port in (*session.get_inputs(), *session.get_outputs())}
-        if BF16 in dtypes:
-            self._run = self._run_with_bf16
-        elif BYTES in dtypes:
-            self._run = self._run_with_strings
+        every = (*ports.inputs.values(), *ports.outputs.values())
+        self.plain_types = all(port.is_plain and port.spec.dtype != BF16 for port in every)
+        # ONNX Runtime refuses to write into an array that has more rows than the model declares.
+        self._writes_in_place = self.plain_types and all(
+            port.spec == ports.signature.outputs[name] for name, port in ports.outputs.items()
+        )
+        if not self.plain_types:
+            self._run = self._run_converted
+        if any(port.spec.dtype == BF16 for port in ports.outputs.values()):
+            if not all(port.is_plain for port in every):
+                raise ConfigError(
+                    "ONNX Runtime cannot give BF16 from a model that also has strings or sequences; "
+                    "set the runtime to openvino"
+                )
+            self._run = self._run_for_bf16
 
     def open_lanes(self) -> None:
-        if self.lane_plan:
-            open_session, self.lanes = self.lane_plan
-            self._run_in_lane = open_session()._sess.run
+        if self.lane_session:
+            open_session, self.lanes = self.lane_session
+            self._run_in_lane, self.lane_session = open_session()._sess.run, None
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         names = call.outputs or self._outputs
         try:
-            if call.out and self.plain_types:
+            if call.out and self._writes_in_place:
                 return self._run_into(call.out, names, inputs)
             results = (self._run_in_lane if self.in_lanes else self._run)(names, inputs, None)
-        except InvalidArgument:
+        except Error:
             raise
         except Exception as error:
             raise run_failure(error) from None
@@ -129,7 +138,7 @@ class OnnxRunner(Runner):
         sizes = {
             dim: size
             for name, array in inputs.items()
-            for dim, size in zip(self._declared[name], array.shape, strict=False)
+            for dim, size in zip(self._declared.get(name, ()), array.shape, strict=False)
             if dim
         }
         for name, buffer in buffers.items():
@@ -150,19 +159,20 @@ class OnnxRunner(Runner):
         values = zip(names, binding.get_outputs(), strict=True)
         return {name: buffers[name] if name in buffers else value.numpy() for name, value in values}
 
-    def _run_with_strings(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+    def _run_converted(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        takes, gives = self._ports.inputs, self._ports.outputs
         feed = {
-            name: _as_text(name, array) if array.dtype == BYTES else array for name, array in inputs.items()
+            name: _as_value(array) if array.dtype == BF16 else takes[name].feed(array)
+            for name, array in inputs.items()
         }
-        return [
-            from_strings([text.encode() for text in array.flat], array.shape)
-            if array.dtype == BYTES
-            else array
-            for array in self._session.run(names, feed)
-        ]
+        own = list(dict.fromkeys(name if name in gives else name.removesuffix(SHAPES) for name in names))
+        outputs: Tensors = {}
+        for name, value in zip(own, self._session.run(own, feed), strict=True):
+            outputs |= gives[name].tensors(value)
+        return [outputs[name] for name in names]
 
-    def _run_with_bf16(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
-        feed = {name: _as_value(np.require(array, requirements="C")) for name, array in inputs.items()}
+    def _run_for_bf16(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+        feed = {name: _as_value(array) for name, array in inputs.items()}
         return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
 
 
@@ -206,44 +216,8 @@ def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
     }
 
 
-def _signature(session: Any, file: Path, model: Any) -> Signature:
-    inputs, outputs = session.get_inputs(), session.get_outputs()
-    for port in inputs:
-        if port.type not in _DTYPES:
-            raise ConfigError(f"input {port.name!r} is a {port.type}, which no protocol can carry")
-    for port in outputs:
-        if port.type not in _DTYPES:
-            log.warning(
-                "%r: output %r is left out, since no protocol can carry a %s", file.name, port.name, port.type
-            )
-    outputs = [port for port in outputs if port.type in _DTYPES]
-    if not outputs:
-        raise ConfigError("the model has no output that is a plain tensor")
-    # The session shows a scalar and an unknown rank alike; only the file tells them apart.
-    declared = (*model.graph.input, *model.graph.output) if model else ()
-    ranked = {port.name for port in declared if port.type.tensor_type.HasField("shape")}
-
-    def specs(ports: list[Any]) -> dict[str, TensorSpec]:
-        result = {}
-        for port in sorted(ports, key=lambda port: port.name):
-            shape = tuple(dim if isinstance(dim, int) and dim >= 0 else ANY for dim in port.shape)
-            result[port.name] = TensorSpec(
-                _DTYPES[port.type], shape if shape or port.name in ranked else None
-            )
-        return result
-
-    return Signature(specs(inputs), specs(outputs))
-
-
-def _as_text(name: str, array: Array) -> Array:
-    """ONNX Runtime would turn `b"a"` into the text `"b'a'"`."""
-    try:
-        return np.fromiter((item.decode() for item in array.flat), BYTES, array.size).reshape(array.shape)
-    except UnicodeDecodeError:
-        raise InvalidArgument(f"input {name!r} is not valid UTF-8, which ONNX strings must be") from None
-
-
 def _as_value(array: Array) -> Any:
+    array = np.require(array, requirements="C")
     if array.dtype == BF16:
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
     return ort.OrtValue.ortvalue_from_numpy(array)
@@ -251,4 +225,4 @@ def _as_value(array: Array) -> Any:
 
 def _from_value(value: Any) -> Array:
     data = ctypes.string_at(value.data_ptr(), size) if (size := value.tensor_size_in_bytes()) else b""
-    return np.ndarray(value.shape(), _DTYPES[value.data_type()], bytearray(data))
+    return np.ndarray(value.shape(), TENSOR_TYPES[value.data_type()], bytearray(data))

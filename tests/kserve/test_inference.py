@@ -1,8 +1,6 @@
 """Inference through tritonclient and the kserve SDK, over every transport."""
 
-import asyncio
 import json
-import queue
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +9,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc
-import tritonclient.grpc.aio
 import tritonclient.http
-import tritonclient.http.aio
 from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
 from tensorgate.core.tensors import DTYPES
 from tests.support import models
-from tests.support.server import infer, serve, triton_inputs
+from tests.support.server import infer, serve
 
 X = np.array([[1, 2.5, -3]], np.float32)
 TWO = models.onnx_model(

@@ -87,6 +87,7 @@ def test_a_shape_that_cannot_be_compiled_fails_only_its_request(tmp_path):
 
 
 def test_the_least_used_shapes_are_freed_but_not_under_a_waiting_request(tmp_path, compilations):
+    earlier = set(threading.enumerate())
     runner = ir.load(ir.save(tmp_path, ir.add((1,))), shape="auto")
     held = runner.prepare(ones(x=100))
     made = [
@@ -106,7 +107,7 @@ def test_the_least_used_shapes_are_freed_but_not_under_a_waiting_request(tmp_pat
         assert not any(reference() for reference in made)
     finally:
         gc.enable()
-    assert not [thread for thread in threading.enumerate() if thread in runner._threads._threads]
+    assert not [thread for thread in set(threading.enumerate()) - earlier if "compile" in thread.name]
 
 
 def test_too_many_new_shapes_at_once_are_refused(tmp_path, compilations, monkeypatch):

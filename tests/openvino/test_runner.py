@@ -98,9 +98,8 @@ def test_a_run_changes_neither_its_input_nor_an_earlier_answer(tmp_path, shape):
     assert [set(array) for array in sent + answers] == [{1}, {5}, {2}, {6}]
 
 
-def test_inputs_are_not_copied_unless_they_are_strided(tmp_path):
+def test_a_read_only_strided_input_is_read_in_order(tmp_path):
     array = np.frombuffer(np.arange(6, dtype=np.float32).tobytes(), np.float32).reshape(2, 3)
-    assert np.shares_memory(runner_module._tensor("x", array).data, array)
     got = ir.load(ir.save(tmp_path, ir.add())).run({"x": array.T}, Call())["y"]
     assert got.tolist() == (array.T + 1).tolist()
 

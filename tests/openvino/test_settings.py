@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 import shutil
 import subprocess
 from pathlib import Path
@@ -146,7 +145,20 @@ def test_a_shape_reads_back_as_it_is_written(dims):
     assert OpenVINOOptions(shape=f"({', '.join(map(str, dims))})").shapes() == {None: tuple(dims)}
 
 
-def test_plugin_config_takes_old_names_and_reaches_the_device(tmp_path):
+@pytest.fixture
+def compiled(monkeypatch):
+    """Each model that OpenVINO has compiled so far."""
+    made, compile_model = [], ov.Core.compile_model
+
+    def recording(*arguments):
+        made.append(compile_model(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr(ov.Core, "compile_model", recording)
+    return made
+
+
+def test_plugin_config_takes_old_names_and_reaches_the_device(tmp_path, compiled):
     file = ir.save(tmp_path, ir.add())
     given = {
         "CPU_THROUGHPUT_STREAMS": "1",
@@ -155,15 +167,15 @@ def test_plugin_config_takes_old_names_and_reaches_the_device(tmp_path):
         "ENABLE_MMAP": "false",
     }
     runner = ir.load(file, plugin_config=given)
-    assert (runner.slots, runner.threads, runner._instance.model.get_property("PERF_COUNT")) == (1, 1, "YES")
+    assert (runner.slots, runner.threads, compiled[-1].get_property("PERF_COUNT")) == (1, 1, "YES")
     runner = ir.load(file, plugin_config={"CPU_THROUGHPUT_STREAMS": "CPU_THROUGHPUT_AUTO"})
-    assert runner._instance.model.get_property("PERFORMANCE_HINT") == "THROUGHPUT"
+    assert compiled[-1].get_property("PERFORMANCE_HINT") == "THROUGHPUT"
 
 
-def test_the_compiled_model_cache_is_used_and_never_serves_other_weights_or_settings(tmp_path):
+def test_the_compiled_model_cache_is_used_and_never_serves_other_weights_or_settings(tmp_path, compiled):
     def answer(amount, **options):
         runner = ir.load(ir.save(tmp_path, ir.add([1], amount)), cache_dir=str(tmp_path / "cache"), **options)
-        cached = runner._instance.model.get_property("LOADED_FROM_CACHE")
+        cached = compiled[-1].get_property("LOADED_FROM_CACHE")
         return runner.run({"x": np.zeros(1, np.float32)}, Call())["y"].item(), cached
 
     assert [answer(1), answer(1), answer(2), answer(2, mean="5")] == [
@@ -225,7 +237,9 @@ MAPPING = {"inputs": {"x": "größe"}, "outputs": {"y": "x"}}
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_mapped_names_replace_the_models_own(tmp_path, on_runtime, encoding):
-    runner = ir.load(mapped(tmp_path, json.dumps(MAPPING, ensure_ascii=False).encode(encoding)), spec=on_runtime)
+    runner = ir.load(
+        mapped(tmp_path, json.dumps(MAPPING, ensure_ascii=False).encode(encoding)), spec=on_runtime
+    )
     assert list(shapes(runner)) == ["größe", "x"]
     for call in (Call(), Call(outputs=("x",), out={"x": np.empty((1, 2), np.float32)})):
         assert runner.run({"größe": np.float32([[1, 2]])}, call)["x"].tolist() == [[2, 3]]

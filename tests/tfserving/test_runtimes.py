@@ -80,7 +80,7 @@ def test_a_deadline_stops_the_run_and_frees_its_slot(api):
 
 def test_a_sparse_input_is_fed_by_its_parts(api):
     parts = {"x.indices": np.int64([[1]]), "x.values": np.float32([7]), "x.dense_shape": np.int64([3])}
-    assert api.predict("estimator", parts, "sparse")["y"].tolist() == [7]
+    assert api.predict("estimator", parts, "sparse") == {"y": [7]}
 
 
 @pytest.mark.parametrize("transport", ["http", "grpc-port"])

@@ -135,10 +135,32 @@ def test_an_openvino_model_runs_from_the_cache_with_its_weights(remote, tmp_path
 
 
 def test_a_saved_model_comes_with_its_variables_and_assets(remote):
-    needed = ["saved_model.pb", "assets/words.txt", "variables/variables.index"]
+    needed = ["saved_model.pb", "assets/words.txt", "variables/variables.data-00000-of-00001"]
+    needed.append("variables/variables.index")
     remote.files = {name: name.encode() for name in [*needed, "logs/events"]}
     hub.download("hf://org/repo")
     assert remote.fetched == needed
+
+
+@pytest.mark.parametrize(
+    ("files", "missing"),
+    [
+        ({"model.xml": b"graph"}, "model.bin"),
+        ({"saved_model.pb": b"VarHandleOp"}, "variables/variables.data-00000-of-00001"),
+        (
+            dict.fromkeys(
+                ["saved_model.pb", "variables/variables.index", "variables/variables.data-00000-of-00002"],
+                b"",
+            ),
+            "variables/variables.data-00001-of-00002",
+        ),
+        ({"saved_model.pb": b"\x12\x09\x32\x07\x12\x05words"}, "assets/words"),
+    ],
+)
+def test_a_model_whose_repository_lacks_a_part_of_it_is_refused(remote, files, missing):
+    remote.files = files
+    with pytest.raises(ConfigError, match=f"needs '{missing}', which is missing"):
+        hub.download("hf://org/repo")
 
 
 def test_external_data_is_copied_where_it_cannot_be_linked(remote, tmp_path, monkeypatch):

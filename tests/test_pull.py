@@ -6,13 +6,17 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
+import numpy as np
+import onnx
+import onnxruntime
 import psutil
 import pytest
 from huggingface_hub import hf_hub_download
+from onnx import TensorProto, helper, numpy_helper
 
 from tensorgate.config.tasks import ModelConfig, task_of
 from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.repository.pulling import Wishes, pull
+from tensorgate.repository.pulling import PullOptions, pull
 from tests.support.hub import COMMIT, stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S, converter_variables
 from tests.support.server import COMMAND, eventually, run
@@ -27,6 +31,8 @@ def config(architecture):
 
 READY = {"config.json": config("BertModel"), "tokenizer.json": b"{}", "onnx/model.onnx": WEIGHTS}
 PYTORCH = {"config.json": config("LlamaForCausalLM"), "tokenizer.json": b"{}", "model.safetensors": WEIGHTS}
+IR = [f"openvino_{part}.{kind}" for part in ("detokenizer", "model", "tokenizer") for kind in ("bin", "xml")]
+CONVERTS = f'mkdir "$out"; cd "$out"; touch {" ".join(IR)}; '
 
 
 @pytest.fixture
@@ -50,6 +56,61 @@ def converter(monkeypatch, tmp_path):
         monkeypatch.setenv("TENSORGATE_EXPORT_PYTHON", str(script))
 
     return use
+
+
+def as_json(value):
+    return json.dumps(value).encode()
+
+
+def modules(**folders):
+    listed = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in folders.items()
+    ]
+    return {"modules.json": as_json(listed)}
+
+
+def shards(*names):
+    index = {"weight_map": {f"layer{number}": name for number, name in enumerate(names)}}
+    return without(PYTORCH, "model.safetensors") | {"model.safetensors.index.json": as_json(index)}
+
+
+def without(files, name):
+    return {other: content for other, content in files.items() if other != name}
+
+
+def scattered(top, branch, function, default):
+    """The files of a model that sums 1, 2, 4 and 8, which lie at these locations."""
+    files = {}
+
+    def external(name, location, value):
+        tensor = numpy_helper.from_array(np.array([value], np.float32), name)
+        files[f"onnx/{os.path.normpath(location)}"] = tensor.raw_data
+        onnx.external_data_helper.set_external_data(tensor, location)
+        tensor.ClearField("raw_data")
+        return tensor
+
+    def graph(nodes, *weights):
+        port = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, [1])
+        return helper.make_graph(nodes, "g", [], [port], weights)
+
+    node, opsets = helper.make_node, [helper.make_opsetid("", 17), helper.make_opsetid("own", 1)]
+    inner = graph([node("Identity", ["two"], ["inner"])], external("two", branch, 2))
+    given = node("Constant", [], ["eight"])
+    given.attribute.append(helper.make_attribute_ref("value", onnx.AttributeProto.TENSOR))
+    given.attribute[0].ref_attr_name = "value"
+    body = [node("Constant", [], ["four"], value=external("", function, 4)), given]
+    body.append(node("Add", ["four", "eight"], ["twelve"]))
+    defaults = [helper.make_attribute("value", external("", default, 8))]
+    nodes = [
+        node("Cast", ["one"], ["yes"], to=TensorProto.BOOL),
+        node("If", ["yes"], ["chosen"], then_branch=inner, else_branch=inner),
+        node("Twelve", [], ["made"], domain="own"),
+        node("Sum", ["one", "chosen", "made"], ["y"]),
+    ]
+    functions = [helper.make_function("own", "Twelve", [], ["twelve"], body, opsets, [], defaults)]
+    whole = graph(nodes, external("one", top, 1))
+    model = helper.make_model(whole, ir_version=9, opset_imports=opsets, functions=functions)
+    return READY | files | {"onnx/model.onnx": model.SerializeToString()}
 
 
 def contents(folder):
@@ -87,10 +148,108 @@ def test_only_the_plain_model_and_its_settings_are_fetched(remote, tmp_path):
     assert json.loads((folder / "tensorgate.json").read_text()) == receipt
 
 
+@pytest.mark.parametrize("source", [URL, f"{URL}/onnx/model.onnx"])
+def test_external_data_comes_along_whatever_its_name_and_wherever_it_is_used(remote, tmp_path, source):
+    remote.files = scattered("weights", "./parts/Constant_7_attr__value", "123", ".é") | {"onnx/stray": b""}
+    model = pull(source, PullOptions(), tmp_path / "m").path / "model.onnx"
+    assert onnxruntime.InferenceSession(model).run(None, {})[0].tolist() == [15]
+    assert "onnx/stray" not in remote.fetched
+
+
+@pytest.mark.parametrize("source", [URL, f"{URL}/onnx/model.onnx"])
+@pytest.mark.parametrize(
+    ("location", "message"),
+    [
+        ("absent", "needs 'onnx/absent', which is missing"),
+        ("../tokenizer.json", "outside its folder"),
+        ("/weights", "outside its folder"),
+        ("graph.pbtxt", "a server would take for its own"),
+        ("1/model.onnx", "a server would take for its own"),
+        ("handler.py", "a server would take for its own"),
+    ],
+)
+def test_external_data_that_cannot_come_along_fails_the_pull(remote, tmp_path, source, location, message):
+    remote.files = without(scattered("a", location, "c", "d"), "onnx/absent")
+    with pytest.raises(ConfigError, match=message):
+        pull(source, PullOptions(), tmp_path / "m")
+    assert not (tmp_path / "m").exists()
+
+
+@pytest.mark.parametrize(
+    ("files", "weights"),
+    [
+        (shards("a.safetensors", "parts/b.safetensors"), "a.safetensors model.safetensors.index.json parts"),
+        (shards("a.safetensors") | PYTORCH, "model.safetensors"),
+        (
+            PYTORCH
+            | {
+                "config.json": as_json(
+                    {"architectures": ["ForCausalLM"], "transformers_weights": "a.safetensors"}
+                )
+            },
+            "a.safetensors",
+        ),
+    ],
+)
+def test_the_converter_gets_the_weights_that_transformers_would_load(remote, converter, files, weights):
+    remote.files = files | dict.fromkeys(["a.safetensors", "parts/b.safetensors", "unused.safetensors"], b"w")
+    converter(CONVERTS + 'ls "$6" > seen')
+    seen = (pull(URL, PullOptions()).path / "seen").read_text().split()
+    assert set(seen) == {"config.json", "tokenizer.json", *weights.split()}
+
+
+@pytest.mark.parametrize("model", [READY, PYTORCH])
+def test_settings_templates_and_modules_are_kept_with_or_without_a_conversion(remote, converter, model):
+    kept = (
+        "config_sentence_transformers.json additional_chat_templates/tool_use.jinja pool/config.json "
+        "heads/dense/config.json heads/dense/model.safetensors"
+    )
+    remote.files = model | modules(
+        Transformer="", Pooling="pool/", Dense="heads/dense", Normalize="3_Normalize"
+    )
+    remote.files |= dict.fromkeys([*kept.split(), "heads/dense/pytorch_model.bin", "pool/x.py"], b"{}")
+    converter(CONVERTS + "echo converted > tokenizer.json")
+    folder = pull(URL, PullOptions()).path
+    graphs = IR if model is PYTORCH else ["model.onnx"]
+    usual = ["config.json", "modules.json", "tensorgate.json", "tokenizer.json"]
+    assert contents(folder) == sorted([*usual, *graphs, *kept.split()])
+    assert (folder / "tokenizer.json").read_text() == ("converted\n" if model is PYTORCH else "{}")
+
+
+def test_an_export_in_a_subfolder_takes_the_tokenizer_at_the_top(remote):
+    remote.files = PYTORCH | {("openvino/" if "model" in name else "") + name: b"x" for name in IR}
+    assert contents(pull(URL, PullOptions()).path) == [
+        "config.json",
+        *IR,
+        "tensorgate.json",
+        "tokenizer.json",
+    ]
+
+
+def test_a_folder_that_an_earlier_release_pulled_is_reused_only_if_it_is_whole(remote, tmp_path):
+    for name, content in scattered("a", "b", "c", "d").items():
+        (file := tmp_path / "m" / name.removeprefix("onnx/")).parent.mkdir(exist_ok=True)
+        file.write_bytes(content)
+    receipt = {"source": URL, "commit": COMMIT, "task": "embeddings", "weight_format": None}
+    (tmp_path / "m/tensorgate.json").write_bytes(as_json(receipt))
+    assert pull(URL, PullOptions(), tmp_path / "m") == (tmp_path / "m", "embeddings")
+    (tmp_path / "m/b").unlink()
+    done = run("pull", URL, "--to", tmp_path / "m")
+    assert done.returncode == 1
+    assert "is not whole: 'model.onnx' needs 'b', which is missing" in done.stderr
+    assert not remote.fetched
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_weights(remote):
+    remote.files["onnx/model.onnx"] = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
+    with pytest.raises(ConfigError, match=r"'model\.onnx' is a Git LFS pointer"):
+        pull(URL, PullOptions())
+
+
 def test_a_pulled_model_needs_no_network(remote):
-    first = pull(URL, Wishes())
+    first = pull(URL, PullOptions())
     remote.outage = 403
-    assert pull(URL, Wishes()) == first
+    assert pull(URL, PullOptions()) == first
     assert first.task == "embeddings"
 
 
@@ -99,23 +258,23 @@ def test_an_outage_never_turns_a_generative_model_into_a_tensor_model(remote):
         hf_hub_download("org/repo", file)
     remote.outage = 503
     with pytest.raises(Unavailable, match="HTTP 503"):
-        pull(URL, Wishes())
+        pull(URL, PullOptions())
 
 
 def test_a_named_file_stays_a_tensor_model(remote, tmp_path):
-    assert pull(f"{URL}/onnx/model.onnx", Wishes()).task is None
-    assert pull(f"{URL}/onnx/model.onnx", Wishes(), tmp_path / "m").task is None
+    assert pull(f"{URL}/onnx/model.onnx", PullOptions()).task is None
+    assert pull(f"{URL}/onnx/model.onnx", PullOptions(), tmp_path / "m").task is None
     assert contents(tmp_path / "m") == ["model.onnx", "tensorgate.json"]
 
 
-def test_an_interrupted_download_leaves_no_model_and_resumes(remote, tmp_path):
-    whole, remote.in_transit = remote.in_transit, lambda name, content: content[:100_000]
-    with pytest.raises(Unavailable):
-        pull(URL, Wishes(), folder := tmp_path / "m")
+def test_a_failed_download_leaves_no_model_and_keeps_the_files_that_arrived(remote, tmp_path):
+    remote.files["vocab.txt"] = None
+    with pytest.raises(ConfigError, match="HTTP 403"):
+        pull(URL, PullOptions(), folder := tmp_path / "m")
     assert not folder.exists()
-    remote.in_transit, remote.fetched = whole, []
-    pull(URL, Wishes(), folder)
-    assert remote.fetched == ["onnx/model.onnx from 100000"]
+    remote.files["vocab.txt"], remote.fetched = b"word", []
+    pull(URL, PullOptions(), folder)
+    assert remote.fetched == ["vocab.txt"]
     assert (folder / "model.onnx").read_bytes() == WEIGHTS
     assert not list(tmp_path.glob(".*.partial"))
 
@@ -124,14 +283,14 @@ def test_a_damaged_download_is_thrown_away(remote, tmp_path):
     whole = remote.in_transit
     remote.in_transit = lambda name, content: content[::-1] if name.endswith("onnx") else content
     with pytest.raises(Unavailable, match="arrived damaged"):
-        pull(URL, Wishes(), tmp_path / "m")
+        pull(URL, PullOptions(), tmp_path / "m")
     remote.in_transit = whole
-    assert (pull(URL, Wishes(), tmp_path / "m").path / "model.onnx").read_bytes() == WEIGHTS
+    assert (pull(URL, PullOptions(), tmp_path / "m").path / "model.onnx").read_bytes() == WEIGHTS
 
 
 def test_pulls_at_the_same_time_download_once(remote, tmp_path):
     with ThreadPoolExecutor(4) as pool:
-        assert len(set(pool.map(lambda _: pull(URL, Wishes(), tmp_path / "m"), range(4)))) == 1
+        assert len(set(pool.map(lambda _: pull(URL, PullOptions(), tmp_path / "m"), range(4)))) == 1
     assert remote.fetched.count("onnx/model.onnx") == 1
 
 
@@ -139,16 +298,16 @@ def test_only_a_pulled_folder_is_overwritten_and_only_on_success(remote, tmp_pat
     (folder := tmp_path / "photos").mkdir()
     (folder / "cat.jpg").touch()
     with pytest.raises(ConfigError, match="holds other files"):
-        pull(URL, Wishes(), folder, overwrite=True)
-    pull(URL, Wishes(), folder := tmp_path / "m")
+        pull(URL, PullOptions(), folder, overwrite=True)
+    pull(URL, PullOptions(), folder := tmp_path / "m")
     with pytest.raises(ConfigError, match="already holds 'hf://org/repo'"):
-        pull("hf://org/other", Wishes(), folder)
+        pull("hf://org/other", PullOptions(), folder)
     remote.files["onnx/model.onnx"] = None
     with pytest.raises(ConfigError, match="HTTP 403"):
-        pull(URL, Wishes(), folder, overwrite=True)
+        pull(URL, PullOptions(), folder, overwrite=True)
     assert (folder / "model.onnx").read_bytes() == WEIGHTS
     remote.files["onnx/model.onnx"] = b"new"
-    assert (pull(URL, Wishes(), folder, overwrite=True).path / "model.onnx").read_bytes() == b"new"
+    assert (pull(URL, PullOptions(), folder, overwrite=True).path / "model.onnx").read_bytes() == b"new"
 
 
 @pytest.mark.skipif(bool(find_spec("optimum")), reason="the export extra is installed")
@@ -161,44 +320,51 @@ def test_the_install_command_is_named_before_weights_are_downloaded(remote, comm
     assert remote.fetched == ["config.json"]
 
 
+@pytest.mark.system
 @pytest.mark.timeout(FIRST_PULL_S)
 def test_a_model_that_needs_its_own_code_is_refused_before_it_is_downloaded(remote, monkeypatch):
     for name, value in converter_variables().items():
         monkeypatch.setenv(name, value)
     remote.files = PYTORCH | {"config.json": config("HomeMadeForCausalLM"), "modeling.py": b"1 / 0"}
     with pytest.raises(ConfigError, match=r"does not know 'HomeMadeForCausalLM'.*never run"):
-        pull(URL, Wishes())
+        pull(URL, PullOptions())
     assert remote.fetched == ["config.json"]
 
 
 @pytest.mark.parametrize(
-    ("files", "wishes", "message"),
+    ("files", "options", "message"),
     [
-        ({"model_index.json": b"{}"}, Wishes(), "task image_generation, which is not supported"),
-        ({"config.json": config("SpeechT5ForTextToSpeech")}, Wishes(), "task text2speech, which is not"),
-        ({"pytorch_model.bin": b""}, Wishes("text_generation"), "pickled weights are not read"),
-        (READY | {"config.json": b'{"model_config_list": []}'}, Wishes("rerank"), "configures a server"),
-        (READY, Wishes(weight_format="int8"), "no PyTorch weights to convert"),
-        (PYTORCH, Wishes(export_arguments=("--trust-rem",)), "never run"),
+        ({"model_index.json": b"{}"}, PullOptions(), "task image_generation, which is not supported"),
+        ({"config.json": config("SpeechT5ForTextToSpeech")}, PullOptions(), "task text2speech, which is not"),
+        ({"pytorch_model.bin": b""}, PullOptions("text_generation"), "pickled weights are not read"),
+        (READY | {"config.json": b'{"model_config_list": []}'}, PullOptions("rerank"), "configures a server"),
+        (READY, PullOptions(weight_format="int8"), "no PyTorch weights to convert"),
+        (PYTORCH, PullOptions("rerank"), "no weights for a reranker's classifier"),
+        (shards("a.safetensors"), PullOptions(), "needs 'a.safetensors', which is missing"),
+        (shards("a.bin") | {"a.bin": b""}, PullOptions(), "'a.bin' is not a safetensors file"),
+        (READY | modules(Pooling="pool"), PullOptions(), "needs the folder 'pool', which is missing"),
+        (READY | modules(Dense="d") | {"d/config.json": b"{}"}, PullOptions(), "'d' has no safetensors"),
+        (dict.fromkeys(IR[1:], b""), PullOptions("text_generation"), "neither openvino_detokenizer.bin, nor"),
+        (PYTORCH, PullOptions(export_arguments=("--trust-rem",)), "never run"),
     ],
 )
-def test_what_cannot_be_pulled_is_refused_by_name(remote, converter, files, wishes, message):
+def test_what_cannot_be_pulled_is_refused_by_name(remote, converter, files, options, message):
     converter("")
     remote.files = files
     with pytest.raises(ConfigError, match=message):
-        pull(URL, wishes)
-    assert set(remote.fetched) <= {"config.json"}
+        pull(URL, options)
+    assert set(remote.fetched) <= {"config.json", "modules.json", "model.safetensors.index.json"}
 
 
 def test_a_failed_conversion_leaves_no_model_and_keeps_its_downloads(remote, converter, tmp_path):
     remote.files = PYTORCH
     converter('mkdir "$out"; touch "$out/openvino_model.xml" "$out/half"; echo No space left; exit 1')
     with pytest.raises(ConfigError, match="conversion failed: No space left; its log is"):
-        pull(URL, Wishes(), folder := tmp_path / "m")
+        pull(URL, PullOptions(), folder := tmp_path / "m")
     assert not folder.exists()
-    converter('mkdir "$out"; cd "$out"; touch openvino_detokenizer.xml; echo "$@" > openvino_model.xml')
-    assert pull(URL, Wishes(), folder).task == "text_generation"
-    assert contents(folder) == ["openvino_detokenizer.xml", "openvino_model.xml", "tensorgate.json"]
+    converter(CONVERTS + 'echo "$@" > openvino_model.xml')
+    assert pull(URL, PullOptions(), folder).task == "text_generation"
+    assert contents(folder) == ["config.json", *IR, "tensorgate.json", "tokenizer.json"]
     assert "--weight-format int8" in (folder / "openvino_model.xml").read_text()
     assert remote.fetched.count("model.safetensors") == 1
 
@@ -228,6 +394,6 @@ def test_a_local_pytorch_folder_is_told_how_to_be_converted(converter, tmp_path)
     for name, content in PYTORCH.items():
         (source / name).write_bytes(content)
     assert f"tensorgate pull {source} --to FOLDER" in run("check", source).stdout
-    converter('mkdir "$out"; cd "$out"; touch openvino_detokenizer.xml openvino_model.xml')
-    assert pull(str(source), Wishes(), tmp_path / "m") == (tmp_path / "m", "text_generation")
+    converter(CONVERTS)
+    assert pull(str(source), PullOptions(), tmp_path / "m") == (tmp_path / "m", "text_generation")
     assert contents(source) == sorted(PYTORCH)

@@ -177,17 +177,19 @@ def test_a_repository_is_served_and_its_code_is_never_run(s3, tmp_path):
     assert not ran.exists()
 
 
-def test_a_file_is_served_with_the_weights_beside_it(s3, tmp_path):
+@pytest.mark.parametrize("location", ["m.onnx_data", "weights/all"])
+def test_a_file_is_served_with_the_weights_that_it_names(s3, tmp_path, location):
     file = tmp_path / "m.onnx"
-    external = {"save_as_external_data": True, "location": "m.onnx_data", "size_threshold": 0}
+    (tmp_path / "weights").mkdir()
+    external = {"save_as_external_data": True, "location": location, "size_threshold": 0}
     onnx.save(onnx.load_from_string(models.add(6)), file, **external)
-    for name in ("m.onnx", "m.onnx_data"):
+    for name in ("m.onnx", location):
         s3.put(f"a folder/{name}", (tmp_path / name).read_bytes())
     s3.put("a folder/other.onnx", models.add(1))
     env = environment(TMPDIR=s3.env["TMPDIR"])
     with serve(f"s3://{s3.relay.address}/{s3.store.name}/a folder/m.onnx", env=env) as server:
         assert added(server) == 6
-        assert s3.copies() == ["m.onnx", "m.onnx_data"]
+        assert s3.copies() == ["m.onnx", location.partition("/")[0]]
     assert not any("authorization" in request.lower() for request in s3.relay.requests)
 
 

@@ -7,8 +7,8 @@ from typing import get_args
 from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.config.generative import Task
 from tensorgate.config.tasks import MODEL_FILES
-from tensorgate.repository.pulling import Wishes, pull
-from tensorgate.repository.pulling.plans import WEIGHT_FORMATS
+from tensorgate.repository.pulling import PullOptions, pull
+from tensorgate.repository.pulling.selection import WEIGHT_FORMATS
 
 
 def main(arguments: list[str]) -> int:
@@ -35,5 +35,5 @@ def main(arguments: list[str]) -> int:
     add_log_flags(parser)
     flags = parser.parse_args(arguments)
     start_logging(flags.log_level, flags.log_format)
-    print(pull(flags.source, Wishes(flags.task, flags.weight_format), flags.to, flags.overwrite).path)
+    print(pull(flags.source, PullOptions(flags.task, flags.weight_format), flags.to, flags.overwrite).path)
     return 0

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
-from tensorgate.core.protos.onnx_outline import external_files, outline
 from tensorgate.errors import ConfigError, Error, Unavailable, brief
+from tensorgate.repository.references import WEIGHTS_SUFFIX, parts_beside, parts_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ _USUAL_FILES = (
     "saved_model.pb",
 )
 """In order of preference. Their variants, such as `model_quantized.onnx`, give other answers."""
-_WEIGHTS_SUFFIX = {"ir": ".bin", "paddle": ".pdiparams"}
 _SHOWN_FILES = 20
 
 
@@ -101,12 +100,8 @@ def listing(ref: HubRef) -> tuple[str, list[str]]:
     """The commit that `ref` stands for now, and its files."""
     with explaining(ref):
         info = client().HfApi().model_info(ref.name, revision=ref.revision, timeout=LISTING_TIMEOUT_S)
-    return info.sha, sorted(sibling.rfilename for sibling in info.siblings or ())
-
-
-def companions(file: Path) -> set[str]:
-    """The files and folders beside a model's file that belong to it."""
-    return _parts(file) | ({"assets", "assets.extra"} if format_of(file.name) == "savedmodel" else set())
+    names = (sibling.rfilename for sibling in info.siblings or ())
+    return info.sha, sorted(name for name in names if {"", ".."}.isdisjoint(name.split("/")))
 
 
 def assets() -> Path:
@@ -139,7 +134,7 @@ def _fetch(hub: Any, ref: HubRef) -> Path:
         file = Path(hub.hf_hub_download(ref.name, name, revision=ref.revision))
         # The branch may move meanwhile, and weights must come from the same commit as their graph.
         commit = file.parents[name.count("/")].name
-        for weights in _needed(name, file, files):
+        for weights in parts_of(name, file, files):
             hub.hf_hub_download(ref.name, weights, revision=commit)
     return file
 
@@ -177,9 +172,9 @@ def _cached(hub: Any, ref: HubRef, cause: Unavailable) -> Path:
     for usual in _candidates(ref):
         found = hub.try_to_load_from_cache(ref.name, usual, revision=ref.revision)
         if isinstance(found, str):
-            file = Path(found)
-            if all((file.parent / part).exists() for part in _parts(file)):
-                return file
+            with suppress(ConfigError):
+                parts_beside(Path(found))
+                return Path(found)
             break
     raise Unavailable(f"{cause}, and {_url(ref, ref.path)!r} is not in the cache")
 
@@ -190,19 +185,19 @@ def _asset(key: object) -> Path:
 
 def _without_symlinks(file: Path, folder: Path) -> Path:
     """OpenVINO refuses ONNX external data behind the cache's symlinks, so such a model is linked anew."""
-    data = _parts(file) if format_of(file.name) == "onnx" else set()
+    data = parts_beside(file) if format_of(file.name) == "onnx" else []
     if not any((file.parent / name).is_symlink() for name in data):
         return file
     if not folder.is_dir():
         with TemporaryDirectory(dir=folder.parent) as scratch:
             staged = Path(scratch, "model")
             for name in {file.name, *data}:
-                if (source := (file.parent / name).resolve()).is_file():
-                    (staged / name).parent.mkdir(parents=True, exist_ok=True)
-                    try:
-                        (staged / name).hardlink_to(source)
-                    except OSError:  # another file system
-                        shutil.copyfile(source, staged / name)
+                source = (file.parent / name).resolve()
+                (staged / name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    (staged / name).hardlink_to(source)
+                except OSError:  # another file system
+                    shutil.copyfile(source, staged / name)
             with suppress(OSError):  # another process was first
                 staged.rename(folder)
     return folder / file.name
@@ -220,29 +215,11 @@ def _models(files: Collection[str]) -> list[str]:
     for name in sorted(files):
         path = PurePosixPath(name)
         kind = format_of(path.name)
-        if kind in _WEIGHTS_SUFFIX and str(path.with_suffix(_WEIGHTS_SUFFIX[kind])) not in files:
+        if kind in WEIGHTS_SUFFIX and str(path.with_suffix(WEIGHTS_SUFFIX[kind])) not in files:
             continue
         if kind and not (kind == "graphdef" and str(path.with_name("saved_model.pb")) in files):
             models.append(name)
     return models
-
-
-def _parts(file: Path) -> set[str]:
-    """The files and folders beside a model's file that hold its weights."""
-    kind = format_of(file.name)
-    if kind in _WEIGHTS_SUFFIX:
-        return {file.with_suffix(_WEIGHTS_SUFFIX[kind]).name}
-    if kind == "onnx":
-        paths = map(PurePosixPath, external_files(outline(file)))
-        return {str(path) for path in paths if path.name and not path.root and ".." not in path.parts}
-    return {"variables"} if kind == "savedmodel" else set()
-
-
-def _needed(name: str, file: Path, files: Collection[str]) -> list[str]:
-    """The other files of the repository that go with the model `name`, which was downloaded to `file`."""
-    wanted = {PurePosixPath(name).parent / part for part in companions(file)}
-    paths = map(PurePosixPath, sorted(files))
-    return [str(path) for path in paths if path in wanted or not wanted.isdisjoint(path.parents)]
 
 
 def _url(ref: HubRef, path: str) -> str:

@@ -160,9 +160,9 @@ class HubSource:
 
     def specs(self) -> Sequence[Spec]:
         if not self._specs:
-            from tensorgate.repository.pulling import Wishes, pull
+            from tensorgate.repository.pulling import PullOptions, pull
 
-            path, task = pull(self._url, Wishes(to_serve=True))
+            path, task = pull(self._url, PullOptions(to_serve=True))
             model = replace(self._model, location=str(path))
             self._specs = [generative_spec(model, task) if task else model]
         return self._specs

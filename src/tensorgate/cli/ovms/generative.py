@@ -192,8 +192,8 @@ def _pull(flags: Namespace, name: str, folder: Path, task: Task | None) -> Task 
         more = tuple(shlex.split(flags.extra_quantization_params or ""))
     except ValueError as error:
         raise ConfigError(f"--extra_quantization_params: {error}") from None
-    wishes = pulling.Wishes(task, flags.weight_format, more, "int8", to_serve=not flags.pull)
-    return pulling.pull(f"hf://{name}", wishes, folder, flags.overwrite_models == "true").task
+    options = pulling.PullOptions(task, flags.weight_format, more, "int8", to_serve=not flags.pull)
+    return pulling.pull(f"hf://{name}", options, folder, flags.overwrite_models == "true").task
 
 
 def _graph(flags: Namespace, task: str, folder: Path) -> str:

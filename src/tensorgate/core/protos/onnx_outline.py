@@ -32,7 +32,9 @@ def external_files(model: Any) -> list[str]:
     parts = [model] if model else []
     for part in parts:  # grows as more are found
         if part.DESCRIPTOR.name == "Tensor":
-            names |= {entry.value for entry in part.external_data if entry.key == "location"}
+            names |= {
+                entry.value for entry in part.external_data if entry.key == "location" and part.data_location
+            }
             continue
         for field, value in part.ListFields():
             if field.message_type and field.message_type.name != "Port":

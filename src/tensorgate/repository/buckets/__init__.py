@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tensorgate.config.formats import belongs_to
 from tensorgate.errors import ConfigError, NotFound, Unavailable
+from tensorgate.repository import references
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
 from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
 from tensorgate.repository.buckets.locations import Address, Key, parse
@@ -55,10 +56,11 @@ class Buckets:
         place = self._find(location)
         is_file = isinstance(place.node, Object)
         with TemporaryDirectory(prefix="tensorgate-model-") as name:
+            base = place.key[:-1] if is_file else place.key
             try:
-                download(
-                    place.watch.bucket, _files(place), place.key[:-1] if is_file else place.key, Path(name)
-                )
+                download(place.watch.bucket, _files(place), base, Path(name))
+                if is_file:
+                    _download_parts(place.watch.bucket, base, Path(name, place.key[-1]))
             except Changed:
                 place.watch.expire()
                 raise
@@ -103,6 +105,15 @@ class Buckets:
         watch = self._watches[address, key]
         watch.asked_at = now
         return watch
+
+
+def _download_parts(bucket: Bucket, base: Key, model: Path) -> None:
+    """Add what a model's file refers to under other names than its stem. `base` is its folder."""
+    if not all((model.parent / name).exists() for name in references.named_by(model)):
+        listed = {"/".join(item.key[len(base) :]): item for item in bucket.below(base)}
+        parts = references.parts_of(model.name, model, listed)
+        absent = [listed[name] for name in parts if not (model.parent / name).exists()]
+        download(bucket, absent, base, model.parent)
 
 
 def _files(place: _Place) -> frozenset[Object]:

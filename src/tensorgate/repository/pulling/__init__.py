@@ -1,6 +1,8 @@
 """Makes a folder that can be served from a model on the Hugging Face Hub, or from a local PyTorch one."""
 
 import logging
+import posixpath
+import re
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,18 +12,25 @@ from urllib.parse import quote
 import msgspec
 
 from tensorgate.config import tasks
+from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.config.tasks import RECEIPT, Receipt
 from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.repository import hub
+from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting
-from tensorgate.repository.pulling.origins import LocalFolder, Origin, Remote
-from tensorgate.repository.pulling.plans import Plan, Wishes, make_plan
-from tensorgate.repository.pulling.staging import is_model_folder, staged
+from tensorgate.repository.pulling.origins import HubCommit, LocalFolder, Origin
+from tensorgate.repository.pulling.selection import PullOptions, Selection, check_whole, select
+from tensorgate.repository.pulling.staging import Stage, is_model_folder, staged
 
-__all__ = ["Pulled", "Wishes", "pull"]
+__all__ = ["PullOptions", "Pulled", "pull"]
 
 log = logging.getLogger(__name__)
+
+_OBEYED = re.compile(
+    r"[0-9]+/.*|.*\.py|(?:graph|config)\.pbtxt|(?:subconfig|tensorgate)\.json", re.IGNORECASE
+)
+"""In a model's folder, the server takes these for versions, code or its own settings."""
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Pulled(NamedTuple):
@@ -30,40 +39,52 @@ class Pulled(NamedTuple):
     """None for a model that takes tensors."""
 
 
-def pull(source: str, wishes: Wishes, folder: Path | None = None, overwrite: bool = False) -> Pulled:
-    """Without a `folder`, the model goes to the cache. One that is already there needs no network."""
+def pull(source: str, options: PullOptions, folder: Path | None = None, overwrite: bool = False) -> Pulled:
+    """Fetch a model with every file that it refers to, or raise and leave none.
+
+    Without a `folder`, the model goes to the cache. One that is already there needs no network.
+    """
     ref = hub.parse(source) if source.startswith("hf://") else None
-    target = folder.resolve() if folder else _in_cache(source, ref, wishes)
+    target = folder.resolve() if folder else _in_cache(source, ref, options)
     if not overwrite and is_model_folder(target):
-        return _reuse(target, source, wishes)
+        return _reuse(target, source, options)
     if ref and ref.path:
-        if wishes.task or wishes.converts:
+        if options.task or options.converts:
             raise ConfigError(f"{source!r} is taken as it is; to convert it or give it a task, drop the path")
         return _tensor_model(source, folder and target, overwrite)
     try:
-        origin: Origin = Remote(ref) if ref else LocalFolder(Path(source))
+        origin: Origin = HubCommit(ref) if ref else LocalFolder(Path(source))
     except Unavailable:
-        if wishes.task or wishes.converts or overwrite or (ref and _looks_generative(ref)):
+        if options.task or options.converts or overwrite or (ref and _looks_generative(ref)):
             raise
         return _tensor_model(source, folder and target, overwrite)  # the Hub's own cache may have it
-    if plan := make_plan(origin, wishes):
-        _check_extras(origin.name, plan, wishes.to_serve)
+    if selection := select(origin, options):
+        _check_extras(origin.name, selection, options.to_serve)
         with staged(target, overwrite) as stage:
             if stage:
-                _build(origin, plan, wishes, stage.work, stage.result)
-                _sign(stage.result, source, origin.commit, plan.task, plan.weight_format)
-        return _reuse(target, source, wishes)
-    if ref and not wishes.converts:
+                weight_format = _build(origin, selection, options, stage)
+                receipt = Receipt(
+                    source=source, commit=origin.commit, task=selection.task, weight_format=weight_format
+                )
+                _finish(stage.result, receipt)
+        return _reuse(target, source, options)
+    if ref and not options.converts:
         return _tensor_model(source, folder and target, overwrite)
     raise ConfigError(
         f"cannot tell the task of {origin.name!r}; give --task, one of {', '.join(tasks.MODEL_FILES)}"
     )
 
 
-def _in_cache(source: str, ref: hub.HubRef | None, wishes: Wishes) -> Path:
+def _in_cache(source: str, ref: hub.HubRef | None, options: PullOptions) -> Path:
     if ref is None:
         raise ConfigError(f"{source!r} is not hf://org/name; for a local folder, add --to FOLDER")
-    variant = (ref.revision or "main", ref.path, wishes.task, wishes.weight_format, *wishes.export_arguments)
+    variant = (
+        ref.revision or "main",
+        ref.path,
+        options.task,
+        options.weight_format,
+        *options.export_arguments,
+    )
     return hub.assets() / "models" / ref.name / quote("+".join(filter(None, variant)), safe="+=")
 
 
@@ -73,44 +94,64 @@ def _looks_generative(ref: hub.HubRef) -> bool:
     return isinstance(config, str) and bool(tasks.folder_task(Path(config).parent, ref.name))
 
 
-def _reuse(folder: Path, source: str, wishes: Wishes) -> Pulled:
+def _reuse(folder: Path, source: str, options: PullOptions) -> Pulled:
     if (folder / RECEIPT).is_file():
-        had = tasks.parse((folder / RECEIPT).read_bytes(), Receipt, str(folder / RECEIPT))
+        had = read_json(folder / RECEIPT, Receipt)
         differences = (
             had.source.rstrip("/") != source.rstrip("/") and not folder.is_relative_to(hub.assets()),
-            wishes.task not in (None, had.task),
-            wishes.weight_format not in (None, had.weight_format),
+            options.task not in (None, had.task),
+            options.weight_format not in (None, had.weight_format),
         )
         if any(differences):
             raise ConfigError(
                 f"{str(folder)!r} already holds {had.source!r} (task {had.task}, weights "
                 f"{had.weight_format or 'as published'}); choose another folder, or overwrite this one"
             )
+        try:
+            check_whole(LocalFolder(folder), had.task)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{str(folder)!r} is not whole: {error}; pull it again, and overwrite it"
+            ) from None
     return Pulled(folder, tasks.folder_task(folder))
 
 
-def _check_extras(name: str, plan: Plan, to_serve: bool) -> None:
+def _check_extras(name: str, selection: Selection, to_serve: bool) -> None:
     """Before anything large is downloaded."""
-    library = "tokenizers" if plan.task in ("embeddings", "rerank") else "openvino_genai"
+    library = "tokenizers" if selection.task in ("embeddings", "rerank") else "openvino_genai"
     extras = ["genai"] if to_serve and not find_spec(library) else []
-    if plan.weight_format and not converting.can_convert(name, plan.architecture):
+    if selection.checkpoint and not converting.can_convert(name, selection.architecture):
         extras.append("export")
     if extras:
         need = "must be converted to OpenVINO's format" if "export" in extras else "is a generative model"
         raise ConfigError(f"{name!r} {need}; run: pip install 'tensorgate[{','.join(extras)}]'")
 
 
-def _build(origin: Origin, plan: Plan, wishes: Wishes, work: Path, result: Path) -> None:
-    downloads = work / (origin.commit or "local")
-    origin.fetch(plan.files, downloads)
-    if plan.weight_format is None:
-        downloads.rename(result)
-        return
-    log.info("converting %r to OpenVINO's format with %s weights", origin.name, plan.weight_format)
-    converting.convert(downloads, result, plan.task, plan.weight_format, wishes.export_arguments)
-    for file in plan.kept:
-        (result / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(downloads / file, result / file)
+def _build(origin: Origin, selection: Selection, options: PullOptions, stage: Stage) -> str | None:
+    """Fill `stage.result`. Returns the format that the weights were converted to, if they were."""
+    downloads = stage.work / (origin.commit or "local")
+    if origin.commit is None:  # the originals may have changed since an earlier attempt
+        shutil.rmtree(downloads, ignore_errors=True)
+    places = dict(selection.files)
+    for file in (*selection.files.values(), *selection.checkpoint):
+        origin.fetch(file, downloads)
+        for part in references.parts_of(file, downloads / file, origin.files):
+            if part not in places.values():
+                origin.fetch(part, downloads)
+            place = part.removeprefix(file.removesuffix(posixpath.basename(file)))
+            if places.setdefault(place, part) != part:
+                raise ConfigError(f"{part!r} and {places[place]!r} would be one file; rename one of them")
+    weight_format = None
+    if selection.checkpoint:
+        usual = options.default_format or ("int8" if selection.task == "text_generation" else "fp32")
+        weight_format = options.weight_format or usual
+        _refuse_lfs_pointers(downloads)
+        log.info("converting %r to OpenVINO's format with %s weights", origin.name, weight_format)
+        converting.convert(downloads, stage.result, selection.task, weight_format, options.export_arguments)
+    for place, file in places.items():
+        if not (kept := _new_file(stage.result, place)).exists():  # else the converter has written its own
+            (downloads / file).rename(kept)
+    return weight_format
 
 
 def _tensor_model(url: str, folder: Path | None, overwrite: bool) -> Pulled:
@@ -119,16 +160,28 @@ def _tensor_model(url: str, folder: Path | None, overwrite: bool) -> Pulled:
         return Pulled(file, None)
     with staged(folder, overwrite) as stage:
         if stage:
-            for name in {file.name, *hub.companions(file)}:
-                if (part := file.parent / name).exists():
-                    (stage.result / name).parent.mkdir(parents=True, exist_ok=True)
-                    (shutil.copytree if part.is_dir() else shutil.copyfile)(part, stage.result / name)
-            _sign(stage.result, url)
+            for name in (file.name, *references.parts_beside(file)):
+                shutil.copyfile(file.parent / name, _new_file(stage.result, name))
+            _finish(stage.result, Receipt(source=url))
     return Pulled(folder, None)
 
 
-def _sign(
-    folder: Path, source: str, commit: str | None = None, task: Task | None = None, weights: str | None = None
-) -> None:
-    receipt = Receipt(source=source, commit=commit, task=task, weight_format=weights)
+def _new_file(folder: Path, name: str) -> Path:
+    """A repository chooses the names that its model refers to, and must not reach the server through them."""
+    if _OBEYED.fullmatch(name) and not name.startswith("assets"):
+        raise ConfigError(f"the model refers to {name!r}, which a server would take for its own; rename it")
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def _finish(folder: Path, receipt: Receipt) -> None:
+    _refuse_lfs_pointers(folder)
+    check_whole(LocalFolder(folder), receipt.task)
     (folder / RECEIPT).write_bytes(msgspec.json.format(msgspec.json.encode(receipt)) + b"\n")
+
+
+def _refuse_lfs_pointers(folder: Path) -> None:
+    for name in references.files_under(folder):
+        with (folder / name).open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ConfigError(f"{name!r} is a Git LFS pointer; run `git lfs pull` in the model's clone")

@@ -1,34 +1,36 @@
-"""Where a model's files come from. Downloads are our own, since the Hub's client cannot resume one."""
+"""Where a pull takes a model's files from: the Hub, or a local folder."""
 
 import hashlib
 import logging
 import re
 import shutil
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub
+from tensorgate.repository.references import files_under
 
 log = logging.getLogger(__name__)
 
-REPORT_EVERY_S = 3
-SILENCE_S = 60
-"""A download that receives nothing for this long has failed."""
 REPORTED_BYTES = 5 * 10**6
+"""The download of a smaller file is not logged."""
 
 
 class Origin(Protocol):
+    """The files of one model, which do not change during a pull. They are named by relative paths."""
+
     name: str
     commit: str | None
     files: Collection[str]
 
-    def read(self, file: str) -> bytes: ...
+    def path(self, file: str) -> Path:
+        """Where a small file can be read."""
+        ...
 
-    def fetch(self, places: Mapping[str, str], folder: Path) -> None:
-        """Put each file at its place in `folder`, keeping what an earlier attempt got."""
+    def fetch(self, file: str, folder: Path) -> None:
+        """Put the file under `folder`, by its own name."""
         ...
 
 
@@ -37,84 +39,47 @@ class LocalFolder(Origin):
         if not folder.is_dir():
             raise ConfigError(f"{str(folder)!r} is not a folder; a model on the Hub is hf://org/name")
         self._folder = folder.resolve()
-        self.name, self.commit = self._folder.name, None
-        found = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
-        self.files = sorted(str(path.relative_to(folder)) for path in found)
+        self.name, self.commit, self.files = self._folder.name, None, files_under(folder)
 
-    def read(self, file: str) -> bytes:
-        return (self._folder / file).read_bytes()
+    def path(self, file: str) -> Path:
+        return self._folder / file
 
-    def fetch(self, places: Mapping[str, str], folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)  # the originals may have changed since
-        for file, place in places.items():
-            (folder / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(self._folder / file, folder / place)
+    def fetch(self, file: str, folder: Path) -> None:
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(self._folder / file, folder / file)
 
 
-class Remote(Origin):
-    """One commit of a repository on the Hub."""
+class HubCommit(Origin):
+    """One commit of a repository on the Hub. What an earlier attempt fetched whole is not fetched again."""
 
     def __init__(self, ref: hub.HubRef) -> None:
         self._ref, self._client = ref, hub.client()
         self.name = ref.name
         self.commit, self.files = hub.listing(ref)
 
-    def read(self, file: str) -> bytes:
+    def path(self, file: str) -> Path:
         with hub.explaining(self._ref):
-            return Path(self._client.hf_hub_download(self.name, file, revision=self.commit)).read_bytes()
+            return Path(self._client.hf_hub_download(self.name, file, revision=self.commit))
 
-    def fetch(self, places: Mapping[str, str], folder: Path) -> None:
-        for file, place in places.items():
-            if (target := folder / place).exists():
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f".{target.name}.partial")
-            cached = self._client.try_to_load_from_cache(self.name, file, revision=self.commit)
-            if isinstance(cached, str):
-                shutil.copyfile(cached, partial)
-            else:
-                with hub.explaining(self._ref):
-                    self._download(file, partial)
-            partial.rename(target)
-
-    def _download(self, file: str, partial: Path) -> None:
-        url = self._client.hf_hub_url(self.name, file, revision=self.commit)
-        facts = self._client.get_hf_file_metadata(url)
-        partial.touch()
-        while (had := partial.stat().st_size) < facts.size:
-            try:
-                self._continue(url, file, partial, facts.size)
-            except Exception as error:
-                if partial.stat().st_size <= had:
-                    raise
-                log.warning("the download of %r broke off (%s); resuming", file, error)
-            if partial.stat().st_size <= had:
-                break
-        if not _is_intact(partial, facts):
-            partial.unlink()
+    def fetch(self, file: str, folder: Path) -> None:
+        with hub.explaining(self._ref):
+            listed = self._client.get_hf_file_metadata(
+                self._client.hf_hub_url(self.name, file, revision=self.commit)
+            )
+            if (listed.size or 0) >= REPORTED_BYTES:
+                log.info("downloading %r of %r, %d MB", file, self.name, listed.size // 10**6)
+            self._client.hf_hub_download(self.name, file, revision=self.commit, local_dir=folder)
+        if not _matches(folder / file, listed.etag or ""):
+            (folder / file).unlink()
             raise Unavailable(f"{file!r} of {self.name!r} arrived damaged; try again")
 
-    def _continue(self, url: str, file: str, partial: Path, size: int) -> None:
-        headers = self._client.utils.build_hf_headers() | {"Accept-Encoding": "identity"}
-        if had := partial.stat().st_size:
-            headers["Range"] = f"bytes={had}-"
-        session, due = self._client.get_session(), 0.0
-        # The session drops the token when a redirect leaves the Hub.
-        with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=SILENCE_S) as reply:
-            self._client.utils.hf_raise_for_status(reply)
-            with partial.open("ab" if reply.status_code == 206 else "wb") as stream:
-                for piece in reply.iter_bytes():
-                    if size >= REPORTED_BYTES and time.monotonic() >= due:
-                        due, done = time.monotonic() + REPORT_EVERY_S, 100 * stream.tell() // size
-                        log.info("downloading %r of %r: %d%% of %d MB", file, self.name, done, size // 10**6)
-                    stream.write(piece)
 
+def _matches(file: Path, etag: str) -> bool:
+    """The Hub's client checks only the size. A tag of 64 digits is the SHA-256 of the file or its blob."""
 
-def _is_intact(file: Path, facts: Any) -> bool:
-    """The tag of a large file is its SHA-256."""
-    if file.stat().st_size != facts.size:
-        return False
-    if not re.fullmatch(r"[0-9a-f]{64}", facts.etag or ""):
-        return True
-    with file.open("rb") as stream:
-        return bool(hashlib.file_digest(stream, "sha256").hexdigest() == facts.etag)
+    def digest(prefix: bytes) -> str:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, lambda: hashlib.sha256(prefix)).hexdigest()
+
+    prefixes = (b"", b"blob %d\0" % file.stat().st_size)
+    return not re.fullmatch(r"[0-9a-f]{64}", etag) or etag in map(digest, prefixes)

@@ -1,0 +1,85 @@
+"""Finds the other files that a model's file refers to, so that a download leaves none of them behind."""
+
+import os
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from tensorgate.config.formats import format_of
+from tensorgate.core.protos import wire
+from tensorgate.core.protos.onnx_outline import external_files, outline
+from tensorgate.errors import ConfigError, InvalidArgument, brief
+
+WEIGHTS_SUFFIX = {"ir": ".bin", "paddle": ".pdiparams"}
+"""By format. These keep their weights in a file that has the model's stem."""
+
+_SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
+_ASSET_NAME_FIELDS = (2, 6, 2)  # SavedModel.meta_graphs, MetaGraphDef.asset_file_def, AssetFileDef.filename
+_SHARD = re.compile(r"(variables/variables\.data)-\d{5}-of-(\d{5})")
+
+
+def named_by(file: Path) -> set[str]:
+    """The files that the model in `file` cannot load without, relative to its folder."""
+    kind = format_of(file.name)
+    if kind in WEIGHTS_SUFFIX:
+        return {file.with_suffix(WEIGHTS_SUFFIX[kind]).name}
+    if kind == "onnx":
+        return set(external_files(outline(file)))
+    if kind != "savedmodel":
+        return set()
+    data = file.read_bytes()
+    variables = {"variables/variables.index"} if re.search(rb"VarHandleOp|VariableV2", data) else set()
+    return variables | {f"assets/{name}" for name in _asset_names(data)}
+
+
+def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
+    """Those of `files` that belong to the model `name`, which has been fetched to `file`.
+
+    Raises `ConfigError` if the model needs a file that is not among them.
+    """
+    wanted = named_by(file)
+    if format_of(file.name) == "savedmodel":
+        folder = name.removesuffix(file.name)
+        beside = [other.removeprefix(folder) for other in files if other.startswith(folder)]
+        wanted |= {other for other in beside if other.startswith(_SAVED_MODEL_FOLDERS)}
+        if "variables/variables.index" in wanted:
+            shard = next(filter(None, map(_SHARD.fullmatch, beside)), None)
+            count = int(shard[2]) if shard else 1
+            wanted |= {f"variables/variables.data-{index:05}-of-{count:05}" for index in range(count)}
+    return resolve(name, wanted, files)
+
+
+def parts_beside(file: Path) -> list[str]:
+    """`parts_of` a model on the local disk, relative to its folder."""
+    return parts_of(file.name, file, files_under(file.parent))
+
+
+def resolve(name: str, references: Iterable[str], files: Collection[str]) -> list[str]:
+    """The files that the file `name` means by `references`. Each must be among `files`, within its folder."""
+    found = set()
+    for reference in sorted(references):
+        relative = posixpath.normpath(reference)
+        if relative.partition("/")[0] in ("", ".."):
+            raise ConfigError(f"{name!r} refers to {brief(reference, 200)}, which lies outside its folder")
+        if (path := posixpath.join(posixpath.dirname(name), relative)) not in files:
+            raise ConfigError(f"{name!r} needs {brief(path, 200)}, which is missing")
+        found.add(path)
+    return sorted(found)
+
+
+def files_under(folder: Path) -> set[str]:
+    """The files in a local folder at any depth, named relative to it."""
+    walk = os.walk(folder, followlinks=True)
+    paths = (Path(parent, name) for parent, _, names in walk for name in names)
+    return {str(path.relative_to(folder)) for path in paths if path.is_file()}
+
+
+def _asset_names(saved_model: bytes) -> list[str]:
+    values = [memoryview(saved_model)]
+    try:
+        for number in _ASSET_NAME_FIELDS:
+            values = [value[slice(*span)] for value in values for span in wire.field_spans(value, number)]
+    except InvalidArgument:  # the text format, or a file whose fault the runtime will name
+        return []
+    return [os.fsdecode(bytes(value)) for value in values]

@@ -4,15 +4,19 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
+import ssl
 import sys
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
+import boto3
 import onnx
 import pytest
+import trustme
 from azure.storage.blob import generate_container_sas
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -362,7 +366,71 @@ def test_keys_from_the_environment_sign_requests(s3, opened):
         pass
 
 
-def test_a_profile_wins_over_keys_and_never_falls_back_to_a_metadata_service(s3, opened, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("variables", "key"),
+    [
+        ({}, "default-id"),
+        ({"AWS_PROFILE": "work"}, "work-id"),
+        ({"AWS_DEFAULT_PROFILE": "work"}, "work-id"),
+        ({"AWS_PROFILE": "work", **AWS_KEYS}, "key-id"),
+        ({"AWS_DEFAULT_REGION": "eu-north-1", **AWS_KEYS}, "key-id"),
+    ],
+)
+def test_keys_region_and_endpoint_are_those_of_the_sdk(s3, opened, tmp_path, variables, key, encoding):
+    endpoint = f"http://{s3.relay.address}"
+    texts = {
+        "AWS_CONFIG_FILE": f"# José\n[default]\nregion = eu-west-1\nendpoint_url = {endpoint}\n"
+        "[profile work]\nregion = ap-south-1\nservices = own\n"
+        f"[services own]\ns3 =\n  endpoint_url = {endpoint}\n",
+        "AWS_SHARED_CREDENTIALS_FILE": "".join(
+            f"[{name}]\naws_access_key_id = {name}-id\naws_secret_access_key = hush\n"
+            for name in ("default", "work")
+        ),
+    }
+    store = opened(
+        environment(**{name: models.write(tmp_path / name, texts[name]) for name in texts}, **variables)
+    )
+    sdk = boto3.Session().client("s3").meta
+    assert (sdk.endpoint_url, boto3.Session().get_credentials().access_key) == (endpoint, key)
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    s3.put("m/model.onnx", b"model")
+    assert store.list(f"{s3.url}/m") == ([], ["model.onnx"])
+    assert f"Credential={key}/" in s3.relay.requests[-1]
+    assert f"/{sdk.region_name}/s3/" in s3.relay.requests[-1]
+
+
+def test_a_profile_may_address_buckets_by_host(s3, opened, tmp_path):
+    config = "[default]\nendpoint_url = http://localhost:1\ns3 =\n  addressing_style = virtual\n"
+    s3.relay.fault = reply(403)
+    env = environment(
+        AWS_CONFIG_FILE=models.write(tmp_path / "aws", config), http_proxy=f"http://{s3.relay.address}"
+    )
+    with pytest.raises(Unavailable, match="HTTP 403"):
+        opened(env).list(f"{s3.url}/m")
+    assert s3.relay.paths()[0].startswith(f"http://{s3.store.name}.localhost:1/?")
+
+
+def test_a_private_certificate_authority_is_trusted_where_the_sdk_trusts_it(cloud, opened, tmp_path):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    bundle = str(models.write(tmp_path / "ca.pem", authority.cert_pem.bytes()))
+    settings = [{"REQUESTS_CA_BUNDLE": bundle}, {"SSL_CERT_FILE": bundle}]
+    if cloud.url.startswith("s3"):
+        profile = models.write(tmp_path / "aws", f"[default]\nca_bundle = {bundle}")
+        settings += [{"AWS_CA_BUNDLE": bundle}, {"AWS_CONFIG_FILE": str(profile)}]
+    cloud.put("m/model.onnx", b"model")
+    with closing(Relay(cloud.store.port, tls)) as secure:
+        plain = re.compile(f"(http://)?{cloud.relay.address}")
+        env = {name: plain.sub(f"https://{secure.address}", value) for name, value in cloud.env.items()}
+        for setting in settings:
+            assert opened(env | setting).list(f"{cloud.url}/m") == ([], ["model.onnx"])
+        with pytest.raises(Unavailable, match="certificate is not trusted"):
+            opened(env).list(f"{cloud.url}/m")
+
+
+def test_a_profile_never_falls_back_to_a_metadata_service(s3, opened, tmp_path):
     s3.put("m/model.onnx", b"model")
     config = models.write(
         tmp_path / "aws",
@@ -371,7 +439,7 @@ def test_a_profile_wins_over_keys_and_never_falls_back_to_a_metadata_service(s3,
     )
     with closing(Relay(s3.store.port)) as metadata:
         metadata.fault = reply(404)
-        env = s3.env | {
+        env = environment(S3_ENDPOINT=s3.relay.address) | {
             "AWS_CONFIG_FILE": str(config),
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{metadata.address}",
         }
@@ -406,7 +474,9 @@ def test_a_google_service_account_signs_requests(gs, opened, tmp_path):
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
     account = {"type": "service_account", "private_key_id": "1", "client_email": "tests@example.com"}
-    file = models.write(tmp_path / "key.json", json.dumps(account | {"private_key": key.decode()}))
+    file = models.write(
+        tmp_path / "key.json", json.dumps(account | {"private_key": key.decode()}).encode("utf-16")
+    )
     env = gs.env | {"GOOGLE_APPLICATION_CREDENTIALS": str(file)}
     assert opened(env).list(f"{gs.url}/m") == ([], ["model.onnx"])
     assert "authorization: Bearer ey" in gs.relay.requests[-1]
@@ -414,6 +484,17 @@ def test_a_google_service_account_signs_requests(gs, opened, tmp_path):
     with pytest.raises(ConfigError, match="GOOGLE_APPLICATION_CREDENTIALS") as refusal:
         opened(env).list(f"{gs.url}/m")
     assert "hush" not in str(refusal.value)
+
+
+def test_the_login_of_gcloud_is_read_unless_there_is_an_emulator(gs, opened, tmp_path):
+    gs.put("m/model.onnx", b"model")
+    models.write(tmp_path / "application_default_credentials.json", '{"type": "unknown"}')
+    assert opened(gs.env | {"CLOUDSDK_CONFIG": str(tmp_path)}).list(f"{gs.url}/m") == ([], ["model.onnx"])
+    gs.relay.fault = reply(403)
+    with pytest.raises(ConfigError, match="gcloud's login"):
+        opened(environment(CLOUDSDK_CONFIG=tmp_path, https_proxy=f"http://{gs.relay.address}")).list(
+            f"{gs.url}/m"
+        )
 
 
 def test_azure_takes_a_shared_access_signature_or_no_secret(az, opened):

@@ -17,13 +17,14 @@ from tests.support.server import Server
 
 AZURE_ACCOUNT = "tests"
 AZURE_KEY = base64.b64encode(b"a key for the tests alone").decode()
-_CLOUD_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|S3|STORAGE)_.*|.*_proxy", re.IGNORECASE)
+_CLOUD_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|S3|STORAGE)_.*|.*_proxy|.*_CA_BUNDLE", re.IGNORECASE)
 
 
 def environment(**variables):
     """This process's, without any real account or proxy."""
     kept = {name: value for name, value in os.environ.items() if not _CLOUD_VARIABLE.fullmatch(name)}
-    no_files = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    places = ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "CLOUDSDK_CONFIG")
+    no_files = dict.fromkeys(places, os.devnull)
     return kept | no_files | {name: str(value) for name, value in variables.items()}
 
 
@@ -92,12 +93,13 @@ def azurite():
 class Relay:
     """Passes requests on to a port and keeps them. `fault` may be set to "drop", "hang" or a reply."""
 
-    def __init__(self, target):
+    def __init__(self, target, tls=None):
         self.fault = None
         self.requests = []
         self.before = lambda request: None
         self._target = target
         self._listener = socket.create_server(("127.0.0.1", 0))
+        self._tls = tls
         self.port = self._listener.getsockname()[1]
         self.address = f"127.0.0.1:{self.port}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -118,6 +120,7 @@ class Relay:
         with (
             suppress(OSError),
             client,
+            self._tls.wrap_socket(client, server_side=True) if self._tls else client as client,
             socket.create_connection(("127.0.0.1", self._target)) as service,
             selectors.DefaultSelector() as ready,
         ):

@@ -1,4 +1,4 @@
-"""Turns the environment's credentials into a client for one bucket.
+"""Makes a client for one bucket, from the credentials and settings that its cloud's own SDK would use.
 
 Left to itself, obstore asks a metadata service when it finds no credentials. So every client made here is
 told what to sign with, or not to sign.
@@ -6,10 +6,14 @@ told what to sign with, or not to sign.
 
 import os
 import re
+from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, NoReturn
 
+from tensorgate.config.files import read_text
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository.buckets.locations import Address
 
@@ -23,11 +27,6 @@ RETRIES = {
     "backoff": {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=1), "base": 2},
 }
 
-_AWS_ROLE_VARIABLES = (
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-)
 _AZURE = "AZURE_STORAGE_CONNECTION_STRING"
 _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?(?:/[\w./-]*)?", re.ASCII | re.I)
 
@@ -38,57 +37,116 @@ def connect(address: Address) -> Any:
     """An obstore store. Nothing is sent to the bucket yet."""
     kind, settings = _KINDS[address.scheme]
     store = getattr(_library("obstore.store"), kind)
-    options = settings(address)
-    endpoint = options.get("endpoint") or options.get("base_url") or ""
+    with ExitStack() as copies:
+        options = settings(address, copies)
+        plain = (options.get("endpoint") or options.get("base_url") or "").lower().startswith("http://")
+        client = _client_options(plain, options.pop("ca_bundle", None))
+        try:
+            return store(address.bucket, client_options=client, retry_config=RETRIES, **options)
+        except Exception:  # the library's words may quote a key
+            hint = HINTS[address.scheme]
+            raise ConfigError(f"cannot use the settings for {address.url()!r}; {hint}") from None
+
+
+def _client_options(plain_http: bool, ca_bundle: str | None) -> Options:
     client: Options = {
-        "allow_http": endpoint.lower().startswith("http://"),
+        "allow_http": plain_http,
         "connect_timeout": CONNECT_TIMEOUT,
         "read_timeout": SILENCE_TIMEOUT,
         "timeout": REQUEST_TIMEOUT,
     }
-    if proxy := _variable("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY"):
+    secure, plain = _variable("https_proxy", "HTTPS_PROXY"), _variable("http_proxy", "HTTP_PROXY")
+    if proxy := (plain_http and plain) or secure or plain:
         client |= {"proxy_url": proxy, "proxy_excludes": _variable("no_proxy", "NO_PROXY")}
-    try:
-        return store(address.bucket, client_options=client, retry_config=RETRIES, **options)
-    except Exception:  # the library's words may quote a key
-        raise ConfigError(f"cannot use the settings for {address.url()!r}; {HINTS[address.scheme]}") from None
+    if not plain_http and (name := ca_bundle or _variable("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")):
+        files = Path(name).glob("*.[0-9]") if Path(name).is_dir() else [Path(name)]  # as OpenSSL names them
+        client["root_certificate"] = "\n".join(read_text(file, errors="ignore") for file in files)
+        if "CERTIFICATE-----" not in client["root_certificate"]:
+            raise ConfigError(f"the CA bundle {name!r} holds no certificate in PEM form")
+    return client
 
 
-def s3_options(address: Address) -> Options:
-    key, secret = _variable("AWS_ACCESS_KEY_ID"), _variable("AWS_SECRET_ACCESS_KEY")
-    profile = _variable("AWS_PROFILE")
+def _s3_options(address: Address, copies: ExitStack) -> Options:
+    if bool(_variable("AWS_ACCESS_KEY_ID")) != bool(_variable("AWS_SECRET_ACCESS_KEY")):
+        raise ConfigError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
+    session = _library("botocore.session").Session()
+    profile = _variable("AWS_DEFAULT_PROFILE", "AWS_PROFILE")
+    who = f"AWS_PROFILE {profile!r}" if profile else "the default AWS profile or role"
     instance_role = _variable("AWS_EC2_METADATA_DISABLED").lower() == "false"
-    configured: Options = {}
-    if (key or secret) and not profile:
-        if not (key and secret):
-            raise ConfigError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
-        keys = _aws_keys(key, secret, _variable("AWS_SESSION_TOKEN"), expires_at=None)
-        options: Options = {"credential_provider": lambda: keys}
-    elif profile or instance_role or _variable(*_AWS_ROLE_VARIABLES):
-        options, configured = _aws_chain(profile, instance_role)
-    else:
-        options = _anonymous()
-    options["region"] = _variable("AWS_REGION", "AWS_DEFAULT_REGION") or configured.get("region", "us-east-1")
-    if endpoint := (
-        _variable("S3_ENDPOINT")
-        or address.host
-        or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-        or configured.get("endpoint_url")
+    # A profile that is given to the session itself would win over keys in the environment.
+    settings = session.get_component("config_store")
+    settings.set_config_variable("profile", profile or None)
+    for name in ("config_file", "credentials_file"):
+        if file := _readable(session.get_config_variable(name)):
+            settings.set_config_variable(name, _as_plain_text(file, copies))
+    try:
+        region = _variable("AWS_REGION", "AWS_DEFAULT_REGION") or session.get_config_variable("region")
+        settings.set_config_variable("region", region or "us-east-1")
+        if not instance_role:
+            session.get_component("credential_provider").remove("iam-role")
+        if credentials := session.get_credentials():
+            credentials.get_frozen_credentials()  # a role is assumed here, where a failure can be explained
+    except Exception as error:  # its words may quote the output of a credential process
+        raise Unavailable(f"cannot get credentials for {who} ({type(error).__name__})") from None
+    if not credentials and (profile or instance_role):
+        raise Unavailable(
+            f"{who} has no credentials; add them, or set AWS_EC2_METADATA_DISABLED=false for an instance role"
+        )
+    options = _aws_signing(credentials) if credentials else _anonymous()
+    return options | _s3_endpoint(session, address) | {"ca_bundle": session.get_config_variable("ca_bundle")}
+
+
+def _s3_endpoint(session: Any, address: Address) -> Options:
+    setting = session.get_config_variable
+    named = _variable("S3_ENDPOINT") or address.host
+    if not named and not setting("ignore_configured_endpoint_urls"):
+        named = _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")  # the SDK would refuse a bare host:port
+    try:
+        url = named or session.create_client("s3").meta.endpoint_url
+    except Exception as error:  # its words may quote a password in the URL
+        raise ConfigError(f"the AWS region or endpoint is malformed ({type(error).__name__})") from None
+    url = _endpoint(url, "the S3 endpoint")
+    options: Options = {"region": setting("region")}
+    if (setting("s3") or {}).get("addressing_style") == "virtual" or (
+        setting("use_fips_endpoint") and not named
     ):
-        # Both, or obstore would let AWS_ENDPOINT_URL_S3 win.
-        options["endpoint"] = options["aws_endpoint_url_s3"] = _endpoint(endpoint, "the S3 endpoint")
+        url, options["virtual_hosted_style_request"] = url.replace("://", f"://{address.bucket}.", 1), True
+    return options | {"endpoint": url, "aws_endpoint_url_s3": url}  # or obstore lets AWS_ENDPOINT_URL_S3 win
+
+
+def _aws_signing(credentials: Any) -> Options:
+    def current() -> Options:
+        frozen = credentials.get_frozen_credentials()
+        key, secret, token = (
+            (text or "").strip() for text in (frozen.access_key, frozen.secret_key, frozen.token)
+        )
+        if not re.fullmatch(r"[ -~]*", key + token):  # they go into headers
+            raise ConfigError(
+                "the AWS access key or session token holds a line break or a non-ASCII character"
+            )
+        renewal = datetime.now(UTC) + timedelta(minutes=9)  # the SDK renews keys with under 10 minutes left
+        return {
+            "access_key_id": key,
+            "secret_access_key": secret,
+            "token": token or None,
+            "expires_at": renewal,
+        }
+
+    current()  # later, obstore would hide the reason for a refusal
+    return {"credential_provider": current}
+
+
+def _gcs_options(_: Address, copies: ExitStack) -> Options:
+    emulator, file = _variable("STORAGE_EMULATOR_HOST"), _variable("GOOGLE_APPLICATION_CREDENTIALS")
+    login = f"{_variable('CLOUDSDK_CONFIG') or '~/.config/gcloud'}/application_default_credentials.json"
+    key = Path(file) if file else None if emulator else _readable(login)
+    options = {"application_credentials": _as_plain_text(key, copies)} if key else _anonymous()
+    if emulator:
+        options["base_url"] = _endpoint(emulator, "STORAGE_EMULATOR_HOST")
     return options
 
 
-def gcs_options(_: Address) -> Options:
-    file = _variable("GOOGLE_APPLICATION_CREDENTIALS")
-    options = {"application_credentials": file} if file else _anonymous()
-    if endpoint := _variable("STORAGE_EMULATOR_HOST"):
-        options["base_url"] = _endpoint(endpoint, "STORAGE_EMULATOR_HOST")
-    return options
-
-
-def azure_options(_: Address) -> Options:
+def _azure_options(_address: Address, _copies: ExitStack) -> Options:
     pairs = (part.partition("=") for part in _variable(_AZURE).strip("\"'").split(";"))
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
     if fields.get("usedevelopmentstorage", "").lower() == "true":
@@ -106,50 +164,30 @@ def azure_options(_: Address) -> Options:
     return options | {"credential_provider": lambda: {**secret, "expires_at": None}}
 
 
-_KINDS = {"s3": ("S3Store", s3_options), "gs": ("GCSStore", gcs_options), "az": ("AzureStore", azure_options)}
+_KINDS = {
+    "s3": ("S3Store", _s3_options),
+    "gs": ("GCSStore", _gcs_options),
+    "az": ("AzureStore", _azure_options),
+}
 HINTS = {
-    "s3": "check AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION",
-    "gs": "check that GOOGLE_APPLICATION_CREDENTIALS names the JSON key of a service account or a user",
+    "s3": "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile, and AWS_REGION",
+    "gs": "GOOGLE_APPLICATION_CREDENTIALS, or gcloud's login, must be the key of a service account or a user",
     "az": f"check {_AZURE}",
 }
 
 
-def _aws_chain(profile: str, instance_role: bool) -> tuple[Options, Options]:
-    """Credentials as the AWS SDK finds and renews them, and the profile's other settings."""
-    session = _library("botocore.session").Session(profile=profile or None)
-    who = f"AWS_PROFILE {profile!r}" if profile else "the AWS role"
-    try:
-        if not instance_role:
-            session.get_component("credential_provider").remove("iam-role")
-        credentials, configured = session.get_credentials(), session.get_scoped_config()
-        if credentials:
-            credentials.get_frozen_credentials()  # a role is assumed here, where a failure can be explained
-    except Exception as error:  # its words may quote the output of a credential process
-        raise Unavailable(f"cannot get credentials for {who} ({type(error).__name__})") from None
-    if not credentials:
-        raise Unavailable(
-            f"{who} has no credentials; add them, or set AWS_EC2_METADATA_DISABLED=false for an instance role"
-        )
-
-    def current() -> Options:
-        keys = credentials.get_frozen_credentials()
-        # The SDK renews keys that have under 10 minutes left.
-        return _aws_keys(
-            keys.access_key, keys.secret_key, keys.token, datetime.now(UTC) + timedelta(minutes=9)
-        )
-
-    return {"credential_provider": current}, configured
+def _readable(name: str) -> Path | None:
+    """A file of settings that the user may not have. Some users have no home, which pathlib raises for."""
+    path = os.path.expanduser(os.path.expandvars(name))  # noqa: PTH111
+    return Path(path) if os.access(path, os.R_OK) else None
 
 
-def _aws_keys(key: str, secret: str, token: str | None, expires_at: datetime | None) -> Options:
-    if not re.fullmatch(r"[ -~]*", key + (token or "")):  # they go into headers
-        raise ConfigError("the AWS access key or session token holds a line break or a non-ASCII character")
-    return {
-        "access_key_id": key,
-        "secret_access_key": secret,
-        "token": token or None,
-        "expires_at": expires_at,
-    }
+def _as_plain_text(file: Path, copies: ExitStack) -> str:
+    """The path of a private copy, for a library that reads neither UTF-16 nor a byte order mark."""
+    copy = copies.enter_context(NamedTemporaryFile("w", errors="replace"))  # noqa: SIM115
+    copy.write(read_text(file, errors="replace"))
+    copy.flush()
+    return copy.name
 
 
 def _anonymous() -> Options:

@@ -21,7 +21,7 @@ _REASONS = {
     "timed out|TimedOut": "it did not answer in time",
     "refused": "the connection was refused",
     "dns error": "its host name was not found",
-    "certificate": "its TLS certificate is not trusted",
+    "InvalidCertificate": "its TLS certificate is not trusted",
 }
 
 

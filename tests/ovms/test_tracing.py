@@ -21,6 +21,7 @@ from tests.support.server import eventually, free_port, infer, serve
 
 X = {"x": np.float32([[1]])}
 CALLER = "00f067aa0ba902b7"
+STATE = "vendor=a1,other=b2"
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -58,7 +59,7 @@ def environment(**variables):
 
 def traced(flags="01"):
     trace = os.urandom(16).hex()
-    return trace, {"traceparent": f"00-{trace}-{CALLER}-{flags}"}
+    return trace, {"traceparent": f"00-{trace}-{CALLER}-{flags}", "tracestate": STATE}
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +103,7 @@ def test_a_call_continues_its_callers_trace(collector, client):
     assert collector.resource["service.name"] == "tensorgate"
     queue, run = collector.children(span)
     assert (queue.name, run.name) == ("queue", "run")
+    assert span.trace_state == run.trace_state == STATE
     times = [each.start_time_unix_nano for each in (span, queue, run)]
     times += [each.end_time_unix_nano for each in (run, span)]
     assert times == sorted(times)
@@ -111,7 +113,8 @@ def test_a_pipelines_nodes_are_its_children(server, collector):
     trace, headers = traced()
     with server.client() as client:
         infer(client, "twice", X, headers=headers)
-    assert [span.name for span in collector.children(collector.called(trace))] == ["infer m", "infer m"]
+    nodes = collector.children(collector.called(trace))
+    assert [(span.name, span.trace_state) for span in nodes] == [("infer m", STATE)] * 2
 
 
 def test_a_failure_shows_its_code_and_none_of_the_request(server, collector):

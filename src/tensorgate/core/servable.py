@@ -73,8 +73,8 @@ class Call:
 
     via: Via = IN_PROCESS
     deadline: float | None = None
-    trace: str | None = None
-    """The caller's W3C `traceparent`."""
+    trace: tuple[str, str] | None = None
+    """The caller's W3C `traceparent`, and its `tracestate`, which may be empty."""
     admin: bool = False
     """Whether it carried the admin key."""
     signature: str = DEFAULT_SIGNATURE

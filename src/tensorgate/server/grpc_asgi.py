@@ -78,7 +78,7 @@ class GrpcBinding:
             seconds = parse_timeout(timeout)
             call.deadline = monotonic() + seconds - _head_start(seconds, self._open_calls)
         if trace := headers.get(b"traceparent"):
-            call.trace = trace.decode("latin-1")
+            call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
         return method, call
 
     def _limit_for(self, method: Method) -> int:

@@ -102,7 +102,9 @@ class GrpcPort:
 
     def _admit(self, method: Method, context: Any) -> Call:
         metadata = dict(context.invocation_metadata())
-        call = Call(trace=metadata.get("traceparent"))
+        call = Call()
+        if trace := metadata.get("traceparent"):
+            call.trace = (trace, metadata.get("tracestate", ""))
         if self._guard.needed:
             call.admin = self._guard.check(method.access, metadata.get("authorization", "").encode())
         if (seconds := context.time_remaining()) is not None:

@@ -80,7 +80,7 @@ class RestBinding:
             if self._guard.needed:
                 call.admin = self._guard.check(route.access, headers.get(b"authorization"))
             if trace := headers.get(b"traceparent"):
-                call.trace = trace.decode("latin-1")
+                call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
             limit = OPEN_BYTES if route.access is Access.OPEN else self._limit
             if (size := int(headers.get(b"content-length", 0))) > limit:  # the HTTP server checked its form
                 raise too_large(size, limit)

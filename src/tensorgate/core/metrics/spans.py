@@ -22,9 +22,12 @@ FLUSH_WAIT_S = 3.0
 """How long a collector that does not answer may delay the exit."""
 
 _W3C = TraceContextTextMapPropagator()
+_HEADERS = ("traceparent", "tracestate")
 
 
 class Spans:
+    """The tracer of one server. `begin` is an `Observer`, and `close` sends the spans that remain."""
+
     def __init__(self, destination: str) -> None:
         ours = Resource.create({"service.name": "tensorgate", "service.version": __version__})
         resource = ours.merge(OTELResourceDetector().detect())  # the environment has the last word
@@ -38,7 +41,7 @@ class Spans:
             return _nothing
         span = self._tracer.start_span(
             f"{via.method} {stats.name}",
-            _W3C.extract({"traceparent": parent}, Context()) if parent else Context(),
+            _W3C.extract(dict(zip(_HEADERS, parent, strict=True)), Context()) if parent else Context(),
             SpanKind.INTERNAL if via.interface == "in-process" else SpanKind.SERVER,
             {
                 "tensorgate.model.name": stats.name,
@@ -50,7 +53,7 @@ class Spans:
         # The calls that a pipeline or a graph makes inherit this, and so become the span's children.
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, set_span_in_context(span))
-        call.trace = carrier.get("traceparent")
+        call.trace = (carrier["traceparent"], carrier.get("tracestate", "")) if carrier else None
         return partial(self._end, span, call, parent)
 
     def close(self) -> None:
@@ -58,7 +61,9 @@ class Spans:
         flush.start()
         flush.join(FLUSH_WAIT_S)
 
-    def _end(self, span: Span, call: Call, parent: str | None, error: BaseException | None) -> None:
+    def _end(
+        self, span: Span, call: Call, parent: tuple[str, str] | None, error: BaseException | None
+    ) -> None:
         call.trace = parent
         if not span.is_recording():
             return

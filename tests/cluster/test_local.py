@@ -46,45 +46,48 @@ async def main():
     def method(name):
         return SimpleNamespace(remote=lambda *given: asyncio.create_task(getattr(actor, name)(*given)))
     handle = SimpleNamespace(**{name: method(name) for name in ("open", "close", "put", "take")})
-    async with relay.opened(handle) as line:
-        await line.feed(numbers())
-        first = line.messages()
+    async with relay.opened(handle, numbers()) as stream:
+        first = stream.receive()
         assert await anext(first) == 0
         with pytest.raises(Unavailable, match="open it again"):
-            await anext(line.messages())
+            await anext(stream.receive())
         assert [number async for number in first] == [1, 2]
 
 asyncio.run(main())
 """
 
-ONE_BAD_ORDER = """
+ONE_BAD_APPLICATION = """
+import time
 from unittest import mock
-from tensorgate.scaling.ray import keeper
+from tensorgate.scaling.ray import deployer
 
-keeper.serve, keeper.ray = mock.Mock(), mock.Mock()
-keeper.serve.status.return_value.applications = {}
-keeper.serve.run_many.side_effect = [RuntimeError("no controller"), None, None]
-actor, order = keeper.Keeper(), keeper.Order({}, b"")
-health = actor.want("front", {"a": order, "b": order})
+deployer.ABSENT_S = 0.6
+deployer.serve, deployer.ray = mock.Mock(), mock.Mock()
+deployer.serve.status.return_value.applications = {}
+deployer.serve.run_many.side_effect = [RuntimeError("no controller"), None, None]
+actor, wanted = deployer.Deployer(), deployer.Application({}, b"")
+health = actor.want("front", {"a": wanted, "b": wanted})
 [failed] = [name for name in "ab" if health[name].failed]
 assert "no controller" in health[failed].message
-actor._forget_the_silent()
-assert not actor.want("front", {failed: order})[failed].failed
-assert keeper.serve.run_many.call_count == 3
+while actor.want("front", {failed: wanted})[failed].failed:  # until its next sweep
+    time.sleep(0.01)
+assert deployer.serve.run_many.call_count == 3
 """
 
 
 def run_apart(script):
     """Importing Ray changes a process's path and environment."""
-    subprocess.run([sys.executable, "-c", script], env=os.environ | LOOPBACK_VARIABLES, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | LOOPBACK_VARIABLES, check=True, timeout=120
+    )
 
 
 def test_a_session_that_is_resent_cannot_take_the_first_replicas_messages():
     run_apart(TWO_READERS)
 
 
-def test_an_order_that_cannot_be_deployed_fails_alone_and_is_tried_again():
-    run_apart(ONE_BAD_ORDER)
+def test_an_application_that_cannot_be_deployed_fails_alone_and_is_tried_again():
+    run_apart(ONE_BAD_APPLICATION)
 
 
 def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):

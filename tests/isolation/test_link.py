@@ -17,19 +17,16 @@ from tensorgate import errors
 from tensorgate.core.tensors import BYTES, DTYPES
 from tensorgate.isolation.link import WINDOW
 from tensorgate.isolation.supervisor import Backoff, Supervisor
-from tests.support.residents import Echo
+from tests.support.residents import Echo, Parent
 from tests.support.server import eventually
-
-
-class Host:
-    async def double(self, value):
-        return 2 * value
 
 
 @pytest.fixture(scope="module")
 def link():
     reports = []
-    supervisor = Supervisor("echo", partial(Echo, "hello"), 60, partial(nullcontext, Host()), reports.append)
+    supervisor = Supervisor(
+        "echo", partial(Echo, "hello"), 60, partial(nullcontext, Parent()), reports.append
+    )
     assert reports[0] == "hello"
     yield supervisor.link
     supervisor.close()
@@ -48,7 +45,7 @@ def arrays(draw):
 @given(st.lists(st.lists(arrays(), max_size=3), max_size=4))
 def test_concurrent_calls_of_any_size_each_get_their_own_arrays(link, calls):
     async def everything():
-        return await asyncio.gather(*(link.call("echo", call) for call in calls))
+        return await asyncio.gather(*(link.call(Echo.echo, call) for call in calls))
 
     for sent, received in zip(calls, asyncio.run(everything()), strict=True):
         for original, copy in zip(sent, received, strict=True):
@@ -60,7 +57,7 @@ def test_a_burst_larger_than_the_sockets_buffer_arrives_whole(link):
     sent = [os.urandom(number * 37 % 40_000) for number in range(1500)]
 
     async def burst():
-        return await asyncio.gather(*(link.call("echo", data) for data in sent))
+        return await asyncio.gather(*(link.call(Echo.echo, data) for data in sent))
 
     assert asyncio.run(burst()) == sent
 
@@ -71,9 +68,9 @@ def test_shared_memory_takes_no_descriptors_and_goes_with_its_arrays(link):
         gc.collect()
         return Path(f"/proc/{pid}/maps").read_text().count("memfd:tensorgate")
 
-    child, descriptors = link.call_blocking("pid"), psutil.Process().num_fds()
+    child, descriptors = link.call_blocking(Echo.pid), psutil.Process().num_fds()
     before = mappings("self")
-    held = [link.call_blocking("echo", np.full(100_000, number)) for number in range(50)]
+    held = [link.call_blocking(Echo.echo, np.full(100_000, number)) for number in range(50)]
     assert mappings("self") == before + 50
     assert psutil.Process().num_fds() <= descriptors + 2
     assert [array[-1] for array in held] == list(range(50))
@@ -84,7 +81,7 @@ def test_shared_memory_takes_no_descriptors_and_goes_with_its_arrays(link):
 @pytest.mark.parametrize("kind", errors.Error.__subclasses__())
 def test_errors_keep_their_class(link, kind):
     with pytest.raises(kind, match=r"^why$") as raised:
-        link.call_blocking("fail", kind("why"))
+        link.call_blocking(Echo.fail, kind("why"))
     assert raised.type is kind
 
 
@@ -92,22 +89,22 @@ def test_an_error_keeps_a_code_of_its_own(link):
     error = errors.Error("why")
     error.code = errors.Code.OUT_OF_RANGE
     with pytest.raises(errors.Error) as raised:
-        link.call_blocking("fail", error)
+        link.call_blocking(Echo.fail, error)
     assert raised.value.code is errors.Code.OUT_OF_RANGE
 
 
 def test_a_result_that_cannot_cross_fails_only_its_call(link):
     with pytest.raises(errors.Internal, match="local object"):
-        link.call_blocking("unpicklable")
-    assert link.call_blocking("ask_parent", 21) == 42
+        link.call_blocking(Echo.unpicklable)
+    assert link.call_blocking(Echo.ask_parent, 21) == 42
 
 
 def test_cancelling_a_call_cancels_it_in_the_child(link):
     async def cancel():
-        call = asyncio.create_task(link.call("forever"))
-        await link.call("until", "waiting")
+        call = asyncio.create_task(link.call(Echo.forever))
+        await link.call(Echo.until, "waiting")
         call.cancel()
-        await link.call("until", "cancelled")
+        await link.call(Echo.until, "cancelled")
         assert call.cancelled()
 
     asyncio.run(cancel())
@@ -123,10 +120,10 @@ def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
 
     async def read():
         items = []
-        async with aclosing(link.stream("relay", source())) as stream:
+        async with aclosing(link.stream(Echo.relay, source())) as stream:
             async for item in stream:
                 items.append(item)
-                await link.call("echo", None)
+                await link.call(Echo.echo, None)
                 assert len(made) <= len(items) + 2 * WINDOW
         return items
 
@@ -143,14 +140,15 @@ def test_restarts_back_off_to_a_limit():
 
 def test_writing_to_a_dead_peer_spares_a_host_that_does_not_ignore_sigpipe():
     program = """if True:
-        import signal, socket
-        from tensorgate.isolation.frames import Frame, Frames
+        import signal, socket, threading
+        from tensorgate.isolation.frames import Frame, FrameSocket
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         for size in (1, 100_000):
             ours, theirs = socket.socketpair()
             theirs.close()
-            frames = Frames(ours)
+            frames = FrameSocket(ours)
             frames.send(Frame(0, 0, [memoryview(bytes(size))]))
-            frames._writer.join()
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            thread.join()
     """
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

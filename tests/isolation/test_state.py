@@ -13,7 +13,7 @@ from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import Call, SequenceStep, run_blocking
 from tensorgate.engine import ServerCore
 from tensorgate.errors import NotFound, Unavailable
-from tensorgate.isolation.leases import Lender
+from tensorgate.isolation.leases import LeaseService
 from tests.support import ir_models, models
 from tests.support.server import eventually
 
@@ -50,7 +50,7 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
 def test_a_dead_childs_leases_end_with_it(tmp_path):
     with ServerCore(models.write(tmp_path / "add.onnx", models.add())) as engine:
         [stats] = engine.catalog.stats()
-        with Lender(engine.lease) as lender:
-            run_blocking(lender.acquire("add", None, Call(), 0))
+        with LeaseService(engine.lease) as leases:
+            run_blocking(leases.acquire("add", None, Call(), 0))
             assert stats.in_flight == 1
         assert stats.in_flight == 0

@@ -6,6 +6,11 @@ import os
 from tensorgate.isolation.resident import Resident
 
 
+class Parent:
+    async def double(self, value):
+        return 2 * value
+
+
 class Echo(Resident):
     def __init__(self, greeting, link):
         self.greeting = greeting
@@ -26,7 +31,7 @@ class Echo(Resident):
         return lambda: None
 
     async def ask_parent(self, value):
-        return await self.link.call("double", value)
+        return await self.link.call(Parent.double, value)
 
     async def relay(self, items):
         async for item in items:

@@ -210,6 +210,10 @@ class Servable(ABC):
         """Why it cannot answer just now although it is loaded, as while a run is stuck."""
         return None
 
+    def busy_s(self) -> float:
+        """How long its oldest work outside the thread pool has run. In a child, too long gets it killed."""
+        return 0.0
+
     def notes(self) -> Mapping[str, str]:
         """Decisions an operator may want to know about, by topic."""
         return NOTHING

@@ -8,7 +8,10 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+
+from msgspec import structs
 
 from tensorgate import backends as runtimes
 from tensorgate.backends import generation
@@ -97,7 +100,7 @@ class Builder:
         if spec.isolation == "process":
             from tensorgate import isolation
 
-            return isolation.build(spec, path, stats, self._pool, self._lease, Builder)
+            return isolation.spawn(partial(build_here, spec, path), spec, stats, self._pool, self._lease)
         match spec:
             case ModelSpec() if path:
                 return self._model(spec, path, stats)
@@ -133,6 +136,11 @@ class Builder:
 
             return Streams(spec.name, model, spec.queue)
         return model
+
+
+def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
+    """What a child process or a Ray replica runs, to build the servable that it hosts."""
+    return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)
 
 
 def _model_file(spec: ModelSpec, path: Path) -> Path:

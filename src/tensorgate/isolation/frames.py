@@ -1,21 +1,35 @@
-"""Ordered messages over a Unix socket, each a few buffers. Sending never blocks."""
+"""Ordered messages over a Unix socket, with the large ones in shared memory.
 
+That memory has no name. The kernel frees it with its last user, so no crash can leak it.
+"""
+
+import ctypes
+import mmap
 import os
 import socket
 import struct
+import tempfile
 import threading
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import accumulate
+from typing import BinaryIO, NamedTuple
 
-from tensorgate.isolation import memory
-from tensorgate.isolation.values import APART_BYTES
+from tensorgate.isolation.channel import LARGE_BYTES
 
+ALIGNMENT = 64
 _HEADER = struct.Struct("=BQII")
 """The kind, the number, the length of what follows, and how many parts lie in shared memory instead."""
 _QUIETLY = socket.MSG_NOSIGNAL
 """A program that embeds the server may not ignore SIGPIPE, which a write to a dead child raises."""
+
+# Python's mmap keeps a file descriptor open for each mapping, and a full queue would use them all up.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Frame(NamedTuple):
@@ -28,8 +42,11 @@ class Frame(NamedTuple):
         return sum(part.nbytes for part in self.parts)
 
 
-class Frames:
-    """A small frame is written at once if it can be. The rest wait for a thread. Large ones are shared."""
+class FrameSocket:
+    """One end of a connection that carries frames.
+
+    `send` never blocks: a small frame is written at once if it can be, and the rest wait for a thread.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -44,7 +61,7 @@ class Frames:
     def send(self, frame: Frame) -> None:
         """Does nothing once the connection has ended."""
         item: Frame | bytes = frame
-        if (size := frame.size) < APART_BYTES:
+        if (size := frame.size) < LARGE_BYTES:
             item = _HEADER.pack(frame.kind, frame.number, size, 0) + frame.parts[0]
         with self._changed:
             if self._closed:
@@ -68,7 +85,7 @@ class Frames:
         descriptors: deque[int] = deque()
         try:
             while True:
-                data, arrived, flags, _ = socket.recv_fds(self._socket, 2 * APART_BYTES, 16)
+                data, arrived, flags, _ = socket.recv_fds(self._socket, 2 * LARGE_BYTES, 16)
                 descriptors.extend(arrived)
                 if flags & socket.MSG_CTRUNC:
                     raise OSError("the process has too many open files to receive shared memory")
@@ -120,14 +137,16 @@ class Frames:
         return True
 
     def _write_shared(self, frame: Frame) -> None:
-        sizes = struct.pack(f"={len(frame.parts)}Q", *(part.nbytes for part in frame.parts))
-        data = _HEADER.pack(frame.kind, frame.number, len(sizes), len(frame.parts)) + sizes
-        descriptor = memory.share(frame.parts)
-        try:
-            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))
+        sizes = [part.nbytes for part in frame.parts]
+        body = struct.pack(f"={len(sizes)}Q", *sizes)
+        data = _HEADER.pack(frame.kind, frame.number, len(body), len(sizes)) + body
+        with _anonymous_file() as file:
+            for part, start in zip(frame.parts, _starts(sizes), strict=False):
+                file.seek(start)
+                file.write(part)
+            file.flush()
+            rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.fileno()))
             sent = self._socket.sendmsg([data], [rights], _QUIETLY)  # `send_fds` drops its flags
-        finally:
-            os.close(descriptor)
         if sent < len(data):
             self._socket.sendall(data[sent:], _QUIETLY)
 
@@ -140,12 +159,36 @@ def _whole_frames(pending: bytearray, descriptors: deque[int]) -> Iterator[Frame
         body = pending[_HEADER.size : end]
         del pending[:end]
         if shared:
-            yield Frame(
-                kind, number, memory.attach(descriptors.popleft(), struct.unpack(f"={shared}Q", body))
-            )
+            yield Frame(kind, number, _mapped(descriptors.popleft(), struct.unpack(f"={shared}Q", body)))
         else:
             yield Frame(kind, number, [memoryview(body)])
 
 
 def _size(item: Frame | bytes) -> int:
     return len(item) if isinstance(item, bytes) else item.size
+
+
+def _mapped(descriptor: int, sizes: Sequence[int]) -> list[memoryview]:
+    """Views of a frame's parts, which keep it mapped while they live. Closes the descriptor."""
+    starts = _starts(sizes)
+    length = starts[-2] + sizes[-1]
+    flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+    address = _libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
+    os.close(descriptor)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), "cannot map shared memory")
+    # ctypes keeps every array type that it makes, so lengths are rounded to a few.
+    block = (ctypes.c_char * (1 << length.bit_length())).from_address(address)
+    weakref.finalize(block, _libc.munmap, address, length).atexit = False
+    whole = memoryview(block).cast("B")
+    return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _starts(sizes: Sequence[int]) -> list[int]:
+    return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
+
+
+def _anonymous_file() -> BinaryIO:
+    if hasattr(os, "memfd_create"):
+        return os.fdopen(os.memfd_create("tensorgate"), "wb")
+    return tempfile.TemporaryFile()

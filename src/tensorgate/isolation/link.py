@@ -1,10 +1,4 @@
-"""Calls and streams, in both directions, between two processes. Each end serves the methods of one object.
-
-A dotted name reaches a method of one of that object's attributes.
-Arguments, results and items are any picklable values. An argument of `stream` may also be an async iterator,
-whose items follow as the other end takes them. Cancelling a call, or closing a stream, cancels it there too.
-A large array is read some time after it is passed, so do not change it afterwards.
-"""
+"""The channel between two processes of one host."""
 
 import asyncio
 import itertools
@@ -12,130 +6,72 @@ import socket
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from queue import Empty, SimpleQueue
-from time import monotonic
 from typing import Any
 
-from tensorgate.errors import DeadlineExceeded, Overloaded, Unavailable
-from tensorgate.isolation import values
-from tensorgate.isolation.frames import Frame, Frames
+from tensorgate.errors import Overloaded, Unavailable
+from tensorgate.isolation.channel import A, Channel, Dispatcher, dump, load, name_of
+from tensorgate.isolation.frames import Frame, FrameSocket
 
 WINDOW = 8
-"""How many items a stream's maker may be ahead of its reader."""
+"""How many items a stream's producer may be ahead of its reader."""
 MAX_BACKLOG_BYTES = 2**30
 """New calls are refused while this much waits to be sent."""
 
-_CALL, _ITEM, _RESULT, _FAILURE, _MORE, _CANCEL, _NOTE = range(7)
-_NOTHING = values.dump(None)
+_CALL, _ITEM, _RESULT, _FAILURE, _CREDIT, _CANCEL, _NOTE = range(7)
+_NOTHING = dump(None)
 
-Reply = tuple[int, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class _Feed:
-    """Takes the place of an argument that is an async iterator."""
-
-    number: int
+_Reply = tuple[int, Any]
 
 
-@dataclass(slots=True)
-class _Work:
-    """Something that this end is doing for the other."""
+class _Handler:
+    """A call that this end is answering, or a stream that it is producing."""
 
-    loop: asyncio.AbstractEventLoop
-    room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(0))
-    task: asyncio.Task[None] | None = None
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self.credit = asyncio.Semaphore(0)
+        self.task: asyncio.Task[None] | None = None
 
-    def widen(self) -> None:
+    def add_credit(self) -> None:
         for _ in range(WINDOW // 2):
-            self.room.release()
+            self.credit.release()
 
     def cancel(self) -> None:
         if self.task:
             self.task.cancel()
 
 
-class Link:
-    """Safe to use from any thread and any event loop. The methods of `target` run on `loop`."""
+class Link(Channel, Dispatcher):
+    """A channel over a Unix socket, in both directions: each end may call the objects that the other serves.
+
+    The methods of this end's objects run on `loop`. One thread must be in `listen` for anything to arrive.
+    """
 
     def __init__(self, connection: socket.socket, side: int, loop: asyncio.AbstractEventLoop) -> None:
-        """`side` is 0 at one end and 1 at the other."""
-        self.target: object = None
-        self._frames = Frames(connection)
+        """`side` is 0 at one end and 1 at the other, so that they number their calls differently."""
+        super().__init__()
         self.loop = loop
+        self.frames = FrameSocket(connection)
         self._numbers = itertools.count(side, 2)
         self._lock = threading.Lock()
-        self._callers: dict[int, Callable[[Reply], object]] = {}
-        self._work: dict[int, _Work] = {}
-        self.broken: str | None = None
-        """Why calls fail, once they do."""
+        self._callers: dict[int, Callable[[_Reply], object]] = {}
+        self._handlers: dict[int, _Handler] = {}
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """The result of a coroutine method."""
-        loop = asyncio.get_running_loop()
-        replies: asyncio.Queue[Reply] = asyncio.Queue()
-        with self._expecting(number := next(self._numbers), partial(_soon, loop, replies.put_nowait)):
-            self._open(number, method, arguments)
-            return _value(await replies.get())
-
-    def call_blocking(self, method: str, *arguments: Any, deadline: float | None = None) -> Any:
-        replies: SimpleQueue[Reply] = SimpleQueue()
-        with self._expecting(number := next(self._numbers), replies.put):
-            self._open(number, method, arguments)
-            try:
-                reply = replies.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
-            except Empty:
-                raise DeadlineExceeded("the deadline passed before the model answered") from None
-            return _value(reply)
-
-    async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[Any]:
-        """The items of an async generator method."""
-        feeds: list[_Work] = []
-
-        def stand_in(argument: Any) -> Any:
-            if not isinstance(argument, AsyncIterator):
-                return argument
-            self._work[number := next(self._numbers)] = work = _Work(asyncio.get_running_loop())
-            self._start(number, work, partial(self._give, number, work, argument))
-            feeds.append(work)
-            return _Feed(number)
-
-        number = next(self._numbers)
-        try:
-            begin = partial(self._open, number, method, tuple(map(stand_in, arguments)))
-            async with aclosing(self._take(number, begin)) as items:
-                async for item in items:
-                    yield item
-        finally:
-            for work in feeds:
-                work.cancel()
-            if feeds:  # their owner may close them as soon as this returns
-                await asyncio.wait([work.task for work in feeds if work.task])
-
-    def post(self, method: str, *arguments: Any) -> None:
+    def post(self, method: Callable[[Any, *A], Awaitable[object]] | str, *arguments: *A) -> None:
         """Like `call`, for when nobody waits for the outcome."""
-        self._send(_CALL, next(self._numbers), (method, arguments))
+        self._send(_CALL, next(self._numbers), (name_of(method), arguments, None))
 
     def note(self, value: Any) -> None:
         """Pass a value to the other end's `on_note`. It is dropped if that end has long stopped reading."""
-        if self._frames.backlog < MAX_BACKLOG_BYTES:
+        if self.frames.backlog < MAX_BACKLOG_BYTES:
             self._send(_NOTE, 0, value)
 
     def listen(self, on_note: Callable[[Any], None]) -> None:
         """Receive, on this thread, until the connection ends. `on_note` must not wait for this link."""
-        for frame in self._frames:
+        for frame in self.frames:
             self._receive(frame, on_note)
             del frame  # an idle link must not keep the last tensors mapped
-
-    def flush(self, wait_s: float) -> None:
-        self._frames.flush(wait_s)
-
-    def end(self) -> None:
-        """Makes `listen` return, at both ends."""
-        self._frames.end()
 
     def fail(self, reason: str) -> None:
         """Fail every open call, and every later one, and stop working for the other end."""
@@ -144,19 +80,50 @@ class Link:
             callers, self._callers = self._callers, {}
         for deliver in callers.values():
             deliver((_FAILURE, Unavailable(reason)))
-        for work in list(self._work.values()):
-            _soon(work.loop, work.cancel)
+        for handler in list(self._handlers.values()):
+            _soon(handler.loop, handler.cancel)
+
+    async def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        loop = asyncio.get_running_loop()
+        reply: asyncio.Future[_Reply] = loop.create_future()
+        with self._expecting(number := next(self._numbers), partial(_soon, loop, _settle, reply)):
+            self._open(number, method, arguments)
+            return _value(*await reply)
+
+    def _call_blocking(self, method: str, arguments: tuple[Any, ...], wait_s: float | None) -> Any:
+        replies: SimpleQueue[_Reply] = SimpleQueue()
+        with self._expecting(number := next(self._numbers), replies.put), suppress(Empty):
+            self._open(number, method, arguments)
+            return _value(*replies.get(timeout=wait_s))
+        raise TimeoutError
+
+    async def _stream(
+        self, method: str, arguments: tuple[Any, ...], feed: AsyncIterator[Any] | None
+    ) -> AsyncGenerator[Any]:
+        number, feed_number, feeder = next(self._numbers), None, None
+        if feed is not None:
+            self._handlers[feed_number := next(self._numbers)] = feeder = _Handler(asyncio.get_running_loop())
+            self._start(feed_number, feeder, partial(self._produce, feed_number, feeder, feed))
+        try:
+            begin = partial(self._open, number, method, arguments, feed_number)
+            async with aclosing(self._consume(number, begin)) as items:
+                async for item in items:
+                    yield item
+        finally:
+            if feeder and feeder.task:
+                feeder.cancel()
+                await asyncio.wait([feeder.task])  # the feed's owner may close it as soon as this returns
 
     def _send(self, kind: int, number: int, value: Any = None) -> None:
-        self._frames.send(Frame(kind, number, _NOTHING if value is None else values.dump(value)))
+        self.frames.send(Frame(kind, number, _NOTHING if value is None else dump(value)))
 
-    def _open(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        if self._frames.backlog > MAX_BACKLOG_BYTES:
+    def _open(self, number: int, method: str, arguments: tuple[Any, ...], feed: int | None = None) -> None:
+        if self.frames.backlog > MAX_BACKLOG_BYTES:
             raise Overloaded(f"over {MAX_BACKLOG_BYTES} bytes are waiting for a model's process; retry later")
-        self._send(_CALL, number, (method, arguments))
+        self._send(_CALL, number, (method, arguments, feed))
 
     @contextmanager
-    def _expecting(self, number: int, deliver: Callable[[Reply], object]) -> Iterator[None]:
+    def _expecting(self, number: int, deliver: Callable[[_Reply], object]) -> Iterator[None]:
         with self._lock:
             if self.broken:
                 raise Unavailable(self.broken)
@@ -169,48 +136,47 @@ class Link:
             if unanswered:
                 self._send(_CANCEL, number)
 
-    async def _take(self, number: int, begin: Callable[[], None] = lambda: None) -> AsyncGenerator[Any]:
-        replies: asyncio.Queue[Reply] = asyncio.Queue()
+    async def _consume(self, number: int, begin: Callable[[], None] = lambda: None) -> AsyncGenerator[Any]:
+        replies: asyncio.Queue[_Reply] = asyncio.Queue()
         with self._expecting(number, partial(_soon, asyncio.get_running_loop(), replies.put_nowait)):
             begin()
-            self._send(_MORE, number)
+            self._send(_CREDIT, number)
             for taken in itertools.count():
                 if taken % (WINDOW // 2) == 0:
-                    self._send(_MORE, number)
+                    self._send(_CREDIT, number)
                 kind, item = await replies.get()
-                if kind != _ITEM:
-                    _value((kind, item))
+                if kind == _RESULT:
                     return
-                yield item
+                yield _value(kind, item)
 
-    async def _give(self, number: int, work: _Work, items: AsyncIterator[Any]) -> None:
-        await work.room.acquire()
+    async def _produce(self, number: int, handler: _Handler, items: AsyncIterator[Any]) -> None:
+        await handler.credit.acquire()
         async for item in items:
             self._send(_ITEM, number, item)
-            await work.room.acquire()
+            await handler.credit.acquire()
 
     def _receive(self, frame: Frame, on_note: Callable[[Any], None]) -> None:
         kind, number, parts = frame
         if kind == _CALL:
-            self._work[number] = new = _Work(self.loop)
-            _soon(self.loop, self._start, number, new, partial(self._serve, number, new, parts))
-        elif kind in (_MORE, _CANCEL):
-            if work := self._work.get(number):
-                _soon(work.loop, work.widen if kind == _MORE else work.cancel)
+            self._handlers[number] = new = _Handler(self.loop)
+            _soon(self.loop, self._start, number, new, partial(self._answer, number, new, parts))
+        elif kind in (_CREDIT, _CANCEL):
+            if handler := self._handlers.get(number):
+                _soon(handler.loop, handler.add_credit if kind == _CREDIT else handler.cancel)
         elif kind == _NOTE:
-            on_note(values.load(parts))
+            on_note(load(parts))
         else:
             with self._lock:
                 deliver = self._callers.get(number) if kind == _ITEM else self._callers.pop(number, None)
             if deliver:
                 try:
-                    reply = kind, values.load(parts)
+                    reply = kind, load(parts)
                 except Exception as error:
                     reply = _FAILURE, error
                 deliver(reply)
 
-    def _start(self, number: int, work: _Work, run: Callable[[], Awaitable[Any]]) -> None:
-        async def answer() -> None:
+    def _start(self, number: int, handler: _Handler, run: Callable[[], Awaitable[Any]]) -> None:
+        async def finish() -> None:
             try:
                 self._send(_RESULT, number, await run())
             except asyncio.CancelledError:
@@ -219,24 +185,27 @@ class Link:
             except (Exception, SystemExit) as error:
                 self._send(_FAILURE, number, error)
 
-        work.task = work.loop.create_task(answer())
-        work.task.add_done_callback(lambda _: self._work.pop(number))
+        handler.task = handler.loop.create_task(finish())
+        handler.task.add_done_callback(lambda _: self._handlers.pop(number))
 
-    async def _serve(self, number: int, work: _Work, parts: list[memoryview]) -> Any:
-        method, sent = values.load(parts)
-        arguments = [self._take(value.number) if isinstance(value, _Feed) else value for value in sent]
-        outcome = attrgetter(method)(self.target)(*arguments)
+    async def _answer(self, number: int, handler: _Handler, parts: list[memoryview]) -> Any:
+        method, arguments, feed = load(parts)
+        outcome = self.dispatch(method, arguments if feed is None else (*arguments, self._consume(feed)))
         if not isinstance(outcome, AsyncGenerator):
             return await outcome
         async with aclosing(outcome):
-            return await self._give(number, work, outcome)
+            return await self._produce(number, handler, outcome)
 
 
-def _value(reply: Reply) -> Any:
-    kind, value = reply
+def _value(kind: int, value: Any) -> Any:
     if kind == _FAILURE:
         raise value
     return value
+
+
+def _settle(future: asyncio.Future[_Reply], reply: _Reply) -> None:
+    if not future.done():
+        future.set_result(reply)
 
 
 def _soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: Any) -> None:

@@ -1,15 +1,31 @@
-"""What lives in a supervised child, and what it and its supervisor tell each other."""
+"""The object that lives in a supervised child, and the program that the child runs to build and serve it."""
 
+import asyncio
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+import uvloop
+
+from tensorgate.core import signals
 from tensorgate.isolation.link import Link
+
+_PR_SET_PDEATHSIG = 1
 
 
 class Resident:
-    """Subclasses add coroutines and async generators, which the parent calls by name through a `Link`.
+    """The base class of an object that a `Supervisor` keeps alive in a child process.
 
-    Those run on the child's event loop, as do `busy_s` and `report`, so blocking work belongs on threads.
+    Subclasses add coroutines and async generators, which the parent calls through a `Link`. Those run on the
+    child's event loop, as do `busy_s` and `report`, so blocking work belongs on threads.
     """
 
     def busy_s(self) -> float:
@@ -17,26 +33,89 @@ class Resident:
         return 0.0
 
     def report(self) -> Any:
-        """Goes to the parent once the resident is built, and then with every pulse."""
+        """Goes to the parent once the resident is built, and then with every heartbeat."""
 
     def close(self) -> None:
         """Called off the event loop, before an orderly exit."""
 
 
-class Order(NamedTuple):
+class Startup(NamedTuple):
     """The parent's first note. Its next, whatever it holds, means stop."""
 
     build: Callable[[Link], Resident]
-    pulse_s: float
+    heartbeat_s: float
     log_levels: dict[str, int]
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
+    """The child's usual note. Its others are log records, and the error if the resident cannot be built."""
+
     busy_s: float
     report: Any
 
 
-class Failed(NamedTuple):
-    """The resident could not be built."""
+def main() -> None:
+    if sys.platform == "linux":  # works even while native code holds the interpreter
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signals.keep_handlers_from_forks()
+    for number in signals.STOPPING:
+        signal.signal(number, lambda *_: None)  # one sent to a whole service must leave it time to drain
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.set_inheritable(descriptor := int(sys.argv[1]), False)
 
-    error: BaseException
+    link = Link(socket.socket(fileno=descriptor), 1, uvloop.new_event_loop())
+    notes: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(link, notes.put), name="tensorgate-reader", daemon=True).start()
+    try:
+        startup: Startup = notes.get()
+        logging.getLogger().addHandler(_LogForwarder(link))
+        for name, level in startup.log_levels.items():
+            logging.getLogger(name).setLevel(level)
+        link.serve(resident := startup.build(link))
+        link.note(Heartbeat(0, resident.report()))
+    except BaseException as error:
+        link.note(error)
+    else:
+        link.loop.run_until_complete(_serve(link, resident, startup.heartbeat_s, notes.get))
+    link.frames.flush(5)
+    os._exit(0)  # threads that the resident started must not keep the process
+
+
+async def _serve(
+    link: Link, resident: Resident, heartbeat_s: float, wait_for_stop: Callable[[], Any]
+) -> None:
+    def close_when_told() -> None:
+        wait_for_stop()
+        try:
+            resident.close()
+        except Exception:
+            logging.getLogger("tensorgate.isolation").exception("a model's process did not close cleanly")
+
+    closed = asyncio.ensure_future(asyncio.to_thread(close_when_told))
+    while not closed.done():
+        await asyncio.wait([closed], timeout=heartbeat_s)
+        link.note(Heartbeat(resident.busy_s(), resident.report()))
+
+
+def _listen(link: Link, on_note: Callable[[Any], None]) -> None:
+    try:
+        link.listen(on_note)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os.killpg(0, signal.SIGKILL)  # the parent has gone; this process leads a group of its own
+
+
+class _LogForwarder(logging.Handler):
+    def __init__(self, link: Link) -> None:
+        super().__init__()
+        self._link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            logging.Formatter().format(record)  # fills in `message` and `exc_text`
+            plain = {key: value for key, value in vars(record).items() if type(value) in (str, int, float)}
+            self._link.note(logging.makeLogRecord(plain | {"msg": record.message}))
+        except Exception:
+            self.handleError(record)

@@ -1,26 +1,24 @@
-"""Keeps one object alive in a child process. It knows nothing of tensors or servables.
-
-    supervisor = Supervisor("model 'chat'", partial(ChatEngine, path), hang_s=60)
-    count = await supervisor.link.call("count_tokens", text)
-    async for event in supervisor.link.stream("generate", request): ...
-    supervisor.close()
-
-In the child, `ChatEngine(path, link)` builds a `Resident`, and may use the link to call the parent's host.
-"""
+"""Starts child processes, watches them, and restarts them. It knows nothing of tensors or servables."""
 
 import asyncio
 import logging
 import math
+import os
+import signal
+import socket
+import subprocess
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from time import monotonic
 from typing import Any
 
+from tensorgate.core import footprint
+from tensorgate.errors import ConfigError
 from tensorgate.isolation.link import Link
-from tensorgate.isolation.process import Process
-from tensorgate.isolation.resident import Resident
+from tensorgate.isolation.resident import Heartbeat, Resident, Startup
 
 log = logging.getLogger(__name__)
 
@@ -30,22 +28,20 @@ STEADY_S = 60.0
 """A child that serves this long clears the record of those before it."""
 RELOAD_PATIENCE = 10
 """A restart may take this many times as long as the first start, or `hang_s` if that is more."""
-
-
-class Backoff:
-    """The first restart is immediate, and the waits after it double."""
-
-    def __init__(self) -> None:
-        self._next_s = 0.0
-
-    def after(self, served_s: float) -> float:
-        """The wait before replacing a child that served this long."""
-        delay = 0.0 if served_s > STEADY_S else self._next_s
-        self._next_s = min(MAX_DELAY_S, 2 * delay or FIRST_DELAY_S)
-        return delay
+STOP_WAIT_S = 10.0
+"""How long a child has to close its resident."""
+_STEP_S = 0.01
+_PROGRAM = "from tensorgate.isolation.resident import main; main()"
 
 
 class Supervisor:
+    """Keeps one `Resident` alive in a child process, and replaces the child when it dies or hangs.
+
+    In the child, `build(link)` makes the resident, so `build` must be picklable. `host` makes, for the life
+    of each child, an object that the child may call through that link. The constructor blocks until the first
+    child is ready, and raises what `build` raised there.
+    """
+
     link: Link
     """To the latest child that started. While that one is dead, calls raise `Unavailable`."""
 
@@ -57,10 +53,6 @@ class Supervisor:
         host: Callable[[], AbstractContextManager[object]] = nullcontext,
         on_report: Callable[[Any], None] = lambda report: None,
     ) -> None:
-        """Blocks until the first child is ready, and raises what `build` raised there.
-
-        `build` must be picklable. `host` makes, for the life of each child, the object that it may call.
-        """
         self._name = name
         self._build = build
         self._hang_s = hang_s
@@ -96,7 +88,7 @@ class Supervisor:
         backoff = Backoff()
         while not self._closing.is_set():
             try:
-                fate, served_s = await self._one_life()
+                fate, served_s = await self._run_child()
             except Exception as error:
                 if not self._started.done():
                     raise
@@ -108,10 +100,10 @@ class Supervisor:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), delay)
 
-    async def _one_life(self) -> tuple[str, float]:
+    async def _run_child(self) -> tuple[str, float]:
         """What ended it, and for how long it had served."""
-        with ExitStack() as life:
-            host, began = life.enter_context(self._host()), monotonic()
+        began = monotonic()
+        with self._host() as host:
             self._process = process = Process(self._name, self._build, host, self._hang_s, self._on_report)
             fate = "did not start"
             try:
@@ -124,4 +116,175 @@ class Supervisor:
                 fate = await process.watch()
                 return fate, monotonic() - ready
             finally:
-                await process.bury(f"the process of {self._name} {fate}; retry once it has restarted")
+                await process.kill(f"the process of {self._name} {fate}; retry once it has restarted")
+
+
+class Backoff:
+    """The first restart is immediate, and the waits after it double."""
+
+    def __init__(self) -> None:
+        self._next_s = 0.0
+
+    def after(self, served_s: float) -> float:
+        """The wait before replacing a child that served this long."""
+        delay = 0.0 if served_s > STEADY_S else self._next_s
+        self._next_s = min(MAX_DELAY_S, 2 * delay or FIRST_DELAY_S)
+        return delay
+
+
+def log_here(record: logging.LogRecord) -> None:
+    logging.getLogger(record.name).handle(record)
+
+
+class Process:
+    """One child process, as its parent sees it: `start` it, `watch` it until it ends, and then `kill` it.
+
+    Make it on the event loop of a thread that outlives it, since Linux kills the child when that thread ends.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[Link], Resident],
+        host: object,
+        hang_s: float,
+        on_report: Callable[[Any], None],
+        on_log: Callable[[logging.LogRecord], None] = log_here,
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        """The child inherits `descriptors`, under the same numbers."""
+        self._hang_s = hang_s
+        self._on_log = on_log
+        self._heartbeat_s = min(1.0, hang_s / 4)
+        self._on_report = on_report
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._heartbeat: Heartbeat | None = None
+        self._failure: BaseException | None = None
+        self._connected = True
+        self._stopping = False
+        self._silent_s = 0.0
+
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._popen = _spawn(name, theirs.fileno(), descriptors)
+        self.pid = self._popen.pid
+        footprint.children.add(self._popen)
+        self.link = Link(ours, 0, self._loop)
+        self.link.serve(host)
+        self._build = build
+        self._reader = threading.Thread(target=self._listen, name="tensorgate-reader", daemon=True)
+        self._reader.start()
+
+    async def start(self, limit_s: float) -> None:
+        """Returns once the resident is built, and raises if it cannot be."""
+        levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "tensorgate")}
+        self.link.note(Startup(self._build, self._heartbeat_s, levels))
+        while self._heartbeat is None:
+            if self._failure:
+                raise self._failure
+            if self._stopping or self._silent_s > limit_s:
+                raise ConfigError(f"its process was still loading after {self._silent_s:.0f} s")
+            if not self._alive() and not await self._read_to_end():
+                raise ConfigError(f"its process {await self._exit_reason()} while loading")
+            await self._tick()
+
+    async def watch(self) -> str:
+        """Returns what ended the child's service."""
+        while not self._stopping:
+            if not self._alive():
+                return await self._exit_reason()
+            if self._silent_s > self._hang_s:
+                return await self._hung(f"gave no sign of life for {self._hang_s:g} s")
+            if self._heartbeat and self._heartbeat.busy_s > self._hang_s:
+                return await self._hung(f"spent over {self._hang_s:g} s on one run")
+            await self._tick()
+        self.link.note(None)
+        await self._exit(self._stop_wait_s)
+        return "was stopped"
+
+    def limit_silence(self, hang_s: float) -> None:
+        """Replace the limit, counting from now."""
+        self._hang_s, self._silent_s = hang_s, 0.0
+
+    def stop(self, extra_s: float = 0.0) -> None:
+        """`extra_s` adds to the time that it has."""
+        self._stop_wait_s = STOP_WAIT_S + extra_s
+        self._stopping = True
+        self._changed.set()
+
+    async def kill(self, reason: str) -> None:
+        """Kill whatever is left, with any processes that it started, and fail its calls."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        await self._read_to_end()
+        self.link.fail(reason)
+        await self._exit(STOP_WAIT_S)
+
+    def _alive(self) -> bool:
+        return self._connected and self._popen.poll() is None
+
+    async def _tick(self) -> None:
+        """Silence is counted in ticks, so that time for which the parent was suspended does not count."""
+        try:
+            await asyncio.wait_for(self._changed.wait(), self._heartbeat_s)
+        except TimeoutError:
+            self._silent_s += self._heartbeat_s
+        self._changed.clear()
+
+    async def _read_to_end(self) -> bool:
+        """Read what a dead child had sent, and say whether that settles its start."""
+        await asyncio.to_thread(self._reader.join, 0.5)
+        self.link.frames.end()  # a process that it forked may hold the socket open
+        await asyncio.to_thread(self._reader.join)
+        return bool(self._heartbeat or self._failure)
+
+    async def _exit(self, wait_s: float) -> int | None:
+        for _ in range(int(wait_s / _STEP_S)):
+            if self._popen.poll() is not None:
+                break
+            await asyncio.sleep(_STEP_S)
+        return self._popen.returncode
+
+    async def _exit_reason(self) -> str:
+        code = await self._exit(1.0)
+        if code is None:
+            return "lost its connection"
+        if code >= 0:
+            return f"exited with code {code}"
+        return f"died of signal {-code} ({signal.strsignal(-code)})"
+
+    async def _hung(self, how: str) -> str:
+        self._popen.send_signal(signal.SIGUSR1)  # it prints the stack of every thread
+        await self._exit(0.1)
+        return f"{how} and was killed"
+
+    def _listen(self) -> None:
+        try:
+            self.link.listen(self._on_note)
+        finally:
+            self._connected = False
+            self._loop.call_soon_threadsafe(self._changed.set)
+
+    def _on_note(self, note: logging.LogRecord | Heartbeat | Exception) -> None:
+        if isinstance(note, logging.LogRecord):
+            self._on_log(note)
+            return
+        if isinstance(note, Heartbeat):
+            self._on_report(note.report)
+            self._heartbeat, self._silent_s = note, 0.0
+        else:
+            self._failure = note
+        self._loop.call_soon_threadsafe(self._changed.set)
+
+
+def _spawn(name: str, descriptor: int, others: Sequence[int]) -> subprocess.Popen[bytes]:
+    """In a session of its own, where a terminal's Ctrl-C does not reach it. `name` is there for `ps`."""
+    path = os.pathsep.join(entry or os.curdir for entry in sys.path)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-u", "-c", _PROGRAM, str(descriptor), name],
+        stdin=subprocess.DEVNULL,
+        pass_fds=[descriptor, *others],
+        start_new_session=True,
+        env=os.environ | {"PYTHONPATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"},
+    )

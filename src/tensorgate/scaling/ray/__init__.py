@@ -1,7 +1,7 @@
 """Runs servables in Ray Serve replicas, behind a front that keeps the protocols and the versions.
 
-In the front, `front` turns each version into a `plans.Plan`, has the cluster's `keeper` deploy it, and
-serves a `remote` stand-in, whose calls take a `route` to a `replica`. Ray Serve does the scheduling.
+The `front` works out each version's `placement`, has the cluster's `deployer` deploy it, and serves a remote
+servable whose `channel` leads to a `replica`. Streams also use the `relay`. Ray Serve does the scheduling.
 
 This module imports nothing, since Ray reads its environment when it is imported; see `connection`.
 """

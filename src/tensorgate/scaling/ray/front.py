@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Coroutine
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar, cast
@@ -24,22 +24,30 @@ from ray.exceptions import RayError
 from tensorgate.config.cluster import Placement
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.servable import Call, Servable
+from tensorgate.core.servable import Servable
 from tensorgate.errors import Unavailable
-from tensorgate.scaling.ray import keeper, plans, relay
-from tensorgate.scaling.ray.keeper import Health, Order
-from tensorgate.scaling.ray.remote import USUAL_RETRIES, Deployed, Remote, RemoteSequences
-from tensorgate.scaling.ray.replica import Facts, load_failure
-from tensorgate.scaling.ray.route import Route
+from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost, is_streamed
+from tensorgate.scaling.ray import deployer, relay
+from tensorgate.scaling.ray.channel import RayChannel
+from tensorgate.scaling.ray.deployer import Application, Health
+from tensorgate.scaling.ray.placement import (
+    application_name,
+    describe,
+    is_stateful,
+    placement_for,
+    replica_spec,
+    retries_for,
+    serve_options,
+)
+from tensorgate.scaling.ray.replica import load_failure
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PULSE_S = 1.0
-LOADING_PULSE_S = 0.2
-KEEPER_PATIENCE_S = 120.0
+HEARTBEAT_S = 1.0
+LOADING_HEARTBEAT_S = 0.2
+DEPLOYER_PATIENCE_S = 120.0
 LEAVING_S = 10.0
 STRAGGLERS_S = 30.0
 """Once one replica of a new version runs, how long the rest are waited for before it serves without them."""
@@ -48,39 +56,42 @@ START_LIMIT_S = 900.0
 
 
 class Front:
-    """Give `build` to a `Builder` as its `elsewhere`. The state here belongs to one thread's event loop."""
+    """Builds servables on a Ray cluster, and keeps them deployed there until they close.
+
+    Give `build` to a `Builder` as its `elsewhere`. The state here belongs to the loop of one thread, which
+    tells the deployer every second what this front wants, and hears how that is doing.
+    """
 
     def __init__(self, flags: Placement) -> None:
         self._flags = flags
         self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
         self._environment = _inherited_environment()
-        self._orders: dict[str, Order] = {}
+        self._wanted: dict[str, Application] = {}
         self._users: Counter[str] = Counter()
         self._health: dict[str, Health] = {}
-        self._remotes: dict[Remote, asyncio.Task[None]] = {}
-        """Each with the task that fetches its measurements."""
+        self._channels: set[RayChannel] = set()
         self._loads: set[asyncio.Task[Any] | None] = set()
-        self._relay: Any = None
-        self._keeper: Any = None
+        self._relay = cache(relay.start)
+        self._deployer: Any = None
         self._closed = False
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="tensorgate-cluster", daemon=True).start()
-        self._pulsing = asyncio.run_coroutine_threadsafe(self._pulse(), self._loop)
+        self._beating = asyncio.run_coroutine_threadsafe(self._heartbeat(), self._loop)
 
     def build(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
         """Blocks until the servable's replicas answer."""
-        if (placement := plans.placement_for(spec, self._flags)) is None:
+        if (placement := placement_for(spec, self._flags)) is None:
             return None
-        plan = plans.plan_for(spec, stats.version, path, stats.location, placement)
+        replica = replica_spec(spec, stats.version, path, stats.location, placement)
         shards, each = 1, placement
-        if plans.is_stateful(spec):
+        if is_stateful(spec):
             shards, each = placement.replicas or 1, replace(placement, replicas=1)
-        options = plans.serve_options(each, self._environment)
-        order = Order(options, pickle.dumps(plan))
+        options = serve_options(each, self._environment)
+        application = Application(options, pickle.dumps(replica))
         # With the count in their names, no two fronts can divide the ids differently among the same replicas.
-        names = [plans.application_name(plan, options, (shard, shards)) for shard in range(shards)]
+        names = [application_name(replica, options, (shard, shards)) for shard in range(shards)]
         try:
-            return self._run(self._deploy(spec, placement, dict.fromkeys(names, order), stats))
+            return self._run(self._deploy(spec, placement, dict.fromkeys(names, application), stats))
         except CancelledError:
             raise Unavailable("the server is stopping") from None
 
@@ -90,53 +101,51 @@ class Front:
         self._run(self._leave())
 
     def fall_silent(self) -> None:
-        """Leave it to the keeper to notice, which keeps the replicas for a while."""
-        self._pulsing.cancel()
+        """Leave it to the deployer to notice, which keeps the replicas for a while."""
+        self._beating.cancel()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _deploy(
-        self, spec: Spec, placement: Placement, orders: dict[str, Order], stats: Stats
-    ) -> Remote:
+        self, spec: Spec, placement: Placement, wanted: dict[str, Application], stats: Stats
+    ) -> Servable:
         if self._closed:
             raise asyncio.CancelledError
         with ExitStack() as loading, ExitStack() as held:
             self._loads.add(task := asyncio.current_task())
             loading.callback(self._loads.discard, task)
-            self._orders |= orders
-            self._users.update(orders.keys())
-            held.callback(self._let_go, list(orders))
-            await self._started(spec.name, list(orders))
-            routes = []
-            for name in orders:  # making one blocks for a moment
-                routes.append(await asyncio.to_thread(Route, name, spec.name, partial(_count_retry, stats)))
-                held.callback(routes[-1].close)
-            facts = await self._facts(routes[0])
-            streams = facts.description.streams or facts.description.sessions
-            if streams and self._relay is None:
-                self._relay = relay.start()
-            queue = getattr(spec, "queue", QueueLimits())
+            self._wanted |= wanted
+            self._users.update(wanted.keys())
+            held.callback(self._let_go, list(wanted))
+            await self._started(spec.name, list(wanted))
+            channel = await asyncio.to_thread(RayChannel, spec, list(wanted), stats, self._relay)
+            held.callback(channel.close)
+            state = RemoteState(stats, {"placement": describe(placement)})
+            try:
+                async with asyncio.timeout(START_LIMIT_S):  # a shared deployment may have scaled to zero
+                    state.update(await channel.call(ServableHost.status, FIRST, True))
+            except TimeoutError:
+                raise Unavailable(f"no replica answered in {START_LIMIT_S:g} s") from None
+            channel.retries = retries_for(placement, state.description.platform)
+            if any(is_streamed(state.description, task) for task in state.description.tasks):
+                self._relay()  # its process takes a while to start
+            channel.observe(self._health)
+            self._channels.add(channel)
+            held.callback(self._channels.remove, channel)
+            held.callback(asyncio.create_task(_keep_measuring(channel, state)).cancel)
             kept = held.pop_all()
 
         async def release() -> None:
-            self._remotes.pop(remote).cancel()
             kept.close()
-            remote.count_replicas()
 
-        deployed = Deployed(
-            routes, facts, placement, queue, self._relay if streams else None, lambda: self._run(release())
-        )
-        remote = _stand_in(spec)(deployed, stats)
-        self._remotes[remote] = asyncio.create_task(_keep_measuring(remote))
-        self._observe(remote)
-        return remote
+        return RemoteServable(lambda: channel, FIRST, state, lambda: self._run(release()))
 
     async def _started(self, model: str, names: list[str]) -> None:
         began, told = monotonic(), ""
         usable_at = None
         while True:
-            await asyncio.sleep(LOADING_PULSE_S)
+            await asyncio.sleep(LOADING_HEARTBEAT_S)
             states = [self._health.get(name, Health()) for name in names]
             if failed := next((state for state in states if state.failed), None):
                 raise load_failure(failed.message)
@@ -152,58 +161,40 @@ class Front:
             elif monotonic() - began > START_LIMIT_S:
                 raise Unavailable(f"no replica started in {START_LIMIT_S:g} s: {message}")
 
-    async def _facts(self, route: Route) -> Facts:
-        try:
-            async with asyncio.timeout(START_LIMIT_S):  # a shared deployment may have scaled to zero
-                return cast(Facts, await route.call("describe", Call(), retries=USUAL_RETRIES))
-        except TimeoutError:
-            raise Unavailable(f"no replica answered in {START_LIMIT_S:g} s") from None
-
     def _let_go(self, names: list[str]) -> None:
         self._users -= Counter(names)
         for name in names:
             if name not in self._users:
-                del self._orders[name]
+                del self._wanted[name]
                 self._health.pop(name, None)
 
-    async def _pulse(self) -> None:
+    async def _heartbeat(self) -> None:
         in_touch = True
         while True:
             try:
-                health = await self._tell_keeper(dict(self._orders), KEEPER_PATIENCE_S)
+                health = await self._tell_deployer(dict(self._wanted), DEPLOYER_PATIENCE_S)
             except Exception as error:
                 if in_touch:
                     log.error(
-                        "the cluster's keeper does not answer; replicas that run keep serving: %r", error
+                        "the cluster's deployer does not answer; replicas that run keep serving: %r", error
                     )
                 in_touch = False
             else:
                 in_touch = True
-                self._health = {name: state for name, state in health.items() if name in self._orders}
-            for remote in self._remotes:
-                try:
-                    self._observe(remote)
-                except Exception:  # if the pulse ended, the keeper would delete every model
-                    log.exception("noting the health of replicas failed")
-            await asyncio.sleep(LOADING_PULSE_S)
+                self._health = {name: state for name, state in health.items() if name in self._wanted}
+                for channel in self._channels:
+                    channel.observe(self._health)
+            await asyncio.sleep(LOADING_HEARTBEAT_S)
             if not self._loads:
-                await asyncio.sleep(PULSE_S - LOADING_PULSE_S)
+                await asyncio.sleep(HEARTBEAT_S - LOADING_HEARTBEAT_S)
 
-    def _observe(self, remote: Remote) -> None:
-        for route in remote.routes:
-            was_down = route.outage()
-            route.observe(self._health.get(route.application, route.health))
-            if (outage := route.outage()) and not was_down:
-                log.error("%s; Ray Serve says: %s", outage, route.health.message or "nothing")
-        remote.count_replicas()
-
-    async def _tell_keeper(self, orders: dict[str, Order], patience_s: float) -> dict[str, Health]:
+    async def _tell_deployer(self, wanted: dict[str, Application], patience_s: float) -> dict[str, Health]:
         try:
             async with asyncio.timeout(patience_s):
-                self._keeper = self._keeper or await asyncio.to_thread(keeper.find)
-                return cast(dict[str, Health], await self._keeper.want.remote(self._name, orders))
+                self._deployer = self._deployer or await asyncio.to_thread(deployer.find)
+                return cast(dict[str, Health], await self._deployer.want.remote(self._name, wanted))
         except RayError:
-            self._keeper = None
+            self._deployer = None
             raise
 
     async def _leave(self) -> None:
@@ -211,25 +202,17 @@ class Front:
         for task in filter(None, self._loads):
             task.cancel()
         with suppress(RayError, TimeoutError):  # it will notice the silence instead
-            await self._tell_keeper({}, LEAVING_S)
+            await self._tell_deployer({}, LEAVING_S)
 
 
-def _stand_in(spec: Spec) -> type[Remote]:
-    return RemoteSequences if plans.is_stateful(spec) else Remote
-
-
-async def _keep_measuring(remote: Remote) -> None:
+async def _keep_measuring(channel: RayChannel, state: RemoteState) -> None:
     while True:
         try:
-            await remote.measure()
+            state.copies = channel.running
+            state.update(*await channel.reports(even_if_idle=state.outage is not None))
         except Exception:
             log.exception("fetching measurements from replicas failed")
-        await asyncio.sleep(PULSE_S)
-
-
-def _count_retry(stats: Stats) -> None:
-    with stats.lock:
-        stats.counts["replica_retries", None] += 1
+        await asyncio.sleep(HEARTBEAT_S)
 
 
 def _inherited_environment() -> dict[str, Any]:

@@ -1,60 +1,76 @@
-"""Carries a front's words to the one replica that holds its stream, which Ray Serve has no way to address.
+"""Carries values from a front to the one replica that holds its stream, which Ray Serve cannot address.
 
 A replica answers through Serve, but fetches the rest from an actor that lives and dies with the front:
-a session's messages, and leave to run further ahead of the client.
+a session's messages, and credit to run further ahead of the client.
 """
 
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from tensorgate.core.tensors import Array
 from tensorgate.errors import Unavailable
-from tensorgate.scaling.ray.wire import Packed, pack, unpack
+from tensorgate.isolation.channel import dump, load
 
 WINDOW = 16
-"""How many items a stream's maker may be ahead of its reader, in either direction."""
-_STRIDE = WINDOW // 2
+"""How many items a stream's producer may be ahead of its reader, in either direction."""
 _MESSAGES, _CREDIT = range(2)
+
+Packed = bytes | list[Array]
+
+
+def pack(value: Any) -> Packed:
+    """Large buffers become arrays, which Ray's object store takes and hands out without pickling them."""
+    parts = dump(value)
+    return bytes(parts[0]) if len(parts) == 1 else [np.frombuffer(part, np.uint8) for part in parts]
+
+
+def unpack(packed: Packed) -> Any:
+    """Raises the value if it is an exception. So a stream's items, which may be errors, go in lists."""
+    value = load([memoryview(packed)] if isinstance(packed, bytes) else [part.data for part in packed])
+    if isinstance(value, BaseException):
+        raise value
+    return value
 
 
 class Relay:
-    """The actor."""
+    """The actor. For each open stream it has a queue of messages and a queue of credit."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, tuple[list[asyncio.Queue[Packed]], asyncio.Future[None]]] = {}
+        self._streams: dict[str, tuple[list[asyncio.Queue[Packed]], asyncio.Future[None]]] = {}
         self._readers: dict[str, str] = {}
 
     async def open(self, key: str) -> None:
-        queues: list[asyncio.Queue[Packed]] = [asyncio.Queue(WINDOW), asyncio.Queue()]
-        self._lines[key] = queues, asyncio.get_running_loop().create_future()
+        self._streams[key] = [asyncio.Queue(WINDOW), asyncio.Queue()], asyncio.Future()
 
     async def close(self, key: str) -> None:
         self._readers.pop(key, None)
-        if line := self._lines.pop(key, None):
-            line[1].set_result(None)
+        if stream := self._streams.pop(key, None):
+            stream[1].set_result(None)
 
     async def put(self, key: str, lane: int, item: Packed) -> None:
         await self._while_open(key, lane, lambda queue: queue.put(item))
 
     async def take(self, key: str, lane: int, reader: str | None) -> Any:
-        """None once the line has closed, and to any named reader but the first.
+        """None once the stream has closed, and to any named reader but the first.
 
         Serve may resend a session to a second replica, which would otherwise begin in mid-stream.
         """
-        if reader and key in self._lines and self._readers.setdefault(key, reader) != reader:
+        if reader and key in self._streams and self._readers.setdefault(key, reader) != reader:
             return None
         return await self._while_open(key, lane, lambda queue: queue.get())
 
     async def _while_open(self, key: str, lane: int, act: Callable[[Any], Awaitable[Any]]) -> Any:
-        if key not in self._lines:
+        if key not in self._streams:
             return None
-        queues, closed = self._lines[key]
+        queues, closed = self._streams[key]
         work = asyncio.ensure_future(act(queues[lane]))
         await asyncio.wait([work, closed], return_when=asyncio.FIRST_COMPLETED)
         return None if work.cancel() else work.result()
@@ -68,16 +84,13 @@ def start() -> Any:
     ).remote()
 
 
-class Line(NamedTuple):
-    """One stream's place in a relay."""
+class RelayedStream(NamedTuple):
+    """One stream's queues in a relay. The front fills them, and the replica empties them."""
 
     relay: Any
     key: str
 
-    # In the front.
-
-    async def feed(self, messages: AsyncIterator[Any]) -> None:
-        """Each goes in a list, so that an error that is a message differs from one that ends them."""
+    async def send(self, messages: AsyncIterator[Any]) -> None:
         try:
             async for message in messages:
                 await self.relay.put.remote(self.key, _MESSAGES, pack([message]))
@@ -87,28 +100,18 @@ class Line(NamedTuple):
             last = pack(error)
         self.relay.put.remote(self.key, _MESSAGES, last)
 
-    async def acknowledged(self, items: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
-        taken = 0
-        async with aclosing(items):
-            async for item in items:
-                if (taken := taken + 1) % _STRIDE == 0:
-                    self.relay.put.remote(self.key, _CREDIT, pack(None))
-                yield item
-
-    # In the replica.
-
-    async def messages(self) -> AsyncGenerator[Any]:
+    async def receive(self) -> AsyncGenerator[Any]:
         reader = secrets.token_hex(8)
         while boxed := await self._take(_MESSAGES, reader):
             yield boxed.pop()
 
-    async def paced(self, items: AsyncGenerator[Any]) -> AsyncGenerator[Any]:
-        made = 0
-        async with aclosing(items):
-            async for item in items:
-                yield item
-                if (made := made + 1) >= WINDOW and made % _STRIDE == 0:
-                    await self._take(_CREDIT)
+    def give_credit(self, taken: int) -> None:
+        if taken % (WINDOW // 2) == 0:
+            self.relay.put.remote(self.key, _CREDIT, pack(None))
+
+    async def wait_for_credit(self, made: int) -> None:
+        if made >= WINDOW and made % (WINDOW // 2) == 0:
+            await self._take(_CREDIT)
 
     async def _take(self, lane: int, reader: str | None = None) -> Any:
         try:
@@ -121,13 +124,18 @@ class Line(NamedTuple):
 
 
 @asynccontextmanager
-async def opened(relay: Any) -> AsyncIterator[Line]:
-    line = Line(relay, secrets.token_hex(16))
+async def opened(relay: Any, messages: AsyncIterator[Any] | None) -> AsyncIterator[RelayedStream]:
+    """In the front: a new stream, to which the messages are sent for as long as the block lasts."""
+    stream, sender = RelayedStream(relay, secrets.token_hex(16)), None
     try:
         try:
-            await relay.open.remote(line.key)
+            await relay.open.remote(stream.key)
         except RayError:
             raise Unavailable("the process that relays streams is restarting; retry") from None
-        yield line
+        sender = messages and asyncio.create_task(stream.send(messages))
+        yield stream
     finally:
-        relay.close.remote(line.key)
+        relay.close.remote(stream.key)
+        if sender:
+            sender.cancel()
+            await asyncio.wait([sender])  # their owner may close the messages once this returns

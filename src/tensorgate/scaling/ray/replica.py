@@ -3,132 +3,113 @@
 import json
 import pickle
 import socket
-from collections import deque
-from collections.abc import AsyncGenerator, Mapping
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
+from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
 
+from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import core_budget
-from tensorgate.core.servable import Call, Description, Leased
-from tensorgate.core.tensors import Tensors
-from tensorgate.engine.loading import Builder
+from tensorgate.core.servable import Call, Leased
+from tensorgate.engine.loading import build_here
 from tensorgate.errors import Aborted, ConfigError, Error, NotFound, Unavailable
-from tensorgate.isolation.tenant import Report, Tenant
+from tensorgate.isolation.channel import Dispatcher
+from tensorgate.isolation.remote import FIRST, ServableHost
 from tensorgate.repository.stores import Stores
-from tensorgate.scaling.ray import plans
 from tensorgate.scaling.ray.connection import confine_replica
-from tensorgate.scaling.ray.relay import Line
-from tensorgate.scaling.ray.wire import Packed, pack, pack_reply, unpack_request
+from tensorgate.scaling.ray.placement import ReplicaSpec, digest
+from tensorgate.scaling.ray.relay import Packed, RelayedStream, pack, unpack
 
 REMEMBERED_STEPS = 65_536
 _CANNOT_LOAD = "tensorgate cannot load: "
 
 
-class Facts(NamedTuple):
-    description: Description
-    notes: Mapping[str, str]
-    slots: int
-    streams: int
+class Replica(Dispatcher):
+    """The serving end of a `RayChannel`: a `ServableHost` with one servable, as a Serve deployment.
 
+    Errors are returned, and not raised, so that Ray's own always mean that the replica was lost.
+    """
 
-class Replica:
-    """Errors are returned, and not raised, so that Ray's own always mean that the replica was lost."""
-
-    def __init__(self, packed_plan: bytes) -> None:
+    def __init__(self, packed_spec: bytes) -> None:
+        super().__init__()
         self._resources = ExitStack()
         confine_replica()
-        plan: plans.Plan = pickle.loads(packed_plan)
+        wanted: ReplicaSpec = pickle.loads(packed_spec)
         try:
-            self._tenant = self._load(plan)
+            self._host = self._load(wanted)
         except Exception as error:  # only its text reaches the front, inside Serve's status
             passing = isinstance(error, Unavailable | OSError | MemoryError)
             reason = str(error) if isinstance(error, Error) else repr(error)
             raise RuntimeError(_CANNOT_LOAD + json.dumps([passing, reason])) from error
-        self._servable: Any = self._tenant.servable
-        self._hang_s = plan.spec.hang_s
+        self.serve(self._host)
+        self._hang_s = wanted.spec.hang_s
         self._began = monotonic()
-        self._steps: set[bytes] = set()
-        self._steps_by_age: deque[bytes] = deque()
+        self._steps: OrderedDict[bytes, None] = OrderedDict()
 
-    async def call(self, request: Packed) -> Packed:
+    async def call(self, request: Packed, step: bytes | None) -> Packed:
+        """`step` identifies a step of a sequence, which must not run twice."""
         try:
-            method, call, arguments = unpack_request(request)
-            return pack_reply(await getattr(self, f"_{method}")(call, *arguments), call)
+            if step:
+                self._note_step(step)
+            return pack(await self.dispatch(*unpack(request)))
         except (Exception, SystemExit) as error:
+            if step and isinstance(error, NotFound):
+                age_s = monotonic() - self._began
+                hint = f"if it began over {age_s:.0f} s ago, it was lost with the replica that held it"
+                return pack(NotFound(f"{error}; {hint}"))
             return pack(error)
 
-    async def stream(self, request: Packed, *line: Line) -> AsyncGenerator[Packed]:
+    async def stream(self, request: Packed, relayed: RelayedStream, fed: bool) -> AsyncGenerator[Packed]:
+        made = 0
         try:
-            method, call, arguments = unpack_request(request)
-            async with aclosing(getattr(self, f"_{method}")(call, *arguments, *line)) as items:
+            method, arguments = unpack(request)
+            items = self.dispatch(method, (*arguments, relayed.receive()) if fed else arguments)
+            async with aclosing(items):
                 async for item in items:
-                    yield pack_reply(item, call)
+                    yield pack([item])
+                    await relayed.wait_for_credit(made := made + 1)
         except (Exception, SystemExit) as error:
             yield pack(error)
 
     async def report(self) -> Packed:
-        measured: tuple[Report, dict[str, float]] = self._tenant.report(), self._tenant.stats.gauges
-        return pack(measured)
+        return pack(self._host.report()[FIRST])
 
     async def check_health(self) -> None:
-        if self._tenant.busy_s() > self._hang_s:
+        if self._host.busy_s() > self._hang_s:
             raise RuntimeError(f"it has spent over {self._hang_s:g} s on one run")
 
     def __del__(self) -> None:
         """Serve calls this once the replica has drained."""
         self._resources.close()
 
-    def _load(self, plan: plans.Plan) -> Tenant:
-        path, node = None, f"node {socket.gethostname()!r}"
-        if plan.location:
-            path = self._resources.enter_context(Stores()[plan.location].fetch(plan.location))
+    def _load(self, wanted: ReplicaSpec) -> ServableHost:
+        spec, location, path, node = wanted.spec, wanted.location, None, f"node {socket.gethostname()!r}"
+
+        def check_files(path: Path | None) -> None:
+            if digest(spec, path) != wanted.digest:
+                raise Unavailable(f"its files on {node} are missing, or differ from those that the front has")
+
+        if location:
+            path = self._resources.enter_context(Stores()[location].fetch(location))
             if not path.exists():
-                raise Unavailable(f"{node} has no {plan.location!r}; put it on every node, or in a bucket")
-        self._check_files(plan, path, node)
-        tenant = Tenant(Builder, plan.spec, path, plan.version, plan.threads or core_budget(), _no_lease)
-        self._resources.callback(tenant.close)
-        self._check_files(plan, path, node)  # they may have changed while they were being read
-        return tenant
+                raise Unavailable(f"{node} has no {location!r}; put it on every node, or in a bucket")
+        check_files(path)
+        stats = Stats(spec.name, wanted.version, type(spec).__name__)
+        host = ServableHost.of(
+            partial(build_here, spec, path), stats, wanted.threads or core_budget(), _no_lease
+        )
+        self._resources.callback(host.close)
+        check_files(path)  # they may have changed while they were being read
+        return host
 
-    @staticmethod
-    def _check_files(plan: plans.Plan, path: Path | None, node: str) -> None:
-        if plans.digest(plan.spec, path) != plan.digest:
-            raise Unavailable(f"its files on {node} are missing, or differ from those that the front has")
-
-    async def _describe(self, call: Call) -> Facts:
-        servable, stats = self._servable, self._tenant.stats
-        return Facts(servable.description, servable.notes(), stats.slots, stats.streams)
-
-    async def _infer(self, call: Call, inputs: Tensors) -> Tensors:
-        return (await self._tenant.infer(inputs, call))[0]
-
-    async def _step(self, call: Call, inputs: Tensors, token: bytes) -> Tensors:
-        if token in self._steps:  # Serve sends a call again if the connection breaks before it is confirmed
+    def _note_step(self, step: bytes) -> None:
+        if step in self._steps:  # Serve sends a call again if the connection breaks before it is confirmed
             raise Aborted("the connection to the sequence's replica broke in mid-step; start a new sequence")
-        self._steps.add(token)
-        self._steps_by_age.append(token)
+        self._steps[step] = None
         if len(self._steps) > REMEMBERED_STEPS:
-            self._steps.remove(self._steps_by_age.popleft())
-        try:
-            return await self._infer(call, inputs)
-        except NotFound as error:
-            age_s = monotonic() - self._began
-            raise NotFound(
-                f"{error}; if it began over {age_s:.0f} s ago, it was lost with the replica that held it"
-            ) from None
-
-    async def _answers(self, call: Call, inputs: Tensors, line: Line) -> AsyncGenerator[Tensors]:
-        async with aclosing(line.paced(self._tenant.stream(inputs, call))) as answers:
-            async for answer in answers:
-                yield answer[0]
-
-    def _session(self, call: Call, line: Line) -> AsyncGenerator[Any]:
-        return line.paced(self._tenant.session(line.messages(), call))
-
-    def _results(self, call: Call, request: Any) -> Any:
-        return self._servable.stream(request, call)
+            self._steps.popitem(last=False)
 
 
 def load_failure(status: str) -> Error:

@@ -5,7 +5,7 @@ import re
 import threading
 from collections import Counter
 
-from tensorgate.isolation.process import log_here
+from tensorgate.isolation.supervisor import log_here
 
 ECHO_S = 60.0
 """For this long, the same line from another worker counts as the same event."""

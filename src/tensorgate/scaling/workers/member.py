@@ -13,10 +13,12 @@ from tensorgate.engine import ServerCore
 from tensorgate.engine.loading import underlying
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 from tensorgate.isolation.link import Link
+from tensorgate.isolation.remote import connect
 from tensorgate.repository.gate import HeldBack
 from tensorgate.scaling.workers.changes import Standing, Version
-from tensorgate.scaling.workers.commons import is_common
+from tensorgate.scaling.workers.commons import Commons, is_common
 from tensorgate.scaling.workers.files import RelayedSource, RelayedStores
+from tensorgate.scaling.workers.holdings import Holder
 from tensorgate.scaling.workers.readings import summed
 from tensorgate.scaling.workers.threads import on_own_thread
 
@@ -91,11 +93,12 @@ class MemberEngine(ServerCore):
     def _stand_in(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
         if path is None or not is_common(spec):
             return None
-        from tensorgate.scaling.workers.stand_ins import stand_in
-
         if self.residency:
             log.warning("model %r serves all workers from one copy, outside the memory budget", spec.name)
-        return stand_in(self._link, spec, path, stats)
+        number, key = self._link.call_blocking(
+            Commons.hold, spec, path, stats.version, stats.kind, stats.location
+        )
+        return connect(self._link, key, stats, lambda: self._link.call_blocking(Holder.release, number))
 
 
 def _outside_the_budget_if_common(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:

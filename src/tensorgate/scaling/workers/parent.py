@@ -12,8 +12,8 @@ from typing import Any
 
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
-from tensorgate.isolation.process import Process
-from tensorgate.isolation.supervisor import Backoff
+from tensorgate.isolation.remote import ServableHost
+from tensorgate.isolation.supervisor import Backoff, Process
 from tensorgate.scaling.workers import ports
 from tensorgate.scaling.workers.census import Census
 from tensorgate.scaling.workers.changes import Changes
@@ -43,7 +43,6 @@ class Desk:
     sums: Sums
     holder: Holder
     files: Files
-    commons: Commons
 
 
 class Parent:
@@ -59,6 +58,7 @@ class Parent:
         self._census = Census()
         self._sums = Sums(self._census)
         self._log = Log()
+        self._host = ServableHost()
         self._holdings: list[Holding] = []
         self._alive: dict[Process, ports.Deposit] = {}
         self._relays: set[asyncio.Task[None]] = set()
@@ -132,7 +132,7 @@ class Parent:
         finally:
             for task in tasks:
                 task.cancel()
-            await process.bury(f"worker {seat} {fate}")
+            await process.kill(f"worker {seat} {fate}")
             self._roster.remove(process.link)
             await asyncio.gather(*tasks, return_exceptions=True)
             self._census.remove(process.pid)
@@ -152,7 +152,7 @@ class Parent:
             process = Process(
                 f"worker {seat}", build, None, plan.hang_s, lambda _: None, write, [slot.fileno()]
             )
-        process.link.target = Desk(
+        desk = Desk(
             partial(self._changes.enlist, process.link),
             self._changes,
             self._decisions,
@@ -160,8 +160,8 @@ class Parent:
             self._sums,
             holder,
             Files(self._reader, holder),
-            Commons(engine, holder, self._sums),
         )
+        process.link.serve(self._host, holder, Commons(engine, holder, self._sums, self._host), desk)
         self._alive[process] = deposit
         return process
 

@@ -18,18 +18,21 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.errors import ConfigError
 
 PREFIX = "tensorgate:"
-"""Of the Serve applications that the keeper deploys, and deletes when no front wants them."""
+"""Of the Serve applications that the deployer deploys, and deletes when no front wants them."""
 DRAIN_S = 120.0
 """How long a replica that is being removed may go on with its calls and streams."""
 LOOK_BACK_S = 30.0
 """The longest time over which autoscaling averages the load."""
+USUAL_RETRIES = 2
+_USERS_CODE = ("python", "graph")
+"""Platforms whose calls may have side effects, and so are sent again only when the operator says so."""
 
 USUAL = Placement(
     replicas=1, target_ongoing=8, upscale_seconds=10, downscale_seconds=300, max_ongoing=256, cpus=0, gpus=0
 )
 
 
-class Plan(NamedTuple):
+class ReplicaSpec(NamedTuple):
     """All that a replica needs to build one version."""
 
     spec: Spec
@@ -78,12 +81,25 @@ def placement_for(spec: Spec, flags: Placement) -> Placement | None:
     return replace(placement, replicas=fewest, max_replicas=most)
 
 
-def plan_for(spec: Spec, version: int, path: Path | None, origin: str | None, placement: Placement) -> Plan:
+def replica_spec(
+    spec: Spec, version: int, path: Path | None, origin: str | None, placement: Placement
+) -> ReplicaSpec:
     """`path` is the front's copy of the files at `origin`."""
     location = origin if origin and "://" in origin else str(path) if path else None
     threads = math.ceil(placement.cpus) if placement.cpus else None
     inner = replace(spec.essence(), isolation="none", ray=Placement())
-    return Plan(inner, version, location, digest(spec, path), threads)
+    return ReplicaSpec(inner, version, location, digest(spec, path), threads)
+
+
+def retries_for(placement: Placement, platform: str) -> int:
+    if placement.retries is not None:
+        return placement.retries
+    return 0 if platform in _USERS_CODE else USUAL_RETRIES
+
+
+def describe(placement: Placement) -> str:
+    fewest, most = placement.replicas, placement.max_replicas
+    return f"{fewest} to {most} replicas on Ray" if most else f"{fewest} replica{'s' * (fewest != 1)} on Ray"
 
 
 def serve_options(placement: Placement, environment: dict[str, Any]) -> dict[str, Any]:
@@ -121,12 +137,14 @@ def serve_options(placement: Placement, environment: dict[str, Any]) -> dict[str
     return options
 
 
-def application_name(plan: Plan, options: dict[str, Any], shard: tuple[int, int]) -> str:
+def application_name(replica: ReplicaSpec, options: dict[str, Any], shard: tuple[int, int]) -> str:
     """Fronts that want the same thing arrive at the same name, and so share its replicas. No others do."""
-    spec = replace(plan.spec, code=()) if isinstance(plan.spec, GraphSpec) else plan.spec  # it has file times
-    identity = msgspec.json.encode((__version__, plan._replace(spec=spec), options, shard), order="sorted")
+    spec = (
+        replace(replica.spec, code=()) if isinstance(replica.spec, GraphSpec) else replica.spec
+    )  # it has file times
+    identity = msgspec.json.encode((__version__, replica._replace(spec=spec), options, shard), order="sorted")
     readable = re.sub(r"[^\w.-]", "_", spec.name, flags=re.ASCII)[:64]
-    return f"{PREFIX}{readable}:{plan.version}:{hashlib.sha256(identity).hexdigest()[:16]}"
+    return f"{PREFIX}{readable}:{replica.version}:{hashlib.sha256(identity).hexdigest()[:16]}"
 
 
 def digest(spec: Spec, path: Path | None) -> str:

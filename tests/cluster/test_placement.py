@@ -9,9 +9,8 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.scheduling.settings import SequenceLimits
-from tensorgate.core.servable import Call
-from tensorgate.errors import ConfigError, NotFound
-from tensorgate.scaling.ray import plans, wire
+from tensorgate.errors import ConfigError
+from tensorgate.scaling.ray.placement import application_name, placement_for, replica_spec, serve_options
 from tests.support.models import write
 from tests.support.server import run
 
@@ -22,28 +21,28 @@ counts = st.none() | st.integers(1, 9)
 
 
 def name_of(spec, path, **placement):
-    chosen = plans.placement_for(spec, Placement(**placement))
-    plan = plans.plan_for(spec, 1, path, "s3://bucket/model", chosen)
-    return plans.application_name(plan, plans.serve_options(chosen, {}), (0, 1))
+    chosen = placement_for(spec, Placement(**placement))
+    replica = replica_spec(spec, 1, path, "s3://bucket/model", chosen)
+    return application_name(replica, serve_options(chosen, {}), (0, 1))
 
 
 @given(counts, counts, counts)
 def test_an_entrys_count_is_kept_whatever_the_flags_say(own, fewest, more):
     flags = Placement(replicas=fewest, max_replicas=more and (fewest or 1) + more)
-    with_fewest = plans.placement_for(replace(MODEL, ray=Placement(replicas=own)), flags)
-    with_most = plans.placement_for(replace(MODEL, ray=Placement(max_replicas=own)), flags)
+    with_fewest = placement_for(replace(MODEL, ray=Placement(replicas=own)), flags)
+    with_most = placement_for(replace(MODEL, ray=Placement(max_replicas=own)), flags)
     assert with_fewest.replicas == (own or fewest or 1)
     assert with_most.max_replicas == (own or flags.max_replicas)
     assert all(each.replicas <= (each.max_replicas or each.replicas) for each in (with_fewest, with_most))
 
 
 def test_flags_never_autoscale_or_retry_a_stateful_model():
-    placement = plans.placement_for(STATEFUL, Placement(replicas=0, max_replicas=5, retries=3))
+    placement = placement_for(STATEFUL, Placement(replicas=0, max_replicas=5, retries=3))
     assert (placement.replicas, placement.max_replicas, placement.retries) == (1, None, 0)
 
 
 def test_a_graph_that_calls_models_stays_in_the_front():
-    assert plans.placement_for(CALLER, Placement(replicas=3)) is None
+    assert placement_for(CALLER, Placement(replicas=3)) is None
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_a_graph_that_calls_models_stays_in_the_front():
 )
 def test_keys_that_cannot_be_right_are_refused(spec, keys, message):
     with pytest.raises(ConfigError, match=message):
-        plans.placement_for(replace(spec, ray=Placement(**keys)), Placement())
+        placement_for(replace(spec, ray=Placement(**keys)), Placement())
 
 
 def test_fronts_share_replicas_only_for_the_same_files_and_settings(tmp_path):
@@ -75,22 +74,6 @@ def test_fronts_share_replicas_only_for_the_same_files_and_settings(tmp_path):
         name_of(MODEL, mine, replicas=2),
     ]
     assert len({name, *others}) == 4
-
-
-def test_a_deadline_survives_a_replica_with_another_clock(monkeypatch):
-    monkeypatch.setattr(wire, "monotonic", lambda: 1000.0)
-    request = wire.pack_request("infer", Call(deadline=1002.0), ())
-    monkeypatch.setattr(wire, "monotonic", lambda: 5.0)
-    _, there, _ = wire.unpack_request(request)
-    assert there.deadline == 7.0
-    there.ran = 5.0, 5.25, 5.5
-    reply = wire.pack_reply("done", there)
-    monkeypatch.setattr(wire, "monotonic", lambda: 1001.0)
-    here = Call()
-    assert wire.unpack_reply(reply, here, 1000.0) == "done"
-    assert here.ran == (1000.0, 1000.75, 1001.0)
-    with pytest.raises(NotFound, match="gone"):
-        wire.unpack_reply(wire.pack(NotFound("gone")), here, 1000.0)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import ray
 from ray import serve
 
-from tensorgate.scaling.ray.plans import PREFIX
+from tensorgate.scaling.ray.placement import PREFIX
+from tensorgate.scaling.ray.replica import Replica
 
 log = logging.getLogger("ray.serve")
 
@@ -17,16 +18,18 @@ DEPLOYMENT = "replica"
 ABSENT_S = float(os.environ.get("TENSORGATE_RAY_ABSENT_SECONDS", 60))
 """A front that is silent this long has died. One that restarts sooner finds its replicas still running."""
 SWEEPS = 6
-"""In that time. Silence is counted in them, so that time for which the keeper was held up does not count."""
+"""In that time. Silence is counted in them, so that time for which the deployer stalled does not count."""
 FRESH_S = 0.5
 """Serve's status costs more than all else here, so one answer does for all the fronts that ask this soon."""
 REDEPLOY_S = 60.0
 """Serve gives up for good on a deployment that never started, so one that is still wanted is made anew."""
 
 
-class Order(NamedTuple):
+class Application(NamedTuple):
+    """What a front wants deployed: the options of `serve.deployment`, and a pickled `ReplicaSpec`."""
+
     options: dict[str, Any]
-    packed_plan: bytes
+    packed_spec: bytes
 
 
 class Health(NamedTuple):
@@ -38,34 +41,37 @@ class Health(NamedTuple):
     message: str = ""
 
 
-class Keeper:
-    """Fronts repeat all that they want every few seconds, so it has no state that a restart could lose."""
+class Deployer:
+    """The actor that makes Serve's applications match what the fronts want.
+
+    Fronts repeat all that they want every second, so it has no state that a restart could lose.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._wishes: dict[str, tuple[int, dict[str, Order]]] = {}
+        self._fronts: dict[str, tuple[int, dict[str, Application]]] = {}
         """By front, with the number of the sweep at which it was last heard."""
         self._refusals: dict[str, str] = {}
         self._known: set[str] = set()
-        """The applications that a front has asked this keeper for."""
+        """The applications that a front has asked this deployer for."""
         self._sweeps = 0
         self._status: dict[str, Any] = {}
         self._fresh_until = 0.0
         threading.Thread(target=self._sweep, daemon=True).start()
 
-    def want(self, front: str, orders: dict[str, Order]) -> dict[str, Health]:
+    def want(self, front: str, wanted: dict[str, Application]) -> dict[str, Health]:
         with self._lock:
-            self._wishes[front] = self._sweeps, orders
-            self._known |= orders.keys()
+            self._fronts[front] = self._sweeps, wanted
+            self._known |= wanted.keys()
             applications = self._applications()
-            for name in orders.keys() - applications.keys() - self._refusals.keys():
+            for name in wanted.keys() - applications.keys() - self._refusals.keys():
                 try:
-                    self._deploy(name, orders[name])
+                    self._deploy(name, wanted[name])
                 except Exception as error:  # the front's other models must still hear of their health
                     log.exception("deploying %r failed", name)
                     self._refusals[name] = f"Ray could not deploy it: {error!r}"
             self._delete_unwanted(applications)
-            return {name: self._health(name, applications.get(name)) for name in orders}
+            return {name: self._health(name, applications.get(name)) for name in wanted}
 
     def _applications(self) -> dict[str, Any]:
         if time.monotonic() >= self._fresh_until:
@@ -73,14 +79,12 @@ class Keeper:
             self._fresh_until = time.monotonic() + FRESH_S
         return self._status
 
-    def _deploy(self, name: str, order: Order) -> None:
-        from tensorgate.scaling.ray.replica import Replica
-
+    def _deploy(self, name: str, wanted: Application) -> None:
         self._fresh_until = 0.0
         serve.start(proxy_location="Disabled")  # unless it runs already; a front has its own port
         try:
-            deployment: Any = serve.deployment(Replica, name=DEPLOYMENT, **order.options)
-            target = serve.RunTarget(deployment.bind(order.packed_plan), name, route_prefix=None)
+            deployment: Any = serve.deployment(Replica, name=DEPLOYMENT, **wanted.options)
+            target = serve.RunTarget(deployment.bind(wanted.packed_spec), name, route_prefix=None)
         except (TypeError, ValueError) as error:
             self._refusals[name] = f"Ray refuses its settings: {error}"
         else:
@@ -102,7 +106,7 @@ class Keeper:
         )
 
     def _delete_unwanted(self, applications: dict[str, Any]) -> None:
-        wanted = {name for _, orders in self._wishes.values() for name in orders}
+        wanted = {name for _, names in self._fronts.values() for name in names}
         heard_from_all = self._sweeps > SWEEPS
         for name, application in applications.items():
             ours = name in self._known or (heard_from_all and name.startswith(PREFIX))
@@ -126,24 +130,24 @@ class Keeper:
     def _forget_the_silent(self) -> None:
         self._sweeps += 1
         self._refusals.clear()  # the cause may have passed, so what is still wanted is tried again
-        for front, (heard, orders) in list(self._wishes.items()):
+        for front, (heard, wanted) in list(self._fronts.items()):
             if self._sweeps - heard > SWEEPS:
-                del self._wishes[front]
-                if orders:
-                    log.warning("front %s has been silent for %g s; releasing %s", front, ABSENT_S, [*orders])
+                del self._fronts[front]
+                if wanted:
+                    log.warning("front %s has been silent for %g s; releasing %s", front, ABSENT_S, [*wanted])
         applications = self._applications()
         self._delete_unwanted(applications)
         if (
             self._sweeps > SWEEPS
-            and not self._wishes
+            and not self._fronts
             and not any(name.startswith(PREFIX) for name in applications)
         ):
             ray.kill(find())
 
 
 def find() -> Any:
-    """The cluster's keeper, started on the head node if there is none."""
-    actor: Any = ray.remote(Keeper)
+    """The cluster's deployer, started on the head node if there is none."""
+    actor: Any = ray.remote(Deployer)
     return actor.options(
         name="keeper",
         namespace="tensorgate",

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorgate import backends as runtimes
+from tensorgate.backends import registry
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, Unavailable
@@ -39,7 +39,7 @@ def published(folder, prefix=""):
 
 
 def assert_adds_its_weights(file, runtime):
-    runner = runtimes.load(file, ModelSpec(name="adder", runtime=runtime), 1)
+    runner = registry.load_runner(file, ModelSpec(name="adder", runtime=runtime), 1)
     np.testing.assert_array_equal(runner.run({"x": np.ones(512, np.float32)}, Call())["y"], WEIGHTS + 1)
 
 
@@ -124,7 +124,7 @@ def test_an_onnx_model_runs_from_the_cache_with_its_external_data(remote, tmp_pa
 
 
 def test_an_openvino_model_runs_from_the_cache_with_its_weights(remote, tmp_path):
-    import openvino  # after `runtimes`, which turns its telemetry off
+    import openvino  # after `registry`, which turns its telemetry off
 
     model = openvino.Core().read_model(adder().SerializeToString())
     openvino.save_model(model, tmp_path / "openvino_model.xml", compress_to_fp16=False)

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorgate.config.tasks import ModelConfig, task_of
+from tensorgate.backends.huggingface import ModelConfig, task_of
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository.pulling import PullOptions, pull
 from tests.support.hub import COMMIT, stand_in_hub

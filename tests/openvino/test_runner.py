@@ -55,10 +55,10 @@ def test_a_string_identity_can_be_unloaded(tmp_path):
     file = models.write(tmp_path / "model.onnx", models.identity(TensorProto.STRING, ["n"]))
     script = """
 import sys, pathlib, numpy
-from tensorgate import backends as runtimes
+from tensorgate.backends import registry
 from tensorgate.core import servable
 from tensorgate.config.specs import ModelSpec
-runner = runtimes.load(pathlib.Path(sys.argv[1]), ModelSpec(name="m", runtime="openvino"), 1)
+runner = registry.load_runner(pathlib.Path(sys.argv[1]), ModelSpec(name="m", runtime="openvino"), 1)
 print(runner.run({"x": numpy.array([b"a", b"b" * 20], object)}, servable.Call())["y"].tolist())
 runner.close()
 """

@@ -4,7 +4,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as op
 
-from tensorgate import backends as runtimes
+from tensorgate.backends import registry
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
 
@@ -54,4 +54,4 @@ def horner(shape=(1,)):
 def load(file, budget=2, spec=None, **options):
     """`options` are OpenVINO's settings, and `spec` holds any others."""
     settings = {"runtime": "openvino", "openvino": OpenVINOOptions(**options), **(spec or {})}
-    return runtimes.load(file, ModelSpec(name="test", **settings), budget)
+    return registry.load_runner(file, ModelSpec(name="test", **settings), budget)

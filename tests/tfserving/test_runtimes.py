@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from google.protobuf import text_format
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
-from tensorgate import backends as runtimes
+from tensorgate.backends import registry
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tensorflow import TensorFlowOptions
 from tensorgate.core.servable import Call
@@ -23,7 +23,7 @@ from tests.support.tfserving import connected, fails
 
 
 def load(file, **options):
-    return runtimes.load(file, ModelSpec(name="m", tensorflow=TensorFlowOptions(**options)), 2)
+    return registry.load_runner(file, ModelSpec(name="m", tensorflow=TensorFlowOptions(**options)), 2)
 
 
 def run(runner, signature="serving_default", **inputs):
@@ -110,7 +110,7 @@ def test_a_saved_model_in_which_openvino_finds_no_inputs_is_refused(tmp_path):
     with tf_models.tf1(tmp_path / "1") as signatures:
         signatures["serving_default"] = tf_models.signature({}, {"y": tf.constant([1.0]) + 1})
     with pytest.raises(ConfigError, match="finds no inputs; set the runtime to tensorflow"):
-        runtimes.load(tmp_path / "1/saved_model.pb", ModelSpec(name="m", runtime="openvino"), 2)
+        registry.load_runner(tmp_path / "1/saved_model.pb", ModelSpec(name="m", runtime="openvino"), 2)
 
 
 def test_tensorflow_never_computes_in_the_callers_memory(repository):

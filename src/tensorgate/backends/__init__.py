@@ -1,78 +1,113 @@
-"""One module for each library that runs models, imported on first use.
+"""A backend teaches the server one kind of model: how to recognise its files, and how to load them.
 
-Each offers `load(file, spec, budget) -> Runner`, where `budget` is the number of cores the engine may use.
+A package offers a `Backend` through the entry point group `tensorgate.backends`, and imports all that it
+needs from here. `builtin` has our own records, and `registry` chooses among those that are installed.
 """
 
-from importlib import import_module
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
-from tensorgate.backends.mapping import NameMapping, Renamed, read_mapping
-from tensorgate.config.formats import format_of, is_python
+from msgspec import Struct
+
 from tensorgate.config.specs import ModelSpec
-from tensorgate.core.servable import Runner
-from tensorgate.errors import ConfigError
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Servable, Signature, Traits
+from tensorgate.core.tasks import TENSORS, Task
+from tensorgate.core.tensors import ANY, BYTES, TensorSpec
+
+__all__ = [
+    *("ANY", "BYTES", "DEFAULT_SIGNATURE", "TENSORS", "Backend", "Call", "Context", "Description", "Listing"),
+    *("Match", "Runner", "Signature", "Task", "TensorSpec", "Traits", "by_suffix"),
+    "Call",
+    "DEFAULT_SIGNATURE",
+    "Description",
+    "Signature",
+    "Traits",
+    "ANY",
+    "BYTES",
+    "TensorSpec",
+]
 
 
-class Runtime(NamedTuple):
-    module: str
-    formats: tuple[str, ...]
+class Listing(NamedTuple):
+    """The names directly inside a folder, on a disk or in a bucket. Hidden ones are left out."""
+
+    location: str
+    folders: Sequence[str]
+    files: Sequence[str]
+    reader: Callable[[str, int | None], bytes]
+    named: bool = False
+    """True if it holds just one file, which the operator named as the model."""
+    unversioned: bool = False
+    """True if the folder is the model's own, with no numbered versions in between."""
+
+    def read(self, file: str, size: int | None = None) -> bytes:
+        """A small file, or the first `size` bytes of any. Raises an `Error` if it cannot be read."""
+        return self.reader(f"{self.location}/{file}", size)
+
+
+class Match(NamedTuple):
+    """A model that a backend has recognised in a `Listing`."""
+
+    file: str | None
+    """What to load, or None for the folder."""
+    priority: int = 50
+    """Among a folder's files, and among a file's backends, the highest wins. A match below 0 counts only in
+    a folder that has no other model."""
+    whole_folder: bool = False
+    """Whether all other files in the folder are parts of this model."""
+    weights: tuple[str, ...] = ()
+    """The files beside it that hold its weights, if they exist."""
+
+
+class NoOptions(Struct, frozen=True):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a backend is told about the version that it loads."""
+
+    spec: ModelSpec
+    pool: ThreadPool
+    stats: Stats
+    options: Any = NoOptions()
+    """The model's `options`, as the backend's own type."""
+
+    @property
+    def threads(self) -> int:
+        """The cores that all models together may keep busy."""
+        return self.pool.budget
+
+
+@dataclass(frozen=True)
+class Backend:
+    """All that the server knows about one kind of model.
+
+    `detect` runs at every change of a folder, so it must not import the model's library. `load` gets the
+    local path of a match, and raises `ConfigError` for a model that it cannot serve. It returns a `Runner`,
+    which the engine gives a queue, or a `Servable` that schedules its own work.
+    """
+
+    name: str
+    detect: Callable[[Listing], Iterable[Match]]
+    load: Callable[[Path, Context], Runner | Servable]
+    options: type[Struct] = NoOptions
     extra: str | None = None
-    """The pip extra that installs its library."""
+    """What to `pip install` if `load` cannot import its library."""
+    runs_code: bool = False
+    """Whether loading runs code from the model's files. Such a model never loads from a hub or a bucket."""
+    own_process: bool = False
+    """Whether its models always run in a child process. All workers of a server then share that one copy."""
+    tasks: tuple[Task[Any, Any], ...] = (TENSORS,)
+    """What its models do, as far as that is known before one is loaded."""
 
 
-RUNTIMES = {
-    "onnxruntime": Runtime("onnx_runtime", ("onnx",)),
-    "openvino": Runtime("openvino", ("ir", "onnx", "paddle", "graphdef", "savedmodel", "tflite")),
-    "tensorflow": Runtime("tensorflow", ("savedmodel",), "tensorflow"),
-    "litert": Runtime("litert", ("tflite",), "litert"),
-    "python": Runtime("python", ("python",)),
-}
-DEFAULT_RUNTIME = {"onnx": "onnxruntime", "savedmodel": "tensorflow", "tflite": "litert", "python": "python"}
-"""By format. The rest go to OpenVINO."""
-
-
-def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
-    name = choose_runtime(file, spec)
-    runtime = RUNTIMES[name]
-    try:
-        module = import_module(f"{__name__}.{runtime.module}")
-    except ModuleNotFoundError as error:
-        if runtime.extra is None:
-            raise
-        raise ConfigError(
-            f"{file.name!r} needs the {name} runtime ({error}); "
-            f"install it with: pip install 'tensorgate[{runtime.extra}]'"
-        ) from None
-    # OpenVINO applies the mapping itself, because its settings go by the served names.
-    mapping = NameMapping() if name == "openvino" else read_mapping(file)
-    runner: Runner = module.load(file, spec, budget)
-    if mapping == NameMapping():
-        return runner
-    try:
-        return Renamed(runner, mapping)
-    except ConfigError:
-        runner.close()
-        raise
-
-
-def choose_runtime(file: Path, spec: ModelSpec) -> str:
-    if is_python(file.name):  # a runtime and a device given for all models are meant for the others
-        if spec.openvino.needed:
-            raise ConfigError(f"these settings need OpenVINO, which cannot run {file.name!r}; remove them")
-        return DEFAULT_RUNTIME["python"]
-    kind = format_of(file.name)
-    if kind is None:
-        raise ConfigError(f"{file.name!r} is not in a known model format")
-    only_openvino = spec.openvino.needed or spec.sequences is not None
-    if spec.runtime is None:
-        if only_openvino or not spec.device.upper().startswith(("CPU", "CUDA")):
-            return "openvino"
-        return DEFAULT_RUNTIME.get(kind, "openvino")
-    if spec.runtime not in RUNTIMES:
-        raise ConfigError(f"unknown runtime {spec.runtime!r}; expected one of {', '.join(RUNTIMES)}")
-    if kind not in RUNTIMES[spec.runtime].formats:
-        raise ConfigError(f"runtime {spec.runtime!r} cannot read {file.name!r}; leave the runtime unset")
-    if only_openvino and spec.runtime != "openvino":
-        raise ConfigError(f"these settings need OpenVINO, but the runtime is set to {spec.runtime!r}")
-    return spec.runtime
+def by_suffix(suffix: str, priority: int = 50) -> Callable[[Listing], list[Match]]:
+    """A `detect` for the files that end in `suffix`, in any letter case."""
+    return lambda listing: [
+        Match(file, priority) for file in listing.files if PurePath(file).suffix.lower() == suffix
+    ]

@@ -1,7 +1,9 @@
 """`mapping_config.json`, which gives a model's inputs and outputs the names that clients use."""
 
+import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -9,10 +11,13 @@ from typing import Annotated, TypeVar
 import msgspec
 
 from tensorgate.config.files import parse_json
-from tensorgate.config.formats import MAPPING_FILE
-from tensorgate.core.servable import Call, Runner
+from tensorgate.core.servable import Call, Runner, Servable
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+MAPPING_FILE = "mapping_config.json"
 
 T = TypeVar("T")
 Name = Annotated[str, msgspec.Meta(min_length=1)]
@@ -42,6 +47,17 @@ def check_mapping(mapping: NameMapping, inputs: Collection[str], outputs: Collec
             raise ConfigError(
                 f"{MAPPING_FILE} names {side} {unknown}, which the model lacks; it has {sorted(own)}"
             )
+
+
+def with_served_names(loaded: Runner | Servable, model_file: Path) -> Runner | Servable:
+    if not isinstance(loaded, Runner) or loaded.renames_itself:
+        return loaded
+    with ExitStack() as on_failure:
+        on_failure.callback(loaded.close)
+        mapping = read_mapping(model_file)
+        renamed = loaded if mapping == NameMapping() else Renamed(loaded, mapping)
+        on_failure.pop_all()
+    return renamed
 
 
 def served_names(side: str, ports: Sequence[Collection[str]], wanted: Mapping[str, str]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from tensorgate.backends import RUNTIMES
+from tensorgate.backends.registry import runtime_names
 from tensorgate.config.files import read_text
 from tensorgate.config.server import Tls
 from tensorgate.config.sizes import parse_size
@@ -40,7 +40,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="[NAME=]SOURCE", help=SOURCE_HELP)
     group = parser.add_argument_group("models", "A model's own configuration overrides these.")
     add = group.add_argument
-    add("--runtime", type=str.lower, choices=RUNTIMES, help="default: chosen by the model's format")
+    add("--runtime", type=str.lower, choices=runtime_names(), help="default: chosen by the model's format")
     add("--device", type=str.upper, default="CPU", help="CPU, CUDA[:N], GPU[.N], NPU, AUTO (default: CPU)")
     add("--batching", type=_batching, default="auto", metavar="auto|off|ROWS", help="default: auto")
     add(

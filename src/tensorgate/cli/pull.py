@@ -6,7 +6,7 @@ from typing import get_args
 
 from tensorgate.cli.logs import add_log_flags, start_logging
 from tensorgate.config.generative import Task
-from tensorgate.config.tasks import MODEL_FILES
+from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.repository.pulling import PullOptions, pull
 from tensorgate.repository.pulling.selection import WEIGHT_FORMATS
 

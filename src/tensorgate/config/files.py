@@ -35,6 +35,17 @@ def read_bytes(file: Path, limit: int = MAX_JSON_BYTES) -> bytes:
         raise ConfigError(f"cannot read {str(file)!r}: {error.strerror}") from None
 
 
+def read_head(file: str, size: int | None = None) -> bytes:
+    """The first `size` bytes of a file, or all of a small one."""
+    if size is None:
+        return read_bytes(Path(file))
+    try:
+        with Path(file).open("rb") as opened:
+            return opened.read(size)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file!r}: {error.strerror}") from None
+
+
 def read_text(file: Path, errors: str = "strict", newline: str | None = None) -> str:
     return decode(read_bytes(file), str(file), errors, newline)
 

@@ -81,6 +81,7 @@ class GenerativeSpec(Spec, frozen=True, kw_only=True):
     """Its `location` is the model's folder. Only the options of its task are read."""
 
     task: Task
+    options: dict[str, Any] = {}
     device: str = "CPU"
     plugin_config: dict[str, Any] = {}
     """OpenVINO's properties."""

@@ -12,6 +12,7 @@ GRAPH_FILE = "graph.pbtxt"
 TIMESTAMP = "OVMS_MP_TIMESTAMP"
 """The parameter of a request or a response that holds the timestamp of its packets."""
 
+_TENSORFLOW_NODE = re.compile(rb'node {\s+name: "[^"]*"\s+op: ')
 _HANDLER = re.compile(r"""^[^#\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MULTILINE)
 
 
@@ -43,10 +44,17 @@ def graph_spec(
             return Invalid(name=name, reason=f"cannot read {str(file)!r}: {error.strerror}"), None
         except ConfigError as error:
             return Invalid(name=name, reason=str(error)), None
+        if not is_graph(text):
+            continue
         code = _code(base, pbtxt.decode(text, str(file)))
         spec = GraphSpec(name=name, folder=str(base), file=str(file), text=text, code=code, ovms=ovms)
         return spec, _subconfig(base, subconfig)
     return None
+
+
+def is_graph(text: bytes) -> bool:
+    """TensorFlow writes its own kind of graph to a file of the same name."""
+    return not _TENSORFLOW_NODE.match(text)
 
 
 def _code(folder: Path, text: str) -> tuple[tuple[str, int, int], ...]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -80,6 +80,8 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     """The model's file in each version's folder. None finds it."""
     runtime: str | None = None
     """None chooses by the model's format and settings."""
+    options: dict[str, Any] = {}
+    """For the backend, which says what it takes."""
     device: str = "CPU"
     batching: Literal["auto", "off"] | Batching = "auto"
     queue: QueueLimits = QueueLimits()

@@ -12,7 +12,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
-from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.protos import schema
 from tensorgate.core.scheduling.settings import Batching
@@ -96,13 +95,8 @@ def _refusals(config: Any) -> Iterator[str]:
         yield f"backend {brief(config.backend)} is not supported; expected {' or '.join(_BACKENDS)}"
     elif config.platform and config.platform not in _PLATFORMS:
         yield f"platform {brief(config.platform)} is not supported; expected {' or '.join(_PLATFORMS)}"
-    if (file := config.default_model_filename) and (
-        file != PureWindowsPath(file).name or not format_of(file)
-    ):
-        yield (
-            f"default_model_filename {brief(file)} must name a file directly in the version folder, "
-            f"ending in {', '.join(FORMAT_BY_SUFFIX)}"
-        )
+    if (file := config.default_model_filename) != PureWindowsPath(file).name or file == "..":
+        yield f"default_model_filename {brief(file)} must name a file directly in the version folder"
     if config.model_transaction_policy.decoupled:
         yield "model_transaction_policy.decoupled is not supported; a request gets one response"
     for side in ("input", "output"):

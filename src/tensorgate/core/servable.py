@@ -299,6 +299,8 @@ class Runner(ABC):
     """If not 0, it can also do this many runs at once on one thread each, which gets more done under load."""
     in_lanes = False
     """Whether to run that way now. The scheduler sets it."""
+    renames_itself = False
+    """Whether it has applied `mapping_config.json`, because its settings go by the served names."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)
     """The relative and absolute difference within which two of its answers count as the same."""
 

@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from msgspec import structs
 
-from tensorgate import backends as runtimes
-from tensorgate.backends import generation
-from tensorgate.config.formats import the_model_file
+from tensorgate.backends import Backend, Context, registry
+from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
@@ -25,10 +25,11 @@ from tensorgate.core.scheduling.batching import choose_batcher
 from tensorgate.core.scheduling.model import CompileFirst, Model
 from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.sequences import Sequences
+from tensorgate.core.scheduling.streams import Stepper, Streams
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError
-from tensorgate.repository.sources import FileSource, HubSource
+from tensorgate.repository.sources import FileSource, HubSource, recognised_on_disk
 from tensorgate.repository.stores import Stores
 
 _NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
@@ -53,7 +54,9 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
 
         if name or "://" in location:
             raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
-        return ConfigFile(Path(location), defaults, mark=stores.disk.changes.mark)
+        return ConfigFile(
+            Path(location), defaults, mark=stores.disk.changes.mark, recognise=recognised_on_disk
+        )
     return FileSource(stores[location], location, name, defaults)
 
 
@@ -95,13 +98,17 @@ class Builder:
         spec, path = underlying(spec, path)
         if self._elsewhere and (stand_in := self._elsewhere(spec, path, stats)):
             return stand_in
-        if isinstance(spec, GenerativeSpec):  # those that need a child process see to it themselves
-            return generation.build(spec, path, stats, self._pool, self._lease)
-        if spec.isolation == "process":
+        backend = _backend_of(spec) if isinstance(spec, GenerativeSpec) else None
+        if spec.isolation == "process" and not (backend and backend.own_process):
             from tensorgate import isolation
 
             return isolation.spawn(partial(build_here, spec, path), spec, stats, self._pool, self._lease)
         match spec:
+            case GenerativeSpec() if path and backend:
+                return cast(
+                    Servable,
+                    registry.load_with(backend, path, Context(cast(ModelSpec, spec), self._pool, stats)),
+                )
             case ModelSpec() if path:
                 return self._model(spec, path, stats)
             case PipelineSpec():
@@ -119,7 +126,11 @@ class Builder:
             from tensorgate.config.tfserving import with_version_batching
 
             spec = with_version_batching(spec, path)
-        runner = runtimes.load(_model_file(spec, path), spec, self._pool.budget)
+        runner = registry.load(path, Context(spec, self._pool, stats))
+        if isinstance(runner, Servable):
+            return runner
+        if any(task.streams for task in runner.description.tasks):
+            runner = Stepper(runner)
         if spec.class_labels:
             runner.description = replace(runner.description, class_labels=spec.class_labels)
         runner.open_lanes()
@@ -131,9 +142,7 @@ class Builder:
             return Sequences(model, spec.sequences, WaitQueue(spec.name, spec.queue))
         if runner.description.adapts_shape:
             return CompileFirst(model, runner, WaitQueue(spec.name, spec.queue))
-        if runner.description.streams:
-            from tensorgate.core.scheduling.streams import Streams
-
+        if runner.description.streams or isinstance(runner, Stepper):
             return Streams(spec.name, model, spec.queue)
         return model
 
@@ -143,14 +152,7 @@ def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, le
     return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)
 
 
-def _model_file(spec: ModelSpec, path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    names = [entry.name for entry in path.iterdir() if not entry.name.startswith(".")]
-    if spec.tensorflow.prefer_tflite and "model.tflite" in names:
-        return path / "model.tflite"
-    if spec.file and spec.file not in names:
-        raise ConfigError(f"the configuration names the model file {spec.file!r}, and the folder has {names}")
-    found = path / (spec.file or the_model_file(names))
-    # Triton lets `model.onnx` be a folder that holds the file of that name with its external data.
-    return found / the_model_file(entry.name for entry in found.iterdir()) if found.is_dir() else found
+def _backend_of(spec: GenerativeSpec) -> Backend:
+    if backend := registry.installed().get(spec.task):
+        return backend
+    raise ConfigError(f"the task {spec.task} is not supported; the tasks are {', '.join(MODEL_FILES)}")

@@ -164,6 +164,7 @@ def translate(graph: GraphSpec) -> GenerativeSpec | None:
         "device": given.get("device") or given.get("target_device") or "CPU",
         "plugin_config": given["plugin_config"],
         "full_precision": not graph.ovms,
+        "isolation": graph.isolation,
         "hang_s": graph.hang_s,
         "ray": graph.ray,
     }

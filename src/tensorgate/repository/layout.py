@@ -2,9 +2,10 @@
 
 import re
 
-from tensorgate.config.formats import model_files, python_model
+from tensorgate.backends import Listing
+from tensorgate.backends.registry import find_models
 from tensorgate.errors import ConfigError
-from tensorgate.repository.stores import Listing, Store
+from tensorgate.repository.stores import Store
 
 MAX_VERSION = 2**63 - 1
 _NUMBER = re.compile(r"[0-9]{1,30}")
@@ -19,9 +20,14 @@ def find_versions(store: Store, location: str) -> dict[int, str]:
     listing = store.list(location)
     if listing is None:
         return {1: location}
+    folders = {folder: f"{location.rstrip('/')}/{folder}" for folder in version_folders(listing)}
+    # Beside a model, a numbered folder that holds none is something else, such as a year's pictures.
+    if find_models(listing) and not any(
+        find_models(each) for each in map(store.list, folders.values()) if each
+    ):
+        return {1: location}
     versions: dict[int, str] = {}
-    for folder in version_folders(listing):
-        path = f"{location.rstrip('/')}/{folder}"
+    for folder, path in folders.items():
         if (twin := versions.setdefault(int(folder), path)) != path:
             raise ConfigError(f"{twin!r} and {path!r} are both version {int(folder)}; remove one")
-    return versions or ({1: location} if model_files(listing.files) or python_model(listing.files) else {})
+    return versions

@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of, is_python, model_files, python_model
-from tensorgate.config.graphs import GRAPH_FILE, graph_spec
+from tensorgate.backends import Listing
+from tensorgate.backends.huggingface import MODEL_FILES, generative_spec
+from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named
+from tensorgate.config.graphs import GRAPH_FILE, graph_spec, is_graph
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
-from tensorgate.config.tasks import export_spec, generative_spec
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.changes import Mark
 from tensorgate.repository.layout import version_folders
-from tensorgate.repository.stores import Disk, Listing, Store
+from tensorgate.repository.stores import Disk, Store
 
 TRITON_CONFIG = "config.pbtxt"
-_FOLDER_MODELS = ("model", "openvino_model", "saved_model")
-"""A file with such a name is named by its folder."""
 
 
 class FileSource:
@@ -30,29 +30,26 @@ class FileSource:
         self._defaults = defaults
         self._is_repository: bool | None = False if name else None
         self._held_files = False
-        self._triton: dict[str, tuple[bytes, Spec]] = {}
+        self._triton: dict[str, tuple[dict[str, bytes], Spec]] = {}
+        """The files that each Triton configuration was read from, its labels among them, and the result."""
         self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
         self._children: dict[str, tuple[Mark, Sequence[Spec]]] = {}
         """What each folder on the disk held when it last changed."""
-        self._loose: tuple[list[str], list[Spec]] = ([], [])
+        self._loose: tuple[Sequence[str], list[Spec]] = ([], [])
         """The files beside those folders, and the models among them."""
 
     def specs(self) -> Sequence[Spec]:
         path = PurePosixPath(self._location)
         listing = self._store.list(self._location)
         if listing is None:
-            if not format_of(path.name) and not is_python(path.name):
-                raise ConfigError(
-                    f"{self._location!r} is not a model file; "
-                    f"expected one of {', '.join(FORMAT_BY_SUFFIX)}, .py"
-                )
+            find_named(self._location)
             return [self._model(self._name or path.stem, self._location)]
 
         # Decided once, so that adding a file later cannot rename what clients already call.
         if self._is_repository is None:
             if self._is_one_servable(listing):
                 self._is_repository = False
-            elif model_files(listing.files) or listing.folders:
+            elif _loose_models(listing) or listing.folders:
                 self._is_repository = True
             else:
                 return []
@@ -66,34 +63,32 @@ class FileSource:
         if len(self._children) > len(listing.folders):
             self._children.clear()
         if listing.files != self._loose[0]:
-            files = ((PurePosixPath(file).stem, file) for file in model_files(listing.files))
-            self._loose = (
-                listing.files,
-                [self._model(name, f"{self._location}/{file}") for name, file in files],
-            )
+            loose = [(found.stem, f"{self._location}/{found.match.file}") for found in _loose_models(listing)]
+            self._loose = listing.files, [self._model(*each) for each in loose]
         return specs + self._loose[1]
 
     def _is_one_servable(self, listing: Listing) -> bool:
-        if version_folders(listing) or TRITON_CONFIG in listing.files or GRAPH_FILE in listing.files:
+        if version_folders(listing) or TRITON_CONFIG in listing.files or self._has_graph(listing):
             return True
-        if self._export(self._model("", self._location), listing):
+        if not isinstance(recognised(self._model("", self._location), listing), ModelSpec):
             return True
-        models = model_files(listing.files)
-        if len(models) == 1 and PurePosixPath(models[0]).stem.lower() in _FOLDER_MODELS:
+        models = find_models(listing)
+        if len(models) != 1:
+            return False
+        match, stem = models[0].match, models[0].stem.lower()
+        if match.file is None or (stem in USUAL_STEMS and match.priority >= 0):
             return True
         # Beside folders of models, a lone file is one model among them, and a model.py is a stray script.
-        return (len(models) == 1 or bool(python_model(listing.files))) and not self._holds_servables(listing)
-
-    def _holds_servables(self, listing: Listing) -> bool:
         inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
-        return any(
-            version_folders(child)
-            or model_files(child.files)
-            or python_model(child.files)
-            or GRAPH_FILE in child.files
+        return not any(
+            version_folders(child) or find_models(child) or self._has_graph(child)
             for child in inside
             if child
         )
+
+    @staticmethod
+    def _has_graph(listing: Listing) -> bool:
+        return GRAPH_FILE in listing.files and is_graph(listing.read(GRAPH_FILE, 4096))
 
     def _child(self, name: str) -> Sequence[Spec]:
         location = f"{self._location}/{name}"
@@ -130,19 +125,13 @@ class FileSource:
         if listing is None:
             return spec
         if TRITON_CONFIG not in listing.files:
-            return self._export(spec, listing) or spec
-        text = self._store.read(f"{location}/{TRITON_CONFIG}")
-        if name not in self._triton or self._triton[name][0] != text:
-            self._triton[name] = (
-                text,
-                _configured(spec, lambda file: self._store.read(f"{location}/{file}")),
-            )
-        return self._triton[name][1]
-
-    def _export(self, model: ModelSpec, listing: Listing) -> Spec | None:
-        if version_folders(listing):
-            return None
-        return export_spec(model, listing.files, lambda file: self._store.read(f"{model.location}/{file}"))
+            return recognised(spec, listing)
+        known = self._triton.get(name)
+        if not known or any(listing.read(file) != content for file, content in known[0].items()):
+            contents: dict[str, bytes] = {}
+            configured = _configured(spec, lambda file: contents.setdefault(file, listing.read(file)))
+            self._triton[name] = known = contents, configured
+        return known[1]
 
     def _model(self, name: str, location: str) -> ModelSpec:
         return replace(self._defaults, name=name, location=location)
@@ -166,6 +155,32 @@ class HubSource:
             model = replace(self._model, location=str(path))
             self._specs = [generative_spec(model, task) if task else model]
         return self._specs
+
+
+def recognised(model: ModelSpec, listing: Listing) -> Spec:
+    """What `model` amounts to, given its folder: an export from Hugging Face has the task that it was made for."""
+    if version_folders(listing):
+        return model
+    try:
+        found = find_models(listing._replace(unversioned=True))
+    except ConfigError as error:
+        return Invalid(name=model.name, reason=str(error))
+    task = found[0].backends[0].name if found else None
+    return generative_spec(model, task) if task in MODEL_FILES else model
+
+
+def recognised_on_disk(model: Spec) -> Spec:
+    """`recognised`, for an entry of a config file."""
+    if isinstance(model, ModelSpec) and "://" not in (model.location or "://"):
+        with suppress(Error):  # it is reported when the versions are sought
+            if listing := Disk().list(model.location or ""):
+                return recognised(model, listing)
+    return model
+
+
+def _loose_models(listing: Listing) -> list[Found]:
+    """The files in a repository's own folder that are models. No script runs there."""
+    return [found for found in find_models(listing) if found.match.file and found.match.priority >= 0]
 
 
 def _configured(spec: ModelSpec, read: Callable[[str], bytes]) -> Spec:

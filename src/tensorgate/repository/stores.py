@@ -11,10 +11,11 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import takewhile
 from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from tensorgate.config.files import MAX_JSON_BYTES, read_at_most
-from tensorgate.config.formats import MAPPING_FILE, belongs_to
+from tensorgate.backends import Listing
+from tensorgate.backends.mapping import MAPPING_FILE
+from tensorgate.config.files import MAX_JSON_BYTES, read_at_most, read_head
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository.changes import Changes
 
@@ -29,11 +30,9 @@ CROWDED_LISTING_S = 0.5
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-class Listing(NamedTuple):
-    """The names directly inside a folder, hidden ones left out."""
-
-    folders: list[str]
-    files: list[str]
+def belongs_to(model_file: str, file_name: str) -> bool:
+    """Whether a file beside a model's is a part of that model. Weights share its stem."""
+    return file_name.startswith(f"{Path(model_file).stem}.") or file_name == MAPPING_FILE
 
 
 class Store(Protocol):
@@ -51,8 +50,8 @@ class Store(Protocol):
         """The model's file or folder on the local disk, whole, until the block ends."""
         ...
 
-    def read(self, location: str) -> bytes:
-        """The content of a small file."""
+    def read(self, location: str, size: int | None = None, /) -> bytes:
+        """A small file, or its first `size` bytes."""
         ...
 
 
@@ -65,15 +64,16 @@ class Disk:
         """The last such folder, until when its names stand, and the names."""
 
     def list(self, location: str) -> Listing | None:
-        listing = Listing([], [])
+        folders: builtins.list[str] = []
+        files: builtins.list[str] = []
         try:
             for entry in _visible(location):
-                (listing.folders if entry.is_dir() else listing.files).append(entry.name)
+                (folders if entry.is_dir() else files).append(entry.name)
         except NotADirectoryError:
             return None
         except OSError as error:
             raise _unreadable(location, error) from None
-        return listing
+        return Listing(location, folders, files, self.read)
 
     def stamp(self, location: str) -> Hashable:
         try:
@@ -125,9 +125,9 @@ class Disk:
     def fetch(self, location: str) -> AbstractContextManager[Path]:
         return nullcontext(Path(location))
 
-    def read(self, location: str) -> bytes:
+    def read(self, location: str, size: int | None = None, /) -> bytes:
         try:
-            return read_at_most(Path(location), MAX_JSON_BYTES)
+            return read_head(location, size) if size else read_at_most(Path(location), MAX_JSON_BYTES)
         except OSError as error:
             raise _unreadable(location, error) from None
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tensorgate.config import tasks
+from tensorgate.backends import huggingface as tasks
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorgate import backends as runtimes
+from tensorgate.backends import registry
+from tensorgate.backends.huggingface import ENCODER_FILES
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
-from tensorgate.config.tasks import ENCODER_FILES
 from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError
@@ -70,4 +70,4 @@ def open_runner(spec: GenerativeSpec, folder: Path, budget: int) -> Runner:
         full_precision=spec.full_precision,
         openvino=OpenVINOOptions(plugin_config={key: str(each) for key, each in spec.plugin_config.items()}),
     )
-    return runtimes.load(file, model, budget)
+    return registry.load_runner(file, model, budget)

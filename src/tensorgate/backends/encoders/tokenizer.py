@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from tensorgate.config import tasks
+from tensorgate.backends import huggingface as tasks
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 

@@ -19,6 +19,10 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
         raise ConfigError("a stateful model cannot have an auto shape or batch_size; give fixed sizes or -1")
     compiler = Compiler(file, spec, budget)
     model, names = apply_settings(compiler.read(), options, read_mapping(file))
-    if options.adapts:
-        return AdaptingRunner(model, names, compiler, options)
-    return OpenVINORunner(model, names, compiler)
+    runner = (
+        AdaptingRunner(model, names, compiler, options)
+        if options.adapts
+        else OpenVINORunner(model, names, compiler)
+    )
+    runner.renames_itself = True
+    return runner

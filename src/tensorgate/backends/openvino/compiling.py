@@ -9,7 +9,6 @@ import openvino as ov
 
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.threads import arrange
-from tensorgate.config.formats import format_of
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
 
@@ -61,18 +60,18 @@ class Compiler:
                 )
 
     def read(self) -> Any:
-        path, kind = self._file, format_of(self._file.name)
-        if kind == "savedmodel":
+        path, kind = self._file, self._file.suffix.lower()
+        if saved := path.stem.lower() == "saved_model" and kind.startswith(".pb"):
             path = path.parent
-        elif kind == "onnx" and path.is_symlink() and _is_linked_with_its_folder(path):
+        elif kind == ".onnx" and path.is_symlink() and _is_linked_with_its_folder(path):
             path = path.resolve()  # OpenVINO refuses external data that a link puts in another folder
         try:
             # A mapped file that is overwritten changes the answers, or ends the process.
             model = self._core.read_model(path, config={"ENABLE_MMAP": self._mmap})
-            if kind == "savedmodel" and not model.inputs:
+            if saved and not model.inputs:
                 raise ValueError("it finds no inputs")
         except Exception as error:
-            advice = "; set the runtime to tensorflow" if kind == "savedmodel" else ""
+            advice = "; set the runtime to tensorflow" if saved else ""
             raise ConfigError(
                 f"OpenVINO cannot read {self._file.name!r}: {one_line(error)}{advice}"
             ) from None

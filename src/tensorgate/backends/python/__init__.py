@@ -28,11 +28,6 @@ MAX_SLOTS = 32
 
 def load(file: Path, spec: ModelSpec, budget: int, name: str | None = None) -> Runner:
     """`name` is the function or class to serve. None finds it."""
-    if "://" in (spec.location or ""):
-        raise ConfigError(
-            f"{file.name!r} is code, and code from {spec.location!r} is never run; "
-            "if you trust it, copy it to the local disk"
-        )
     if spec.sequences is not None:
         raise ConfigError("a Python model cannot be stateful; remove that setting")
     with ExitStack() as resources:

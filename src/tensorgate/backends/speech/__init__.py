@@ -9,7 +9,7 @@ from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
-from tensorgate.backends.generation import require_genai
+from tensorgate.backends.huggingface import require_genai
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue

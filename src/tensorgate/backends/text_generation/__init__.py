@@ -12,7 +12,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from tensorgate.backends.generation import require_genai
+from tensorgate.backends.huggingface import require_genai
 from tensorgate.backends.text_generation import files, limits
 from tensorgate.backends.text_generation.tally import Report
 from tensorgate.config.generative import GenerativeSpec

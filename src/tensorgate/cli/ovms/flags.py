@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
-from tensorgate.backends import RUNTIMES
+from tensorgate.backends.registry import runtime_names
 from tensorgate.cli.flags import add_opt_in_hang_flag, add_security_flags, between
 from tensorgate.cli.logs import FORMATS
 from tensorgate.cli.ovms import generative
@@ -241,7 +241,11 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         help="what the API key guards (default: %(default)s, as in OVMS)",
     )
     add(
-        "--runtime", type=str.lower, choices=("auto", *RUNTIMES), default="openvino", help="default: openvino"
+        "--runtime",
+        type=str.lower,
+        choices=("auto", *runtime_names()),
+        default="openvino",
+        help="default: openvino",
     )
     add("--batching", type=str.lower, choices=("auto", "off"), default="off", help="default: off")
     add("--full_precision", **_SWITCH, help="do not let a device compute in a smaller type")

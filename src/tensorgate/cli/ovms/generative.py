@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+from tensorgate.backends import huggingface as tasks
 from tensorgate.cli.flags import between
-from tensorgate.config import tasks
 from tensorgate.config.generative import Task
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec
 from tensorgate.config.ovms.document import Document

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from tensorgate.backends import Listing
+from tensorgate.backends.registry import find_models
 from tensorgate.cli.ovms.flags import usage_error
 from tensorgate.cli.ovms.settings import model_entry, naming_flags
-from tensorgate.config.formats import model_files
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.config.ovms import editing
 from tensorgate.config.ovms.models import Context, locate, model_spec
 from tensorgate.config.specs import ModelSpec
 from tensorgate.repository.layout import version_folders
-from tensorgate.repository.stores import Disk, Listing
+from tensorgate.repository.stores import Disk
 
 
 def run(flags: Namespace) -> None:
@@ -48,9 +49,9 @@ def _servables(root: Path, name: Path, seen: set[Path]) -> Iterator[str]:
     for child in _listing(root / name).folders:
         folder = root / name / child
         listing = _listing(folder)
-        versions = [_listing(folder / version).files for version in version_folders(listing)]
+        versions = [_listing(folder / version) for version in version_folders(listing)]
         if GRAPH_FILE in listing.files or any(
-            GRAPH_FILE in files or model_files(files) for files in versions
+            GRAPH_FILE in version.files or find_models(version) for version in versions
         ):
             yield str(name / child)
         elif folder.resolve() not in seen:
@@ -58,4 +59,4 @@ def _servables(root: Path, name: Path, seen: set[Path]) -> Iterator[str]:
 
 
 def _listing(folder: Path) -> Listing:
-    return Disk().list(str(folder)) or Listing([], [])
+    return Disk().list(str(folder)) or Listing(str(folder), [], [], Disk().read)

@@ -21,6 +21,7 @@ from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, S
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
 from tensorgate.errors import ConfigError
+from tensorgate.repository.sources import recognised_on_disk
 
 USUAL_CACHE = "/opt/cache"
 """OVMS caches compiled models there if the folder exists."""
@@ -39,9 +40,9 @@ def source_of(flags: Namespace) -> ConfigFile | SingleModel:
     )
     sequences = SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None)
     if flags.config_path:
-        return ConfigFile(Path(flags.config_path), defaults, True, sequences)
+        return ConfigFile(Path(flags.config_path), defaults, True, sequences, recognise=recognised_on_disk)
     with naming_flags():
-        return SingleModel(model_entry(flags, flags.model_path)[1], defaults, sequences)
+        return SingleModel(model_entry(flags, flags.model_path)[1], defaults, sequences, recognised_on_disk)
 
 
 @contextmanager

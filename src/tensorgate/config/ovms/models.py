@@ -70,6 +70,7 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),
         slots=entry.nireq or None,
         threads=entry.threads,
+        options=entry.options,
         full_precision=entry.full_precision,
         sequences=_sequences(entry, context.sequences),
         openvino=_openvino(entry, defaults.openvino),

@@ -15,7 +15,6 @@ from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subco
 from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
 from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
-from tensorgate.config.tasks import local_export_or
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.errors import ConfigError
 
@@ -129,12 +128,17 @@ class ConfigFile(_Declared):
         ovms: bool = False,
         sequences: SequenceLimits | None = None,
         mark: Callable[[str], object] | None = None,
+        recognise: Callable[[Spec], Spec] = lambda spec: spec,
     ) -> None:
-        """`mark` gives the same object for as long as nothing in a folder changes."""
+        """`mark` gives the same object for as long as nothing in a folder changes.
+
+        `recognise` gives what a model amounts to once its files have been seen.
+        """
         super().__init__(Context(defaults, ovms, sequences or SequenceLimits()), path.absolute())
         self._file = _File(path, Config, self._context)
         self._last: Sequence[Spec] = []
         self._mark = mark
+        self._recognise = recognise
 
     def specs(self) -> Sequence[Spec]:
         parsed = self._file.read()
@@ -178,7 +182,7 @@ class ConfigFile(_Declared):
         mark = self._mark(folder) if self._mark and local else None
         if known and known[1] is mark:
             return known[2]
-        spec = self._graph(entry, folder) or local_export_or(self._file.model(parsed, place, entry))
+        spec = self._graph(entry, folder) or self._recognise(self._file.model(parsed, place, entry))
         if mark and isinstance(spec, ModelSpec):
             parsed.marked[place] = folder, mark, spec
         return spec
@@ -195,15 +199,22 @@ class ConfigFile(_Declared):
 class SingleModel(_Declared):
     """One model or graph, described by flags. Raises at once if they are malformed."""
 
-    def __init__(self, entry: ModelEntry, defaults: ModelSpec, sequences: SequenceLimits) -> None:
+    def __init__(
+        self,
+        entry: ModelEntry,
+        defaults: ModelSpec,
+        sequences: SequenceLimits,
+        recognise: Callable[[Spec], Spec],
+    ) -> None:
         super().__init__(Context(defaults, True, sequences))
+        self._recognise = recognise
         self._entry = entry
         path = entry.base_path or ""
         self._location = locate(path, Path()) if "://" in path else str(Path(path).absolute())
         self._model = model_spec(entry, self._location, self._context)
 
     def specs(self) -> Sequence[Spec]:
-        return self._conclude([self._graph(self._entry, self._location) or local_export_or(self._model)])
+        return self._conclude([self._graph(self._entry, self._location) or self._recognise(self._model)])
 
 
 def subconfig_specs(file: Path, defaults: ModelSpec) -> list[Spec]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.servable import Call, Description, Servable
-from tensorgate.core.tensors import Tensors, size_in_bytes
+from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import InvalidArgument, Overloaded
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Cursor:
         cursor: Cursor = call.state["cursor"]
         return cursor
 
-    def step(self, start: Callable[[], Iterable[Any]], convert: Callable[[Any], Tensors]) -> Tensors:
+    def step(self, start: Callable[[], Iterable[Any]], convert: Callable[[Any], Any]) -> Any:
         """The next item, unless this sets `ended`."""
         with self._lock:
             if self.abandoned:
@@ -54,6 +54,22 @@ class Cursor:
                     close()
             except BaseException:
                 log.exception("a generator failed while it was being closed")
+
+
+class Stepper(Runner):
+    """Wraps a runner whose `run` returns an iterator for a task that streams, so that each item is a run."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.description, self.slots, self.threads = runner.description, runner.slots, runner.threads
+
+    def run(self, request: Any, call: Call) -> Any:
+        if not call.state:
+            return self._runner.run(request, call)
+        return Cursor.of(call).step(lambda: self._runner.run(request, call), lambda item: item)
+
+    def close(self) -> None:
+        self._runner.close()
 
 
 class Streams(Servable):
@@ -77,14 +93,19 @@ class Streams(Servable):
     def notes(self) -> Mapping[str, str]:
         return self._model.notes()
 
-    async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+    async def infer(self, inputs: Any, call: Call) -> Any:
+        if not self._streams(call):
+            return await self._model.infer(inputs, call)
         raise InvalidArgument(
             f"model {self._name!r} gives a stream of answers; "
             "call it with ModelStreamInfer, or ask for server-sent events"
         )
 
-    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
-        cursor = self._admit(size_in_bytes(inputs))
+    async def stream(self, inputs: Any, call: Call) -> AsyncGenerator[Any]:
+        if not self._streams(call):
+            yield await self._model.infer(inputs, call)
+            return
+        cursor = self._admit(call.task.size(inputs))
         step = replace(call, state={"cursor": cursor}, blocking=False)
         try:
             while True:
@@ -93,7 +114,7 @@ class Streams(Servable):
                     call.ran = (*(call.ran or step.ran)[:2], step.ran[2])
                 if cursor.ended:
                     return
-                inputs = {}
+                inputs, step.task = {}, TENSORS  # later steps bring no request
                 yield outputs
         finally:
             if cursor.ended:
@@ -106,6 +127,9 @@ class Streams(Servable):
         for cursor in list(self._open):
             cursor.close()
         self._model.close()
+
+    def _streams(self, call: Call) -> bool:
+        return self.description.streams if call.task is TENSORS else call.task.streams
 
     def _admit(self, size: int) -> Cursor:
         """Each stream has at most one step queued, so an admitted one never meets a full queue."""

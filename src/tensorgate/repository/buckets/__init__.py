@@ -8,14 +8,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from tensorgate.config.formats import belongs_to
+from tensorgate.backends import Listing
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
 from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
 from tensorgate.repository.buckets.locations import Address, Key, parse
 from tensorgate.repository.buckets.transfer import download
-from tensorgate.repository.stores import MAX_FILES, Listing
+from tensorgate.repository.stores import MAX_FILES, belongs_to
 
 MAX_SMALL_FILE_BYTES = 16 << 20
 """For settings and labels, which are kept in memory."""
@@ -43,10 +43,9 @@ class Buckets:
         node = self._find(location).node
         if isinstance(node, Object):
             return None
-        listing = Listing([], [])
-        for name, child in visible(node).items():
-            (listing.files if isinstance(child, Object) else listing.folders).append(name)
-        return listing
+        files = [name for name, child in visible(node).items() if isinstance(child, Object)]
+        folders = [name for name, child in visible(node).items() if not isinstance(child, Object)]
+        return Listing(location, folders, files, self.read)
 
     def stamp(self, location: str) -> Hashable:
         return _files(self._find(location))
@@ -68,11 +67,11 @@ class Buckets:
                 raise Unavailable(f"cannot keep a copy of {location!r}: {error.strerror}") from None
             yield Path(name, place.key[-1]) if is_file else Path(name)
 
-    def read(self, location: str) -> bytes:
+    def read(self, location: str, size: int | None = None) -> bytes:
         watch, _, item, _ = self._find(location)
         if not isinstance(item, Object) or item.size > MAX_SMALL_FILE_BYTES:
             raise ConfigError(f"{location!r} must be a file of at most {MAX_SMALL_FILE_BYTES >> 20} MiB")
-        return watch.read(item)
+        return watch.read(item)[:size]
 
     def refresh(self) -> None:
         """Have the next look at each location wait for a new listing."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.config.generative import Task
-from tensorgate.config.tasks import MODEL_FILES
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from tensorgate.backends.huggingface import RECEIPT
 from tensorgate.config.graphs import GRAPH_FILE
-from tensorgate.config.tasks import RECEIPT
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from contextlib import aclosing
 from time import monotonic
 from typing import Any, NamedTuple
 
-from tensorgate.backends.generation import TASKS
+from tensorgate.backends import registry
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
@@ -68,7 +68,7 @@ class OnDemand(Servable):
         self._request_load = request_load
         self._description: Description = UNKNOWN
         if isinstance(spec, GenerativeSpec):  # it takes no tensors, so there is nothing to find out
-            self._description = Description.of_tasks(spec.task, *TASKS[spec.task])
+            self._description = Description.of_tasks(spec.task, *registry.installed()[spec.task].tasks)
         limits = spec.sequences if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf
         self._waiting = WaitQueue(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())

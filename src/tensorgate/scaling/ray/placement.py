@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from tensorgate import __version__
 from tensorgate.config.cluster import Placement
-from tensorgate.config.formats import belongs_to
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.errors import ConfigError
+from tensorgate.repository.stores import belongs_to
 
 PREFIX = "tensorgate:"
 """Of the Serve applications that the deployer deploys, and deletes when no front wants them."""

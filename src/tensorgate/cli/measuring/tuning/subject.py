@@ -7,9 +7,8 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.backends import RUNTIMES
+from tensorgate.backends import registry
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
-from tensorgate.config.formats import format_of, is_python
 from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.models import Context, model_spec
@@ -65,9 +64,14 @@ def find_subject(source: str, name: str | None) -> Subject:
 
 def runtimes_for(path: Path) -> list[str]:
     """Those that may read a version's file, or one of the files in its folder."""
-    files = path.rglob("*") if path.is_dir() else [path]
-    formats = {format_of(file.name) for file in files if file.is_file()}
-    return [name for name, runtime in RUNTIMES.items() if formats & set(runtime.formats)]
+    if path.is_dir():
+        folders = [path, *filter(Path.is_dir, path.rglob("*"))]
+        models = [
+            model for folder in folders for model in registry.find_models(registry.local_listing(folder))
+        ]
+    else:
+        models = [registry.find_named(str(path))]
+    return list(dict.fromkeys(each.name for model in models for each in model.backends if not each.runs_code))
 
 
 def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
@@ -81,7 +85,7 @@ def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
         raise ConfigError(f"the source has no model named {brief(name)}{suggestion(name, specs)}")
     if isinstance(spec, Invalid):
         raise ConfigError(spec.reason)
-    if not isinstance(spec, ModelSpec) or spec.sequences or is_python(spec.location or ""):
+    if not isinstance(spec, ModelSpec) or spec.sequences or (spec.location or "").lower().endswith(".py"):
         raise ConfigError(
             f"{name!r} is a pipeline, a graph, or a generative, stateful or Python model, so it is not tuned"
         )

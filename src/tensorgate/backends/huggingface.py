@@ -1,16 +1,18 @@
 """Recognises a generative model, and its task, by the files that Hugging Face's tools write."""
 
 from collections.abc import Callable, Collection
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from tensorgate.config.files import MAX_JSON_BYTES, read_at_most
+from tensorgate.backends import Listing, Match
+from tensorgate.config.files import read_bytes
 from tensorgate.config.generative import GenerativeSpec, SpeechOptions, Task
-from tensorgate.config.specs import Invalid, ModelSpec, Spec
-from tensorgate.errors import ConfigError, Error
+from tensorgate.config.specs import ModelSpec
+from tensorgate.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -87,48 +89,41 @@ def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -
 
 def folder_task(folder: Path, name: str | None = None) -> Task | None:
     files = [entry.name for entry in folder.iterdir()]
-    return recognise(name or folder.name, files, _reader(folder))
+    return recognise(name or folder.name, files, lambda file: read_bytes(folder / file))
 
 
-def _reader(folder: Path) -> Callable[[str], bytes]:
-    return lambda file: read_at_most(folder / file, MAX_JSON_BYTES)
+def detector(task: str) -> Callable[[Listing], list[Match]]:
+    """A backend's `detect`. An export in a numbered version's folder is left to the tensor runtimes."""
+
+    def detect(listing: Listing) -> list[Match]:
+        name, files = PurePosixPath(listing.location).name, listing.files
+        if not listing.unversioned or recognise(name, files, listing.read) != task:
+            return []
+        if any(file in files for file in MODEL_FILES[task]):
+            return [Match(None, 100)]
+        suffixes = {PurePosixPath(file).suffix for file in files}
+        if ".safetensors" in suffixes and suffixes.isdisjoint((".onnx", ".xml")):
+            raise ConfigError(
+                f"it has only PyTorch weights; convert it with: tensorgate pull {listing.location} --to FOLDER"
+            )
+        return []
+
+    return detect
 
 
-def export_spec(model: ModelSpec, files: Collection[str], read: Callable[[str], bytes]) -> Spec | None:
-    """What `model` amounts to if its folder is a flat export of a generative model. None if it is not."""
-    try:
-        task = recognise(PurePosixPath(model.location or "").name, files, read)
-    except Error as error:
-        return Invalid(name=model.name, reason=str(error))
-    if task and any(file in files for file in MODEL_FILES.get(task, ())):
-        return generative_spec(model, task)
-    if task in MODEL_FILES and all(not file.endswith((".onnx", ".xml")) for file in files):
-        advice = f"convert it with: tensorgate pull {model.location} --to FOLDER"
-        if any(file.endswith(".safetensors") for file in files):
-            return Invalid(name=model.name, reason=f"it has only PyTorch weights; {advice}")
-    return None
+def require_genai() -> None:
+    if find_spec("openvino_genai") is None:
+        raise ConfigError("this model needs OpenVINO GenAI; run: pip install 'tensorgate[genai]'")
 
 
-def local_export_or(model: Spec) -> Spec:
-    """`export_spec` for a model of a config file, which is itself where that does not apply."""
-    if not isinstance(model, ModelSpec) or "://" in (model.location or "://"):
-        return model
-    folder = Path(model.location or "")
-    try:
-        files = [entry.name for entry in folder.iterdir()]
-        if any(map(str.isdecimal, files)):  # versions
-            return model
-        return export_spec(model, files, _reader(folder)) or model
-    except OSError:  # reported when its versions are sought
-        return model
-
-
-def generative_spec(model: ModelSpec, task: Task) -> GenerativeSpec:
+def generative_spec(model: ModelSpec, task: Any) -> GenerativeSpec:
     return GenerativeSpec(
         name=model.name,
         location=model.location,
         labels=model.labels,
         rollout=model.rollout,
+        isolation=model.isolation,
+        options=model.options,
         hang_s=model.hang_s,
         ray=model.ray,
         pinned=model.pinned,

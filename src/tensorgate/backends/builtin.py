@@ -1,0 +1,95 @@
+"""Our own backends. They are entry points like any other, and each library is imported at its first load."""
+
+import re
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from pathlib import Path, PurePath
+from typing import Any
+
+from tensorgate.backends import Backend, Context, Listing, Match, by_suffix, huggingface
+from tensorgate.config.graphs import GRAPH_FILE
+from tensorgate.core.servable import Runner, Servable
+from tensorgate.core.tasks import Task
+from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
+from tensorgate.core.tasks.generation import GENERATE
+from tensorgate.core.tasks.speech import TRANSCRIBE
+from tensorgate.errors import Error
+
+_XML_ROOT = re.compile(rb"(?:\s|\xef\xbb\xbf|<\?.*?\?>|<!.*?>)*+<([\w:.-]+)[\s/>]", re.DOTALL)
+_STARTS_WITH_A_NUMBER = (b"\x08", b"\x10")
+"""As ONNX's test tensors and TensorFlow's fingerprints do, and no graph does."""
+
+
+def _onnx_files(listing: Listing) -> list[Match]:
+    found = by_suffix(".onnx", 80)(listing)
+    return [match._replace(weights=(f"{match.file}_data", f"{match.file}.data")) for match in found]
+
+
+def _saved_models(listing: Listing) -> list[Match]:
+    found = sorted(file for file in listing.files if file.lower() in ("saved_model.pb", "saved_model.pbtxt"))
+    return [Match(file, 100, whole_folder=True) for file in found[:1]]
+
+
+def _openvino_files(listing: Listing) -> Iterator[Match]:
+    """Many other things end in .xml and .pb, so their first bytes may rule them out."""
+    files, saved = set(listing.files), _saved_models(listing)
+    for file in listing.files:
+        stem, suffix = PurePath(file).stem, PurePath(file).suffix.lower()
+        if suffix == ".xml":
+            root = None if f"{stem}.bin" in files else _XML_ROOT.match(_head(listing, file))
+            if not root or root[1] == b"net":
+                yield Match(file, 90, weights=(f"{stem}.bin",))
+        elif suffix == ".pdmodel":
+            yield Match(file, 70, weights=(f"{stem}.pdiparams",))
+        elif suffix == ".pb" and not saved and not _head(listing, file).startswith(_STARTS_WITH_A_NUMBER):
+            yield Match(file, 60)
+    for match in (*saved, *_onnx_files(listing), *LITERT.detect(listing)):
+        yield match._replace(priority=10)  # only if it is asked to
+
+
+def _head(listing: Listing, file: str) -> bytes:
+    """Empty for a file that is named or cannot be read, so that its load says what is wrong with it."""
+    try:
+        return b"" if listing.named else listing.read(file, 4096)
+    except Error:
+        return b""
+
+
+def _scripts(listing: Listing) -> list[Match]:
+    """Only `model.py` runs without being named. Beside another model or a graph, it is a part of that."""
+    if listing.named:
+        return by_suffix(".py")(listing)
+    names = {file.lower(): file for file in sorted(listing.files)}
+    return [Match(names["model.py"], -1)] if "model.py" in names and GRAPH_FILE not in names else []
+
+
+def _runtime(module: str) -> Callable[[Path, Context], Runner]:
+    def load(file: Path, context: Context) -> Runner:
+        runner: Runner = import_module(f"{__package__}.{module}").load(file, context.spec, context.threads)
+        return runner
+
+    return load
+
+
+def _exported(module: str, *tasks: Task[Any, Any], own_process: bool = False) -> Backend:
+    """For the folders that Hugging Face's tools write. It is named for its main task."""
+
+    def load(folder: Path, context: Context) -> Servable:
+        imported = import_module(f"{__package__}.{module}")
+        servable: Servable = imported.load(context.spec, folder, context.stats, context.pool)
+        return servable
+
+    name = tasks[0].name
+    detect = huggingface.detector(name)
+    return Backend(name, detect, load, extra="tensorgate[genai]", own_process=own_process, tasks=tasks)
+
+
+ONNX_RUNTIME = Backend("onnxruntime", _onnx_files, _runtime("onnx_runtime"))
+OPENVINO = Backend("openvino", _openvino_files, _runtime("openvino"))
+TENSORFLOW = Backend("tensorflow", _saved_models, _runtime("tensorflow"), extra="tensorgate[tensorflow]")
+LITERT = Backend("litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]")
+PYTHON = Backend("python", _scripts, _runtime("python"), runs_code=True)
+TEXT_GENERATION = _exported("text_generation", GENERATE, TOKENIZE, own_process=True)
+EMBEDDINGS = _exported("encoders.embeddings", EMBED, TOKENIZE)
+RERANKING = _exported("encoders.rerank", RERANK, TOKENIZE)
+SPEECH = _exported("speech", TRANSCRIBE, own_process=True)

@@ -25,6 +25,10 @@ def _onnx_files(listing: Listing) -> list[Match]:
     return [match._replace(weights=(f"{match.file}_data", f"{match.file}.data")) for match in found]
 
 
+def _onnx_runtime_files(listing: Listing) -> list[Match]:
+    return [*_onnx_files(listing), *by_suffix(".ort", 30)(listing)]
+
+
 def _saved_models(listing: Listing) -> list[Match]:
     found = sorted(file for file in listing.files if file.lower() in ("saved_model.pb", "saved_model.pbtxt"))
     return [Match(file, 100, whole_folder=True) for file in found[:1]]
@@ -84,7 +88,7 @@ def _exported(module: str, *tasks: Task[Any, Any], own_process: bool = False) ->
     return Backend(name, detect, load, extra="tensorgate[genai]", own_process=own_process, tasks=tasks)
 
 
-ONNX_RUNTIME = Backend("onnxruntime", _onnx_files, _runtime("onnx_runtime"))
+ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _runtime("onnx_runtime"))
 OPENVINO = Backend("openvino", _openvino_files, _runtime("openvino"))
 TENSORFLOW = Backend("tensorflow", _saved_models, _runtime("tensorflow"), extra="tensorgate[tensorflow]")
 LITERT = Backend("litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]")

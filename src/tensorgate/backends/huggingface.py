@@ -103,9 +103,8 @@ def detector(task: str) -> Callable[[Listing], list[Match]]:
             return [Match(None, 100)]
         suffixes = {PurePosixPath(file).suffix for file in files}
         if ".safetensors" in suffixes and suffixes.isdisjoint((".onnx", ".xml")):
-            raise ConfigError(
-                f"it has only PyTorch weights; convert it with: tensorgate pull {listing.location} --to FOLDER"
-            )
+            advice = f"convert it with: tensorgate pull {listing.location} --to FOLDER"
+            raise ConfigError(f"it has only PyTorch weights; {advice}")
         return []
 
     return detect

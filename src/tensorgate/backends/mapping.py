@@ -1,6 +1,5 @@
 """`mapping_config.json`, which gives a model's inputs and outputs the names that clients use."""
 
-import logging
 import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -14,8 +13,6 @@ from tensorgate.config.files import parse_json
 from tensorgate.core.servable import Call, Runner, Servable
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import ConfigError
-
-log = logging.getLogger(__name__)
 
 MAPPING_FILE = "mapping_config.json"
 

@@ -61,7 +61,7 @@ def runtime_names() -> list[str]:
 
 
 def find_models(listing: Listing) -> list[Found]:
-    """Each model in a folder, the preferred formats first. Of files that share a stem, only that one counts."""
+    """Each model in a folder, the preferred formats first. Files that share a stem are one model."""
     matches = [(match, backend) for backend in installed().values() for match in backend.detect(listing)]
     by_file: dict[str | None, Found] = {}
     for match, backend in sorted(matches, key=lambda pair: (-pair[0].priority, pair[0].file or "")):
@@ -81,6 +81,12 @@ def find_named(file: str) -> Found:
     if found := find_models(Listing(folder, (), [name], read_head, named=True)):
         return found[0]
     raise ConfigError(f"{file!r} is not a model file; {_expected()}")
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a file is a model by its name alone. Code is not, so that no search of a hub picks it."""
+    found = find_models(Listing("", (), [PurePath(name).name], read_head, named=True))
+    return bool(found) and not found[0].backends[0].runs_code
 
 
 def local_listing(folder: Path) -> Listing:

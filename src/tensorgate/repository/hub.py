@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from tensorgate.config.formats import FORMAT_BY_SUFFIX, format_of
+from tensorgate.backends.registry import is_model_file
 from tensorgate.errors import ConfigError, Error, Unavailable, brief
 from tensorgate.repository.references import WEIGHTS_SUFFIX, parts_beside, parts_of
 
@@ -51,7 +51,7 @@ def parse(url: str) -> HubRef:
         path = (match["path"] or "").removesuffix("/")
         revision = match["revision"] and unquote(match["revision"])
         parts = [part for text in (path, revision) if text for part in text.split("/")]
-        late_revision = "@" in path and format_of(path.rpartition("@")[0])
+        late_revision = "@" in path and is_model_file(path.rpartition("@")[0])
         if {"", ".", ".."}.isdisjoint(parts) and not late_revision:
             return HubRef(match["name"], path, revision)
     raise ConfigError(f"{brief(url, 200)} is malformed; expected hf://org/name[@revision][/file or folder]")
@@ -91,7 +91,7 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
     if models:
         raise ConfigError(f"{ref.name!r} has no model at {ref.path!r}; its models are {_show(models)}")
     raise ConfigError(
-        f"{ref.name!r} holds no model in a format that can be served ({', '.join(FORMAT_BY_SUFFIX)}); "
+        f"{ref.name!r} holds no model in a format that can be served; "
         "use a repository with an ONNX or OpenVINO export of it, or export it yourself"
     )
 
@@ -185,7 +185,7 @@ def _asset(key: object) -> Path:
 
 def _without_symlinks(file: Path, folder: Path) -> Path:
     """OpenVINO refuses ONNX external data behind the cache's symlinks, so such a model is linked anew."""
-    data = parts_beside(file) if format_of(file.name) == "onnx" else []
+    data = parts_beside(file) if file.suffix.lower() == ".onnx" else []
     if not any((file.parent / name).is_symlink() for name in data):
         return file
     if not folder.is_dir():
@@ -205,7 +205,7 @@ def _without_symlinks(file: Path, folder: Path) -> Path:
 
 def _candidates(ref: HubRef) -> list[str]:
     """The files that `ref` may stand for whatever else the repository holds, best first."""
-    named = [ref.path] if format_of(posixpath.basename(ref.path)) else []
+    named = [ref.path] if is_model_file(ref.path) else []
     return named + [posixpath.join(ref.path, usual) for usual in _USUAL_FILES]
 
 
@@ -214,10 +214,11 @@ def _models(files: Collection[str]) -> list[str]:
     models = []
     for name in sorted(files):
         path = PurePosixPath(name)
-        kind = format_of(path.name)
+        kind = path.suffix.lower()
         if kind in WEIGHTS_SUFFIX and str(path.with_suffix(WEIGHTS_SUFFIX[kind])) not in files:
             continue
-        if kind and not (kind == "graphdef" and str(path.with_name("saved_model.pb")) in files):
+        saved = str(path.with_name("saved_model.pb"))
+        if is_model_file(name) and not (kind == ".pb" and name != saved and saved in files):
             models.append(name)
     return models
 

@@ -6,12 +6,11 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from tensorgate.config.formats import format_of
 from tensorgate.core.protos import wire
 from tensorgate.core.protos.onnx_outline import external_files, outline
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 
-WEIGHTS_SUFFIX = {"ir": ".bin", "paddle": ".pdiparams"}
+WEIGHTS_SUFFIX = {".xml": ".bin", ".pdmodel": ".pdiparams"}
 """By format. These keep their weights in a file that has the model's stem."""
 
 _SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
@@ -21,10 +20,10 @@ _SHARD = re.compile(r"(variables/variables\.data)-\d{5}-of-(\d{5})")
 
 def named_by(file: Path) -> set[str]:
     """The files that the model in `file` cannot load without, relative to its folder."""
-    kind = format_of(file.name)
+    kind = file.suffix.lower()
     if kind in WEIGHTS_SUFFIX:
         return {file.with_suffix(WEIGHTS_SUFFIX[kind]).name}
-    if kind == "onnx":
+    if kind == ".onnx":
         return set(external_files(outline(file)))
     if kind != "savedmodel":
         return set()
@@ -39,7 +38,7 @@ def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
     Raises `ConfigError` if the model needs a file that is not among them.
     """
     wanted = named_by(file)
-    if format_of(file.name) == "savedmodel":
+    if file.stem == "saved_model":
         folder = name.removesuffix(file.name)
         beside = [other.removeprefix(folder) for other in files if other.startswith(folder)]
         wanted |= {other for other in beside if other.startswith(_SAVED_MODEL_FOLDERS)}

@@ -158,7 +158,7 @@ class HubSource:
 
 
 def recognised(model: ModelSpec, listing: Listing) -> Spec:
-    """What `model` amounts to, given its folder: an export from Hugging Face has the task that it was made for."""
+    """What `model` amounts to, given its folder. An export from Hugging Face is served for its task."""
     if version_folders(listing):
         return model
     try:

@@ -13,6 +13,7 @@ from tensorgate.protocols import (
     openai,
     ovms,
     rollouts,
+    tasks,
     tfserving,
 )
 from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
@@ -23,6 +24,7 @@ from tensorgate.server.hang_ups import HangUps
 from tensorgate.server.rest import RestBinding
 
 PROTOCOLS = (
+    tasks.endpoints,
     kserve.endpoints,
     monitoring.endpoints,
     ovms.endpoints,

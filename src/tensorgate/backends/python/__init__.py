@@ -73,7 +73,7 @@ class PythonRunner(Runner):
         self._code = code
         self._resources = resources
 
-    def run(self, inputs: Tensors, call: Call) -> Tensors:
+    def run(self, inputs: Tensors, call: Call) -> Any:
         """For a generator, one run is one step of the cursor that the call carries."""
         interface = self._interface
         try:

@@ -9,10 +9,11 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
+from tensorgate.backends import Listing
 from tensorgate.config.specs import Invalid, Source, Spec
 from tensorgate.errors import Error
 from tensorgate.isolation.link import Link
-from tensorgate.repository.stores import Listing, Store, Stores
+from tensorgate.repository.stores import Store, Stores
 from tensorgate.scaling.workers.holdings import Holder
 from tensorgate.scaling.workers.threads import on_own_thread
 
@@ -95,6 +96,10 @@ class Files:
     async def look(self, how: str, location: str) -> Any:
         return await on_own_thread(lambda: getattr(self._stores[location], how)(location))
 
+    async def names(self, location: str) -> Any:
+        listing = await self.look("list", location)
+        return listing and (listing.folders, listing.files)
+
     async def fetch(self, location: str) -> tuple[int, Path]:
         key = location, await self.look("stamp", location)
         fetch = self._stores[location].fetch
@@ -138,15 +143,15 @@ class _RelayedBuckets:
         self._link = link
 
     def list(self, location: str) -> Listing | None:
-        listing: Listing | None = self._link.call_blocking("files.look", "list", location)
-        return listing
+        names = self._link.call_blocking("files.names", location)
+        return Listing(location, names[0], names[1], self.read) if names else None
 
     def stamp(self, location: str) -> Hashable:
         stamp: Hashable = self._link.call_blocking("files.look", "stamp", location)
         return stamp
 
-    def read(self, location: str) -> bytes:
-        return bytes(self._link.call_blocking("files.look", "read", location))
+    def read(self, location: str, size: int | None = None) -> bytes:
+        return bytes(self._link.call_blocking("files.look", "read", location))[:size]
 
     @contextmanager
     def fetch(self, location: str) -> Iterator[Path]:

@@ -1,0 +1,57 @@
+"""JSON in and JSON out, for any task that has no protocol of its own. A stream is server-sent events."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from tensorgate.config.server import ServerSettings
+from tensorgate.core.servable import Via
+from tensorgate.core.tasks import Task
+from tensorgate.engine import Lease, ServerCore
+from tensorgate.engine.lease import wrong_task
+from tensorgate.errors import InvalidArgument, TooLarge
+from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route, sized
+from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.protocols.server_events import event, event_response
+
+MAX_BODY_BYTES = 32 * 2**20
+_VIA = Via("KServe", "REST", "Task")
+
+
+def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
+    path = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?/tasks/(?P<task>[^/]+)"
+    return Endpoints([Route("POST", path, partial(_answer, engine))])
+
+
+async def _answer(engine: ServerCore, request: Request) -> Response:
+    name, request.call.via = request.params["name"], _VIA
+    version = parse_version(request.params.get("version", ""))
+    lease = await engine.lease_when_loaded(name, version, request.call)
+    tasks = (
+        task for task in lease.description.tasks if task.name == request.params["task"] and not task.route
+    )
+    if (task := next(tasks, None)) and task.streams:
+        return await event_response(_events(lease, task, request))
+    with lease:
+        if task is None:
+            raise wrong_task(name, lease.description)
+        return Response(msgspec.json.encode(await lease.run(task, await _read(task, request))))
+
+
+async def _events(lease: Lease, task: Task[Any, Any], request: Request) -> AsyncGenerator[bytes]:
+    with lease:
+        async with aclosing(lease.stream(task, await _read(task, request))) as results:
+            async for result in results:
+                yield event(msgspec.json.encode(result))
+
+
+async def _read(task: Task[Any, Any], request: Request) -> Any:
+    if (size := len(request.body)) > MAX_BODY_BYTES:
+        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_BODY_BYTES}")
+    try:
+        return await sized(size, partial(msgspec.json.decode, type=task.request), request.body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidArgument(f"the body is not a request for {task.name}: {str(error)[:200]}") from None

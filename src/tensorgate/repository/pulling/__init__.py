@@ -12,9 +12,9 @@ from urllib.parse import quote
 import msgspec
 
 from tensorgate.backends import huggingface as tasks
+from tensorgate.backends.huggingface import RECEIPT, Receipt
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
-from tensorgate.backends.huggingface import RECEIPT, Receipt
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from tensorgate.backends import huggingface as tasks
+from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, ModelConfig
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
-from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, ModelConfig
 from tensorgate.errors import ConfigError
 from tensorgate.repository import references
 from tensorgate.repository.pulling.origins import Origin

@@ -11,7 +11,7 @@ from tensorgate.core.protos.onnx_outline import external_files, outline
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 
 WEIGHTS_SUFFIX = {".xml": ".bin", ".pdmodel": ".pdiparams"}
-"""By format. These keep their weights in a file that has the model's stem."""
+"""By suffix. These keep their weights in a file that has the model's stem."""
 
 _SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
 _ASSET_NAME_FIELDS = (2, 6, 2)  # SavedModel.meta_graphs, MetaGraphDef.asset_file_def, AssetFileDef.filename
@@ -25,7 +25,7 @@ def named_by(file: Path) -> set[str]:
         return {file.with_suffix(WEIGHTS_SUFFIX[kind]).name}
     if kind == ".onnx":
         return set(external_files(outline(file)))
-    if kind != "savedmodel":
+    if file.stem != "saved_model":
         return set()
     data = file.read_bytes()
     variables = {"variables/variables.index"} if re.search(rb"VarHandleOp|VariableV2", data) else set()

@@ -18,10 +18,10 @@ from benchmarks.load import under_load
 from benchmarks.models import MINILM, Model, Tensors, tokens
 from benchmarks.resnet import RESNET, picture
 from benchmarks.servers import tensorgate
-from tensorgate.cli.measuring.samples import Wish
+from tensorgate.cli.measuring.samples import InputOptions
 from tensorgate.cli.measuring.tuning.candidates import Candidates
+from tensorgate.cli.measuring.tuning.measurement import Goal
 from tensorgate.cli.measuring.tuning.subject import find_subject
-from tensorgate.cli.measuring.tuning.trial import Goal
 
 IN_FLIGHT = 32
 SWEEP_SECONDS = 0.5
@@ -43,7 +43,7 @@ def tuned(model: Model, inputs: Path) -> dict:
 def exhaustive(model: Model, inputs: Path) -> dict:
     """The keys of the best of every layout with every batch limit. The leaders run again, to be sure."""
     subject = find_subject(str(model.path), None)
-    with Candidates(subject, Wish([inputs]), Goal(IN_FLIGHT), CORES, None) as candidates:
+    with Candidates(subject, InputOptions([inputs]), Goal(IN_FLIGHT), CORES, None) as candidates:
         default, *others = candidates.layouts()
         layouts = [default, *filter(candidates.admit, others)]
         limits = [limit for layout in layouts for limit in candidates.batch_limits(layout)]

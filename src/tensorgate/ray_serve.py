@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 from ray import serve
 
-from tensorgate.cli import cluster
 from tensorgate.cli import serve as command
-from tensorgate.cli.logs import start_logging
+from tensorgate.cli.output import start_logging
 from tensorgate.core.metrics import tracing
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
@@ -70,7 +69,7 @@ class Ingress:
         settings = command.make_settings(flags, sources)
         # Nothing here says who can reach the proxy.
         settings = replace(settings, http=None, keys=replace(settings.keys, open_admin=False))
-        front = Front(cluster.placement(flags, on_ray=True))
+        front = Front(command.placement(flags, on_ray=True))
         engine = ServerCore(*sources, stores=stores, elsewhere=front.build, **command.core_options(flags))
         resources.push_async_callback(asyncio.to_thread, engine.close, CLOSE_WAIT_S)
         resources.callback(front.fall_silent)  # so that the front that replaces it finds the models running
@@ -106,5 +105,5 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
             refuse(f"--{name.replace('_', '-')} cannot be used here: {reason}")
     if flags.tls_cert and flags.grpc_port is None:
         refuse("--tls-cert secures only --grpc-port here; give Ray's proxy its own in http_options")
-    cluster.placement(flags, on_ray=True)
+    command.placement(flags, on_ray=True)
     return flags

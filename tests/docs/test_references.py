@@ -17,7 +17,7 @@ from tensorgate.cli import COMMANDS, tfserving_flags
 from tensorgate.cli.ovms import flags as ovms_flags
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.monitoring import ALL_METRICS
-from tensorgate.core.metrics import generation, memory, prometheus, replicas, rollouts, tfserving
+from tensorgate.core.metrics import memory, prometheus, tfserving
 from tensorgate.core.metrics.stats import Stats
 from tests.docs.pages import ALL_PAGES, BLOCKS, CLAIMED, MANUAL, PAGES, ROOT, runs, words
 
@@ -155,17 +155,9 @@ def test_the_manual_names_every_metric_and_no_other(blocks, terminal):
     terminal.type(*blocks, replacing={"--workers 4": "--workers 2"})
     kinds = dict(re.findall(r"(?m)^# TYPE (\S+) (\w+)", terminal.server.http.get("/metrics").text))
     stats = Stats("m", 1, "ModelSpec")
-    stats.gauges = dict.fromkeys([*generation.GAUGES, "replicas"], 0)
+    stats.gauges = dict.fromkeys(["generation_running", "replicas"], 0)
     stats.counts[memory.LOADS, None] = 1
-    spellings = (
-        prometheus.own_families,
-        generation.families,
-        memory.families,
-        replicas.families,
-        rollouts.families,
-    )
-    families = [family for spell in spellings for family in spell([stats])]
-    for family in (*families, *memory.level_families(memory.Levels(0, 0, 0))):
+    for family in (*prometheus.own_families([stats]), *memory.level_families(memory.Levels(0, 0, 0))):
         kinds[family.name + "_total" * (family.type == "counter")] = family.type
     real = {name for name in kinds if name.startswith("tensorgate_")} | set(ALL_METRICS)
     real |= {family.name for family in tfserving.families([])}

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tensorgate.errors import FailedPrecondition, Overloaded
 from tensorgate.graphs import flow as rules
-from tensorgate.graphs.flow import Flow, Plan
+from tensorgate.graphs.flow import Flow, QueueLayout
 from tensorgate.graphs.wiring import Node, wire
 
 INPUTS = ("a", "b")
@@ -16,7 +16,7 @@ INPUTS = ("a", "b")
 def make(nodes, outputs, limit=100, keeps_time=(), inputs=INPUTS):
     wiring = wire(dict.fromkeys(inputs, ""), dict.fromkeys(outputs, ""), nodes, limit)
     keeping = {index for index, node in enumerate(wiring.nodes) if node.name in keeps_time}
-    return Flow(Plan(wiring, keeping)), wiring.nodes
+    return Flow(QueueLayout(wiring, keeping)), wiring.nodes
 
 
 def node(name, *inputs, **more):

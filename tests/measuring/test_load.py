@@ -13,10 +13,10 @@ from tensorgate.cli.measuring.load import (
     MAX_IN_FLIGHT,
     UNANSWERED,
     UNSENT,
-    Arrivals,
-    Callers,
+    ClosedLoop,
     Failure,
-    Run,
+    LoadResult,
+    OpenLoop,
     percentiles,
 )
 from tensorgate.cli.measuring.sweep import Level, Point, sweep
@@ -39,19 +39,19 @@ class Simulation:
         self.free_at = max(self.free_at, self.now) + self.service_s(number)
         heapq.heappush(self.events, (self.free_at, number, lambda: done(self.outcome(number))))
 
-    def run(self, traffic, ticks=(0.0,), until=math.inf):
+    def run(self, generator, ticks=(0.0,), until=math.inf):
         for tick in ticks:
-            heapq.heappush(self.events, (tick, -1, lambda: traffic.advance(self.now)))
+            heapq.heappush(self.events, (tick, -1, lambda: generator.advance(self.now)))
         while self.events and self.events[0][0] <= until:
             self.now, _, happen = heapq.heappop(self.events)
             happen()
-            self.most_in_flight = max(self.most_in_flight, len(traffic.in_flight))
+            self.most_in_flight = max(self.most_in_flight, len(generator.in_flight))
         self.now = self.now if until == math.inf else until
-        return traffic.conclude()
+        return generator.conclude()
 
     def at_rate(self, rate, seconds, every=1, until=math.inf):
         ticks = np.arange(0, rate * seconds + 1, every) / rate
-        return self.run(Arrivals(self.send, rate, seconds, self.clock), ticks.tolist(), until)
+        return self.run(OpenLoop(self.send, rate, seconds, self.clock), ticks.tolist(), until)
 
 
 @given(st.lists(st.floats(0, 100), min_size=1))
@@ -99,14 +99,14 @@ def test_a_client_that_sends_late_or_is_busy_is_named_as_the_bottleneck():
     late = Simulation(lambda number: 0.0).at_rate(1024, 1, every=16)
     assert "late" in Point(Level("rate", 1024), late).client_bound
     for share, blamed in ((0.95, True), (0.5, False)):
-        run = Run(1, 1.0, {"p50": 1.0}, {}, {}, share, 0.0)
+        run = LoadResult(1, 1.0, {"p50": 1.0}, {}, {}, share, 0.0)
         assert bool(Point(Level("concurrency", 1), run).client_bound) == blamed
 
 
 @given(st.integers(1, 40), st.integers(1, 64))
 def test_callers_keep_their_number_in_flight_and_find_the_servers_rate(count, work):
     server = Simulation(lambda number: work / 1024)
-    run = server.run(Callers(server.send, count, 4, server.clock))
+    run = server.run(ClosedLoop(server.send, count, 4, server.clock))
     assert server.most_in_flight == count
     assert run.rate == pytest.approx(1024 / work)
     assert run.latency_ms["max"] == pytest.approx(1000 * count * work / 1024)

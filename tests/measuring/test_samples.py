@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorgate.cli.measuring.answers import Comparison, Tolerance, relative_error
-from tensorgate.cli.measuring.samples import Wish, made_up, samples_for
+from tensorgate.cli.measuring.samples import InputOptions, samples_for, synthetic
 from tensorgate.core.tensors import ANY, DTYPES, Span, TensorSpec
 from tensorgate.errors import ConfigError
 
@@ -35,11 +35,11 @@ ROWS = [[1, 2], [3, 4]]
     ],
 )
 def test_free_dimensions_get_usual_sizes(dims, shape):
-    assert made_up({"x": spec("FP16", *dims)}, {})[0]["x"].shape == shape
+    assert synthetic({"x": spec("FP16", *dims)}, {})[0]["x"].shape == shape
 
 
 def test_made_up_text_inputs_suit_any_vocabulary():
-    for sample in made_up(TEXT, {None: (2, 5)}):
+    for sample in synthetic(TEXT, {None: (2, 5)}):
         assert set(sample["input_ids"].flat) <= {0, 1}
         assert sample["attention_mask"].tolist() == [[1] * 5] * 2
         assert not sample["token_type_ids"].any()
@@ -52,7 +52,7 @@ def test_made_up_text_inputs_suit_any_vocabulary():
 )
 def test_a_shape_that_cannot_be_used_is_refused(shapes, cause):
     with pytest.raises(ConfigError, match=cause):
-        made_up(ONE, shapes)
+        synthetic(ONE, shapes)
 
 
 def saved(folder, name, content):
@@ -81,7 +81,7 @@ def saved(folder, name, content):
     ],
 )
 def test_every_form_of_a_file_gives_the_same_requests(tmp_path, name, content):
-    samples = samples_for(ONE, Wish([saved(tmp_path, name, content)], split=True))
+    samples = samples_for(ONE, InputOptions([saved(tmp_path, name, content)], split=True))
     assert [(each["x"].dtype, each["x"].tolist()) for each in samples] == [
         (np.float32, [row]) for row in ROWS
     ]
@@ -105,7 +105,7 @@ def test_every_form_of_a_file_gives_the_same_requests(tmp_path, name, content):
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(ConfigError, match=cause):
-        samples_for(TEXT, Wish([saved(tmp_path, name, content)]))
+        samples_for(TEXT, InputOptions([saved(tmp_path, name, content)]))
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.cli.measuring.tuning.search import Race, confirm, measurements
+from tensorgate.cli.measuring.tuning.measurement import Goal, Measurement
+from tensorgate.cli.measuring.tuning.search import SuccessiveHalving, confirm, measurements
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
-from tensorgate.cli.measuring.tuning.trial import Goal, Reading
 
 
 class Machine:
@@ -36,7 +36,7 @@ def test_no_steady_drift_changes_who_wins_or_by_how_much(speeds, drift, to):
         asked.append(speed)
         return 1e40 * speed * drift ** len(asked)
 
-    race = Race(speeds, measure)
+    race = SuccessiveHalving(speeds, measure)
     leaders = race.narrow(to, dropped.append)
     assert leaders == sorted(speeds, reverse=True)[:to]
     assert sorted(leaders + dropped) == sorted(speeds)
@@ -48,7 +48,7 @@ def test_under_drift_and_noise_the_winner_is_within_a_tenth_of_the_best():
     for seed in range(300):
         draw = random.Random(seed)
         speeds = [draw.uniform(50, 100) for _ in range(8)]
-        [winner] = Race(range(8), Machine(seed, speeds).measure).narrow(1)
+        [winner] = SuccessiveHalving(range(8), Machine(seed, speeds).measure).narrow(1)
         assert speeds[winner] >= 0.9 * max(speeds), seed
 
 
@@ -65,7 +65,7 @@ def test_only_a_gain_beyond_noise_replaces_the_default(gain, noise, fewest, most
 def test_calls_in_flight_settle_at_the_most_that_keep_the_limit(service_ms, limit_ms):
     goal, in_flight = Goal(32, limit_ms * 1.2), 1
     for _ in range(4):
-        reading = Reading(in_flight, 1000 / service_ms, 0, in_flight * service_ms)
+        reading = Measurement(in_flight, 1000 / service_ms, 0, in_flight * service_ms)
         in_flight = goal.next_in_flight(reading)
     assert reading.p99_ms <= goal.p99_ms
     assert in_flight == 32 or (in_flight + 1) * service_ms > limit_ms
@@ -73,7 +73,7 @@ def test_calls_in_flight_settle_at_the_most_that_keep_the_limit(service_ms, limi
 
 def test_a_rate_that_is_bought_by_breaking_the_limit_loses():
     goal = Goal(32, 10)
-    assert goal.score(Reading(4, 400, 9, 10)) > goal.score(Reading(12, 800, 14, 15))
+    assert goal.score(Measurement(4, 400, 9, 10)) > goal.score(Measurement(12, 800, 14, 15))
 
 
 @given(st.integers(1, 512))

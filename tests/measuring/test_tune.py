@@ -7,12 +7,12 @@ import pytest
 from onnx import TensorProto, helper
 
 from tensorgate.cli import main
-from tensorgate.cli.measuring.samples import Wish
+from tensorgate.cli.measuring.samples import InputOptions
 from tensorgate.cli.measuring.tuning import tune
 from tensorgate.cli.measuring.tuning.candidates import Candidates
+from tensorgate.cli.measuring.tuning.measurement import Goal
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
 from tensorgate.cli.measuring.tuning.subject import find_subject
-from tensorgate.cli.measuring.tuning.trial import Goal
 from tensorgate.errors import ConfigError
 from tests.support import models
 from tests.support.server import infer, run, serve
@@ -27,7 +27,7 @@ def one_node(kind, **attributes):
 
 def candidates_for(file, content, lower_precision=None):
     models.write(file, content)
-    return Candidates(find_subject(str(file), None), Wish(), Goal(8), 1, lower_precision)
+    return Candidates(find_subject(str(file), None), InputOptions(), Goal(8), 1, lower_precision)
 
 
 def test_the_command_writes_a_config_that_serve_takes(tmp_path):
@@ -85,7 +85,7 @@ def test_a_clear_winner_is_chosen_and_the_rest_of_the_users_config_is_kept(tmp_p
     config = {"model_config_list": [{"config": each} for each in entries], "monitoring": {}}
     (tmp_path / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
     subject = find_subject(str(tmp_path / "config.json"), "add")
-    with Candidates(subject, Wish(), Goal(8), 1, None) as candidates:
+    with Candidates(subject, InputOptions(), Goal(8), 1, None) as candidates:
         candidates.score = lambda each, _: (2 if each.runtime == "openvino" else 1) + (each.max_rows == 2)
         choice = tune(candidates, 1)
     assert choice.confirmation.gain == pytest.approx(3)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tensorgate.config.pipelines import PipelineEntry, PipelineSpec
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
 from tensorgate.core.tensors import ANY, TensorSpec
-from tensorgate.pipelines.nodes import Node
+from tensorgate.pipelines.nodes import PipelineNode
 from tensorgate.pipelines.pipeline import Pipeline
 from tensorgate.pipelines.wiring import wire
 from tests.support.pipelines import node, pipeline
@@ -98,7 +98,7 @@ def expected(vertex, output, level, request, known, position=()):
     return whole if vertex.count is None else whole[position[len(vertex.level)]]
 
 
-class Computed(Node):
+class Computed(PipelineNode):
     """Takes a random number of turns of the loop, so that shards and nodes finish out of order."""
 
     def __init__(self, vertex, dynamic, chance):
@@ -148,8 +148,8 @@ def build(vertices, ends, dynamic, chance):
     outputs = {end.name: link(end, "a") for end in ends}
     entry = msgspec.convert(pipeline("p", entries, outputs, "ab", split(vertices[0])), PipelineEntry)
     nodes = {vertex.name: Computed(vertex, dynamic, chance) for vertex in vertices[1:]}
-    plan = wire(entry, {name: each.description.signature() for name, each in nodes.items()})
-    return Pipeline(PipelineSpec(name="p", entry=entry), plan, nodes, ExitStack())
+    topology = wire(entry, {name: each.description.signature() for name, each in nodes.items()})
+    return Pipeline(PipelineSpec(name="p", entry=entry), topology, nodes, ExitStack())
 
 
 @settings(max_examples=300)

@@ -6,7 +6,7 @@ import pytest
 
 from tensorgate.core.tensors import Span
 from tensorgate.engine import ServerCore
-from tensorgate.pipelines.plan import schedule
+from tensorgate.pipelines.topology import schedule
 from tests.support.models import write
 from tests.support.pipelines import (
     DIAMOND,
@@ -152,7 +152,7 @@ def engine(tmp_path_factory):
 
 def plan_of(engine, name):
     with engine.lease(name) as leased:
-        return leased.servable.plan
+        return leased.servable.topology
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -178,7 +178,7 @@ def test_a_shared_input_takes_what_all_its_readers_take(engine):
 def test_only_independent_nodes_share_a_stage(engine):
     def stages(name, wanted):
         return [
-            ({task.step.name for task in stage.tasks}, set(stage.spent))
+            ({job.step.name for job in stage.jobs}, set(stage.spent))
             for stage in schedule(plan_of(engine, name), wanted)
         ]
 

@@ -9,8 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tensorgate.cli import main
-from tensorgate.cli.rollout_flags import read_rollout
-from tensorgate.cli.serve import make_parser
+from tensorgate.cli.serve import make_parser, read_rollout
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.specs import ModelSpec

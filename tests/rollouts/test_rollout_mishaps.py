@@ -6,8 +6,7 @@ import threading
 
 import pytest
 
-from tensorgate.cli.rollout_flags import read_rollout
-from tensorgate.cli.serve import make_parser
+from tensorgate.cli.serve import make_parser, read_rollout
 from tensorgate.errors import ConfigError
 from tensorgate.repository import repository
 from tensorgate.repository.rollouts import checks, rollout

@@ -1,20 +1,19 @@
-"""The object behind the C API. The library calls its public methods by name, from any thread."""
+"""The Python half of the C API."""
 
 import json
 import logging
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from importlib.metadata import version as installed_version
 from time import monotonic
 
 from tensorgate import __version__
 from tensorgate.capi import tensors
-from tensorgate.capi.callbacks import Callbacks
-from tensorgate.capi.status import NOT_RUNNING, Refusal, Status
-from tensorgate.capi.tensors import Given, Port, Result, text
+from tensorgate.capi.status import NOT_RUNNING, Status, StatusError
+from tensorgate.capi.tensors import RequestTensor, ResponseTensor, TensorMetadata, text
 from tensorgate.config.server import ServerSettings
 from tensorgate.core.metrics import tracing
 from tensorgate.core.servable import Call, Signature, Via, run_blocking
@@ -32,23 +31,37 @@ VIA = Via("C", "in-process", "infer")
 _STATES = {State.LOADING: 1, State.AVAILABLE: 2, State.UNLOADING: 3, State.END: 4}
 _LOADING_FAILED = 5
 
+CALLBACK_THREADS = 32
+"""Started as they are needed. Each waits for one call, so this is also the most that a batch can join."""
+MAX_PENDING = 1024
+"""A caller that would exceed this waits, as it does for a free slot in OVMS."""
 
-class Server:
+
+class CApiServer:
+    """The server that a C program starts, calls and stops. It may be started again after a stop.
+
+    The library calls its public methods by name, from any thread, and hands whatever they raise to `explain`.
+    """
+
     def __init__(self, configure: Callable[[list[str]], tuple[ServerCore, ServerSettings]]) -> None:
         """`configure` makes an engine and its settings of the flags that the library has collected."""
         self._configure = configure
         self._changing = threading.Lock()
-        self._running: _Running | None = None
+        self._running: _StartedServer | None = None
 
     def start(self, arguments: Sequence[bytes]) -> None:
         if not self._changing.acquire(blocking=False):
-            raise Refusal(Status.SERVER_ALREADY_STARTING, "another thread is starting or stopping the server")
+            raise StatusError(
+                Status.SERVER_ALREADY_STARTING, "another thread is starting or stopping the server"
+            )
         try:
             if self._running:
-                raise Refusal(
+                raise StatusError(
                     Status.SERVER_ALREADY_STARTED, "the server is running; OVMS_ServerDelete stops it"
                 )
-            self._running = running = _Running(*self._configure([os.fsdecode(each) for each in arguments]))
+            self._running = running = _StartedServer(
+                *self._configure([os.fsdecode(each) for each in arguments])
+            )
             try:
                 running.start()
             except BaseException:
@@ -60,7 +73,7 @@ class Server:
 
     def stop(self) -> None:
         # A thread that is stopping the server waits for callbacks, so they must not wait for it.
-        in_callback = (running := self._running) is not None and running.callbacks.is_caller
+        in_callback = (running := self._running) is not None and running.callbacks.in_callback
         if self._changing.acquire(blocking=not in_callback):
             try:
                 if self._running:
@@ -98,16 +111,18 @@ class Server:
                     failed = status.error and status.state is State.LOADING
                     return _LOADING_FAILED if failed else _STATES[status.state]
         wanted = f"version {version}" if version else "available version"
-        raise Refusal(Status.MODEL_NAME_MISSING, f"there is no {wanted} of a model named {brief(text(name))}")
+        raise StatusError(
+            Status.MODEL_NAME_MISSING, f"there is no {wanted} of a model named {brief(text(name))}"
+        )
 
-    def metadata(self, name: bytes, version: int) -> tuple[list[Port], list[Port]]:
+    def metadata(self, name: bytes, version: int) -> tuple[list[TensorMetadata], list[TensorMetadata]]:
         with self._current().lease(text(name), version, None) as model:
             signature = _signature(model)
             return tensors.ports(signature.inputs), tensors.ports(signature.outputs)
 
     def infer(
-        self, name: bytes, version: int, inputs: Sequence[Given], outputs: Sequence[Given]
-    ) -> list[Result]:
+        self, name: bytes, version: int, inputs: Sequence[RequestTensor], outputs: Sequence[RequestTensor]
+    ) -> list[ResponseTensor]:
         running, call = self._current(), Call(VIA)
         with running.lease(text(name), version, call) as model:
             return running.run(model, _arrays(model, call, inputs, outputs), call)
@@ -116,9 +131,9 @@ class Server:
         self,
         name: bytes,
         version: int,
-        inputs: Sequence[Given],
-        outputs: Sequence[Given],
-        deliver: Callable[[list[Result] | None], None],
+        inputs: Sequence[RequestTensor],
+        outputs: Sequence[RequestTensor],
+        deliver: Callable[[list[ResponseTensor] | None], None],
     ) -> None:
         """Raises for a bad request. Otherwise `deliver` is called once, with None if the run failed."""
         running, call = self._current(), Call(VIA)
@@ -141,7 +156,7 @@ class Server:
 
     def explain(self, error: BaseException) -> tuple[Status, bytes]:
         """The status for what one of the other methods raised."""
-        if isinstance(error, Refusal):
+        if isinstance(error, StatusError):
             status = error.status
         elif isinstance(error, Error):
             is_missing = isinstance(error, Unimplemented)
@@ -152,18 +167,18 @@ class Server:
         details = str(error) if isinstance(error, Error) else repr(error)
         return status, details.replace("\0", "\\0").encode(errors="backslashreplace")
 
-    def _current(self) -> "_Running":
+    def _current(self) -> "_StartedServer":
         if (running := self._running) is None:
-            raise Refusal(Status.SERVER_NOT_READY, NOT_RUNNING)
+            raise StatusError(Status.SERVER_NOT_READY, NOT_RUNNING)
         return running
 
 
-class _Running:
+class _StartedServer:
     """All that lasts from one start to its stop."""
 
     def __init__(self, engine: ServerCore, settings: ServerSettings) -> None:
         self.engine = engine
-        self.callbacks = Callbacks()
+        self.callbacks = _CallbackPool()
         self._settings = settings
         self._loop = BackgroundLoop()
         self._opened = ExitStack()
@@ -181,7 +196,7 @@ class _Running:
             else:
                 engine.start()
         except ConfigError as error:
-            raise Refusal(Status.OPTIONS_USAGE_ERROR, error) from None
+            raise StatusError(Status.OPTIONS_USAGE_ERROR, error) from None
 
     def stop(self) -> None:
         self.engine.turn_unready()
@@ -196,14 +211,16 @@ class _Running:
             except StillLoading as loading:
                 give_up = give_up or monotonic() + LOADING_WAIT_S
                 if not wait([loading.progress], give_up - monotonic()).done:
-                    raise Refusal(Status.MODEL_VERSION_NOT_LOADED_YET, loading) from None
+                    raise StatusError(Status.MODEL_VERSION_NOT_LOADED_YET, loading) from None
             except Error as error:
                 if self.engine.ready:
                     details = [error, *self.engine.repository.problems(name)]
-                    raise Refusal(self._why_missing(name, version), "; ".join(map(str, details))) from None
-        raise Refusal(Status.SERVER_NOT_READY, "the server is starting or stopping")
+                    raise StatusError(
+                        self._why_missing(name, version), "; ".join(map(str, details))
+                    ) from None
+        raise StatusError(Status.SERVER_NOT_READY, "the server is starting or stopping")
 
-    def run(self, model: Lease, inputs: Tensors, call: Call) -> list[Result]:
+    def run(self, model: Lease, inputs: Tensors, call: Call) -> list[ResponseTensor]:
         buffers = call.out
         if model.servable.can_block:
             call.blocking = True
@@ -222,15 +239,58 @@ class _Running:
         )
 
 
+class _CallbackPool:
+    """The threads that run asynchronous calls and then their callbacks."""
+
+    def __init__(self) -> None:
+        self._inside = threading.local()
+        self._pool = ThreadPoolExecutor(
+            CALLBACK_THREADS, "tensorgate-callback", setattr, (self._inside, "yes", True)
+        )
+        self._changed = threading.Condition()
+        self._pending = 0
+        self._closed = False
+
+    @property
+    def in_callback(self) -> bool:
+        """Whether this thread is one of ours, which must never wait for its own work to end."""
+        return hasattr(self._inside, "yes")
+
+    def submit(self, work: Callable[[], None]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending < MAX_PENDING or self._closed or self.in_callback)
+            if self._closed:
+                raise StatusError(Status.SERVER_NOT_READY, NOT_RUNNING)
+            self._pool.submit(self._run, work)
+            self._pending += 1
+
+    def close(self) -> None:
+        """Refuse new work, and finish what was accepted."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._pool.shutdown(wait=not self.in_callback)
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        finally:
+            with self._changed:
+                self._pending -= 1
+                self._changed.notify()
+
+
 def _signature(model: Lease) -> Signature:
     signature = model.description.signature()
     if not signature.typed:
         message = "the C API calls models and pipelines; call this servable over REST or gRPC"
-        raise Refusal(Status.PIPELINE_DEFINITION_NAME_MISSING, message)
+        raise StatusError(Status.PIPELINE_DEFINITION_NAME_MISSING, message)
     return signature
 
 
-def _arrays(model: Lease, call: Call, inputs: Sequence[Given], outputs: Sequence[Given]) -> Tensors:
+def _arrays(
+    model: Lease, call: Call, inputs: Sequence[RequestTensor], outputs: Sequence[RequestTensor]
+) -> Tensors:
     """The inputs. The buffers for outputs go in the call."""
     description, signature = model.description, _signature(model)
     arrays = tensors.read_inputs(inputs, description, signature)

@@ -46,7 +46,7 @@ class Status(IntEnum):
     SERVER_ALREADY_STARTING = 261
 
 
-class Refusal(InvalidArgument):
+class StatusError(InvalidArgument):
     """A failure that has a status of its own."""
 
     def __init__(self, status: Status, message: object) -> None:

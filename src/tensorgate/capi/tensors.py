@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.capi.status import Refusal, Status
+from tensorgate.capi.status import Status, StatusError
 from tensorgate.core.servable import Description, Signature
 from tensorgate.core.tensors import (
     ANY,
@@ -24,13 +24,13 @@ from tensorgate.core.tensors import (
 )
 from tensorgate.errors import Error, brief
 
-Memory = tuple[Any, int, int, int, int]
+CallerBuffer = tuple[Any, int, int, int, int]
 """The content (bytes, strings, or None if unusable), its size, whether it is NULL, its type and device."""
-Given = tuple[bytes, int, tuple[int, ...], Memory | None]
+RequestTensor = tuple[bytes, int, tuple[int, ...], CallerBuffer | None]
 """A request's tensor: its name, type, shape and memory."""
-Result = tuple[str, int, tuple[int, ...], Any, bool]
+ResponseTensor = tuple[str, int, tuple[int, ...], Any, bool]
 """A response's tensor: its name, type, shape, content, and whether that is in the caller's own buffer."""
-Port = tuple[str, int, list[int], list[int]]
+TensorMetadata = tuple[str, int, list[int], list[int]]
 """A servable's tensor: its name, type, and lower and upper bounds."""
 
 _NUMBERS = {"BF16": 0, "FP64": 1, "FP32": 2, "FP16": 3, "INT64": 4, "INT32": 5, "INT16": 6, "INT8": 7}
@@ -45,7 +45,7 @@ def text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
-def read_inputs(given: Sequence[Given], description: Description, signature: Signature) -> Tensors:
+def read_inputs(given: Sequence[RequestTensor], description: Description, signature: Signature) -> Tensors:
     """Views of the caller's memory."""
     specs = signature.inputs
     inputs = {}
@@ -58,7 +58,7 @@ def read_inputs(given: Sequence[Given], description: Description, signature: Sig
     return inputs
 
 
-def read_buffers(given: Sequence[Given], description: Description, signature: Signature) -> Tensors:
+def read_buffers(given: Sequence[RequestTensor], description: Description, signature: Signature) -> Tensors:
     """Writable views of the caller's memory. As in OVMS, a name that is no output is ignored."""
     buffers = {}
     for tensor in given:
@@ -69,8 +69,8 @@ def read_buffers(given: Sequence[Given], description: Description, signature: Si
     return buffers
 
 
-def results(outputs: Tensors, buffers: Tensors | None) -> list[Result]:
-    listed: list[Result] = []
+def results(outputs: Tensors, buffers: Tensors | None) -> list[ResponseTensor]:
+    listed: list[ResponseTensor] = []
     for name in sorted(outputs):
         array = outputs[name]
         kind = _TYPES[array.dtype]
@@ -83,7 +83,7 @@ def results(outputs: Tensors, buffers: Tensors | None) -> list[Result]:
     return listed
 
 
-def ports(specs: Mapping[str, TensorSpec]) -> list[Port]:
+def ports(specs: Mapping[str, TensorSpec]) -> list[TensorMetadata]:
     listed = []
     for name, spec in sorted(specs.items()):
         bounds = [_bounds(dim) for dim in ((ANY,) if spec.shape is None else spec.shape)]
@@ -97,31 +97,31 @@ def _bounds(dim: Dim) -> tuple[int, int]:
     return (-1, -1) if dim.high is None else (dim.low, dim.high)
 
 
-def _wrong_names(given: Sequence[Given], specs: Mapping[str, TensorSpec]) -> Refusal:
+def _wrong_names(given: Sequence[RequestTensor], specs: Mapping[str, TensorSpec]) -> StatusError:
     status = Status.INVALID_MISSING_INPUT if len(given) == len(specs) else Status.INVALID_NO_OF_INPUTS
-    return Refusal(
+    return StatusError(
         status, f"the inputs are {brief([text(each[0]) for each in given])}; expected {list(specs)}"
     )
 
 
-def _array(role: str, name: str, tensor: Given, spec: TensorSpec, any_shape: bool) -> Array:
+def _array(role: str, name: str, tensor: RequestTensor, spec: TensorSpec, any_shape: bool) -> Array:
     _, kind, shape, memory = tensor
     dtype = spec.dtype
     if kind != _TYPES[dtype]:
         found = dtype_name(_DTYPES[kind]) if kind in _DTYPES else f"number {kind}"
         types = f"{found}; expected {dtype_name(dtype)}".replace("BYTES", "STRING")
-        raise Refusal(Status.INVALID_PRECISION, f"{role} {name!r} has type {types}")
+        raise StatusError(Status.INVALID_PRECISION, f"{role} {name!r} has type {types}")
     try:
         count = element_count(name, shape)
         if kind == _STRING:
             check_string_count(name, count)
     except Error as error:
-        raise Refusal(Status.INVALID_SHAPE, str(error).replace("input", role, 1)) from None
+        raise StatusError(Status.INVALID_SHAPE, str(error).replace("input", role, 1)) from None
     if not (any_shape or spec.fits(shape)):
         message = f"{role} {name!r} has shape {format_shape(shape)}; expected {format_shape(spec.shape)}"
-        raise Refusal(_shape_status(shape, spec), message)
+        raise StatusError(_shape_status(shape, spec), message)
     if memory is None:
-        raise Refusal(Status.NONEXISTENT_BUFFER, f"{role} {name!r} has no data")
+        raise StatusError(Status.NONEXISTENT_BUFFER, f"{role} {name!r} has no data")
     content, size, _, _, device = memory
     if content is None or device or (size != count * dtype.itemsize and kind != _STRING):
         needed = f"{count} std::string objects" if kind == _STRING else count * dtype.itemsize
@@ -133,7 +133,7 @@ def _array(role: str, name: str, tensor: Given, spec: TensorSpec, any_shape: boo
         return array if kind != _BOOL and array.flags.aligned else from_buffer(name, content, dtype, shape)
     if not array.flags.aligned:
         message = f"the buffer for output {name!r} is not aligned to {dtype.alignment} bytes"
-        raise Refusal(Status.INVALID_BUFFER_TYPE, message)
+        raise StatusError(Status.INVALID_BUFFER_TYPE, message)
     return array
 
 
@@ -145,17 +145,19 @@ def _shape_status(shape: tuple[int, ...], spec: TensorSpec) -> Status:
     return Status.INVALID_SHAPE if fits else Status.INVALID_BATCH_SIZE
 
 
-def _bad_memory(tensor: str, memory: Memory, needed: str) -> Refusal:
+def _bad_memory(tensor: str, memory: CallerBuffer, needed: str) -> StatusError:
     _, size, is_null, kind, device = memory
     if kind in _OPENCL_AND_VA:
         message = f"{tensor} is an OpenCL buffer or a VA surface, which is not supported; use CPU memory"
-        return Refusal(Status.NOT_IMPLEMENTED, message)
+        return StatusError(Status.NOT_IMPLEMENTED, message)
     if kind:
-        return Refusal(
+        return StatusError(
             Status.INVALID_BUFFER_TYPE, f"{tensor} has buffer type {kind}; use OVMS_BUFFERTYPE_CPU"
         )
     if device:
-        return Refusal(Status.INVALID_DEVICE_ID, f"{tensor} is on device {device}; CPU memory is device 0")
+        return StatusError(
+            Status.INVALID_DEVICE_ID, f"{tensor} is on device {device}; CPU memory is device 0"
+        )
     if is_null and size:
-        return Refusal(Status.NONEXISTENT_BUFFER, f"the data of {tensor} is NULL")
-    return Refusal(Status.INVALID_CONTENT_SIZE, f"{tensor} has {size} bytes; expected {needed}")
+        return StatusError(Status.NONEXISTENT_BUFFER, f"the data of {tensor} is NULL")
+    return StatusError(Status.INVALID_CONTENT_SIZE, f"{tensor} has {size} bytes; expected {needed}")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from tensorgate import __version__
-from tensorgate.cli import logs
+from tensorgate.cli import output
 from tensorgate.errors import Error
 
 COMMANDS = {
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(import_module(f"{__name__}.{command}").main(list(arguments[1:])))
     except Error as error:
-        logs.tell(f"tensorgate: {error}", logging.ERROR)
+        output.tell(f"tensorgate: {error}", logging.ERROR)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -13,17 +13,17 @@ from tensorgate.cli.flags import between, read_key
 from tensorgate.cli.measuring.answers import Comparison, Difference, Tolerance
 from tensorgate.cli.measuring.chart import chart
 from tensorgate.cli.measuring.client import Client, Target
-from tensorgate.cli.measuring.load import MAX_IN_FLIGHT, UNANSWERED, UNSENT
-from tensorgate.cli.measuring.samples import Wish, describe, samples_for
-from tensorgate.cli.measuring.sweep import Level, Point, figure, sweep
-from tensorgate.cli.measuring_flags import (
-    FELL_SHORT,
-    Results,
+from tensorgate.cli.measuring.command import (
+    BAD_RESULT,
+    ResultFiles,
     add_input_flags,
-    input_wish,
     print_table,
     progress_bar,
+    read_input_options,
 )
+from tensorgate.cli.measuring.load import MAX_IN_FLIGHT, UNANSWERED, UNSENT
+from tensorgate.cli.measuring.samples import InputOptions, describe, samples_for
+from tensorgate.cli.measuring.sweep import Level, Point, figure, sweep
 from tensorgate.errors import Unavailable
 
 USUAL_CONCURRENCY = "1,4,16,64"
@@ -34,12 +34,12 @@ MAX_RATE = 200_000
 def main(arguments: list[str]) -> int:
     parser = _parser()
     flags = parser.parse_args(arguments)
-    wish = input_wish(parser, flags)
+    input_options = read_input_options(parser, flags)
     if flags.compare and (flags.concurrency or flags.rate or flags.chart):
         parser.error("--compare applies no load, so it takes no --concurrency, --rate or --chart")
     if flags.tls_key and not flags.tls_cert:
         parser.error("--tls-key needs --tls-cert")
-    results = Results([flags.json, flags.chart], flags.overwrite)
+    results = ResultFiles([flags.json, flags.chart], flags.overwrite)
     target = Target(
         flags.url,
         flags.model,
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> int:
         flags.timeout,
     )
     sys.setswitchinterval(0.0005)  # the thread that paces calls must not wait long for its turn
-    return uvloop.run((_compare if flags.compare else _load)(target, wish, flags, results))
+    return uvloop.run((_compare if flags.compare else _load)(target, input_options, flags, results))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -128,16 +128,20 @@ def _levels(flags: argparse.Namespace) -> list[Level]:
     return [*(flags.concurrency or (_concurrency(USUAL_CONCURRENCY) if needs_peak else [])), *rates]
 
 
-async def _load(target: Target, wish: Wish, flags: argparse.Namespace, results: Results) -> int:
+async def _load(
+    target: Target, input_options: InputOptions, flags: argparse.Namespace, results: ResultFiles
+) -> int:
     levels, points = _levels(flags), list[Point]()
     async with Client(target) as client:
-        samples = samples_for(await client.inputs(), wish)
+        samples = samples_for(await client.inputs(), input_options)
         title = f"{target.model!r} at {target.url!r}, {client.dialect}"
         print(f"{title}\nRequests: {describe(samples)}", flush=True)
         try:
             await client.infer(samples[0])
         except Unavailable as error:
-            advice = "" if wish.files else "; if the made-up inputs are at fault, use --shape or --inputs"
+            advice = (
+                "" if input_options.files else "; if the made-up inputs are at fault, use --shape or --inputs"
+            )
             raise Unavailable(f"{error}{advice}") from None
         with progress_bar() as progress:
             task = progress.add_task(str(levels[0]), total=len(levels))
@@ -157,7 +161,7 @@ async def _load(target: Target, wish: Wish, flags: argparse.Namespace, results: 
     results.write_json(flags.json, about | {"seconds": flags.seconds, "levels": rows})
     if flags.chart:
         results.write(flags.chart, chart(title, points))
-    return FELL_SHORT if any(point.run.failures for point in points) else 0
+    return BAD_RESULT if any(point.run.failures for point in points) else 0
 
 
 def _print_points(points: Sequence[Point]) -> None:
@@ -187,7 +191,9 @@ def _print_points(points: Sequence[Point]) -> None:
             print(f"At {level}, the server fell behind, so a longer run would show longer waits.")
 
 
-async def _compare(target: Target, wish: Wish, flags: argparse.Namespace, results: Results) -> int:
+async def _compare(
+    target: Target, input_options: InputOptions, flags: argparse.Namespace, results: ResultFiles
+) -> int:
     other = replace(
         target,
         url=flags.compare,
@@ -196,7 +202,7 @@ async def _compare(target: Target, wish: Wish, flags: argparse.Namespace, result
     )
     comparison = Comparison(Tolerance(flags.rtol, flags.atol))
     async with Client(target) as first, Client(other) as second:
-        samples = samples_for(await first.inputs() or await second.inputs(), wish)
+        samples = samples_for(await first.inputs() or await second.inputs(), input_options)
         print(f"{target.url!r} against {other.url!r}\nRequests: {describe(samples)}", flush=True)
         with progress_bar() as progress:
             for sample in progress.track(samples, description="comparing"):
@@ -211,7 +217,7 @@ async def _compare(target: Target, wish: Wish, flags: argparse.Namespace, result
     about = {"urls": [target.url, other.url], "rtol": flags.rtol, "atol": flags.atol}
     found = {"requests": comparison.requests, "agree": comparison.agrees, "outputs": comparison.outputs}
     results.write_json(flags.json, about | found)
-    return 0 if comparison.agrees else FELL_SHORT
+    return 0 if comparison.agrees else BAD_RESULT
 
 
 def _difference_row(name: str, difference: Difference) -> list[str]:

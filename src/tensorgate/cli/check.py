@@ -9,7 +9,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from tensorgate.cli.flags import add_model_flags, model_defaults
-from tensorgate.cli.logs import start_logging
+from tensorgate.cli.output import start_logging
 from tensorgate.cli.report import print_servables
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.engine import ServerCore
@@ -28,7 +28,8 @@ def main(arguments: list[str]) -> int:
     with ServerCore(
         *flags.sources, poll_seconds=0, threads=flags.threads, defaults=model_defaults(flags)
     ) as engine:
-        drawings = [(as_mermaid if flags.mermaid else as_text)(pipeline) for pipeline in _pipelines(engine)]
+        draw = as_mermaid if flags.mermaid else as_text
+        drawings = [draw(each.spec.name, each.topology, each.nodes) for each in _pipelines(engine)]
         if not flags.mermaid:
             print_servables(engine, complete=True)
         for number, drawing in enumerate(drawings):
@@ -50,7 +51,7 @@ def _pipelines(engine: ServerCore) -> Iterator[Pipeline]:
     for loaded in filter(None, (entry.latest for entry in engine.catalog.entries.values())):
         if isinstance(loaded.servable, Pipeline):
             yield loaded.servable
-        elif isinstance(spec := loaded.recipe.spec, PipelineSpec):  # its plan is in another process
+        elif isinstance(spec := loaded.recipe.spec, PipelineSpec):  # its topology is in another process
             with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as twin:
                 assert isinstance(twin, Pipeline)
                 yield twin

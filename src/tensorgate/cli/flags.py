@@ -5,15 +5,15 @@ import math
 import ssl
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorgate.backends.registry import runtime_names
-from tensorgate.config.files import read_text
+from tensorgate.config.files import plain_copy, read_text
 from tensorgate.config.server import Tls
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, brief
 
 N = TypeVar("N", int, float)
 
@@ -34,6 +34,32 @@ def between(low: N, high: float = 2**53) -> Callable[[str], N]:
         return value
 
     return number
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "t", "1", "false", "f", "0"):
+        raise argparse.ArgumentTypeError(f"expected true or false, not {brief(text)}")
+    return text.lower() in ("true", "t", "1")
+
+
+SWITCH: dict[str, Any] = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+"""A flag as OVMS and TensorFlow Serving have them, which may stand alone or take a truth value."""
+
+
+def optional_path(text: str) -> Path | None:
+    """Deployment templates often leave a flag in place with an empty value."""
+    return Path(text) if text else None
+
+
+def channel_arguments(text: str) -> tuple[tuple[str, int | str], ...]:
+    pairs = []
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = map(str.strip, pair.partition("="))
+        if not (key and equals):
+            raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {brief(pair)}")
+        is_number = value.removeprefix("-").isdecimal() and abs(int(value)) < 2**31
+        pairs.append((key, int(value) if is_number else value))
+    return tuple(pairs)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -135,12 +161,30 @@ def read_tls(flags: argparse.Namespace) -> Tls | None:
     if b"ENCRYPTED" in key:
         raise ConfigError(f"{str(flags.tls_key)!r} has a passphrase; remove it with `openssl pkey`")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(flags.tls_cert, flags.tls_key)
+        _load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), flags.tls_cert, flags.tls_key)
     except ssl.SSLError as error:
         raise ConfigError(
             f"{str(flags.tls_key)!r} is not the key of {str(flags.tls_cert)!r} ({error.reason})"
         ) from None
     return Tls(certificate, key, flags.tls_client_ca and _pem(flags.tls_client_ca, "CERTIFICATE"))
+
+
+def client_tls(ca: Path | None, certificate: Path | None = None, key: Path | None = None) -> ssl.SSLContext:
+    """For a command that calls a server. It trusts only `ca`, or without one, what the system trusts."""
+    file = ca
+    try:
+        trusted = _pem(ca, "CERTIFICATE").decode("ascii", "ignore") if ca else None
+        context = ssl.create_default_context(cadata=trusted)
+        if file := certificate:
+            _load_identity(context, file, key)
+    except ssl.SSLError as error:
+        raise ConfigError(f"cannot use {str(file)!r} for TLS: {error.strerror}") from None
+    return context
+
+
+def _load_identity(context: ssl.SSLContext, certificate: Path, key: Path | None) -> None:
+    with plain_copy(certificate) as chain, plain_copy(key or certificate) as secret:
+        context.load_cert_chain(chain, secret)
 
 
 def _pem(file: Path, label: str) -> bytes:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from tensorgate.backends.huggingface import MODEL_FILES
-from tensorgate.cli.logs import add_log_flags, start_logging
+from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.config.generative import Task
 from tensorgate.repository.pulling import PullOptions, pull
 from tensorgate.repository.pulling.selection import WEIGHT_FORMATS

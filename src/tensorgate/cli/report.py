@@ -6,11 +6,7 @@ import shlex
 from collections.abc import Mapping
 from urllib.parse import quote
 
-from rich.table import Table
-from rich.text import Text
-
-from tensorgate.cli import logs
-from tensorgate.cli.tables import rendered
+from tensorgate.cli import output
 from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
 from tensorgate.core.tasks import TENSORS
@@ -29,24 +25,22 @@ _EXAMPLE_BY_TASK: dict[str, dict[str, object]] = {
 
 def announce(engine: ServerCore, settings: ServerSettings, bound: Bound) -> None:
     """Print what is served and where. The line that begins with "Ready on" comes last."""
-    if not logs.is_json():
+    if not output.is_json():
         print_servables(engine, complete=False)
     scheme = "https" if settings.http and settings.http.tls else "http"
     places = [f"{scheme}://{address}" for address in bound.http] + [
         f"grpc://{address}" for address in bound.grpc
     ]
-    if bound.http and not logs.is_json():
+    if bound.http and not output.is_json():
         url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         print(f"\nTry: {_curl_line(engine, url, settings.keys)}\n")
         if settings.console:
             print(f"Console: {url}/ui")
-    logs.tell(f"Ready on {' and '.join(places)}")
+    output.tell(f"Ready on {' and '.join(places)}")
 
 
 def print_servables(engine: ServerCore, complete: bool) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Model", "Version", "Runtime", "Inputs", "Outputs", "Notes"):
-        table.add_column(heading, overflow="fold")
+    rows = []
     versions = [
         (name, version, loaded.servable)
         for name, entry in sorted(engine.catalog.entries.items())
@@ -63,10 +57,10 @@ def print_servables(engine: ServerCore, complete: bool) -> None:
                 title + _tensors(signature.inputs, signature.typed),
                 "\n" * bool(title) + _tensors(signature.outputs, signature.typed),
             )
-            table.add_row(*map(Text, (*cells, notes)))
+            rows.append((*cells, notes))
             head, notes = ["", "", ""], ""
     if versions:
-        print(rendered(table))
+        print(output.format_table(("Model", "Version", "Runtime", "Inputs", "Outputs", "Notes"), rows))
     if not complete and len(versions) > _MAX_ROWS_AT_START:
         print(f"... and {len(versions) - _MAX_ROWS_AT_START} more")
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import ssl
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from tensorgate.cli.flags import between, read_key
+from tensorgate.cli.flags import between, client_tls, read_key
 from tensorgate.errors import ConfigError, Error, Unavailable
 
-PATIENCE_S = 600
+TIMEOUT_S = 600
 """A command waits for the load that it causes."""
 
 
@@ -84,12 +83,14 @@ def _call(flags: argparse.Namespace, path: str, body: bytes | None) -> dict[str,
     url = (flags.url if "://" in flags.url else f"http://{flags.url}").rstrip("/")
     if not url.lower().startswith(("http://", "https://")):
         raise ConfigError(f"--url is {flags.url!r}; expected http://HOST:PORT or https://HOST:PORT")
-    opener = build_opener(ProxyHandler({}), HTTPSHandler(context=_tls(flags)))
+    opener = build_opener(
+        ProxyHandler({}), HTTPSHandler(context=client_tls(flags.tls_ca, flags.tls_cert, flags.tls_key))
+    )
     try:
         request = Request(url + path, body, {"Content-Type": "application/json"})
         if key := read_key(flags.key_file):
             request.add_unredirected_header("Authorization", f"Bearer {key}".encode().decode("latin-1"))
-        with opener.open(request, timeout=PATIENCE_S) as reply:
+        with opener.open(request, timeout=TIMEOUT_S) as reply:
             document = _document(reply.read())
     except HTTPError as error:
         with error:
@@ -107,16 +108,6 @@ def _document(content: bytes) -> dict[str, Any]:
     except ValueError:
         return {}
     return document if isinstance(document, dict) else {}
-
-
-def _tls(flags: argparse.Namespace) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=flags.tls_ca)
-        if flags.tls_cert:
-            context.load_cert_chain(flags.tls_cert, flags.tls_key)
-    except OSError as error:
-        raise ConfigError(f"cannot use the TLS files: {error}") from None
-    return context
 
 
 def _lines(state: dict[str, Any]) -> list[str]:

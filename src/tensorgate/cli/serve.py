@@ -1,13 +1,14 @@
-"""`tensorgate serve`."""
+"""`tensorgate serve`, and its flags."""
 
 import argparse
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from tensorgate.cli.cluster import add_cluster_flags, on_cluster, placement
 from tensorgate.cli.flags import (
     add_memory_flags,
     add_model_flags,
@@ -17,15 +18,23 @@ from tensorgate.cli.flags import (
     read_key,
     read_tls,
 )
-from tensorgate.cli.logs import add_log_flags, start_logging
+from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.cli.report import announce
-from tensorgate.cli.rollout_flags import add_rollout_flags, read_rollout
+from tensorgate.config.cluster import MAX_REPLICAS, MAX_RETRIES, Placement
+from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, RolloutSettings
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
 from tensorgate.config.specs import Source
 from tensorgate.engine import ServerCore
-from tensorgate.engine.loading import open_source
+from tensorgate.engine.loading import Elsewhere, open_source
+from tensorgate.errors import ConfigError
 from tensorgate.repository.stores import Stores
 from tensorgate.server.lifecycle import Bound, serve
+
+_NOT_ON_RAY = {
+    "workers": "start several fronts instead, which share the replicas",
+    "memory_budget": "use --replicas 0 --max-replicas N, which frees idle models",
+    "threads": "use --replica-cpus, which sets a replica's threads",
+}
 
 
 def main(arguments: list[str]) -> int:
@@ -128,3 +137,113 @@ def make_settings(flags: argparse.Namespace, sources: list[Source]) -> ServerSet
         unready_s=flags.unready_seconds,
         drain_s=flags.drain_seconds,
     )
+
+
+def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
+    usual = RolloutSettings()
+    group = parser.add_argument_group("rollouts", 'A model\'s "rollout" in config.json overrides these.')
+    add = group.add_argument
+    add("--no-rollout-checks", action="store_true", help="let any version that loads take over at once")
+    add(
+        "--settle-seconds",
+        type=between(0.0, 1e6),
+        metavar="S",
+        help="how long new files must stay unchanged (default: from one poll to the next)",
+    )
+    add(
+        "--samples",
+        type=between(0, MAX_SAMPLES),
+        metavar="N",
+        help=f"recent requests kept in memory to check new versions; 0 keeps none (default: {usual.samples})",
+    )
+    add("--sample-bytes", type=between(1, MAX_SAMPLE_BYTES), metavar="N", help="default: 8 MiB a model")
+    add(
+        "--replay",
+        type=str.lower,
+        choices=get_args(Replay),
+        help="whether a request may be run twice (default: auto, which is yes on ONNX Runtime and OpenVINO)",
+    )
+    add("--allow-signature-change", action="store_true", help="accept versions that old clients cannot call")
+    add("--max-drift", type=between(0.0), metavar="X", help="hold back outputs that differ by more")
+    add("--max-slowdown", type=between(1.0), metavar="X", help="hold back a version over X times as slow")
+    add("--canary-percent", type=between(0.0, 100), metavar="P", help="try a new version on P%% of calls")
+    add("--shadow", action="store_true", help="try a new version on copies of calls")
+    add(
+        "--promote-after",
+        type=between(0),
+        metavar="N",
+        help=f"calls that end a trial; 0 waits for `tensorgate rollout` (default: {usual.promote_after})",
+    )
+    add(
+        "--max-error-rate",
+        type=between(0.0, 1),
+        metavar="R",
+        help=f"roll back a trial that fails more than this share of calls (default: {usual.max_error_rate})",
+    )
+    add(
+        "--rollout-state", metavar="DIR", help="keep holds and rollbacks here, so that they outlast a restart"
+    )
+    parser.set_defaults(**{name: getattr(usual, name) for name in usual.__struct_fields__})
+
+
+def read_rollout(flags: argparse.Namespace) -> RolloutSettings | None:
+    settings = RolloutSettings(**{name: getattr(flags, name) for name in RolloutSettings.__struct_fields__})
+    if flags.no_rollout_checks and settings != RolloutSettings():
+        raise ConfigError("--no-rollout-checks turns off what the other rollout flags set; give only one")
+    if folder := settings.rollout_state:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise ConfigError(
+                f"--rollout-state {folder!r} must be a writable folder: {error.strerror}"
+            ) from None
+    return None if flags.no_rollout_checks else settings
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Ray", 'A model\'s own "ray" key overrides these.').add_argument
+    add("--ray", metavar="ADDRESS", help="run the models on Ray Serve: auto, HOST:PORT, or local to start it")
+    add("--replicas", type=between(0, MAX_REPLICAS), metavar="N", help="of each model (default: 1)")
+    add("--max-replicas", type=between(1, MAX_REPLICAS), metavar="N", help="autoscale up to this many")
+    add("--replica-cpus", type=between(0.0, 4096), metavar="N", help="reserved for each (default: 0)")
+    add("--replica-gpus", type=between(0.0, 4096), metavar="N", help="likewise (default: 0)")
+    add(
+        "--replica-retries",
+        type=between(0, MAX_RETRIES),
+        metavar="N",
+        help="of a call whose replica dies (default: 2, but 0 for Python models and graphs)",
+    )
+
+
+def placement(flags: argparse.Namespace, on_ray: bool) -> Placement:
+    """Raises if the flags cannot be right together."""
+    usual = Placement(
+        replicas=flags.replicas,
+        max_replicas=flags.max_replicas,
+        cpus=flags.replica_cpus,
+        gpus=flags.replica_gpus,
+        retries=flags.replica_retries,
+    )
+    if not on_ray:
+        if usual != Placement():
+            raise ConfigError("replicas need a cluster; add --ray local, or --ray ADDRESS")
+        return usual
+    for name, advice in _NOT_ON_RAY.items():
+        if (value := getattr(flags, name, None)) and (name, value) != ("workers", 1):
+            raise ConfigError(f"--{name.replace('_', '-')} cannot be used on Ray: {advice}")
+    if flags.replicas == 0 and not flags.max_replicas:
+        raise ConfigError("--replicas 0 needs --max-replicas, so that a call can start one")
+    if flags.max_replicas and flags.max_replicas < (flags.replicas or 0):
+        raise ConfigError(f"--max-replicas {flags.max_replicas} is less than --replicas {flags.replicas}")
+    return usual
+
+
+def on_cluster(address: str, usual: Placement, until: ExitStack) -> Elsewhere:
+    """Connect to a cluster, and return what builds servables there."""
+    from tensorgate.scaling.ray.connection import connected
+
+    until.enter_context(connected(address))
+    from tensorgate.scaling.ray.front import Front
+
+    return until.enter_context(closing(Front(usual))).build

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.cli import tfserving_flags
-from tensorgate.cli.logs import start_logging, tell
+from tensorgate.cli.output import start_logging, tell
 from tensorgate.cli.report import announce
 from tensorgate.config.specs import Spec
 from tensorgate.config.tfserving import ModelList, read_message, specs_of, unavailable_label

@@ -2,12 +2,18 @@
 
 import argparse
 import logging
-from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorgate import __version__
-from tensorgate.cli.flags import add_opt_in_hang_flag, between, read_key
-from tensorgate.cli.logs import add_log_flags
+from tensorgate.cli.flags import (
+    SWITCH,
+    add_opt_in_hang_flag,
+    between,
+    channel_arguments,
+    optional_path,
+    read_key,
+)
+from tensorgate.cli.output import add_log_flags
 from tensorgate.config import pbtxt
 from tensorgate.config.files import read_bytes
 from tensorgate.config.server import (
@@ -22,7 +28,7 @@ from tensorgate.config.server import (
 from tensorgate.config.specs import ModelSpec, Retries
 from tensorgate.config.tensorflow import TensorFlowOptions
 from tensorgate.config.tfserving import read_monitoring, read_ssl, with_batching
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +56,6 @@ _CORS = (
     ("Access-Control-Allow-Methods", "POST, GET"),
     ("Access-Control-Allow-Headers", "Content-Type"),
 )
-_TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,8 +71,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     result.add_argument("--version", action="version", version=f"Tensorgate {__version__}")
-    switch: dict[str, Any] = {"type": _truth, "nargs": "?", "const": True, "metavar": "BOOL"}
-    file: dict[str, Any] = {"type": _optional_path, "metavar": "F"}
+    file: dict[str, Any] = {"type": optional_path, "metavar": "F"}
     count: dict[str, Any] = {"type": between(0), "metavar": "N"}
     threads: dict[str, Any] = {"type": between(0, 4096), "metavar": "N", "default": 0}
     seconds: dict[str, Any] = {"type": between(-1.0, 1e6), "metavar": "S"}
@@ -77,13 +81,13 @@ def parser() -> argparse.ArgumentParser:
     add("--host", default="0.0.0.0", help="for both ports (default: %(default)s)")
     add("--port", default=8500, help="gRPC; 0 is off (default: %(default)s)", **port)
     add("--grpc_socket_path", metavar="PATH", help="gRPC on a UNIX socket as well")
-    add("--grpc_channel_arguments", type=_channel_arguments, default=(), metavar="KEY=VALUE,...")
-    add("--enable_grpc_healthcheck_service", help="it is always on", **switch)
+    add("--grpc_channel_arguments", type=channel_arguments, default=(), metavar="KEY=VALUE,...")
+    add("--enable_grpc_healthcheck_service", help="it is always on", **SWITCH)
     add("--rest_api_port", default=0, help="0 is off (default: 0)", **port)
     add("--rest_api_timeout_in_ms", default=30_000, help="default: %(default)s", **count)
-    add("--rest_api_enable_cors_support", **switch)
-    add("--enable_signature_method_name_check", **switch)
-    add("--enable_serialization_as_tensor_content", **switch)
+    add("--rest_api_enable_cors_support", **SWITCH)
+    add("--enable_signature_method_name_check", **SWITCH)
+    add("--enable_serialization_as_tensor_content", **SWITCH)
     add("--monitoring_config_file", **file)
     add("--ssl_config_file", help="TLS for the gRPC port", **file)
     add("--api_key_file", help="its first line is the key that clients must send", **file)
@@ -100,11 +104,11 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--max_num_load_retries", default=5, help="default: %(default)s", **count)
     add("--load_retry_interval_micros", default=60_000_000, help="default: a minute", **count)
-    add("--allow_version_labels_for_unavailable_models", **switch)
-    add("--enable_batching", **switch)
+    add("--allow_version_labels_for_unavailable_models", **SWITCH)
+    add("--enable_batching", **SWITCH)
     add("--batching_parameters_file", **file)
-    add("--enable_per_model_batching_parameters", **switch)
-    add("--enable_model_warmup", default=True, help="default: true", **switch)
+    add("--enable_per_model_batching_parameters", **SWITCH)
+    add("--enable_model_warmup", default=True, help="default: true", **SWITCH)
     add("--num_request_iterations_for_warmup", default=0, **count)
     add_opt_in_hang_flag(add)
 
@@ -115,7 +119,7 @@ def parser() -> argparse.ArgumentParser:
     add("--tensorflow_inter_op_parallelism", **threads)
     add("--tensorflow_session_config_file", help="a ConfigProto", **file)
     add("--per_process_gpu_memory_fraction", type=between(0.0, 100.0), default=0.0, metavar="X")
-    add("--prefer_tflite_model", **switch)
+    add("--prefer_tflite_model", **SWITCH)
     add("--num_tflite_pools", **threads)
 
     for name in (*IGNORED, *REFUSED):
@@ -126,7 +130,7 @@ def parser() -> argparse.ArgumentParser:
 
 def check(flags: argparse.Namespace, unknown: list[str]) -> None:
     for name, advice in REFUSED.items():
-        if _TRUTH.get((getattr(flags, name) or "false").lower(), True):
+        if (getattr(flags, name) or "false").lower() not in ("false", "0"):
             raise ConfigError(f"--{name} is not supported: {advice}")
     for argument in unknown:
         log.warning("ignoring the unknown argument %r", argument)
@@ -190,25 +194,3 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
     retries = Retries(count=flags.max_num_load_retries, interval_s=flags.load_retry_interval_micros / 1e6)
     spec = ModelSpec(name="", batching="off", hang_s=flags.hang_seconds, retries=retries, tensorflow=options)
     return with_batching(spec, flags.batching_parameters_file) if flags.enable_batching else spec
-
-
-def _truth(text: str) -> bool:
-    if text.lower() not in _TRUTH:
-        raise argparse.ArgumentTypeError(f"expected true or false, not {brief(text)}")
-    return _TRUTH[text.lower()]
-
-
-def _optional_path(text: str) -> Path | None:
-    """Deployment templates often leave a flag in place with an empty value."""
-    return Path(text) if text else None
-
-
-def _channel_arguments(text: str) -> tuple[tuple[str, int | str], ...]:
-    arguments: list[tuple[str, int | str]] = []
-    for pair in filter(None, text.split(",")):
-        key, equals, value = (part.strip() for part in pair.partition("="))
-        if not (key and equals):
-            raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {brief(pair)}")
-        is_number = value.removeprefix("-").isdecimal() and abs(int(value)) < 2**31
-        arguments.append((key, int(value) if is_number else value))
-    return tuple(arguments)

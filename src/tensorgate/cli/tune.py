@@ -8,22 +8,22 @@ import time
 from pathlib import Path
 
 from tensorgate.cli.flags import between
-from tensorgate.cli.logs import start_logging
+from tensorgate.cli.measuring.command import (
+    BAD_RESULT,
+    ResultFiles,
+    add_input_flags,
+    print_table,
+    progress_bar,
+    read_input_options,
+)
 from tensorgate.cli.measuring.samples import describe
 from tensorgate.cli.measuring.sweep import figure
 from tensorgate.cli.measuring.tuning import Choice, tune
 from tensorgate.cli.measuring.tuning.candidates import Candidate, Candidates
+from tensorgate.cli.measuring.tuning.measurement import Goal, typical
 from tensorgate.cli.measuring.tuning.space import DEFAULT
 from tensorgate.cli.measuring.tuning.subject import Subject, find_subject
-from tensorgate.cli.measuring.tuning.trial import Goal, typical
-from tensorgate.cli.measuring_flags import (
-    FELL_SHORT,
-    Results,
-    add_input_flags,
-    input_wish,
-    print_table,
-    progress_bar,
-)
+from tensorgate.cli.output import start_logging
 from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.errors import ConfigError
 from tensorgate.server.tuning import tune_process
@@ -32,17 +32,17 @@ from tensorgate.server.tuning import tune_process
 def main(arguments: list[str]) -> int:
     parser = _parser()
     flags = parser.parse_args(arguments)
-    wish = input_wish(parser, flags)
+    input_options = read_input_options(parser, flags)
     if flags.lower_precision and not flags.inputs:
         parser.error("--lower-precision needs --inputs, since made-up ones say nothing about accuracy")
     subject = find_subject(flags.source, flags.model)
     output = _output(subject, flags.output)
-    results = Results([output, flags.json], flags.overwrite)
+    results = ResultFiles([output, flags.json], flags.overwrite)
     goal, cores = Goal(flags.concurrency, flags.p99_ms), flags.threads or core_budget()
     start_logging("ERROR")
     logging.getLogger("tensorgate.repository.reconciler").disabled = True  # its errors are printed below
 
-    with Candidates(subject, wish, goal, cores, flags.lower_precision) as candidates:
+    with Candidates(subject, input_options, goal, cores, flags.lower_precision) as candidates:
         print(f"{subject.name!r} on {cores} cores\nRequests: {describe(candidates.samples)}", flush=True)
         tune_process()
         with progress_bar() as progress:
@@ -75,7 +75,7 @@ def main(arguments: list[str]) -> int:
     )
     budget = ["--threads", str(flags.threads)] if flags.threads else []
     print(f"Serve it with: {shlex.join(['tensorgate', 'serve', str(output), *budget])}")
-    return 0 if met else FELL_SHORT
+    return 0 if met else BAD_RESULT
 
 
 def _parser() -> argparse.ArgumentParser:

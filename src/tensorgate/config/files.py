@@ -6,7 +6,10 @@ function raises a `ConfigError` that names the file.
 
 import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import TypeVar
 
 import msgspec
@@ -52,6 +55,15 @@ def read_text(file: Path, errors: str = "strict", newline: str | None = None) ->
 
 def read_json(file: Path, kind: type[T]) -> T:
     return parse_json(read_bytes(file), kind, str(file))
+
+
+@contextmanager
+def plain_copy(file: Path) -> Iterator[str]:
+    """The path of a private copy, for a library that reads neither UTF-16 nor a byte order mark."""
+    with NamedTemporaryFile("w", errors="replace") as copy:
+        copy.write(read_text(file, errors="replace"))
+        copy.flush()
+        yield copy.name
 
 
 def decode(data: bytes, name: str, errors: str = "strict", newline: str | None = None) -> str:

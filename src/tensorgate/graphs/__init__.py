@@ -10,11 +10,10 @@ from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import boundary, reading
 from tensorgate.graphs.calculator import TENSOR, TENSORS, Calculator, Context, Host
-from tensorgate.graphs.diagram import diagram
 from tensorgate.graphs.graph import Graph
-from tensorgate.graphs.program import Program
+from tensorgate.graphs.loaded import LoadedGraph
 from tensorgate.graphs.pyovms import as_array
-from tensorgate.graphs.wiring import Node
+from tensorgate.graphs.wiring import Node, diagram
 
 __all__ = ["TENSOR", "TENSORS", "Calculator", "Context", "Host", "Node", "as_array", "build"]
 
@@ -38,5 +37,5 @@ def build(spec: GraphSpec, path: Path | None, stats: Stats, pool: ThreadPool, le
         # Threads of its own, so that handlers that block cannot starve models or other graphs.
         threads = type(pool)(pool.budget)  # in an isolated graph, that class watches for hangs
         resources.callback(threads.close, CLOSING_S)
-        program = Program(spec.name, wiring, calculators, threads, spec.hang_s)
-        return Graph(program, inputs, diagram(wiring), stats, resources.pop_all())
+        loaded = LoadedGraph(spec.name, wiring, calculators, threads, spec.hang_s)
+        return Graph(loaded, inputs, diagram(wiring), stats, resources.pop_all())

@@ -54,7 +54,11 @@ class Context:
 
 
 class Calculator:
-    """Built once for each node when the graph loads, and shared by all of its requests."""
+    """The code behind one node of a graph. A subclass must define `process`.
+
+    It is built once when the graph loads, and shared by all of its requests, which may run at the same time.
+    What belongs to one request goes in `Context.state`.
+    """
 
     Options: ClassVar[type[Struct] | None] = None
     """Its options. A graph names them `mediapipe.` and the name of this class."""

@@ -40,8 +40,11 @@ class _Step(NamedTuple):
     """The queues that hold the node back when they are full."""
 
 
-class Plan:
-    """What every flow of one graph has in common. The last queue is the client's, for all public outputs."""
+class QueueLayout:
+    """A graph's wiring as numbered queues, one for each input of a node, which all of its flows share.
+
+    The last queue is the client's, for all public outputs.
+    """
 
     def __init__(self, wiring: Wiring, keeps_time: Collection[int]) -> None:
         """The nodes in `keeps_time` emit only at the timestamp of their inputs, so bounds pass through."""
@@ -79,16 +82,19 @@ class Plan:
 
 
 class Flow:
-    """One instance of a graph. Call `next` until it gives None after any other change."""
+    """The packets and timestamp bounds of one run of a graph, which decide what fires next.
 
-    def __init__(self, plan: Plan) -> None:
-        count = len(plan.owners) + 1
-        self._plan = plan
+    After any other change, call `next` until it gives None. It has no lock, so its owner must hold one.
+    """
+
+    def __init__(self, layout: QueueLayout) -> None:
+        count = len(layout.owners) + 1
+        self._layout = layout
         self._queues: list[deque[tuple[int, Any, int]]] = [deque() for _ in range(count)]
         self._bytes = [0] * count
         self._queue_bounds = [FIRST] * count
-        self._bounds = dict.fromkeys(plan.readers, FIRST)
-        self._awake = set(plan.sources)
+        self._bounds = dict.fromkeys(layout.readers, FIRST)
+        self._awake = set(layout.sources)
         """The nodes whose inputs have changed since they were last looked at."""
         self._held: set[int] = set()
         """Those that would run if there were room for their outputs."""
@@ -101,7 +107,7 @@ class Flow:
     @property
     def has_room(self) -> bool:
         """Whether the client's next message should be taken."""
-        return not self._full(self._plan.fed) or (self._stalled() and not self._held)
+        return not self._full(self._layout.fed) or (self._stalled() and not self._held)
 
     @property
     def done(self) -> bool:
@@ -118,16 +124,16 @@ class Flow:
         self._check(stream, timestamp)
         self._bounds[stream] = bound = timestamp + 1
         size = _size(value)
-        plan = self._plan
-        for queue in plan.readers[stream]:
+        layout = self._layout
+        for queue in layout.readers[stream]:
             if self._queue_bounds[queue] != _CLOSED:  # else a back edge, whose loop has been ended
                 self._put(queue, stream, (timestamp, value, size))
                 self._queue_bounds[queue] = bound
-                self._awake.add(plan.owners[queue])
-        if stream in plan.public:
+                self._awake.add(layout.owners[queue])
+        if stream in layout.public:
             self._put(-1, stream, (timestamp, (stream, value), size))
 
-    def tell(self, notice: Any) -> None:
+    def notify(self, notice: Any) -> None:
         """Queue something for the client that belongs to no stream."""
         self.outputs.append((0, (None, notice), 0))
 
@@ -140,7 +146,7 @@ class Flow:
 
     def close_inputs(self) -> None:
         self._inputs_closed = True
-        self._raise_bounds(self._plan.inputs, _CLOSED)
+        self._raise_bounds(self._layout.inputs, _CLOSED)
 
     def finish(self, node: int) -> None:
         self._running.discard(node)
@@ -168,7 +174,7 @@ class Flow:
                 return None
 
     def _try(self, node: int, force: bool = False) -> Firing | None:
-        step = self._plan.steps[node]
+        step = self._layout.steps[node]
         timestamp = 0
         group: tuple[int, ...] = ()
         if node not in self._paused:
@@ -187,7 +193,7 @@ class Flow:
         inputs = {}
         for queue in group:
             if (packets := self._queues[queue]) and packets[0][0] == timestamp:
-                _, inputs[self._plan.ports[queue]], size = packets.popleft()
+                _, inputs[self._layout.ports[queue]], size = packets.popleft()
                 self._bytes[queue] -= size
         self._release()
         return Firing(node, timestamp, inputs)
@@ -203,7 +209,7 @@ class Flow:
                 elif step.waits:
                     unsettled = min(unsettled, self._queue_bounds[queue])
             if earliest < unsettled:
-                if self._plan.loops.issuperset(group):
+                if self._layout.loops.issuperset(group):
                     return earliest, group
                 if best is None or earliest < best[0]:
                     best = earliest, group
@@ -221,18 +227,18 @@ class Flow:
         for stream in streams:
             if bound > self._bounds[stream]:
                 self._bounds[stream] = bound
-                for queue in self._plan.readers[stream]:
+                for queue in self._layout.readers[stream]:
                     self._queue_bounds[queue] = max(bound, self._queue_bounds[queue])
-                    self._awake.add(self._plan.owners[queue])
+                    self._awake.add(self._layout.owners[queue])
 
     def _end_a_loop(self) -> bool:
         """Nothing else will close a back edge. Upstream ones go first, as their end may feed a later loop."""
-        if self._loops_closed == len(self._plan.back_edges):
+        if self._loops_closed == len(self._layout.back_edges):
             return False
-        queue = self._plan.back_edges[self._loops_closed]
+        queue = self._layout.back_edges[self._loops_closed]
         self._loops_closed += 1
         self._queue_bounds[queue] = _CLOSED
-        self._awake.add(self._plan.owners[queue])
+        self._awake.add(self._layout.owners[queue])
         return True
 
     def _check(self, stream: str, timestamp: int) -> None:
@@ -254,7 +260,7 @@ class Flow:
 
     def _full(self, queues: Iterable[int]) -> bool:
         for queue in queues:
-            if len(self._queues[queue]) >= self._plan.limit or self._bytes[queue] >= FULL_BYTES:
+            if len(self._queues[queue]) >= self._layout.limit or self._bytes[queue] >= FULL_BYTES:
                 return True
         return False
 
@@ -263,7 +269,7 @@ class Flow:
         return not self._running and not self._full((-1,))
 
     def _backlog(self, node: int) -> int:
-        return max(len(self._queues[queue]) for queue in self._plan.steps[node].fills)
+        return max(len(self._queues[queue]) for queue in self._layout.steps[node].fills)
 
     def _release(self) -> None:
         if self._held:

@@ -24,10 +24,9 @@ from tensorgate.core.tensors import Array, Tensors, TensorSpec
 from tensorgate.errors import Error, InvalidArgument, Overloaded, brief
 from tensorgate.graphs.boundary import Converter
 from tensorgate.graphs.flow import FIRST, LAST
-from tensorgate.graphs.program import Program
+from tensorgate.graphs.loaded import LoadedGraph
 from tensorgate.graphs.pyovms import Tensor, for_client
-from tensorgate.graphs.run import Run
-from tensorgate.graphs.single import SingleFiring
+from tensorgate.graphs.run import GraphRun, SingleFiring
 
 MAX_RUNS = 10_000
 """Requests and streams that one graph has open."""
@@ -36,24 +35,29 @@ _UNTYPED = TensorSpec(np.dtype(np.void), ())
 
 
 class Graph(Servable):
+    """A servable that gives each request or stream a run of its own through the graph's nodes.
+
+    At most `MAX_RUNS` are open at once. The graph owns `resources`, and closes them with itself.
+    """
+
     def __init__(
         self,
-        program: Program,
+        loaded: LoadedGraph,
         inputs: Mapping[str, Converter],
         diagram: Diagram,
         stats: Stats,
         resources: ExitStack,
     ) -> None:
-        self._program = program
+        self._loaded = loaded
         self._inputs = inputs
-        self._outputs = sorted(program.plan.public)
+        self._outputs = sorted(loaded.layout.public)
         self._stats = stats
         self._resources = resources
         self._open = 0
         signature = Signature(
             dict.fromkeys(inputs, _UNTYPED), dict.fromkeys(self._outputs, _UNTYPED), strict=False, typed=False
         )
-        members = tuple(each.member for each in program.calculators if each.member)
+        members = tuple(each.member for each in loaded.calculators if each.member)
         self._description = Description(
             {DEFAULT_SIGNATURE: signature}, "graph", sessions=True, members=members, diagram=diagram
         )
@@ -65,7 +69,7 @@ class Graph(Servable):
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         """The first packet of each output, once the graph has run to its end."""
         first: dict[Any, Any] = {}
-        run = (SingleFiring if self._program.fires_once else Run)(self._program, call)
+        run = (SingleFiring if self._loaded.fires_once else GraphRun)(self._loaded, call)
         began = self._begin(run, call, inputs)
         try:
             while output := await run.receive():
@@ -85,7 +89,7 @@ class Graph(Servable):
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         """Every packet that one request leads to."""
-        began = self._begin(run := Run(self._program, call), call, inputs)
+        began = self._begin(run := GraphRun(self._loaded, call), call, inputs)
         try:
             while output := await run.receive():
                 call.reply = {TIMESTAMP: output[1]}
@@ -96,7 +100,7 @@ class Graph(Servable):
     async def session(
         self, messages: AsyncIterator[Message | Error], call: Call
     ) -> AsyncGenerator[Message | Error]:
-        began = self._begin(run := Run(self._program, call), call)
+        began = self._begin(run := GraphRun(self._loaded, call), call)
         feeder = asyncio.create_task(self._feed(run, messages, call))
         try:
             while output := await run.receive():
@@ -106,12 +110,12 @@ class Graph(Servable):
             self._end(run, call, began)
 
     def outage(self) -> str | None:
-        return self._program.runs.outage()
+        return self._loaded.runs.outage()
 
     def close(self) -> None:
         self._resources.close()
 
-    async def _feed(self, run: Run, messages: AsyncIterator[Message | Error], call: Call) -> None:
+    async def _feed(self, run: GraphRun, messages: AsyncIterator[Message | Error], call: Call) -> None:
         latest = FIRST
         try:
             async for message in messages:
@@ -126,7 +130,7 @@ class Graph(Servable):
                     self._count("rejected", call)
                     # Its tracebacks would hold the whole message for as long as the client does not read.
                     error.__context__ = error.__cause__ = None
-                    run.tell(error.with_traceback(None))
+                    run.notify(error.with_traceback(None))
                 else:
                     self._count("accepted", call)
                     latest = max(latest, timestamp)
@@ -137,7 +141,7 @@ class Graph(Servable):
         else:
             run.close_inputs()
 
-    def _begin(self, run: Run | SingleFiring, call: Call, inputs: Tensors | None = None) -> float:
+    def _begin(self, run: GraphRun | SingleFiring, call: Call, inputs: Tensors | None = None) -> float:
         """With `inputs`, they are all that the run will get. Returns the time."""
         began, parameters = time.monotonic(), call.parameters or NOTHING
         try:
@@ -160,7 +164,7 @@ class Graph(Servable):
             self._stats.counts["accepted", call.via] += inputs is not None
         return began
 
-    def _end(self, run: Run | SingleFiring, call: Call, began: float) -> None:
+    def _end(self, run: GraphRun | SingleFiring, call: Call, began: float) -> None:
         run.end()
         with self._stats.lock:
             self._open -= 1

@@ -14,18 +14,22 @@ from tensorgate.core.servable import NOTHING, Call
 from tensorgate.errors import FailedPrecondition
 from tensorgate.graphs.calculator import Context
 from tensorgate.graphs.flow import Flow
-from tensorgate.graphs.program import Program
+from tensorgate.graphs.loaded import LoadedGraph
 
 
-class Run:
-    """Call its public methods on the event loop, and `end` last of all."""
+class GraphRun:
+    """One request or stream on its way through a graph.
 
-    def __init__(self, program: Program, call: Call) -> None:
-        self._program = program
+    Call `open`, then `feed` it packets and `receive` its outputs, and call `end` last of all, whatever has
+    happened. These methods belong to the event loop; the firings that they start may run on threads.
+    """
+
+    def __init__(self, loaded: LoadedGraph, call: Call) -> None:
+        self._loaded = loaded
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._flow = Flow(program.plan)
-        self._contexts = [Context(node, call, self._pause) for node in range(len(program.calculators))]
+        self._flow = Flow(loaded.layout)
+        self._contexts = [Context(node, call, self._pause) for node in range(len(loaded.calculators))]
         self._jobs: deque[Context] = deque()
         self._busy: set[int] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -36,11 +40,11 @@ class Run:
         self.error: BaseException | None = None
 
     def open(self, side_packets: Mapping[str, Any]) -> None:
-        if not self._program.opening:
+        if not self._loaded.opening:
             return
         known = dict(side_packets)
-        for index in self._program.opening:
-            calculator, context = self._program.calculators[index], self._contexts[index]
+        for index in self._loaded.opening:
+            calculator, context = self._loaded.calculators[index], self._contexts[index]
             node = calculator.node
             wanted = {
                 port: name for port, name in node.side_inputs.items() if port not in calculator.supplied
@@ -60,10 +64,10 @@ class Run:
                 self._flow.close_inputs()
             self._advance()
 
-    def tell(self, notice: Any) -> None:
+    def notify(self, notice: Any) -> None:
         """`receive` will give this, with no stream, after the outputs so far."""
         with self._lock:
-            self._flow.tell(notice)
+            self._flow.notify(notice)
             self._advance()
 
     def close_inputs(self) -> None:
@@ -114,7 +118,7 @@ class Run:
     def _work(self) -> bool:
         """On a thread: make one firing, and say whether another is waiting for this thread."""
         context = self._jobs.popleft()
-        error = None if self._stopped else self._program.process(context)
+        error = None if self._stopped else self._loaded.process(context)
         with self._lock:
             self._complete(context, error)
             return self._advance(spare_thread=True)
@@ -127,9 +131,9 @@ class Run:
         error = None
         try:
             if not self._stopped:
-                await self._program.calculators[context.node].process(context)  # type: ignore[misc]
+                await self._loaded.calculators[context.node].process(context)  # type: ignore[misc]
         except (Exception, asyncio.CancelledError) as raised:
-            error = None if self._ended else self._program.blame(context, raised)
+            error = None if self._ended else self._loaded.client_error(context, raised)
         with self._lock:
             self._complete(context, error)
             self._advance()
@@ -146,30 +150,30 @@ class Run:
 
     def _advance(self, spare_thread: bool = False) -> bool:
         """Start what is ready, and wake who can go on. Returns whether the spare thread got a job."""
-        flow, program, used = self._flow, self._program, False
+        flow, loaded, used = self._flow, self._loaded, False
         while not self._stopped and (firing := flow.next()):
             node, timestamp, inputs = firing
             if inputs is None:
-                self._on_loop(wake, self._paused.pop(node))
+                self._on_loop(_wake, self._paused.pop(node))
                 continue
             context = self._contexts[node]
             context.timestamp, context.inputs = timestamp, inputs
             self._busy.add(node)
-            if node in program.on_loop:
+            if node in loaded.on_loop:
                 self._on_loop(self._start_task, context)
-            elif program.calculators[node].quick:
-                self._complete(context, program.process(context))
+            elif loaded.calculators[node].quick:
+                self._complete(context, loaded.process(context))
             else:
                 self._jobs.append(context)
                 if spare_thread and not used:
                     used = True
                 else:
-                    program.pool.submit(self._work)
+                    loaded.pool.submit(self._work)
         if self._reader and (flow.outputs or self.error or flow.done):
-            self._on_loop(wake, self._reader)
+            self._on_loop(_wake, self._reader)
             self._reader = None
         if self._feeder and not self._stopped and flow.has_room:
-            self._on_loop(wake, self._feeder)
+            self._on_loop(_wake, self._feeder)
             self._feeder = None
         return used
 
@@ -185,12 +189,12 @@ class Run:
 
     def _deliver(self, context: Context) -> bool:
         if not self._stopped:
-            streams = self._program.calculators[context.node].node.outputs
+            streams = self._loaded.calculators[context.node].node.outputs
             try:
                 for port, timestamp, value in context.emitted:
                     self._flow.send(streams[port], timestamp, value)
             except Exception as error:
-                self._stop(self._program.blame(context, error))
+                self._stop(self._loaded.client_error(context, error))
         context.emitted.clear()
         return not self._stopped
 
@@ -200,13 +204,61 @@ class Run:
 
     def _clean_up(self, context: Context) -> None:
         context._pause = None  # a cycle, which would keep the run's packets until a garbage collection
-        self._program.finish(context)
+        self._loaded.finish(context)
 
     def _on_loop(self, function: Callable[[Any], None], argument: Any) -> None:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(function, argument)
 
 
-def wake(waiter: asyncio.Future[None]) -> None:
+class SingleFiring:
+    """A unary call to a graph of one node, which is the commonest call and needs no scheduler.
+
+    It is used as a `GraphRun` is, but is fed only once, and only where `LoadedGraph.fires_once`.
+    """
+
+    def __init__(self, loaded: LoadedGraph, call: Call) -> None:
+        self._loaded = loaded
+        self._node = loaded.calculators[0].node
+        self._context = Context(0, call)
+        self._loop = asyncio.get_running_loop()
+        self._fired: asyncio.Future[None] = self._loop.create_future()
+        self._ended = False
+        self.error: BaseException | None = None
+
+    def open(self, side_packets: Mapping[str, Any]) -> None:
+        pass
+
+    def feed(self, values: Mapping[str, Any], timestamp: int, last: bool) -> None:
+        self._context.timestamp = timestamp
+        self._context.inputs = {port: values[stream] for port, stream in self._node.inputs.items()}
+        self._loaded.pool.submit(self._work)
+
+    async def receive(self) -> tuple[str | None, int, Any] | None:
+        await self._fired
+        if self.error:
+            raise self.error
+        while self._context.emitted:
+            port, timestamp, value = self._context.emitted.pop(0)
+            if (stream := self._node.outputs[port]) in self._loaded.layout.public:
+                return stream, timestamp, value
+        return None
+
+    def fail(self, error: BaseException) -> None:
+        self.error = error
+
+    def end(self) -> None:
+        self._ended = True
+
+    def _work(self) -> bool:
+        if not self._ended:
+            self.error = self._loaded.process(self._context)
+            self._loaded.finish(self._context)
+        if not self._ended:
+            self._loop.call_soon_threadsafe(_wake, self._fired)
+        return False
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)

@@ -10,7 +10,7 @@ from tensorgate.core.servable import Leaser, Servable, Signature
 from tensorgate.errors import ConfigError
 from tensorgate.pipelines.nodes import open_node
 from tensorgate.pipelines.pipeline import Pipeline
-from tensorgate.pipelines.wiring import check_names, mistake, wire
+from tensorgate.pipelines.wiring import check_names, node_error, wire
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +23,13 @@ def build(spec: PipelineSpec, stats: Stats, pool: ThreadPool, lease: Leaser) -> 
             try:
                 nodes[entry.name] = node = open_node(entry, spec, pool, lease)
             except ConfigError as error:
-                raise mistake(spec.name, entry.name, str(error)) from None
+                raise node_error(spec.name, entry.name, str(error)) from None
             resources.callback(node.close)
         signatures = {name: node.description.signature() for name, node in nodes.items()}
-        plan = wire(spec.entry, signatures)
+        topology = wire(spec.entry, signatures)
         for entry in spec.entry.nodes:
             _warn_of_idle_aliases(spec.name, entry, signatures[entry.name])
-        return Pipeline(spec, plan, nodes, resources.pop_all())
+        return Pipeline(spec, topology, nodes, resources.pop_all())
 
 
 def _warn_of_idle_aliases(pipeline: str, node: NodeEntry, signature: Signature) -> None:
@@ -37,4 +37,4 @@ def _warn_of_idle_aliases(pipeline: str, node: NodeEntry, signature: Signature) 
     for output in node.outputs:
         if output.data_item not in signature.outputs:
             what = f"alias {output.alias!r} stands for output {output.data_item!r}, which does not exist"
-            log.warning("%s", mistake(pipeline, node.name, what))
+            log.warning("%s", node_error(pipeline, node.name, what))

@@ -2,18 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from tensorgate.core.servable import Arrow, Box, Diagram
-from tensorgate.pipelines.nodes import Node
-from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan
-
-if TYPE_CHECKING:
-    from tensorgate.pipelines.pipeline import Pipeline
+from tensorgate.pipelines.nodes import PipelineNode
+from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Topology
 
 
-def diagram(plan: Plan, nodes: Mapping[str, Node]) -> Diagram:
-    boxes = list(_boxes(plan, nodes))
+def diagram(topology: Topology, nodes: Mapping[str, PipelineNode]) -> Diagram:
+    boxes = list(_boxes(topology, nodes))
     at = {name: number for number, (name, _, _) in enumerate(boxes)}
     return Diagram(
         tuple(
@@ -27,21 +23,21 @@ def diagram(plan: Plan, nodes: Mapping[str, Node]) -> Diagram:
     )
 
 
-def as_text(pipeline: "Pipeline") -> str:
-    lines = [f"pipeline {pipeline.spec.name}"]
-    for name, remarks, feeds in _boxes(pipeline.plan, pipeline.nodes):
+def as_text(title: str, topology: Topology, nodes: Mapping[str, PipelineNode]) -> str:
+    lines = [f"pipeline {title}"]
+    for name, remarks, feeds in _boxes(topology, nodes):
         lines.append(f"  {name}" + (f": {', '.join(remarks)}" if remarks else ""))
         if name == REQUEST:
-            lines += [f"    {key} {spec}" for key, spec in pipeline.plan.signature.inputs.items()]
+            lines += [f"    {key} {spec}" for key, spec in topology.signature.inputs.items()]
         lines += [f"    {feed.name} {feed.spec} <- {feed.node}.{feed.output}" for feed in feeds]
     return "\n".join(lines)
 
 
-def as_mermaid(pipeline: "Pipeline") -> str:
+def as_mermaid(title: str, topology: Topology, nodes: Mapping[str, PipelineNode]) -> str:
     """Thick arrows gather."""
-    boxes = list(_boxes(pipeline.plan, pipeline.nodes))
+    boxes = list(_boxes(topology, nodes))
     ids = {name: f"n{number}" for number, (name, _, _) in enumerate(boxes)}
-    lines = ["flowchart TD", f"  subgraph pipeline [{_label(pipeline.spec.name)}]"]
+    lines = ["flowchart TD", f"  subgraph pipeline [{_label(title)}]"]
     for name, remarks, _ in boxes:
         label = _label(name, *remarks)
         lines.append(
@@ -54,18 +50,20 @@ def as_mermaid(pipeline: "Pipeline") -> str:
     return "\n".join([*lines, "  end"])
 
 
-def _boxes(plan: Plan, nodes: Mapping[str, Node]) -> Iterator[tuple[str, list[str], tuple[Feed, ...]]]:
+def _boxes(
+    topology: Topology, nodes: Mapping[str, PipelineNode]
+) -> Iterator[tuple[str, list[str], tuple[Feed, ...]]]:
     def remarks(name: str, feeds: tuple[Feed, ...]) -> Iterator[str]:
         if gathers := max((feed.gathers for feed in feeds), default=()):
             yield f"gathers {' and '.join(gathers)}"
-        if (count := plan.splits.get(name)) is not None:
+        if (count := topology.splits.get(name)) is not None:
             yield f"splits into {count if isinstance(count, int) else 'any number'}"
 
     yield REQUEST, list(remarks(REQUEST, ())), ()
-    for step in plan.steps:
+    for step in topology.steps:
         runs = [f"for each shard of {' and '.join(step.level)}"] if step.level else []
         yield step.name, [nodes[step.name].label, *runs, *remarks(step.name, step.feeds)], step.feeds
-    yield RESPONSE, list(remarks(RESPONSE, plan.outputs)), plan.outputs
+    yield RESPONSE, list(remarks(RESPONSE, topology.outputs)), topology.outputs
 
 
 def _label(*lines: str) -> str:

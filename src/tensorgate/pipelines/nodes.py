@@ -16,7 +16,9 @@ from tensorgate.errors import ConfigError, Error, InvalidArgument
 PLATFORM = "pipeline"
 
 
-class Node(ABC):
+class PipelineNode(ABC):
+    """One node of a pipeline, ready to run. `run` may be called for many requests and shards at once."""
+
     description: Description
     label: str
     """What it runs, for a drawing."""
@@ -36,7 +38,7 @@ class Node(ABC):
         """Called once, when no request is in the pipeline."""
 
 
-class ModelNode(Node):
+class ModelNode(PipelineNode):
     """Calls a model as any client does, so its runs are checked, batched and counted with all the others."""
 
     def __init__(self, name: str, version: int | None, lease: Leaser) -> None:
@@ -59,8 +61,8 @@ class ModelNode(Node):
         return outputs
 
 
-class CodeNode(Node):
-    """Runs a library or a Python function on the engine's workers, behind a queue of its own."""
+class CodeNode(PipelineNode):
+    """Runs a library or a Python function on the server's threads, behind a queue of its own."""
 
     def __init__(self, name: str, label: str, runner: Runner, pool: ThreadPool, hang_s: float) -> None:
         self.label = label
@@ -88,7 +90,7 @@ class CodeNode(Node):
         self._model.close()
 
 
-def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leaser) -> Node:
+def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leaser) -> PipelineNode:
     if node.model_name is not None:
         return ModelNode(node.model_name, node.version, lease)
     if node.name not in spec.code:

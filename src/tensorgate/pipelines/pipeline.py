@@ -1,24 +1,31 @@
-"""Runs a plan. A node runs for all its shards before its readers start, which fills a model's batches."""
+"""Runs a pipeline. A node runs for all its shards before its readers start, which fills a model's batches."""
 
 import asyncio
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
 from tensorgate.core.tensors import Array, Tensors, TensorSpec, format_shape
-from tensorgate.errors import Error, InvalidArgument, NoResults
-from tensorgate.pipelines.concurrency import Waves, together
+from tensorgate.errors import Error, InvalidArgument, NoResults, Overloaded
 from tensorgate.pipelines.drawing import diagram
-from tensorgate.pipelines.nodes import PLATFORM, Node
-from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Plan, Task, schedule
+from tensorgate.pipelines.nodes import PLATFORM, PipelineNode
+from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Job, Topology, schedule
 
 LOOP_COPY_BYTES = 4 * 2**20
 """A larger gather would hold the event loop for a millisecond or more, so it goes to a thread."""
+
+MAX_WAITING_SHARDS = 2048
+"""The shards that all requests to a pipeline may have waiting at once: half of a model's default queue."""
+FAIR_SHARE = 8
+"""A wave takes at most one part in so many of the free room, so that requests even out."""
 
 
 @cache
@@ -27,28 +34,34 @@ def _node_via(via: Via) -> Via:
 
 
 class Pipeline(Servable):
+    """A servable that answers a request by running its nodes in the order of their links.
+
+    Only the nodes behind the requested outputs run, and independent ones overlap. The first failure cancels
+    the rest, and its message names the node. The pipeline owns `resources`, and closes them with itself.
+    """
+
     def __init__(
-        self, spec: PipelineSpec, plan: Plan, nodes: Mapping[str, Node], resources: ExitStack
+        self, spec: PipelineSpec, topology: Topology, nodes: Mapping[str, PipelineNode], resources: ExitStack
     ) -> None:
         self.spec = spec
-        self.plan = plan
+        self.topology = topology
         self.nodes = nodes
-        self.waves = Waves()
+        self.throttle = ShardThrottle()
         self._resources = resources
-        self._schedule = lru_cache(64)(partial(schedule, plan))
-        self._all_outputs = tuple(plan.signature.outputs)
+        self._schedule = lru_cache(64)(partial(schedule, topology))
+        self._all_outputs = tuple(topology.signature.outputs)
         labels = {
             feed.name: names
-            for feed in plan.outputs
+            for feed in topology.outputs
             if feed.node in nodes and (names := nodes[feed.node].description.class_labels.get(feed.output))
         }
         members = tuple((node.model_name, node.version) for node in spec.entry.nodes if node.model_name)
         self._description = Description(
-            {DEFAULT_SIGNATURE: plan.signature},
+            {DEFAULT_SIGNATURE: topology.signature},
             PLATFORM,
             class_labels=labels,
             members=members,
-            diagram=diagram(plan, nodes),
+            diagram=diagram(topology, nodes),
         )
 
     @property
@@ -57,15 +70,15 @@ class Pipeline(Servable):
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
         wanted = call.outputs or self._all_outputs
-        run = _Run(self, call)
+        run = _Execution(self, call)
         run.keep(REQUEST, [inputs])
         for stage in self._schedule(wanted):
-            if len(stage.tasks) == 1:
-                await run.perform(stage.tasks[0])
+            if len(stage.jobs) == 1:
+                await run.perform(stage.jobs[0])
             else:
-                await run.perform_together(stage.tasks)
+                await run.perform_together(stage.jobs)
             run.forget(stage.spent)
-        return {feed.name: await run.output(feed) for feed in self.plan.outputs if feed.name in wanted}
+        return {feed.name: await run.output(feed) for feed in self.topology.outputs if feed.name in wanted}
 
     def outage(self) -> str | None:
         return next(filter(None, (node.outage() for node in self.nodes.values())), None)
@@ -74,7 +87,7 @@ class Pipeline(Servable):
         self._resources.close()
 
 
-class _Run:
+class _Execution:
     """One request's way through a pipeline."""
 
     __slots__ = ("_call", "_counts", "_failed", "_pipeline", "_values")
@@ -87,41 +100,41 @@ class _Run:
         self._counts: dict[str, int] = {}
         self._failed = False
 
-    async def perform(self, task: Task) -> None:
-        step = task.step
+    async def perform(self, job: Job) -> None:
+        step = job.step
         node = self._pipeline.nodes[step.name]
         if not step.level:
-            self.keep(step.name, [await self._run_node(node, task, 0, 1)])
+            self.keep(step.name, [await self._run_node(node, job, 0, 1)])
             return
         runs = math.prod(self._counts[split] for split in step.level)
         results: list[Tensors] = [{}] * runs
 
         async def run_shard(index: int) -> None:
-            results[index] = await self._run_node(node, task, index, runs)
+            results[index] = await self._run_node(node, job, index, runs)
 
-        await self._pipeline.waves.run(runs, run_shard, lambda: node.cheap)
+        await self._pipeline.throttle.run(runs, run_shard, lambda: node.cheap)
         self.keep(step.name, results)
 
-    async def perform_together(self, tasks: Sequence[Task]) -> None:
-        done = {task.step.name: asyncio.Event() for task in tasks}
+    async def perform_together(self, jobs: Sequence[Job]) -> None:
+        done = {job.step.name: asyncio.Event() for job in jobs}
 
-        async def when_fed(task: Task) -> None:
-            for feed in task.step.feeds:
+        async def when_fed(job: Job) -> None:
+            for feed in job.step.feeds:
                 if feed.node in done:
                     await done[feed.node].wait()
             if self._failed:  # and its cancellation is on the way
                 return
             try:
-                await self.perform(task)
+                await self.perform(job)
             except Exception:
                 self._failed = True
                 raise
-            done[task.step.name].set()
+            done[job.step.name].set()
 
-        await together(map(when_fed, tasks))
+        await together(map(when_fed, jobs))
 
     def keep(self, name: str, results: list[Tensors]) -> None:
-        if name in self._pipeline.plan.splits:
+        if name in self._pipeline.topology.splits:
             results = [shard for outputs in results for shard in self._split(name, outputs)]
         self._values[name] = results
 
@@ -134,29 +147,29 @@ class _Run:
             return self._values[feed.node][0][feed.output]
         return await self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
 
-    async def _run_node(self, node: Node, task: Task, index: int, runs: int) -> Tensors:
+    async def _run_node(self, node: PipelineNode, job: Job, index: int, runs: int) -> Tensors:
         caller = self._call
         call = Call(
             _node_via(caller.via),
             caller.deadline,
             caller.trace,
-            outputs=task.outputs,
+            outputs=job.outputs,
             priority=caller.priority,
             parameters=caller.parameters,
         )
         inputs = {}
-        for feed in task.step.feeds:
+        for feed in job.step.feeds:
             if feed.gathers:
-                inputs[feed.name] = await self._gather(task.step.name, feed, index)
+                inputs[feed.name] = await self._gather(job.step.name, feed, index)
             else:  # a source outside some of the splits has fewer shards, each shared by a row of runs
                 shards = self._values[feed.node]
                 inputs[feed.name] = shards[index * len(shards) // runs][feed.output]
         try:
             return await node.run(inputs, call)
         except Error as error:
-            shard = f", shard {index}" if task.step.level else ""
+            shard = f", shard {index}" if job.step.level else ""
             # A copy, since the requests of one batch may share an error. Its constructor could take anything.
-            located = Error.__new__(type(error), f"{self._place(task.step.name)}{shard}: {error}")
+            located = Error.__new__(type(error), f"{self._place(job.step.name)}{shard}: {error}")
             vars(located).update(vars(error))
             raise located from error
 
@@ -164,7 +177,7 @@ class _Run:
         """Each shard is a view."""
         spec = self._pipeline.spec
         refusal = InvalidArgument if name == REQUEST and not spec.ovms else Error
-        fixed = self._pipeline.plan.splits[name]
+        fixed = self._pipeline.topology.splits[name]
         sizes = {array.shape[0] if array.ndim else None for array in outputs.values()}
         count = sizes.pop() if len(sizes) == 1 else None
         if count is None or (isinstance(fixed, int) and count != fixed):
@@ -204,3 +217,62 @@ class _Run:
 
     def _place(self, node: str) -> str:
         return f"pipeline {self._pipeline.spec.name!r}, node {node!r}"
+
+
+async def together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first failure cancels the rest, and is raised as it is once they have ended."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+
+
+class ShardThrottle:
+    """Limits how many shards of a pipeline wait in models' queues at once.
+
+    Shards go out in waves, which shrink when a queue refuses some. A wave is queued in one turn of the loop,
+    and so shares batches.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # requests may come from several event loops
+        self._free = MAX_WAITING_SHARDS
+
+    async def run(
+        self, count: int, run_shard: Callable[[int], Awaitable[None]], cheap: Callable[[], bool]
+    ) -> None:
+        """While `cheap` says that a shard finishes without waiting, they run in turn and cost no task."""
+        pending = deque(range(count))
+        width = count
+        refused: list[int] = []
+
+        async def attempt(index: int) -> None:
+            try:
+                await run_shard(index)
+            except Overloaded:
+                refused.append(index)
+
+        while pending:
+            with self._reserved(1 if cheap() else min(width, len(pending))) as size:
+                if size == 1:
+                    await run_shard(pending.popleft())  # if even one is refused, so is the request
+                    width = min(2 * width, count)
+                    continue
+                await together(attempt(pending.popleft()) for _ in range(size))
+            # The queue may be shorter than the default, or busy with other callers.
+            width = max(1, size - len(refused)) if refused else width + 1
+            pending.extendleft(refused)
+            refused.clear()
+
+    @contextmanager
+    def _reserved(self, wanted: int) -> Iterator[int]:
+        with self._lock:
+            size = max(1, min(wanted, self._free // FAIR_SHARE))
+            self._free -= size
+        try:
+            yield size
+        finally:
+            with self._lock:
+                self._free += size

@@ -1,21 +1,20 @@
-"""Turns a pipeline's entry into a plan, or says what is wrong with it. Nothing here loads or runs."""
+"""Turns a pipeline's entry into its topology, or says what is wrong with it. Nothing here loads or runs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from tensorgate.config.pipelines import LinkEntry, NodeEntry, PipelineEntry, SourceEntry
 from tensorgate.core.servable import Signature
-from tensorgate.core.tensors import ANY, Dim, TensorSpec
+from tensorgate.core.tensors import ANY, Dim, Span, TensorSpec
 from tensorgate.errors import ConfigError
-from tensorgate.pipelines.plan import REQUEST, RESPONSE, Feed, Level, Plan, Step
-from tensorgate.pipelines.shapes import common_spec, layouts_clash, one_shard, stacked
+from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Level, Step, Topology
 
 MAX_NESTED_SHARDS = 1_000_000
 
 
-def mistake(pipeline: str, node: str, what: str) -> ConfigError:
+def node_error(pipeline: str, node: str, what: str) -> ConfigError:
     return ConfigError(f"pipeline {pipeline!r}, node {node!r}: {what}")
 
 
@@ -24,15 +23,15 @@ def check_names(entry: PipelineEntry) -> None:
     taken = set()
     for node in entry.nodes:
         if node.name in (REQUEST, RESPONSE):
-            raise mistake(entry.name, node.name, "this name is reserved; choose another")
+            raise node_error(entry.name, node.name, "this name is reserved; choose another")
         if node.name in taken:
-            raise mistake(entry.name, node.name, "two nodes have this name")
+            raise node_error(entry.name, node.name, "two nodes have this name")
         taken.add(node.name)
 
 
-def wire(entry: PipelineEntry, signatures: Mapping[str, Signature]) -> Plan:
+def wire(entry: PipelineEntry, signatures: Mapping[str, Signature]) -> Topology:
     """`signatures` has the inputs and outputs of each node."""
-    return _Wiring(entry, signatures).plan()
+    return _TopologyBuilder(entry, signatures).topology()
 
 
 class _Link(NamedTuple):
@@ -44,7 +43,9 @@ class _Link(NamedTuple):
         return f"{self.name!r} (from {self.output!r} of {self.node!r})"
 
 
-class _Wiring:
+class _TopologyBuilder:
+    """Resolves a pipeline's links, places each node among the splits, and checks the types between them."""
+
     def __init__(self, entry: PipelineEntry, signatures: Mapping[str, Signature]) -> None:
         self._entry = entry
         self._signatures = signatures
@@ -56,7 +57,7 @@ class _Wiring:
         """The level of each node's outputs."""
         self._runs: dict[str, Level] = {RESPONSE: ()}
 
-    def plan(self) -> Plan:
+    def topology(self) -> Topology:
         order = self._order()
         for name in order:
             self._place(self._nodes[name])
@@ -66,12 +67,12 @@ class _Wiring:
         outputs = self._feeds(RESPONSE, request)
         counts = [self._splits[split] for split in self._leaves[REQUEST]]
         inputs = {name: stacked(request[name], counts) for name in self._entry.inputs if name in request}
-        return Plan(
+        return Topology(
             Signature(inputs, {feed.name: feed.spec for feed in outputs}), steps, outputs, self._splits
         )
 
-    def _wrong(self, node: str, what: str) -> ConfigError:
-        return mistake(self._entry.name, node, what)
+    def _error(self, node: str, what: str) -> ConfigError:
+        return node_error(self._entry.name, node, what)
 
     # Links
 
@@ -80,13 +81,13 @@ class _Wiring:
         inputs = self._signatures[node.name].inputs
         for link in links:
             if link.name not in inputs:
-                raise self._wrong(
+                raise self._error(
                     node.name, f"there is no input {link.name!r}; expected one of {list(inputs)}"
                 )
         fed = {link.name for link in links}
         for name, spec in inputs.items():
             if name not in fed and spec.default is None:
-                raise self._wrong(node.name, f"nothing feeds input {name!r}; add a link for it")
+                raise self._error(node.name, f"nothing feeds input {name!r}; add a link for it")
         return links
 
     def _resolved(self, target: str, entries: Iterable[LinkEntry]) -> list[_Link]:
@@ -94,7 +95,7 @@ class _Wiring:
         for entry in entries:
             for name, source in entry.items():
                 if name in links:
-                    raise self._wrong(target, f"{name!r} is fed twice")
+                    raise self._error(target, f"{name!r} is fed twice")
                 links[name] = _Link(name, source.node_name, self._real_output(target, name, source))
         return list(links.values())
 
@@ -103,20 +104,20 @@ class _Wiring:
         reads = f"{name!r} reads {item!r} of {source.node_name!r}"
         if source.node_name == REQUEST:
             if item not in self._entry.inputs:
-                raise self._wrong(
+                raise self._error(
                     target, f"{reads}, but the pipeline's inputs are {list(self._entry.inputs)}"
                 )
             return item
         if (node := self._nodes.get(source.node_name)) is None:
-            raise self._wrong(target, f"{reads}, which is not one of {[REQUEST, *self._nodes]}")
+            raise self._error(target, f"{reads}, which is not one of {[REQUEST, *self._nodes]}")
         real = sorted({output.data_item for output in node.outputs if output.alias == item})
         if not real:
             aliases = [output.alias for output in node.outputs]
-            raise self._wrong(target, f"{reads}, but a link names an alias, and that node's are {aliases}")
+            raise self._error(target, f"{reads}, but a link names an alias, and that node's are {aliases}")
         if len(real) > 1:
-            raise self._wrong(node.name, f"alias {item!r} stands for more than one output: {real}")
+            raise self._error(node.name, f"alias {item!r} stands for more than one output: {real}")
         if real[0] not in (outputs := self._signatures[node.name].outputs):
-            raise self._wrong(
+            raise self._error(
                 node.name,
                 f"alias {item!r} stands for output {real[0]!r}, but the outputs are {list(outputs)}",
             )
@@ -130,14 +131,14 @@ class _Wiring:
             cycle = error.args[1]
             link = next(link for link in self._links[cycle[1]] if link.node == cycle[0])
             path = " -> ".join(map(repr, cycle))
-            raise self._wrong(cycle[1], f"input {link} is part of a cycle: {path}") from None
+            raise self._error(cycle[1], f"input {link} is part of a cycle: {path}") from None
         if not sources[RESPONSE]:
-            raise self._wrong(RESPONSE, "the pipeline has no outputs")
+            raise self._error(RESPONSE, "the pipeline has no outputs")
         read = {source for names in sources.values() for source in names}
         for node in self._entry.nodes:
             if node.name not in read:
                 aliases = [output.alias for output in node.outputs]
-                raise self._wrong(
+                raise self._error(
                     node.name, f"nothing reads its outputs {aliases}; link one, or remove the node"
                 )
         return [name for name in order if name in self._nodes]
@@ -151,7 +152,7 @@ class _Wiring:
         for name, count in splits.items():
             if count is ANY and len(splits) > 1:
                 others = [other for other in splits if other != name]
-                raise self._wrong(
+                raise self._error(
                     name, f"a dynamic split must be the pipeline's only split, but there is one at {others}"
                 )
         return splits
@@ -161,12 +162,12 @@ class _Wiring:
         if (split := node.gather_from_node) is not None:
             if split not in self._splits:
                 splits = list(self._splits)
-                raise self._wrong(
+                raise self._error(
                     node.name, f"gather_from_node is {split!r}, but the nodes that split are {splits}"
                 )
             if level[-1:] != (split,):
                 names = [link.name for link in self._links[node.name]]
-                raise self._wrong(
+                raise self._error(
                     node.name,
                     f"it gathers from {split!r}, but its inputs {names} are {_place(level)}; "
                     "the last split must be the first gathered",
@@ -176,7 +177,7 @@ class _Wiring:
         self._leaves[node.name] = level = (*level, node.name) if node.name in self._splits else level
         counts = [self._splits[split] for split in level]
         if (total := math.prod(count for count in counts if isinstance(count, int))) > MAX_NESTED_SHARDS:
-            raise self._wrong(
+            raise self._error(
                 node.name, f"nested splits make {total} shards; the limit is {MAX_NESTED_SHARDS}"
             )
 
@@ -199,7 +200,7 @@ class _Wiring:
 
     def _mixed(self, name: str, *links: _Link) -> ConfigError:
         places = " and ".join(f"{link} is {_place(self._leaves[link.node])}" for link in links)
-        return self._wrong(name, f"{places}; gather the shards in a node first")
+        return self._error(name, f"{places}; gather the shards in a node first")
 
     def _gathered(self, name: str, link: _Link) -> Level:
         return self._leaves[link.node][len(self._runs[name]) :]
@@ -216,19 +217,19 @@ class _Wiring:
                 taken = self._signatures[name].inputs[link.name]
                 count = self._splits[REQUEST] if self._gathered(name, link) else None
                 if (spec := taken if count is None else one_shard(taken, count)) is None:
-                    raise self._wrong(
+                    raise self._error(
                         name, f"input {link} takes {taken}, so it cannot gather {_shards(count)}"
                     )
                 known = specs.get(link.output, spec)
                 if (common := common_spec(known, spec)) is None or layouts_clash(known, spec):
-                    raise self._wrong(
+                    raise self._error(
                         name,
                         f"input {link} takes {_full(spec)}, but other nodes need it to be {_full(known)}",
                     )
                 specs[link.output] = common
         for link in self._links[RESPONSE]:
             if link.node == REQUEST and link.output not in specs:
-                raise self._wrong(RESPONSE, f"output {link} has no type, since no node reads that input")
+                raise self._error(RESPONSE, f"output {link} has no type, since no node reads that input")
         return specs
 
     def _feeds(self, name: str, request: Mapping[str, TensorSpec]) -> tuple[Feed, ...]:
@@ -243,7 +244,7 @@ class _Wiring:
                     how = (
                         " once gathered" if gathers else " in each shard" if link.node in self._splits else ""
                     )
-                    raise self._wrong(name, f"input {link} takes {taken}, but gets {given}{how}")
+                    raise self._error(name, f"input {link} takes {taken}, but gets {given}{how}")
                 spec = common
             feeds.append(Feed(link.name, link.node, link.output, gathers, spec))
         return tuple(feeds)
@@ -253,7 +254,7 @@ class _Wiring:
         if (count := self._splits.get(link.node)) is None:
             return whole
         if (shard := one_shard(whole, count)) is None:
-            raise self._wrong(
+            raise self._error(
                 link.node,
                 f"output {link.output!r} is {whole}, so its first dimension cannot become {_shards(count)}",
             )
@@ -270,3 +271,52 @@ def _shards(count: Dim | None) -> str:
 
 def _full(spec: TensorSpec) -> str:
     return f"{spec} {spec.layout}" if spec.layout else str(spec)
+
+
+def common_dim(first: Dim, second: Dim) -> Dim | None:
+    """The sizes that both allow, or None if there is none."""
+    spans = [Span(dim, dim) if isinstance(dim, int) else dim for dim in (first, second)]
+    low = max(span.low for span in spans)
+    high = min((span.high for span in spans if span.high is not None), default=None)
+    if high is not None and high <= low:
+        return low if high == low else None
+    return first if first == Span(low, high) else Span(low, high)
+
+
+def common_spec(first: TensorSpec, second: TensorSpec) -> TensorSpec | None:
+    """The tensors that fit both, or None if there is none. Layouts only describe, and are not compared."""
+    if first.dtype != second.dtype:
+        return None
+    layout = first.layout if _is_complete(first.layout) else second.layout or first.layout
+    if first.shape is None or second.shape is None:
+        return TensorSpec(first.dtype, second.shape if first.shape is None else first.shape, layout)
+    if len(first.shape) != len(second.shape):
+        return None
+    dims = tuple(dim for dim in map(common_dim, first.shape, second.shape) if dim is not None)
+    return TensorSpec(first.dtype, dims, layout) if len(dims) == len(first.shape) else None
+
+
+def layouts_clash(first: TensorSpec, second: TensorSpec) -> bool:
+    return _is_complete(first.layout) and _is_complete(second.layout) and first.layout != second.layout
+
+
+def stacked(shard: TensorSpec, counts: Sequence[Dim]) -> TensorSpec:
+    """Shards under one new leading dimension for each count."""
+    if not counts:
+        return shard
+    # The new first dimension takes over as the batch, which is where a request's images go.
+    layout = shard.layout and "N" + "?" * (len(counts) - 1) + shard.layout.replace("N", "?")
+    return TensorSpec(shard.dtype, None if shard.shape is None else (*counts, *shard.shape), layout)
+
+
+def one_shard(whole: TensorSpec, count: Dim) -> TensorSpec | None:
+    """What remains without the first dimension, or None if that cannot be `count`."""
+    if whole.shape is None:
+        return TensorSpec(whole.dtype, None)
+    if not whole.shape or common_dim(whole.shape[0], count) is None:
+        return None
+    return TensorSpec(whole.dtype, whole.shape[1:])
+
+
+def _is_complete(layout: str | None) -> bool:
+    return layout is not None and layout.isalpha()

@@ -15,12 +15,11 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     def render() -> Response:
-        from tensorgate.core.metrics import generation, memory, prometheus, replicas, rollouts
+        from tensorgate.core.metrics import prometheus
 
         spellings: list[prometheus.Families] = []
         if wanted.own:
             spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
-            spellings += [generation.families, memory.families, replicas.families, rollouts.families]
         if wanted.ovms:
             from tensorgate.core.metrics import ovms
 

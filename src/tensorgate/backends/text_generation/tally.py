@@ -9,7 +9,7 @@ from tensorgate.core.metrics.stats import Histogram, Stats
 
 @dataclass(slots=True)
 class Tally:
-    """Its fields are named as in `metrics.generation`."""
+    """Its fields are named as in `metrics.prometheus`."""
 
     prompt_tokens: int = 0
     generated_tokens: int = 0

@@ -41,7 +41,7 @@ Send = Callable[[int, Done], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class LoadResult:
     answered: int
     rate: float
     latency_ms: dict[str, float]
@@ -63,7 +63,7 @@ def percentiles(seconds: Array) -> dict[str, float]:
     return dict(zip([*(f"p{each}" for each in PERCENTILES), "max"], values.tolist(), strict=True))
 
 
-class Traffic:
+class LoadGenerator:
     """The calls of one run. It reads the clock but never waits, so it can be driven in simulated time."""
 
     def __init__(self, send: Send, seconds: float, clock: Callable[[], float]) -> None:
@@ -84,7 +84,7 @@ class Traffic:
         """Send whatever may go now."""
         raise NotImplementedError
 
-    def conclude(self, client_cpu: float = 0.0) -> Run:
+    def conclude(self, client_cpu: float = 0.0) -> LoadResult:
         """Calls that are still waiting have failed, and count in the percentiles with their wait so far."""
         now, answered = self._clock(), len(self._waits)
         abandoned = now - np.fromiter(self.in_flight.values(), float)
@@ -92,7 +92,7 @@ class Traffic:
         self._fail(Failure(UNANSWERED, "the server was given up on"), abandoned.size)
         unsent = now - self._unsent()
         self._fail(Failure(UNSENT, f"{MAX_IN_FLIGHT} calls were in flight when the time was up"), unsent.size)
-        return Run(
+        return LoadResult(
             answered,
             answered / (max(self.end, now if abandoned.size else self._last_answer) - self.start),
             percentiles(np.concatenate([self._waits, abandoned, unsent])),
@@ -132,7 +132,7 @@ class Traffic:
             self._examples.setdefault(failure.kind, failure.message)
 
 
-class Callers(Traffic):
+class ClosedLoop(LoadGenerator):
     """A number of callers, each of which asks again as soon as it is answered."""
 
     def __init__(
@@ -146,7 +146,7 @@ class Callers(Traffic):
             self._issue(now)
 
 
-class Arrivals(Traffic):
+class OpenLoop(LoadGenerator):
     """Calls fall due at a fixed rate, whatever the server does, and each is timed from when it fell due.
 
     Timing from when it was sent would leave out the very calls that a stall holds up.
@@ -172,27 +172,27 @@ class Arrivals(Traffic):
         return self.start + np.arange(self.sent, self._total) * self.gap
 
 
-async def with_callers(send: Send, count: int, seconds: float, patience_s: float) -> Run:
-    traffic = Callers(send, count, seconds)
+async def with_callers(send: Send, count: int, seconds: float, patience_s: float) -> LoadResult:
+    generator = ClosedLoop(send, count, seconds)
     cpu_s = time.thread_time()
-    traffic.advance(traffic.start)
+    generator.advance(generator.start)
     await asyncio.sleep(seconds)
-    return await _drained(traffic, cpu_s, patience_s)
+    return await _drained(generator, cpu_s, patience_s)
 
 
-async def at_rate(send: Send, rate: float, seconds: float, patience_s: float) -> Run:
-    traffic = Arrivals(send, rate, seconds)
+async def at_rate(send: Send, rate: float, seconds: float, patience_s: float) -> LoadResult:
+    generator = OpenLoop(send, rate, seconds)
     cpu_s = time.thread_time()
     loop, stop = asyncio.get_running_loop(), threading.Event()
 
     def advance() -> None:
-        traffic.advance(time.perf_counter())
+        generator.advance(time.perf_counter())
 
     def pace() -> None:  # the loop's timers count in milliseconds, which would be added to every call
-        step = max(traffic.gap, _FINEST_PACE_S)
-        while (now := time.perf_counter()) < traffic.end:
+        step = max(generator.gap, _FINEST_PACE_S)
+        while (now := time.perf_counter()) < generator.end:
             loop.call_soon_threadsafe(advance)
-            if stop.wait(min(step - (now - traffic.start) % step, traffic.end - now)):
+            if stop.wait(min(step - (now - generator.start) % step, generator.end - now)):
                 return
 
     try:
@@ -200,15 +200,15 @@ async def at_rate(send: Send, rate: float, seconds: float, patience_s: float) ->
     finally:
         stop.set()
     advance()
-    return await _drained(traffic, cpu_s, patience_s)
+    return await _drained(generator, cpu_s, patience_s)
 
 
-async def _drained(traffic: Traffic, cpu_s: float, patience_s: float) -> Run:
-    client_cpu = (time.thread_time() - cpu_s) / (time.perf_counter() - traffic.start)
-    if traffic.in_flight:
+async def _drained(generator: LoadGenerator, cpu_s: float, patience_s: float) -> LoadResult:
+    client_cpu = (time.thread_time() - cpu_s) / (time.perf_counter() - generator.start)
+    if generator.in_flight:
         idle = asyncio.Event()
-        traffic.on_idle = idle.set
+        generator.on_idle = idle.set
         timer = asyncio.get_running_loop().call_later(patience_s, idle.set)
         await idle.wait()
         timer.cancel()
-    return traffic.conclude(client_cpu)
+    return generator.conclude(client_cpu)

@@ -34,7 +34,7 @@ from tensorgate.protocols.kserve.regions import Regions
 Specs = Mapping[str, TensorSpec]
 Shape = tuple[int, ...]
 
-MADE_UP = 8
+SYNTHETIC_REQUESTS = 8
 LENGTH = 16
 SIDE = 224
 MAX_BYTES = 2**30
@@ -43,7 +43,7 @@ MAX_SAMPLES = 100_000
 
 
 @dataclass(frozen=True, slots=True)
-class Wish:
+class InputOptions:
     files: Sequence[Path] = ()
     split: bool = False
     """Each row of a file's arrays is a request of its own."""
@@ -51,14 +51,14 @@ class Wish:
     """For made-up inputs, by name. None stands for every input of that rank."""
 
 
-def samples_for(specs: Specs, wish: Wish) -> list[Tensors]:
-    if not wish.files:
-        return made_up(specs, wish.shapes)
+def samples_for(specs: Specs, input_options: InputOptions) -> list[Tensors]:
+    if not input_options.files:
+        return synthetic(specs, input_options.shapes)
     samples: list[Tensors] = []
-    for file in wish.files:
+    for file in input_options.files:
         try:
             for request in _read(file, specs):
-                samples += _rows(request) if wish.split else [request]
+                samples += _rows(request) if input_options.split else [request]
         except ConfigError:
             raise  # it names the file already
         except (Error, OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
@@ -73,7 +73,7 @@ def describe(samples: Sequence[Tensors]) -> str:
     return f"{len(samples)} like {tensors}"
 
 
-def made_up(specs: Specs, shapes: Mapping[str | None, Shape]) -> list[Tensors]:
+def synthetic(specs: Specs, shapes: Mapping[str | None, Shape]) -> list[Tensors]:
     if not specs:
         raise ConfigError("the model does not describe its inputs; give some with --inputs")
     for name, shape in shapes.items():
@@ -88,7 +88,7 @@ def made_up(specs: Specs, shapes: Mapping[str | None, Shape]) -> list[Tensors]:
     random = np.random.default_rng(0)
     return [
         {name: _values(name.lower(), specs[name].dtype, shape, random) for name, shape in chosen.items()}
-        for _ in range(min(MADE_UP, MAX_BYTES // max(1, size)))
+        for _ in range(min(SYNTHETIC_REQUESTS, MAX_BYTES // max(1, size)))
     ]
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from tensorgate.cli.measuring.load import UNANSWERED, UNSENT, Run, Send, at_rate, with_callers
+from tensorgate.cli.measuring.load import UNANSWERED, UNSENT, LoadResult, Send, at_rate, with_callers
 
 WARM_UP_SHARE = 0.15
 BUSY_CLIENT = 0.85
@@ -29,7 +29,7 @@ class Level(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Point:
     level: Level
-    run: Run
+    run: LoadResult
 
     @property
     def client_bound(self) -> str | None:

@@ -4,7 +4,7 @@ import logging
 import sys
 from argparse import Namespace
 
-from tensorgate.cli.logs import start_logging
+from tensorgate.cli.output import start_logging
 from tensorgate.cli.ovms import flags as command_line
 from tensorgate.cli.ovms import generative
 from tensorgate.cli.ovms.settings import server_settings, source_of

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from tensorgate import __version__
-from tensorgate.capi.server import Server
-from tensorgate.capi.status import Refusal, Status
+from tensorgate.capi.server import CApiServer
+from tensorgate.capi.status import Status, StatusError
 from tensorgate.cli.ovms import assemble, start_log
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.config.server import ServerSettings
@@ -13,10 +13,10 @@ from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 
 
-def new_server(built_for: str) -> Server:
+def new_server(built_for: str) -> CApiServer:
     if built_for != __version__:
         raise ConfigError(f"the library was built for Tensorgate {built_for}, and this is {__version__}")
-    return Server(_configure)
+    return CApiServer(_configure)
 
 
 def _configure(arguments: list[str]) -> tuple[ServerCore, ServerSettings]:
@@ -25,9 +25,9 @@ def _configure(arguments: list[str]) -> tuple[ServerCore, ServerSettings]:
         logging.basicConfig(handlers=[], force=True)  # an earlier start may have logged elsewhere
         start_log(flags)
     except ConfigError as error:
-        raise Refusal(Status.OPTIONS_USAGE_ERROR, error) from None
+        raise StatusError(Status.OPTIONS_USAGE_ERROR, error) from None
     try:
         return assemble(flags)
     except ConfigError as error:
         exists = Path(flags.config_path).is_file()
-        raise Refusal(Status.JSON_INVALID if exists else Status.CONFIG_FILE_INVALID, error) from None
+        raise StatusError(Status.JSON_INVALID if exists else Status.CONFIG_FILE_INVALID, error) from None

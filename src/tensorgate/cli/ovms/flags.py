@@ -8,8 +8,15 @@ from typing import Any, NoReturn
 
 from tensorgate import __version__
 from tensorgate.backends.registry import runtime_names
-from tensorgate.cli.flags import add_opt_in_hang_flag, add_security_flags, between
-from tensorgate.cli.logs import FORMATS
+from tensorgate.cli.flags import (
+    SWITCH,
+    add_opt_in_hang_flag,
+    add_security_flags,
+    between,
+    channel_arguments,
+    optional_path,
+)
+from tensorgate.cli.output import FORMATS
 from tensorgate.cli.ovms import generative
 from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.server import ServerSettings
@@ -37,14 +44,6 @@ MEDIA_FLAGS = ("allowed_local_media_path", "allowed_media_domains")
 """Likewise without effect: no request makes this server read a file or fetch a URL."""
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "t", "1", "false", "f", "0"):
-        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
-    return text.lower() in ("true", "t", "1")
-
-
-_SWITCH: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
-
 MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "batch_size": {"help": "a number, -1, MIN:MAX or auto"},
     "shape": {"help": "such as (1,3,-1,100:500), auto, or a JSON object by input"},
@@ -57,9 +56,9 @@ MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "nireq": {"type": between(0, 100_000), "help": "runs at the same time"},
     "target_device": {"help": "default: CPU"},
     "plugin_config": {"metavar": "JSON", "help": "OpenVINO's compile properties"},
-    "stateful": _SWITCH,
-    "low_latency_transformation": _SWITCH,
-    "idle_sequence_cleanup": _SWITCH,
+    "stateful": SWITCH,
+    "low_latency_transformation": SWITCH,
+    "idle_sequence_cleanup": SWITCH,
     "max_sequence_number": {"type": between(0, 2**32 - 1), "help": "default: 500"},
 }
 """Each is the key of the same name in config.json."""
@@ -99,8 +98,8 @@ def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
         usage_error(f"unknown argument {names[0]!r}{suggestion(names[0], known)}")
     if complaint := generative.settle_flags(flags):
         usage_error(complaint)
-    chores = (flags.list_models, flags.add_to_config, flags.remove_from_config, flags.pull, flags.configure)
-    commands = sum(map(bool, chores))
+    actions = (flags.list_models, flags.add_to_config, flags.remove_from_config, flags.pull, flags.configure)
+    commands = sum(map(bool, actions))
     if commands > 1:
         usage_error(
             "give only one of --list_models, --add_to_config, --remove_from_config, --pull, --configure"
@@ -156,17 +155,6 @@ def _hosts(text: str) -> list[str]:
     return list(dict.fromkeys(hosts))
 
 
-def _channel_arguments(text: str) -> tuple[tuple[str, int | str], ...]:
-    pairs = []
-    for pair in filter(str.strip, text.split(",")):
-        key, equals, value = map(str.strip, pair.partition("="))
-        if not (key and equals):
-            raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {pair!r}")
-        number = re.fullmatch(r"-?[0-9]+", value)
-        pairs.append((key, between(-(2**31), 2**31 - 1)(value) if number else value))
-    return tuple(pairs)
-
-
 def _header_value(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         raise argparse.ArgumentTypeError(f"{text!r} cannot stand in an HTTP header")
@@ -187,20 +175,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--rest_port", type=between(0, 65535), default=0, metavar="N", help="for REST (default: off)")
     for name in ("--grpc_bind_address", "--rest_bind_address"):
         add(name, type=_hosts, default="0.0.0.0", metavar="HOST,...", help="default: %(default)s")
-    add("--grpc_channel_arguments", type=_channel_arguments, default=(), metavar="KEY=VALUE,...")
+    add("--grpc_channel_arguments", type=channel_arguments, default=(), metavar="KEY=VALUE,...")
     for name in ("--allowed_origins", "--allowed_methods", "--allowed_headers"):
         add(name, type=_header_value, default="*", metavar="LIST", help="for CORS (default: *)")
-    add("--allow_credentials", **_SWITCH, help="for CORS")
-    add("--metrics_enable", **_SWITCH, help="serve /metrics")
+    add("--allow_credentials", **SWITCH, help="for CORS")
+    add("--metrics_enable", **SWITCH, help="serve /metrics")
     add("--metrics_list", metavar="NAME,...", help="replaces the default ovms_* metrics")
     levels = ("TRACE", "DEBUG", "INFO", "WARNING", "ERROR")
     add("--log_level", type=str.upper, default="INFO", choices=levels)
-    add(
-        "--log_path",
-        type=lambda text: Path(text) if text else None,
-        metavar="F",
-        help="also log to this file",
-    )
+    add("--log_path", type=optional_path, metavar="F", help="also log to this file")
     for name in NO_EFFECT_FLAGS:
         add(f"--{name}", type=between(0, 2**64), metavar="N", help="accepted, and has no effect")
     for name in MEDIA_FLAGS:
@@ -221,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
         add(f"--{name}", **{"metavar": "VALUE", **options})
 
     add = parser.add_argument_group("commands that exit without serving").add_argument
-    add("--list_models", **_SWITCH, help="list what --model_repository_path holds")
+    add("--list_models", **SWITCH, help="list what --model_repository_path holds")
     add("--add_to_config", nargs="?", const=True, metavar="F", help="add --model_name to --config_path")
     add("--remove_from_config", nargs="?", const=True, metavar="F", help="remove it from there")
     add("--model_repository_path", default=os.environ.get("OVMS_MODEL_REPOSITORY_PATH"), metavar="DIR")
@@ -248,7 +231,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         help="default: openvino",
     )
     add("--batching", type=str.lower, choices=("auto", "off"), default="off", help="default: off")
-    add("--full_precision", **_SWITCH, help="do not let a device compute in a smaller type")
+    add("--full_precision", **SWITCH, help="do not let a device compute in a smaller type")
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
     add("--max_queue", type=between(1), default=2**53, metavar="N", help="for a model (default: no limit)")
     add_opt_in_hang_flag(add)
@@ -257,4 +240,4 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--unready_seconds", type=between(0.0, 1e6), default=0.0, metavar="S", help="default: 0")
     add("--drain_seconds", type=between(0.1, 1e6), default=5.0, metavar="S", help="default: 5")
     add("--log_format", type=str.lower, choices=FORMATS, default="text")
-    add("--tensorgate_metrics", **_SWITCH, help="add the tensorgate_* metrics to /metrics")
+    add("--tensorgate_metrics", **SWITCH, help="add the tensorgate_* metrics to /metrics")

@@ -1,19 +1,15 @@
 """The measurements under the names, labels and buckets that dashboards made for OVMS expect."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
 from prometheus_client.core import Metric
 
-from tensorgate.core.metrics.stats import MICROSECOND_BOUNDS, OPEN_RUNS, Histogram, Stats, merged
+from tensorgate.core.metrics.prometheus import Family, Labels, Series
+from tensorgate.core.metrics.stats import OPEN_RUNS, Histogram, Stats, merged
 from tensorgate.core.servable import Via
 from tensorgate.errors import Code
-
-Labels = dict[str, str]
-Series = Iterator[tuple[Labels, int | Histogram]]
 
 _INTERFACES = ("gRPC", "REST")
 _MODEL_METHODS = {
@@ -69,7 +65,7 @@ def _request_time(stats: Stats) -> Series:
 
 
 def _by_version(read: Callable[[Stats], int | Histogram]) -> Callable[[Stats], Series]:
-    return lambda stats: iter([(_version(stats), read(stats))])
+    return lambda stats: [(_version(stats), read(stats))]
 
 
 def _graph_events(event: str, stats: Stats) -> Series:
@@ -98,75 +94,50 @@ def _graph_time(stats: Stats) -> Series:
             yield {"method": via.method, "name": stats.name}, times
 
 
-class _Family(NamedTuple):
-    type: str
-    help: str
-    kinds: tuple[str, ...]
-    series: Callable[[Stats], Series]
-    """Series with the same labels are added up."""
-
-
-_MODELS, _GRAPHS = ("ModelSpec",), ("GraphSpec", "GenerativeSpec")
-_CALLED = (*_MODELS, "PipelineSpec")
-
-FAMILIES = {
-    "ovms_requests_success": _Family("counter", "Calls that succeeded.", _CALLED, partial(_requests, True)),
-    "ovms_requests_fail": _Family("counter", "Calls that failed.", _CALLED, partial(_requests, False)),
-    "ovms_request_time_us": _Family("histogram", "Successful inference calls.", _CALLED, _request_time),
-    "ovms_inference_time_us": _Family(
-        "histogram",
-        "Time in the runtime.",
-        _MODELS,
-        _by_version(lambda each: merged(each.inference.values())),
+_MODEL_FAMILIES = {
+    "ovms_inference_time_us": Family(
+        "histogram", "Time in the runtime.", _by_version(lambda each: merged(each.inference.values()))
     ),
-    "ovms_wait_for_infer_req_time_us": _Family(
-        "histogram", "Time a request waited to run.", _MODELS, _by_version(attrgetter("queue"))
+    "ovms_wait_for_infer_req_time_us": Family(
+        "histogram", "Time a request waited to run.", _by_version(attrgetter("queue"))
     ),
-    "ovms_streams": _Family("gauge", "Execution streams.", _MODELS, _by_version(attrgetter("streams"))),
-    "ovms_current_requests": _Family(
-        "gauge", "Calls waiting or running.", _MODELS, _by_version(attrgetter("in_flight"))
+    "ovms_streams": Family("gauge", "Execution streams.", _by_version(attrgetter("streams"))),
+    "ovms_current_requests": Family(
+        "gauge", "Calls waiting or running.", _by_version(attrgetter("in_flight"))
     ),
-    "ovms_infer_req_queue_size": _Family("gauge", "Slots.", _MODELS, _by_version(attrgetter("slots"))),
-    "ovms_infer_req_active": _Family(
-        "gauge", "Slots in use.", _MODELS, _by_version(attrgetter("busy_slots"))
+    "ovms_infer_req_queue_size": Family("gauge", "Slots.", _by_version(attrgetter("slots"))),
+    "ovms_infer_req_active": Family("gauge", "Slots in use.", _by_version(attrgetter("busy_slots"))),
+}
+_CALL_FAMILIES = {
+    "ovms_requests_success": Family("counter", "Calls that succeeded.", partial(_requests, True)),
+    "ovms_requests_fail": Family("counter", "Calls that failed.", partial(_requests, False)),
+    "ovms_request_time_us": Family("histogram", "Successful inference calls.", _request_time),
+}
+_GRAPH_FAMILIES = {
+    "ovms_requests_accepted": Family(
+        "counter", "Requests that a graph took.", partial(_graph_requests, True)
     ),
-    "ovms_requests_accepted": _Family(
-        "counter", "Requests that a graph took.", _GRAPHS, partial(_graph_requests, True)
+    "ovms_requests_rejected": Family(
+        "counter", "Requests that a graph refused.", partial(_graph_requests, False)
     ),
-    "ovms_requests_rejected": _Family(
-        "counter", "Requests that a graph refused.", _GRAPHS, partial(_graph_requests, False)
+    "ovms_responses": Family("counter", "A graph's answers.", partial(_graph_events, "responses")),
+    "ovms_graph_error": Family(
+        "counter", "Runs of a graph that failed.", partial(_graph_events, "graph_error")
     ),
-    "ovms_responses": _Family("counter", "A graph's answers.", _GRAPHS, partial(_graph_events, "responses")),
-    "ovms_graph_error": _Family(
-        "counter", "Runs of a graph that failed.", _GRAPHS, partial(_graph_events, "graph_error")
-    ),
-    "ovms_current_graphs": _Family("gauge", "Runs of a graph in progress.", _GRAPHS, _current_graphs),
-    "ovms_graph_processing_time_us": _Family("histogram", "Runs of a graph.", _GRAPHS, _graph_time),
+    "ovms_current_graphs": Family("gauge", "Runs of a graph in progress.", _current_graphs),
+    "ovms_graph_processing_time_us": Family("histogram", "Runs of a graph.", _graph_time),
+}
+FAMILIES = _CALL_FAMILIES | _MODEL_FAMILIES | _GRAPH_FAMILIES
+_BY_KIND = {
+    "ModelSpec": _CALL_FAMILIES | _MODEL_FAMILIES,
+    "PipelineSpec": _CALL_FAMILIES,
+    "GraphSpec": _GRAPH_FAMILIES,
+    "GenerativeSpec": _GRAPH_FAMILIES,
 }
 
 
 def families(all_stats: Sequence[Stats], names: Iterable[str]) -> Iterator[Metric]:
     for name in names:
-        family = FAMILIES[name]
-        numbers: Counter[tuple[tuple[str, str], ...]] = Counter()
-        histograms: defaultdict[tuple[tuple[str, str], ...], Histogram] = defaultdict(Histogram)
-        for stats in all_stats:
-            for labels, value in family.series(stats) if stats.loads and stats.kind in family.kinds else ():
-                if isinstance(value, Histogram):
-                    histograms[tuple(labels.items())].merge(value)
-                else:
-                    numbers[tuple(labels.items())] += value
-        metric = Metric(name, family.help, family.type)
-        for key, number in numbers.items():
-            metric.add_sample(name, dict(key), number)
-        for key, histogram in histograms.items():
-            _add_microseconds(metric, dict(key), histogram)
-        if metric.samples:
+        having = (stats for stats in all_stats if stats.loads and name in _BY_KIND.get(stats.kind, ()))
+        if (metric := FAMILIES[name].metric(name, having, microseconds=True)).samples:
             yield metric
-
-
-def _add_microseconds(metric: Metric, labels: Labels, seconds: Histogram) -> None:
-    for bound, count in zip((*MICROSECOND_BOUNDS, "+Inf"), seconds.cumulative(), strict=True):
-        metric.add_sample(f"{metric.name}_bucket", labels | {"le": str(bound)}, count)
-    metric.add_sample(f"{metric.name}_count", labels, seconds.count)
-    metric.add_sample(f"{metric.name}_sum", labels, seconds.sum * 1e6)

@@ -1,66 +1,179 @@
-"""The `tensorgate_*` metrics, and the page that shows every family."""
+"""Turns measurements into Prometheus's families and its page, and lists the `tensorgate_*` families."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
 from types import SimpleNamespace
+from typing import NamedTuple
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
-from tensorgate.core.metrics.stats import Histogram, Stats, merged
+from tensorgate.core.metrics import memory
+from tensorgate.core.metrics.stats import MICROSECOND_BOUNDS, SECOND_BOUNDS, Histogram, Stats, merged
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
 
+Labels = dict[str, str]
+Series = Iterable[tuple[Labels, float | Histogram]]
 Families = Callable[[Sequence[Stats]], Iterable[Metric]]
 """One spelling of the measurements. It gets copies, so it needs no locks."""
 
-_MODEL = ("model", "version")
-_VIA = ("api", "interface", "method")
+
+class Family(NamedTuple):
+    """How one metric is read from the measurements of a version."""
+
+    type: str
+    help: str
+    series: Callable[[Stats], Series]
+
+    def metric(self, name: str, all_stats: Iterable[Stats], microseconds: bool = False) -> Metric:
+        """Series with the same labels are added up. Times are in seconds unless `microseconds` is set."""
+        numbers: defaultdict[tuple[tuple[str, str], ...], float] = defaultdict(int)
+        histograms: dict[tuple[tuple[str, str], ...], Histogram] = {}
+        for stats in all_stats:
+            for labels, value in self.series(stats):
+                key = tuple(labels.items())
+                if not isinstance(value, Histogram):
+                    numbers[key] += value
+                elif key in histograms:
+                    histograms[key].merge(value)
+                else:
+                    histograms[key] = value.copy()
+        metric = Metric(
+            name.removesuffix("_total") if name.startswith(_PREFIX) else name, self.help, self.type
+        )
+        for key, number in numbers.items():
+            metric.add_sample(name, dict(key), number)
+        for key, histogram in histograms.items():
+            scaled = microseconds and histogram.bounds == SECOND_BOUNDS
+            bounds = MICROSECOND_BOUNDS if scaled else histogram.bounds
+            for bound, count in zip((*bounds, "+Inf"), histogram.cumulative(), strict=True):
+                metric.add_sample(f"{name}_bucket", dict(key, le=str(bound)), count)
+            metric.add_sample(f"{name}_count", dict(key), histogram.count)
+            metric.add_sample(f"{name}_sum", dict(key), histogram.sum * (1e6 if scaled else 1))
+        return metric
 
 
 def render(snapshots: Sequence[Stats], spellings: Sequence[Families]) -> bytes:
     return b"".join(_text(family) for families in spellings for family in families(snapshots))
 
 
-def own_families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
-    requests = CounterMetricFamily(
-        "tensorgate_requests", "Calls that have ended.", labels=(*_MODEL, *_VIA, "code")
-    )
-    total = HistogramMetricFamily(
-        "tensorgate_request_seconds",
-        "Successful inference calls, decoding and encoding included.",
-        labels=_MODEL,
-    )
-    queue = HistogramMetricFamily("tensorgate_queue_seconds", "Time a request waited to run.", labels=_MODEL)
-    inference = HistogramMetricFamily(
-        "tensorgate_inference_seconds", "Time a request's run took.", labels=_MODEL
-    )
-    batch = HistogramMetricFamily("tensorgate_batch_rows", "Rows in each run of a model.", labels=_MODEL)
-    in_flight = GaugeMetricFamily("tensorgate_requests_in_flight", "Calls waiting or running.", labels=_MODEL)
-    serving = GaugeMetricFamily("tensorgate_model_available", "1 while the version is served.", labels=_MODEL)
-    for stats in all_stats:
-        model = (stats.name, str(stats.version))
-        outcomes: Counter[tuple[str, ...]] = Counter()
-        for (via, code), count in stats.outcomes.items():
-            outcomes[via.api, via.interface, via.method, code.name] += count
-        for labels, count in outcomes.items():
-            requests.add_metric((*model, *labels), count)
-        add_histogram(total, model, merged(stats.total.values()))
-        add_histogram(queue, model, stats.queue)
-        add_histogram(inference, model, merged(stats.inference.values()))
-        add_histogram(batch, model, stats.batch_rows)
-        in_flight.add_metric(model, stats.in_flight)
-        serving.add_metric(model, stats.available)
-    yield from (requests, total, queue, inference, batch, in_flight, serving)
-
-
 def process_families(pid: int | str = "self") -> Iterable[Metric]:
     return ProcessCollector(pid=lambda: pid, registry=CollectorRegistry()).collect()
 
 
-def add_histogram(family: HistogramMetricFamily, labels: Sequence[str], histogram: Histogram) -> None:
-    bounds = [*map(str, histogram.bounds), "+Inf"]
-    family.add_metric(labels, list(zip(bounds, histogram.cumulative(), strict=True)), histogram.sum)
+def own_families(all_stats: Sequence[Stats]) -> Iterable[Metric]:
+    """A family that only some kinds of servable have is left out while there is none of them."""
+    for name, family in OWN_FAMILIES.items():
+        metric = family.metric(_PREFIX + name, all_stats)
+        if metric.samples or name in _ALWAYS:
+            yield metric
+
+
+def _version(stats: Stats) -> Labels:
+    return {"model": stats.name, "version": str(stats.version)}
+
+
+def _requests(stats: Stats) -> Series:
+    for (via, code), count in stats.outcomes.items():
+        call = {"api": via.api, "interface": via.interface, "method": via.method, "code": code.name}
+        yield _version(stats) | call, count
+
+
+def _of_all(kind: str, meaning: str, read: Callable[[Stats], float | Histogram]) -> Family:
+    return Family(kind, meaning, lambda stats: [(_version(stats), read(stats))])
+
+
+def _stored(kind: str, applies: Callable[[Stats], object], **meanings: str) -> dict[str, Family]:
+    """Families that `Stats` holds under their own names, for the versions to which they apply."""
+
+    def series(name: str, stats: Stats) -> Series:
+        if applies(stats):
+            store = stats.histograms if kind == "histogram" else stats.counts
+            yield _version(stats), stats.gauges.get(name, 0) if kind == "gauge" else store[name, None]
+
+    suffix = "_total" * (kind == "counter")
+    return {name + suffix: Family(kind, text, partial(series, name)) for name, text in meanings.items()}
+
+
+def _labelled(kind: str, name: str, label: str, meaning: str) -> dict[str, Family]:
+    """A family that `Stats` holds under its name, then a space and the value of its label, if it has one."""
+
+    def series(stats: Stats) -> Series:
+        stored = stats.gauges if kind == "gauge" else {key: count for (key, _), count in stats.counts.items()}
+        for key, value in stored.items():
+            if (parts := key.partition(" "))[0] == name:
+                yield _version(stats) | ({label: parts[2]} if label else {}), value
+
+    return {name + "_total" * (kind == "counter"): Family(kind, meaning, series)}
+
+
+def _generates(stats: Stats) -> bool:
+    return "generation_running" in stats.gauges
+
+
+def _has_replicas(stats: Stats) -> bool:
+    return "replicas" in stats.gauges
+
+
+def _is_budgeted(stats: Stats) -> bool:
+    return any((name, None) in stats.counts for name in memory.COUNTERS)
+
+
+_PREFIX = "tensorgate_"
+_ALWAYS = {
+    "requests_total": Family("counter", "Calls that have ended.", _requests),
+    "request_seconds": _of_all(
+        "histogram",
+        "Successful inference calls, decoding and encoding included.",
+        lambda stats: merged(stats.total.values()),
+    ),
+    "queue_seconds": _of_all("histogram", "Time a request waited to run.", attrgetter("queue")),
+    "inference_seconds": _of_all(
+        "histogram", "Time a request's run took.", lambda stats: merged(stats.inference.values())
+    ),
+    "batch_rows": _of_all("histogram", "Rows in each run of a model.", attrgetter("batch_rows")),
+    "requests_in_flight": _of_all("gauge", "Calls waiting or running.", attrgetter("in_flight")),
+    "model_available": _of_all("gauge", "1 while the version is served.", attrgetter("available")),
+    **_labelled(
+        "counter", "rollout_decisions", "decision", "Times a version was held back, promoted or rolled back."
+    ),
+    **_labelled(
+        "counter", "rollout_trial_calls", "outcome", "Canary and shadow calls that a version on trial took."
+    ),
+    **_labelled("gauge", "rollout_held", "cause", "1 while a version is held back or rolled back."),
+    **_labelled("gauge", "rollout_on_trial", "", "1 while a version is on trial."),
+    **_labelled(
+        "gauge", "rollout_canary_percent", "", "The share of calls that a version on trial is given."
+    ),
+}
+OWN_FAMILIES = {
+    **_ALWAYS,
+    **_stored(
+        "counter",
+        _generates,
+        prompt_tokens="Tokens in the prompts of accepted requests.",
+        generated_tokens="Tokens generated, for clients that left too.",
+    ),
+    **_stored(
+        "histogram",
+        _generates,
+        time_to_first_token_seconds="From a request's arrival at its model to its first token.",
+        time_between_tokens_seconds="From one token of a request to its next.",
+    ),
+    **_stored(
+        "gauge",
+        _generates,
+        generation_running="Requests in the engine's latest step.",
+        generation_waiting="Requests that were left out of the engine's latest step.",
+        kv_cache_use_ratio="The share of the KV cache that requests hold.",
+        kv_cache_bytes="The size of the KV cache.",
+    ),
+    **_stored("counter", _is_budgeted, **memory.COUNTERS),
+    **_stored("gauge", _has_replicas, replicas="Replicas that are running."),
+    **_stored("counter", _has_replicas, replica_retries="Calls sent again because their replica died."),
+}
 
 
 def _text(family: Metric) -> bytes:

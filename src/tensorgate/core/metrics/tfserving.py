@@ -1,16 +1,12 @@
 """The measurements under the names, labels and buckets that dashboards made for TensorFlow Serving expect."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import Metric
 
-from tensorgate.core.metrics.stats import MICROSECOND_BOUNDS, SECOND_BOUNDS, Histogram, Stats
+from tensorgate.core.metrics.prometheus import Family, Labels, Series
+from tensorgate.core.metrics.stats import Histogram, Stats
 from tensorgate.core.servable import Via
-
-Labels = dict[str, str]
-Series = Iterator[tuple[Labels, int | Histogram]]
 
 _EXAMPLE_BOUNDS = tuple(2**step for step in range(15))
 _EXAMPLES = ("examples", None)
@@ -97,46 +93,25 @@ def _load_latency(stats: Stats) -> Series:
         yield _path(stats), round(stats.load_s * 1e6)
 
 
-class _Family(NamedTuple):
-    type: str
-    help: str
-    series: Callable[[Stats], Series]
-    """Series with the same labels are added up."""
-
-
 _SERVING, _LOADER = "/tensorflow/serving", "/tensorflow/cc/saved_model"
 FAMILIES = {
-    f"{_SERVING}/request_count": _Family("counter", "Calls that have ended.", _requests),
-    f"{_SERVING}/request_latency": _Family("histogram", "Successful inference calls.", _request_latency),
-    f"{_SERVING}/runtime_latency": _Family("histogram", "Time in the runtime.", _runtime_latency),
-    f"{_SERVING}/request_example_counts": _Family("histogram", "Examples in a call.", _example_counts),
-    f"{_SERVING}/request_example_count_total": _Family("counter", "Examples in all calls.", _example_total),
-    f"{_SERVING}/model_warmup_latency": _Family("histogram", "Warm-ups.", _warmup_latency),
-    f"{_SERVING}/model_warmup_records_read": _Family("counter", "Warm-up records run.", _warmup_records),
-    f"{_SERVING}/batching_session/queuing_latency": _Family("histogram", "Time waiting to run.", _queuing),
-    f"{_SERVING}/batching_session/wrapped_run_count": _Family("counter", "Runs of all models.", _runs),
-    f"{_LOADER}/load_attempt_count": _Family("counter", "Attempts to load a version.", _load_attempts),
-    f"{_LOADER}/load_latency": _Family("counter", "The time a version took to load.", _load_latency),
+    f"{_SERVING}/request_count": Family("counter", "Calls that have ended.", _requests),
+    f"{_SERVING}/request_latency": Family("histogram", "Successful inference calls.", _request_latency),
+    f"{_SERVING}/runtime_latency": Family("histogram", "Time in the runtime.", _runtime_latency),
+    f"{_SERVING}/request_example_counts": Family("histogram", "Examples in a call.", _example_counts),
+    f"{_SERVING}/request_example_count_total": Family("counter", "Examples in all calls.", _example_total),
+    f"{_SERVING}/model_warmup_latency": Family("histogram", "Warm-ups.", _warmup_latency),
+    f"{_SERVING}/model_warmup_records_read": Family("counter", "Warm-up records run.", _warmup_records),
+    f"{_SERVING}/batching_session/queuing_latency": Family("histogram", "Time waiting to run.", _queuing),
+    f"{_SERVING}/batching_session/wrapped_run_count": Family("counter", "Runs of all models.", _runs),
+    f"{_LOADER}/load_attempt_count": Family("counter", "Attempts to load a version.", _load_attempts),
+    f"{_LOADER}/load_latency": Family("counter", "The time a version took to load.", _load_latency),
 }
 
 
 def families(all_stats: Sequence[Stats]) -> Iterator[Metric]:
     for path, family in FAMILIES.items():
-        numbers: Counter[tuple[tuple[str, str], ...]] = Counter()
-        histograms: dict[tuple[tuple[str, str], ...], Histogram] = {}
-        for stats in all_stats:
-            for labels, value in family.series(stats):
-                key = tuple(labels.items())
-                if isinstance(value, Histogram):
-                    histograms.setdefault(key, Histogram(value.bounds)).merge(value)
-                else:
-                    numbers[key] += value
-        metric = Metric(path.replace("/", ":"), family.help, family.type)
-        for key, number in numbers.items():
-            metric.add_sample(metric.name, dict(key), number)
-        for key, histogram in histograms.items():
-            _add_histogram(metric, dict(key), histogram)
-        yield metric
+        yield family.metric(path.replace("/", ":"), all_stats, microseconds=True)
 
 
 def counter_totals(snapshots: Sequence[Stats]) -> dict[str, int]:
@@ -146,12 +121,3 @@ def counter_totals(snapshots: Sequence[Stats]) -> dict[str, int]:
         for path, family in FAMILIES.items()
         if family.type == "counter"
     }
-
-
-def _add_histogram(metric: Metric, labels: Labels, histogram: Histogram) -> None:
-    is_time = histogram.bounds == SECOND_BOUNDS
-    bounds = MICROSECOND_BOUNDS if is_time else histogram.bounds
-    for bound, count in zip((*bounds, "+Inf"), histogram.cumulative(), strict=True):
-        metric.add_sample(f"{metric.name}_bucket", labels | {"le": str(bound)}, count)
-    metric.add_sample(f"{metric.name}_count", labels, histogram.count)
-    metric.add_sample(f"{metric.name}_sum", labels, histogram.sum * (1e6 if is_time else 1))

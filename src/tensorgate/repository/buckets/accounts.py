@@ -10,10 +10,9 @@ from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from importlib import import_module
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, NoReturn
 
-from tensorgate.config.files import read_text
+from tensorgate.config.files import plain_copy, read_text
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository.buckets.locations import Address
 
@@ -78,7 +77,7 @@ def _s3_options(address: Address, copies: ExitStack) -> Options:
     settings.set_config_variable("profile", profile or None)
     for name in ("config_file", "credentials_file"):
         if file := _readable(session.get_config_variable(name)):
-            settings.set_config_variable(name, _as_plain_text(file, copies))
+            settings.set_config_variable(name, copies.enter_context(plain_copy(file)))
     try:
         region = _variable("AWS_REGION", "AWS_DEFAULT_REGION") or session.get_config_variable("region")
         settings.set_config_variable("region", region or "us-east-1")
@@ -140,7 +139,7 @@ def _gcs_options(_: Address, copies: ExitStack) -> Options:
     emulator, file = _variable("STORAGE_EMULATOR_HOST"), _variable("GOOGLE_APPLICATION_CREDENTIALS")
     login = f"{_variable('CLOUDSDK_CONFIG') or '~/.config/gcloud'}/application_default_credentials.json"
     key = Path(file) if file else None if emulator else _readable(login)
-    options = {"application_credentials": _as_plain_text(key, copies)} if key else _anonymous()
+    options = {"application_credentials": copies.enter_context(plain_copy(key))} if key else _anonymous()
     if emulator:
         options["base_url"] = _endpoint(emulator, "STORAGE_EMULATOR_HOST")
     return options
@@ -180,14 +179,6 @@ def _readable(name: str) -> Path | None:
     """A file of settings that the user may not have. Some users have no home, which pathlib raises for."""
     path = os.path.expanduser(os.path.expandvars(name))  # noqa: PTH111
     return Path(path) if os.access(path, os.R_OK) else None
-
-
-def _as_plain_text(file: Path, copies: ExitStack) -> str:
-    """The path of a private copy, for a library that reads neither UTF-16 nor a byte order mark."""
-    copy = copies.enter_context(NamedTemporaryFile("w", errors="replace"))  # noqa: SIM115
-    copy.write(read_text(file, errors="replace"))
-    copy.flush()
-    return copy.name
 
 
 def _anonymous() -> Options:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote, urlsplit
 
+from tensorgate.cli.flags import client_tls
 from tensorgate.cli.measuring.client.connection import Address, Pool, Reply, Request
 from tensorgate.cli.measuring.client.dialects import Dialect, Grpc, Rest
 from tensorgate.cli.measuring.load import Done, Failure, Send
@@ -121,13 +122,6 @@ def _interpret(target: Target) -> tuple[Address, Dialect]:
 
 
 def _tls(target: Target, grpc: bool) -> ssl.SSLContext:
-    file = target.ca
-    try:
-        context = ssl.create_default_context(cafile=file)
-        if target.identity:
-            file = target.identity[0]
-            context.load_cert_chain(*target.identity)
-    except OSError as error:
-        raise ConfigError(f"cannot use {str(file)!r} for TLS: {error.strerror}") from None
+    context = client_tls(target.ca, *(target.identity or ()))
     context.set_alpn_protocols(["h2" if grpc else "http/1.1"])
     return context

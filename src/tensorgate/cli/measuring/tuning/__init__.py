@@ -9,7 +9,7 @@ from tensorgate.cli.measuring.tuning.candidates import Candidates
 from tensorgate.cli.measuring.tuning.search import (
     MOST_CONFIRMING_ROUNDS,
     Confirmation,
-    Race,
+    SuccessiveHalving,
     confirm,
     measurements,
 )
@@ -56,7 +56,7 @@ def tune(candidates: Candidates, seconds: float, report: Callable[[str], object]
     entrants = [DEFAULT, *admitted(layouts)]
     loading_s = (monotonic() - began) / len(layouts) * _MOST_LIMITS
     runs = measurements(len(entrants), FINALISTS) + measurements(FINALISTS + _MOST_LIMITS, 1)
-    first = Race(entrants, measurer("measuring", runs + _CONFIRMING_RUNS, loading_s))
+    first = SuccessiveHalving(entrants, measurer("measuring", runs + _CONFIRMING_RUNS, loading_s))
     leader, *others = first.narrow(FINALISTS, candidates.drop)
     for settings in entrants:
         candidates.tried[settings].against_default = first.ratio(settings, DEFAULT)
@@ -64,11 +64,13 @@ def tune(candidates: Candidates, seconds: float, report: Callable[[str], object]
     finalists = [leader, *(each for each in others if first.ratio(each, leader) >= CONTENDS)]
     limits = admitted([limit for layout in finalists for limit in candidates.batch_limits(layout)])
     entrants = [*finalists, *limits]
-    second = Race(entrants, measurer("measuring", measurements(len(entrants), 1) + _CONFIRMING_RUNS))
+    second = SuccessiveHalving(
+        entrants, measurer("measuring", measurements(len(entrants), 1) + _CONFIRMING_RUNS)
+    )
     [challenger] = second.narrow(1, candidates.drop)
-    yardstick = DEFAULT if DEFAULT in finalists else leader  # it ran in both races
+    reference = DEFAULT if DEFAULT in finalists else leader  # it ran in both races
     for settings in entrants:
-        ratio = second.ratio(settings, yardstick) * first.ratio(yardstick, DEFAULT)
+        ratio = second.ratio(settings, reference) * first.ratio(reference, DEFAULT)
         candidates.tried[settings].against_default = ratio
 
     if not candidates.tried[DEFAULT].readings:  # it had no rival, and its figures are still wanted

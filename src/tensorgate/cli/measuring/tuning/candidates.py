@@ -10,10 +10,10 @@ from typing import Any, Self
 import uvloop
 
 from tensorgate.cli.measuring.answers import relative_error
-from tensorgate.cli.measuring.samples import Wish, samples_for
+from tensorgate.cli.measuring.samples import InputOptions, samples_for
+from tensorgate.cli.measuring.tuning.measurement import Goal, LoadedCandidate, Measurement
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
 from tensorgate.cli.measuring.tuning.subject import Subject, runtimes_for
-from tensorgate.cli.measuring.tuning.trial import Goal, Reading, Trial
 from tensorgate.core.scheduling.rows import row_count
 from tensorgate.core.servable import Signature
 from tensorgate.core.tensors import Tensors
@@ -33,35 +33,43 @@ class Candidate:
     """The worst relative error against the default's answers."""
     alone_ms: float | None = None
     """Of one call at a time."""
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[Measurement] = field(default_factory=list)
     against_default: float | None = None
 
 
 class Candidates:
-    """Use it in a `with` block, which loads the default."""
+    """The settings that have been tried for one model, with the loaded copies of those still in the search.
+
+    Use it in a `with` block, which loads the default. Only settings that `admit` has passed can be scored.
+    """
 
     def __init__(
-        self, subject: Subject, wish: Wish, goal: Goal, cores: int, lower_precision: float | None
+        self,
+        subject: Subject,
+        input_options: InputOptions,
+        goal: Goal,
+        cores: int,
+        lower_precision: float | None,
     ) -> None:
         """`lower_precision` is the relative error that it may cost. None does not try it."""
         self.goal = goal
         self.tried: dict[Settings, Candidate] = {}
         self._subject = subject
-        self._wish = wish
+        self._input_options = input_options
         self._cores = cores
         self._lower_precision = lower_precision
-        self._loaded: dict[Settings, Trial] = {}
-        self._latest: dict[Settings, Reading] = {}
+        self._loaded: dict[Settings, LoadedCandidate] = {}
+        self._latest: dict[Settings, Measurement] = {}
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
     def __enter__(self) -> Self:
-        default = self._loaded[DEFAULT] = Trial(self._subject.spec(DEFAULT), self._cores)
+        default = self._loaded[DEFAULT] = LoadedCandidate(self._subject.spec(DEFAULT), self._cores)
         try:
             self._runtimes = runtimes_for(default.path)
             if not self._runtimes:
                 raise ConfigError(f"{self._subject.name!r} is a Python model, which has no settings to tune")
             self._signature = default.signature
-            self.samples = samples_for(default.signature.inputs, self._wish)
+            self.samples = samples_for(default.signature.inputs, self._input_options)
             self._expected = self._default_answers(default)
             if not self.admit(DEFAULT):
                 raise ConfigError(
@@ -93,7 +101,7 @@ class Candidates:
         candidate = self.tried[settings] = Candidate(settings)
         try:
             if settings not in self._loaded:
-                self._loaded[settings] = Trial(self._subject.spec(settings), self._cores)
+                self._loaded[settings] = LoadedCandidate(self._subject.spec(settings), self._cores)
             self._check(candidate, self._loaded[settings])
         except Error as error:
             candidate.refusal = str(error)
@@ -116,23 +124,25 @@ class Candidates:
 
     def drop(self, settings: Settings) -> None:
         """Free its memory. The default stays, to confirm the winner against."""
-        if settings != DEFAULT and (trial := self._loaded.pop(settings, None)):
-            trial.close()
+        if settings != DEFAULT and (instance := self._loaded.pop(settings, None)):
+            instance.close()
 
-    def _default_answers(self, default: Trial) -> list[Tensors]:
+    def _default_answers(self, default: LoadedCandidate) -> list[Tensors]:
         try:
             return self._loop.run(default.alone(self.samples))[0]
         except Error as error:
-            whose = "the inputs" if self._wish.files else "made-up inputs, so use --shape or --inputs"
+            whose = (
+                "the inputs" if self._input_options.files else "made-up inputs, so use --shape or --inputs"
+            )
             raise ConfigError(f"the model refuses {whose}: {error}") from None
 
-    def _check(self, candidate: Candidate, trial: Trial) -> None:
-        if _interface(trial.signature) != _interface(self._signature):
+    def _check(self, candidate: Candidate, instance: LoadedCandidate) -> None:
+        if _interface(instance.signature) != _interface(self._signature):
             raise ConfigError("its inputs or outputs are not the default's")
         # All samples go under load, where runs are shared, and some alone, which may take another path.
         count = max(len(self.samples), self.goal.in_flight)
-        loaded = self._loop.run(trial.together(_cycled(self.samples, count), self.goal.in_flight))
-        alone, candidate.alone_ms = self._loop.run(trial.alone(_cycled(self.samples, TIMED_ALONE)))
+        loaded = self._loop.run(instance.together(_cycled(self.samples, count), self.goal.in_flight))
+        alone, candidate.alone_ms = self._loop.run(instance.alone(_cycled(self.samples, TIMED_ALONE)))
         candidate.error = max(
             max(map(relative_error, cycle(self._expected), each)) for each in (loaded, alone)
         )
@@ -143,8 +153,8 @@ class Candidates:
             for _ in range(3):
                 self._read(candidate.settings, SETTLING_S)
 
-    def _read(self, settings: Settings, seconds: float) -> Reading:
-        last = self._latest.get(settings) or Reading(1, math.inf, 0, self.goal.p99_ms)
+    def _read(self, settings: Settings, seconds: float) -> Measurement:
+        last = self._latest.get(settings) or Measurement(1, math.inf, 0, self.goal.p99_ms)
         in_flight = self.goal.next_in_flight(last)
         sending_s = max(0.0, seconds - in_flight / last.rate)  # the last calls take time to be answered
         reading = self._loop.run(self._loaded[settings].read(self.samples, in_flight, sending_s))

@@ -17,7 +17,7 @@ _LOOKS = {4: 4.541, 8: 1.895}
 MOST_CONFIRMING_ROUNDS = max(_LOOKS)
 
 
-class Race(Generic[C]):
+class SuccessiveHalving(Generic[C]):
     """Successive halving, by thirds: after every two rounds, only the best third goes on."""
 
     def __init__(self, candidates: Sequence[C], measure: Callable[[C], float]) -> None:

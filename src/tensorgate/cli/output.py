@@ -1,10 +1,11 @@
-"""Where the commands' log goes, and in what form."""
+"""What the commands write: their log, their messages and their tables."""
 
 import argparse
 import json
 import logging
 import re
 import sys
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
@@ -75,3 +76,21 @@ def tell(message: str, level: int = logging.INFO) -> None:
         logging.root.handle(logging.LogRecord("tensorgate", level, "", 0, message, None, None))
     else:
         print(message, file=sys.stderr if level >= logging.ERROR else sys.stdout, flush=True)
+
+
+def format_table(headings: Sequence[str], rows: Iterable[Sequence[str]], figures: range = range(0)) -> str:
+    """The columns in `figures` are aligned to the right. Cells are wrapped only on a terminal."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table, console = Table(box=None, pad_edge=False), Console(highlight=False)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if index in figures else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    if not console.is_terminal:
+        console.width = 1000
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

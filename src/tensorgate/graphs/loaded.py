@@ -1,4 +1,4 @@
-"""A loaded graph: its plan, its calculators and their threads."""
+"""A loaded graph: its queue layout, its calculators and their threads."""
 
 import logging
 import secrets
@@ -18,7 +18,7 @@ from tensorgate.errors import (
     Unavailable,
 )
 from tensorgate.graphs.calculator import Calculator, Context
-from tensorgate.graphs.flow import Plan
+from tensorgate.graphs.flow import QueueLayout
 from tensorgate.graphs.wiring import Wiring
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,12 @@ _KEEP_THEIR_CODE = (DeadlineExceeded, Overloaded, TooLarge, Unavailable)
 """These tell a client whether to try again. Any other failure of a node is INVALID_ARGUMENT, as in OVMS."""
 
 
-class Program:
-    """What every run of one graph shares."""
+class LoadedGraph:
+    """The calculators, threads and queue layout of one graph, which all of its runs share.
+
+    Its methods may be called from any thread. They turn whatever a calculator raises into an error that a
+    client may see, or into a line in the log.
+    """
 
     def __init__(
         self, name: str, wiring: Wiring, calculators: Sequence[Calculator], pool: ThreadPool, hang_s: float
@@ -40,7 +44,7 @@ class Program:
         self.calculators = calculators
         self.pool = pool
         self.runs = ActiveRuns(f"graph {name!r}", hang_s, pool.watchdog)
-        self.plan = Plan(wiring, set(where(lambda each: each.keeps_time)))
+        self.layout = QueueLayout(wiring, set(where(lambda each: each.keeps_time)))
         self.on_loop = frozenset(where(lambda each: iscoroutinefunction(each.process)))
         self.opening = where(
             lambda each: (
@@ -49,9 +53,9 @@ class Program:
         )
         self.fires_once = (
             len(calculators) == 1
-            and not (self.on_loop or self.opening or self.plan.back_edges)
+            and not (self.on_loop or self.opening or self.layout.back_edges)
             and len(wiring.nodes[0].groups()) == 1
-            and self.plan.public.isdisjoint(wiring.inputs)
+            and self.layout.public.isdisjoint(wiring.inputs)
         )
         """Whether a request with every input is just one firing of one node."""
 
@@ -60,23 +64,23 @@ class Program:
             with self.runs:
                 self.calculators[context.node].process(context)
         except BaseException as error:  # a handler's sys.exit() too
-            return self.blame(context, error)
+            return self.client_error(context, error)
         return None
 
-    def blame(self, context: Context, error: BaseException) -> Error:
+    def client_error(self, context: Context, error: BaseException) -> Error:
         """What the client is told. Only our own errors are written for it; the rest go to the log."""
         name = self.calculators[context.node].node.name
         if isinstance(error, Error) and not isinstance(error, Internal):
             kind = next((kind for kind in _KEEP_THEIR_CODE if isinstance(error, kind)), InvalidArgument)
-            told: Error = kind(f"node {name!r} failed: {error}")
+            public: Error = kind(f"node {name!r} failed: {error}")
         else:
             incident = secrets.token_hex(6)
             log.error("graph %r: node %r failed (%s)", self.name, name, incident, exc_info=error)
-            told = InvalidArgument(
+            public = InvalidArgument(
                 f"node {name!r} failed; the server's log has the details under the id {incident}"
             )
-        told.__cause__ = error
-        return told
+        public.__cause__ = error
+        return public
 
     def finish(self, context: Context) -> None:
         """Let a node clean up after a run, on a thread."""

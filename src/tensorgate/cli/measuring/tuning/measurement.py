@@ -29,42 +29,43 @@ class Goal(NamedTuple):
     in_flight: int = 32
     p99_ms: float = math.inf
 
-    def score(self, reading: "Reading") -> float:
+    def score(self, reading: "Measurement") -> float:
         # Squared, so that more calls in flight cannot buy back what they add to the wait.
         return reading.rate * min(1.0, self.p99_ms / reading.p99_ms) ** 2
 
-    def next_in_flight(self, reading: "Reading") -> int:
+    def next_in_flight(self, reading: "Measurement") -> int:
         """In a busy model, waits grow in step with the calls in flight."""
         suited = reading.in_flight * min(4.0, HEADROOM * self.p99_ms / reading.p99_ms)
         return self.in_flight if self.p99_ms == math.inf else max(1, min(self.in_flight, int(suited)))
 
 
-class Reading(NamedTuple):
+class Measurement(NamedTuple):
     in_flight: int
     rate: float
     p50_ms: float
     p99_ms: float
 
 
-def typical(readings: Sequence[Reading]) -> Reading:
+def typical(readings: Sequence[Measurement]) -> Measurement:
     in_flight, *others = map(median, zip(*readings, strict=True))
-    return Reading(int(in_flight), *others)
+    return Measurement(int(in_flight), *others)
 
 
 @dataclass(eq=False)
-class _Only:
+class _OneSpec:
     spec: Spec
 
     def specs(self) -> Sequence[Spec]:
         return [self.spec]
 
 
-class Trial:
+class LoadedCandidate:
+    """A model with one choice of settings, in a server of its own. Raises an `Error` if it cannot load."""
+
     def __init__(self, spec: ModelSpec, cores: int) -> None:
-        """Raises an `Error` if it cannot be loaded."""
         self._name = spec.name
         self._engine = ServerCore(
-            _Only(spec),
+            _OneSpec(spec),
             poll_seconds=0,
             threads=cores,
             warm_up=lambda _, path, *__: setattr(self, "path", path),
@@ -101,10 +102,10 @@ class Trial:
 
     async def together(self, samples: Sequence[Tensors], in_flight: int) -> list[Tensors]:
         """The answers to calls that overlap, and so may share runs."""
-        seats = asyncio.Semaphore(in_flight)
+        limit = asyncio.Semaphore(in_flight)
 
         async def infer(sample: Tensors) -> Tensors:
-            async with seats:
+            async with limit:
                 return await self._infer(sample)
 
         outcomes = await asyncio.gather(*map(infer, samples), return_exceptions=True)
@@ -113,7 +114,7 @@ class Trial:
                 raise outcome
         return cast(list[Tensors], outcomes)
 
-    async def read(self, samples: Sequence[Tensors], in_flight: int, seconds: float) -> Reading:
+    async def read(self, samples: Sequence[Tensors], in_flight: int, seconds: float) -> Measurement:
         async def call(number: int, done: Done) -> None:
             try:
                 outcome: object = await self._infer(samples[number % len(samples)])
@@ -128,7 +129,7 @@ class Trial:
         run = await with_callers(send, in_flight, seconds, PATIENCE_S)
         for kind, message in run.examples.items():
             raise ConfigError(f"under load, {run.failures[kind]} calls failed with {kind}: {message}")
-        return Reading(in_flight, run.rate, run.latency_ms["p50"], run.latency_ms["p99"])
+        return Measurement(in_flight, run.rate, run.latency_ms["p50"], run.latency_ms["p99"])
 
     async def _infer(self, inputs: Tensors) -> Tensors:
         with self._engine.lease(self._name, None, Call()) as lease:

@@ -31,6 +31,8 @@ class Feed:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """One node, with the tensors that it reads."""
+
     name: str
     feeds: tuple[Feed, ...]
     level: Level
@@ -38,7 +40,9 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Topology:
+    """The nodes and links of a pipeline whose wiring has been checked. All its requests share it."""
+
     signature: Signature
     steps: tuple[Step, ...]
     """Each comes after those that feed it."""
@@ -47,36 +51,38 @@ class Plan:
     """The number of shards that each splitting node makes: fixed, or a span if the tensor decides."""
 
 
-class Task(NamedTuple):
+class Job(NamedTuple):
+    """What one request needs of one step."""
+
     step: Step
     outputs: tuple[str, ...]
     """Those that something reads."""
 
 
 class Stage(NamedTuple):
-    """Tasks that may overlap. They all need every earlier stage, so nothing is lost by waiting for it."""
+    """Jobs that may overlap. They all need every earlier stage, so nothing is lost by waiting for it."""
 
-    tasks: tuple[Task, ...]
+    jobs: tuple[Job, ...]
     spent: tuple[str, ...]
     """The nodes whose outputs nothing reads after this stage."""
 
 
-def schedule(plan: Plan, wanted: Collection[str]) -> tuple[Stage, ...]:
-    """The work behind the `wanted` outputs, and no more. In a plain chain each stage has one task."""
+def schedule(topology: Topology, wanted: Collection[str]) -> tuple[Stage, ...]:
+    """The work behind the `wanted` outputs, and no more. In a plain chain each stage has one job."""
     read: dict[str, set[str]] = {}
-    for feed in plan.outputs:
+    for feed in topology.outputs:
         if feed.name in wanted:
             read.setdefault(feed.node, set()).add(feed.output)
     still_read = set(read)
-    for step in reversed(plan.steps):
+    for step in reversed(topology.steps):
         for feed in step.feeds if step.name in read else ():
             read.setdefault(feed.node, set()).add(feed.output)
 
     stages = []
-    for group in reversed(_series([step for step in plan.steps if step.name in read])):
+    for group in reversed(_series([step for step in topology.steps if step.name in read])):
         sources = {feed.node for step in group for feed in step.feeds}
-        tasks = tuple(Task(step, tuple(sorted(read[step.name]))) for step in group)
-        stages.append(Stage(tasks, tuple(sources - still_read)))
+        jobs = tuple(Job(step, tuple(sorted(read[step.name]))) for step in group)
+        stages.append(Stage(jobs, tuple(sources - still_read)))
         still_read |= sources
     return tuple(reversed(stages))
 

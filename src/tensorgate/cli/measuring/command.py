@@ -9,15 +9,13 @@ from pathlib import Path
 import orjson
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
-from rich.text import Text
 
-from tensorgate.cli.measuring.samples import Shape, Wish
-from tensorgate.cli.tables import rendered
+from tensorgate.cli.measuring.samples import InputOptions, Shape
+from tensorgate.cli.output import format_table
 from tensorgate.core.tensors import MAX_RANK
 from tensorgate.errors import ConfigError
 
-FELL_SHORT = 3
+BAD_RESULT = 3
 """The exit code when the measuring worked, and what it found is bad."""
 
 
@@ -30,12 +28,12 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add("--shape", type=_shape, action="append", metavar="[NAME=]1,128", help="of made-up inputs; repeatable")
 
 
-def input_wish(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> Wish:
+def read_input_options(parser: argparse.ArgumentParser, flags: argparse.Namespace) -> InputOptions:
     if flags.inputs and flags.shape:
         parser.error("--shape is for made-up inputs, so it does not go with --inputs")
     if flags.split and not flags.inputs:
         parser.error("--split needs --inputs")
-    return Wish(flags.inputs or (), flags.split, dict(flags.shape or ()))
+    return InputOptions(flags.inputs or (), flags.split, dict(flags.shape or ()))
 
 
 def _shape(text: str) -> tuple[str | None, Shape]:
@@ -62,16 +60,10 @@ def progress_bar() -> Progress:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], words: int = 0) -> None:
     """The first column and the last `words` hold text, and the others figures."""
-    table = Table(box=None, pad_edge=False)
-    for index, heading in enumerate(headings):
-        figures = 0 < index < len(headings) - words
-        table.add_column(heading, justify="right" if figures else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    print(f"\n{rendered(table)}\n")
+    print(f"\n{format_table(headings, rows, range(1, len(headings) - words))}\n")
 
 
-class Results:
+class ResultFiles:
     """The files that a command will write. They are checked first, so that no measuring is wasted."""
 
     def __init__(self, files: Iterable[Path | None], overwrite: bool) -> None:

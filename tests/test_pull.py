@@ -133,7 +133,7 @@ def contents(folder):
     ],
 )
 def test_the_task_is_recognised(name, settings, files, task):
-    assert task_of(ModelConfig(**settings), name, ["tokenizer.json", *files.split()]) == task
+    assert task_of(ModelConfig(**settings), name, ["tokenizer.json", *files.split()], read=None) == task
 
 
 def test_only_the_plain_model_and_its_settings_are_fetched(remote, tmp_path):

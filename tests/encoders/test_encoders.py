@@ -1,47 +1,71 @@
-"""Embeddings and rerank on real models. reference.json has the originals' answers: see make_reference.py."""
+"""The embeddings, rerank and tokenize routes on toy models. tests/oracles compares real ones."""
 
-import asyncio
-import codecs
-import json
-import random
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
+import math
+import subprocess
 
 import numpy as np
-import onnx
 import openai
 import pytest
 
-from tensorgate.config.specs import ModelSpec
-from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.servable import Call
-from tensorgate.core.tasks.encoding import EMBED, EmbedRequest
-from tensorgate.engine import ServerCore
-from tensorgate.errors import Overloaded
+from tests.support.environments import python_with
 from tests.support.hub import stand_in_hub
-from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, linked, openai_client, pulled
+from tests.support.hub_models import FIRST_PULL_S, openai_client
 from tests.support.ovms import ovms, write_config
 from tests.support.server import run, serve
+from tests.support.toy_encoders import modules, toy_embedder, toy_reranker
 
-pytestmark = pytest.mark.timeout(FIRST_PULL_S)
-
-REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text(encoding="utf-8"))
-TEXTS, QUERY, DOCUMENTS = REFERENCE["texts"], REFERENCE["query"], REFERENCE["documents"]
-WORDS = " ".join(DOCUMENTS).split()
+LIBRARY, SETTINGS, POOLING = (
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "1_Pooling/config.json",
+)
+SUMS = {
+    "modules.json": modules("Transformer", "Pooling"),
+    POOLING: {"pooling_mode": ["mean_sqrt_len_tokens"]},
+    SETTINGS: {"max_seq_length": 6},
+    LIBRARY: {"prompts": {"query": "e ", "other": "f "}},
+}
+"""With these, `read_by` can tell the sum and the number of the tokens that the model read."""
+REFUSED = {
+    "lists 'CNN'": {"modules.json": modules("Transformer", "CNN", "Pooling")},
+    "lists 'mine.Pooling'": {"modules.json": [*modules("Transformer"), {"type": "mine.Pooling"}]},
+    "begins with 'Router'": {"modules.json": modules("Router", "Pooling")},
+    "modules.json' cannot be read": {"modules.json": '{"0": 1}'},
+    "pickled weights are not read": {"modules.json": modules("Transformer", "Pooling", "Dense")},
+    "do not fit the model": {"modules.json": modules("Transformer")},
+    "pooling_mode is ['median']": {POOLING: {"pooling_mode": "median"}},
+    "default_prompt_name is 'none'": {LIBRARY: {"default_prompt_name": "none"}},
+    "SparseEncoder": {LIBRARY: {"model_type": "SparseEncoder"}},
+    "causal cross-encoder": {
+        "config.json": {"architectures": ["Qwen3ForCausalLM"]},
+        "modules.json": modules("Transformer", "LogitScore"),
+        LIBRARY: {"model_type": "CrossEncoder"},
+    },
+    "unknown field `window`": {SETTINGS: {"window": 3}},
+    "query_expansion": {SETTINGS: {"query_expansion": {"length": 3}}},
+    "sets num_hidden_layers": {SETTINGS: {"config_args": {"num_hidden_layers": 2}}},
+    "add_special_tokens": {SETTINGS: {"processing_kwargs": {"text": {"add_special_tokens": False}}}},
+    "pooler_output": {SETTINGS: {"modality_config": {"text": {"method_output_name": "pooler_output"}}}},
+}
+REFUSED_RERANKERS = {
+    "has 3 classes": {"config.json": {"id2label": dict.fromkeys("012", "x")}},
+    "'torch.nn.Mish' is not supported": {
+        "config.json": {"sbert_ce_default_activation_function": "torch.nn.Mish"}
+    },
+}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """The embedder is a flat export inside a repository, as IR; and as ONNX, by its name on the Hub."""
-    import openvino
-
     folder = tmp_path_factory.mktemp("models")
-    ir = linked(pulled(MINILM_ONNX), folder / "ir", without=("model.onnx", "tensorgate.json"))
-    model = openvino.Core().read_model(pulled(MINILM_ONNX) / "model.onnx")
-    openvino.save_model(model, ir / "openvino_model.xml", compress_to_fp16=False)
-    linked(pulled(RERANKER), folder / "reranker", without=("tensorgate.json",))
-    with serve(folder, f"onnx=hf://{MINILM_ONNX}") as running:
+    toy_embedder(folder / "m", SUMS)
+    toy_embedder(folder / "bare")
+    toy_embedder(folder / "mixer", SUMS, "all = ReduceSum(plain)\nvectors = Sub(plain, all)")
+    for name, encoding in {"marked": "utf-8-sig", "wide": "utf-16"}.items():
+        for file in toy_embedder(folder / name, SUMS).rglob("*.json"):
+            file.write_bytes(file.read_text().encode(encoding))
+    toy_reranker(folder / "reranker")
+    with serve(folder) as running:
         yield running
 
 
@@ -51,65 +75,54 @@ def api(server):
         yield client
 
 
-def embed(api, given, model="onnx", **options):
+def embed(api, given, model="m", **options):
     return np.array(
         [each.embedding for each in api.embeddings.create(model=model, input=given, **options).data]
     )
 
 
-def rerank(server, **fields):
-    return server.http.post("/v3/rerank", json={"model": "reranker", "query": QUERY} | fields)
+def read_by(api, given, model="m", **fields):
+    reply = api.embeddings.create(model=model, input=given, extra_body=fields)
+    total, root = reply.data[0].embedding
+    assert reply.usage.prompt_tokens == reply.usage.total_tokens == round(root**2)
+    return round(total * root), round(root**2)
 
 
-def scores(reply):
-    by_index = {each["index"]: each["relevance_score"] for each in reply.raise_for_status().json()["results"]}
-    return [by_index[index] for index in sorted(by_index)]
+@pytest.mark.parametrize(
+    ("given", "fields", "read"),
+    [
+        ("", {}, [1, 2]),
+        ("a b c d e f", {"user": "someone"}, [1, 4, 5, 6, 7, 2]),
+        ("a b c d", {"truncate": False}, [1, 4, 5, 6, 7, 2]),
+        ("a b c d e f", {"truncation_side": "left"}, [1, 6, 7, 8, 9, 2]),
+        ("a b c d e f", {"truncation_direction": "Left", "truncate_prompt_tokens": 3}, [1, 9, 2]),
+        ("a b c d e f", {"truncate_prompt_tokens": -1}, [1, 4, 5, 6, 7, 2]),
+        ("a", {"input_type": "search_query"}, [1, 8, 4, 2]),
+        ("a", {"input_type": "passage"}, [1, 4, 2]),
+        ("a", {"prompt_name": "other"}, [1, 9, 4, 2]),
+        ("a", {"instruction": "c "}, [1, 6, 4, 2]),
+        ("a", {"add_special_tokens": True, "embed_dtype": "float32", "late_chunking": False}, [1, 4, 2]),
+        ([5] * 12, {"priority": -3}, [5] * 12),
+        ([4, 5, 6], {"truncate_prompt_tokens": 2}, [4, 5]),
+    ],
+)
+def test_a_requests_fields_decide_which_tokens_are_read(api, given, fields, read):
+    assert read_by(api, given, **fields) == (sum(read), len(read))
 
 
-def assert_original(vectors):
-    np.testing.assert_allclose(vectors[:, ::32], REFERENCE["every_32nd_number"], atol=2e-6)
+@pytest.mark.parametrize("model", ["marked", "wide"])
+def test_settings_are_read_in_any_unicode_encoding(api, model):
+    assert read_by(api, "a b c d e f", model, input_type="query") == (26, 6)
 
 
-@pytest.mark.parametrize("model", ["onnx", "ir"])
 @pytest.mark.parametrize("encoding", [openai.omit, "float"])
-def test_embeddings_equal_those_of_the_original_model(api, model, encoding):
-    assert_original(embed(api, TEXTS, model, encoding_format=encoding))
+def test_a_request_chooses_dimensions_and_normalising(api, encoding):
+    def first(model, **fields):
+        return embed(api, [3], model, encoding_format=encoding, extra_body=fields)[0].tolist()
 
-
-def test_token_ids_give_the_embedding_of_their_text_and_padding_is_not_counted(server, api):
-    ids = server.http.post("/v1/tokenize", json={"model": "onnx", "text": TEXTS}).json()["tokens"]
-    assert ids[0] == [101, 1037, 2158, 2003, 2652, 1996, 2858, 1012, 102]
-    assert_original(embed(api, ids))
-    np.testing.assert_array_equal(embed(api, ids[0]), embed(api, TEXTS[0]))
-    reply = api.embeddings.create(model="onnx", input=TEXTS)
-    assert (reply.model, reply.usage.prompt_tokens) == ("onnx", sum(map(len, ids)))
-
-
-def test_fewer_dimensions_are_normalised_again(api):
-    [start] = embed(api, TEXTS[0])[:, :64]
-    np.testing.assert_allclose(
-        embed(api, TEXTS[0], dimensions=64)[0], start / np.linalg.norm(start), atol=1e-6
-    )
-
-
-def test_truncation_keeps_the_closing_token(api):
-    cut = embed(api, "word " * 600, extra_body={"truncate": True})
-    np.testing.assert_array_equal(cut, embed(api, "word " * 510))
-
-
-@pytest.mark.parametrize("model", ["onnx", "ir"])
-def test_batched_answers_equal_the_solo_ones(server, api, model):
-    def runs():
-        return server.http.get(f"/v2/models/{model}/stats").json()["model_stats"][0]["execution_count"]
-
-    pick = random.Random(0)
-    requests = [[" ".join(pick.choices(WORDS, k=pick.randint(1, 30))) for _ in "ab"] for _ in range(24)]
-    before = runs()
-    with ThreadPoolExecutor(24) as pool:
-        together = list(pool.map(lambda texts: embed(api, texts, model), requests))
-    assert runs() - before < 48
-    alone = [[embed(api, text, model)[0] for text in texts] for texts in requests]
-    np.testing.assert_allclose(together, alone, atol=2e-6)
+    assert first("bare") == first("m", normalized=True) == pytest.approx([3 / 10**0.5, 1 / 10**0.5])
+    assert first("m") == first("bare", normalize=False) == [3, 1]
+    assert (first("bare", dimensions=1), first("m", output_dimension=1)) == ([1], [3])
 
 
 @pytest.mark.parametrize(
@@ -118,150 +131,165 @@ def test_batched_answers_equal_the_solo_ones(server, api, model):
         ({"input": []}, "length >= 1"),
         ({"input": ["a", 1]}, "mixes"),
         ({"input": [[]]}, "input 0 has no tokens"),
-        ({"input": [[5], [30522]]}, "input 1 has a token outside this model's vocabulary, 0 to 30521"),
+        ({"input": [[5], [10]]}, "input 1 has a token outside this model's vocabulary, 0 to 9"),
         ({"input": [-1]}, "outside"),
         ({"input": [2**63]}, "outside"),
-        ({"input": [5] * 513, "extra_body": {"truncate": True}}, "513 tokens, and the limit is 512"),
-        ({"input": ["a", "word " * 511]}, "input 1 has 513 tokens"),
+        ({"input": [5] * 13, "truncate": True}, "13 tokens, and the limit is 12"),
+        ({"input": ["a", "a " * 5], "truncate": False}, "input 1 has 7 tokens, and the limit is 6"),
         ({"input": ["a"] * 2049}, "the limit is 2048"),
-        ({"dimensions": 385}, "only 384"),
+        ({"input": [5], "prompt_name": "other"}, "token ids cannot"),
+        ({"dimensions": 3}, "only 2"),
         ({"dimensions": 0}, "dimensions"),
         ({"model": "reranker"}, "call it at /v1/rerank"),
+        ({"prompt_name": "none"}, "it has query, document, other"),
+        ({"truncate_prompt_tokens": 2}, "no room"),
+        ({"truncate": True, "truncation": False}, "disagree"),
+        ({"input_type": "clustering"}, "input_type"),
+        ({"task": "retrieval.query"}, "`task` is not supported"),
+        ({"late_chunking": True}, "late_chunking"),
+        ({"add_special_tokens": False}, "add_special_tokens"),
+        ({"embed_dtype": "float16"}, "embed_dtype"),
+        ({"embedding_type": "binary"}, "embedding_type"),
     ],
 )
 def test_a_bad_request_is_told_its_mistake(api, fields, message):
     with pytest.raises(openai.BadRequestError, match=message):
-        api.embeddings.create(**{"model": "onnx", "input": "a"} | fields)
+        api.embeddings.create(model="m", input="a", extra_body=fields)
 
 
-def test_scores_equal_those_of_the_original_model(server):
-    np.testing.assert_allclose(scores(rerank(server, documents=DOCUMENTS)), REFERENCE["scores"], rtol=1e-4)
+def test_a_model_that_mixes_rows_is_not_batched(api):
+    np.testing.assert_array_equal(embed(api, [[3], [9]], "mixer")[0], embed(api, [3], "mixer")[0])
 
 
-def test_the_best_documents_come_first(server):
-    reply = rerank(server, documents=[{"text": each} for each in DOCUMENTS], top_n=2, return_documents=True)
-    found = [(each["index"], each["document"]["text"]) for each in reply.json()["results"]]
-    assert found == [(1, DOCUMENTS[1]), (3, DOCUMENTS[3])]
+def test_queue_and_run_times_are_counted_as_for_any_model(server, api):
+    embed(api, ["a", "b c"])
+    [stats] = server.http.get("/v2/models/m/stats").json()["model_stats"]
+    assert stats["inference_stats"]["queue"]["count"] > 0
+    assert stats["inference_stats"]["compute_infer"]["ns"] > 0
 
 
-def test_a_long_document_gets_the_score_of_its_best_chunk(server):
-    filler = "flour " * (512 - 3 - 7)  # with the query's 7 tokens, exactly one chunk
-    found = scores(rerank(server, documents=[filler + DOCUMENTS[1], DOCUMENTS[1], filler, ""]))
-    assert found[0] == pytest.approx(found[1], rel=1e-5)
-    assert found[2] < 0.01
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"text": ["a b"]}, [1, 4, 5, 2]),
+        ({"text": "a b c", "max_length": 4}, [1, 4, 5, 2]),
+        ({"text": "a b c", "max_length": 2, "add_special_tokens": False}, [4, 5]),
+        ({"text": ["a", ""], "pad_to_max_length": True, "padding_side": "left"}, [[1, 4, 2], [0, 1, 2]]),
+        ({"text": "a", "model": "reranker"}, [4]),
+    ],
+)
+def test_tokenizing_keeps_the_closing_token_of_a_text_that_it_cuts(server, fields, tokens):
+    assert server.http.post("/v3/tokenize", json={"model": "m"} | fields).json() == {"tokens": tokens}
+
+
+def rerank(server, **fields):
+    return server.http.post("/v3/rerank", json={"model": "reranker", "query": "a"} | fields)
+
+
+def scores(reply):
+    results = sorted(reply.raise_for_status().json()["results"], key=lambda each: each["index"])
+    return [each["relevance_score"] for each in results]
+
+
+LONG = "b " * 8 + "f " * 8 + "c"
+
+
+@pytest.mark.parametrize(
+    ("document", "fields", "read"),
+    [
+        ("", {}, 4),
+        (LONG, {}, 4 + 5 * 8),
+        (LONG, {"truncation_side": "left"}, 4 + 9 * 7 + 6),
+        (LONG, {"query": LONG}, 5 * 9),
+        (LONG, {"max_tokens_per_doc": 2}, 4 + 5 * 2),
+        (LONG, {"truncate_prompt_tokens": 6}, 4 + 5 * 2),
+        (LONG, {"max_chunks_per_doc": 1}, 4 + 5 * 8),
+        (LONG, {"max_chunks_per_doc": 9}, 4 + 9 * 8),
+        ("b", {"query": "c d", "max_tokens_per_query": 1}, 6 + 5),
+        ("b", {"instruction": "f "}, 9 + 4 + 5),
+        ({"title": "f", "text": "b", "author": "c"}, {}, 4 + 9 + 5),
+        ({"title": "f", "text": "b", "author": "c"}, {"rank_fields": ["author", "text", "date"]}, 4 + 6 + 5),
+    ],
+)
+def test_a_rerank_requests_fields_decide_which_tokens_are_read(server, document, fields, read):
+    assert scores(rerank(server, documents=[document], raw_scores=True, **fields)) == [5 + read]
+
+
+def test_the_best_documents_come_first_with_their_own_fields(server):
+    documents = ["a", {"text": "c", "id": 7}, "b"]
+    reply = rerank(server, documents=documents, top_n=2, return_documents=True).json()
+    assert reply["results"] == [
+        {
+            "index": 1,
+            "relevance_score": pytest.approx(1 / (1 + math.exp(-15)), 1e-12),
+            "document": documents[1],
+        },
+        {
+            "index": 2,
+            "relevance_score": pytest.approx(1 / (1 + math.exp(-14)), 1e-12),
+            "document": {"text": "b"},
+        },
+    ]
+    assert reply["usage"]["total_tokens"] == 15
 
 
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"documents": []}, "documents"),
-        ({"documents": ["a"], "top_n": 0}, "top_n"),
+        ({"top_n": 0}, "top_n"),
         ({"documents": ["a"] * 10_001}, "10001 chunks, and the limit is 10000"),
+        ({"documents": ["a", LONG], "truncate": False}, "document 1 has 21 tokens"),
+        ({"documents": [LONG], "truncate": False, "max_chunks_per_doc": 2}, "does not fit"),
+        ({"documents": [{"title": "a"}]}, "document 0 has nothing under 'text'"),
+        ({"documents": [{"image": "a"}], "rank_fields": ["body"]}, "nothing under 'body'"),
+        ({"relevant_spans": {"unit": "sentence"}}, "relevant_spans"),
+        ({"return_embeddings": True}, "return_embeddings"),
     ],
 )
 def test_a_bad_rerank_request_is_told_its_mistake(server, fields, message):
-    reply = rerank(server, **fields)
+    reply = rerank(server, **{"documents": ["a"]} | fields)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
 
 
-def toy(folder, body="vectors = Identity(plain)", **files):
-    """A model whose vector for a token is (its id, 1), before `body`. `files` are JSON, by name."""
-    linked(pulled(MINILM_ONNX), folder, without=("model.onnx", "tensorgate.json"))
-    text = f"""
-        <ir_version: 9, opset_import: ["" : 17]>
-        toy (int64[b, n] input_ids) => (float[b, n, 2] vectors)
-        <int64[1] last = {{2}}, float[2] scale = {{1, 0}}, float[2] shift = {{0, 1}}> {{
-            ids = Cast<to = 1>(input_ids)
-            column = Unsqueeze(ids, last)
-            scaled = Mul(column, scale)
-            plain = Add(scaled, shift)
-            {body}
-        }}"""
-    onnx.save(onnx.parser.parse_model(text), folder / "model.onnx")
-    (folder / "1_Pooling").mkdir()
-    for name, content in files.items():
-        file = folder / {"pooling": "1_Pooling/config.json", "modules": "modules.json"}[name]
-        file.write_bytes(codecs.BOM_UTF8 + json.dumps(content, indent=1).replace("\n", "\r\n").encode())
-    return folder
+COHERE = """
+import cohere, httpx, sys
+place = dict(api_key="unused", base_url=sys.argv[1], httpx_client=httpx.Client(trust_env=False))
+asked = dict(model="reranker", query="a", top_n=1)
+objects = [{"text": "f", "x": "a"}, {"text": "a", "x": "b"}]
+old = cohere.Client(**place).rerank(**asked, documents=objects, rank_fields=["x"], return_documents=True)
+new = cohere.ClientV2(**place).rerank(**asked, documents=["a f f", "b"], max_tokens_per_doc=1, priority=2)
+for reply in (old, new):
+    type(reply).model_validate(reply.model_dump())
+print(old.results[0].index, old.results[0].document.x, new.results[0].index, new.meta.tokens.input_tokens)
+"""
 
 
-def modules(*kinds):
-    paths = {"Pooling": "1_Pooling"}
-    return [{"type": f"sentence_transformers.models.{kind}", "path": paths.get(kind, "")} for kind in kinds]
+@pytest.mark.system
+@pytest.mark.timeout(FIRST_PULL_S)
+def test_both_of_coheres_clients_work(server):
+    python = python_with("cohere", ["cohere>=7"])  # it holds tokenizers below the release that we test
+    found = subprocess.check_output([python, "-c", COHERE, f"http://{server.address}"], text=True)
+    assert found.split() == ["1", "b", "1", "10.0"]
 
 
-@contextmanager
-def embedder(folder, **defaults):
-    with ServerCore(f"m={folder}", poll_seconds=0, defaults=ModelSpec(name="", **defaults)) as engine:
-        yield engine.catalog.entry("m").latest.servable
-
-
-@pytest.mark.parametrize(
-    ("pooling", "expected"),
-    [
-        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, [3, 5]),
-        ({"pooling_mode_mean_tokens": True}, [6, 5]),
-        ({"pooling_mode_max_tokens": True}, [9, 5]),
-        ({"pooling_mode_lasttoken": True}, [6, 5]),
-        ({"pooling_mode": "max"}, [9, 5]),
-    ],
-)
-def test_pooling_and_normalising_follow_the_models_own_files(tmp_path, pooling, expected):
-    with embedder(toy(tmp_path / "m", pooling=pooling, modules=modules("Transformer", "Pooling"))) as model:
-        found = asyncio.run(model.infer(EmbedRequest([[3, 9, 6], [5]]), Call(task=EMBED)))
-    assert found.vectors.tolist() == [[each, 1] for each in expected]
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        (
-            {"modules": modules("Transformer", "Pooling", "Dense")},
-            "lists Dense, which the model's file lacks",
-        ),
-        (
-            {"pooling": {"pooling_mode_cls_token": True, "pooling_mode_max_tokens": True}},
-            "pools by 'cls+max'",
-        ),
-        ({"modules": {"0": 1}}, "modules.json' cannot be read"),
-    ],
-)
-def test_a_model_that_would_give_other_vectors_than_its_original_is_refused(tmp_path, files, message):
-    with ServerCore(toy(tmp_path / "m", **files), poll_seconds=0) as engine:
-        assert message in str(engine.repository.problems()[0])
-
-
-def test_a_model_that_mixes_rows_is_not_batched(tmp_path):
-    with embedder(toy(tmp_path / "m", "top = ReduceMax(plain)\nvectors = Sub(plain, top)")) as model:
-        together, alone = (
-            asyncio.run(model.infer(EmbedRequest(ids), Call(task=EMBED))).vectors
-            for ids in ([[3], [900]], [[3]])
-        )
-        assert model.notes()["batching"].startswith("off")
-    np.testing.assert_array_equal(together[0], alone[0])
-
-
-def test_a_full_queue_refuses_and_a_departed_caller_frees_it():
-    async def main(model):
-        both = [
-            asyncio.create_task(model.infer(EmbedRequest([[5] * 512] * 2000), Call(task=EMBED))) for _ in "ab"
-        ]
-        [refused], [running] = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-        with pytest.raises(Overloaded, match="limit of 1 requests"):
-            refused.result()
-        running.cancel()
-        await asyncio.wait([running])
-        return await model.infer(EmbedRequest(TEXTS), Call(task=EMBED))
-
-    with embedder(pulled(MINILM_ONNX), queue=QueueLimits(requests=1)) as model:
-        assert_original(asyncio.run(main(model)).vectors)
+def test_a_setting_that_cannot_be_obeyed_fails_the_load_by_its_name(tmp_path):
+    messages = [*REFUSED, *REFUSED_RERANKERS]
+    for n, message in enumerate(messages):
+        if message in REFUSED:
+            toy_embedder(tmp_path / f"m{n}", SUMS | REFUSED[message])
+        else:
+            toy_reranker(tmp_path / f"rerank{n}", REFUSED_RERANKERS[message])
+    done = run("check", tmp_path)
+    assert done.returncode
+    assert [message for message in messages if message not in done.stdout + done.stderr] == []
 
 
 def test_ovms_pulls_a_model_and_serves_it_as_its_flags_say(tmp_path, monkeypatch):
     source = ("--source_model", "org/repo", "--model_repository_path", tmp_path / "models")
     with stand_in_hub(monkeypatch, tmp_path) as hub:
-        hub.files = {file.name: file.read_bytes() for file in toy(tmp_path / "toy").glob("*.*")}
+        hub.files = {file.name: file.read_bytes() for file in toy_embedder(tmp_path / "toy").glob("*.*")}
         done = run("ovms", "--pull", *source, "--pooling", "LAST", "--normalize", "false", "--num_streams", 1)
         assert done.returncode == 0, done.stderr
         hub.outage = 403
@@ -269,14 +297,35 @@ def test_ovms_pulls_a_model_and_serves_it_as_its_flags_say(tmp_path, monkeypatch
             assert embed(api, [3, 9, 6], "org/repo").tolist() == [[6, 1]]
 
 
-def test_ovms_serves_a_folder_with_a_task_and_pools_by_the_first_token(tmp_path):
-    flags = ("--model_path", toy(tmp_path / "toy"), "--task", "embeddings", "--normalize=false")
+def test_an_ovms_embedder_reads_only_the_files_that_ovms_reads(tmp_path):
+    files = {
+        SETTINGS: {"max_seq_length": 3},
+        LIBRARY: {"truncate_dim": 1},
+        "modules.json": modules("Transformer", "CNN"),
+    }
+    flags = (
+        "--model_path",
+        toy_embedder(tmp_path / "toy", files),
+        "--task",
+        "embeddings",
+        "--normalize=false",
+    )
     with ovms("--model_name", "m", *flags) as server, openai_client(server, "v3") as api:
-        assert embed(api, [3, 9, 6], "m").tolist() == [[3, 1]]
+        assert embed(api, [3, 9, 6]).tolist() == [[3, 1]]
+        assert api.embeddings.create(model="m", input="a " * 10).usage.prompt_tokens == 12
+        with pytest.raises(openai.BadRequestError, match="the limit is 12"):
+            embed(api, "a " * 11)
     assert not (tmp_path / "toy/graph.pbtxt").exists()
 
 
+def test_an_ovms_reranker_scores_chunks_by_the_sigmoid(tmp_path):
+    folder = toy_reranker(tmp_path / "toy", {LIBRARY: {"activation_fn": "torch.nn.Identity"}})
+    with ovms("--model_name", "reranker", "--model_path", folder, "--task", "rerank") as server:
+        assert scores(rerank(server, documents=[LONG], raw_scores=True)) == [5 + 4 + 9 * 8]
+        assert scores(rerank(server, documents=[""])) == [pytest.approx(1 / (1 + math.exp(-9)), 1e-12)]
+
+
 def test_a_config_file_may_name_a_flat_export(tmp_path):
-    config = write_config(tmp_path / "config.json", {"name": "m", "base_path": str(toy(tmp_path / "toy"))})
-    with ServerCore(config, poll_seconds=0) as engine:
-        assert engine.catalog.entry("m").latest.servable.description.platform == "embeddings"
+    model = {"name": "m", "base_path": str(toy_embedder(tmp_path / "toy", SUMS))}
+    with serve(write_config(tmp_path / "config.json", model)) as server, openai_client(server) as api:
+        assert read_by(api, "a") == (7, 3)

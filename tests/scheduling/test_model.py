@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import SAMPLE_EVERY, choose_batcher
-from tensorgate.core.scheduling.direct import CHEAP_S, REST_S, STRIKES, CheapShapes
+from tensorgate.core.scheduling.direct import CHEAP_S, MAX_OVERRUNS, RETRY_S, CheapShapes, Turn
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import Batching, QueueLimits
@@ -172,15 +172,20 @@ def cheap_spy(monkeypatch):
 @pytest.mark.parametrize(
     ("batching", "runs"), [(Batching(max_size=3), [[1, 2, 3], [4, 5]]), ("off", [[1], [2], [3], [4], [5]])]
 )
-def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(model_of, cheap_spy, batching, runs):
+def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(
+    model_of, cheap_spy, batching, runs, monkeypatch
+):
     model = model_of(cheap_spy, batching)
-    model._direct._crowded = 1
 
     async def main():
         def start(*values):
             return [asyncio.create_task(model.infer({"x": np.full((1, 1), n)}, Call())) for n in values]
 
-        await asyncio.gather(*start(0))  # measured on a worker
+        await asyncio.gather(*start(0))  # measured on the pool
+        with monkeypatch.context() as patch:  # with the loop's slice used up, calls begin to share turns
+            patch.setattr("tensorgate.core.scheduling.direct.LOOP_SLICE_S", 0)
+            patch.setattr("tensorgate.core.scheduling.direct.Turn", lambda room: Turn(room=2))
+            await asyncio.gather(*start(0, 0))
         cheap_spy.runs.clear()
         cheap_spy.function = lambda x: (
             picky(x) if threading.current_thread() is threading.main_thread() else None
@@ -209,7 +214,7 @@ def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(model_of, cheap_s
 def test_a_shape_leaves_the_event_loop_after_overruns_in_a_row():
     cheap = CheapShapes()
     cheap.observe("slow", 2 * CHEAP_S)
-    for seconds in [CHEAP_S, *[1] * (STRIKES - 1), CHEAP_S, *[1] * (STRIKES - 1)]:
+    for seconds in [CHEAP_S, *[1] * (MAX_OVERRUNS - 1), CHEAP_S, *[1] * (MAX_OVERRUNS - 1)]:
         cheap.observe("quick", seconds)
     assert list(cheap) == ["quick"]
     cheap.observe("quick", 1)
@@ -268,10 +273,10 @@ def test_the_budget_follows_the_tightest_cgroup_quota(tmp_path, membership, file
 @pytest.mark.parametrize(("overrun_s", "tried_again"), [(2 * CHEAP_S, True), (100 * CHEAP_S, False)])
 def test_a_shape_that_overran_a_little_returns_to_the_loop_after_a_rest(overrun_s, tried_again):
     cheap = CheapShapes()
-    for seconds in (CHEAP_S, *[overrun_s] * STRIKES):
+    for seconds in (CHEAP_S, *[overrun_s] * MAX_OVERRUNS):
         before = time.monotonic()
         cheap.observe("shape", seconds)
-    cheap.recall(before)
+    cheap.retry_demoted(before)
     assert "shape" not in cheap
-    cheap.recall(time.monotonic() + 2 * REST_S)
+    cheap.retry_demoted(time.monotonic() + 2 * RETRY_S)
     assert ("shape" in cheap) == tried_again

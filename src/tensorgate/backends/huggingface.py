@@ -3,21 +3,19 @@
 from collections.abc import Callable, Collection
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from tensorgate.backends import Listing, Match
-from tensorgate.config.files import read_bytes
+from tensorgate.config.files import parse_json, read_bytes
 from tensorgate.config.generative import GenerativeSpec, SpeechOptions, Task
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
 
-T = TypeVar("T")
-
 CONFIG = "config.json"
 RECEIPT = "tensorgate.json"
+_LIBRARY = "config_sentence_transformers.json"
 
 ENCODER_FILES = ("model.onnx", "openvino_model.xml")
 """Of embedding and reranking models, in order of preference."""
@@ -48,16 +46,12 @@ class ModelConfig(Struct, frozen=True):
     model_type: str | None = None
     id2label: dict[str, Any] | None = None
     vision_config: Any = None
+    sentence_transformers: Any = None
 
 
-def parse(content: bytes, kind: type[T], file: str) -> T:
-    try:
-        return msgspec.json.decode(content.decode("utf-8-sig"), type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ConfigError(f"{file!r} cannot be read: {error}") from None
-
-
-def task_of(config: ModelConfig, name: str, files: Collection[str]) -> Task | None:
+def task_of(
+    config: ModelConfig, name: str, files: Collection[str], read: Callable[[str], bytes]
+) -> Task | None:
     """None for a model that should simply take tensors, such as a classifier."""
     architecture, name = next(iter(config.architectures or ()), ""), name.lower()
     if config.model_type == "whisper":
@@ -66,11 +60,17 @@ def task_of(config: ModelConfig, name: str, files: Collection[str]) -> Task | No
         return "text2speech"
     if not architecture or config.vision_config or _TOKENIZER_FILES.isdisjoint(files):
         return None
+    saved = parse_json(read(_LIBRARY), dict[str, Any], _LIBRARY) if _LIBRARY in files else {}
+    cross_encoder = saved.get("model_type") == "CrossEncoder" or config.sentence_transformers
     if architecture.endswith("ForSequenceClassification"):
-        return "rerank" if len(config.id2label or ()) == 1 or "rerank" in name else None
+        classes = len(config.id2label or "01")
+        return "rerank" if classes == 1 or "rerank" in name or (cross_encoder and classes == 2) else None
+    causal = architecture.endswith(("ForCausalLM", "LMHeadModel"))
+    if cross_encoder or (causal and "rerank" in name):
+        return "rerank"
     if "modules.json" in files:  # of sentence-transformers, which also wraps language models
         return "embeddings"
-    if architecture.endswith(("ForCausalLM", "LMHeadModel")):
+    if causal:
         return "embeddings" if "embed" in name else "text_generation"
     return "embeddings" if architecture.endswith("Model") else None
 
@@ -78,13 +78,14 @@ def task_of(config: ModelConfig, name: str, files: Collection[str]) -> Task | No
 def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -> Task | None:
     """The task of the model whose folder holds `files`, whatever form its weights are in."""
     if RECEIPT in files:
-        return parse(read(RECEIPT), Receipt, RECEIPT).task
-    if CONFIG not in files:
-        return None
+        return parse_json(read(RECEIPT), Receipt, RECEIPT).task
+    if CONFIG not in files:  # early releases of sentence-transformers kept it in a subfolder
+        return "embeddings" if "modules.json" in files else None
     try:
-        return task_of(parse(read(CONFIG), ModelConfig, CONFIG), name, files)
+        config = parse_json(read(CONFIG), ModelConfig, CONFIG)
     except ConfigError:  # many other things are named config.json
         return None
+    return task_of(config, name, files, read)
 
 
 def folder_task(folder: Path, name: str | None = None) -> Task | None:

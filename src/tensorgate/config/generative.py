@@ -63,14 +63,15 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True):
     normalize: bool | None = None
     """None follows the model's own files, as for `pooling`."""
     pooling: Literal["CLS", "LAST", "MEAN"] | None = None
-    unstated_pooling: Literal["CLS"] | None = None
-    """Where those files do not say. None does as sentence-transformers does."""
-    truncate: bool = False
+    truncate: bool = True
+    as_ovms: bool = False
+    """Give OVMS's results, as for one of its graphs, and not those of sentence-transformers."""
 
 
 class RerankOptions(Struct, frozen=True, kw_only=True):
     max_allowed_chunks: Count = 10_000
     max_position_embeddings: Count | None = None
+    as_ovms: bool = False
 
 
 class SpeechOptions(Struct, frozen=True, kw_only=True):

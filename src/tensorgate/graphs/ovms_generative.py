@@ -125,14 +125,18 @@ def _text(given: Fields, folder: Path) -> Fields:
 
 
 def _embeddings(given: Fields, folder: Path) -> Fields:
-    ours = {"normalize": given["normalize_embeddings"], "unstated_pooling": "CLS"}
+    ours = {"normalize": given["normalize_embeddings"], "as_ovms": True}
     return {"task": "embeddings", "embeddings": given | ours}
+
+
+def _rerank(given: Fields, folder: Path) -> Fields:
+    return {"task": "rerank", "rerank": given | {"as_ovms": True}}
 
 
 _CALCULATORS: dict[str, tuple[type[_Options], Callable[[Fields, Path], Fields]]] = {
     "HttpLLMCalculator": (LLMCalculatorOptions, _text),
     "EmbeddingsCalculatorOV": (EmbeddingsCalculatorOVOptions, _embeddings),
-    "RerankCalculatorOV": (RerankCalculatorOVOptions, lambda given, _: {"task": "rerank", "rerank": given}),
+    "RerankCalculatorOV": (RerankCalculatorOVOptions, _rerank),
     "S2tCalculator": (S2tCalculatorOptions, lambda given, _: {"task": "speech2text", "speech": given}),
 }
 _UNSUPPORTED = {"T2sCalculator": "text2speech", "ImageGenCalculator": "image_generation"}

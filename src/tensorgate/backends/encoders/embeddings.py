@@ -1,145 +1,134 @@
-"""Embedding models, pooled and normalised as their sentence-transformers files say."""
+"""Embedding models."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
-from tensorgate.backends.encoders import files
-from tensorgate.backends.encoders.encoder import Encoder
-from tensorgate.backends.encoders.network import Head
+from tensorgate.backends.encoders.batching import Row
+from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
+from tensorgate.backends.encoders.folder import Folder
+from tensorgate.backends.encoders.modules import SENTENCE, TOKENS, Pooling, Step, load_module, normalized
+from tensorgate.backends.encoders.tokenizer import room_in
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call
-from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest
-from tensorgate.core.tensors import Array, TensorSpec
+from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest, TextSettings
+from tensorgate.core.tensors import TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 
 log = logging.getLogger(__name__)
 
-POOLINGS: dict[str, Callable[[Array], Array]] = {
-    "CLS": lambda tokens: tokens[0],
-    "LAST": lambda tokens: tokens[-1],
-    "MEAN": lambda tokens: tokens.mean(axis=0),
-    "MAX": lambda tokens: tokens.max(axis=0),
-}
-_POOLING_BY_MODE = {"cls": "CLS", "lasttoken": "LAST", "mean": "MEAN", "max": "MAX"}
-_POOLED_OUTPUT = "sentence_embedding"
-"""A model that has it does its own pooling, and whatever follows that."""
-
-
-class _Module(Struct):
-    type: str
-    path: str = ""
-
-
-class _TextSettings(Struct):
-    do_lower_case: bool = False
+_OVMS_POOLINGS = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
 
 
 class Embedder(Encoder):
+    """Gives the vectors of `SentenceTransformer.encode`, or of OVMS for a model in one of its graphs."""
+
     task = EMBED
 
-    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, pool: ThreadPool) -> None:
-        self._name, self._folder, self._options = spec.name, folder, spec.embeddings
-        listed = files.read(folder / "modules.json", list[_Module]) or []
-        self._modules = {module.type.rpartition(".")[2]: module.path for module in listed}
-        self._normalize = self._options.normalize
-        if self._normalize is None:
-            self._normalize = "Normalize" in self._modules or not self._modules
-        text = files.read(folder / "sentence_bert_config.json", _TextSettings) or _TextSettings()
-        self._lower_case = text.do_lower_case
+    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> None:
+        self._options = options = spec.embeddings
+        folder = Folder(path, options.as_ovms)
+        if (kind := folder.library.model_type) != "SentenceTransformer":
+            raise ConfigError(f"this model is a {kind}, and only a SentenceTransformer can serve embeddings")
+        if (task := folder.transformer.transformer_task) != "feature-extraction":
+            raise ConfigError(f"the transformer_task is {task!r}; an embedder's is 'feature-extraction'")
+        # A closing Normalize is left until a request has chosen its dimensions.
+        closing = bool(folder.modules) and folder.modules[-1].kind == "Normalize"
+        self._modules = folder.modules[1 : len(folder.modules) - closing]
+        self._normalize = (closing or not folder.modules) if options.normalize is None else options.normalize
         super().__init__(spec, folder, stats, pool)
 
     async def _answer(self, request: EmbedRequest, call: Call) -> Embeddings:
-        inputs, dimensions, truncate = request
-        if dimensions and dimensions > self.width:
-            raise InvalidArgument(f"dimensions is {dimensions}, but this model has only {self.width}")
-        cut = self._options.truncate if truncate is None else truncate
-        rows = await self._reading(inputs, lambda: self._rows(inputs, cut))
-        vectors = (await self._scheduler.run(rows, call))[:, :dimensions]
-        if self._normalize:
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return Embeddings(np.ascontiguousarray(vectors), sum(row.shape[1] for row in rows))
+        if request.dimensions and request.dimensions > self.width:
+            raise InvalidArgument(f"dimensions is {request.dimensions}, but this model has only {self.width}")
+        prompts = [self._prompt(request.text, request.role)] * len(request.inputs)
+        rows = await self._read([*request.inputs, *prompts], call, lambda: self._rows(request))
+        vectors = await self._vectors(rows, call)
+        dimensions = request.dimensions or self._folder.library.truncate_dim
+        if request.dimensions or request.normalize is not None:
+            vectors = vectors[:, :dimensions]
+        if self._normalize if request.normalize is None else request.normalize:
+            vectors = normalized(vectors)  # the library applies truncate_dim after this
+        return Embeddings(np.ascontiguousarray(vectors[:, :dimensions]), sum(len(row.ids) for row in rows))
 
-    def _rows(self, inputs: Sequence[str | list[int]], truncate: bool) -> list[Array]:
-        frame, limit = self._tokenizer.single, self._config.positions
-        texts = [each.lower() if self._lower_case else each for each in inputs if isinstance(each, str)]
-        encoded = iter(self._tokenizer.encode(texts))
-        rows = []
-        for place, given in enumerate(inputs):
-            if is_text := isinstance(given, str):
-                row = frame.around(next(encoded)[: limit - frame.size if truncate else None])
-            else:
-                row = self._row_of_ids(place, given)
-            if (length := row.shape[1]) > limit:
-                advice = 'shorten it, or send "truncate": true' if is_text else "shorten it"
-                raise InvalidArgument(
-                    f"input {place} has {length} tokens, and the limit is {limit}; {advice}"
-                )
-            if not length:
-                raise InvalidArgument(f"input {place} has no tokens")
-            rows.append(row)
+    def _rows(self, request: EmbedRequest) -> list[Row]:
+        if not isinstance(request.inputs[0], str):
+            return [self._row_of_ids(place, ids, request.text) for place, ids in enumerate(request.inputs)]
+        tokenizer, folder, settings = self._tokenizer, self._folder, request.text
+        lengths = {"query": folder.transformer.query_length, "document": folder.transformer.document_length}
+        limit = folder.transformer.processing_kwargs.text.max_length or lengths.get(request.role or "")
+        limit = min(limit or folder.max_length, folder.positions, settings.max_tokens or folder.positions)
+        cut, side = self._truncates(settings, self._options.truncate), settings.truncation_side
+        prompt, texts = self._prompt(settings, request.role), map(str, request.inputs)
+        if template := self._template:
+            rows = [
+                template.row(prompt, {"user": text}, limit if cut else None, side, request.role)
+                for text in texts
+            ]
+        else:
+            room = room_in(tokenizer.single, limit) if cut else None
+            encoded = tokenizer.encode([prompt + text for text in texts])
+            rows = [tokenizer.single.around(tokenizer.cut(tokens, room, side)) for tokens in encoded]
+            if prompt and (ids := tokenizer.single.around(*tokenizer.encode([prompt])).ids):
+                rows = [row._replace(unpooled=len(ids) - (ids[-1] in tokenizer.special_ids)) for row in rows]
+        for place, row in enumerate(rows):
+            _check_length(place, row.ids, limit, 'shorten it, or send "truncate": true')
         return rows
 
-    def _row_of_ids(self, place: int, ids: Any) -> Array:
-        size = self._config.vocab_size or self._tokenizer.size
-        if ids and not 0 <= min(ids) <= max(ids) < size:
+    def _row_of_ids(self, place: int, given: str | list[int], settings: TextSettings) -> Row:
+        if isinstance(given, str) or settings.prompt or settings.prompt_name:
+            raise InvalidArgument("token ids cannot be sent with texts or a prompt; send texts alone")
+        ids = self._tokenizer.cut(given, settings.max_tokens, settings.truncation_side)
+        _check_length(place, ids, self._folder.positions, "shorten it")
+        size = self._folder.config.vocab_size or self._tokenizer.size
+        if not 0 <= min(ids) <= max(ids) < size:
             raise InvalidArgument(
                 f"input {place} has a token outside this model's vocabulary, 0 to {size - 1}; send text"
             )
-        return np.array([ids, [0] * len(ids)], np.int32)
+        return Row(ids, [0] * len(ids))
 
-    def _sample(self, tokens: list[int]) -> Array:
-        return self._tokenizer.single.around(tokens)
+    def _sample_rows(self, texts: Sequence[str]) -> list[Row]:
+        return self._rows(EmbedRequest(texts, text=TextSettings(truncate=True)))
 
-    def _head(self, outputs: Mapping[str, TensorSpec]) -> Head:
-        if _POOLED_OUTPUT in outputs and not self._options.pooling:
+    def _choose_head(self, outputs: Mapping[str, TensorSpec]) -> Head:
+        folder, options = self._folder, self._options
+        pooling = Pooling([_OVMS_POOLINGS[options.pooling]]) if options.pooling else self._stated_pooling()
+        # A model's own pooling cannot know where a prompt ends.
+        if SENTENCE in outputs and not options.pooling and (not pooling or pooling.include_prompt):
             self._notes["pooling"] = "the model's own"
-            return _POOLED_OUTPUT, lambda vector: vector
-        # OVMS pools whatever else a model's modules do, and its users' stored vectors were made so.
-        others = sorted(self._modules.keys() - {"Transformer", "Pooling", "Normalize"})
-        if others and not (self._options.pooling or self._options.unstated_pooling):
-            raise ConfigError(
-                f"modules.json lists {', '.join(others)}, which the model's file lacks; "
-                f"export it with sentence-transformers as the library, so that it has {_POOLED_OUTPUT!r}"
-            )
-        by_token = [name for name, spec in outputs.items() if len(spec.shape or ()) == 3 and name != "logits"]
-        if not by_token:
-            raise ConfigError(f"none of the outputs, {', '.join(outputs)}, has a vector for each token")
-        pooling = self._options.pooling or self._stated_pooling() or self._guessed_pooling()
-        self._notes["pooling"] = pooling
-        return "last_hidden_state" if "last_hidden_state" in by_token else by_token[0], POOLINGS[pooling]
+            return Head(SENTENCE, SENTENCE, (), SENTENCE)
+        output, pooling = token_output(outputs), pooling or self._guessed_pooling()
+        self._notes["pooling"] = " and ".join(pooling.modes)
+        steps: list[Step] = [pooling]
+        if folder.modules and not options.as_ovms:
+            steps = [load_module(folder.path, module) for module in self._modules]
+        return Head(output, TOKENS, steps, SENTENCE)
 
-    def _stated_pooling(self) -> str | None:
-        file = self._folder / self._modules.get("Pooling", "1_Pooling") / "config.json"
-        if (settings := files.read(file, dict[str, Any])) is None:
-            return None
-        stated = settings.get("pooling_mode") or [
-            key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
-            for key, value in settings.items()
-            if key.startswith("pooling_mode_") and value
-        ]
-        mode = "+".join(map(str, stated)) if isinstance(stated, list) else str(stated)
-        if mode not in _POOLING_BY_MODE:
-            raise ConfigError(
-                f"{str(file)!r} pools by {mode!r}; expected one of {', '.join(_POOLING_BY_MODE)}"
-            )
-        return _POOLING_BY_MODE[mode]
+    def _stated_pooling(self) -> Pooling | None:
+        path = next((module.path for module in self._modules if module.kind == "Pooling"), "1_Pooling")
+        folder = self._folder.path / path
+        return Pooling.read(folder) if (folder / "config.json").is_file() else None
 
-    def _guessed_pooling(self) -> str:
-        causal = any(name.endswith("ForCausalLM") for name in self._config.architectures or ())
-        guess = self._options.unstated_pooling or ("LAST" if causal else "MEAN")
+    def _guessed_pooling(self) -> Pooling:
+        causal = self._folder.is_causal and self._folder.config.is_causal
+        guess = "cls" if self._options.as_ovms else "lasttoken" if causal else "mean"
         log.warning(
-            "model %r does not say how it pools, so %s is used; if the original model has "
-            "1_Pooling/config.json, copy that into %r",
-            *(self._name, guess, str(self._folder)),
+            "model %r does not say how it pools, so %s is used; if the original model has modules.json, "
+            "sentence_bert_config.json and 1_Pooling/config.json, copy those into %r",
+            *(self._name, guess, str(self._folder.path)),
         )
-        return guess
+        return Pooling([guess])
+
+
+def _check_length(place: int, ids: list[int], limit: int, advice: str) -> None:
+    if len(ids) > limit:
+        raise InvalidArgument(f"input {place} has {len(ids)} tokens, and the limit is {limit}; {advice}")
+    if not ids:
+        raise InvalidArgument(f"input {place} has no tokens")
 
 
 load = Embedder

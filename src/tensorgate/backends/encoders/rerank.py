@@ -1,76 +1,198 @@
 """Cross-encoders, which score how well each document answers a query."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tensorgate.backends.encoders.encoder import Encoder
-from tensorgate.backends.encoders.network import Head
+from tensorgate.backends.encoders.batching import Row
+from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
+from tensorgate.backends.encoders.folder import Folder
+from tensorgate.backends.encoders.modules import SCORES, TOKENS, activation, load_module, sigmoid
+from tensorgate.backends.encoders.tokenizer import room_in
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call
-from tensorgate.core.tasks.encoding import RERANK, RerankRequest, Scores, Tokens
+from tensorgate.core.tasks.encoding import (
+    RERANK,
+    RerankRequest,
+    Scores,
+    TextSettings,
+    TokenizeRequest,
+    Tokens,
+)
 from tensorgate.core.tensors import Array, TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument
 
+_IRRELEVANT = re.compile(r"(?:not?|non|false)(?:$|[ _-])|irrelevant|unrelated|negative", re.IGNORECASE)
+
 
 class Reranker(Encoder):
+    """Gives the scores of `CrossEncoder.predict`, or of OVMS for a model in one of its graphs.
+
+    The library cuts a long pair, and OVMS scores a long document in chunks. A model with two classes
+    scores by the probability of the relevant one.
+    """
+
     task = RERANK
 
-    def __init__(self, spec: GenerativeSpec, folder: Path, stats: Stats, pool: ThreadPool) -> None:
+    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> None:
         self._options = spec.rerank
+        folder = Folder(path, spec.rerank.as_ovms)
+        if folder.is_causal or any(module.kind == "LogitScore" for module in folder.modules):
+            raise ConfigError(
+                "a causal cross-encoder, which scores by the logits of words (LogitScore), is not supported; "
+                "use a version of it that was converted to a sequence classifier"
+            )
+        config = folder.config
+        stated = config.sentence_transformers.get(
+            "activation_fn", config.sbert_ce_default_activation_function
+        )
+        stated = folder.library.activation_fn or stated
+        self._activation = activation(str(stated)) if stated and not folder.as_ovms else sigmoid
+        self._limit = spec.rerank.max_position_embeddings or folder.max_length
         super().__init__(spec, folder, stats, pool)
 
     async def _answer(self, request: RerankRequest, call: Call) -> Scores:
-        """A long document is scored in chunks, and gets the score of its best."""
-        texts = [request.query, *request.documents]
-        rows, starts = await self._reading(texts, lambda: self._rows(texts))
-        logits = np.maximum.reduceat((await self._scheduler.run(rows, call))[:, 0], starts)
-        relevance = np.exp(-np.logaddexp(0, -logits.astype(float)))  # the sigmoid, without overflow
-        return Scores(relevance.tolist(), sum(row.shape[1] for row in rows))
+        """A template reads the prompt and the query again for each document."""
+        repeats = len(request.documents) if self._template else 1
+        texts = [*request.documents, *[self._prompt(request.text), request.query] * repeats]
+        chunks = await self._read(texts, call, lambda: self._chunks(request))
+        rows = [row for rows in chunks for row in rows]
+        starts = np.cumsum([0, *map(len, chunks[:-1])])
+        scores = np.maximum.reduceat(self._logits(await self._vectors(rows, call)), starts)
+        if not request.raw_scores:
+            scores = (self._activation if request.raw_scores is None and self.width == 1 else sigmoid)(scores)
+        return Scores(scores.tolist(), sum(len(row.ids) for row in rows))
 
-    async def _tokenize(self, texts: Sequence[str], add_special_tokens: bool) -> Tokens:
-        """As in OVMS, with no special tokens, since those belong to a pair."""
-        return await super()._tokenize(texts, False)
+    def _logits(self, classes: Array) -> Array:
+        """One for each row, whose sigmoid is the probability that the document is relevant."""
+        classes, config = classes.astype(float), self._folder.config
+        if self.width == 1:
+            return classes[:, 0]
+        relevant = 0 if _IRRELEVANT.match(str((config.id2label or {}).get("1"))) else 1
+        if config.problem_type == "multi_label_classification":
+            return classes[:, relevant]
+        logits: Array = classes[:, relevant] - np.logaddexp.reduce(np.delete(classes, relevant, 1), axis=1)
+        return logits
 
-    @property
-    def _limit(self) -> int:
-        return self._options.max_position_embeddings or self._config.positions
+    def _chunks(self, request: RerankRequest) -> list[list[Row]]:
+        """The rows of each document."""
+        settings, tokenizer = request.text, self._tokenizer
+        limit, side = min(self._limit, settings.max_tokens or self._limit), settings.truncation_side
+        prompt, cut = self._prompt(settings), self._truncates(settings)
+        self._check_count(len(request.documents))
+        if template := self._template:
+            if request.max_query_tokens or request.max_document_tokens or request.max_chunks:
+                raise InvalidArgument(
+                    "this model reads pairs through a chat template, so max_tokens_per_query, "
+                    "max_tokens_per_doc and max_chunks_per_doc cannot apply; shorten the texts"
+                )
+            pairs = ({"query": request.query, "document": each} for each in request.documents)
+            chunks = [[template.row(prompt, pair, limit if cut else None, side)] for pair in pairs]
+        else:
+            query, *documents = tokenizer.encode([prompt + request.query, *request.documents])
+            query = tokenizer.cut(query, request.max_query_tokens, side)
+            documents = [tokenizer.cut(each, request.max_document_tokens, side) for each in documents]
+            if request.max_chunks or self._options.as_ovms:
+                chunks = self._split(query, documents, limit, request)
+            else:
+                chunks = [
+                    [self._pair(place, query, each, limit, settings)] for place, each in enumerate(documents)
+                ]
+        for place, rows in enumerate(chunks):
+            _check_length(place, len(rows[0].ids), limit)
+        return chunks
 
-    def _rows(self, texts: list[str]) -> tuple[list[Array], list[int]]:
-        """The rows, and where those of each document start."""
-        query, *documents = self._tokenizer.encode(texts)
-        frame, query = self._tokenizer.pair, query[: self._limit // 2]
-        room = self._limit - len(query) - frame.size
-        chunks = [range(0, max(1, len(document)), room) for document in documents]
-        if (count := sum(map(len, chunks))) > self._options.max_allowed_chunks:
+    def _pair(
+        self, place: int, query: list[int], document: list[int], limit: int, settings: TextSettings
+    ) -> Row:
+        """The longer text is cut first. If both must be, the shorter gets half of the room."""
+        tokenizer, side = self._tokenizer, settings.truncation_side
+        room = room_in(tokenizer.pair, limit, 2)
+        if not self._truncates(settings):
+            _check_length(place, len(query) + len(document) + tokenizer.pair.size, limit)
+        shorter = min(len(query), len(document), room // 2)
+        for_query = room - shorter if len(query) > len(document) else shorter
+        return tokenizer.pair.around(
+            tokenizer.cut(query, for_query, side), tokenizer.cut(document, room - for_query, side)
+        )
+
+    def _split(
+        self, query: list[int], documents: list[list[int]], limit: int, request: RerankRequest
+    ) -> list[list[Row]]:
+        frame, settings = self._tokenizer.pair, request.text
+        kept = self._tokenizer.cut(
+            query, min(limit // 2, room_in(frame, limit, 2) - 1), settings.truncation_side
+        )
+        room = limit - frame.size - len(kept)
+        starts = [range(0, max(1, len(each)), room)[: request.max_chunks] for each in documents]
+        self._check_count(sum(map(len, starts)))
+        for place, document in enumerate(documents):
+            if settings.truncate is False and (kept != query or len(document) > room * len(starts[place])):
+                raise InvalidArgument(f"the query or document {place} does not fit in the chunks; shorten it")
+        return [
+            [frame.around(kept, document[at : at + room]) for at in places]
+            for document, places in zip(documents, starts, strict=True)
+        ]
+
+    def _check_count(self, count: int) -> None:
+        if count > (limit := self._options.max_allowed_chunks):
             raise InvalidArgument(
-                f"the documents make {count} chunks, and the limit is {self._options.max_allowed_chunks}; "
-                "send fewer at a time"
+                f"the documents make {count} chunks, and the limit is {limit}; send fewer at a time"
             )
-        rows: list[Array] = []
-        starts = []
-        for document, places in zip(documents, chunks, strict=True):
-            starts.append(len(rows))
-            rows += (frame.around(query, document[at : at + room]) for at in places)
-        if not all(row.size for row in rows):
-            raise InvalidArgument("the query and a document are both without tokens")
-        return rows, starts
 
-    def _sample(self, tokens: list[int]) -> Array:
-        return self._tokenizer.pair.around(tokens[:3], tokens)
+    def _tokenize(self, request: TokenizeRequest) -> Tokens:
+        """OVMS adds no special tokens for a reranker, since those belong to a pair."""
+        return super()._tokenize(request._replace(add_special_tokens=False))
 
-    def _head(self, outputs: Mapping[str, TensorSpec]) -> Head:
-        least = 2 * self._tokenizer.pair.size + 2
-        most = self._config.positions if self._config.max_position_embeddings else self._limit
-        if not least <= self._limit <= most:
+    def _sample_rows(self, texts: Sequence[str]) -> list[Row]:
+        if self._template and not self._template_reads_pairs():
+            if self._folder.modules:
+                raise ConfigError(
+                    "the chat template does not show the messages of the roles query and document"
+                )
+            self._template = None  # a language model's, which a classifier made from it has kept
+        return [
+            rows[0] for rows in self._chunks(RerankRequest("Why?", texts, text=TextSettings(truncate=True)))
+        ]
+
+    def _template_reads_pairs(self) -> bool:
+        assert self._template
+        try:
+            found = [self._template.encode("", {"query": a, "document": b}) for a, b in ("ab", "cb", "ac")]
+        except InvalidArgument:
+            return False
+        return found[0] not in found[1:]
+
+    def _choose_head(self, outputs: Mapping[str, TensorSpec]) -> Head:
+        folder, least = self._folder, 2 * self._tokenizer.pair.size + 2
+        most = folder.positions if folder.stated_positions else self._limit
+        if self._options.max_position_embeddings and not least <= self._limit <= most:
             raise ConfigError(f"max_position_embeddings is {self._limit}; expected {least} to {most}")
+        modules = folder.modules[1:] if folder.library.model_type == "CrossEncoder" else []
+        steps = [load_module(folder.path, module) for module in modules]
+        if steps and folder.transformer.transformer_task == "feature-extraction":
+            return Head(token_output(outputs), TOKENS, steps, SCORES)
         name = "logits" if "logits" in outputs else next(iter(outputs))
-        if len(outputs[name].shape or (0, 0)) != 2:
+        if len(shape := outputs[name].shape or (0, 0)) != 2:
             raise ConfigError(f"output {name!r} is not one score for each row; export a sequence classifier")
-        return name, lambda logits: logits[:2][-1:]  # of several classes, the second means relevant
+        classes = max(len(folder.config.id2label or ()), shape[1] if isinstance(shape[1], int) else 0)
+        if classes > 2 and not (steps or folder.as_ovms):
+            raise ConfigError(f"the model has {classes} classes; a reranker has one, or two for no and yes")
+        return Head(name, SCORES, steps, SCORES)
+
+
+def _check_length(place: int, length: int, limit: int) -> None:
+    if length > limit:
+        raise InvalidArgument(
+            f"document {place} has {length} tokens with the query, and the limit is {limit}; "
+            'shorten it, or send "truncate": true'
+        )
+    if not length:
+        raise InvalidArgument(f"the query and document {place} have no tokens")
 
 
 load = Reranker

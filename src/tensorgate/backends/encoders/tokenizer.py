@@ -1,66 +1,107 @@
-"""A model's tokenizer.json, and the special tokens that it puts around one text or a pair."""
+"""Makes rows of tokens from texts, as Transformers' tokenizer does when sentence-transformers calls it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import orjson
 
-from tensorgate.backends import huggingface as tasks
-from tensorgate.core.tensors import Array
-from tensorgate.errors import ConfigError
+from tensorgate.backends.encoders.batching import Row
+from tensorgate.backends.encoders.folder import optional
+from tensorgate.config.files import read_json
+from tensorgate.core.servable import NOTHING
+from tensorgate.core.tasks.encoding import Side
+from tensorgate.errors import ConfigError, InvalidArgument
 
-Tokens = Sequence[int]
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+"""These take tokenizer.json as it is. Transformers builds any other anew, from tokenizer_config.json."""
+_SPLIT_AT_SPACES = ("xlmroberta", "camembert", "t5")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Frame(NamedTuple):
-    """Special tokens around one or two texts. Each part has token ids and their type ids."""
+    """The special tokens before, between and after one or two texts, and the type ids of those texts."""
 
-    parts: list[tuple[list[int], list[int]]]
+    parts: list[Row]
     text_types: list[int]
 
     @property
     def size(self) -> int:
-        return sum(len(ids) for ids, _ in self.parts)
+        return sum(len(part.ids) for part in self.parts)
 
-    def around(self, *texts: Tokens) -> Array:
-        """A row: its token ids above their type ids."""
-        ids, types = map(list, self.parts[0])
-        for text, kind, (after, after_types) in zip(texts, self.text_types, self.parts[1:], strict=True):
-            ids += [*text, *after]
-            types += [kind] * len(text) + after_types
-        return np.array([ids, types], np.int32)
+    def around(self, *texts: list[int]) -> Row:
+        ids, types = list(self.parts[0].ids), list(self.parts[0].types)
+        for text, kind, after in zip(texts, self.text_types, self.parts[1:], strict=True):
+            ids += text + after.ids
+            types += [kind] * len(text) + after.types
+        return Row(ids, types)
 
 
 class Tokenizer:
-    """Never cuts or pads, whatever its file says. Safe to use from any thread."""
+    """A model's tokenizer.json, with what the files beside it change about it.
 
-    def __init__(self, file: Path) -> None:
+    It never cuts or pads by itself, and may be used from any thread.
+    """
+
+    def __init__(self, file: Path, arguments: Mapping[str, Any] = NOTHING, lower_case: bool = False) -> None:
+        """`arguments` override those in the tokenizer_config.json beside `file`."""
         try:
             library = import_module("tokenizers")
         except ModuleNotFoundError:
             raise ConfigError("this model needs a tokenizer; run: pip install 'tensorgate[genai]'") from None
         if not file.is_file():
             raise ConfigError(f"{str(file)!r} is missing; copy it from the original model")
-        settings = tasks.parse(file.read_bytes(), dict[str, Any], str(file))
+        folder, settings = file.parent, read_json(file, dict[str, Any])
+        model = optional(folder / "config.json", dict[str, Any])
+        config = stated = optional(folder / "tokenizer_config.json", dict[str, Any]) | dict(arguments)
+        if "added_tokens_decoder" not in config:
+            config = config | optional(folder / "special_tokens_map.json", dict[str, Any])
+        kind = str(config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type"))
+        generic = kind.startswith(_GENERIC_CLASSES)
+        self._has_types = "token_type_ids" in config.get(
+            "model_input_names", "" if generic else "token_type_ids"
+        )
+        self.truncation_side = _side(config, "truncation_side", settings.get("truncation"))
+        self.padding_side = _side(config, "padding_side", settings.get("padding"))
+        self._options = {"encode_special_tokens": True} if config.get("split_special_tokens") else {}
         try:
-            loaded = library.Tokenizer.from_str(
-                orjson.dumps(settings | {"padding": None, "truncation": None}).decode()
+            if stated and not generic:
+                _override(settings, config, kind.lower().replace("-", ""))
+            if lower_case:
+                _lower_case(settings)
+            unlimited = orjson.dumps(settings | {"padding": None, "truncation": None})
+            self._native = library.Tokenizer.from_str(unlimited.decode())
+            self.named = {key: _content(config[key]) for key in config if key.endswith("_token")}
+            """The special tokens that have a role, such as `pad_token`."""
+            self.named = {key: token for key, token in self.named.items() if isinstance(token, str)}
+            self._native.add_tokens(
+                [library.AddedToken(**each) for each in self._added(folder, config, settings)]
             )
             # Release 1.0 added this step, and the `export` extra holds the library below that.
-            self._native = loaded.compile() if hasattr(loaded, "compile") else loaded
+            if hasattr(self._native, "compile"):
+                self._native = self._native.compile()
+            else:
+                self._native.encode_special_tokens, self._options = bool(self._options), {}
         except Exception as error:
-            raise ConfigError(f"{str(file)!r} is not a valid tokenizer: {error}") from None
+            raise ConfigError(f"the tokenizer in {str(folder)!r} cannot be used: {error}") from None
         self.size: int = self._native.get_vocab_size()
+        self.special_ids = {self._native.token_to_id(token) for token in self.named.values()}
+        pad_token = self._native.token_to_id(self.named.get("pad_token", ""))
+        self.pad_token: int = max(0, model.get("pad_token_id") or 0) if pad_token is None else pad_token
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
+        options = {"add_special_tokens": add_special_tokens, **self._options}
         if len(texts) == 1 and len(texts[0]) < 10_000:  # spares waking the library's threads
-            return [self._native.encode(texts[0], add_special_tokens=add_special_tokens).ids]
-        found = self._native.encode_batch(list(texts), add_special_tokens=add_special_tokens)
+            return [self._native.encode(texts[0], **options).ids]
+        found = self._native.encode_batch(list(texts), **options)
         return [each.ids for each in found]
+
+    def cut(self, tokens: list[int], length: int | None, side: Side | None = None) -> list[int]:
+        if length is None or len(tokens) <= length:
+            return tokens
+        return tokens[len(tokens) - length :] if (side or self.truncation_side) == "left" else tokens[:length]
 
     @cached_property
     def single(self) -> Frame:
@@ -72,14 +113,84 @@ class Tokenizer:
 
     def _frame(self, *samples: str) -> Frame:
         [whole] = self._native.encode_batch([samples if len(samples) > 1 else samples[0]])
-        ids, types = whole.ids, whole.type_ids
+        ids, types = whole.ids, whole.type_ids if self._has_types else [0] * len(whole.ids)
         frame, done = Frame([], []), 0
         for sample in self.encode(samples):
             start = next((at for at in range(done, len(ids)) if ids[at : at + len(sample)] == sample), None)
             if start is None:
                 raise ConfigError("the tokenizer changes a text when it adds special tokens to it")
-            frame.parts.append((ids[done:start], types[done:start]))
+            frame.parts.append(Row(ids[done:start], types[done:start]))
             frame.text_types.append(types[start])
             done = start + len(sample)
-        frame.parts.append((ids[done:], types[done:]))
+        frame.parts.append(Row(ids[done:], types[done:]))
         return frame
+
+    def _added(self, folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> list[dict[str, Any]]:
+        """The tokens that are matched whole, where the other files know more of them than tokenizer.json."""
+        known = {each["content"]: each for each in settings.get("added_tokens", ())}
+        listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+        tokens = {each["content"]: each for _, each in listed}
+        more = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+        more = [*self.named.values(), *map(_content, more.values() if isinstance(more, dict) else more)]
+        old = {} if listed else optional(folder / "added_tokens.json", dict[str, int])
+        for text in (*sorted(old, key=old.__getitem__), *more):
+            if text not in known:
+                tokens.setdefault(
+                    text, {"content": text, "special": text in more, "normalized": text not in more}
+                )
+        return [
+            {key: each[key] for key in ("content", *_TOKEN_FLAGS) if key in each}
+            for text, each in tokens.items()
+            if not each.items() <= known.get(text, {}).items()
+        ]
+
+
+def room_in(frame: Frame, limit: int, texts: int = 1) -> int:
+    """How many tokens of text fit in a row."""
+    if limit < frame.size + texts:
+        raise InvalidArgument(f"a limit of {limit} tokens leaves no room beside {frame.size} special ones")
+    return limit - frame.size
+
+
+def _override(settings: dict[str, Any], config: dict[str, Any], kind: str) -> None:
+    """Change tokenizer.json as the tokenizer's class does for the settings in tokenizer_config.json."""
+    for step in _steps(settings, "normalizer"):
+        if step["type"] == "BertNormalizer":
+            step["lowercase"] = config.get("do_lower_case", True)
+            step["strip_accents"] = config.get("strip_accents")
+            step["handle_chinese_chars"] = config.get("tokenize_chinese_chars", True)
+    if kind.startswith(("albert", "debertav2")) and config.get("do_lower_case"):
+        _lower_case(settings)
+    steps = _steps(settings, "pre_tokenizer")
+    for step in steps:
+        if (prefix := config.get("add_prefix_space")) is not None and step["type"] == "ByteLevel":
+            step["add_prefix_space"] = prefix
+        elif prefix is False and step["type"] == "Metaspace" and not kind.startswith("t5"):
+            step |= {"prepend_scheme": "never", "add_prefix_space": False}
+    kinds = [step["type"] for step in steps]
+    if kind.startswith(_SPLIT_AT_SPACES) and kinds == ["Metaspace"]:
+        steps.insert(0, {"type": "WhitespaceSplit"})
+    if config.get("split_by_punct") and "Punctuation" not in kinds:
+        steps.insert(0, {"type": "Punctuation", "behavior": "Isolated"})
+    if len(steps) > len(kinds):
+        settings["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+
+
+def _lower_case(settings: dict[str, Any]) -> None:
+    steps = _steps(settings, "normalizer")
+    if {"type": "Lowercase"} not in steps:
+        settings["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
+
+
+def _steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:
+    found = settings.get(stage)
+    return found.get(f"{stage.replace('_', '')}s", [found]) if found else []
+
+
+def _side(config: dict[str, Any], key: str, saved: Any) -> Side:
+    side = config.get(key) or (saved.get("direction") if isinstance(saved, dict) else None)
+    return "left" if str(side).lower() == "left" else "right"
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

@@ -71,7 +71,7 @@ class TextModel(Servable):
                 self._sequences -= job.sequences
 
     async def infer(self, request: TokenizeRequest, call: Call) -> Tokens:
-        texts, add_special_tokens = request
+        texts, add_special_tokens = request.texts, request.add_special_tokens
         if (size := sum(map(len, texts))) > MAX_TOKENIZED_CHARACTERS:
             raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
         rows: list[list[int]] = await self._supervisor.link.call("tokenize", texts, add_special_tokens)

@@ -1,1 +1,1 @@
-"""Decides where and with what company each request runs."""
+"""Decides on which thread, when and in which batch each request runs. Start with `model.Model`."""

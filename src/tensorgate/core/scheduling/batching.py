@@ -1,4 +1,4 @@
-"""Running several requests as one, without changing their answers."""
+"""Batch policies, which run several requests as one without changing their answers."""
 
 import logging
 import random
@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
-from tensorgate.core.scheduling.queue import Job, Outcome
+from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tasks import TENSORS
@@ -24,7 +24,11 @@ TRIAL_EVERY_S = 1.0
 
 
 class Batcher:
-    """Runs each job alone. The subclasses know when jobs may share a run."""
+    """A model's batch policy: which waiting jobs share a run, and how that run is made.
+
+    The model calls `job` for each request, `take` under its lock whenever a slot is free, and then `run`
+    on that slot's thread. This class runs each job alone, and its subclasses know when jobs may be joined.
+    """
 
     max_rows = 1
     max_wait_s = 0.0
@@ -41,6 +45,19 @@ class Batcher:
         self.status = status
         self._extra_inputs = {n for each in runner.description.signatures.values() for n in each.extra_inputs}
 
+    def job(self, inputs: Any, call: Call) -> Job:
+        key, count = self.classify(inputs, call)
+        return Job(inputs, call, time.monotonic(), call.task.size(inputs), count, key)
+
+    def take(self, queue: JobQueue, start: int, most: int | None) -> list[Job]:
+        """Remove the next run's jobs from the queue, beginning with the one at `start`.
+
+        A policy may instead return parts of jobs, whose `finish` completes the whole with its last part.
+        """
+        jobs = queue.next_batch(self.max_rows, start)[0][:most]
+        queue.remove(jobs)
+        return jobs
+
     def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
         """A request's `Job.key` and `Job.rows`."""
         count = rows.row_count(inputs)
@@ -51,6 +68,7 @@ class Batcher:
         return (call.signature, call.outputs, self._likeness(inputs)), count
 
     def run(self, jobs: list[Job]) -> list[Outcome]:
+        """A result or an exception for each job."""
         if len(jobs) > 1:
             try:
                 return list(self._together(jobs))
@@ -87,6 +105,8 @@ class UnbatchedTasks(Batcher):
 
 
 class ConfiguredBatcher(Batcher):
+    """Joins requests within the limits that the operator set, with no check of the answers."""
+
     def __init__(self, runner: Runner, limits: Batching) -> None:
         super().__init__(runner, f"on as configured, up to {limits.max_size} rows")
         self._limits = limits
@@ -125,7 +145,10 @@ class ConfiguredBatcher(Batcher):
 
 
 class CheckedBatcher(Batcher):
-    """Merges only on evidence, keeps checking, and stops for good at the first disagreement."""
+    """Automatic batching. It joins requests once a probe has shown that their answers stay the same.
+
+    It goes on comparing a sample of them with solo runs, and stops for good at the first disagreement.
+    """
 
     def __init__(self, name: str, runner: Runner) -> None:
         super().__init__(runner, "undecided until concurrent requests arrive to probe with")

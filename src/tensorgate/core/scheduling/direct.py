@@ -1,4 +1,4 @@
-"""Running a model on its caller's own thread or event loop, with no queue and no worker."""
+"""Running a model on its caller's own thread or event loop, with no queue and no thread pool."""
 
 import types
 from collections.abc import Callable, Generator, Hashable
@@ -13,10 +13,11 @@ from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tensors import Tensors, size_in_bytes
 
 CHEAP_S = 200e-6
-STRIKES = 3
+"""A call this short may run on the event loop, where it saves two hops between threads."""
+MAX_OVERRUNS = 3
 """Overruns in a row that send a shape back to the threads. One alone is usually the system's doing."""
-REST_S = 1.0
-"""Then it is tried on the loop again: a worker under load waits for the GIL, and never proves it cheap."""
+RETRY_S = 1.0
+"""Then it is tried on the loop again: under load the pool waits for the GIL, and never proves it cheap."""
 MAX_SHAPES = 1024
 
 _SHAPE = attrgetter("shape")
@@ -32,13 +33,13 @@ class CheapShapes(dict[Hashable, Cost]):
     """The input shapes whose calls were measured as cheap."""
 
     def __init__(self) -> None:
-        self.resting: dict[Hashable, float] = {}
+        self.demoted: dict[Hashable, float] = {}
         """Those that overran, and when."""
 
-    def recall(self, now: float) -> None:
-        for shapes, since in list(self.resting.items()):
-            if now - since >= REST_S and self.resting.pop(shapes, 0.0):
-                self.setdefault(shapes, Cost(CHEAP_S, STRIKES - 1))
+    def retry_demoted(self, now: float) -> None:
+        for shapes, since in list(self.demoted.items()):
+            if now - since >= RETRY_S and self.demoted.pop(shapes, 0.0):
+                self.setdefault(shapes, Cost(CHEAP_S, MAX_OVERRUNS - 1))
 
     def observe(self, shapes: Hashable, seconds: float) -> None:
         cost = self.get(shapes)
@@ -51,10 +52,10 @@ class CheapShapes(dict[Hashable, Cost]):
             cost.seconds, cost.overruns = seconds, 0
         else:
             cost.overruns += 1
-            if cost.overruns >= STRIKES:
+            if cost.overruns >= MAX_OVERRUNS:
                 self.pop(shapes, None)
-                if seconds <= 10 * CHEAP_S and len(self.resting) < MAX_SHAPES:  # else a try costs too much
-                    self.resting[shapes] = monotonic()
+                if seconds <= 10 * CHEAP_S and len(self.demoted) < MAX_SHAPES:  # else a try costs too much
+                    self.demoted[shapes] = monotonic()
 
 
 def shapes_of(inputs: Tensors) -> Hashable:
@@ -66,8 +67,8 @@ LOOP_SLICE_S = 0.001
 MAX_TURN = 128
 MERGE_ON_LOOP_BYTES = 16 * 1024
 """Above this, copying a cheap request into a batch costs more than its own run."""
-CROWD_MEMORY = 8
-"""Turns with a lone call after which cheap calls stop waiting for company."""
+CONCURRENT_TURNS = 8
+"""Turns with a lone call after which cheap calls stop waiting for others to join them."""
 
 
 @dataclass(slots=True)
@@ -84,21 +85,27 @@ class Turn:
 
 
 class DirectRuns:
+    """Runs a model's calls without its queue, whenever one of its slots is free.
+
+    A caller that may block runs the model on its own thread. A call whose shapes were measured as cheap
+    runs on its event loop, together with the like calls of the same turn of that loop.
+    """
+
     def __init__(
         self,
         runner: Runner,
         batcher: Batcher,
         claim_slot: Callable[[], bool],
-        give_slot_back: Callable[..., None],
+        release_slot: Callable[..., None],
     ) -> None:
-        """`give_slot_back` takes the rows of each run that was made with the slot."""
+        """`release_slot` takes the rows of each run that was made with the slot."""
         self.cheap = CheapShapes()
         self._runner = runner
         self._batcher = batcher
         self._claim_slot = claim_slot
-        self._give_slot_back = give_slot_back
+        self._release_slot = release_slot
         self._turns: dict[Hashable, Turn] = {}
-        self._crowded = 0
+        self._concurrent_turns = 0
         self._held_loop_s = 0.0
 
     def run(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
@@ -109,9 +116,9 @@ class DirectRuns:
         finally:
             finished = monotonic()
             if call.via.infers:
-                self._give_slot_back(_rows(inputs))
+                self._release_slot(_rows(inputs))
             else:  # a rollout's replay
-                self._give_slot_back()
+                self._release_slot()
         call.ran = (started, started, finished)
         if cheap_shapes:
             self.cheap.observe(cheap_shapes, finished - started)
@@ -119,7 +126,7 @@ class DirectRuns:
 
     async def run_cheap(self, inputs: Tensors, call: Call, shapes: Hashable, cost: Cost) -> Tensors | None:
         """At once if calls come singly, else with those of this turn of the loop. None: go to the queue."""
-        if call.blocking or not (self._crowded or self._held_loop_s >= LOOP_SLICE_S):
+        if call.blocking or not (self._concurrent_turns or self._held_loop_s >= LOOP_SLICE_S):
             self._held_loop_s += cost.seconds
             return self.run(inputs, call, shapes) if self._claim_slot() else None
 
@@ -144,7 +151,7 @@ class DirectRuns:
 
     def _run_turn(self, jobs: list[Job], shapes: Hashable) -> list[Outcome]:
         self._held_loop_s = 0.0
-        self._crowded = CROWD_MEMORY if len(jobs) > 1 else max(0, self._crowded - 1)
+        self._concurrent_turns = CONCURRENT_TURNS if len(jobs) > 1 else max(0, self._concurrent_turns - 1)
         first, batcher = jobs[0], self._batcher
         key, rows = batcher.classify(first.inputs, first.call)
         merge = batcher.merges and key is not None and size_in_bytes(first.inputs) <= MERGE_ON_LOOP_BYTES
@@ -157,7 +164,7 @@ class DirectRuns:
             outcomes = [outcome for run in runs for outcome in batcher.run(run)]
         finally:
             finished = monotonic()
-            self._give_slot_back(*[rows * len(run) for run in runs])
+            self._release_slot(*[rows * len(run) for run in runs])
         ran = (started, started, finished)
         for job in jobs:
             job.call.ran = ran

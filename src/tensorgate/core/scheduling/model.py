@@ -51,8 +51,8 @@ class Model(Servable):
         self._pool = pool
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
-        self._direct = DirectRuns(runner, batcher, self._claim_slot, self._give_slot_back)
-        self._runs = ActiveRuns(f"model {stats.name!r}", hang_s, pool.watchdog, self._turn_away)
+        self._direct = DirectRuns(runner, batcher, self._claim_slot, self._release_slot)
+        self._runs = ActiveRuns(f"model {stats.name!r}", hang_s, pool.watchdog, self._fail_waiting)
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot
         self._changed = threading.Condition(self._lock)
         self._slots = runner.slots
@@ -86,8 +86,7 @@ class Model(Servable):
                 call.cheap = True
                 return outputs
 
-        key, rows = self._batcher.classify(inputs, call)
-        job = Job(inputs, call, monotonic(), call.task.size(inputs), rows, key)
+        job = self._batcher.job(inputs, call)
         try:
             outcome = self._block_on(job) if call.blocking else await self._wait_for(job)
         except BaseException:
@@ -97,11 +96,13 @@ class Model(Servable):
                     self._behind_until = monotonic() + BEHIND_S
             raise
         if isinstance(outcome, Exception):
+            with self._lock:  # only a part of it may have run
+                self._queue.discard(job)
             raise outcome
         return outcome
 
     def close(self) -> None:
-        """A run may outlast the caller that gave up on it. If one has, its worker closes the runner."""
+        """A run may outlast the caller that gave up on it. If one has, its thread closes the runner."""
         with self._lock:
             self._closing = True
         self._close_if_idle()
@@ -113,14 +114,14 @@ class Model(Servable):
             self._slots = 0
         self._runner.close()
 
-    def _turn_away(self, stuck_runs: int) -> None:
+    def _fail_waiting(self, stuck_runs: int) -> None:
         """With every slot stuck, those who wait would never be answered. Another server may do better."""
         with self._lock:
             jobs = self._queue.clear() if stuck_runs >= self._slots else []
         for job in jobs:
             job.finish(Unavailable(f"{self._runs.reason}, and holds up all others; retry later"))
 
-    def _give_slot_back(self, *rows_of_runs: int) -> None:
+    def _release_slot(self, *rows_of_runs: int) -> None:
         with self._lock:
             for rows in rows_of_runs:
                 self._stats.batch_rows.add(rows)
@@ -161,16 +162,16 @@ class Model(Servable):
             ):
                 raise DeadlineExceeded(f"model {self._stats.name!r} is too far behind to meet the deadline")
             self._queue.add(job)
-            self._arrange()
+            self._choose_lanes()
             if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
                 self._changed.notify_all()
         if self._claim_slot():
             self._pool.submit(self._run_batch)
 
     def _run_batch(self) -> bool:
-        """A worker's turn with a slot."""
+        """One step of a slot's loop, on the thread pool. True if the slot has more to do."""
         if self._batcher.max_wait_s:
-            self._wait_for_company()
+            self._wait_for_full_batch()
         elif self._runner.in_lanes:
             with self._lock:  # those just answered tend to ask again at once; the first should not run alone
                 self._changed.wait_for(
@@ -189,22 +190,22 @@ class Model(Servable):
                 self._stats.batch_rows.add(sum(rows))
             self._running_jobs -= len(jobs)
             self._last_batch, self._last_run_s = len(jobs), finished - started
-            self._arrange()
+            self._choose_lanes()
             more = self._keep_slot()
-        # A worker's time includes waiting for the GIL, so it can show a shape cheap but not costly.
-        cheap = self._runner.traits.fixed_work and finished - started <= CHEAP_S
+        # A pool thread's time includes waiting for the GIL, so it can show a shape cheap but not costly.
+        cheap = self._batcher.optional and self._runner.traits.fixed_work and finished - started <= CHEAP_S
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
             if cheap and not isinstance(outcome, Exception):
                 self._direct.cheap.observe(shapes_of(job.inputs), finished - started)
             job.finish(outcome)
-        if self._direct.cheap.resting:
-            self._direct.cheap.recall(finished)
+        if self._direct.cheap.demoted:
+            self._direct.cheap.retry_demoted(finished)
         if self._closing:
             self._close_if_idle()
         return more
 
-    def _wait_for_company(self) -> None:
+    def _wait_for_full_batch(self) -> None:
         with self._lock:
             while True:
                 batch, has_room = self._queue.next_batch(self._batcher.max_rows)
@@ -219,10 +220,10 @@ class Model(Servable):
         with self._lock:
             now = monotonic()
             start = self._queue.first_in_time(now + self._last_run_s) if now < self._behind_until else 0
-            jobs, _ = self._queue.next_batch(self._batcher.max_rows, start)
+            share = None
             if self._runner.in_lanes and self._batcher.optional:  # leave the other lanes their shares
-                del jobs[math.ceil((len(self._queue) + self._running_jobs) / self._slots) :]
-            self._queue.remove(jobs)
+                share = math.ceil((len(self._queue) + self._running_jobs) / self._slots)
+            jobs = self._batcher.take(self._queue, start, share)
         live = []
         for job in jobs:  # a busy event loop may not yet have withdrawn those that expired
             if job.call.deadline is not None and job.call.deadline <= now:
@@ -234,7 +235,7 @@ class Model(Servable):
             self._running_jobs += len(live)
         return live
 
-    def _arrange(self) -> None:
+    def _choose_lanes(self) -> None:
         """With the lock held: give each core a run of its own while there is work enough for all of them."""
         if lanes := self._runner.lanes:
             demand = len(self._queue) + self._running_jobs
@@ -266,23 +267,17 @@ def _settle(future: "asyncio.Future[Outcome]", outcome: Outcome) -> None:
         future.set_result(outcome)
 
 
-class CompileFirst(Servable):
+class ModelWrapper(Servable):
+    """The base of a servable that does something of its own before it calls one `Model`."""
+
     can_block = True
 
-    def __init__(self, model: Servable, runner: Runner, waiting: WaitQueue) -> None:
+    def __init__(self, model: Servable) -> None:
         self._model = model
-        self._runner = runner
-        self._waiting = waiting
 
     @property
     def description(self) -> Description:
         return self._model.description
-
-    async def infer(self, inputs: Tensors, call: Call) -> Any:
-        prepared = self._runner.prepare(inputs)  # held until the run ends, which keeps what it made
-        if prepared is not None:
-            await self._waiting.until(prepared, call.task.size(inputs), call)
-        return await self._model.infer(inputs, call)
 
     def outage(self) -> str | None:
         return self._model.outage()
@@ -292,3 +287,18 @@ class CompileFirst(Servable):
 
     def close(self) -> None:
         self._model.close()
+
+
+class CompileFirst(ModelWrapper):
+    """Keeps a request out of a model's slots while the model is being compiled for its shape."""
+
+    def __init__(self, model: Servable, runner: Runner, waiting: WaitQueue) -> None:
+        super().__init__(model)
+        self._runner = runner
+        self._waiting = waiting
+
+    async def infer(self, inputs: Tensors, call: Call) -> Any:
+        prepared = self._runner.prepare(inputs)  # held until the run ends, which keeps what it made
+        if prepared is not None:
+            await self._waiting.until(prepared, call.task.size(inputs), call)
+        return await self._model.infer(inputs, call)

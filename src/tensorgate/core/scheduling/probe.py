@@ -15,7 +15,7 @@ MAX_ROWS = 64
 MAX_BATCH_S = 0.25
 """Batches are kept this short, because every request in one waits for all of it."""
 HANDOFF_S = 100e-6
-"""What each run costs beside the model's own time: waking a worker, and waking the caller."""
+"""What each run costs beside the model's own time: waking a thread, and waking the caller."""
 TIMING_ROUNDS = 5
 TIMING_LIMIT_S = 2.0
 

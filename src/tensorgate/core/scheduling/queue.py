@@ -1,4 +1,4 @@
-"""The requests that wait for one model. No threads and no clock: its owner brings both."""
+"""The bounded queues in which requests wait for a model."""
 
 import asyncio
 import math
@@ -17,7 +17,7 @@ from tensorgate.errors import DeadlineExceeded, Overloaded
 
 MAX_BATCH_BYTES = 64 * 2**20
 LOOKAHEAD = 1024
-"""How far down the queue to look for a request's company, which bounds the cost of one batch."""
+"""How far down the queue to look for requests to join, which bounds the cost of one batch."""
 
 Outcome = Any
 """A result, or the exception that takes its place."""
@@ -25,8 +25,10 @@ Outcome = Any
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A request that waits for a model, or the part of one that a batch policy has taken for a run."""
+
     inputs: Any
-    """The request, of the type that the call's task has."""
+    """The request, in the form that the model's batch policy gave it."""
     call: Call
     arrived: float = 0.0
     size: int = 0
@@ -38,7 +40,10 @@ class Job:
 
 
 class JobQueue:
-    """First by priority, then first come, first served."""
+    """A model's waiting jobs, ordered by priority and then by arrival.
+
+    `add` raises `Overloaded` beyond the limits. The queue has no lock and no clock: its owner brings both.
+    """
 
     def __init__(self, name: str, limits: QueueLimits) -> None:
         self._name = name
@@ -54,7 +59,7 @@ class JobQueue:
             raise self._full(f"{self._limits.requests} requests")
         if self._jobs and self._bytes + job.size > self._limits.bytes:
             raise self._full(f"{self._limits.bytes} bytes")
-        insort(self._jobs, job, key=_rank)
+        insort(self._jobs, job, key=rank)
         self._bytes += job.size
 
     def discard(self, job: Job) -> None:
@@ -65,6 +70,15 @@ class JobQueue:
         for job in jobs:
             self._jobs.remove(job)
             self._bytes -= job.size
+
+    def move_to_back(self, job: Job) -> None:
+        """Put it behind the others of its priority."""
+        self._jobs.remove(job)
+        insort(self._jobs, job, key=rank)
+
+    def after(self, start: int) -> list[Job]:
+        """The job at `start`, and those behind it that may share its batch."""
+        return self._jobs[start : start + LOOKAHEAD]
 
     def clear(self) -> list[Job]:
         jobs, self._jobs, self._bytes = self._jobs, [], 0
@@ -85,7 +99,7 @@ class JobQueue:
 
     def would_be_late(self, job: Job, run_s: float, jobs_per_run: int) -> bool:
         """Whether a newcomer would only be passed over, because of the jobs that are in time ahead of it."""
-        if job.call.deadline is None or not self._jobs or _rank(job) < _rank(self._jobs[-1]):
+        if job.call.deadline is None or not self._jobs or rank(job) < rank(self._jobs[-1]):
             return False
         runs_ahead = (len(self._jobs) - self.first_in_time(job.arrived + run_s)) // jobs_per_run
         # With less than two runs waiting, refusing could leave the model idle.
@@ -112,12 +126,16 @@ class JobQueue:
         return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")
 
 
-def _rank(job: Job) -> float:
+def rank(job: Job) -> float:
+    """Lower ranks are served first."""
     return job.call.priority or math.inf
 
 
 class WaitQueue:
-    """Safe to use from any thread and any event loop."""
+    """Holds calls that wait for something before they reach a model's queue, such as a load.
+
+    It has the limits of that queue, and may be used from any thread and any event loop.
+    """
 
     def __init__(self, name: str, limits: QueueLimits) -> None:
         self._name = name

@@ -3,12 +3,13 @@
 import secrets
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
+from tensorgate.core.scheduling.model import ModelWrapper
 from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import Call, Description, SequenceStep, Servable
@@ -38,14 +39,12 @@ class _Sequence:
     closed: bool = False
 
 
-class Sequences(Servable):
-    """Safe to call from any thread and any event loop.
+class Sequences(ModelWrapper):
+    """A stateful model, which keeps a memory for each sequence and runs its calls in their order of arrival.
 
     A call that fails, is cancelled or runs out of time leaves its sequence as it was, so it can be sent
     again. Idle sequences are dropped when the next call arrives, which needs no timer.
     """
-
-    can_block = True
 
     def __init__(
         self,
@@ -54,7 +53,7 @@ class Sequences(Servable):
         waiting: WaitQueue,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self._model = model
+        super().__init__(model)
         self._description = replace(model.description, stateful=True)
         self._limits = limits
         self._waiting = waiting
@@ -90,15 +89,9 @@ class Sequences(Servable):
         finally:
             self._leave(sequence, turn, step, succeeded)
 
-    def outage(self) -> str | None:
-        return self._model.outage()
-
-    def notes(self) -> Mapping[str, str]:
-        return self._model.notes()
-
     def close(self) -> None:
         self._open.clear()
-        self._model.close()
+        super().close()
 
     def _start(self, step: SequenceStep) -> _Sequence:
         if len(self._open) >= self._limits.max_open:

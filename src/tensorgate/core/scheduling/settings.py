@@ -11,7 +11,7 @@ class Batching(Struct, frozen=True, kw_only=True):
     max_size: int = 32
     """Rows in one run."""
     max_wait_s: float = 0.0
-    """How long a request may wait for company."""
+    """How long a request may wait for others to join it."""
     allowed_sizes: tuple[int, ...] = ()
     """If given, a run is padded to the next of these numbers of rows."""
     pad_lengths: bool = False

@@ -14,7 +14,10 @@ TICK_S = 0.25
 
 
 class ActiveRuns:
-    """The runs of one servable that are in progress, each in a `with` block on a thread of its own."""
+    """The runs of one servable that are in progress, each in a `with` block on a thread of its own.
+
+    A run that lasts over `hang_s` is stuck: the log shows where, and `outage` reports it until it ends.
+    """
 
     def __init__(
         self, name: str, hang_s: float, watchdog: "Watchdog", on_stuck: Callable[[int], None] | None = None
@@ -47,7 +50,7 @@ class ActiveRuns:
 
 
 class Watchdog:
-    """One thread for all servables. It starts with the first run, and sleeps while there is none."""
+    """The one thread that looks for stuck runs. It starts with the first run, and sleeps while none is on."""
 
     def __init__(self, on_count: Callable[[int], None]) -> None:
         """`on_count` is told how many threads are stuck in all, whenever that changes."""
@@ -63,7 +66,7 @@ class Watchdog:
             runs.watched = True
             self._watched.setdefault(runs, [])
             if not (self._thread or self._closed):
-                self._thread = threading.Thread(target=self._patrol, name="tensorgate-watchdog", daemon=True)
+                self._thread = threading.Thread(target=self._loop, name="tensorgate-watchdog", daemon=True)
                 self._thread.start()
             self._changed.notify()
 
@@ -74,7 +77,7 @@ class Watchdog:
         if self._thread:
             self._thread.join()
 
-    def _patrol(self) -> None:
+    def _loop(self) -> None:
         count = 0
         while self._next_tick():
             if count != (count := sum(map(self._inspect, list(self._watched)))):

@@ -36,6 +36,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
             route("GET", f"{PREFIX}/models/?", partial(models.list_all, engine)),
             # Under /v1 this path is TensorFlow Serving's, which passes generative models on.
             route("GET", "/v3(?:/v1)?/models/(?P<name>.+)", partial(models.retrieve, engine)),
+            route("POST", "(?P<path>/v2/rerank)", _on_demand(engine, "rerank.create"), Access.GENERATE),
             *(
                 route("POST", f"(?P<path>{PREFIX}/{path})", _on_demand(engine, handler), Access.GENERATE)
                 for path, handler in HANDLERS.items()

@@ -83,7 +83,7 @@ def select(origin: Origin, options: PullOptions) -> Selection | None:
     name, files = origin.name, origin.files
     config = read_json(origin.path(CONFIG), ModelConfig) if CONFIG in files else ModelConfig()
     named_weights = _read_config(origin).get("transformers_weights")
-    task = options.task or tasks.task_of(config, name, files)
+    task = options.task or tasks.task_of(config, name, files, lambda file: origin.path(file).read_bytes())
     if "model_index.json" in files:
         task = task or "image_generation"
     if task is None:

@@ -15,8 +15,7 @@ import yaml
 
 from tensorgate.cli import COMMANDS, tfserving_flags
 from tensorgate.cli.ovms import flags as ovms_flags
-from tensorgate.config.ovms.entries import ModelEntry
-from tensorgate.config.ovms.monitoring import ALL_METRICS
+from tensorgate.config.ovms.entries import ALL_METRICS, ModelEntry
 from tensorgate.core.metrics import memory, prometheus, tfserving
 from tensorgate.core.metrics.stats import Stats
 from tests.docs.pages import ALL_PAGES, BLOCKS, CLAIMED, MANUAL, PAGES, ROOT, runs, words

@@ -199,6 +199,17 @@ def test_a_file_saved_on_windows_reads_the_same(file):
     assert ConfigFile(file, DEFAULTS).specs() == clean
 
 
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [("maen", "mean"), ("Scale", "scale"), ("scales", "scale"), ("colour_format", "color_format")],
+)
+def test_a_misspelled_key_that_would_change_the_numbers_fails_its_entry(file, key, meant):
+    spared = MODEL | {"name": "spared", f"_{meant}": 1, "meta": 1}
+    failed, served = ConfigFile(write_config(file, MODEL | {key: 255}, spared), DEFAULTS).specs()
+    assert f"config.{key}: this key is unknown; write {meant!r}" in failed.reason
+    assert not isinstance(served, Invalid)
+
+
 def test_an_unknown_key_warns_once_with_its_place(file, caplog):
     pipeline = PIPELINE | {"outputs": [{"y": {"node_name": "n", "data_item": "y", "note": 1}}]}
     source = ConfigFile(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.config.ovms.monitoring import ALL_METRICS, DEFAULT_METRICS
+from tensorgate.config.ovms.entries import ALL_METRICS, DEFAULT_METRICS
 from tensorgate.core.metrics.ovms import FAMILIES
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config

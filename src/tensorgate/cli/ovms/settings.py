@@ -14,9 +14,8 @@ from tensorgate.cli.ovms.flags import MODEL_FLAGS, usage_error
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms import ConfigFile, SingleModel
 from tensorgate.config.ovms.document import Document
-from tensorgate.config.ovms.entries import ModelEntry
+from tensorgate.config.ovms.entries import ModelEntry, chosen_metrics
 from tensorgate.config.ovms.models import BadValue
-from tensorgate.config.ovms.monitoring import chosen_metrics
 from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits

@@ -5,7 +5,8 @@ import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -35,7 +36,7 @@ _MEMBERS_BY_KIND: dict[type, tuple[type, ...]] = {
 }
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """Where a member of an object or an array stands in the text."""
 
     start: int
@@ -61,7 +62,7 @@ class Document:
         self.text = text
         self.title = title
         self.warnings: list[str] = []
-        self._members: dict[Place, dict[str | int, Span]] = {}
+        self._members: dict[Place, dict[str | int, TextSpan]] = {}
         try:
             self.value = json.loads(text, object_pairs_hook=self._first_wins)
             json.dumps(self.value, ensure_ascii=False).encode()
@@ -99,6 +100,9 @@ class Document:
                 ]
         return result
 
+    def at(self, place: Place) -> Any:
+        return reduce(getitem, place, self.value)
+
     def where(self, place: Place) -> str:
         """Such as `'config.json', line 4, at model_config_list[0].config`."""
         if not place:
@@ -107,14 +111,14 @@ class Document:
         line = bisect(self._line_ends, self.span(place).start) + 1
         return f"{self.title}, line {line}, at {path.removeprefix('.')}"
 
-    def span(self, place: Place) -> Span:
+    def span(self, place: Place) -> TextSpan:
         """Of the value, or of the nearest one around it if it is absent."""
         if not place:
             start = len(self.text) - len(self.text.lstrip())
-            return Span(start, start, len(self.text.rstrip()))
+            return TextSpan(start, start, len(self.text.rstrip()))
         return self.members(place[:-1]).get(place[-1]) or self.span(place[:-1])
 
-    def members(self, place: Place) -> dict[str | int, Span]:
+    def members(self, place: Place) -> dict[str | int, TextSpan]:
         if place not in self._members:
             self._members[place] = dict(reversed(list(self._scan(self.span(place).value))))
         return self._members[place]
@@ -123,7 +127,7 @@ class Document:
     def _line_ends(self) -> list[int]:
         return [found.start() for found in re.finditer("\n", self.text)]
 
-    def _scan(self, opening: int) -> Iterator[tuple[str | int, Span]]:
+    def _scan(self, opening: int) -> Iterator[tuple[str | int, TextSpan]]:
         text, decode = self.text, json.JSONDecoder().raw_decode
         end = opening + 1
         for index in range(len(text) if text[opening] in "[{" else 0):
@@ -135,7 +139,7 @@ class Document:
                 key, end = decode(text, start)
                 value = self._next(end)
             _, end = decode(text, value)
-            yield key, Span(start, value, end)
+            yield key, TextSpan(start, value, end)
 
     def _next(self, position: int) -> int:
         gap = _BETWEEN_VALUES.match(self.text, position)

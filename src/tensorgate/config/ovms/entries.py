@@ -1,16 +1,36 @@
 """What a config.json may hold. These types read the file, and the JSON Schema is made from them."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from tensorgate.config.cluster import Placement
+from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.pipelines import LibraryEntry, PipelineEntry
 from tensorgate.config.rollouts import RolloutEntry
+from tensorgate.errors import ConfigError, brief
 
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 PerChannel = str | float | list[float]
+
+DEFAULT_METRICS = (
+    "ovms_requests_success",
+    "ovms_requests_fail",
+    "ovms_request_time_us",
+    "ovms_inference_time_us",
+    "ovms_wait_for_infer_req_time_us",
+    "ovms_streams",
+    "ovms_current_requests",
+    "ovms_requests_accepted",
+    "ovms_requests_rejected",
+    "ovms_responses",
+    "ovms_graph_error",
+    "ovms_current_graphs",
+    "ovms_graph_processing_time_us",
+)
+ALL_METRICS = (*DEFAULT_METRICS, "ovms_infer_req_queue_size", "ovms_infer_req_active")
 
 
 class Latest(Struct):
@@ -124,3 +144,13 @@ class Config(Subconfig):
     mediapipe_config_list: list[GraphEntry] = []
     custom_loader_config_list: list[dict[str, Any]] = []
     monitoring: Monitoring | None = None
+
+
+def chosen_metrics(listed: Sequence[str] | None) -> tuple[str, ...]:
+    names = [name.strip() for name in listed or DEFAULT_METRICS]
+    for index, name in enumerate(names):
+        if name not in ALL_METRICS:
+            raise ConfigError(f"there is no metric named {brief(name)}{suggestion(name, ALL_METRICS)}")
+        if name in names[:index]:
+            raise ConfigError(f"the metric {name!r} is listed twice")
+    return tuple(names)

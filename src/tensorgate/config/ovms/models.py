@@ -1,7 +1,9 @@
 """From a model's entry to its spec."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -17,11 +19,12 @@ from tensorgate.errors import ConfigError
 
 S = TypeVar("S", bound=Struct)
 
+_PIXEL_KEYS = ("mean", "scale", "color_format")
 _STATEFUL_KEYS = ("low_latency_transformation", "idle_sequence_cleanup", "max_sequence_number")
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class EntryContext:
     """What the command line says about every entry."""
 
     defaults: ModelSpec
@@ -49,7 +52,7 @@ def locate(base_path: str, folder: Path) -> str:
     return os.path.abspath(folder / base_path)  # noqa: PTH100
 
 
-def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
+def model_spec(entry: ModelEntry, location: str, context: EntryContext) -> ModelSpec:
     if entry.custom_loader_options is not None:
         raise BadValue(
             "C++ custom loaders are not supported; serve the model's files", "custom_loader_options"
@@ -81,6 +84,17 @@ def model_spec(entry: ModelEntry, location: str, context: Context) -> ModelSpec:
         runtime=None if runtime == "auto" else runtime or defaults.runtime,
         rollout=rollout_settings(entry.rollout, defaults.rollout),
     )
+
+
+def refuse_misspellings(keys: Collection[str]) -> None:
+    """Most unknown keys only get a warning, but without one of these a model gives wrong numbers."""
+    for key in filter(lambda key: key[:1].isalpha() and key not in ModelEntry.__struct_fields__, keys):
+        word = key[:100].lower()
+        for meant in _PIXEL_KEYS:
+            if meant not in keys and (
+                sorted(word) == sorted(meant) or get_close_matches(word, [meant], cutoff=0.8)
+            ):
+                raise BadValue(f"this key is unknown; write {meant!r}, or remove it", key)
 
 
 def _with(struct: S, **changes: Any) -> S:

@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from tensorgate.config import graphs, pipelines
 from tensorgate.config.files import read_text
 from tensorgate.config.ovms.document import Document, Place
-from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig
-from tensorgate.config.ovms.models import BadValue, Context, locate, model_spec
-from tensorgate.config.ovms.monitoring import chosen_metrics
+from tensorgate.config.ovms.entries import Config, GraphEntry, ModelEntry, Subconfig, chosen_metrics
+from tensorgate.config.ovms.models import BadValue, EntryContext, locate, model_spec, refuse_misspellings
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.errors import ConfigError
@@ -33,7 +32,9 @@ class _Parsed(NamedTuple, Generic[C]):
 
 
 class _File(Generic[C]):
-    def __init__(self, path: Path, kind: type[C], context: Context) -> None:
+    """A config file, which is parsed again only when its text has changed."""
+
+    def __init__(self, path: Path, kind: type[C], context: EntryContext) -> None:
         self.path = path.absolute()
         self._kind = kind
         self._context = context
@@ -49,6 +50,7 @@ class _File(Generic[C]):
     def model(self, parsed: _Parsed[C], place: Place, entry: ModelEntry) -> Spec:
         key = (place, locate(entry.base_path or self._unstated_path(entry.name), self.path.parent))
         if key not in parsed.specs:
+            refuse_misspellings(parsed.document.at(place))
             parsed.specs[key] = model_spec(entry, key[1], self._context)
         return parsed.specs[key]
 
@@ -62,14 +64,14 @@ class _File(Generic[C]):
         raise BadValue("base_path is missing; give the folder that holds the model's versions", "base_path")
 
 
-class _Declared:
-    """What both kinds of source share: graphs, the models that come with them, and one namespace."""
+class _GraphsAndModels:
+    """The base of both kinds of source. It adds the models that come with graphs, under one namespace."""
 
-    def __init__(self, context: Context, main_file: Path | None = None) -> None:
+    def __init__(self, context: EntryContext, main_file: Path | None = None) -> None:
         self._context = context
         self._main_file = main_file
         self._subconfigs: dict[str, _File[Subconfig]] = {}
-        self._companions: dict[str, list[Spec]] = {}
+        self._graph_models: dict[str, list[Spec]] = {}
         """By graph, the models of its subconfig as it last could be read."""
         self._warned: set[str] = set()
         self._warnings: list[str] = []
@@ -86,12 +88,12 @@ class _Declared:
         if spec and (ignored := _model_keys(entry)):
             self._warnings.append(f"{entry.name!r} is a graph, which ignores {', '.join(ignored)}")
         if subconfig is None or subconfig.absolute() == self._main_file:
-            self._companions.pop(entry.name, None)
+            self._graph_models.pop(entry.name, None)
         else:
             file = self._subconfigs.get(entry.name)
             if file is None or file.path != subconfig.absolute():
                 file = self._subconfigs[entry.name] = _File(subconfig, Subconfig, self._context)
-            self._companions[entry.name] = _models(file)
+            self._graph_models[entry.name] = _models(file)
             self._warnings += file.read().document.warnings
         usual = self._context.defaults
         return spec and replace(
@@ -102,13 +104,13 @@ class _Declared:
             pinned=entry.pinned,
         )
 
-    def _conclude(self, declared: Sequence[Spec]) -> list[Spec]:
+    def _with_graph_models(self, declared: Sequence[Spec]) -> list[Spec]:
         """Add the graphs' models. Of two specs with one name, the first wins."""
         names = {spec.name for spec in declared}
         self._subconfigs = {name: file for name, file in self._subconfigs.items() if name in names}
-        self._companions = {name: specs for name, specs in self._companions.items() if name in names}
+        self._graph_models = {name: specs for name, specs in self._graph_models.items() if name in names}
         chosen: dict[str, Spec] = {}
-        for spec in [*declared, *(spec for specs in self._companions.values() for spec in specs)]:
+        for spec in [*declared, *(spec for specs in self._graph_models.values() for spec in specs)]:
             if chosen.setdefault(spec.name, spec) != spec:
                 self._warnings.append(f"several entries are named {spec.name!r}; only the first is served")
         for warning in dict.fromkeys(self._warnings):
@@ -118,8 +120,12 @@ class _Declared:
         return list(chosen.values())
 
 
-class ConfigFile(_Declared):
-    """A file that is not JSON or breaks the schema is refused whole. A bad value spoils only its entry."""
+class ConfigFile(_GraphsAndModels):
+    """The source of the models, graphs and pipelines that a config.json lists.
+
+    `specs` reads the file afresh. It raises `ConfigError` if the file is not JSON or breaks the schema, but
+    an entry with a bad value only becomes an `Invalid` spec.
+    """
 
     def __init__(
         self,
@@ -134,7 +140,7 @@ class ConfigFile(_Declared):
 
         `recognise` gives what a model amounts to once its files have been seen.
         """
-        super().__init__(Context(defaults, ovms, sequences or SequenceLimits()), path.absolute())
+        super().__init__(EntryContext(defaults, ovms, sequences or SequenceLimits()), path.absolute())
         self._file = _File(path, Config, self._context)
         self._last: Sequence[Spec] = []
         self._mark = mark
@@ -146,7 +152,9 @@ class ConfigFile(_Declared):
         if parsed.content.custom_loader_config_list:
             where = parsed.document.where(("custom_loader_config_list",))
             self._warnings.append(f"{where}: C++ custom loaders are not supported, nor models that use them")
-        specs = self._conclude([_or_invalid(parsed.document, *each) for each in self._entries(parsed)])
+        specs = self._with_graph_models(
+            [_or_invalid(parsed.document, *each) for each in self._entries(parsed)]
+        )
         self._last = pipelines.protect_nodes(specs, self._last)
         return self._last
 
@@ -196,7 +204,7 @@ class ConfigFile(_Declared):
         return locate(entry.base_path or entry.name, self._file.path.parent)
 
 
-class SingleModel(_Declared):
+class SingleModel(_GraphsAndModels):
     """One model or graph, described by flags. Raises at once if they are malformed."""
 
     def __init__(
@@ -206,7 +214,7 @@ class SingleModel(_Declared):
         sequences: SequenceLimits,
         recognise: Callable[[Spec], Spec],
     ) -> None:
-        super().__init__(Context(defaults, True, sequences))
+        super().__init__(EntryContext(defaults, True, sequences))
         self._recognise = recognise
         self._entry = entry
         path = entry.base_path or ""
@@ -214,12 +222,14 @@ class SingleModel(_Declared):
         self._model = model_spec(entry, self._location, self._context)
 
     def specs(self) -> Sequence[Spec]:
-        return self._conclude([self._graph(self._entry, self._location) or self._recognise(self._model)])
+        return self._with_graph_models(
+            [self._graph(self._entry, self._location) or self._recognise(self._model)]
+        )
 
 
 def subconfig_specs(file: Path, defaults: ModelSpec) -> list[Spec]:
     """The models that a graph's subconfig lists."""
-    return _models(_File(file, Subconfig, Context(defaults)))
+    return _models(_File(file, Subconfig, EntryContext(defaults)))
 
 
 def _models(file: _File[Subconfig]) -> list[Spec]:

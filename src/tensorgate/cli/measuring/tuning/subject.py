@@ -11,7 +11,7 @@ from tensorgate.backends import registry
 from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
 from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
-from tensorgate.config.ovms.models import Context, model_spec
+from tensorgate.config.ovms.models import EntryContext, model_spec
 from tensorgate.config.ovms.sources import ConfigFile
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.engine.loading import open_source
@@ -34,7 +34,7 @@ class Subject:
 
     def spec(self, settings: Settings) -> ModelSpec:
         entry = msgspec.convert(self.entry | settings.keys(), ModelEntry)
-        return model_spec(entry, self.location, Context(_USUAL))
+        return model_spec(entry, self.location, EntryContext(_USUAL))
 
     def config(self, settings: Settings) -> str:
         """The whole file. The user's is read again, so that an edit made meanwhile is kept."""

@@ -14,8 +14,8 @@ import grpc
 from onnx import TensorProto
 from PIL import Image
 
-from tensorgate.core.packed_strings import pack
 from tensorgate.core.protos.wire import field_header
+from tensorgate.core.tensors import pack_strings
 from tensorgate.protocols.kserve.grpc_codec import pb as kserve
 from tensorgate.protocols.tfserving.grpc_codec import pb as tfserving
 from tests.support import graphs, models, pipelines
@@ -101,12 +101,12 @@ def _typed(size: int) -> bytes:
 
 def text_rows(longest: int, rows: int) -> bytes:
     """Every row is padded to the longest."""
-    return _raw("text", "BYTES", [rows], pack([b"a" * longest] + [b""] * (rows - 1)))
+    return _raw("text", "BYTES", [rows], pack_strings([b"a" * longest] + [b""] * (rows - 1)))
 
 
 def _pictures(side: int, count: int) -> bytes:
     Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
-    return _raw("pictures", "BYTES", [count], pack([file.getvalue()] * count))
+    return _raw("pictures", "BYTES", [count], pack_strings([file.getvalue()] * count))
 
 
 def _predict(dtype: int, size: int, **values: Any) -> bytes:

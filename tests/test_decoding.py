@@ -69,16 +69,14 @@ FILES = {
 
 @pytest.mark.parametrize("kind", FILES)
 def test_files_decode_to_opencvs_pixels(kind):
-    np.testing.assert_array_equal(Picture(FILES[kind]).decode(bgr=True), by_opencv(FILES[kind]), strict=True)
+    np.testing.assert_array_equal(
+        Picture(FILES[kind]).decode(upright=False, full_depth=True), by_opencv(FILES[kind]), strict=True
+    )
 
 
 def test_a_cmyk_jpeg_decodes_to_nearly_opencvs_pixels():
     file = saved("CMYK", "JPEG")
-    np.testing.assert_allclose(Picture(file).decode(bgr=True).astype(int), by_opencv(file), atol=2)
-
-
-def test_pixels_are_red_first_unless_asked_otherwise():
-    np.testing.assert_array_equal(Picture(CAT).decode(), by_opencv(CAT)[..., ::-1])
+    np.testing.assert_allclose(Picture(file).decode().astype(int), by_opencv(file), atol=2)
 
 
 SIZES = st.tuples(st.integers(1, 70), st.integers(1, 70))
@@ -128,20 +126,20 @@ def test_an_input_that_a_pipeline_splits_gets_one_picture_in_each_part(count):
     ("files", "shape", "layout", "error", "message"),
     [
         ([b""], (1, 4, 4, 3), None, InvalidArgument, "picture 0 of input 'x' is not a file .* JPEG, PNG"),
-        ([saved(kind="TIFF")], (1, 4, 4, 3), None, InvalidArgument, "is not a file"),
+        (
+            [b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 4 4\n"],
+            (1, 4, 4, 3),
+            None,
+            InvalidArgument,
+            "is not a file",
+        ),
+        ([b"A" * 17 + b"!"], (1, 4, 4, 3), None, InvalidArgument, "damaged.*base64"),
+        ([b"PF\n9000 9000\n-1\n"], (1, 4, 4, 3), None, TooLarge, "9000 x 9000"),
         ([CAT, CAT[:9000]], (2, 4, 4, 3), None, InvalidArgument, "picture 1 .* damaged"),
-        ([saved("L")], (1, 4, 4, 3), None, InvalidArgument, "has 1 channels; expected 3"),
         ([CAT], (1, 3, 224, 224), None, InvalidArgument, "set its layout to NHWC:NCHW"),
         ([CAT], (1, 3, 3, 3), "NCHW", InvalidArgument, "layout to NHWC:NCHW"),
         ([CAT], (1, 4), None, InvalidArgument, "has type BYTES; expected FP32"),
         ([CAT], None, None, InvalidArgument, "has type BYTES; expected FP32"),
-        (
-            [cv2.imencode(".png", np.ones((2, 2, 3), np.uint16))[1].tobytes()],
-            (ANY,) * 4,
-            None,
-            InvalidArgument,
-            "16 bits",
-        ),
         ([claiming(9000, 9000)], (1, 4, 4, 3), None, TooLarge, "9000 x 9000"),
         ([claiming(2**30, 2**30)], (1, 4, 4, 3), None, TooLarge, "too many pixels"),
         ([claiming(8000, 8000)] * 20, (ANY, 4, 4, 3), None, TooLarge, "1280000000 pixels"),

@@ -1,13 +1,16 @@
 import gc
 import os
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
 import pytest
 
 from tensorgate.core.usercode import UserCode
 from tensorgate.errors import ConfigError
+from tests.support import models
 
 
 def folder_of(root, **files):
@@ -96,3 +99,51 @@ def test_a_file_saved_on_windows_loads(tmp_path):
     (file := tmp_path / "My model.v2.PY").write_bytes("\ufeffNAME = 'é'\r\n".encode())
     with UserCode(file) as code:
         assert code.module.NAME == "é"
+
+
+PART = """
+import contextlib, importlib, threading, tangled
+with contextlib.suppress(threading.BrokenBarrierError):
+    tangled.both_inside.wait()
+importlib.import_module("tangled.{other}")
+NAME = __name__
+"""
+LAZY_LIBRARY = """
+import importlib, threading
+both_inside = threading.Barrier(2, timeout=0.5)
+def __getattr__(name):
+    return importlib.import_module(f"tangled.{name}")
+"""
+
+
+def test_two_files_can_each_import_a_part_of_one_library_at_once(tmp_path, monkeypatch):
+    models.write(tmp_path / "site/tangled/__init__.py", LAZY_LIBRARY)
+    for part, other in ("ab", "ba"):
+        models.write(tmp_path / f"site/tangled/{part}.py", PART.format(other=other))
+    monkeypatch.syspath_prepend(tmp_path / "site")
+
+    def load(part):
+        with UserCode(
+            folder_of(tmp_path / part, model=f"import tangled; NAME = tangled.{part}.NAME")
+        ) as code:
+            return code.module.NAME
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(load, "ab")) == ["tangled.a", "tangled.b"]
+
+
+def test_a_file_that_is_slow_to_run_holds_up_no_other(tmp_path):
+    shared = ModuleType("shared")
+    shared.both_inside = threading.Barrier(2, timeout=60)
+
+    def load(name):
+        file = folder_of(
+            tmp_path / name,
+            model="from helper import PLACE",
+            helper="import shared; PLACE = shared.both_inside.wait()",
+        )
+        with UserCode(file, {"shared": shared}) as code:
+            return code.module.PLACE
+
+    with ThreadPoolExecutor(2) as threads:
+        assert sorted(threads.map(load, "ab")) == [0, 1]

@@ -1,8 +1,7 @@
 """Binary inputs are the bytes after the JSON, in order, and a binary reply reads back as the same tensors."""
 
 from fuzz.oracles import assert_same, standard_json, unless_refused
-from tensorgate.core.packed_strings import pack
-from tensorgate.core.tensors import DTYPES
+from tensorgate.core.tensors import DTYPES, pack_strings
 from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.raw import encode_raw
 from tensorgate.protocols.kserve.regions import Regions
@@ -13,8 +12,8 @@ SEEDS = [
     b'{"inputs":[{"name":"a","datatype":"UINT8","shape":[1]},{"name":"b","datatype":"FP32","shape":[2]}]}'
     b"|\1" + bytes(range(8)),
     b'{"inputs":[{"name":"a","datatype":"BYTES","shape":[2],"parameters":{"binary_data_size":9}},'
-    b'{"name":"b","datatype":"BOOL","shape":[1,2]}]}|' + pack([b"a", b""]) + b"\0\2",
-    b'{"inputs":[{"name":"a","datatype":"BYTES","shape":[1]}]}|' + pack([b"one"]),
+    b'{"name":"b","datatype":"BOOL","shape":[1,2]}]}|' + pack_strings([b"a", b""]) + b"\0\2",
+    b'{"inputs":[{"name":"a","datatype":"BYTES","shape":[1]}]}|' + pack_strings([b"one"]),
 ]
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fuzz.oracles import assert_same, unless_refused
-from tensorgate.core.packed_strings import pack
 from tensorgate.core.protos import wire
-from tensorgate.core.tensors import BYTES, DTYPES
+from tensorgate.core.tensors import BYTES, DTYPES, pack_strings
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.kserve import grpc_codec
@@ -31,7 +30,7 @@ def _request(datatype: str, raw: list[bytes], **contents: object) -> bytes:
 SEEDS = [
     _request("FP32", [bytes(range(8))]),
     _request("BOOL", [b"\0\2"]),
-    _request("BYTES", [pack([b"a", b""])]),
+    _request("BYTES", [pack_strings([b"a", b""])]),
     _request("BYTES", [], bytes_contents=[b"a", b""]),
     _request("INT8", [], int_contents=[-128, 127]),
     _request("UINT64", [], uint64_contents=[0, 2**64 - 1]),
@@ -78,6 +77,6 @@ def check(data: bytes) -> None:
             continue
         values = [value for _, field in sent.contents.ListFields() for value in field]
         if dtype == BYTES:
-            assert content == pack(values)
+            assert content == pack_strings(values)
         else:
             assert_same({"": np.frombuffer(content, dtype)}, {"": np.array(values, dtype)})

@@ -7,7 +7,7 @@ from fuzz.targets import kserve_grpc
 from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_layouts import Layouts
-from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.protocols.kserve.parameters import parse_version
 
 _MORE = grpc_codec.pb.ModelInferRequest(model_version="2", outputs=[{"name": "y"}]).SerializeToString()
 SEEDS = [b"\x10\1" + seed + _MORE for seed in kserve_grpc.SEEDS]

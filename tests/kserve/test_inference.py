@@ -150,7 +150,7 @@ def test_a_reply_is_compressed_only_if_the_client_takes_that(server):
 def test_classification_gives_the_top_scores_of_each_row(client):
     wanted = [module_of(client).InferRequestedOutput("y", class_count=2)]
     result = infer(client, "add", {"x": np.array([[1, 2.5, -3], [0, 0, 9]], np.float32)}, outputs=wanted)
-    assert result.as_numpy("y").tolist() == [[b"3.5:1", b"2.0:0"], [b"10.0:2", b"1.0:0"]]
+    assert result.as_numpy("y").tolist() == [[b"3.500000:1", b"2.000000:0"], [b"10.000000:2", b"1.000000:0"]]
 
 
 @pytest.mark.parametrize("repeats", [1, 1000])

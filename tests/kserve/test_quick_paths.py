@@ -14,7 +14,7 @@ from tensorgate.core.tensors import DTYPE_NAMES, opaque
 from tensorgate.errors import Overloaded
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import LARGE_BYTES
-from tensorgate.protocols.json_work import mostly_native
+from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.regions import Regions
@@ -29,9 +29,9 @@ numbers = arrays.arrays(
 tensors = st.dictionaries(st.text('xyé"', min_size=1, max_size=3), numbers, min_size=1, max_size=3)
 
 
-def message_of(inputs, **fields):
+def message_of(inputs, model_name="m", **fields):
     return grpc_codec.pb.ModelInferRequest(
-        model_name="m",
+        model_name=model_name,
         inputs=[{"name": k, "datatype": DTYPE_NAMES[x.dtype], "shape": x.shape} for k, x in inputs.items()],
         raw_input_contents=[x.tobytes() for x in inputs.values()],
         **fields,
@@ -60,6 +60,30 @@ def test_a_recognised_message_means_what_protobuf_says_it_does(inputs, data):
         assert contents(layout.inputs(memoryview(changed))) == contents(expected)
         assert (layout.model, str(layout.version)) == (request.model_name, request.model_version)
         assert layout.outputs == tuple(output.name for output in request.outputs)
+
+
+def test_requests_of_one_length_that_alternate_are_all_recognised():
+    x = np.zeros(6, np.float32)
+    messages = [
+        message_of(
+            inputs, model_name=f"text_classifier_{language}", model_version=version, outputs=[{"name": y}]
+        )
+        for language in ("en", "de")
+        for version in "12"
+        for y in "yz"
+        for inputs in ({"x": x.reshape(2, 3)}, {"x": x.reshape(3, 2)}, {"ample": x[:5].reshape(1, 5)})
+    ]
+    assert len(set(map(len, messages))) == 1
+    layouts = Layouts()
+    for message in messages:
+        layouts.learn(message, *parsed(message))
+    for message in messages:
+        (request, inputs), layout = parsed(message), layouts.find(memoryview(bytearray(message)))
+        assert (layout.model, str(layout.version)) == (request.model_name, request.model_version)
+        assert (layout.outputs[0], contents(layout.inputs(message))) == (
+            request.outputs[0].name,
+            contents(inputs),
+        )
 
 
 def test_new_values_are_recognised_and_aligned():

@@ -26,8 +26,6 @@ class GraphSpec(Spec, frozen=True, kw_only=True):
     """The contents of `file`."""
     code: tuple[tuple[str, int, int], ...] = ()
     """The path, size and time of each Python file beside a handler, so that an edit changes the spec."""
-    ovms: bool = False
-    """Whether the graph's models default to OVMS's settings."""
 
 
 def graph_spec(

@@ -69,8 +69,6 @@ class PipelineSpec(Spec, frozen=True, kw_only=True):
     entry: PipelineEntry
     code: dict[str, str] = {}
     """By node, the absolute path of its Python file, or of its library if that is declared."""
-    ovms: bool = False
-    """Where OVMS answers differently, answer as it does."""
 
     @property
     def uses(self) -> tuple[str, ...]:

@@ -46,6 +46,8 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     ray: Placement = Placement()
     pinned: bool = False
     """Under a memory budget, it is loaded at once and never evicted."""
+    ovms: bool = False
+    """Whether to answer as OVMS does, where that differs."""
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""
 
@@ -94,6 +96,8 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     sequences: SequenceLimits | None = None
     """Given for a stateful model."""
     class_labels: dict[str, tuple[str, ...]] = {}
+    output_ranks: dict[str, int] = {}
+    """The rank of one row of each output that a config.pbtxt describes."""
     openvino: OpenVINOOptions = OpenVINOOptions()
     tensorflow: TensorFlowOptions = TensorFlowOptions()
 

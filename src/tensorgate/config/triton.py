@@ -78,6 +78,7 @@ def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
             slots=spec.slots or _slots(config, spec.device),
             threads=spec.threads or _threads(config),
             class_labels=spec.class_labels | _class_labels(config, read),
+            output_ranks={output.name: len(output.dims) for output in config.output if output.dims},
         )
     except ConfigError as error:
         raise ConfigError(f"{FILE_NAME!r}: {error}") from None

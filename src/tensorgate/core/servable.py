@@ -141,6 +141,8 @@ class Description:
     """Descriptions in the model format's own encoding, for a protocol that shows them as stored."""
     class_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The names of the classes that an output scores."""
+    output_ranks: Mapping[str, int] = field(default_factory=dict)
+    """The rank of an output without its batch dimension, where a configuration states it."""
     stateful: bool = False
     streams: bool = False
     """One request may have any number of answers, so it should go to `Servable.stream`."""

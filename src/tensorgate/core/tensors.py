@@ -1,6 +1,8 @@
 """Tensors are NumPy arrays. This module names their types and describes the shapes a servable takes."""
 
+import binascii
 import math
+import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,6 +42,9 @@ MAX_RANK = 32
 MAX_ELEMENTS = 2**31 - 1
 MAX_EMPTY_ELEMENTS = 2**23
 """Room for an empty batch of large pictures. Such a request is tiny, so no size limit holds it back."""
+
+_LENGTH = struct.Struct("<I")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
@@ -163,6 +168,27 @@ def to_buffer(array: Array) -> Buffer:
 
 def from_strings(strings: Sequence[bytes], shape: Sequence[int]) -> Array:
     return np.fromiter(strings, BYTES, len(strings)).reshape(shape)
+
+
+def pack_strings(strings: Iterable[bytes]) -> bytes:
+    """The raw form of BYTES: each string after its length in 4 little-endian bytes."""
+    return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
+
+
+def unpack_strings(data: Buffer, count: int) -> list[bytes] | None:
+    """None unless the buffer holds exactly that many."""
+    strings: list[bytes] = []
+    end = 0
+    while len(strings) < count and (start := end + _LENGTH.size) <= len(data):
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        strings.append(bytes(data[start:end]))
+    return strings if len(strings) == count and end == len(data) else None
+
+
+def from_base64(text: bytes) -> bytes:
+    """Takes either alphabet, with or without padding and line breaks. Raises ValueError for anything else."""
+    text = text.translate(_URL_SAFE, b"\r\n").rstrip(b"=")
+    return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
 
 
 def opaque(data: Buffer, datatype: str, shape: Sequence[int]) -> Array:

@@ -185,7 +185,9 @@ class Lease:
         for name in validation.encoded_inputs(signature, inputs):
             from tensorgate.core.decoding import decode_bytes
 
-            decode = partial(decode_bytes, name, inputs[name], signature.inputs[name])
+            decode = partial(
+                decode_bytes, name, inputs[name], signature.inputs[name], self._loaded.recipe.spec.ovms
+            )
             inputs = {**inputs, name: decode() if call.blocking else await asyncio.to_thread(decode)}
         return validation.checked_inputs(self.description, signature, inputs)
 

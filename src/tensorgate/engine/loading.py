@@ -131,8 +131,8 @@ class Builder:
             return runner
         if any(task.streams for task in runner.description.tasks):
             runner = Stepper(runner)
-        if spec.class_labels:
-            runner.description = replace(runner.description, class_labels=spec.class_labels)
+        labels = {**runner.description.class_labels, **spec.class_labels}
+        runner.description = replace(runner.description, class_labels=labels, output_ranks=spec.output_ranks)
         runner.open_lanes()
         # Probing or merging the calls of sequences would mix their states.
         batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)

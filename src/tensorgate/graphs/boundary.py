@@ -13,13 +13,25 @@ Converter = Callable[[str, Array], Any]
 
 
 def as_image(value: Any) -> Array:
-    image = as_array(value)
+    """A packet as pixels. A picture file is decoded to upright RGB, so do not call this on the event loop."""
+    if _is_file(image := as_array(value)):
+        from tensorgate.core.decoding.pictures import Picture, with_channels
+
+        return with_channels(Picture(image.item()).decode(), 3)[..., ::-1]
     if image.ndim != 3 or not image.size or image.shape[2] > 4 or image.dtype.kind not in "iuf":
         raise InvalidArgument(
             f"an image is {TensorSpec(image.dtype, image.shape)}; "
             "expected numbers of shape [height, width, channels], with 1 to 4 channels"
         )
     return image
+
+
+def _is_file(array: Array) -> bool:
+    return array.dtype.hasobject and array.size == 1
+
+
+def _image_or_file(name: str, value: Array) -> Array:
+    return array if _is_file(array := as_array(value)) else as_image(array)
 
 
 def _http_request(name: str, value: Array) -> Tensor:
@@ -30,7 +42,7 @@ def _http_request(name: str, value: Array) -> Tensor:
 
 _INPUTS: dict[str, Converter] = {
     "OVMS_PY_TENSOR": as_tensor,
-    "IMAGE": lambda _, value: as_image(value),
+    "IMAGE": _image_or_file,
     "HTTP_REQUEST_PAYLOAD": _http_request,
     "": lambda _, value: as_array(value),
 }

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from tensorgate.core.packed_strings import pack, unpack
 from tensorgate.core.tensors import (
     BF16,
     BYTES,
@@ -21,6 +20,8 @@ from tensorgate.core.tensors import (
     from_strings,
     label_of,
     opaque,
+    pack_strings,
+    unpack_strings,
 )
 from tensorgate.errors import InvalidArgument, brief
 
@@ -150,7 +151,7 @@ def for_client(value: Any) -> Array:
         count = math.prod(shape)
         if dtype is not BYTES and len(data) == count * dtype.itemsize:
             return from_buffer("", data, dtype, shape)
-        if dtype is BYTES and count <= MAX_STRINGS and (strings := unpack(data, count)) is not None:
+        if dtype is BYTES and count <= MAX_STRINGS and (strings := unpack_strings(data, count)) is not None:
             return from_strings(strings, shape)
     return opaque(data, datatype, shape)
 
@@ -166,7 +167,7 @@ def _exportable(array: Array) -> tuple[tuple[str, tuple[int, ...]] | None, Array
 
 def _packed(strings: Array) -> Array:
     encoded = (each.encode() if isinstance(each, str) else each for each in strings.flat)
-    return np.frombuffer(pack(encoded), np.uint8)
+    return np.frombuffer(pack_strings(encoded), np.uint8)
 
 
 def _plain(value: Any) -> Any:

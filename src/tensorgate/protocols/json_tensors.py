@@ -1,10 +1,14 @@
 """Tensors in JSON, exactly and quickly. A large array of numbers never becomes a Python list."""
 
+import asyncio
 import json
 import math
 import struct
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import orjson
@@ -18,17 +22,21 @@ from tensorgate.core.tensors import (
     Buffer,
     check_string_count,
     dtype_name,
+    from_base64,
     is_float,
     narrow,
 )
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.protocols.json_work import going_slow
+from tensorgate.protocols.endpoints import LARGE_BYTES
+
+T = TypeVar("T")
 
 MAX_DEPTH = 100
 MAX_SLOW_BYTES = 64 * 2**20
 """For JSON that must become Python objects, which take many times the memory of their text."""
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
+MAX_ON_LOOP_BYTES = 4 * 2**20
 SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
@@ -38,6 +46,36 @@ _OBJECT_BYTES = 8
 _EXACT_FLOAT_LIMIT = 2**53
 _STRUCT_CODES = {DTYPES["FP32"]: "f", DTYPES["FP64"]: "d", DTYPES["INT32"]: "i", DTYPES["INT64"]: "q"}
 _WIDE: dict[str, tuple[Any, type]] = {"i": ("i", np.int64), "u": ("u", np.uint64), "f": ("d", np.float64)}
+
+_on_loop = ContextVar("on_loop", default=False)
+
+
+class _NeedsThread(Exception):
+    pass
+
+
+async def mostly_native(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Do `work` here, but start again on a thread if it calls `going_slow`, or if `size` bytes is huge.
+
+    simdjson and orjson hold the GIL throughout, so a thread would not free the event loop, and handing over
+    costs a fifth of the rate. A thread is worth it only for the slower paths, whose loops are in Python.
+    """
+    if size <= LARGE_BYTES:
+        return work(*arguments)
+    if size <= MAX_ON_LOOP_BYTES:
+        token = _on_loop.set(True)
+        try:
+            with suppress(_NeedsThread):
+                return work(*arguments)
+        finally:
+            _on_loop.reset(token)
+    return await asyncio.to_thread(work, *arguments)
+
+
+def going_slow(size: int) -> None:
+    """Call before making Python objects of `size` bytes."""
+    if size > LARGE_BYTES and _on_loop.get():
+        raise _NeedsThread
 
 
 def parse(body: Buffer) -> Any:
@@ -91,13 +129,30 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
         return _numbers(name, values, _WIDE[dtype.kind][1], dtype)
     if dtype == BYTES:
         check_string_count(name, len(values))
-    wanted = str if dtype == BYTES else bool
-    if not kinds <= {wanted}:
-        raise _wrong_value(name, next(value for value in values if type(value) is not wanted), dtype)
+        return np.fromiter((as_bytes(name, value) for value in values), dtype, len(values))
+    if not kinds <= {bool}:
+        raise _wrong_value(name, next(value for value in values if type(value) is not bool), dtype)
+    return np.fromiter(values, dtype, len(values))
+
+
+def is_base64(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and type(value.get("b64")) is str
+
+
+def as_bytes(name: str, value: Any) -> bytes:
+    """A string in UTF-8, or what a `{"b64": "..."}` stands for."""
     try:
-        return np.fromiter(map(str.encode, values) if dtype == BYTES else values, dtype, len(values))
-    except UnicodeEncodeError:
-        raise InvalidArgument(f"input {brief(name)} holds a string with half a surrogate pair") from None
+        if type(value) is str:
+            return value.encode()
+        if is_base64(value):
+            return from_base64(value["b64"].encode())
+    except ValueError as error:
+        raise InvalidArgument(
+            f"input {brief(name)} holds {brief(value)}, which cannot be decoded: {error}"
+        ) from None
+    raise InvalidArgument(
+        f'input {brief(name)} holds {brief(value)} for BYTES; expected a string or {{"b64": "..."}}'
+    )
 
 
 def opened(values: list[Any]) -> list[Any]:

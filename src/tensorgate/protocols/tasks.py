@@ -14,7 +14,7 @@ from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.lease import wrong_task
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route, sized
-from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.protocols.kserve.parameters import parse_version
 from tensorgate.protocols.server_events import event, event_response
 
 MAX_BODY_BYTES = 32 * 2**20

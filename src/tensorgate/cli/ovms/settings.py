@@ -30,6 +30,7 @@ def source_of(flags: Namespace) -> ConfigFile | SingleModel:
     cache = flags.cache_dir or (USUAL_CACHE if Path(USUAL_CACHE).is_dir() else None)
     defaults = ModelSpec(
         name="",
+        ovms=True,
         runtime=None if flags.runtime == "auto" else flags.runtime,
         batching=flags.batching,
         hang_s=flags.hang_seconds,

@@ -74,6 +74,7 @@ def model_spec(entry: ModelEntry, location: str, context: EntryContext) -> Model
         slots=entry.nireq or None,
         threads=entry.threads,
         options=entry.options,
+        ovms=context.ovms or None,
         full_precision=entry.full_precision,
         sequences=_sequences(entry, context.sequences),
         openvino=_openvino(entry, defaults.openvino),

@@ -13,13 +13,18 @@ MAX_TOTAL_PIXELS = 2**30
 """In all the pictures of one input, before resizing. A small file can claim a great many."""
 
 
-def decode_bytes(name: str, encoded: Array, spec: TensorSpec) -> Array:
-    """The caller checks the result against the spec, as it would any other tensor."""
+def decode_bytes(name: str, encoded: Array, spec: TensorSpec, as_ovms: bool = False) -> Array:
+    """The caller checks the result against the spec, as it would any other tensor.
+
+    Pictures come upright and with the input's channels, or with `as_ovms` exactly as they are stored.
+    """
     shape = spec.shape or ()
     is_text = len(shape) == 2 and spec.dtype == np.uint8
     is_picture = (len(shape) == 4 or (len(shape) == 5 and _fits(shape[1], 1))) and spec.dtype != np.bool_
     if not (is_text or is_picture):
         raise InvalidArgument(f"input {name!r} has type BYTES; expected {dtype_name(spec.dtype)}")
+    if is_picture and encoded.shape[1:] == (1,):  # as Triton's clients batch files
+        encoded = encoded[:, 0]
     if encoded.ndim != 1:
         raise InvalidArgument(
             f"input {name!r} has shape {format_shape(encoded.shape)}; "
@@ -28,7 +33,7 @@ def decode_bytes(name: str, encoded: Array, spec: TensorSpec) -> Array:
     if is_text:
         return _text_rows(name, encoded)
     _check_layout(name, spec.layout or "N...", len(shape))
-    pictures = _pictures(name, encoded, spec, *shape[-3:])
+    pictures = _pictures(name, encoded, spec, as_ovms, *shape[-3:])
     return pictures if len(shape) == 4 else pictures[:, None]
 
 
@@ -39,8 +44,10 @@ def _text_rows(name: str, strings: Array) -> Array:
     return strings.astype(f"S{width}").view(np.uint8).reshape(len(strings), width)
 
 
-def _pictures(name: str, files: Array, spec: TensorSpec, height: Dim, width: Dim, channels: Dim) -> Array:
-    from tensorgate.core.decoding.pictures import Picture
+def _pictures(
+    name: str, files: Array, spec: TensorSpec, as_ovms: bool, height: Dim, width: Dim, channels: Dim
+) -> Array:
+    from tensorgate.core.decoding.pictures import Picture, with_channels
     from tensorgate.core.decoding.resizing import resize
 
     if len(files) > MAX_PICTURES:
@@ -48,29 +55,38 @@ def _pictures(name: str, files: Array, spec: TensorSpec, height: Dim, width: Dim
     if not len(files):
         return np.empty((0, _nearest(height, 0), _nearest(width, 0), _nearest(channels, 0)), spec.dtype)
     pictures = [Picture(file, f"picture {index} of input {name!r}") for index, file in enumerate(files)]
-    if (pixels := sum(picture.height * picture.width for picture in pictures)) > MAX_TOTAL_PIXELS:
+    if (pixels := sum(picture.pixel_count for picture in pictures)) > MAX_TOTAL_PIXELS:
         raise TooLarge(
             f"the pictures of input {name!r} have {pixels} pixels; the limit is {MAX_TOTAL_PIXELS}"
         )
 
-    first = pictures[0]
-    size = (_nearest(height, first.height), _nearest(width, first.width))
-    depth = _nearest(channels, first.channels)
-    for picture in pictures:
-        if picture.channels != depth:
-            advice = "" if depth <= 4 else ". If the model takes channels first, set its layout to NHWC:NCHW"
+    if not 1 <= _nearest(channels, 3) <= 4:
+        raise InvalidArgument(
+            f"input {name!r} is {spec}, but a picture has 1 to 4 channels, which come last; "
+            "if the model takes channels first, set its layout to NHWC:NCHW"
+        )
+
+    batch: Array = np.empty(0)
+    # An input that can hold 16-bit grey as it is may well be meant for depth maps or scans.
+    takes_deep_grey = _fits(channels, 1) and np.can_cast(np.uint16, spec.dtype)
+    for index, picture in enumerate(pictures):
+        full_depth = as_ovms or spec.dtype == np.uint16 or (takes_deep_grey and picture.is_grey)
+        own = picture.decode(upright=not as_ovms, full_depth=full_depth)
+        if not index:
+            shape = (len(pictures), *map(_nearest, (height, width, channels), own.shape))
+            _check_size(name, shape, spec.dtype.itemsize)
+            batch = np.empty(shape, spec.dtype)
+        rows, columns, depth = batch.shape[1:]
+        if as_ovms and own.shape[2] != depth:
             raise InvalidArgument(
-                f"{picture.label} has {picture.channels} channels; expected {depth}, for {spec}{advice}"
+                f"{picture.label} has {own.shape[2]} channels; expected {depth}, for {spec}"
             )
-        if ANY in (height, width) and (picture.height, picture.width) != size:
+        if ANY in (height, width) and own.shape[:2] != (rows, columns):
             raise InvalidArgument(
-                f"{picture.label} is {picture.height} high and {picture.width} wide; expected {size[0]} and "
-                f"{size[1]}, since pictures are not resized for an input whose height or width is -1"
+                f"{picture.label} is {own.shape[0]} high and {own.shape[1]} wide; expected {rows} and "
+                f"{columns}, since pictures are not resized for an input whose height or width is -1"
             )
-    _check_size(name, (len(pictures), *size, depth), spec.dtype.itemsize)
-    batch = np.empty((len(pictures), *size, depth), spec.dtype)
-    for row, picture in zip(batch, pictures, strict=True):
-        row[...] = resize(picture.decode(bgr=True), *size, spec.dtype)
+        batch[index] = resize(with_channels(own, depth), rows, columns, spec.dtype)
     return batch
 
 

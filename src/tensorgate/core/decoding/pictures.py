@@ -1,60 +1,139 @@
-"""Picture files, decoded to the pixels that OpenCV's `imdecode` gives with `IMREAD_UNCHANGED`."""
+"""Picture files, decoded to `[height, width, channels]` with OpenCV's channels: grey, BGR or BGRA."""
 
 import io
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from tensorgate.core.tensors import Array, Buffer
-from tensorgate.errors import InvalidArgument, TooLarge, brief
+from tensorgate.core.tensors import Array, from_base64
+from tensorgate.errors import Error, InvalidArgument, TooLarge, Unimplemented, brief
 
-FORMATS = ("JPEG", "PNG", "BMP", "WEBP")
 MAX_PIXELS = 2**26
 
-_CHANNELS = {"L": 1, "I;16": 1, "RGB": 3, "RGBA": 4}
+Image.init()
+_NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+"""Pillow cannot draw these, or may run Ghostscript to do so."""
+_FORMATS = [name for name in Image.ID if name not in _NOT_PICTURES]
+_ONLY_OPENCV = re.compile(
+    rb"PF\s+(\d{1,9})\s+(\d{1,9})\s"
+    rb"|P7\n(?:#.*\n)*WIDTH (\d{1,9})\nHEIGHT (\d{1,9})\n(?:(?!WIDTH|HEIGHT)[A-Z#].*\n)*?ENDHDR\n"
+    rb"|#\?(?:RADIANCE|RGBE)\n(?:.{1,120}\n)+\n-Y (\d{1,9}) \+X (\d{1,9})\n"
+)
+"""The headers of colour PFM, PAM and Radiance HDR, with the two sides of the picture."""
+_BASE64 = re.compile(rb"(data:[^,]{0,100};base64,)?(?=[\w+/-]{16})")
+_TURNS = {  # by EXIF orientation: whether to swap the axes, then the steps of the rows and of the columns
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
 
 
 class Picture:
-    """Only the header is read until `decode`, so sizes can be checked before memory is spent on them."""
+    """One picture file, as it is or in base64.
 
-    def __init__(self, file: Buffer, label: str = "the picture") -> None:
+    Only its header is read until `decode`, so sizes can be checked before memory is spent on them. A file
+    with several frames stands for its first. Every failure is an `Error` that begins with `label`.
+    """
+
+    def __init__(self, file: bytes, label: str = "the picture") -> None:
         self.label = label
+        self._image: ImageFile.ImageFile | None = None
         with self._reading():
-            self._image = image = Image.open(io.BytesIO(file), formats=FORMATS)
-        self.width, self.height = image.size
-        if self.width * self.height > MAX_PIXELS:
-            raise TooLarge(f"{label} has {self.width} x {self.height} pixels; the limit is {MAX_PIXELS}")
-        if image.mode == "I;16":
-            self._mode = "I;16"
-        elif image.format == "PNG" and any(str(tile.args).endswith(";16B") for tile in image.tile):
-            # Pillow would drop the lower 8 bits.
-            raise InvalidArgument(f"{label} is a colour PNG with 16 bits a channel; save it with 8")
-        elif image.mode in ("1", "L"):
-            self._mode = "L"
-        else:
-            self._mode = "RGBA" if image.has_transparency_data else "RGB"
-        self.channels = _CHANNELS[self._mode]
+            self._file = file = from_base64(file[text.end() :]) if (text := _BASE64.match(file)) else file
+            if header := _ONLY_OPENCV.match(file[:4096]):
+                width, height = (int(side) for side in header.groups() if side)
+            else:
+                self._image = Image.open(io.BytesIO(file), formats=_FORMATS)
+                width, height = self._image.size
+        self.pixel_count = width * height
+        if self.pixel_count > MAX_PIXELS:
+            raise TooLarge(f"{label} has {width} x {height} pixels; the limit is {MAX_PIXELS}")
+        self.is_grey = bool(self._image and self._image.mode.partition(";")[0] in ("1", "L", "I", "F"))
 
-    def decode(self, *, bgr: bool = False) -> Array:
-        """Read-only pixels as `[height, width, channels]`, with no regard to EXIF rotation. Call it once."""
+    def decode(self, *, upright: bool = True, full_depth: bool = False) -> Array:
+        """The pixels, with the file's own channels, and in 8 bits unless `full_depth`. Call it once."""
         with self._reading():
-            image = self._image if self._image.mode == self._mode else self._image.convert(self._mode)
-            data = image.tobytes("raw", self._mode.replace("RGB", "BGR") if bgr else self._mode)
-        self._image.close()
-        dtype = np.uint16 if self._mode == "I;16" else np.uint8
-        return np.frombuffer(data, dtype).reshape(self.height, self.width, self.channels)
+            if (image := self._image) is None:
+                return self._by_opencv(full_depth)
+            with image:
+                # Pillow keeps only the upper 8 bits of a colour.
+                is_deep = any(re.search(r";16[BLN]|65535\)", str(tile.args)) for tile in image.tile)
+                if full_depth and is_deep and not self.is_grey:
+                    pixels = self._by_opencv(full_depth)
+                    image.load()  # which turns a TIFF, as OpenCV has, and drops its orientation
+                else:
+                    pixels = self._by_pillow(image, full_depth)
+                return _upright(pixels, image) if upright else pixels
+
+    def _by_pillow(self, image: Image.Image, full_depth: bool) -> Array:
+        image.load()
+        if self.is_grey and image.mode not in ("1", "L"):
+            grey: Array = np.asarray(image)[..., None]
+            if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+                return grey.astype(np.uint16) if full_depth else (grey >> 8).astype(np.uint8)
+            if full_depth:
+                return grey
+        mode = "L" if self.is_grey else "RGBA" if image.has_transparency_data else "RGB"
+        data = (image if image.mode == mode else image.convert(mode)).tobytes(
+            "raw", mode.replace("RGB", "BGR")
+        )
+        return np.frombuffer(data, np.uint8).reshape(image.height, image.width, len(mode))
+
+    def _by_opencv(self, full_depth: bool) -> Array:
+        try:
+            import cv2
+        except ModuleNotFoundError:
+            raise Unimplemented(
+                f"{self.label} is a PAM, PFM or HDR file, or has 16-bit colour, and the server lacks OpenCV; "
+                "send a PNG of 8 bits, or install it with: pip install 'tensorgate[opencv]'"
+            ) from None
+        flags = cv2.IMREAD_UNCHANGED if full_depth else cv2.IMREAD_ANYCOLOR
+        if (pixels := cv2.imdecode(np.frombuffer(self._file, np.uint8), flags)) is None:
+            raise ValueError("OpenCV cannot read it")
+        return np.atleast_3d(pixels)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except Error:
+            raise
         except UnidentifiedImageError:
             raise InvalidArgument(
-                f"{self.label} is not a file in one of the formats {', '.join(FORMATS)}"
+                f"{self.label} is not a file in a known picture format, such as JPEG, PNG, WebP or TIFF"
             ) from None
         except Image.DecompressionBombError:
             raise TooLarge(f"{self.label} has too many pixels; the limit is {MAX_PIXELS}") from None
         except Exception as error:  # Pillow has no one type for a damaged file
             raise InvalidArgument(f"{self.label} is damaged: {brief(str(error))}") from None
+
+
+def with_channels(pixels: Array, count: int) -> Array:
+    """As grey, grey and alpha, BGR or BGRA. Like Pillow and OpenCV, it drops an alpha without blending."""
+    if (own := pixels.shape[2]) == count:
+        return pixels
+    if own < 3:
+        result = pixels[..., :1].repeat(1 if count < 3 else 3, axis=2)
+    elif count < 3:  # the weights of ITU-R 601, in 16 bits
+        grey = np.einsum("hwc,c", pixels[..., :3], np.array([7471, 38470, 19595], np.uint32))
+        result = ((grey + 2**15) // 2**16).astype(pixels.dtype)[..., None]
+    else:
+        result = pixels[..., :3]
+    if count % 2:
+        return result
+    opaque = np.full_like(result[..., :1], 65535 if pixels.dtype == np.uint16 else 255)
+    return np.concatenate([result, opaque if own % 2 else pixels[..., -1:]], axis=2)
+
+
+def _upright(pixels: Array, image: Image.Image) -> Array:
+    with suppress(Exception):  # viewers show a picture as stored if its EXIF is damaged or has no orientation
+        swap, rows, columns = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
+    return pixels

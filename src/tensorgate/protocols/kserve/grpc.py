@@ -6,11 +6,11 @@ from typing import Any
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tensors import Buffer
 from tensorgate.engine import ServerCore
+from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.endpoints import Access, Method, Parts, StreamMethod, UnaryMethod, parse_message
 from tensorgate.protocols.kserve.grpc_codec import decode_parameters, pb
 from tensorgate.protocols.kserve.grpc_inference import Inference
 from tensorgate.protocols.kserve.management import Document, Management
-from tensorgate.protocols.kserve.options import option
 from tensorgate.protocols.kserve.regions import Regions
 
 SERVICE = "/inference.GRPCInferenceService"
@@ -20,6 +20,8 @@ READY = Via("KServe", "gRPC", "ModelReady", infers=False)
 
 
 class GrpcApi:
+    """The handlers of GRPCInferenceService. All but the two for inference answer with a plain document."""
+
     def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
         self._engine = engine
         self._management = management
@@ -71,18 +73,17 @@ class GrpcApi:
         return await self._management.statistics(request.name, request.version)
 
     async def index(self, request: Any, call: Call) -> Document:
+        _check_no_repository(request)
         return {"models": self._management.index(request.ready)}
 
     async def load(self, request: Any, call: Call) -> Document:
-        name = request.model_name or request.repository_name
+        name = _model_name(request)
         await self._management.load(name, request.parameters)
         return {"model_name": name, "done": True}
 
     async def unload(self, request: Any, call: Call) -> Document:
-        name = request.model_name or request.repository_name
-        await self._management.unload(
-            name, option(decode_parameters(request.parameters), "unload_dependents", False)
-        )
+        name = _model_name(request)
+        await self._management.unload(name, decode_parameters(request.parameters))
         return {"model_name": name, "done": True}
 
     async def region_status(self, request: Any, call: Call) -> Document:
@@ -95,6 +96,20 @@ class GrpcApi:
     async def unregister(self, request: Any, call: Call) -> Document:
         self._regions.unregister(request.name)
         return {}
+
+
+def _model_name(request: Any) -> str:
+    """KServe's own schema has the model's name in the field where Triton's has the repository's."""
+    if request.model_name:
+        _check_no_repository(request)
+    return str(request.model_name or request.repository_name)
+
+
+def _check_no_repository(request: Any) -> None:
+    if request.repository_name:
+        raise InvalidArgument(
+            f"repository_name is {brief(request.repository_name)}; there is only one, so leave it empty"
+        )
 
 
 def _method(

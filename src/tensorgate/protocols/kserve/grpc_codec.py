@@ -12,10 +12,9 @@ from tensorgate.core.servable import NOTHING, Parameter
 from tensorgate.core.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols.endpoints import Parts, parse_message
-from tensorgate.protocols.kserve.options import Parameters
-from tensorgate.protocols.kserve.outputs import is_plain
+from tensorgate.protocols.kserve.parameters import REGION, Parameters, apply_input_parameters, is_plain
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
-from tensorgate.protocols.kserve.regions import REGION, Regions
+from tensorgate.protocols.kserve.regions import Regions
 
 pb = schema("kserve")
 
@@ -63,18 +62,18 @@ def parse_request(message: Buffer) -> tuple[Any, Sequence[Buffer]]:
     return parse_message(pb.ModelInferRequest, rest), raw
 
 
+def without_inputs(request: Any) -> Any:
+    """A copy that shares no memory with the request, and so does not keep its tensors alive."""
+    kept = ("model_name", "model_version", "parameters", "outputs")
+    return pb.ModelInferRequest(**{field: getattr(request, field) for field in kept})
+
+
 def decode_parameters(parameters: Any) -> dict[str, Parameter]:
     decoded = {}
     for key, value in parameters.items():
         if choice := value.WhichOneof("parameter_choice"):
             decoded[key] = getattr(value, choice)
     return decoded
-
-
-def wanted_outputs(request: Any) -> tuple[tuple[str, ...], Mapping[str, Parameters]]:
-    outputs = request.outputs
-    parameters = {output.name: decode_parameters(output.parameters) for output in outputs}
-    return tuple([output.name for output in outputs]), parameters
 
 
 def only_views(request: Any, raw: Sequence[Buffer]) -> bool:
@@ -91,6 +90,8 @@ def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions, typed: 
             raise InvalidArgument(f"input {brief(name)} is given twice")
         datatype, shape = tensor.datatype, tensor.shape[:]
         if tensor.parameters and REGION in tensor.parameters:
+            if tensor.contents.ByteSize():
+                raise InvalidArgument(f"input {brief(name)} has contents, and a region with more; send one")
             data = regions.read(name, decode_parameters(tensor.parameters))
             inputs[name] = decode_raw(name, data, datatype, shape, typed)
         elif not raw:
@@ -103,6 +104,8 @@ def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions, typed: 
             if used < len(raw):
                 inputs[name] = decode_raw(name, raw[used], datatype, shape, typed)
             used += 1
+        if tensor.parameters and name in inputs:
+            inputs[name] = apply_input_parameters(name, inputs[name], decode_parameters(tensor.parameters))
     if used != len(raw):
         raise InvalidArgument(
             f"the request has {len(raw)} raw_input_contents; expected {used}, one for each input"

@@ -19,18 +19,27 @@ from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_layouts import Layouts
 from tensorgate.protocols.kserve.grpc_stream import in_order
-from tensorgate.protocols.kserve.options import Parameters, apply_parameters, parse_version
-from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
+from tensorgate.protocols.kserve.parameters import (
+    WANTS_FINAL,
+    Parameters,
+    apply_parameters,
+    parse_version,
+    present,
+    reply_parameters,
+    reply_size,
+    wanted_outputs,
+)
 from tensorgate.protocols.kserve.regions import Regions
 
 INFER = Via("KServe", "gRPC", "ModelInfer")
 STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")
 
-_WANTS_FINAL = "triton_enable_empty_final_response"
 _NOT_FINAL = {"triton_final_response": False}
 
 
 class Inference:
+    """The handlers of the two gRPC methods that run a servable."""
+
     def __init__(self, engine: ServerCore, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
@@ -53,7 +62,8 @@ class Inference:
         with await self._engine.lease_when_loaded(*_target(request, call), call) as model:
             wanted = _wanted(request, call)
             inputs = await self._decode(request, raw, len(message), model)
-            self._layouts.learn(message, request, inputs)
+            if not (wanted and model.description.sessions):  # only `present` picks a graph's outputs
+                self._layouts.learn(message, request, inputs)
             outputs = await model.infer(inputs)
             return await self._encode(
                 request.model_name, request.id, model, outputs, wanted, reply_parameters(call)
@@ -71,7 +81,7 @@ class Inference:
         call, request_id = replace(stream, began=monotonic()), ""
         try:
             request, raw = grpc_codec.parse_request(message)
-            name, request_id = request.model_name, request.id
+            request_id = request.id
             model = await self._engine.lease_when_loaded(*_target(request, call), call)
         except Exception as error:
             admitted.set()
@@ -79,7 +89,8 @@ class Inference:
             return
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
-            answers = self._session(name, model, self._messages(name, model, message, rest), admitted)
+            first = grpc_codec.without_inputs(request)
+            answers = self._session(first, model, self._messages(first, model, message, rest), admitted)
         else:
             answers = self._responses(request, raw, len(message), model, call, admitted)
         del request, raw, message  # a stream may last for days
@@ -120,39 +131,37 @@ class Inference:
             yield _last(reply, call)
 
     async def _session(
-        self, name: str, graph: Lease, messages: AsyncIterator[Message | Error], admitted: asyncio.Event
+        self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], admitted: asyncio.Event
     ) -> AsyncGenerator[Parts]:
         """A bad message gets a response, but a graph's failure ends the call."""
         with graph:
+            wanted = _wanted(first, Call())
+            unwanted = graph.description.signature().outputs.keys() - wanted.keys() if wanted else set()
             async with aclosing(graph.session(messages)) as answers:
                 async for answer in answers:
                     if isinstance(answer, Error):
                         yield _refusal(answer)
-                    else:
+                    elif not unwanted.issuperset(answer.tensors):
                         stamp = {TIMESTAMP: answer.timestamp or 0}
                         yield grpc_codec.stream_reply(
-                            await self._encode(name, "", graph, answer.tensors, NOTHING, stamp)
+                            await self._encode(first.model_name, "", graph, answer.tensors, wanted, stamp)
                         )
         admitted.set()
 
     async def _messages(
-        self, name: str, graph: Lease, message: Buffer | None, rest: AsyncIterator[Buffer]
+        self, first: Any, graph: Lease, message: Buffer | None, rest: AsyncIterator[Buffer]
     ) -> AsyncGenerator[Message | Error]:
         while message is not None:
-            yield await self._message(name, graph, message)
+            yield await self._message(first, graph, message)
             del message
             message = await anext(rest, None)
 
-    async def _message(self, name: str, graph: Lease, message: Buffer) -> Message | Error:
+    async def _message(self, first: Any, graph: Lease, message: Buffer) -> Message | Error:
         try:
             request, raw = grpc_codec.parse_request(message)
-            if request.model_name != name:
-                raise InvalidArgument(
-                    f"this stream belongs to graph {name!r}; open another for {brief(request.model_name)}"
-                )
-            timestamp: Any = None  # the graph checks its type
-            if request.parameters:
-                timestamp = grpc_codec.decode_parameters(request.parameters).get(TIMESTAMP)
+            parameters = grpc_codec.decode_parameters(request.parameters) if request.parameters else {}
+            timestamp: Any = parameters.pop(TIMESTAMP, None)  # the graph checks its type
+            _check_same_session(request, parameters, first, graph.version)
             return Message(await self._decode(request, raw, len(message), graph), timestamp)
         except Error as error:
             return error
@@ -194,8 +203,30 @@ def _target(request: Any, call: Call) -> tuple[str, int | str | None]:
 def _wanted(request: Any, call: Call) -> Mapping[str, Parameters]:
     if not request.outputs:
         return NOTHING
-    call.outputs, wanted = grpc_codec.wanted_outputs(request)
-    return wanted
+    return wanted_outputs(
+        ((each.name, grpc_codec.decode_parameters(each.parameters)) for each in request.outputs), call
+    )
+
+
+def _check_same_session(request: Any, parameters: Parameters, first: Any, version: int) -> None:
+    """The first message of a graph's stream chooses all but the inputs. The others may only repeat that."""
+    if request.model_name != first.model_name:
+        raise InvalidArgument(
+            f"this stream belongs to graph {first.model_name!r}; open another for {brief(request.model_name)}"
+        )
+    changed = [
+        key
+        for key in parameters
+        if not key.startswith("sequence_") and request.parameters[key] != first.parameters.get(key)
+    ]
+    if request.model_version not in ("", "0", str(version), first.model_version):
+        changed.append("model_version")
+    if request.outputs and request.outputs != first.outputs:
+        changed.append("outputs")
+    if changed:
+        raise InvalidArgument(
+            f"the first message of a stream fixes {brief(changed[0])}; open another to change it"
+        )
 
 
 def _refusal(error: Exception, request_id: str = "") -> Parts:
@@ -208,7 +239,7 @@ def _last(reply: Parts, call: Call) -> Parts:
 
 
 def _wants_final(call: Call) -> bool:
-    return bool(call.parameters and call.parameters.get(_WANTS_FINAL))
+    return bool(call.parameters and call.parameters.get(WANTS_FINAL))
 
 
 def _must_not_be_overtaken(call: Call, inputs: Tensors) -> bool:

@@ -12,23 +12,23 @@ import numpy as np
 from tensorgate.core.protos import wire
 from tensorgate.core.tensors import DTYPES, Buffer, Tensors
 from tensorgate.protocols.kserve.grpc_codec import RAW_INPUT_FIELD
-from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.protocols.kserve.parameters import parse_version
 
 MAX_LAYOUTS = 4096
 MAX_TEXT_BYTES = 2048
 """In one remembered message, outside its raw contents."""
+MAX_PLACINGS = 16
+"""Ways to place the tensors that are remembered for messages of one length. Each is tried in turn."""
 
-_KEY_BYTES = 16
-"""No request's first tensor begins before this."""
 _VIEWABLE = {name for name, dtype in DTYPES.items() if dtype.kind not in "bO"}
 
 
 class Layout(NamedTuple):
+    """All that a request says, apart from the values of its tensors."""
+
     model: str
     version: int | str | None
     outputs: tuple[str, ...] | None
-    texts: Sequence[tuple[slice, bytes]]
-    """All that lies between the tensors."""
     tensors: Sequence[tuple[str, tuple[int, ...], np.dtype[Any], int]]
     """The name, shape, type and offset of each."""
 
@@ -41,15 +41,17 @@ class Layout(NamedTuple):
 
 
 class Layouts:
+    """A cache of layouts, found by a message's length and by every byte that lies outside its tensors."""
+
     def __init__(self) -> None:
-        self._known: dict[tuple[int, bytes], Layout] = {}
+        self._known: dict[int, list[tuple[list[slice], dict[bytes, Layout]]]] = {}
+        self._count = 0
 
     def find(self, message: Buffer) -> Layout | None:
-        if layout := self._known.get((len(message), bytes(message[:_KEY_BYTES]))):
-            for place, text in layout.texts:
-                if message[place] != text:
-                    return None
-        return layout
+        for gaps, layouts in self._known.get(len(message), ()):
+            if layout := layouts.get(_text(message, gaps)):
+                return layout
+        return None
 
     def learn(self, message: Buffer, request: Any, inputs: Tensors) -> None:
         """Remember a message that was decoded without fault, if it holds nothing but raw numbers."""
@@ -66,15 +68,22 @@ class Layouts:
             return
         edges = [0, *(edge for span in spans for edge in span), len(message)]
         gaps = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
-        if len(self._known) >= MAX_LAYOUTS:
-            self._known.clear()
-        self._known[len(message), bytes(message[:_KEY_BYTES])] = Layout(
+        if self._count >= MAX_LAYOUTS:
+            self._known, self._count = {}, 0
+        self._count += 1
+        placings = self._known.setdefault(len(message), [])
+        if (layouts := next((known for same, known in placings if same == gaps), None)) is None:
+            placings[:] = [(gaps, layouts := {}), *placings[: MAX_PLACINGS - 1]]
+        layouts[_text(message, gaps)] = Layout(
             request.model_name,
             parse_version(request.model_version),
             tuple(output.name for output in request.outputs) or None,
-            [(gap, bytes(message[gap])) for gap in gaps],
             [
                 (name, array.shape, array.dtype, start)
                 for (name, array), (start, _) in zip(inputs.items(), spans, strict=True)
             ],
         )
+
+
+def _text(message: Buffer, gaps: list[slice]) -> bytes:
+    return bytes(message[gaps[0]]) if len(gaps) == 1 else b"".join([message[gap] for gap in gaps])

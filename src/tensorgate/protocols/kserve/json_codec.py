@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from tensorgate.core.servable import NOTHING, Parameter
+from tensorgate.core.servable import NOTHING, Call, Parameter
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -23,10 +23,17 @@ from tensorgate.core.tensors import (
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import Response
-from tensorgate.protocols.kserve.options import Parameters, option
-from tensorgate.protocols.kserve.outputs import is_plain
+from tensorgate.protocols.kserve.parameters import (
+    REGION,
+    Parameters,
+    apply_input_parameters,
+    apply_parameters,
+    is_plain,
+    option,
+    wanted_outputs,
+)
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
-from tensorgate.protocols.kserve.regions import REGION, Regions
+from tensorgate.protocols.kserve.regions import Regions
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
@@ -50,6 +57,14 @@ class InferRequest(msgspec.Struct):
     outputs: list[Output] | None = None
     id: str | None = None
     parameters: dict[str, Parameter] | None = None
+
+    def apply(self, call: Call) -> Mapping[str, Parameters]:
+        """Put what it asks for in `call`. Returns the parameters of each output that it lists."""
+        if self.parameters:
+            apply_parameters(self.parameters, call)
+        if not self.outputs:
+            return NOTHING
+        return wanted_outputs(((output.name, output.parameters or NOTHING) for output in self.outputs), call)
 
 
 _DECODE = msgspec.json.Decoder(InferRequest).decode
@@ -88,6 +103,10 @@ def decode_request(
             size = _binary_size(tensor, len(request.inputs), len(binary))
             inputs[name] = decode_raw(name, binary[:size], tensor.datatype, tensor.shape, typed)
             binary = binary[size:]
+        if parameters:
+            inputs[name] = apply_input_parameters(name, inputs[name], parameters)
+    if len(binary):
+        raise InvalidArgument(f"{len(binary)} bytes of binary data belong to no input; check the shapes")
     return request, inputs
 
 

@@ -1,6 +1,7 @@
 """The calls about servables, as opposed to those to them. Answers are plain documents for both transports."""
 
 import asyncio
+import json
 import time
 from collections.abc import Collection, Mapping
 from operator import attrgetter
@@ -15,7 +16,7 @@ from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signa
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
-from tensorgate.protocols.kserve.options import parse_version
+from tensorgate.protocols.kserve.parameters import option, parse_version
 from tensorgate.repository.versions import State, Status
 
 Document = dict[str, Any]
@@ -39,6 +40,8 @@ _INDEX_STATES = {
 
 
 class Management:
+    """Metadata, readiness, statistics and the repository calls, for REST and gRPC alike."""
+
     def __init__(self, engine: ServerCore, settings: ServerSettings) -> None:
         self._engine = engine
         self._catalog = engine.catalog
@@ -73,6 +76,8 @@ class Management:
             "inputs": _tensor_metadata(signature.inputs),
             "outputs": _tensor_metadata(signature.outputs),
         }
+        if properties := _properties(description):
+            document["properties"] = properties
         if description.info:
             document["rt_info"] = {"model_info": description.info}
         return document
@@ -88,7 +93,9 @@ class Management:
             "backend": description.platform.partition("_")[0],
             "version_policy": _version_policy(spec.policy),
             "max_batch_size": 0,
-            "parameters": {topic: {"string_value": note} for topic, note in notes.items()},
+            "parameters": {
+                topic: {"string_value": note} for topic, note in {**notes, **_properties(description)}.items()
+            },
         }
         batching = spec.batching if isinstance(spec, ModelSpec) else None
         if description.stateful:
@@ -145,7 +152,10 @@ class Management:
         async with self._changing:
             await asyncio.to_thread(self._engine.load, name)
 
-    async def unload(self, name: str, dependents: bool) -> None:
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        if unknown := sorted(parameters.keys() - {"unload_dependents"}):
+            raise InvalidArgument(f"unload takes only 'unload_dependents', and {brief(unknown)} came with it")
+        dependents = option(parameters, "unload_dependents", False)
         for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
             async with self._changing:
                 await asyncio.to_thread(self._engine.unload, each)
@@ -155,6 +165,14 @@ def _main_signature(description: Description) -> Signature:
     """KServe can show only one. The `signature_name` parameter reaches the others."""
     signatures = description.signatures
     return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), Signature({}, {}))
+
+
+def _properties(description: Description) -> dict[str, str]:
+    """What the protocol has no field for, as lists in JSON."""
+    lists: Document = {f"{name}.classes": labels for name, labels in description.class_labels.items()}
+    if extra := _main_signature(description).extra_inputs:
+        lists["optional_inputs"] = _tensor_metadata(extra)
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in lists.items()}
 
 
 def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[Document]:

@@ -190,7 +190,8 @@ def _inference_schemas() -> Json:
         "shared_memory_offset": _COUNT,
         "shared_memory_byte_size": _COUNT,
     }
-    elsewhere = _parameters(binary_data_size=_COUNT, **shared) | {
+    content_type = {**_TEXT, "description": "`base64` for BYTES that travel in that encoding."}
+    elsewhere = _parameters(binary_data_size=_COUNT, content_type=content_type, **shared) | {
         "description": "Where the values are, for a tensor without `data`."
     }
     sequence_id = {
@@ -208,13 +209,20 @@ def _inference_schemas() -> Json:
     )
     output_parameters = _parameters(
         binary_data=_FLAG,
+        content_type=content_type,
         classification={**_COUNT, "description": "Return this many best classes, as `score:index[:label]`."},
         **shared,
     )
     return {
         "Datatype": {"type": "string", "enum": list(DTYPES)},
         "InputData": _array(
-            {"anyOf": [{"type": ["number", "boolean", "string", "null"]}, _ref("InputData")]},
+            {
+                "anyOf": [
+                    {"type": ["number", "boolean", "string", "null"]},
+                    _object({"b64": _TEXT}),
+                    _ref("InputData"),
+                ]
+            },
             description='Row-major, flat or nested. A float may be "NaN", null (NaN) or "[-]Infinity".',
         ),
         "InferRequest": _object(
@@ -268,7 +276,16 @@ def _description_schemas() -> Json:
                 "inputs": tensors,
                 "outputs": tensors,
             },
-            {"rt_info": {"type": "object", "description": "The model's own metadata, with text for values."}},
+            {
+                "rt_info": {
+                    "type": "object",
+                    "description": "The model's own metadata, with text for values.",
+                },
+                "properties": {
+                    "type": "object",
+                    "description": "`OUTPUT.classes` and `optional_inputs`, as JSON text.",
+                },
+            },
         ),
         "ModelConfig": _config_schema(dims),
         "Duration": _object({"count": _COUNT, "ns": _COUNT}),

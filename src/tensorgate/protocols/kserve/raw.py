@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.core import packed_strings
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -19,7 +18,9 @@ from tensorgate.core.tensors import (
     from_strings,
     label_of,
     opaque,
+    pack_strings,
     to_buffer,
+    unpack_strings,
 )
 from tensorgate.errors import Internal, InvalidArgument, brief
 
@@ -60,7 +61,7 @@ def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typ
     if not typed:
         return opaque(data, datatype, shape)
     check_string_count(name, count)
-    if (strings := packed_strings.unpack(data, count)) is None:
+    if (strings := unpack_strings(data, count)) is None:
         raise InvalidArgument(
             f"the {len(data)} bytes of input {brief(name)} are not the {count} strings of shape "
             f"{format_shape(shape)}, each after a 4-byte little-endian length"
@@ -71,4 +72,4 @@ def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typ
 def encode_raw(array: Array) -> Buffer:
     if array.dtype.kind != "O":
         return to_buffer(array)
-    return packed_strings.pack(array.flat)
+    return pack_strings(array.flat)

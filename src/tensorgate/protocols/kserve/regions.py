@@ -22,11 +22,9 @@ from tensorgate.errors import (
     Unimplemented,
     brief,
 )
-from tensorgate.protocols.kserve.options import Parameters, option
+from tensorgate.protocols.kserve.parameters import REGION, REGION_OFFSET, REGION_SIZE, Parameters, option
 
-REGION = "shared_memory_region"
 MAX_REGIONS = 512
-_SIZE, _OFFSET = "shared_memory_byte_size", "shared_memory_offset"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +39,8 @@ class Region:
 
 
 class Regions:
+    """The regions of shared memory that clients have registered. Any thread may use it."""
+
     def __init__(self, enabled: bool, max_tensor_bytes: int) -> None:
         self.enabled = enabled
         self._max_tensor_bytes = max_tensor_bytes
@@ -106,12 +106,12 @@ class Regions:
             )
         if os.pwrite(region.file.fileno(), data, start) != len(data):
             raise _shrunk(region)
-        return {REGION: parameters[REGION], _OFFSET: start - region.offset, _SIZE: len(data)}
+        return {REGION: parameters[REGION], REGION_OFFSET: start - region.offset, REGION_SIZE: len(data)}
 
     def _locate(self, tensor: str, parameters: Parameters) -> tuple[Region, int, int]:
         self._check_enabled()
         name = option(parameters, REGION, "")
-        offset, size = option(parameters, _OFFSET, 0), option(parameters, _SIZE, 0)
+        offset, size = option(parameters, REGION_OFFSET, 0), option(parameters, REGION_SIZE, 0)
         if (region := self._regions.get(name)) is None:
             raise InvalidArgument(
                 f"tensor {brief(tensor)} names region {brief(name)}, which is not registered"

@@ -1,5 +1,6 @@
 """KServe's REST routes."""
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,11 +19,16 @@ from tensorgate.protocols.endpoints import (
     json_response,
     sized,
 )
-from tensorgate.protocols.json_work import mostly_native
+from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import json_codec, openapi
 from tensorgate.protocols.kserve.management import Management
-from tensorgate.protocols.kserve.options import apply_parameters, option, parse_version
-from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
+from tensorgate.protocols.kserve.parameters import (
+    Parameters,
+    parse_version,
+    present,
+    reply_parameters,
+    reply_size,
+)
 from tensorgate.protocols.kserve.regions import Regions
 
 T = TypeVar("T")
@@ -47,6 +53,8 @@ class RegisterBody(msgspec.Struct):
 
 
 class RestApi:
+    """The handlers of the routes that give one response."""
+
     def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
         self._engine = engine
         self._management = management
@@ -87,10 +95,7 @@ class RestApi:
             else:
                 place = mostly_native if header_length is None else sized
                 parsed, inputs = await place(len(body), json_codec.decode_request, *parts)
-            if parsed.parameters:
-                apply_parameters(parsed.parameters, call)
-            if parsed.outputs:
-                call.outputs = tuple([output.name for output in parsed.outputs])
+            wanted = parsed.apply(call) if parsed.parameters or parsed.outputs else NOTHING
             outputs = await model.infer(inputs)
             size = reply_size(outputs)
             if parsed.id is None and not (parsed.parameters or parsed.outputs or call.reply):
@@ -101,12 +106,17 @@ class RestApi:
                     reply = await mostly_native(size, json_codec.plain_response, *plain)
                 if reply:
                     return reply
-            return await sized(size, self._reply, name, model, parsed, outputs, call)
+            return await sized(size, self._reply, name, model, parsed, wanted, outputs, call)
 
     def _reply(
-        self, name: str, model: Lease, parsed: json_codec.InferRequest, outputs: Tensors, call: Call
+        self,
+        name: str,
+        model: Lease,
+        parsed: json_codec.InferRequest,
+        wanted: Mapping[str, Parameters],
+        outputs: Tensors,
+        call: Call,
     ) -> Response:
-        wanted = {output.name: output.parameters or NOTHING for output in parsed.outputs or ()}
         shown = present(outputs, wanted, model.description)
         return json_codec.encode_response(
             name, model.version, parsed, shown, wanted, self._regions, reply_parameters(call)
@@ -146,9 +156,7 @@ class RestApi:
 
     async def unload(self, request: Request) -> Response:
         name = request.params["name"]
-        await self._management.unload(
-            name, option(_body(request, LoadBody).parameters, "unload_dependents", False)
-        )
+        await self._management.unload(name, _body(request, LoadBody).parameters)
         return json_response({"name": name, "unload": True})
 
     async def region_status(self, request: Request) -> Response:

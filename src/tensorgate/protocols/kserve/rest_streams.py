@@ -15,8 +15,14 @@ from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import MODEL_NAME, Request, Route, sized
 from tensorgate.protocols.kserve import json_codec
-from tensorgate.protocols.kserve.options import apply_parameters, parse_version
-from tensorgate.protocols.kserve.outputs import present, reply_parameters, reply_size
+from tensorgate.protocols.kserve.parameters import (
+    apply_parameters,
+    option,
+    parse_version,
+    present,
+    reply_parameters,
+    reply_size,
+)
 from tensorgate.protocols.kserve.raw import shaped
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.protocols.server_events import event, event_response
@@ -27,6 +33,8 @@ MAX_ROWS = 2**22
 
 
 class RestStreams:
+    """The handlers of the routes that answer with events."""
+
     def __init__(self, engine: ServerCore, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
@@ -48,18 +56,23 @@ class RestStreams:
             parsed, inputs = await sized(
                 len(body), json_codec.decode_request, body, length, self._regions, typed
             )
-            apply_parameters(parsed.parameters or NOTHING, call)
-            call.outputs = tuple(output.name for output in parsed.outputs or ()) or None
-            plain = json_codec.InferRequest([], id=parsed.id)  # an event can hold no binary data
+            wanted = parsed.apply(call)
+            if (parsed.parameters or NOTHING).get("binary_data_output") or any(
+                each.get("binary_data") for each in wanted.values()
+            ):
+                raise InvalidArgument("an event can hold no binary data; ask for JSON, or use a gRPC stream")
+            plain = json_codec.InferRequest([], id=parsed.id)
 
             def encode(outputs: Tensors) -> bytes:
-                shown = present(outputs, NOTHING, model.description)
+                shown = present(outputs, wanted, model.description)
+                if outputs and not shown:
+                    return b""
                 reply = json_codec.encode_response(
                     params["name"],
                     model.version,
                     plain,
                     shown,
-                    NOTHING,
+                    wanted,
                     self._regions,
                     reply_parameters(call),
                 )
@@ -68,7 +81,8 @@ class RestStreams:
 
             async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
-                    yield await sized(reply_size(outputs), encode, outputs)
+                    if text := await sized(reply_size(outputs), encode, outputs):
+                        yield text
 
     async def _generate(self, request: Request) -> AsyncGenerator[bytes]:
         """Triton's shorter form: a key for each input, and for each output."""
@@ -93,15 +107,18 @@ def _plain_inputs(body: Buffer, model: Lease, call: Call) -> Tensors:
         parameters = msgspec.convert(document.pop("parameters", {}), dict[str, Parameter])
     except msgspec.ValidationError as error:
         raise InvalidArgument(f"'parameters' is not valid: {error}") from None
-    signature = model.description.signature()
+    signature = model.description.signature(option(parameters, "signature_name", call.signature))
     if not signature.typed:
         raise InvalidArgument("a graph declares no datatypes; name them in a request to infer_stream")
     # As in Triton, an input may also stand among the parameters.
-    document = {key: parameters.pop(key) for key in list(parameters) if key in signature.inputs} | document
+    document = {key: parameters.pop(key) for key in list(parameters) if signature.input(key)} | document
     apply_parameters(parameters, call)
-    if unknown := [key for key in document if key not in signature.inputs]:
-        raise InvalidArgument(f"there is no input {brief(unknown[0])}; expected {list(signature.inputs)}")
-    return {name: _plain_array(name, value, signature.inputs[name]) for name, value in document.items()}
+    inputs = {}
+    for name, value in document.items():
+        if (spec := signature.input(name)) is None:
+            raise InvalidArgument(f"there is no input {brief(name)}; expected {list(signature.inputs)}")
+        inputs[name] = _plain_array(name, value, spec)
+    return inputs
 
 
 def _plain_array(name: str, value: Any, spec: TensorSpec) -> Array:

@@ -1,6 +1,5 @@
 """The bodies of REST predict, classify and regress calls."""
 
-import binascii
 import json
 import math
 import re
@@ -28,6 +27,7 @@ from tensorgate.core.tensors import (
 )
 from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
 from tensorgate.protocols import json_tensors
+from tensorgate.protocols.json_tensors import as_bytes
 from tensorgate.protocols.tfserving import examples, sequences
 
 Example = schema("tfserving").message("tensorflow.Example")
@@ -37,7 +37,6 @@ _MAX_LENGTH = 2**24 - 1
 """simdjson counts no further."""
 _PIECE_BYTES = 64 * 1024
 """A comparison's result this small stays in the cache, and needs no fresh pages."""
-_URL_SAFE = str.maketrans("-_", "+/")
 
 _Unopened = list[tuple[str, Any, int]]
 """Long arrays, each with the name of its input and the number of lists that its shape implies."""
@@ -125,11 +124,7 @@ def _columns(instances: Any) -> Any:
 
 
 def _is_named(value: Any) -> bool:
-    return type(value) is dict and not _is_base64(value)
-
-
-def _is_base64(value: dict[str, Any]) -> bool:
-    return len(value) == 1 and type(value.get("b64")) is str
+    return type(value) is dict and not json_tensors.is_base64(value)
 
 
 def _spelled_type(value: Any, depth: int = 0) -> np.dtype[Any]:
@@ -172,7 +167,9 @@ def _tensor(name: str, value: Any, dtype: np.dtype[Any], unopened: _Unopened) ->
     # Text and image files may be sent to a numeric input. The engine decodes them.
     if dtype == BYTES or dict in kinds or (kinds == {str} and dtype == np.uint8):
         check_string_count(name, len(level))
-        return from_strings([_bytes(name, item) for item in level], shape if dtype == BYTES else [len(level)])
+        return from_strings(
+            [as_bytes(name, item) for item in level], shape if dtype == BYTES else [len(level)]
+        )
     return json_tensors.flat_array(name, level, dtype).reshape(shape)
 
 
@@ -232,20 +229,6 @@ def _checked_rank(name: str, shape: list[int]) -> list[int]:
     return shape
 
 
-def _bytes(name: str, value: Any) -> bytes:
-    try:
-        if type(value) is str:
-            return value.encode()
-        if type(value) is dict and _is_base64(value):
-            text = value["b64"].translate(_URL_SAFE).replace("\n", "").rstrip("=")
-            return binascii.a2b_base64(text + "=" * (-len(text) % 4), strict_mode=True)
-    except ValueError as error:
-        raise InvalidArgument(
-            f"{brief(name)} holds {brief(value)}, which cannot be decoded: {error}"
-        ) from None
-    raise InvalidArgument(f'{brief(name)} holds {brief(value)}; expected a string or {{"b64": "..."}}')
-
-
 def _example(features: Any) -> bytes:
     """A value's spelling chooses the kind of its feature: 1.0 is a float, and 1 an integer."""
     if not isinstance(features, dict):
@@ -253,14 +236,14 @@ def _example(features: Any) -> bytes:
     example = Example()
     for name, value in features.items():
         values = json_tensors.opened([value])
-        feature, kinds = example.features.feature[_bytes("a feature's name", name)], set(map(type, values))
+        feature, kinds = example.features.feature[as_bytes("a feature's name", name)], set(map(type, values))
         if kinds == {float}:
             feature.float_list.value.extend(json_tensors.flat_array(name, values, DTYPES["FP32"]).tolist())
         elif kinds and kinds <= {int, bool}:
             integers = json_tensors.flat_array(name, list(map(int, values)), DTYPES["INT64"])
             feature.int64_list.value.extend(integers.tolist())
         elif kinds and kinds <= {str, dict}:
-            feature.bytes_list.value.extend([_bytes(name, item) for item in values])
+            feature.bytes_list.value.extend([as_bytes(name, item) for item in values])
         elif kinds:
             raise InvalidArgument(
                 f"feature {brief(name)} is {brief(values)}; expected a flat list of one kind: "

@@ -21,7 +21,7 @@ from tensorgate.protocols.endpoints import (
     json_response,
     sized,
 )
-from tensorgate.protocols.json_work import mostly_native
+from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.openai import models as openai_models
 from tensorgate.protocols.tfserving import examples, json_replies, json_requests
 from tensorgate.protocols.tfserving.models import API, Models, Version

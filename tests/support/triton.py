@@ -1,0 +1,73 @@
+"""NVIDIA's Triton server, from the PyTriton wheel, which has only its Python backend."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager, suppress
+
+import httpx
+import tritonclient.grpc
+import tritonclient.http
+
+from tests.support.environments import python_with
+from tests.support.server import eventually, free_port
+
+PYTHON = sysconfig.get_python_version()
+ECHO = """
+import triton_python_backend_utils as utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return [
+            utils.InferenceResponse([utils.Tensor("y" + x.name()[1:], x.as_numpy()) for x in each.inputs()])
+            for each in requests
+        ]
+"""
+
+
+@contextmanager
+def triton(folder):
+    """Serves each config.pbtxt in `folder/models` with a model that gives every input xNAME back as yNAME.
+
+    Yields a client for each of "http" and "grpc".
+    """
+    packages = (
+        python_with("triton", ["nvidia-pytriton==0.7.0"]).parents[1] / f"lib/python{PYTHON}/site-packages"
+    )
+    home, backend = packages / "pytriton/tritonserver", folder / "backends/python"
+    backend.mkdir(parents=True)
+    for file in [*home.glob("backends/python/*.*"), *home.glob(f"python_backend_stubs/{PYTHON}/*")]:
+        (backend / file.name).symlink_to(file)
+    for model in (folder / "models").iterdir():
+        (model / "1").mkdir()
+        # The backend's embedded interpreter knows no virtual environment.
+        (model / "1/model.py").write_text(f"import sys; sys.path.insert(0, {str(packages)!r}){ECHO}")
+    ports = {"http": free_port(), "grpc": free_port()}
+    command = [
+        *(home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={backend.parent}"),
+        *(
+            f"--{kind}-{flag}"
+            for kind, port in ports.items()
+            for flag in ("address=127.0.0.1", f"port={port}")
+        ),
+        *("--allow-metrics=false", "--disable-auto-complete-config", "--exit-timeout-secs=0"),
+    ]
+    libraries = f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}"
+    variables = {**os.environ, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
+
+    def is_ready():
+        assert process.poll() is None, "Triton has exited"
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{ports['http']}/v2/health/ready", trust_env=False).is_success
+
+    with subprocess.Popen(command, cwd=folder, env=variables) as process:
+        try:
+            eventually(is_ready)
+            yield {
+                "http": tritonclient.http.InferenceServerClient(f"127.0.0.1:{ports['http']}"),
+                "grpc": tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}"),
+            }
+        finally:
+            process.terminate()

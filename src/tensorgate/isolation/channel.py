@@ -10,6 +10,8 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, TypeVar, TypeVarTuple, overload
 
+import numpy as np
+
 from tensorgate.errors import Code, DeadlineExceeded, Error, Internal
 
 A = TypeVarTuple("A")
@@ -125,6 +127,9 @@ class RemoteTraceback(Exception):
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """An exception crosses as the nearest of our own classes, since the other side may lack any other."""
+        plain = type(value) is np.ndarray and value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
+        if plain and value.flags.c_contiguous:  # in half the time of NumPy's own way
+            return np.ndarray, (value.shape, value.dtype.str, pickle.PickleBuffer(value))
         if type(value) is MappingProxyType:
             return dict, (dict(value),)
         if not isinstance(value, BaseException):

@@ -47,6 +47,7 @@ class Counting(Servable):
                 return call.deadline - now
             case "outage" | "hang" | "mend":
                 self.fault = question
+                return question
             case _:
                 raise Refusal(f"what is {question!r}?")
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
@@ -55,23 +55,21 @@ class RayChannel(Channel):
         self._find_relay = find_relay
         self._queue = JobQueue(spec.name, getattr(spec, "queue", QueueLimits()))
         self._turns: WeakValueDictionary[int | str, asyncio.Lock] = WeakValueDictionary()
-        self._down_since: dict[str, float] = {}
+        self._down_since: dict[int, float] = {}
         self._rounds_due = 1
-        self._applications = applications
         # Serve keeps the handles that it makes itself for ever, and versions come and go.
         self._handles: list[Any] = [DeploymentHandle(DEPLOYMENT, name) for name in applications]
         self._calls = [handle.options(method_name=Replica.call.__name__) for handle in self._handles]
         self._streams = self._handles[0].options(method_name=Replica.stream.__name__, stream=True)
 
-    def observe(self, health: Mapping[str, Health]) -> None:
+    def observe(self, health: Sequence[Health]) -> None:
         """An application that has scaled to zero is complete, and so is not down."""
-        states = {name: health.get(name, Health()) for name in self._applications}
-        down = [name for name, state in states.items() if not (state.running or state.complete)]
+        down = [shard for shard, state in enumerate(health) if not (state.running or state.complete)]
         was_broken, self.broken = self.broken, f"{self._model} has no running replica" if down else None
         if down and not was_broken:
-            log.error("%s; Ray Serve says: %s", self.broken, states[down[0]].message or "nothing")
-        self._down_since = {name: self._down_since.get(name, monotonic()) for name in down}
-        self._count(sum(state.running for state in states.values()))
+            log.error("%s; Ray Serve says: %s", self.broken, health[down[0]].message or "nothing")
+        self._down_since = {shard: self._down_since.get(shard, monotonic()) for shard in down}
+        self._count(sum(state.running for state in health))
 
     async def reports(self, even_if_idle: bool) -> list[Report]:
         """From each running replica. A count goes to the one front that asks next, so theirs add up."""
@@ -147,7 +145,7 @@ class RayChannel(Channel):
     @contextmanager
     def _admitted(self, request: Request | None, shard: int) -> Iterator[None]:
         """Ray's own queue has no limit in bytes, so the model's limits hold here too."""
-        since = self._down_since.get(self._applications[shard])
+        since = self._down_since.get(shard)
         if since and (down_s := monotonic() - since) > OUTAGE_PATIENCE_S:
             raise Unavailable(f"{self._model} has had no running replica for {down_s:.0f} s")
         if request is None:

@@ -8,10 +8,10 @@ import pickle
 import secrets
 import socket
 import threading
-from collections import Counter
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from time import monotonic
@@ -27,18 +27,9 @@ from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Unavailable
 from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost, is_streamed
-from tensorgate.scaling.ray import deployer, relay
+from tensorgate.scaling.ray import deployer, placement, relay
 from tensorgate.scaling.ray.channel import RayChannel
 from tensorgate.scaling.ray.deployer import Application, Health
-from tensorgate.scaling.ray.placement import (
-    application_name,
-    describe,
-    is_stateful,
-    placement_for,
-    replica_spec,
-    retries_for,
-    serve_options,
-)
 from tensorgate.scaling.ray.replica import load_failure
 
 log = logging.getLogger(__name__)
@@ -55,6 +46,15 @@ START_LIMIT_S = 900.0
 """For the first replica, which may need a new node."""
 
 
+@dataclass(eq=False)
+class _Deployment:
+    """The applications of one version, by name, and what the deployer last said of them."""
+
+    applications: dict[str, Application]
+    health: Sequence[Health] = (Health(),)
+    channel: RayChannel | None = None
+
+
 class Front:
     """Builds servables on a Ray cluster, and keeps them deployed there until they close.
 
@@ -66,10 +66,7 @@ class Front:
         self._flags = flags
         self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
         self._environment = _inherited_environment()
-        self._wanted: dict[str, Application] = {}
-        self._users: Counter[str] = Counter()
-        self._health: dict[str, Health] = {}
-        self._channels: set[RayChannel] = set()
+        self._deployments: set[_Deployment] = set()
         self._loads: set[asyncio.Task[Any] | None] = set()
         self._relay = cache(relay.start)
         self._deployer: Any = None
@@ -80,18 +77,20 @@ class Front:
 
     def build(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
         """Blocks until the servable's replicas answer."""
-        if (placement := placement_for(spec, self._flags)) is None:
+        if (chosen := placement.placement_for(spec, self._flags)) is None:
             return None
-        replica = replica_spec(spec, stats.version, path, stats.location, placement)
-        shards, each = 1, placement
-        if is_stateful(spec):
-            shards, each = placement.replicas or 1, replace(placement, replicas=1)
-        options = serve_options(each, self._environment)
+        replica = placement.replica_spec(spec, stats.version, path, stats.location, chosen)
+        shards, each = 1, chosen
+        if placement.is_stateful(spec):
+            shards, each = chosen.replicas or 1, replace(chosen, replicas=1)
+        options = placement.serve_options(each, self._environment)
         application = Application(options, pickle.dumps(replica))
         # With the count in their names, no two fronts can divide the ids differently among the same replicas.
-        names = [application_name(replica, options, (shard, shards)) for shard in range(shards)]
+        names = [placement.application_name(replica, options, (shard, shards)) for shard in range(shards)]
         try:
-            return self._run(self._deploy(spec, placement, dict.fromkeys(names, application), stats))
+            return self._run(
+                self._deploy(spec, chosen, _Deployment(dict.fromkeys(names, application)), stats)
+            )
         except CancelledError:
             raise Unavailable("the server is stopping") from None
 
@@ -107,32 +106,30 @@ class Front:
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _deploy(
-        self, spec: Spec, placement: Placement, wanted: dict[str, Application], stats: Stats
-    ) -> Servable:
+    async def _deploy(self, spec: Spec, chosen: Placement, deployment: _Deployment, stats: Stats) -> Servable:
         if self._closed:
             raise asyncio.CancelledError
         with ExitStack() as loading, ExitStack() as held:
             self._loads.add(task := asyncio.current_task())
             loading.callback(self._loads.discard, task)
-            self._wanted |= wanted
-            self._users.update(wanted.keys())
-            held.callback(self._let_go, list(wanted))
-            await self._started(spec.name, list(wanted))
-            channel = await asyncio.to_thread(RayChannel, spec, list(wanted), stats, self._relay)
+            self._deployments.add(deployment)
+            held.callback(self._deployments.remove, deployment)
+            await _started(spec.name, deployment)
+            channel = await asyncio.to_thread(
+                RayChannel, spec, [*deployment.applications], stats, self._relay
+            )
             held.callback(channel.close)
-            state = RemoteState(stats, {"placement": describe(placement)})
+            state = RemoteState(stats, {"placement": placement.describe(chosen)})
             try:
                 async with asyncio.timeout(START_LIMIT_S):  # a shared deployment may have scaled to zero
                     state.update(await channel.call(ServableHost.status, FIRST, True))
             except TimeoutError:
                 raise Unavailable(f"no replica answered in {START_LIMIT_S:g} s") from None
-            channel.retries = retries_for(placement, state.description.platform)
+            channel.retries = placement.retries_for(chosen, state.description.platform)
             if any(is_streamed(state.description, task) for task in state.description.tasks):
                 self._relay()  # its process takes a while to start
-            channel.observe(self._health)
-            self._channels.add(channel)
-            held.callback(self._channels.remove, channel)
+            channel.observe(deployment.health)
+            deployment.channel = channel
             held.callback(asyncio.create_task(_keep_measuring(channel, state)).cancel)
             kept = held.pop_all()
 
@@ -141,49 +138,23 @@ class Front:
 
         return RemoteServable(lambda: channel, FIRST, state, lambda: self._run(release()))
 
-    async def _started(self, model: str, names: list[str]) -> None:
-        began, told = monotonic(), ""
-        usable_at = None
-        while True:
-            await asyncio.sleep(LOADING_HEARTBEAT_S)
-            states = [self._health.get(name, Health()) for name in names]
-            if failed := next((state for state in states if state.failed), None):
-                raise load_failure(failed.message)
-            if all(state.complete for state in states):
-                return
-            message = next(state.message for state in states if not state.complete)
-            if message and message != told and monotonic() - began > STRAGGLERS_S:
-                log.warning("model %r is waiting for replicas: %s", model, told := message)
-            if all(state.running for state in states):
-                usable_at = usable_at or monotonic()
-                if monotonic() - usable_at > STRAGGLERS_S:
-                    return
-            elif monotonic() - began > START_LIMIT_S:
-                raise Unavailable(f"no replica started in {START_LIMIT_S:g} s: {message}")
-
-    def _let_go(self, names: list[str]) -> None:
-        self._users -= Counter(names)
-        for name in names:
-            if name not in self._users:
-                del self._wanted[name]
-                self._health.pop(name, None)
-
     async def _heartbeat(self) -> None:
         in_touch = True
         while True:
+            told = self._deployments.copy()
+            wanted = {name: each for deployment in told for name, each in deployment.applications.items()}
             try:
-                health = await self._tell_deployer(dict(self._wanted), DEPLOYER_PATIENCE_S)
+                health = await self._tell_deployer(wanted, DEPLOYER_PATIENCE_S)
             except Exception as error:
                 if in_touch:
-                    log.error(
-                        "the cluster's deployer does not answer; replicas that run keep serving: %r", error
-                    )
+                    log.error("the deployer does not answer; replicas that run keep serving: %r", error)
                 in_touch = False
             else:
                 in_touch = True
-                self._health = {name: state for name, state in health.items() if name in self._wanted}
-                for channel in self._channels:
-                    channel.observe(self._health)
+                for deployment in told & self._deployments:
+                    deployment.health = [health[name] for name in deployment.applications]
+                    if deployment.channel:
+                        deployment.channel.observe(deployment.health)
             await asyncio.sleep(LOADING_HEARTBEAT_S)
             if not self._loads:
                 await asyncio.sleep(HEARTBEAT_S - LOADING_HEARTBEAT_S)
@@ -203,6 +174,26 @@ class Front:
             task.cancel()
         with suppress(RayError, TimeoutError):  # it will notice the silence instead
             await self._tell_deployer({}, LEAVING_S)
+
+
+async def _started(model: str, deployment: _Deployment) -> None:
+    began, told, usable_at = monotonic(), "", None
+    while True:
+        await asyncio.sleep(LOADING_HEARTBEAT_S)
+        states = deployment.health
+        if failed := next((state for state in states if state.failed), None):
+            raise load_failure(failed.message)
+        if all(state.complete for state in states):
+            return
+        message = next(state.message for state in states if not state.complete)
+        if message and message != told and monotonic() - began > STRAGGLERS_S:
+            log.warning("model %r is waiting for replicas: %s", model, told := message)
+        if all(state.running for state in states):
+            usable_at = usable_at or monotonic()
+            if monotonic() - usable_at > STRAGGLERS_S:
+                return
+        elif monotonic() - began > START_LIMIT_S:
+            raise Unavailable(f"no replica started in {START_LIMIT_S:g} s: {message}")
 
 
 async def _keep_measuring(channel: RayChannel, state: RemoteState) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.errors import ConfigError
-from tensorgate.repository.stores import belongs_to
+from tensorgate.repository.stores import Disk
 
 PREFIX = "tensorgate:"
 """Of the Serve applications that the deployer deploys, and deletes when no front wants them."""
@@ -151,25 +152,14 @@ def digest(spec: Spec, path: Path | None) -> str:
     """Of the contents of the files that a servable is built from, wherever they lie."""
     if isinstance(spec, GraphSpec):
         files = {name: Path(name) for name, _, _ in spec.code}
-    elif path is None:
+    elif path is None or not path.exists():
         files = {}
-    elif path.is_dir():
-        files = _files_under(path, "")
     else:
-        files = {file.name: file for file in path.parent.iterdir() if belongs_to(path.name, file.name)}
+        folder = path if path.is_dir() else path.parent
+        files = {os.path.relpath(name, folder): Path(name) for name in Disk().files(str(path))}
     whole = hashlib.sha256()
     for name, file in sorted(files.items()):
         if file.is_file():
             with file.open("rb") as opened:
                 whole.update(ascii(name).encode() + hashlib.file_digest(opened, "sha256").digest())
     return whole.hexdigest()
-
-
-def _files_under(folder: Path, prefix: str) -> dict[str, Path]:
-    """As the repository sees them: through links, and without hidden files."""
-    files: dict[str, Path] = {}
-    for child in folder.iterdir():
-        if not child.name.startswith((".", "__")):
-            name = prefix + child.name
-            files |= _files_under(child, f"{name}/") if child.is_dir() else {name: child}
-    return files

@@ -27,7 +27,7 @@ from tests.support.language import openai_client
 from tests.support.pipelines import floats, node, pipeline
 from tests.support.server import free_port, infer, serve
 
-pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.timeout(FIRST_PULL_S)]
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray"), pytest.mark.timeout(FIRST_PULL_S)]
 
 COUNT = """
 def predict(limit: int) -> Iterator[int]:
@@ -198,7 +198,6 @@ def test_a_stream_arrives_whole_and_stops_when_its_client_leaves(server, config)
     eventually((config.parent / f"count/1/.left-{10**9}").exists)
 
 
-@pytest.mark.slow
 def test_replicas_follow_the_load_up_and_down_to_none(server, cluster):
     with graphs.stub(server.address) as service, ExitStack() as streams:
         for _ in range(4):  # clients that do not read, so that their streams stay open
@@ -219,7 +218,6 @@ def test_a_version_rolls_under_load_without_a_failed_request(server, cluster, co
         )
 
 
-@pytest.mark.slow
 def test_a_checked_rollout_holds_back_a_version_that_answers_nan(server, cluster, config):
     with under_load(server, "rolled", {1: 100, 2: 200}):
         bad = models.write(config.parent / "rolled/3/model.onnx", models.add(np.nan))
@@ -228,7 +226,6 @@ def test_a_checked_rollout_holds_back_a_version_that_answers_nan(server, cluster
     eventually(lambda: not any(name.startswith("tensorgate:rolled:3:") for name in cluster.applications()))
 
 
-@pytest.mark.slow
 def test_a_version_that_fails_in_its_replica_says_why_and_leaves_nothing(server, cluster, config):
     seen = len(server.lines)
     broken = handler(config.parent / "count/2/model.py", "raise KeyError('the weights are gone')")
@@ -282,7 +279,6 @@ def test_a_sequence_reaches_its_own_state_or_is_told_that_it_is_lost(server, clu
         assert step(client, lost[0][0], 7, sequence_start=True, sequence_end=True) == 7
 
 
-@pytest.mark.slow
 def test_the_builder_serves_rest_and_grpc_from_the_replicas_of_another_front(
     server, cluster, config, tmp_path
 ):
@@ -323,7 +319,6 @@ def test_the_builder_serves_rest_and_grpc_from_the_replicas_of_another_front(
     assert cluster.replicas("horner") == before
 
 
-@pytest.mark.slow
 def test_the_openai_client_works_and_a_killed_front_leaves_only_what_is_shared(server, cluster, config):
     before = cluster.replicas("horner")
     sources = [config, f"chat={pulled(SMOLLM2)}", f"embed={pulled(MINILM_ONNX)}"]

@@ -15,7 +15,7 @@ from tests.support import models
 from tests.support.ray_cluster import listening_hosts
 from tests.support.server import serve
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray")]
 
 BUILD_SAMPLES = """
 import sys, yaml

@@ -12,7 +12,7 @@ from tests.support.hub import stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S, openai_client
 from tests.support.ovms import ovms, write_config
 from tests.support.server import run, serve
-from tests.support.toy_encoders import modules, toy_embedder, toy_reranker
+from tests.support.toy_encoders import modules, toy_embedder, toy_reranker, write_files
 
 LIBRARY, SETTINGS, POOLING = (
     "config_sentence_transformers.json",
@@ -23,7 +23,7 @@ SUMS = {
     "modules.json": modules("Transformer", "Pooling"),
     POOLING: {"pooling_mode": ["mean_sqrt_len_tokens"]},
     SETTINGS: {"max_seq_length": 6},
-    LIBRARY: {"prompts": {"query": "e ", "other": "f "}},
+    LIBRARY: {"prompts": {"query": "e ", "other": "f ", "passage": "d "}},
 }
 """With these, `read_by` can tell the sum and the number of the tokens that the model read."""
 REFUSED = {
@@ -59,7 +59,13 @@ REFUSED_RERANKERS = {
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     toy_embedder(folder / "m", SUMS)
-    toy_embedder(folder / "bare")
+    toy_embedder(folder / "bare", {SETTINGS: {"max_seq_length": 10**30}})
+    own = "sentence_embedding = ReduceMax<axes = [1], keepdims = 0>(plain)"
+    toy_embedder(folder / "own", (), own, "[b, 2] sentence_embedding")
+    early = toy_embedder(folder / "early/0_Transformer", {SETTINGS: SUMS[SETTINGS]})
+    (early / "model.onnx").rename(early.parent / "model.onnx")
+    listed = [SUMS["modules.json"][0] | {"path": "0_Transformer"}, SUMS["modules.json"][1]]
+    write_files(early.parent, SUMS | {"modules.json": listed, SETTINGS: None})
     toy_embedder(folder / "mixer", SUMS, "all = ReduceSum(plain)\nvectors = Sub(plain, all)")
     for name, encoding in {"marked": "utf-8-sig", "wide": "utf-16"}.items():
         for file in toy_embedder(folder / name, SUMS).rglob("*.json"):
@@ -98,7 +104,8 @@ def read_by(api, given, model="m", **fields):
         ("a b c d e f", {"truncation_direction": "Left", "truncate_prompt_tokens": 3}, [1, 9, 2]),
         ("a b c d e f", {"truncate_prompt_tokens": -1}, [1, 4, 5, 6, 7, 2]),
         ("a", {"input_type": "search_query"}, [1, 8, 4, 2]),
-        ("a", {"input_type": "passage"}, [1, 4, 2]),
+        ("a", {"input_type": "document"}, [1, 4, 2]),
+        ("a", {"input_type": "passage"}, [1, 7, 4, 2]),
         ("a", {"prompt_name": "other"}, [1, 9, 4, 2]),
         ("a", {"instruction": "c "}, [1, 6, 4, 2]),
         ("a", {"add_special_tokens": True, "embed_dtype": "float32", "late_chunking": False}, [1, 4, 2]),
@@ -110,8 +117,8 @@ def test_a_requests_fields_decide_which_tokens_are_read(api, given, fields, read
     assert read_by(api, given, **fields) == (sum(read), len(read))
 
 
-@pytest.mark.parametrize("model", ["marked", "wide"])
-def test_settings_are_read_in_any_unicode_encoding(api, model):
+@pytest.mark.parametrize("model", ["marked", "wide", "early"])
+def test_settings_are_read_in_any_unicode_encoding_and_in_the_early_layout(api, model):
     assert read_by(api, "a b c d e f", model, input_type="query") == (26, 6)
 
 
@@ -142,6 +149,7 @@ def test_a_request_chooses_dimensions_and_normalising(api, encoding):
         ({"dimensions": 0}, "dimensions"),
         ({"model": "reranker"}, "call it at /v1/rerank"),
         ({"prompt_name": "none"}, "it has query, document, other"),
+        ({"model": "own", "normalize": False}, "its own pooling"),
         ({"truncate_prompt_tokens": 2}, "no room"),
         ({"truncate": True, "truncation": False}, "disagree"),
         ({"input_type": "clustering"}, "input_type"),
@@ -176,6 +184,7 @@ def test_queue_and_run_times_are_counted_as_for_any_model(server, api):
         ({"text": "a b c", "max_length": 2, "add_special_tokens": False}, [4, 5]),
         ({"text": ["a", ""], "pad_to_max_length": True, "padding_side": "left"}, [[1, 4, 2], [0, 1, 2]]),
         ({"text": "a", "model": "reranker"}, [4]),
+        ({"text": "a", "model": "reranker", "add_special_tokens": True}, [1, 4, 2]),
     ],
 )
 def test_tokenizing_keeps_the_closing_token_of_a_text_that_it_cuts(server, fields, tokens):
@@ -325,7 +334,8 @@ def test_an_ovms_reranker_scores_chunks_by_the_sigmoid(tmp_path):
         assert scores(rerank(server, documents=[""])) == [pytest.approx(1 / (1 + math.exp(-9)), 1e-12)]
 
 
-def test_a_config_file_may_name_a_flat_export(tmp_path):
+def test_a_config_file_may_name_a_flat_export_that_runs_in_a_child(tmp_path):
     model = {"name": "m", "base_path": str(toy_embedder(tmp_path / "toy", SUMS))}
-    with serve(write_config(tmp_path / "config.json", model)) as server, openai_client(server) as api:
+    config = write_config(tmp_path / "config.json", model)
+    with serve(config, "--isolation", "process") as server, openai_client(server) as api:
         assert read_by(api, "a") == (7, 3)

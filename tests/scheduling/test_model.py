@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import SAMPLE_EVERY, choose_batcher
-from tensorgate.core.scheduling.direct import CHEAP_S, MAX_OVERRUNS, RETRY_S, CheapShapes, Turn
+from tensorgate.core.scheduling.direct import CHEAP_S, MAX_OVERRUNS, RETRY_S, CheapShapes, LoopBatch
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import Batching, QueueLimits
@@ -184,7 +184,7 @@ def test_cheap_calls_of_one_loop_turn_run_together_on_the_loop(
         await asyncio.gather(*start(0))  # measured on the pool
         with monkeypatch.context() as patch:  # with the loop's slice used up, calls begin to share turns
             patch.setattr("tensorgate.core.scheduling.direct.LOOP_SLICE_S", 0)
-            patch.setattr("tensorgate.core.scheduling.direct.Turn", lambda room: Turn(room=2))
+            patch.setattr("tensorgate.core.scheduling.direct.LoopBatch", lambda room: LoopBatch(room=2))
             await asyncio.gather(*start(0, 0))
         cheap_spy.runs.clear()
         cheap_spy.function = lambda x: (

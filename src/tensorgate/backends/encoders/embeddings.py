@@ -45,7 +45,9 @@ class Embedder(Encoder):
     async def _answer(self, request: EmbedRequest, call: Call) -> Embeddings:
         if request.dimensions and request.dimensions > self.width:
             raise InvalidArgument(f"dimensions is {request.dimensions}, but this model has only {self.width}")
-        prompts = [self._prompt(request.text, request.role)] * len(request.inputs)
+        if request.normalize is False and self._normalize and self._head.feature == SENTENCE:
+            raise InvalidArgument("this model's file does its own pooling, so normalising cannot be left out")
+        prompts = [self._role_and_prompt(request)[1]] * len(request.inputs)
         rows = await self._read([*request.inputs, *prompts], call, lambda: self._rows(request))
         vectors = await self._vectors(rows, call)
         dimensions = request.dimensions or self._folder.library.truncate_dim
@@ -59,15 +61,15 @@ class Embedder(Encoder):
         if not isinstance(request.inputs[0], str):
             return [self._row_of_ids(place, ids, request.text) for place, ids in enumerate(request.inputs)]
         tokenizer, folder, settings = self._tokenizer, self._folder, request.text
+        role, prompt = self._role_and_prompt(request)
         lengths = {"query": folder.transformer.query_length, "document": folder.transformer.document_length}
-        limit = folder.transformer.processing_kwargs.text.max_length or lengths.get(request.role or "")
+        limit = folder.transformer.processing_kwargs.text.max_length or lengths.get(role or "")
         limit = min(limit or folder.max_length, folder.positions, settings.max_tokens or folder.positions)
         cut, side = self._truncates(settings, self._options.truncate), settings.truncation_side
-        prompt, texts = self._prompt(settings, request.role), map(str, request.inputs)
+        texts = map(str, request.inputs)
         if template := self._template:
             rows = [
-                template.row(prompt, {"user": text}, limit if cut else None, side, request.role)
-                for text in texts
+                template.row(prompt, {"user": text}, limit if cut else None, side, role) for text in texts
             ]
         else:
             room = room_in(tokenizer.single, limit) if cut else None
@@ -78,6 +80,11 @@ class Embedder(Encoder):
         for place, row in enumerate(rows):
             _check_length(place, row.ids, limit, 'shorten it, or send "truncate": true')
         return rows
+
+    def _role_and_prompt(self, request: EmbedRequest) -> tuple[str | None, str]:
+        kind = request.input_type
+        role = ("query" if kind.endswith("query") else "document") if kind else None
+        return role, self._prompt(request.text, kind if kind in self._prompts else role)
 
     def _row_of_ids(self, place: int, given: str | list[int], settings: TextSettings) -> Row:
         if isinstance(given, str) or settings.prompt or settings.prompt_name:

@@ -117,10 +117,10 @@ class Encoder(ModelWrapper):
             rows = [tokenizer.single.around(row).ids for row in rows]
         return Tokens(rows, tokenizer.pad_token, tokenizer.padding_side)
 
-    def _prompt(self, settings: TextSettings, role: str | None = None) -> str:
+    def _prompt(self, settings: TextSettings, usual: str | None = None) -> str:
         if settings.prompt is not None:
             return settings.prompt
-        name = settings.prompt_name or role or self._folder.library.default_prompt_name
+        name = settings.prompt_name or usual or self._folder.library.default_prompt_name
         if name and name not in self._prompts:
             raise InvalidArgument(
                 f"this model has no prompt {brief(name)}; it has {', '.join(self._prompts)}"

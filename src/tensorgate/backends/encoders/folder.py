@@ -17,7 +17,11 @@ _NO_LENGTH = 2**31
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx")
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
 """These count positions from 2."""
-_HARMLESS_ARGUMENTS = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache"}
+_HARMLESS_ARGUMENTS = {
+    *("trust_remote_code", "dtype", "torch_dtype", "use_cache", "add_pooling_layer"),
+    *("attn_implementation", "use_memory_efficient_attention", "unpad_inputs"),
+}
+"""They say how PyTorch computes the model, and not what."""
 
 
 class ModelConfig(Struct, frozen=True):
@@ -27,7 +31,7 @@ class ModelConfig(Struct, frozen=True):
     architectures: list[str] | None = None
     vocab_size: int | None = None
     pad_token_id: int | None = None
-    is_causal: bool = True
+    is_causal: bool | None = True
     id2label: dict[str, Any] | None = None
     problem_type: str | None = None
     sentence_transformers: dict[str, Any] = {}
@@ -77,7 +81,7 @@ class Processing(Struct, frozen=True):
 class TransformerConfig(Struct, frozen=True, forbid_unknown_fields=True):
     """sentence_bert_config.json. The names that end in `_args` are older ones of those in `_kwargs`."""
 
-    max_seq_length: Count | None = None
+    max_seq_length: int | float | None = None
     query_length: Count | None = None
     document_length: Count | None = None
     do_lower_case: bool = False
@@ -140,9 +144,12 @@ class Folder:
                 f"sentence_bert_config.json sets {', '.join(sorted(unknown))}, which is not supported; "
                 "export the model with that setting, and remove it from the file"
             )
-        for modality in (settings.modality_config or {}).values():
+        for kind, modality in (settings.modality_config or {}).items():
             output = f"{modality.method}: {modality.method_output_name}"
-            if output not in ("forward: last_hidden_state", "forward: logits"):
+            if kind in ("text", "message") and output not in (
+                "forward: last_hidden_state",
+                "forward: logits",
+            ):
                 raise ConfigError(f"modality_config asks for the output {output!r}, which is not supported")
 
     def _lengths(self, raw: dict[str, Any]) -> tuple[int, int]:

@@ -145,8 +145,10 @@ class Reranker(Encoder):
             )
 
     def _tokenize(self, request: TokenizeRequest) -> Tokens:
-        """OVMS adds no special tokens for a reranker, since those belong to a pair."""
-        return super()._tokenize(request._replace(add_special_tokens=False))
+        """OVMS never adds special tokens for a reranker."""
+        return super()._tokenize(
+            request._replace(add_special_tokens=False) if self._options.as_ovms else request
+        )
 
     def _sample_rows(self, texts: Sequence[str]) -> list[Row]:
         if self._template and not self._template_reads_pairs():

@@ -64,7 +64,7 @@ def shapes_of(inputs: Tensors) -> Hashable:
 
 LOOP_SLICE_S = 0.001
 """How long one model may hold an event loop before the loop gets a turn."""
-MAX_TURN = 128
+MAX_LOOP_BATCH = 128
 MERGE_ON_LOOP_BYTES = 16 * 1024
 """Above this, copying a cheap request into a batch costs more than its own run."""
 CONCURRENT_TURNS = 8
@@ -72,7 +72,7 @@ CONCURRENT_TURNS = 8
 
 
 @dataclass(slots=True)
-class Turn:
+class LoopBatch:
     """Alike calls that reached a model in one turn of an event loop. The first to wake runs them all.
 
     Even where they cannot be merged, running them back to back keeps the runtime's code in the CPU's cache.
@@ -104,7 +104,7 @@ class DirectRuns:
         self._batcher = batcher
         self._claim_slot = claim_slot
         self._release_slot = release_slot
-        self._turns: dict[Hashable, Turn] = {}
+        self._turns: dict[Hashable, LoopBatch] = {}
         self._concurrent_turns = 0
         self._held_loop_s = 0.0
 
@@ -132,7 +132,9 @@ class DirectRuns:
 
         key = (get_ident(), shapes, call.signature, call.outputs)
         if (turn := self._turns.get(key)) is None:
-            turn = self._turns[key] = Turn(room=min(MAX_TURN, int(LOOP_SLICE_S / (cost.seconds or 1e-9))))
+            turn = self._turns[key] = LoopBatch(
+                room=min(MAX_LOOP_BATCH, int(LOOP_SLICE_S / (cost.seconds or 1e-9)))
+            )
         place = len(turn.jobs)
         if place >= turn.room:
             return None

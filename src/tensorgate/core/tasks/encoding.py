@@ -7,6 +7,7 @@ from tensorgate.core.tasks import Task
 from tensorgate.core.tensors import Array
 
 Side = Literal["left", "right"]
+InputType = Literal["query", "search_query", "document", "search_document", "passage"]
 
 
 class TextSettings(NamedTuple):
@@ -27,8 +28,8 @@ class EmbedRequest(NamedTuple):
     """Token ids are taken as they are, with no prompt or special tokens added."""
     dimensions: int | None = None
     normalize: bool | None = None
-    role: Literal["query", "document"] | None = None
-    """Chooses the prompt and the length that the model has for such texts, if any."""
+    input_type: InputType | None = None
+    """Chooses the prompt and the length that the model has for queries or for documents, if any."""
     text: TextSettings = TextSettings()
 
 

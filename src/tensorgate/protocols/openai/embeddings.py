@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from tensorgate.config.generative import Count
 from tensorgate.core.servable import Call
-from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest, Side, TextSettings
+from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest, InputType, Side, TextSettings
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.openai.calls import Fields, leased, read, unsupported
@@ -63,7 +63,7 @@ class EmbeddingBody(EncoderBody, frozen=True, kw_only=True):
     normalize: bool | None = None
     normalized: bool | None = None
     use_activation: bool | None = None
-    input_type: Literal["query", "search_query", "document", "search_document", "passage"] | None = None
+    input_type: InputType | None = None
     task: Any = unsupported("send input_type or prompt_name")
     late_chunking: Any = unsupported()
     return_multivector: Any = unsupported()
@@ -89,7 +89,7 @@ async def create(engine: ServerCore, request: Request) -> Response:
         inputs=await sized(len(request.body), _inputs, body),
         dimensions=agreed(body, "dimensions", "output_dimension"),
         normalize=agreed(body, "normalize", "normalized", "use_activation"),
-        role=("query" if body.input_type.endswith("query") else "document") if body.input_type else None,
+        input_type=body.input_type,
         text=body.text_settings(),
     )
     async with leased(engine, body.model, body.prioritized(request.call), "Embeddings") as model:

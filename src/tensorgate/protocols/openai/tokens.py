@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from tensorgate.core.tasks.encoding import TOKENIZE, Side, TokenizeRequest
+from tensorgate.core.tasks.encoding import RERANK, TOKENIZE, Side, TokenizeRequest
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response, json_response
 from tensorgate.protocols.openai.calls import Fields, leased, read, unsupported
@@ -31,7 +31,10 @@ async def tokenize(engine: ServerCore, request: Request) -> Response:
     body = await read(request, TokenizeBody)
     texts = [body.text] if isinstance(body.text, str) else body.text
     async with leased(engine, body.model, request.call, "Tokenize") as model:
-        asked = TokenizeRequest(texts, body.add_special_tokens is not False, body.max_length)
+        special = body.add_special_tokens
+        if special is None:  # a reranker's special tokens belong to a pair
+            special = RERANK not in model.description.tasks
+        asked = TokenizeRequest(texts, special, body.max_length)
         found = await model.run(TOKENIZE, asked)
         rows = [row[: body.max_length] for row in found.rows]
         if body.pad_to_max_length:

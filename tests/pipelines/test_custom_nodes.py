@@ -31,8 +31,10 @@ class Ledger:
 
     @property
     def library(self):
-        """The server's copy: it must not be loaded here first."""
-        return ctypes.CDLL(self.path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        """The server's private copy, which is named for its original."""
+        links = (link for link in Path("/proc/self/fd").iterdir() if link.exists())
+        [copy] = [link for link in links if str(self.path) in str(link.readlink())]
+        return ctypes.CDLL(copy, os.RTLD_NOLOAD | os.RTLD_LAZY)
 
     def __getattr__(self, name):
         return ctypes.c_int.in_dll(self.library, name).value

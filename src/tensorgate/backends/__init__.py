@@ -100,6 +100,8 @@ class Backend:
     """What to `pip install` if `load` cannot import its library."""
     runs_code: bool = False
     """Whether loading runs code from the model's files. Such a model never loads from a hub or a bucket."""
+    maps_files: bool = True
+    """False promises that a loaded model holds no mapping of its files, which spares each load a search."""
     own_process: bool = False
     """Whether its models always run in a child process. All workers of a server then share that one copy."""
     tasks: tuple[Task[Any, Any], ...] = (TENSORS,)

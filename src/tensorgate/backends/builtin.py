@@ -15,7 +15,7 @@ from tensorgate.core.tasks.generation import GENERATE
 from tensorgate.core.tasks.speech import TRANSCRIBE
 from tensorgate.errors import Error
 
-_XML_ROOT = re.compile(rb"(?:\s|\xef\xbb\xbf|<\?.*?\?>|<!.*?>)*+<([\w:.-]+)[\s/>]", re.DOTALL)
+_XML_ROOT = re.compile(rb"(?:\s|\xef\xbb\xbf|<\?.*?\?>|<!--.*?-->|<!.*?>)*+<([\w:.-]+)[\s/>]", re.DOTALL)
 _STARTS_WITH_A_NUMBER = (b"\x08", b"\x10")
 """As ONNX's test tensors and TensorFlow's fingerprints do, and no graph does."""
 
@@ -85,13 +85,17 @@ def _exported(module: str, *tasks: Task[Any, Any], own_process: bool = False) ->
 
     name = tasks[0].name
     detect = huggingface.detector(name)
-    return Backend(name, detect, load, extra="tensorgate[genai]", own_process=own_process, tasks=tasks)
+    return Backend(
+        name, detect, load, extra="tensorgate[genai]", maps_files=False, own_process=own_process, tasks=tasks
+    )
 
 
-ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _runtime("onnx_runtime"))
-OPENVINO = Backend("openvino", _openvino_files, _runtime("openvino"))
+ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _runtime("onnx_runtime"), maps_files=False)
+OPENVINO = Backend("openvino", _openvino_files, _runtime("openvino"), maps_files=False)
 TENSORFLOW = Backend("tensorflow", _saved_models, _runtime("tensorflow"), extra="tensorgate[tensorflow]")
-LITERT = Backend("litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]")
+LITERT = Backend(
+    "litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]", maps_files=False
+)
 PYTHON = Backend("python", _scripts, _runtime("python"), runs_code=True)
 TEXT_GENERATION = _exported("text_generation", GENERATE, TOKENIZE, own_process=True)
 EMBEDDINGS = _exported("encoders.embeddings", EMBED, TOKENIZE)

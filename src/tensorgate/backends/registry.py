@@ -97,6 +97,10 @@ def local_listing(folder: Path) -> Listing:
 
 def choose(path: Path, spec: ModelSpec) -> tuple[Backend, Path, Match]:
     """The backend for the version whose file or folder is `path`, and what that backend is to load."""
+    if isinstance(task := getattr(spec, "task", None), str):
+        if task not in installed():
+            raise ConfigError(f"the task {task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
+        return installed()[task], path, Match(None)
     if not path.is_dir():
         found = find_named(str(path))
         return _backend_for(found, spec), path, found.match
@@ -114,11 +118,15 @@ def choose(path: Path, spec: ModelSpec) -> tuple[Backend, Path, Match]:
     return _backend_for(found, spec), file, found.match
 
 
+def backend_of(spec: ModelSpec, path: Path) -> Backend:
+    return choose(path, spec)[0]
+
+
 def load(path: Path, context: Context) -> Runner | Servable:
     """Load the version whose file or folder is `path`."""
     backend, file, match = choose(path, context.spec)
     _refuse_lfs_pointers([file, *(file.with_name(name) for name in match.weights)])
-    return with_served_names(load_with(backend, file, context), file)
+    return with_served_names(_load_with(backend, file, context), file)
 
 
 def load_runner(file: Path, spec: ModelSpec, threads: int) -> Runner:
@@ -128,7 +136,7 @@ def load_runner(file: Path, spec: ModelSpec, threads: int) -> Runner:
     return runner
 
 
-def load_with(backend: Backend, path: Path, context: Context) -> Runner | Servable:
+def _load_with(backend: Backend, path: Path, context: Context) -> Runner | Servable:
     spec = context.spec
     if backend.runs_code and "://" in (spec.location or ""):
         raise ConfigError(

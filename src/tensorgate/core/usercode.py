@@ -6,13 +6,17 @@ folders can both have a `model.py` and a `helpers.py`, and each version of a mod
 
 import builtins
 import itertools
+import linecache
+import os
+import re
 import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import _bootstrap, import_module, machinery
-from importlib.util import module_from_spec, spec_from_file_location
+from importlib.util import decode_source, module_from_spec, spec_from_file_location
+from io import StringIO
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self
@@ -22,6 +26,8 @@ from tensorgate.errors import ConfigError, Error
 _PREFIX = "_tensorgate_user_"
 _numbers = itertools.count(1)
 _loaded: dict[str, "UserCode"] = {}
+approved: dict[Path, bytes] = {}
+"""In a child process, the code that its parent first started it with. It counts instead of the disk's."""
 _importing = threading.RLock()
 _find_and_load = vars(_bootstrap)["_find_and_load"]
 
@@ -34,8 +40,9 @@ class UserCode:
 
     def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None) -> None:
         self.file = file.absolute()
-        if not self.file.is_file():
+        if self.file not in approved and not self.file.is_file():
             raise ConfigError(f"there is no Python file {str(file)!r}")
+        self._sources = approved if self.file in approved else read_sources(self.file)
         self._folder = self.file.parent
         self._provided = dict(provide or {})
         self._is_own: dict[str, bool] = {}
@@ -78,6 +85,8 @@ class UserCode:
     def close(self) -> None:
         """Forget the modules, so that they are freed with the last object made from them."""
         _loaded.pop(self._package, None)
+        for file in self._sources:
+            linecache.cache.pop(str(file), None)
         for name in list(sys.modules):
             if name.partition(".")[0] == self._package:
                 sys.modules.pop(name, None)
@@ -127,8 +136,18 @@ class UserCode:
     def _owns(self, name: str) -> bool:
         """Whether a top-level name means a module in the user's folder. What is installed comes first."""
         if name not in self._is_own:
-            self._is_own[name] = bool(_find(name, str(self._folder))) and not self._is_installed(name)
+            self._is_own[name] = bool(self._find(name, self._folder)) and not self._is_installed(name)
         return self._is_own[name]
+
+    def _find(self, name: str, folder: Path) -> machinery.ModuleSpec | None:
+        """A module as it was at the load. One that could not be foreseen then comes from the disk."""
+        place = folder / name.rpartition(".")[2]
+        for file in (place / "__init__.py", place.with_name(f"{place.name}.py")):
+            if file in self._sources:
+                return spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+        extensions = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES)
+        # A new finder each time, since a finder remembers its folder's listing.
+        return machinery.FileFinder(str(folder), extensions, (_Loader, [".py"])).find_spec(name)
 
     def _is_installed(self, name: str) -> bool:
         incidental = (self._folder, Path.cwd())
@@ -136,10 +155,33 @@ class UserCode:
         return name in sys.stdlib_module_names or bool(machinery.PathFinder.find_spec(name, path))
 
 
+def read_sources(file: Path) -> dict[Path, bytes]:
+    """A file, and the modules beside it that it may come to import: those whose names its text holds."""
+    sources: dict[Path, bytes] = {}
+    pending = [file]
+    while pending:
+        if (each := pending.pop()) in sources or not (each.is_file() and os.access(each, os.R_OK)):
+            continue
+        sources[each] = source = each.read_bytes()
+        if each.suffix.lower() == ".py":
+            text = source.decode(errors="replace")
+            for folder in {file.parent, each.parent}:
+                for word in {entry.stem for entry in folder.iterdir()} & set(re.findall(r"\w+", text)):
+                    pending.append(folder / f"{word}.py")
+                    if re.search(rf"(?:import|from)\b.*\b{word}\b", text):
+                        pending += (folder / word).glob("*.py")
+    return sources
+
+
 class _Loader(machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         # Cached bytecode would survive an edit that kept the file's size and second.
-        return self.source_to_code(self.get_data(self.path), self.path)
+        source = _loaded[self.name.partition(".")[0]]._sources.get(Path(self.path))
+        source = self.get_data(self.path) if source is None else source
+        code = self.source_to_code(source, self.path)
+        # For `inspect` and tracebacks, which would read the file as it is later.
+        linecache.cache[self.path] = (len(source), None, list(StringIO(decode_source(source))), self.path)
+        return code
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = _loaded[self.name.partition(".")[0]]._builtins
@@ -159,8 +201,9 @@ class _Finder:
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> machinery.ModuleSpec | None:
         if name.startswith(_PREFIX):
-            return _find(name, path[0]) if path else None
-        if (code := _calling_owner(name)) and _find(name, str(code._folder.joinpath(*name.split(".")[:-1]))):
+            owner = _loaded.get(name.partition(".")[0])
+            return owner._find(name, Path(path[0])) if owner and path else None
+        if (code := _calling_owner(name)) and code._find(name, code._folder.joinpath(*name.split(".")[:-1])):
             return machinery.ModuleSpec(name, cls, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -171,12 +214,6 @@ class _Finder:
     @staticmethod
     def exec_module(module: ModuleType) -> None:
         pass
-
-
-def _find(name: str, folder: str) -> machinery.ModuleSpec | None:
-    """Uses a new finder each time, since a finder remembers its folder's listing."""
-    extensions = (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES)
-    return machinery.FileFinder(folder, extensions, (_Loader, [".py"])).find_spec(name)
 
 
 def _import_in_turn(name: str, *arguments: Any) -> Any:

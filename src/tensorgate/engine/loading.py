@@ -10,16 +10,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from msgspec import structs
 
-from tensorgate.backends import Backend, Context, registry
-from tensorgate.backends.huggingface import MODEL_FILES
+from tensorgate.backends import Context, registry
 from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Source, Spec
+from tensorgate.core import usercode
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import choose_batcher
 from tensorgate.core.scheduling.model import CompileFirst, Model
@@ -28,7 +28,8 @@ from tensorgate.core.scheduling.sequences import Sequences
 from tensorgate.core.scheduling.streams import Stepper, Streams
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, Error, Unavailable
+from tensorgate.repository.snapshots import Snapshot, detach_mappings, snapshot
 from tensorgate.repository.sources import FileSource, HubSource, recognised_on_disk
 from tensorgate.repository.stores import Stores
 
@@ -98,61 +99,104 @@ class Builder:
         spec, path = underlying(spec, path)
         if self._elsewhere and (stand_in := self._elsewhere(spec, path, stats)):
             return stand_in
-        backend = _backend_of(spec) if isinstance(spec, GenerativeSpec) else None
-        if spec.isolation == "process" and not (backend and backend.own_process):
-            from tensorgate import isolation
-
-            return isolation.spawn(partial(build_here, spec, path), spec, stats, self._pool, self._lease)
-        match spec:
-            case GenerativeSpec() if path and backend:
-                return cast(
-                    Servable,
-                    registry.load_with(backend, path, Context(cast(ModelSpec, spec), self._pool, stats)),
-                )
-            case ModelSpec() if path:
-                return self._model(spec, path, stats)
-            case PipelineSpec():
-                from tensorgate import pipelines
-
-                return pipelines.build(spec, stats, self._pool, self._lease)
-            case GraphSpec():
-                from tensorgate import graphs
-
-                return graphs.build(spec, path, stats, self._pool, self._lease)
-        raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
-
-    def _model(self, spec: ModelSpec, path: Path, stats: Stats) -> Servable:
-        if spec.tensorflow.batching_per_version:
-            from tensorgate.config.tfserving import with_version_batching
-
-            spec = with_version_batching(spec, path)
-        runner = registry.load(path, Context(spec, self._pool, stats))
-        if isinstance(runner, Servable):
-            return runner
-        if any(task.streams for task in runner.description.tasks):
-            runner = Stepper(runner)
-        labels = {**runner.description.class_labels, **spec.class_labels}
-        runner.description = replace(runner.description, class_labels=labels, output_ranks=spec.output_ranks)
-        runner.open_lanes()
-        # Probing or merging the calls of sequences would mix their states.
-        batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
-        stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
-        model = Model(runner, batcher, self._pool, spec.queue, stats, spec.hang_s)
-        if spec.sequences:
-            return Sequences(model, spec.sequences, WaitQueue(spec.name, spec.queue))
-        if runner.description.adapts_shape:
-            return CompileFirst(model, runner, WaitQueue(spec.name, spec.queue))
-        if runner.description.streams or isinstance(runner, Stepper):
-            return Streams(spec.name, model, spec.queue)
-        return model
+        if spec.isolation == "process" or own_process(spec, path):
+            return _spawn(spec, path, stats, self._pool, self._lease)
+        return _build(spec, path, stats, self._pool, self._lease)
 
 
 def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
-    """What a child process or a Ray replica runs, to build the servable that it hosts."""
+    """What a Ray replica runs, to build the servable that it hosts."""
     return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)
 
 
-def _backend_of(spec: GenerativeSpec) -> Backend:
-    if backend := registry.installed().get(spec.task):
-        return backend
-    raise ConfigError(f"the task {spec.task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
+def own_process(spec: Spec, path: Path | None) -> bool:
+    """Whether its backend always runs it in a child process."""
+    is_model = isinstance(spec, ModelSpec | GenerativeSpec)
+    return is_model and path is not None and registry.backend_of(cast(ModelSpec, spec), path).own_process
+
+
+def _build(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
+    match spec:
+        case GenerativeSpec() if path:
+            return cast(Servable, registry.load(path, Context(cast(ModelSpec, spec), pool, stats)))
+        case ModelSpec() if path:
+            return _model(spec, path, stats, pool)
+        case PipelineSpec():
+            from tensorgate import pipelines
+
+            return pipelines.build(spec, stats, pool, lease)
+        case GraphSpec():
+            from tensorgate import graphs
+
+            return graphs.build(spec, path, stats, pool, lease)
+    raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
+
+
+def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Servable:
+    if spec.tensorflow.batching_per_version:
+        from tensorgate.config.tfserving import with_version_batching
+
+        spec = with_version_batching(spec, path)
+    runner = registry.load(path, Context(spec, pool, stats))
+    if registry.backend_of(spec, path).maps_files:
+        detach_mappings(path)
+    if isinstance(runner, Servable):
+        return runner
+    if any(task.streams for task in runner.description.tasks):
+        runner = Stepper(runner)
+    labels = {**runner.description.class_labels, **spec.class_labels}
+    runner.description = replace(runner.description, class_labels=labels, output_ranks=spec.output_ranks)
+    runner.open_lanes()
+    # Probing or merging the calls of sequences would mix their states.
+    batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
+    stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
+    model = Model(runner, batcher, pool, spec.queue, stats, spec.hang_s)
+    if spec.sequences:
+        return Sequences(model, spec.sequences, WaitQueue(spec.name, spec.queue))
+    if runner.description.adapts_shape:
+        return CompileFirst(model, runner, WaitQueue(spec.name, spec.queue))
+    if runner.description.streams or isinstance(runner, Stepper):
+        return Streams(spec.name, model, spec.queue)
+    return model
+
+
+def _spawn(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
+    """A child may be started again long after the load, so it gets the files and the code as they are now."""
+    from tensorgate import isolation
+
+    scripts = (
+        [Path(file) for file, *_ in spec.code] if isinstance(spec, GraphSpec) else [*map(Path, spec.watches)]
+    )
+    with ExitStack() as copies:
+        files = None
+        if path and isinstance(spec, ModelSpec | GenerativeSpec) and "://" not in (spec.location or ""):
+            backend, file, _ = registry.choose(path, cast(ModelSpec, spec))
+            files = copies.enter_context(snapshot(path))
+            scripts += [file] * backend.runs_code
+        if isinstance(spec, GenerativeSpec) and (draft := spec.text.draft):
+            draft = structs.replace(draft, path=str(copies.enter_context(snapshot(Path(draft.path))).copy))
+            spec = structs.replace(spec, text=structs.replace(spec.text, draft=draft))
+        code = {file: text for script in scripts for file, text in usercode.read_sources(script).items()}
+        return isolation.spawn(
+            partial(_build_approved, spec, path, files, code), spec, stats, pool, lease, copies
+        )
+
+
+def _build_approved(
+    spec: Spec, path: Path | None, files: Snapshot | None, code: dict[Path, bytes], *context: Any
+) -> Servable:
+    """In the child. Code runs in its own folder while it can, since it may use what is around it."""
+    usercode.approved.update(code)
+    if files is None:
+        return _build(spec, path, *context)
+    if code and files.original_is_intact():
+        servable = _build(spec, path, *context)
+        if not files.original_is_intact():
+            raise Unavailable("its files changed while they were being read")
+        return servable
+    home, copy = files.original.parent, files.copy.parent
+    usercode.approved.update({copy / file.relative_to(home): text for file, text in code.items()})
+    try:
+        return _build(spec, files.copy, *context)
+    except Error as error:
+        raise type(error)(str(error).replace(str(copy), str(home))) from None

@@ -5,6 +5,7 @@ of `frames`. A `supervisor` keeps a `resident` object alive in a child. Those su
 the one host and the one remote servable, and `leases` lets a child call the models of its parent.
 """
 
+from contextlib import ExitStack
 from functools import partial
 
 from tensorgate.config.specs import Spec
@@ -17,8 +18,13 @@ from tensorgate.isolation.remote import FIRST, Build, RemoteServable, RemoteStat
 from tensorgate.isolation.supervisor import Supervisor
 
 
-def spawn(build: Build, spec: Spec, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
-    """The servable that `build` makes in a supervised child of its own. `build` must be picklable."""
+def spawn(
+    build: Build, spec: Spec, stats: Stats, pool: ThreadPool, lease: Leaser, resources: ExitStack
+) -> Servable:
+    """The servable that `build` makes in a supervised child of its own.
+
+    `build` must be picklable. The servable takes over `resources`, and closes them once the child has ended.
+    """
     state = RemoteState(stats, {"isolation": "a process of its own"})
     supervisor = Supervisor(
         f"model {spec.name!r}",
@@ -27,7 +33,8 @@ def spawn(build: Build, spec: Spec, stats: Stats, pool: ThreadPool, lease: Lease
         partial(LeaseService, lease),
         lambda reports: state.update(reports[FIRST]),
     )
-    return RemoteServable(lambda: supervisor.link, FIRST, state, supervisor.close)
+    resources.callback(supervisor.close)
+    return RemoteServable(lambda: supervisor.link, FIRST, state, resources.pop_all().close)
 
 
 def _host(build: Build, identity: tuple[str, int, str], threads: int, link: Link) -> ServableHost:

@@ -6,11 +6,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, Structure, byref, c_char_p, c_int, c_uint64, c_void_p
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tensorgate.core import usercode
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tensors import ANY, DTYPES, MAX_RANK, Array, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error
@@ -131,10 +133,25 @@ class NativeRunner(Runner):
                 self._library.release(pointer, self._context)
 
 
-def _open(file: Path) -> ctypes.CDLL:
-    """A library is never closed: its threads and its static objects may still refer to its code."""
+@cache
+def _open_copy(file: Path, content: bytes) -> ctypes.CDLL:
+    """The loader maps a library and knows it by its path, so each build gets a private copy.
+
+    It is never closed: its threads and its static objects may still refer to its code.
+    """
+    with open(os.memfd_create(os.fsencode(file)[-200:].decode(errors="ignore")), "wb", closefd=False) as copy:
+        copy.write(content)
+        path = f"/proc/self/fd/{copy.fileno()}"
     try:
-        library = ctypes.CDLL(str(file), os.RTLD_LAZY | os.RTLD_LOCAL)
+        return ctypes.CDLL(path, os.RTLD_LAZY)
+    except OSError:  # only from its own folder can it bring in the libraries that lie beside it
+        ctypes.CDLL(str(file), os.RTLD_LAZY)
+        return ctypes.CDLL(path, os.RTLD_LAZY)
+
+
+def _open(file: Path) -> ctypes.CDLL:
+    try:
+        library = _open_copy(file, usercode.approved.get(file) or file.read_bytes())
     except OSError as error:
         raise ConfigError(f"cannot open the library: {error}") from None
     if missing := [name for name in _ARGUMENTS if not hasattr(library, name)]:

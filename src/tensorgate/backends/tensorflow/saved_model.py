@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -86,8 +87,12 @@ def _config(spec: ModelSpec, budget: int) -> Any:
 
 
 def _initialise(session: Session, meta_graph: Any, folder: Path) -> None:
+    own = folder
+    if _assets(meta_graph) and (folder / "assets").is_dir():  # a signature may read one at every call
+        own = Path(session.resources.enter_context(TemporaryDirectory(prefix="tensorgate-assets-")))
+        shutil.copytree(folder / "assets", own / "assets")
     assets = {
-        session.tensor(asset.tensor_info.name): _path(folder / "assets" / asset.filename)
+        session.tensor(asset.tensor_info.name): _path(own / "assets" / asset.filename)
         for asset in _assets(meta_graph)
     }
     if meta_graph.HasField("saver_def") and _needs_restoring(meta_graph, folder):

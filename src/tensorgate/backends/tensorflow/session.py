@@ -6,7 +6,7 @@ the declared shapes that TensorFlow Serving ignores, and hold an unloaded model'
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +23,8 @@ class Session:
     """
 
     def __init__(self, graph_def: Any, config: Any) -> None:
+        self.resources = ExitStack()
+        """What must last as long as the session does."""
         self._graph = native.PyGraph()
         importing = native.TF_NewImportGraphDefOptions()
         options = native.TF_NewSessionOptions(config=config)
@@ -70,6 +72,7 @@ class Session:
         native.TF_CloseSession(self._session)
         native.TF_DeleteSession(self._session)
         del self._session, self._operations, self._graph
+        self.resources.close()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Serves a generator. Each step is a run in the model's queue, so a stream holds no thread between items."""
 
+from tensorgate.core.scheduling.model import ModelWrapper
 import asyncio
 import logging
 import threading
@@ -72,26 +73,16 @@ class Stepper(Runner):
         self._runner.close()
 
 
-class Streams(Servable):
+class Streams(ModelWrapper):
     """Wraps the model of a generator. The next item is made only when the last one has been taken."""
 
     def __init__(self, name: str, model: Servable, limits: QueueLimits) -> None:
         self._name = name
-        self._model = model
+        super().__init__(model)
         self._limits = limits
         self._lock = threading.Lock()
         self._open: dict[Cursor, asyncio.Task[None] | None] = {}
         self._bytes = 0
-
-    @property
-    def description(self) -> Description:
-        return self._model.description
-
-    def outage(self) -> str | None:
-        return self._model.outage()
-
-    def notes(self) -> Mapping[str, str]:
-        return self._model.notes()
 
     async def infer(self, inputs: Any, call: Call) -> Any:
         if not self._streams(call):

@@ -5,7 +5,6 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from tensorgate.backends import Listing
@@ -15,6 +14,7 @@ from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
 from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
 from tensorgate.repository.buckets.locations import Address, Key, parse
 from tensorgate.repository.buckets.transfer import download
+from tensorgate.repository.snapshots import private_folder
 from tensorgate.repository.stores import MAX_FILES, belongs_to
 
 MAX_SMALL_FILE_BYTES = 16 << 20
@@ -54,18 +54,18 @@ class Buckets:
     def fetch(self, location: str) -> Iterator[Path]:
         place = self._find(location)
         is_file = isinstance(place.node, Object)
-        with TemporaryDirectory(prefix="tensorgate-model-") as name:
+        with private_folder() as name:
             base = place.key[:-1] if is_file else place.key
             try:
-                download(place.watch.bucket, _files(place), base, Path(name))
+                download(place.watch.bucket, _files(place), base, name)
                 if is_file:
-                    _download_parts(place.watch.bucket, base, Path(name, place.key[-1]))
+                    _download_parts(place.watch.bucket, base, name / place.key[-1])
             except Changed:
                 place.watch.expire()
                 raise
             except OSError as error:
                 raise Unavailable(f"cannot keep a copy of {location!r}: {error.strerror}") from None
-            yield Path(name, place.key[-1]) if is_file else Path(name)
+            yield name / place.key[-1] if is_file else name
 
     def read(self, location: str, size: int | None = None) -> bytes:
         watch, _, item, _ = self._find(location)

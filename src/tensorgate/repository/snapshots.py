@@ -1,0 +1,120 @@
+"""Keeps a loaded version as it was approved, whatever happens to its files afterwards.
+
+Most runtimes read their files whole. That leaves two dangers: a child process reads them again each time it
+starts, which `Snapshot` answers, and a library may map them into memory, which `detach_mappings` answers.
+"""
+
+import ctypes
+import fcntl
+import gc
+import mmap
+import os
+import shutil
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
+
+from tensorgate.errors import Error, Unavailable
+from tensorgate.repository import references
+from tensorgate.repository.stores import Disk
+
+_PREFIX = "tensorgate-model-"
+_MAP_FIXED = 0x10
+_PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A private copy of a model's file or folder."""
+
+    original: Path
+    copy: Path
+    stamp: Hashable
+
+    def original_is_intact(self) -> bool:
+        with suppress(Error):
+            return Disk().stamp(str(self.original)) == self.stamp
+        return False
+
+
+@contextmanager
+def snapshot(path: Path) -> Iterator[Snapshot]:
+    """The copy lasts until the block ends. It keeps the name of `path`, which backends may read."""
+    stamp = Disk().stamp(str(path))
+    with private_folder() as folder:
+        try:
+            for file in _files_of(path):
+                (copy := folder / file.relative_to(path.parent)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, copy)
+        except OSError as error:
+            raise Unavailable(
+                f"cannot keep a copy of {str(path)!r} in {gettempdir()!r}: {error.strerror}; "
+                "make room there, or set TMPDIR to a folder that has it"
+            ) from None
+        yield Snapshot(path, folder / path.name, stamp)
+
+
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """A temporary folder for a model. It is locked while in use, so that one left by a crash can be swept."""
+    for left in Path(gettempdir()).glob(f"{_PREFIX}*/.lock"):
+        with suppress(OSError), left.open() as lock:
+            if left.stat().st_mtime < time.time() - 10:  # or its owner may be about to lock it
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(left.parent)
+    with TemporaryDirectory(prefix=_PREFIX) as name, Path(name, ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Path(name)
+
+
+def detach_mappings(path: Path) -> None:
+    """Move this process's mappings of a model's files onto private copies, at the same addresses.
+
+    safetensors and `np.load(mmap_mode="r")` map their files. If one were then overwritten, the answers would
+    change, or the process would end with SIGBUS.
+    """
+    files = {os.path.realpath(file) for file in _files_of(path)}
+    if any(_mappings(files)):
+        gc.collect()  # so that no mapping goes away while it is being copied
+        for start, size, permissions in list(_mappings(files)):
+            with TemporaryFile() as copy:
+                copy.write((ctypes.c_char * size).from_address(start))
+                copy.flush()
+                _map_at(start, size, sum(_PROTECTIONS.get(flag, 0) for flag in permissions), copy.fileno())
+
+
+def _files_of(path: Path) -> set[Path]:
+    """With the `__init__.py` of each package, and the files that a lone model file refers to."""
+    files = set(map(Path, Disk().files(str(path))))
+    if path.is_dir():
+        return files | {init for each in files if (init := each.with_name("__init__.py")).is_file()}
+    folders = [path.with_name(name) for name in ("variables", "assets")] if path.stem == "saved_model" else []
+    files |= {Path(file) for folder in folders if folder.is_dir() for file in Disk().files(str(folder))}
+    named = (path.parent / os.path.normpath(name) for name in references.named_by(path))
+    return files | {
+        each for each in named if each.is_file() and path.parent in each.parents and ".." not in each.parts
+    }
+
+
+def _mappings(files: set[str]) -> Iterator[tuple[int, int, str]]:
+    """Not those of libraries, and not those through which the model means to write."""
+    maps = Path("/proc/self/maps")
+    lines = os.fsdecode(maps.read_bytes()).splitlines() if maps.exists() else []
+    found = [fields for line in lines if len(fields := line.split(maxsplit=5)) == 6 and fields[5] in files]
+    libraries = {fields[5] for fields in found if "x" in fields[1]}
+    for span, permissions, offset, _, _, file in found:
+        if file not in libraries and permissions in ("r--p", "r--s", "rw-p"):
+            start, end = (int(address, 16) for address in span.split("-"))
+            if (size := min(end - start, Path(file).stat().st_size - int(offset, 16))) > 0:
+                yield start, size, permissions
+
+
+def _map_at(address: int, size: int, protection: int, descriptor: int) -> None:
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.restype = ctypes.c_size_t
+    call.argtypes = (ctypes.c_size_t, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+    if call(address, size, protection, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, 0) != address:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,15 +1,15 @@
 """Serves a generator. Each step is a run in the model's queue, so a stream holds no thread between items."""
 
-from tensorgate.core.scheduling.model import ModelWrapper
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from tensorgate.core.scheduling.model import ModelWrapper
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.servable import Call, Runner, Servable
 from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import InvalidArgument, Overloaded
 

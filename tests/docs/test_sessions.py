@@ -1,8 +1,10 @@
 """The manual's commands and client code, against real servers."""
 
 import json
+import os
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import trustme
 
 from tests.docs.pages import ROOT, runs
 from tests.support import ir_models, models
+from tests.support.handlers import declare_backend
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, SMOLLM2, WHISPER, pulled
 from tests.support.ovms import write_config
 from tests.support.server import eventually, infer, serve, triton_inputs
@@ -80,6 +83,15 @@ def test_the_commands_that_replace_the_originals_serve(blocks, terminal):
     for block in blocks:
         terminal.type(block)
         assert adds_one(terminal.server, "model")
+
+
+@runs("docs/backends.md sh")
+def test_the_example_backend_solves(blocks, terminal, monkeypatch):
+    """tests/backends installs the package for real. Here it is enough that its entry point is found."""
+    site = terminal.folder / "examples/backend"
+    declare_backend(site, "tensorgate_polynomial:BACKEND")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), *sys.path]))
+    assert terminal.type(*blocks) == ['{"x":[-3.0,3.0]}']
 
 
 @runs("docs/tensorflow-serving.md sh")

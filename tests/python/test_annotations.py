@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 
+from tensorgate.backends import registry
 from tensorgate.backends.python import load
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, Internal, InvalidArgument
 from tests.support.handlers import handler, ints, text
+from tests.support.models import write
 
 
 @pytest.fixture
@@ -134,7 +136,7 @@ def test_a_single_value_cannot_be_batched(runner):
         runner("def f(x: Floats, k: int) -> Floats: ...", batching=Batching())
 
 
-def test_code_from_a_bucket_is_never_run(runner, tmp_path):
+def test_code_from_a_bucket_is_never_run(tmp_path):
+    file = write(tmp_path / "model.py", "raise SystemExit")
     with pytest.raises(ConfigError, match="is never run"):
-        runner("Path(__file__).with_name('ran').touch()", location="s3://bucket/m")
-    assert not (tmp_path / "ran").exists()
+        registry.load_runner(file, ModelSpec(name="m", location="s3://bucket/m"), 1)

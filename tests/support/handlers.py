@@ -44,3 +44,10 @@ def streamed(server, model, arrays):
             yield lambda: answers.get(timeout=PATIENCE_S)
         finally:
             client.stop_stream(cancel_requests=True)
+
+
+def declare_backend(site, *records):
+    """What installing a package of backends leaves in the folder `site`."""
+    write(site / "own-1.dist-info/METADATA", "Name: own\nVersion: 1\n")
+    lines = [f"own{number} = {record}" for number, record in enumerate(records)]
+    write(site / "own-1.dist-info/entry_points.txt", "\n".join(["[tensorgate.backends]", *lines]))

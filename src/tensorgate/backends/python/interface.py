@@ -3,7 +3,6 @@
 import ast
 import dataclasses
 import inspect
-import linecache
 import textwrap
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -130,7 +129,6 @@ def _fields(hint: Any, function: Callable[..., Any]) -> dict[str, Any] | None:
 def _written_keys(function: Callable[..., Any]) -> list[str]:
     """The keys of the dict displays that a function returns or yields. They must all agree."""
     with suppress(OSError, SyntaxError, TypeError):
-        linecache.cache.pop(inspect.getfile(inspect.unwrap(function)), None)  # it may predate an edit
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         found = [_keys(result) for result in _results(definition)]
         if found and found[0] and all(set(keys) == set(found[0]) for keys in found):

@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+FLOORS := .bench/floors
 PROTOS := src/tensorgate/core/protos
 
-.PHONY: demo test test-all fuzz lint bench soak protos schema
+.PHONY: demo test test-all test-floors fuzz lint bench soak protos schema
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
@@ -13,6 +14,13 @@ test: .venv/installed-dev
 
 test-all: .venv/installed-dev
 	$(PYTEST) $(ARGS)
+
+# The server runs on the lowest version of each dependency that pyproject.toml allows. The clients stay in .venv.
+test-floors: .venv/installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
+	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \
+		--editable '.[cloud,genai,litert,opencv,otel,tensorflow]'
+	TEST_SERVER_PYTHON=$(abspath $(FLOORS))/bin/python $(BIN)/pytest $(or $(ARGS),tests/test_floors.py)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import np_to_triton_dtype
 
-COMMAND = [sys.executable, "-m", "tensorgate"]
+COMMAND = [os.environ.get("TEST_SERVER_PYTHON") or sys.executable, "-m", "tensorgate"]
 PATIENCE_S = int(os.environ.get("TEST_PATIENCE_S", 90))
 
 

@@ -10,12 +10,12 @@ demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow and not system" $(ARGS)
 
 test-all: .venv/installed-dev
 	$(PYTEST) $(ARGS)
 
-# The server runs on the lowest version of each dependency that pyproject.toml allows. The clients stay in .venv.
+# The server gets the lowest version of each dependency that pyproject.toml allows. Clients stay in .venv.
 test-floors: .venv/installed-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
 	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \

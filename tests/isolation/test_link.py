@@ -99,6 +99,16 @@ def test_a_result_that_cannot_cross_fails_only_its_call(link):
     assert link.call_blocking(Echo.ask_parent, 21) == 42
 
 
+def test_a_method_may_be_given_by_its_name(link):
+    async def source():
+        yield 2
+
+    async def both():
+        return await link.call("echo", 1), [item async for item in link.stream("relay", source())]
+
+    assert asyncio.run(both()) == (1, [2])
+
+
 def test_cancelling_a_call_cancels_it_in_the_child(link):
     async def cancel():
         call = asyncio.create_task(link.call(Echo.forever))

@@ -6,7 +6,7 @@ from fuzz.oracles import assert_same, unless_refused
 from fuzz.targets import kserve_grpc
 from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.protocols.kserve import grpc_codec
-from tensorgate.protocols.kserve.grpc_layouts import Layouts
+from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
 from tensorgate.protocols.kserve.parameters import parse_version
 
 _MORE = grpc_codec.pb.ModelInferRequest(model_version="2", outputs=[{"name": "y"}]).SerializeToString()
@@ -18,7 +18,7 @@ def check(data: bytes) -> None:
     """The first two bytes say where, from the end, the later message differs, and in which bits."""
     if not (earlier := data[2:]) or not (parsed := unless_refused(in_full, earlier)):
         return
-    (layouts := Layouts()).learn(earlier, parsed[0], parsed[2])
+    (layouts := LayoutCache()).learn(earlier, parsed[0], parsed[2])
     later = bytearray(earlier)
     later[~(data[0] % len(later))] ^= data[1]
     if layout := layouts.find(message := memoryview(bytes(later))):

@@ -16,7 +16,7 @@ from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import LARGE_BYTES
 from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import grpc_codec, json_codec
-from tensorgate.protocols.kserve.grpc_layouts import Layouts
+from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.server.asgi import ClientLeft
 from tensorgate.server.bodies import Bodies
@@ -49,7 +49,7 @@ def contents(inputs):
 
 @given(tensors, st.data())
 def test_a_recognised_message_means_what_protobuf_says_it_does(inputs, data):
-    layouts, first = Layouts(), message_of(inputs, model_version="3", outputs=[{"name": "y"}])
+    layouts, first = LayoutCache(), message_of(inputs, model_version="3", outputs=[{"name": "y"}])
     layouts.learn(first, *parsed(first))
     assert layouts.find(first)
 
@@ -74,7 +74,7 @@ def test_requests_of_one_length_that_alternate_are_all_recognised():
         for inputs in ({"x": x.reshape(2, 3)}, {"x": x.reshape(3, 2)}, {"ample": x[:5].reshape(1, 5)})
     ]
     assert len(set(map(len, messages))) == 1
-    layouts = Layouts()
+    layouts = LayoutCache()
     for message in messages:
         layouts.learn(message, *parsed(message))
     for message in messages:
@@ -87,7 +87,7 @@ def test_requests_of_one_length_that_alternate_are_all_recognised():
 
 
 def test_new_values_are_recognised_and_aligned():
-    layouts, first = Layouts(), message_of({"x": np.zeros(3)})
+    layouts, first = LayoutCache(), message_of({"x": np.zeros(3)})
     layouts.learn(first, *parsed(first))
     second = message_of({"x": np.arange(3.0)})
     x = layouts.find(second).inputs(second)["x"]
@@ -104,7 +104,7 @@ def test_new_values_are_recognised_and_aligned():
     ],
 )
 def test_a_request_with_more_than_tensors_is_always_parsed(fields):
-    layouts, message = Layouts(), message_of({"x": np.zeros(3)}, **fields)
+    layouts, message = LayoutCache(), message_of({"x": np.zeros(3)}, **fields)
     layouts.learn(message, *parsed(message))
     assert layouts.find(message) is None
 

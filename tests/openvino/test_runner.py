@@ -10,6 +10,7 @@ import openvino.opset13 as op
 import psutil
 import pytest
 from onnx import TensorProto
+from openvino import opset15
 
 from tensorgate.backends.openvino import runner as runner_module
 from tensorgate.backends.openvino.ports import TYPES
@@ -71,6 +72,18 @@ def test_a_string_tensor_may_be_empty_or_hold_empty_strings(tmp_path, budget):
     runner = ir.load(ir.save(tmp_path, ir.identity(ov.Type.string, [-1, -1])), budget)
     for rows in ([[]], [[b""]], [[b"a", b""]], [[], []], [[b"", b""], [b"", b""]], [[b"a"], [b"bc"]]):
         assert runner.run({"x": np.array(rows, object)}, Call())["x"].tolist() == rows
+
+
+@pytest.mark.parametrize("first", [b"a", b"\xff"])
+def test_a_string_output_keeps_the_zero_bytes_that_it_ends_in(tmp_path, first):
+    x = opset15.parameter([-1], np.uint8, name="x")
+    strings = opset15.string_tensor_pack(np.int32([0, 3, 3]), np.int32([3, 3, 4]), x)
+    runner = ir.load(ir.save(tmp_path, ir.model({"y": strings}, [x])))
+    assert runner.run({"x": np.uint8([*first, 0, 0, 0])}, Call())["y"].tolist() == [
+        first + b"\0\0",
+        b"",
+        b"\0",
+    ]
 
 
 def test_strings_that_openvino_would_change_or_inflate_are_refused(tmp_path):

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.system
 STRING, INT64 = TensorProto.STRING, TensorProto.INT64
 ROWS = {"x": (FLOAT, ["n", 2])}
 FLOATS = helper.make_tensor_type_proto(FLOAT, None)
-ODD_NAMES = ["brack[1]", "star*?", "a b#c%20d", "größe {1}", "back\\slash"]
+ODD_NAMES = ["brack[1]", "star*?", "a b#c%20d", "größe {1}", "back\\slash", "latin \udce9"]
 
 
 def retyped(content, **types):
@@ -215,7 +215,7 @@ def test_text_is_normalised_whatever_locales_the_host_has(answer, name):
 
 @pytest.mark.parametrize("runtime", ["onnxruntime", "openvino", "tensorflow", "litert"])
 class TestEachRuntime:
-    @pytest.mark.parametrize("number", range(len(ODD_NAMES)), ids=ODD_NAMES)
+    @pytest.mark.parametrize("number", range(len(ODD_NAMES)), ids=map(ascii, ODD_NAMES))
     def test_a_folders_name_may_hold_any_character(self, answer, integers, runtime, number):
         x = np.array([[1, -2]])
         np.testing.assert_array_equal(answer(f"{runtime}{number}", x=x), integers[1][runtime](x), strict=True)

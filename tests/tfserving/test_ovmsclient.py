@@ -32,6 +32,7 @@ def api(tmp_path_factory):
         ir.save(folder / name / "1", graph)
     ir.save(folder / "add/2", ir.add((-1, 2), 2))
     entries = [{"name": name, "base_path": name, **settings} for name, (_, settings) in served.items()]
+    entries.append({**entries[0], "name": "labelled", "version_labels": {"stable": 1}})
     with connected(ovms("--config_path", write_config(folder / "config.json", *entries))) as connection:
         yield connection
 
@@ -107,6 +108,14 @@ def test_a_sequence_may_be_sent_in_rows(api):
         api.predict("horner", {"x": [1.0], "sequence_id": np.uint64([77]), "sequence_control_input": START})
     with fails("INVALID_ARGUMENT", "expected UINT64 [1]"):
         api.predict("horner", {"x": [1.0], "sequence_id": np.int64([77])})
+
+
+def test_a_model_that_has_labels_obeys_them(api):
+    def post(label):
+        return api.server.http.post(f"/v1/models/labelled/labels/{label}:predict", json={"inputs": [[1, 2]]})
+
+    assert post("stable").json() == {"outputs": [[2, 3]]}
+    assert post("absent").status_code == 400
 
 
 def test_replies_and_leniency_follow_ovms(api):

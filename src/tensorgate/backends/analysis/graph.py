@@ -121,6 +121,8 @@ class Node:
 
 @dataclass(slots=True)
 class Graph:
+    """A model of any format, as the analysis sees it. A key stands for one tensor."""
+
     inputs: dict[Hashable, tuple[str, Declared | None]] = field(default_factory=dict)
     constants: dict[Hashable, Value] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)  # each after those it reads from

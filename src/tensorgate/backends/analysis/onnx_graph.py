@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.backends.analysis.graph import Graph, Node, Value, constant
-from tensorgate.backends.analysis.verdict import judge
+from tensorgate.backends.analysis.traits import traits_of_graph
 from tensorgate.core.protos.onnx_outline import outline
 from tensorgate.core.servable import Traits
 
@@ -45,7 +45,7 @@ def traits_of(model: Any) -> Traits:
         graph = _read(model)
     except (LookupError, TypeError, ValueError) as error:
         return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
-    return judge(graph)
+    return traits_of_graph(graph)
 
 
 def _read(model: Any) -> Graph:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.backends.analysis.graph import MAX_CONSTANT_BYTES, Declared, Graph, Node, Value, constant
-from tensorgate.backends.analysis.verdict import judge
+from tensorgate.backends.analysis.traits import traits_of_graph
 from tensorgate.core.servable import Traits
 
 UNKNOWN = "?"
@@ -63,7 +63,7 @@ def traits(model: Any) -> Traits:
         graph = _read(model)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
-    return judge(graph)
+    return traits_of_graph(graph)
 
 
 def _read(model: Any) -> Graph:

@@ -25,7 +25,8 @@ def read(file: Path) -> Edited:
     """Only a file that needs an edit is parsed with its weights."""
     model = outline(file)
     if not model or not any(node.op_type in ("ZipMap", "StringNormalizer") for node in _nodes(model)):
-        return Edited(model, file, {})
+        # The binding takes only a path that is valid UTF-8.
+        return Edited(model, file if str(file).isprintable() else file.read_bytes(), {})
     model = schema("onnx").Model.FromString(file.read_bytes())  # which keeps the fields that it does not know
     for node in _nodes(model):
         if node.op_type == "StringNormalizer":

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from openvino import Tensor
+from openvino import Coordinate, Tensor, op
 from openvino._pyopenvino import CompiledModel
 
 from tensorgate.backends.analysis.openvino_graph import traits
@@ -189,7 +189,7 @@ class OpenVINORunner(Runner):
         index, dtype = self._outputs[name]
         result = results[index]
         if dtype is BYTES:
-            return from_strings(result.ravel().tolist(), result.shape)
+            return result
         if result.dtype is not dtype:  # BF16 comes out labelled as another type of its size
             result = result.view(dtype)
         if target is None or not _can_hold(target, dtype, result.shape):
@@ -259,11 +259,24 @@ def _string_tensor(name: str, array: Array) -> Any:
 
 
 def _view(tensor: Any) -> Array:
+    """The numbers of a tensor, or a copy of its strings."""
     if tensor.element_type.get_type_name() != "string":
         view: Array = tensor.data
-    else:  # `bytes_data` divides by the number of strings
-        view = tensor.bytes_data if tensor.size else np.empty(tuple(tensor.shape), "S1")
-    return view
+        return view
+    shape = tuple(tensor.shape)
+    try:  # `bytes_data` would drop the zero bytes that a string ends in
+        strings = [text.encode() for text in op.Constant(tensor).get_value_strings()] if tensor.size else []
+    except UnicodeDecodeError:
+        strings = [_string_at(tensor, place) for place in np.ndindex(shape)]
+    return from_strings(strings, shape)
+
+
+def _string_at(tensor: Any, place: tuple[int, ...]) -> bytes:
+    """The stride of an array that holds one string alone is that string's length."""
+    alone = Tensor(tensor, Coordinate(list(place)), Coordinate([n + 1 for n in place])) if place else tensor
+    array = alone.bytes_data
+    length = array.strides[-1] if place else array.itemsize
+    return bytes(array.item())[:length].ljust(length, b"\0")  # an empty string's one byte is never written
 
 
 def _restore(request: Any, state: dict[str, Any] | None) -> None:

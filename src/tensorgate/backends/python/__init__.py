@@ -84,7 +84,7 @@ class PythonRunner(Runner):
             )
         except Error:
             raise
-        except BaseException as error:  # sys.exit() too, which would end the worker's thread
+        except BaseException as error:  # sys.exit() too, which would end a thread of the pool
             raise Internal(self._code.explain(error)) from error
 
     def close(self) -> None:

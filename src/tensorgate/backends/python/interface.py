@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from tensorgate.backends.python.values import Value, plain, value_of, without_none
+from tensorgate.backends.python.values import TensorType, plain, tensor_type, without_none
 from tensorgate.core.servable import Signature
 from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Internal, brief
@@ -20,7 +20,10 @@ SOLE_OUTPUT = "output"
 
 
 class Interface:
-    """Converts a request's tensors to the function's arguments, and its results to tensors."""
+    """A function's signature as a model's. It turns tensors into arguments, and results into tensors.
+
+    A function whose annotations do not say which tensors to expect is refused on construction.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
@@ -40,10 +43,10 @@ class Interface:
             raise ConfigError("it yields, so annotate its result as `Iterator[...]` of what it yields")
         fields = _fields(result, function)
         self._sole = fields is None
-        self.outputs: dict[str, Value] = {}
+        self.outputs: dict[str, TensorType] = {}
         for name, hint in ({SOLE_OUTPUT: result} if fields is None else fields).items():
             with _about(f"output {name!r}"):
-                self.outputs[name] = value_of(hint)
+                self.outputs[name] = tensor_type(hint)
         self.signature = Signature(
             {name: value.spec for name, value in self.inputs.items()},
             {name: value.spec for name, value in self.outputs.items()},
@@ -88,13 +91,13 @@ def _about(subject: str) -> Iterator[None]:
         raise ConfigError(f"{subject}: {error}") from None
 
 
-def _input(parameter: inspect.Parameter, hint: Any) -> Value:
+def _input(parameter: inspect.Parameter, hint: Any) -> TensorType:
     with _about(f"parameter {parameter.name!r}"):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise ConfigError("inputs are passed by name, so `*args`, `**kwargs` and `/` cannot be used")
         if hint is None:
             raise ConfigError(f"it has no annotation; add one, as in `{parameter.name}: NDArray[np.float32]`")
-        value = value_of(without_none(hint))
+        value = tensor_type(without_none(hint))
         if parameter.default is parameter.empty:
             return value
         try:

@@ -27,7 +27,9 @@ _ELEMENTS = {bool: np.bool_, int: np.int64, float: np.float64} | dict.fromkeys(
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class TensorType:
+    """The tensor that one annotation stands for, and the Python value that the function sees of it."""
+
     spec: TensorSpec
     form: Literal["array", "list", "single"]
     element: type
@@ -61,11 +63,11 @@ class Value:
         return array
 
 
-def value_of(hint: Any) -> Value:
+def tensor_type(hint: Any) -> TensorType:
     hint = plain(hint)
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        value = value_of(arguments[0])
+        value = tensor_type(arguments[0])
         for shape in (note for note in arguments[1:] if isinstance(note, tuple | list)):
             if value.form == "single":
                 raise ConfigError("a single value takes no shape; use an NDArray or a list")
@@ -73,15 +75,15 @@ def value_of(hint: Any) -> Value:
         return value
     if origin is np.ndarray and len(arguments) == 2 and get_args(arguments[1]):
         element = get_args(arguments[1])[0]
-        return Value(TensorSpec(_dtype(element), _typed_shape(arguments[0])), "array", element)
-    if origin is list and arguments and (inner := value_of(arguments[0])).form != "array":
+        return TensorType(TensorSpec(_dtype(element), _typed_shape(arguments[0])), "array", element)
+    if origin is list and arguments and (inner := tensor_type(arguments[0])).form != "array":
         if inner.choices:
             raise ConfigError("a Literal must stand alone, not in a list")
         shape = (ANY, *(inner.spec.shape or ())) if inner.form == "list" else (ANY,)
-        return Value(TensorSpec(inner.spec.dtype, shape), "list", inner.element)
+        return TensorType(TensorSpec(inner.spec.dtype, shape), "list", inner.element)
     if origin is Literal and len({type(choice) for choice in arguments}) == 1:
-        return replace(value_of(type(arguments[0])), choices=arguments)
-    return Value(TensorSpec(_dtype(hint), (1,)), "single", hint)
+        return replace(tensor_type(type(arguments[0])), choices=arguments)
+    return TensorType(TensorSpec(_dtype(hint), (1,)), "single", hint)
 
 
 def plain(hint: Any) -> Any:

@@ -11,9 +11,9 @@ ENTRY_POINTS = "tensorgate.calculators"
 
 _BUILT_IN = {
     "PythonExecutorCalculator": "python:PythonExecutor",
-    "PyTensorOvTensorConverterCalculator": "plumbing:TensorConverter",
-    "PassThroughCalculator": "plumbing:PassThrough",
-    "OpenVINOModelServerSessionCalculator": "inference:Session",
+    "PyTensorOvTensorConverterCalculator": "forwarding:TensorConverter",
+    "PassThroughCalculator": "forwarding:PassThrough",
+    "OpenVINOModelServerSessionCalculator": "inference:ModelSession",
     "OpenVINOInferenceCalculator": "inference:Inference",
     "ImageTransformationCalculator": "images:Transformation",
     "OpenVINOConverterCalculator": "images:ImageToTensor",

@@ -35,8 +35,8 @@ class OpenVINOModelServerSessionCalculatorOptions(Struct):
     server_config: str = ""
 
 
-class Session(Calculator):
-    """Names a servable. It pins no version, so a long stream follows the model's updates."""
+class ModelSession(Calculator):
+    """The node that names a servable. It pins no version, so a long stream follows the model's updates."""
 
     Options = OpenVINOModelServerSessionCalculatorOptions
 
@@ -67,6 +67,8 @@ class OpenVINOInferenceCalculatorOptions(Struct):
 
 
 class Inference(Calculator):
+    """The node that calls a session's servable, once for each timestamp, with the graph's deadline."""
+
     Options = OpenVINOInferenceCalculatorOptions
 
     def __init__(self, node: Node, host: Host) -> None:

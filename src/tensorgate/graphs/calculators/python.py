@@ -37,7 +37,10 @@ class _Loop:
 
 
 class PythonExecutor(Calculator):
-    """A generator takes one step a firing, woken by its loopback, so full queues stop it between items."""
+    """The node that calls a user's handler.
+
+    A generator takes one step each time that its loopback wakes it, so full queues stop it between items.
+    """
 
     Options = PythonExecutorCalculatorOptions
     supplied = ("PYTHON_NODE_RESOURCES",)

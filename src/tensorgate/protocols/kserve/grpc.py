@@ -9,7 +9,7 @@ from tensorgate.engine import ServerCore
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.endpoints import Access, Method, Parts, StreamMethod, UnaryMethod, parse_message
 from tensorgate.protocols.kserve.grpc_codec import decode_parameters, pb
-from tensorgate.protocols.kserve.grpc_inference import Inference
+from tensorgate.protocols.kserve.grpc_inference import InferenceApi
 from tensorgate.protocols.kserve.management import Document, Management
 from tensorgate.protocols.kserve.regions import Regions
 
@@ -28,7 +28,7 @@ class GrpcApi:
         self._regions = regions
 
     def methods(self) -> list[Method]:
-        inference = Inference(self._engine, self._regions)
+        inference = InferenceApi(self._engine, self._regions)
         return [
             UnaryMethod(f"{SERVICE}/ModelInfer", inference.unary),
             StreamMethod(f"{SERVICE}/ModelStreamInfer", inference.stream),

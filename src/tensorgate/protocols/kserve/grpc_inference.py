@@ -17,7 +17,7 @@ from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.kserve import grpc_codec
-from tensorgate.protocols.kserve.grpc_layouts import Layouts
+from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
 from tensorgate.protocols.kserve.grpc_stream import in_order
 from tensorgate.protocols.kserve.parameters import (
     WANTS_FINAL,
@@ -37,13 +37,13 @@ STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")
 _NOT_FINAL = {"triton_final_response": False}
 
 
-class Inference:
+class InferenceApi:
     """The handlers of the two gRPC methods that run a servable."""
 
     def __init__(self, engine: ServerCore, regions: Regions) -> None:
         self._engine = engine
         self._regions = regions
-        self._layouts = Layouts()
+        self._layouts = LayoutCache()
 
     async def unary(self, message: Buffer, call: Call) -> Parts:
         call.via = INFER

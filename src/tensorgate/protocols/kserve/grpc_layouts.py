@@ -40,7 +40,7 @@ class Layout(NamedTuple):
         return inputs
 
 
-class Layouts:
+class LayoutCache:
     """A cache of layouts, found by a message's length and by every byte that lies outside its tensors."""
 
     def __init__(self) -> None:

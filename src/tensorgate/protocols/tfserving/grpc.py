@@ -38,6 +38,8 @@ _OBJECT_COST = 64
 
 
 class GrpcApi:
+    """The handlers of both services. Large messages are decoded and encoded off the event loop."""
+
     def __init__(self, models: Models, reloader: Reloader, settings: ServerSettings) -> None:
         self._models = models
         self._reloader = reloader

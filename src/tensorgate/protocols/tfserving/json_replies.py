@@ -9,7 +9,8 @@ import orjson
 from tensorgate.core.tensors import DTYPE_NAMES, Array, Tensors, dtype_name
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.json_tensors import dump_numbers
-from tensorgate.protocols.tfserving import examples, sequences
+from tensorgate.protocols.tfserving import examples
+from tensorgate.protocols.tfserving.models import SEQUENCE_ID
 from tensorgate.protocols.tfserving.signatures import REGRESS
 
 
@@ -22,7 +23,7 @@ def encode_outputs(outputs: Tensors, in_rows: bool, stateful: bool = False) -> b
     key = b"predictions" if in_rows else b"outputs"
     if in_rows:
         if stateful:  # each row shows the sequence's id
-            outputs[sequences.ID] = outputs[sequences.ID].repeat(next(iter(outputs.values())).shape[:1] or 1)
+            outputs[SEQUENCE_ID] = outputs[SEQUENCE_ID].repeat(next(iter(outputs.values())).shape[:1] or 1)
         _check_rows(outputs)
     if len(outputs) == 1:
         [(name, array)] = outputs.items()

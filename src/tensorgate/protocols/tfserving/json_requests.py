@@ -28,7 +28,8 @@ from tensorgate.core.tensors import (
 from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.json_tensors import as_bytes
-from tensorgate.protocols.tfserving import examples, sequences
+from tensorgate.protocols.tfserving import examples
+from tensorgate.protocols.tfserving.models import SEQUENCE_INPUTS
 
 Example = schema("tfserving").message("tensorflow.Example")
 
@@ -83,8 +84,8 @@ def decode_inputs(body: Body, signature: Signature, stateful: bool, extras: bool
     inputs: Tensors = {}
     unopened: _Unopened = []
     for name, value in given.items():
-        if stateful and name in sequences.INPUTS:
-            inputs[name] = _tensor(name, value, sequences.INPUTS[name].dtype, unopened).reshape(-1)
+        if stateful and name in SEQUENCE_INPUTS:
+            inputs[name] = _tensor(name, value, SEQUENCE_INPUTS[name].dtype, unopened).reshape(-1)
         elif not signature.typed and name in specs:
             inputs[name] = _tensor(name, value, _spelled_type(value), unopened)
         elif spec := signature.input(name):

@@ -4,14 +4,15 @@ import math
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from tensorgate.config.server import Dialect
 from tensorgate.core.protos import schema
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description
-from tensorgate.core.tensors import Tensors
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, SequenceStep
+from tensorgate.core.tensors import DTYPES, Tensors, TensorSpec
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
 from tensorgate.protocols.text_outputs import with_text_rows
-from tensorgate.protocols.tfserving import sequences
 from tensorgate.protocols.tfserving.signatures import signature_map
 from tensorgate.repository.versions import State, Status, StillLoading
 
@@ -21,11 +22,21 @@ API = "TensorFlowServing"
 Version = int | str | None
 """A number, a label, or None for the latest."""
 
+SEQUENCE_ID, _CONTROL = "sequence_id", "sequence_control_input"
+SEQUENCE_INPUTS = {
+    SEQUENCE_ID: TensorSpec(DTYPES["UINT64"], (1,)),
+    _CONTROL: TensorSpec(DTYPES["UINT32"], (1,)),
+}
+"""OVMS's way to place a request in a sequence. The id comes back as an output."""
+_CONTINUE, _START, _END = 0, 1, 2
+
 _MAX_ECHO = 256
 """Of a client's text in a message whose form leaves no room for quotes."""
 
 
 class Models:
+    """The calls that REST and gRPC share. Their errors have the codes and words of the original server."""
+
     def __init__(self, engine: ServerCore, dialect: Dialect) -> None:
         self._engine = engine
         self._waits = dialect is not Dialect.TFSERVING
@@ -35,7 +46,8 @@ class Models:
         if not name:
             raise InvalidArgument("the request names no model; set model_spec.name")
         if self.as_ovms and isinstance(version, str):
-            version = None
+            entry = self._engine.catalog.entries.get(name)
+            version = version if entry and entry.labels else None  # OVMS has no labels, and takes any
         try:
             return await self._engine.lease_when_loaded(name, version, call, self._waits)
         except Overloaded:  # no room in the memory budget, which does not make it missing
@@ -51,12 +63,12 @@ class Models:
 
     async def predict(self, model: Lease, inputs: Tensors, call: Call) -> Tensors:
         if model.description.stateful:
-            call.sequence = sequences.take_step(inputs)
+            call.sequence = _take_step(inputs)
         outputs = await model.infer(inputs)
         if self.as_ovms:
             outputs = with_text_rows(outputs)
         if call.sequence:
-            outputs[sequences.ID] = sequences.id_output(call.sequence)
+            outputs[SEQUENCE_ID] = np.array([call.sequence.id], np.uint64)
         return outputs
 
     async def metadata(self, name: str, version: Version, call: Call) -> tuple[Any, Any]:
@@ -118,3 +130,23 @@ def version_of(spec: Any) -> Version:
     if choice is None:
         return None
     return int(spec.version.value) if choice == "version" else str(spec.version_label)
+
+
+def _take_step(inputs: Tensors) -> SequenceStep:
+    """Removes the two inputs."""
+    number, control = _take(inputs, SEQUENCE_ID), _take(inputs, _CONTROL)
+    if control not in (_CONTINUE, _START, _END):
+        raise InvalidArgument(f"input {_CONTROL!r} is {control}; expected 1 to start, 2 to end, or else 0")
+    if not number and control != _START:
+        raise InvalidArgument(
+            f"this model is stateful: send a {SEQUENCE_ID!r}, or start with {_CONTROL!r} set to 1"
+        )
+    return SequenceStep(number, control == _START, control == _END)
+
+
+def _take(inputs: Tensors, name: str) -> int:
+    if (array := inputs.pop(name, None)) is None:
+        return 0
+    if (found := TensorSpec(array.dtype, array.shape)) != SEQUENCE_INPUTS[name]:
+        raise InvalidArgument(f"input {name!r} is {found}; expected {SEQUENCE_INPUTS[name]}")
+    return int(array[0])

@@ -36,6 +36,8 @@ _VERSION = re.compile(r"[0-9]{1,19}")
 
 
 class RestApi:
+    """The handlers of the routes under /v1/models."""
+
     def __init__(self, engine: ServerCore, models: Models, settings: ServerSettings) -> None:
         self._engine = engine
         self._models = models

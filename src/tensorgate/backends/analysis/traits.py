@@ -9,7 +9,7 @@ from tensorgate.backends.analysis.sizes import BATCH, LEAKED, Dim, batched, unkn
 from tensorgate.core.servable import Traits
 
 
-def judge(graph: Graph) -> Traits:
+def traits_of_graph(graph: Graph) -> Traits:
     return Traits(mixes_rows=_mixes_rows(graph), fixed_work=_fixed_work(graph))
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from tensorgate.graphs import Context, Host, Node
+from tensorgate.graphs import Context, Host, Node, reading
 from tensorgate.graphs.calculators import anchors, detection, images
 
 
@@ -106,6 +106,18 @@ def test_suppression_keeps_the_best_of_boxes_that_overlap(boxes, most):
     corners = np.float32([(y, x, y + h, x + w) for y, x, h, w in boxes]).reshape(-1, 4)
     options = detection.NonMaxSuppression.Options(0.31, 0.2, most, detection.Overlap.INTERSECTION_OVER_UNION)
     assert detection.suppress(detection.Detections(corners, scores, scores), options) == kept
+
+
+def test_a_label_in_a_graph_may_hold_a_byte_that_is_not_utf8():
+    text = (
+        b'input_stream: "a" output_stream: "b" node { calculator: "DetectionLabelIdToTextCalculator" '
+        b'input_stream: "a" output_stream: "b" options { '
+        b"[mediapipe.DetectionLabelIdToTextCalculatorOptions.ext] "
+        b'{ label: "caf\xc3\xa9" label: "caf\xe9" } } }'
+    )
+    [node] = reading.read(text, "graph.pbtxt")[0].nodes
+    found = detection.Detections(np.zeros((2, 4)), np.zeros(2), np.array([0, 1]))
+    assert process(detection.LabelIdToText, node, {"": found}).labels() == ["café", "caf\ufffd"]
 
 
 def test_labels_are_read_as_people_save_them(tmp_path):

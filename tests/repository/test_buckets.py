@@ -71,7 +71,7 @@ def _cloud(scheme, request):
             relay=relay,
             url=f"{scheme}://{store.name}",
             env=environment(TMPDIR=scratch, **variables),
-            copies=lambda: sorted(path.name for path in scratch.glob("tensorgate-model-*/*")),
+            copies=lambda: sorted(path.name for path in scratch.glob("tensorgate-model-*/[!.]*")),
         )
 
 
@@ -224,8 +224,9 @@ def test_one_listing_answers_many_polls(s3, opened, monkeypatch):
     s3.put("all/m/config.pbtxt", b"settings")
     store = opened(s3.env)
     for _ in range(50):
-        assert store.list(f"{s3.url}/all") == (["m"], [])
-        assert store.list(f"{s3.url}/all/m") == (["1"], ["config.pbtxt"])
+        assert store.list(f"{s3.url}/all").folders == ["m"]
+        listing = store.list(f"{s3.url}/all/m")
+        assert (listing.folders, listing.files) == (["1"], ["config.pbtxt"])
         assert store.stamp(f"{s3.url}/all/m/1")
         assert store.read(f"{s3.url}/all/m/config.pbtxt") == b"settings"
     assert len(s3.relay.requests) == 2
@@ -269,7 +270,9 @@ def test_files_arrive_whole_from_many_parts_despite_a_passing_fault(cloud, opene
     cloud.relay.before = lambda _: setattr(cloud.relay, "fault", faults.pop() if faults else None)
     with store.fetch(f"{cloud.url}/m") as folder:
         found = {
-            str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+            str(path.relative_to(folder)): path.read_bytes()
+            for path in folder.rglob("[!.]*")
+            if path.is_file()
         }
     assert found == files
     assert not folder.exists()
@@ -396,7 +399,7 @@ def test_keys_region_and_endpoint_are_those_of_the_sdk(s3, opened, tmp_path, var
     for name, text in texts.items():
         (tmp_path / name).write_text(text, encoding, newline="\r\n")
     s3.put("m/model.onnx", b"model")
-    assert store.list(f"{s3.url}/m") == ([], ["model.onnx"])
+    assert store.list(f"{s3.url}/m").files == ["model.onnx"]
     assert f"Credential={key}/" in s3.relay.requests[-1]
     assert f"/{sdk.region_name}/s3/" in s3.relay.requests[-1]
 
@@ -425,7 +428,7 @@ def test_a_private_certificate_authority_is_trusted_where_the_sdk_trusts_it(clou
         plain = re.compile(f"(http://)?{cloud.relay.address}")
         env = {name: plain.sub(f"https://{secure.address}", value) for name, value in cloud.env.items()}
         for setting in settings:
-            assert opened(env | setting).list(f"{cloud.url}/m") == ([], ["model.onnx"])
+            assert opened(env | setting).list(f"{cloud.url}/m").files == ["model.onnx"]
         with pytest.raises(Unavailable, match="certificate is not trusted"):
             opened(env).list(f"{cloud.url}/m")
 
@@ -443,7 +446,7 @@ def test_a_profile_never_falls_back_to_a_metadata_service(s3, opened, tmp_path):
             "AWS_CONFIG_FILE": str(config),
             "AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://{metadata.address}",
         }
-        assert opened(env | {"AWS_PROFILE": "work"}).list(f"{s3.url}/m") == ([], ["model.onnx"])
+        assert opened(env | {"AWS_PROFILE": "work"}).list(f"{s3.url}/m").files == ["model.onnx"]
         assert "Credential=work-id/" in s3.relay.requests[-1]
         assert "/ap-south-1/s3/" in s3.relay.requests[-1]
         with pytest.raises(Unavailable, match=r"'typo' \(ProfileNotFound\)"):
@@ -462,7 +465,7 @@ def test_a_proxy_is_used_unless_the_host_is_excluded(s3, opened):
     with closing(Relay(s3.store.port)) as proxy:
         proxy.fault = reply(403)
         env = s3.env | {"HTTPS_PROXY": f"http://{proxy.address}"}
-        assert opened(env | {"no_proxy": "127.0.0.1"}).list(f"{s3.url}/m") == ([], ["model.onnx"])
+        assert opened(env | {"no_proxy": "127.0.0.1"}).list(f"{s3.url}/m").files == ["model.onnx"]
         with pytest.raises(Unavailable, match="HTTP 403"):
             opened(env).list(f"{s3.url}/m")
         assert proxy.paths()[0].startswith(f"http://{s3.relay.address}/")
@@ -478,7 +481,7 @@ def test_a_google_service_account_signs_requests(gs, opened, tmp_path):
         tmp_path / "key.json", json.dumps(account | {"private_key": key.decode()}).encode("utf-16")
     )
     env = gs.env | {"GOOGLE_APPLICATION_CREDENTIALS": str(file)}
-    assert opened(env).list(f"{gs.url}/m") == ([], ["model.onnx"])
+    assert opened(env).list(f"{gs.url}/m").files == ["model.onnx"]
     assert "authorization: Bearer ey" in gs.relay.requests[-1]
     file.write_text('{"type": "hush"}')
     with pytest.raises(ConfigError, match="GOOGLE_APPLICATION_CREDENTIALS") as refusal:
@@ -489,7 +492,7 @@ def test_a_google_service_account_signs_requests(gs, opened, tmp_path):
 def test_the_login_of_gcloud_is_read_unless_there_is_an_emulator(gs, opened, tmp_path):
     gs.put("m/model.onnx", b"model")
     models.write(tmp_path / "application_default_credentials.json", '{"type": "unknown"}')
-    assert opened(gs.env | {"CLOUDSDK_CONFIG": str(tmp_path)}).list(f"{gs.url}/m") == ([], ["model.onnx"])
+    assert opened(gs.env | {"CLOUDSDK_CONFIG": str(tmp_path)}).list(f"{gs.url}/m").files == ["model.onnx"]
     gs.relay.fault = reply(403)
     with pytest.raises(ConfigError, match="gcloud's login"):
         opened(environment(CLOUDSDK_CONFIG=tmp_path, https_proxy=f"http://{gs.relay.address}")).list(
@@ -510,13 +513,13 @@ def test_azure_takes_a_shared_access_signature_or_no_secret(az, opened):
         permission="rl",
         expiry=datetime.now(UTC) + timedelta(hours=1),
     )
-    assert listed(f"SharedAccessSignature={signature}") == ([], ["model.onnx"])
+    assert listed(f"SharedAccessSignature={signature}").files == ["model.onnx"]
     for wrong in ("", "SharedAccessSignature=sv=1&sig=hush", "AccountName=tests;AccountKey=hush"):
         with pytest.raises(Unavailable, match=r"refused.*AZURE_STORAGE_CONNECTION_STRING") as refusal:
             listed(wrong)
         assert "hush" not in str(refusal.value)
     az.store.client.set_container_access_policy({}, public_access="container")
-    assert listed("") == ([], ["model.onnx"])
+    assert listed("").files == ["model.onnx"]
 
 
 @pytest.mark.parametrize(
@@ -544,4 +547,4 @@ def test_a_folder_that_is_not_there_is_not_found(cloud, opened):
     for missing in ("model", "models/other.onnx", "models/model.onnx/1"):
         with pytest.raises(NotFound, match="does not exist"):
             store.list(f"{cloud.url}/{missing}")
-    assert store.list(cloud.url) == (["models"], [])
+    assert store.list(cloud.url).folders == ["models"]

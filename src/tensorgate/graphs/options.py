@@ -18,6 +18,7 @@ _SCALARS: dict[type[inspect.Type], Any] = {
     inspect.IntType: _Field.TYPE_INT64,
     inspect.FloatType: _Field.TYPE_DOUBLE,
     inspect.StrType: _Field.TYPE_STRING,
+    inspect.BytesType: _Field.TYPE_BYTES,
 }
 
 

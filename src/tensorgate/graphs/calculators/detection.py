@@ -180,7 +180,7 @@ def _overlap(box: Array, others: Array, kind: Overlap) -> Array:
 
 class DetectionLabelIdToTextCalculatorOptions(Struct):
     label_map_path: str = ""
-    label: list[str] = []
+    label: list[bytes] = []
 
 
 class LabelIdToText(Calculator):
@@ -190,7 +190,7 @@ class LabelIdToText(Calculator):
     def __init__(self, node: Node, host: Host) -> None:
         super().__init__(node, host)
         self.expect({"": DETECTIONS}, {"": DETECTIONS})
-        self._names = tuple(node.options.label)
+        self._names = tuple(label.decode(errors="replace") for label in node.options.label)
         if node.options.label_map_path:
             file = host.folder / node.options.label_map_path
             self._names = tuple(map(str.strip, read_text(file, errors="replace").splitlines()))

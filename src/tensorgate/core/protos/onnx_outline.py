@@ -61,5 +61,7 @@ def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:
             file.seek(start + header_size)
             _merge_without_weights(part.add() if hasattr(part, "add") else part, file, stop)
         else:
+            if field.name in ("floats", "ints", "strings"):  # a forest has millions, each a field of its own
+                stop = end
             file.seek(start)
             message.MergeFromString(file.read(stop - start))

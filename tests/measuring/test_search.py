@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorgate.cli.measuring.tuning.measurement import Goal, Measurement
 from tensorgate.cli.measuring.tuning.search import SuccessiveHalving, confirm, measurements
-from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings, batch_limits, layouts
 
 
 class Machine:

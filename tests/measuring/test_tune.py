@@ -11,8 +11,7 @@ from tensorgate.cli.measuring.samples import InputOptions
 from tensorgate.cli.measuring.tuning import tune
 from tensorgate.cli.measuring.tuning.candidates import Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal
-from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
-from tensorgate.cli.measuring.tuning.subject import find_subject
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings, find_subject
 from tensorgate.errors import ConfigError
 from tests.support import models
 from tests.support.server import infer, run, serve

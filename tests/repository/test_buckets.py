@@ -24,7 +24,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable
-from tensorgate.repository.buckets import Buckets, bucket, listings, transfer
+from tensorgate.repository.buckets import Buckets, bucket, listings
 from tensorgate.repository.buckets.locations import parse
 from tests.support import buckets, models
 from tests.support.buckets import Relay, environment, reply
@@ -259,7 +259,7 @@ def test_the_models_of_a_silent_bucket_share_one_timeout(s3, opened, monkeypatch
 
 
 def test_files_arrive_whole_from_many_parts_despite_a_passing_fault(cloud, opened, monkeypatch):
-    monkeypatch.setattr(transfer, "PART_BYTES", 1000)
+    monkeypatch.setattr(bucket, "PART_BYTES", 1000)
     sizes = {"a.bin": 20_001, "deep/er/ü +#%41?.bin": 1000, "empty": 0}
     files = {name: random.Random(size).randbytes(size) for name, size in sizes.items()}
     for name, content in files.items():
@@ -291,7 +291,7 @@ def test_a_download_that_is_cut_short_is_never_used(s3, opened):
 @pytest.mark.parametrize("change", ["replaced", "shortened", "deleted"])
 def test_a_file_that_changes_after_its_listing_is_never_used(cloud, opened, monkeypatch, change):
     monkeypatch.setattr(listings, "MIN_INTERVAL_S", 1000)
-    monkeypatch.setattr(transfer, "PART_BYTES", 4)
+    monkeypatch.setattr(bucket, "PART_BYTES", 4)
     cloud.put("m/model.xml", b"graph")
     cloud.put("m/model.bin", b"old weights")
     store = opened(cloud.env)

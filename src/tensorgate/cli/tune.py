@@ -21,8 +21,7 @@ from tensorgate.cli.measuring.sweep import figure
 from tensorgate.cli.measuring.tuning import Choice, tune
 from tensorgate.cli.measuring.tuning.candidates import Candidate, Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal, typical
-from tensorgate.cli.measuring.tuning.space import DEFAULT
-from tensorgate.cli.measuring.tuning.subject import Subject, find_subject
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Subject, find_subject
 from tensorgate.cli.output import start_logging
 from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.errors import ConfigError

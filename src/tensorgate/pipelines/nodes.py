@@ -1,17 +1,24 @@
 """What a node runs: a model that the server already serves, or code that belongs to the pipeline."""
 
+import json
 from abc import ABC, abstractmethod
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from tensorgate.backends import python
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
+from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.threads import ThreadPool
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner
-from tensorgate.core.tensors import Tensors, TensorSpec
-from tensorgate.errors import ConfigError, Error, InvalidArgument
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner, Signature
+from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, from_strings, narrow
+from tensorgate.errors import ConfigError, Error, InvalidArgument, brief
 
 PLATFORM = "pipeline"
 
@@ -102,10 +109,43 @@ def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leas
         runner: Runner = NativeRunner(file, node.params, pool.budget)
         return CodeNode(name, f"library {node.library_name}", runner, pool, spec.hang_s)
 
-    from tensorgate.pipelines.functions import load_function
-
-    runner = load_function(name, file, node, pool.budget)
+    runner = _load_function(name, file, node, pool.budget)
     return CodeNode(name, f"python {node.function or file.name}", runner, pool, spec.hang_s)
+
+
+def _load_function(name: str, file: Path, node: NodeEntry, budget: int) -> Runner:
+    """A Python model that belongs to the pipeline, with some of its arguments fixed by `params`."""
+    runner = python.load(file, ModelSpec(name=name), budget, node.function)
+    with ExitStack() as on_failure:
+        on_failure.callback(runner.close)
+        if runner.description.streams:
+            raise ConfigError("a node gives one answer, so its function cannot be a generator")
+        signature = runner.description.signature()
+        inputs = dict(signature.inputs)
+        for key, text in node.params.items():
+            if key not in inputs:
+                raise ConfigError(f"param {key!r} is not one of the function's arguments, {list(inputs)}")
+            if any(key in link for link in node.inputs):
+                raise ConfigError(f"{key!r} is fed twice, by a link and by params")
+            inputs[key] = replace(inputs[key], default=_constant(key, text, inputs[key]))
+        on_failure.pop_all()
+    signatures = {DEFAULT_SIGNATURE: Signature(inputs, signature.outputs)}
+    runner.description = replace(runner.description, signatures=signatures)
+    return runner
+
+
+def _constant(key: str, text: str, spec: TensorSpec) -> Array:
+    """Params are always strings, so a number, a truth value or a list of them is written as JSON."""
+    with suppress(ValueError, InvalidArgument):
+        if spec.dtype == BYTES:
+            array = from_strings([text.encode()], (1,))
+        elif (array := np.array(json.loads(text), ndmin=1)).dtype.kind in "biuf":
+            array = narrow(key, array, spec.dtype)
+        else:
+            raise ValueError(text)
+        if spec.fits(array.shape):
+            return array
+    raise ConfigError(f"param {key!r} is {brief(text)}; expected a value for {spec}")
 
 
 def _unfit(description: Description) -> str | None:

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from tensorgate.backends import Listing
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
-from tensorgate.repository.buckets.bucket import Bucket, Changed, Object
-from tensorgate.repository.buckets.listings import Folder, Watch, find, visible, walk
+from tensorgate.repository.buckets.bucket import Bucket, Changed, Object, download
+from tensorgate.repository.buckets.listings import CachedListing, Folder, find, visible, walk
 from tensorgate.repository.buckets.locations import Address, Key, parse
-from tensorgate.repository.buckets.transfer import download
 from tensorgate.repository.snapshots import private_folder
 from tensorgate.repository.stores import MAX_FILES, belongs_to
 
@@ -23,8 +22,8 @@ FORGET_AFTER_S = 600
 """The listing of a location that nothing has named for this long is dropped."""
 
 
-class _Place(NamedTuple):
-    watch: Watch
+class _Found(NamedTuple):
+    cached: CachedListing
     key: Key
     node: "Folder | Object"
     top: Folder
@@ -35,7 +34,7 @@ class Buckets:
 
     def __init__(self) -> None:
         self._buckets: dict[Address, Bucket] = {}
-        self._watches: dict[tuple[Address, Key], Watch] = {}
+        self._listings: dict[tuple[Address, Key], CachedListing] = {}
         self._swept_at = time.monotonic()
         self._lock = threading.Lock()
 
@@ -52,58 +51,62 @@ class Buckets:
 
     @contextmanager
     def fetch(self, location: str) -> Iterator[Path]:
-        place = self._find(location)
-        is_file = isinstance(place.node, Object)
+        found = self._find(location)
+        is_file = isinstance(found.node, Object)
         with private_folder() as name:
-            base = place.key[:-1] if is_file else place.key
+            base = found.key[:-1] if is_file else found.key
             try:
-                download(place.watch.bucket, _files(place), base, name)
+                download(found.cached.bucket, _files(found), base, name)
                 if is_file:
-                    _download_parts(place.watch.bucket, base, name / place.key[-1])
+                    _download_parts(found.cached.bucket, base, name / found.key[-1])
             except Changed:
-                place.watch.expire()
+                found.cached.expire()
                 raise
             except OSError as error:
                 raise Unavailable(f"cannot keep a copy of {location!r}: {error.strerror}") from None
-            yield name / place.key[-1] if is_file else name
+            yield name / found.key[-1] if is_file else name
 
     def read(self, location: str, size: int | None = None) -> bytes:
-        watch, _, item, _ = self._find(location)
+        cached, _, item, _ = self._find(location)
         if not isinstance(item, Object) or item.size > MAX_SMALL_FILE_BYTES:
             raise ConfigError(f"{location!r} must be a file of at most {MAX_SMALL_FILE_BYTES >> 20} MiB")
-        return watch.read(item)[:size]
+        return cached.read(item)[:size]
 
     def refresh(self) -> None:
         """Have the next look at each location wait for a new listing."""
         with self._lock:
             for bucket in self._buckets.values():
                 bucket.forget_outage()
-            for watch in self._watches.values():
-                watch.expire()
+            for cached in self._listings.values():
+                cached.expire()
 
-    def _find(self, location: str) -> _Place:
+    def _find(self, location: str) -> _Found:
         address, key = parse(location)
         with self._lock:
-            watch = self._watch(address, key)
-        top = watch.top()
+            cached = self._cached_listing(address, key)
+        top = cached.top()
         node = find(top, key)
         if node is None:
             raise NotFound(f"{location!r} does not exist")
-        return _Place(watch, key, node, top)
+        return _Found(cached, key, node, top)
 
-    def _watch(self, address: Address, key: Key) -> Watch:
+    def _cached_listing(self, address: Address, key: Key) -> CachedListing:
         now = time.monotonic()
         if now - self._swept_at > FORGET_AFTER_S:
-            self._watches = {at: kept for at, kept in self._watches.items() if kept.asked_at > self._swept_at}
+            self._listings = {
+                at: kept for at, kept in self._listings.items() if kept.asked_at > self._swept_at
+            }
             self._swept_at = now
         for depth in range(len(key)):
-            if (above := self._watches.get((address, key[:depth]))) and above.has_worked:
+            if (above := self._listings.get((address, key[:depth]))) and above.has_worked:
                 return above
-        if (address, key) not in self._watches:
-            self._watches[address, key] = Watch(self._buckets.setdefault(address, Bucket(address)), key)
-        watch = self._watches[address, key]
-        watch.asked_at = now
-        return watch
+        if (address, key) not in self._listings:
+            self._listings[address, key] = CachedListing(
+                self._buckets.setdefault(address, Bucket(address)), key
+            )
+        cached = self._listings[address, key]
+        cached.asked_at = now
+        return cached
 
 
 def _download_parts(bucket: Bucket, base: Key, model: Path) -> None:
@@ -115,16 +118,16 @@ def _download_parts(bucket: Bucket, base: Key, model: Path) -> None:
         download(bucket, absent, base, model.parent)
 
 
-def _files(place: _Place) -> frozenset[Object]:
+def _files(found: _Found) -> frozenset[Object]:
     """All that is in a folder, or a file with its mapping and those that share its stem, as weights do."""
-    if isinstance(place.node, Object):
-        folder = find(place.top, place.key[:-1])
+    if isinstance(found.node, Object):
+        folder = find(found.top, found.key[:-1])
         assert isinstance(folder, dict)
-        kin = (node for name, node in folder.items() if belongs_to(place.key[-1], name))
+        kin = (node for name, node in folder.items() if belongs_to(found.key[-1], name))
         files = frozenset(node for node in kin if isinstance(node, Object))
     else:
-        files = frozenset(walk(place.node))
+        files = frozenset(walk(found.node))
     if len(files) > MAX_FILES:
-        url = place.watch.bucket.address.url(place.key)
+        url = found.cached.bucket.address.url(found.key)
         raise ConfigError(f"{url!r} holds over {MAX_FILES} files; keep only the model there")
     return files

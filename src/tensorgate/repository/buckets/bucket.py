@@ -1,10 +1,14 @@
 """The requests made of one bucket, and what their failures mean."""
 
 import re
+import shutil
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
@@ -24,6 +28,9 @@ _REASONS = {
     "InvalidCertificate": "its TLS certificate is not trusted",
 }
 
+PART_BYTES = 8 << 20
+PARTS_AT_ONCE = 8
+
 
 class Object(NamedTuple):
     key: Key
@@ -41,6 +48,12 @@ class Outage(Unavailable):
 
 
 class Bucket:
+    """A client for one bucket, which connects at its first request.
+
+    Every failure is raised as an `Error` of ours that quotes no secret. After an `Outage`, other requests
+    fail at once for `OUTAGE_S`.
+    """
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._client: Any = None
@@ -50,7 +63,7 @@ class Bucket:
     def below(self, folder: Key) -> list[Object]:
         """Every object in a folder, at any depth."""
         found: list[Object] = []
-        with self._asking(folder) as client:
+        with self._requesting(folder) as client:
             for page in client.list("/".join(folder) or None, chunk_size=1000):
                 found += map(_object, page)
                 if len(found) > MAX_OBJECTS:
@@ -62,14 +75,14 @@ class Bucket:
 
     def inside(self, folder: Key) -> list[Object]:
         """The objects directly in a folder."""
-        with self._asking(folder) as client:
+        with self._requesting(folder) as client:
             return list(map(_object, client.list_with_delimiter("/".join(folder) or None)["objects"]))
 
     def read(self, listed: Object, start: int, stop: int) -> Iterator[bytes]:
         """Part of an object, provided that it is still the one that was listed."""
         changed = Changed(f"{self.address.url(listed.key)!r} changed while it was being read")
         try:
-            with self._asking(listed.key) as client:
+            with self._requesting(listed.key) as client:
                 reply = client.get("/".join(listed.key), options={"range": (start, stop)})
                 if _etag(reply.meta) != listed.etag or reply.meta["size"] != listed.size:
                     raise changed
@@ -81,7 +94,7 @@ class Bucket:
         self._outage = ("", 0.0)
 
     @contextmanager
-    def _asking(self, key: Key) -> Iterator[Any]:
+    def _requesting(self, key: Key) -> Iterator[Any]:
         message, until = self._outage
         if time.monotonic() < until:
             raise Outage(message)
@@ -97,6 +110,35 @@ class Bucket:
             elif isinstance(error, Unavailable):
                 self._client = None  # keys that were replaced on disk are read again
             raise error from None
+
+
+def download(bucket: Bucket, objects: Collection[Object], base: Key, folder: Path) -> None:
+    """`folder` takes the place of `base` in each key. Raises unless every byte is as it was listed."""
+    needed, free = sum(item.size for item in objects), shutil.disk_usage(folder).free
+    if needed > free:
+        raise Unavailable(
+            f"{bucket.address.url(base)!r} needs {needed:,} bytes, and {str(folder.parent)!r} has "
+            f"{free:,} free; make room, or set TMPDIR"
+        )
+
+    def copy(item: Object, start: int, path: Path) -> None:
+        with path.open("r+b") as file:
+            file.seek(start)
+            file.writelines(bucket.read(item, start, min(start + PART_BYTES, item.size)))
+
+    # Nothing queues behind the running parts, so a failure or an exit waits only for those.
+    running: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(PARTS_AT_ONCE, "tensorgate-download") as pool:
+        for item in objects:
+            path = folder.joinpath(*item.key[len(base) :])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(exist_ok=False)  # on a disk that ignores case, two keys may name one file
+            for start in range(0, item.size, PART_BYTES):
+                if len(running) == PARTS_AT_ONCE:
+                    running.popleft().result()
+                running.append(pool.submit(copy, item, start, path))
+        for future in running:
+            future.result()
 
 
 def _object(meta: Any) -> Object:

@@ -23,8 +23,12 @@ Folder: TypeAlias = "dict[str, Folder | Object]"
 _T = TypeVar("_T")
 
 
-class Watch:
-    """Safe to use from any thread. Each listing runs on a thread of its own."""
+class CachedListing:
+    """The latest listing of one location in a bucket, and the small files that were read from it.
+
+    Any thread may call it. A listing that is due runs on a thread of its own, and a caller waits for it only
+    briefly if there is an earlier one. A failure is kept and raised again until the next attempt is due.
+    """
 
     def __init__(self, bucket: Bucket, key: Key) -> None:
         self.bucket = bucket
@@ -46,9 +50,9 @@ class Watch:
             with self._lock:
                 if self._pending is None and time.monotonic() >= self._due:
                     self._begin()
-                pending, patience = self._pending, self._awaited_until - time.monotonic()
+                pending, timeout = self._pending, self._awaited_until - time.monotonic()
             if pending:
-                wait([pending], max(0, patience))
+                wait([pending], max(0, timeout))
             with self._lock:
                 if pending and pending is self._pending and pending.done():
                     self._adopt(pending)
@@ -76,8 +80,8 @@ class Watch:
     def _begin(self) -> None:
         self._pending = Future()
         threading.Thread(target=self._list, args=[self._pending], name="tensorgate-list", daemon=True).start()
-        patience = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
-        self._awaited_until = 0.0 if isinstance(self._latest, Error) else time.monotonic() + patience
+        timeout = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
+        self._awaited_until = 0.0 if isinstance(self._latest, Error) else time.monotonic() + timeout
 
     def _adopt(self, done: Future[Folder]) -> None:
         self._pending = None

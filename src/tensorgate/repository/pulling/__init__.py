@@ -20,7 +20,7 @@ from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting
 from tensorgate.repository.pulling.origins import HubCommit, LocalFolder, Origin
 from tensorgate.repository.pulling.selection import PullOptions, Selection, check_whole, select
-from tensorgate.repository.pulling.staging import Stage, is_model_folder, staged
+from tensorgate.repository.pulling.staging import StagingArea, is_model_folder, staged
 
 __all__ = ["PullOptions", "Pulled", "pull"]
 
@@ -127,7 +127,7 @@ def _check_extras(name: str, selection: Selection, to_serve: bool) -> None:
         raise ConfigError(f"{name!r} {need}; run: pip install 'tensorgate[{','.join(extras)}]'")
 
 
-def _build(origin: Origin, selection: Selection, options: PullOptions, stage: Stage) -> str | None:
+def _build(origin: Origin, selection: Selection, options: PullOptions, stage: StagingArea) -> str | None:
     """Fill `stage.result`. Returns the format that the weights were converted to, if they were."""
     downloads = stage.work / (origin.commit or "local")
     if origin.commit is None:  # the originals may have changed since an earlier attempt

@@ -16,7 +16,7 @@ from tensorgate.errors import ConfigError
 log = logging.getLogger(__name__)
 
 
-class Stage(NamedTuple):
+class StagingArea(NamedTuple):
     work: Path
     """Outlasts a failure, for the next attempt to resume from."""
     result: Path
@@ -29,7 +29,7 @@ def is_model_folder(folder: Path) -> bool:
 
 
 @contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Stage | None]:
+def staged(folder: Path, overwrite: bool) -> Iterator[StagingArea | None]:
     """Gives None if another process has made the folder meanwhile."""
     work = folder.with_name(f".{folder.name}.partial")
     result, replaced = work / "result", work / "replaced"
@@ -44,7 +44,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Stage | None]:
             work.mkdir(exist_ok=True)
             for leftover in (result, replaced):
                 shutil.rmtree(leftover, ignore_errors=True)
-            yield Stage(work, result)
+            yield StagingArea(work, result)
             _flush(result)
             if folder.exists():
                 folder.rename(replaced)

@@ -13,7 +13,7 @@ from tensorgate.cli.measuring.tuning.search import (
     confirm,
     measurements,
 )
-from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings
 
 FINALISTS = 2
 CONTENDS = 0.8

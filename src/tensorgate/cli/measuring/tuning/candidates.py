@@ -12,8 +12,14 @@ import uvloop
 from tensorgate.cli.measuring.answers import relative_error
 from tensorgate.cli.measuring.samples import InputOptions, samples_for
 from tensorgate.cli.measuring.tuning.measurement import Goal, LoadedCandidate, Measurement
-from tensorgate.cli.measuring.tuning.space import DEFAULT, Settings, batch_limits, layouts
-from tensorgate.cli.measuring.tuning.subject import Subject, runtimes_for
+from tensorgate.cli.measuring.tuning.subject import (
+    DEFAULT,
+    Settings,
+    Subject,
+    batch_limits,
+    layouts,
+    runtimes_for,
+)
 from tensorgate.core.scheduling.rows import row_count
 from tensorgate.core.servable import Signature
 from tensorgate.core.tensors import Tensors

@@ -240,9 +240,17 @@ def test_a_folder_that_an_earlier_release_pulled_is_reused_only_if_it_is_whole(r
     assert not remote.fetched
 
 
-def test_a_git_lfs_pointer_is_not_taken_for_weights(remote):
-    remote.files["onnx/model.onnx"] = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
-    with pytest.raises(ConfigError, match=r"'model\.onnx' is a Git LFS pointer"):
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "is a Git LFS pointer"),
+        (scattered("a", "b", "c", "d")["onnx/model.onnx"][:100], "is cut short"),
+    ],
+    ids=["pointer", "half"],
+)
+def test_a_file_that_only_has_the_name_of_a_model_is_refused(remote, content, message):
+    remote.files["onnx/model.onnx"] = content
+    with pytest.raises(ConfigError, match=f"'model.onnx' {message}"):
         pull(URL, PullOptions())
 
 

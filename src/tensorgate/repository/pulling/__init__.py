@@ -15,6 +15,7 @@ from tensorgate.backends import huggingface as tasks
 from tensorgate.backends.huggingface import RECEIPT, Receipt
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
+from tensorgate.core.protos.onnx_outline import outline
 from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting
@@ -30,6 +31,7 @@ _OBEYED = re.compile(
     r"[0-9]+/.*|.*\.py|(?:graph|config)\.pbtxt|(?:subconfig|tensorgate)\.json", re.IGNORECASE
 )
 """In a model's folder, the server takes these for versions, code or its own settings."""
+_ONNX_START = b"\x08"  # the tag of ir_version
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -145,7 +147,7 @@ def _build(origin: Origin, selection: Selection, options: PullOptions, stage: St
     if selection.checkpoint:
         usual = options.default_format or ("int8" if selection.task == "text_generation" else "fp32")
         weight_format = options.weight_format or usual
-        _refuse_lfs_pointers(downloads)
+        _refuse_stubs(downloads)
         log.info("converting %r to OpenVINO's format with %s weights", origin.name, weight_format)
         converting.convert(downloads, stage.result, selection.task, weight_format, options.export_arguments)
     for place, file in places.items():
@@ -175,13 +177,17 @@ def _new_file(folder: Path, name: str) -> Path:
 
 
 def _finish(folder: Path, receipt: Receipt) -> None:
-    _refuse_lfs_pointers(folder)
+    _refuse_stubs(folder)
     check_whole(LocalFolder(folder), receipt.task)
     (folder / RECEIPT).write_bytes(msgspec.json.format(msgspec.json.encode(receipt)) + b"\n")
 
 
-def _refuse_lfs_pointers(folder: Path) -> None:
+def _refuse_stubs(folder: Path) -> None:
+    """A clone without Git LFS, or a copy that broke off, has every file by name."""
     for name in references.files_under(folder):
         with (folder / name).open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ConfigError(f"{name!r} is a Git LFS pointer; run `git lfs pull` in the model's clone")
+            head = file.read(len(_LFS_POINTER))
+        if head == _LFS_POINTER:
+            raise ConfigError(f"{name!r} is a Git LFS pointer; run `git lfs pull` in the model's clone")
+        if name.endswith(".onnx") and head.startswith(_ONNX_START) and outline(folder / name) is None:
+            raise ConfigError(f"{name!r} is cut short or damaged where it comes from")

@@ -1,40 +1,24 @@
-"""Whisper through the `openai` client.
+"""Whisper through the `openai` client. The two answers below are those of Transformers 4.48."""
 
-spanish.mp3 is eSpeak NG 1.51 (`-v es -s 130`) reading "Buenos días. Tengo una casa y un perro. Muchas
-gracias." The two answers below are those of openai/whisper-tiny on Transformers 4.48, for the same samples.
-"""
-
-import asyncio
-import io
 import os
 import re
 import signal
-import socket
-import wave
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
-from pathlib import Path
-from unittest.mock import Mock
 
-import av
 import numpy as np
 import openai
 import pytest
 
 from tensorgate.backends.speech import sound
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.core.servable import Call
-from tensorgate.core.tasks.speech import Recording
-from tensorgate.errors import InvalidArgument, TooLarge
 from tests.support.hub_models import FIRST_PULL_S, WHISPER, openai_client, pulled
+from tests.support.language import metrics
 from tests.support.server import eventually, serve
+from tests.support.sounds import SAMPLES, SPANISH, encoded
 
-pytestmark = pytest.mark.timeout(FIRST_PULL_S)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
-SPANISH = Path(__file__).with_name("spanish.mp3").read_bytes()
 TRANSCRIPT = "buenos días. tengo una casa y un perro. Muchas gracias."
 TRANSLATION = "good news. I have a house for a but, thank you."
-SAMPLES = sound.decode(SPANISH)
 WINDOW = np.pad(SAMPLES, (0, 30 * sound.RATE - len(SAMPLES)))
 
 
@@ -48,16 +32,6 @@ def server():
 def api(server):
     with openai_client(server) as client:
         yield client
-
-
-def encoded(samples, container="wav", codec="pcm_f32le", rate=sound.RATE, channels=1):
-    layout = {1: "mono", 2: "stereo"}[channels]
-    with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, rate=rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(samples, (channels, 1)), "fltp", layout)
-        frame.sample_rate = sound.RATE
-        output.mux([*stream.encode(frame), *stream.encode(None)])
-    return file.getvalue()
 
 
 def transcribe(api, file=SPANISH, **options):
@@ -101,23 +75,46 @@ def test_a_long_prompt_and_a_tiny_recording_are_taken(api):
     assert transcribe(api, encoded(SAMPLES[:16]), response_format="verbose_json").duration == 0.001
 
 
-def test_an_abandoned_recording_is_left_unfinished_and_spoils_no_other():
-    from tensorgate.backends.speech.resident import SpeechResident
+def test_an_abandoned_recording_gives_up_its_slot_and_spoils_no_other(server, api):
+    with transcribe(api, encoded(np.tile(WINDOW, 100), codec="pcm_u8"), stream=True) as pieces:
+        next(pieces)
+        eventually(lambda: metrics(server, "whisper")["requests_in_flight"] == 1)
+    assert transcribe(api).text == TRANSCRIPT
+    eventually(lambda: metrics(server, "whisper")["requests_in_flight"] == 0)
+    assert metrics(server, "whisper")["inference_seconds_sum"] > 0
+    assert metrics(server, "whisper")["queue_seconds_count"] > 0
 
-    class Watched(SpeechResident):
-        def _run(self, *arguments):
-            found.append(super()._run(*arguments))
-            return found[-1]
 
-    async def main(model):
-        async with aclosing(model.stream(Recording(encoded(np.tile(WINDOW, 4))), Call())) as pieces:
-            await anext(pieces)
-        return [each async for each in model.stream(Recording(SPANISH), Call())][-1]
+def test_a_seed_repeats_a_sampled_transcript(api):
+    first, again, other = (
+        transcribe(api, temperature=1, extra_body={"seed": seed}).text for seed in (1, 1, 2)
+    )
+    assert first == again != other
 
-    found = []
-    model = Watched(GenerativeSpec(name="m", task="speech2text"), pulled(WHISPER), 2)
-    assert asyncio.run(main(model)).text == TRANSCRIPT
-    assert 1 <= found[0].text.lower().count("casa") <= 2
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"include": ["logprobs"]},
+        {"keywords": ["casa"]},
+        {"languages": ["es", "fr"]},
+        {"known_speaker_names": ["Ana"]},
+        {"known_speaker_references": ["data:audio/wav;base64,"]},
+        {"chunking_strategy": {"type": "server_vad"}},
+        {"to_language": "de"},
+        {"top_p": 0.5},
+        {"timestamp_granularities": ["word"], "response_format": "srt"},
+    ],
+    ids=str,
+)
+def test_a_field_that_is_not_obeyed_is_refused_by_name(api, field):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        transcribe(api, extra_body=field)
+    assert refusal.value.param == next(iter(field))
+
+
+def test_fields_that_ask_for_nothing_pass(api):
+    assert transcribe(api, chunking_strategy="auto", include=[], extra_body={"top_p": 1.0}).text == TRANSCRIPT
 
 
 @pytest.mark.parametrize(
@@ -142,55 +139,6 @@ def test_speech_synthesis_and_images_are_refused_by_name(api):
         api.audio.speech.create(model="whisper", input="Hello", voice="alloy")
     with pytest.raises(openai.APIStatusError, match=r"501.*image_generation"):
         api.images.generate(model="whisper", prompt="A cat")
-
-
-@pytest.mark.parametrize(
-    ("container", "codec", "rate"),
-    [
-        ("wav", "pcm_s24le", 44100),
-        ("flac", "flac", 22050),
-        ("mp3", "libmp3lame", 44100),
-        ("ogg", "libopus", 48000),
-        ("webm", "libopus", 48000),
-        ("mp4", "aac", 44100),
-    ],
-)
-def test_stereo_in_any_format_gives_the_same_sound(container, codec, rate):
-    decoded = sound.decode(encoded(SAMPLES, container, codec, rate, channels=2))
-    assert len(decoded) == pytest.approx(len(SAMPLES), rel=0.02)
-    # A codec may delay the sound, so compare the spectra.
-    ours, original = (abs(np.fft.rfft(each, 2**17)) for each in (decoded, SAMPLES))
-    assert np.linalg.norm(ours - original) < 0.2 * np.linalg.norm(original)
-
-
-def test_a_playlist_opens_neither_files_nor_addresses(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("private.mp3").write_bytes(SPANISH)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/a.mp3"
-        hls = f"#EXTM3U\n#EXT-X-TARGETDURATION:5\n#EXTINF:5,\n{address}\n#EXT-X-ENDLIST\n"
-        for playlist in ("ffconcat version 1.0\nfile private.mp3\n", hls):
-            with pytest.raises(InvalidArgument):
-                sound.decode(playlist.encode())
-        listener.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            listener.accept()
-
-
-def test_a_recording_over_the_limit_is_refused():
-    with pytest.raises(TooLarge, match="over 5 seconds"):
-        sound.decode(SPANISH, max_seconds=5)
-
-
-def test_hours_in_a_tiny_file_are_refused_before_they_are_resampled(monkeypatch):
-    with wave.open(file := io.BytesIO(), "wb") as slow:
-        slow.setparams((1, 1, 1, 0, "NONE", ""))  # one byte a second
-        slow.writeframes(bytes(20_000))
-    resampler = Mock(wraps=av.AudioResampler("fltp", rate=sound.RATE))
-    monkeypatch.setattr(av, "AudioResampler", lambda *_, **__: resampler)
-    with pytest.raises(TooLarge):
-        sound.decode(file.getvalue(), max_seconds=5)
-    assert sum(call.args[0].samples for call in resampler.resample.call_args_list) <= 5
 
 
 def test_the_model_is_not_ready_while_its_process_is_dead(server, api):

@@ -16,6 +16,7 @@ from tests.support.environments import CACHE, TORCH, locked, python_with
 from tests.support.server import COMMAND
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-tiny"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
@@ -25,14 +26,17 @@ FIRST_PULL_S = 900
 
 
 @cache
-def pulled(name):
+def pulled(name, weight_format=None):
     """The model's folder. Tests must not write to it."""
-    folder = CACHE / "models" / name
+    folder = CACHE / "models" / (f"{name}-{weight_format}" if weight_format else name)
+    flags = ["--weight-format", weight_format] if weight_format else []
     with locked(name.replace("/", "--")):
         if not (folder / "tensorgate.json").exists():
             converter = {} if name == MINILM_ONNX else converter_variables()
             subprocess.run(
-                [*COMMAND, "pull", f"hf://{name}", "--to", folder], check=True, env=os.environ | converter
+                [*COMMAND, "pull", f"hf://{name}", "--to", folder, *flags],
+                check=True,
+                env=os.environ | converter,
             )
     return folder
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.server import PATIENCE_S
 
@@ -49,3 +50,9 @@ def openai_client(server, prefix="v1"):
         timeout=PATIENCE_S,
         http_client=openai.DefaultHttpxClient(trust_env=False),
     )
+
+
+def metrics(server, model="chat"):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = (sample for family in families for sample in family.samples)
+    return {s.name.removeprefix("tensorgate_"): s.value for s in samples if s.labels.get("model") == model}

@@ -19,6 +19,9 @@ def server(smollm, tmp_path_factory):
     write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true")
     thinker = linked(smollm, tmp_path_factory.mktemp("thinker") / "model", without=["chat_template.jinja"])
     template = (smollm / "chat_template.jinja").read_text() + "{{ '<think>' if enable_thinking }}"
+    template = (
+        "{{ tools | length if tools }}{{ messages | selectattr('tool_calls') | list or '' }}" + template
+    )
     (thinker / "chat_template.jinja").write_text(template)
     options = """
         tool_parser: "hermes3", max_tokens_limit: 100, best_of_limit: 4

@@ -3,26 +3,25 @@
 import os
 import re
 import signal
+from contextlib import ExitStack
 
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.hub_models import FIRST_PULL_S
-from tests.support.language import EXACT, openai_client, write_llm_graph
+from tests.support.language import EXACT, metrics, openai_client, write_llm_graph
 from tests.support.server import Server, eventually, free_port, serve
 
 # The warning is the client's word on completions.
-pytestmark = [pytest.mark.filterwarnings("ignore:deprecated"), pytest.mark.timeout(FIRST_PULL_S)]
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.filterwarnings("ignore:deprecated"),
+    pytest.mark.timeout(FIRST_PULL_S),
+]
 
 ENDLESS = {"model": "chat", "prompt": "Once", "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
-
-
-def metrics(server, model="chat"):
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return {s.name.removeprefix("tensorgate_"): s.value for s in samples if s.labels.get("model") == model}
+WAITS = {"stream": True, "extra_body": {"repetition_penalty": 1.1}}
 
 
 def idle(server):
@@ -64,6 +63,19 @@ def test_a_full_queue_refuses_at_once_and_recovers(api, server):
     assert hello(api) == before
 
 
+def test_the_queue_has_the_limit_of_any_models(smollm):
+    with serve(f"chat={smollm}", "--max-queue", 1) as server, openai_client(server) as api:
+        stepwise = ENDLESS | {"logprobs": 2, "stream": True}
+        with ExitStack() as streams:
+            for _ in range(4):  # as many as run at once
+                next(streams.enter_context(api.completions.create(**stepwise)))
+            streams.enter_context(api.responses.create(model="chat", input="Hi", **WAITS))
+            with pytest.raises(openai.RateLimitError, match="at its limit of 1 requests"):
+                hello(api)
+        eventually(lambda: idle(server))
+        assert hello(api)
+
+
 def test_tokens_and_their_times_are_counted(api, server):
     # The engine reports once a second. When this request shows, all before it have been counted.
     earlier = metrics(server)["prompt_tokens_total"]
@@ -75,6 +87,9 @@ def test_tokens_and_their_times_are_counted(api, server):
     api.completions.create(**ENDLESS | {"prompt": "a b c", "max_tokens": 5})
     eventually(lambda: [metrics(server)[name] - before[name] for name in names] == [3, 5, 1, 4])
     assert metrics(server)["kv_cache_bytes"] > 0
+    for name in ("queue_seconds", "inference_seconds"):
+        assert metrics(server)[f"{name}_count"] == before[f"{name}_count"] + 1
+        assert metrics(server)[f"{name}_sum"] > before[f"{name}_sum"]
 
 
 def test_when_the_engine_dies_open_requests_fail_and_it_restarts(api, server):

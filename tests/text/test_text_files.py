@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tensorgate.backends.text_generation.files import context_length, model_in
 from tensorgate.backends.text_generation.limits import workable
+from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in
 from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
-from tensorgate.core.tasks.generation import Chat
+from tensorgate.core.tasks.generation import Chat, Sampling
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.ovms_generative import translate
 from tests.support.language import LLM_GRAPH
@@ -85,6 +85,53 @@ def test_files_override_the_tokenizers_template_however_they_are_saved(tmp_path)
     (tmp_path / "chat_template.jinja").write_text("\n{% if %}")
     with pytest.raises(ConfigError, match="the chat template, line 2"):
         ChatTemplate(tmp_path, "", {})
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"typical_p": 0.9}, {"penalty_alpha": 0.6}, {"forced_eos_token_id": 0}, {"max_time": 5}),
+        *(
+            {"sequence_bias": [[[5], 1.0]]},
+            {"guidance_scale": 2},
+            {"num_beam_groups": 2},
+            {"eta_cutoff": 0.1},
+        ),
+        *({"num_beams": 2, "do_sample": True}, {"temperature": [0, 0.2]}, {"bad_words_ids": [[]]}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_a_setting_that_cannot_be_obeyed_fails_by_its_name(tmp_path, setting, file):
+    (tmp_path / file).write_text(json.dumps(setting), "utf-16")
+    with pytest.raises(ConfigError, match=f"{file}.*{next(iter(setting))}"):
+        Decoding.of(tmp_path)
+
+
+def test_settings_that_do_nothing_pass_and_a_request_comes_first(tmp_path):
+    given = {"typical_p": 1.0, "forced_eos_token_id": None, "max_length": 20, "use_cache": True, "top_k": 0}
+    (tmp_path / "config.json").write_text(json.dumps(given | {"do_sample": False, "eos_token_id": 7}))
+    own = Decoding.of(tmp_path, top_k=40)
+    assert own == Decoding(do_sample=False, top_k=0, eos_token_id=[7])
+    asked = [Sampling(), Sampling(top_p=0.5), Sampling(temperature=0)]
+    assert [own.under(each).do_sample for each in asked] == [False, True, False]
+    assert own.under(Sampling(ignore_eos=True, stop_token_ids=[3])).end_tokens == {3}
+
+
+@pytest.mark.parametrize(
+    ("chat", "words"),
+    [
+        ({"tools": [{"name": "Hi"}]}, "no place for tools"),
+        (
+            {"messages": [HI[0] | {"tool_calls": [{"function": {"arguments": "{}"}}]}]},
+            "no place for tool_calls",
+        ),
+        ({"reasoning_effort": "high"}, "takes no reasoning_effort"),
+    ],
+)
+def test_what_a_template_would_drop_is_refused(chat, words):
+    with pytest.raises(InvalidArgument, match=words):
+        render("{{ messages[0].content }}", **chat)
 
 
 def translated(folder, text):

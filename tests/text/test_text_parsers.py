@@ -12,7 +12,7 @@ from tensorgate.backends.text_generation.parsing import Parser, choose_parsers
 from tensorgate.backends.text_generation.tools import FORMATS
 from tensorgate.backends.text_generation.vocabulary import Spelling
 from tensorgate.config.generative import TextOptions
-from tensorgate.core.tasks.generation import Job, Piece, Text, ToolCall, Update
+from tensorgate.core.tasks.generation import GenerateRequest, Piece, Text, ToolCall, Update
 from tensorgate.errors import ConfigError
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_replies import joined
@@ -139,7 +139,7 @@ LETTERS = "ab é🦜"
 )
 def test_tokens_cut_anywhere_split_no_character_and_leak_no_stop_string(text, stops, places, keep):
     tokens = cut(text.encode(), places)
-    job = Job(prompts=["x"], stop=tuple(stops), keep_stop=keep)
+    job = GenerateRequest(prompts=["x"], stop=tuple(stops), keep_stop=keep)
     choice, pieces = Choice(0, job, lambda token, _: Spelling(tokens[token], False), Parser()), []
     for token in range(len(tokens)):
         choice.add(token, 0.0)
@@ -156,7 +156,10 @@ def test_tokens_cut_anywhere_split_no_character_and_leak_no_stop_string(text, st
 def test_a_marker_that_is_a_special_token_reaches_its_parser():
     spellings = [Spelling(b"<s>", True), Spelling(b"[TOOL_CALLS]", True), Spelling(b'[{"name": "h"}]', False)]
     choice = Choice(
-        0, Job(prompts=["x"]), lambda token, _: spellings[token], Parser("never", FORMATS["mistral"])
+        0,
+        GenerateRequest(prompts=["x"]),
+        lambda token, _: spellings[token],
+        Parser("never", FORMATS["mistral"]),
     )
     for token in range(3):
         choice.add(token, 0.0)

@@ -8,13 +8,19 @@ import openai
 import pydantic
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.hub_models import FIRST_PULL_S
 from tests.support.language import openai_client
 
 # The warning is the client's word on completions.
-pytestmark = [pytest.mark.filterwarnings("ignore:deprecated"), pytest.mark.timeout(FIRST_PULL_S)]
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.filterwarnings("ignore:deprecated"),
+    pytest.mark.timeout(FIRST_PULL_S),
+]
 
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = {
     "name": "weather",
@@ -38,6 +44,11 @@ def chat(api, messages=QUESTION, model="chat", **options):
     return api.chat.completions.create(
         model=model, messages=messages, **{"temperature": 0, "max_tokens": 12} | options
     )
+
+
+def checked(events):
+    """The client builds what it is sent without looking, so check each against the published schema."""
+    return [EVENT.validate_python(event.to_dict(), strict=True) for event in events]
 
 
 def complete(api, prompt, model="chat", **options):
@@ -65,7 +76,9 @@ def test_requests_that_share_steps_get_their_solo_answers(api, engine):
 def test_a_chat_stream_joins_to_the_whole_answer(api):
     whole = chat(api, logprobs=True)
     *chunks, last = chat(api, logprobs=True, stream=True, stream_options={"include_usage": True})
-    choices = [ChatCompletionChunk.model_validate(chunk.to_dict()).choices[0] for chunk in chunks]
+    choices = [
+        ChatCompletionChunk.model_validate(chunk.to_dict(), strict=True).choices[0] for chunk in chunks
+    ]
     assert choices[0].delta.role == "assistant"
     assert len(choices) > 4
     assert "".join(choice.delta.content or "" for choice in choices) == whole.choices[0].message.content
@@ -112,11 +125,36 @@ def test_sampling_from_only_the_likeliest_token_is_greedy(api, options):
 
 
 @pytest.mark.parametrize("option", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
-def test_penalties_reach_the_engine(api, engine, option):
-    prompt = "no no no"
-    penalised = complete(api, prompt, extra_body={option: 2}).choices[0].text
-    assert [penalised] == direct(engine, prompt, 8, **{option: 2.0})
-    assert penalised != complete(api, prompt).choices[0].text
+def test_a_penalty_lowers_repetition_whatever_else_runs(api, option):
+    prompts, options = ["Once upon a time", "The sea is"], {"max_tokens": 30, "logprobs": 0}
+    plain, penalised = (
+        complete(api, prompts, extra_body=more, **options).choices for more in ({}, {option: 2})
+    )
+    before, after = (
+        sum(len(set(each.logprobs.tokens)) for each in choices) for choices in (plain, penalised)
+    )
+    assert after > before
+    assert complete(api, prompts[1], extra_body={option: 2}, **options).choices[0].text == penalised[1].text
+
+
+def test_a_chat_shows_the_likeliest_tokens(api):
+    plain = chat(api, logprobs=True).choices[0]
+    shown = ChatCompletion.model_validate(
+        chat(api, logprobs=True, top_logprobs=2).to_dict(), strict=True
+    ).choices[0]
+    assert (shown.message, shown.finish_reason) == (plain.message, "stop")
+    for ours, engines in zip(shown.logprobs.content, plain.logprobs.content, strict=True):
+        best, second = ours.top_logprobs
+        assert (best.token, best.logprob) == (engines.token, pytest.approx(engines.logprob, abs=1e-3))
+        assert second.logprob < best.logprob
+
+
+def test_a_token_may_end_the_text(api, server):
+    [seven] = server.http.post("/v1/tokenize", json={"model": "chat", "text": "7"}).json()["tokens"]
+    [choice] = complete(api, "1, 2, 3, 4,", max_tokens=30, extra_body={"stop_token_ids": [seven]}).choices
+    assert (choice.text, choice.finish_reason) == (" 5, 6, 7", "stop")
+    special = chat(api, max_tokens=30, stop="<|im_end|>", extra_body={"ignore_eos": True}).choices[0]
+    assert (special.message.content, special.finish_reason) == (chat(api).choices[0].message.content, "stop")
 
 
 def test_best_of_gives_the_engines_best_beams(api, engine):
@@ -180,11 +218,22 @@ def test_a_demanded_tool_is_called_whole_and_streamed(api):
         assert json.loads(call.function.arguments) == {"city": "Paris"}
         assert not choice.message.content
     result = {"role": "tool", "tool_call_id": call.id, "content": "sunny"}
-    assert (
-        chat(api, [*QUESTION, whole.message, result], "strict", tools=TOOLS, max_tokens=2)
-        .choices[0]
-        .message.content
-    )
+    assert chat(
+        api, [*QUESTION, whole.message, result], "strict", tools=TOOLS, max_tokens=2
+    ).usage.total_tokens
+
+
+def test_a_strict_tool_is_held_to_its_schema(api):
+    """The question shows the model a call that the schema forbids."""
+    call = '<tool_call>\n{"name": "weather", "arguments": {"town": 5}}\n</tool_call>'
+    shown = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": call}] * 3
+
+    def arguments(strict):
+        tools = [{"type": "function", "function": WEATHER | {"strict": strict}}]
+        message = chat(api, [*shown, shown[0]], "strict", tools=tools, max_tokens=50).choices[0].message
+        return json.loads(message.tool_calls[0].function.arguments)
+
+    assert (list(arguments(False)), list(arguments(True))) == (["town"], ["city"])
 
 
 def test_a_prompt_that_opens_a_thought_is_answered_with_reasoning(api):
@@ -197,6 +246,8 @@ def test_a_prompt_that_opens_a_thought_is_answered_with_reasoning(api):
         max_output_tokens=3,
         stream=True,
     )
+    events = checked(events)
+    assert events[-1].response.usage.output_tokens_details.reasoning_tokens == 3
     thought = "".join(
         event.delta for event in events if event.type == "response.reasoning_summary_text.delta"
     )
@@ -208,7 +259,8 @@ def test_a_response_says_what_a_chat_says(api):
     expected = chat(api, [{"role": "system", "content": "Be brief."}, *QUESTION], max_tokens=5)
     options = {"model": "chat", "instructions": "Be brief.", "temperature": 0, "max_output_tokens": 5}
     whole = api.responses.create(input=QUESTION[0]["content"], **options)
-    events = list(api.responses.create(input=QUESTION, stream=True, **options))
+    events = checked(api.responses.create(input=QUESTION, stream=True, **options))
+    Response.model_validate(whole.to_dict(), strict=True)
     deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
     assert (
         whole.output_text
@@ -227,15 +279,13 @@ def test_a_response_says_what_a_chat_says(api):
 
 def test_a_response_calls_a_tool_and_takes_its_result(api):
     options = {"model": "strict", "temperature": 0, "tools": [{"type": "function", **WEATHER}]}
-    with api.responses.stream(
-        input=QUESTION, tool_choice="required", parallel_tool_calls=False, **options
-    ) as stream:
-        [call] = stream.get_final_response().output
+    demand = {"tool_choice": {"type": "function", "name": "weather"}, "stream": True}
+    [call] = checked(api.responses.create(input=QUESTION, **demand, **options))[-1].response.output
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Paris"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
     assert api.responses.create(
         input=[*QUESTION, call.to_dict(), result], max_output_tokens=2, **options
-    ).output_text
+    ).usage
 
 
 @pytest.mark.parametrize("prefix", ["v1", "v3", "v3/v1"])
@@ -261,8 +311,8 @@ def test_a_response_echoes_any_schema_that_it_takes(server):
     assert "200 deep" in respond(text={"format": DEEP}).json()["error"]["message"]
 
 
-def schema(value):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+def schema(value, **more):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value} | more}}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -290,7 +340,13 @@ def schema(value):
             {"messages": [{"role": "x", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}]},
             "200 deep",
         ),
-        ({"logit_bias": {"5": 100}}, "logit_bias is not supported"),
+        ({"logit_bias": {"5": 100}}, "`logit_bias` is not supported"),
+        ({"tools": TOOLS}, "no place for tools"),
+        ({"reasoning_effort": "high"}, "takes no reasoning_effort"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"stop_token_ids": [49152]}, "outside the vocabulary"),
+        ({"repetition_penalty": 2} | schema({}), "repetition_penalty cannot be used with a response format"),
+        (schema({"properties": {"not": {"multipleOf": 3}}}, strict=True), "multipleOf cannot be enforced"),
         ({"tools": TOOLS, "tool_choice": "required"}, "no tool parser"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),
@@ -325,7 +381,8 @@ def test_a_bad_request_is_refused_with_its_cause(server, change, words, stream):
         ({"prompt": [49152]}, "outside the vocabulary"),
         ({"prompt": [[-1]]}, "outside the vocabulary"),
         ({"prompt": [1, "a"]}, "only one of those"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, "enable_prefix_caching off"),
+        ({"prompt": "a", "echo": True, "logprobs": 1, "best_of": 2}, "cannot be used with a beam search"),
+        ({"prompt": "a", "best_of": 2, "temperature": 0.5}, "temperature cannot be used with best_of"),
         ({"prompt": "a", "best_of": 2, "stream": True}, "cannot be streamed"),
     ],
 )

@@ -43,6 +43,10 @@ class Draft(Struct, frozen=True, kw_only=True):
 
 
 class TextOptions(Struct, frozen=True, kw_only=True):
+    """The options of a language model."""
+
+    top_k: Count = 50
+    """For a model whose generation_config.json has none. This is Transformers' default."""
     scheduling: Scheduling = Scheduling()
     draft: Draft | None = None
     prompt_lookup: bool = False
@@ -51,7 +55,7 @@ class TextOptions(Struct, frozen=True, kw_only=True):
     """The most that `n` and `best_of` may be."""
     max_tokens_limit: Count | None = None
     max_requests: Count = 1024
-    """Running and waiting together."""
+    """Sequences, running and waiting together."""
     tool_parser: str | None = None
     """None chooses by the chat template, and "none" turns it off. Likewise `reasoning_parser`."""
     reasoning_parser: str | None = None
@@ -75,6 +79,8 @@ class RerankOptions(Struct, frozen=True, kw_only=True):
 
 
 class SpeechOptions(Struct, frozen=True, kw_only=True):
+    """The options of a speech model."""
+
     enable_word_timestamps: bool = False
 
 
@@ -91,7 +97,6 @@ class GenerativeSpec(Spec, frozen=True, kw_only=True):
     runtime: str | None = None
     """Of an embedding or reranking model. None chooses by its format."""
     queue: QueueLimits = QueueLimits()
-    """For every task but text generation, which has `max_requests`."""
     text: TextOptions = TextOptions()
     embeddings: EmbeddingOptions = EmbeddingOptions()
     rerank: RerankOptions = RerankOptions()

@@ -121,7 +121,7 @@ def _text(given: Fields, folder: Path) -> Fields:
             "device": given["draft_device"] or None,
             "scheduling": scheduling | own if own else None,
         }
-    return {"task": "text_generation", "text": text}
+    return {"task": "text_generation", "text": text | {"top_k": 40}}  # OVMS's default
 
 
 def _embeddings(given: Fields, folder: Path) -> Fields:

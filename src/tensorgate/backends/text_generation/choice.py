@@ -2,31 +2,44 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 
 from tensorgate.backends.text_generation.parsing import Parser
-from tensorgate.backends.text_generation.reader import Reader, Reading
+from tensorgate.backends.text_generation.scanner import Scan, Scanner
 from tensorgate.backends.text_generation.vocabulary import Spelling
-from tensorgate.core.tasks.generation import Chat, Finish, Job, Part, Piece, Text, Token
+from tensorgate.core.tasks.generation import Chat, Finish, GenerateRequest, Part, Piece, Text, Token
+
+Scores = Sequence[tuple[int, float]]
 
 
 class Choice:
-    """Text goes through three stages, each of which holds back what it cannot yet judge.
+    """One answer in the making. It is given tokens, and gives out pieces of text, reasoning and tool calls.
 
-    The decoder waits for the rest of a character, the reader for the rest of a stop string, and the parser
-    for the rest of a marker or a call. Whole and streamed answers both come this way, so they agree.
+    Text goes through three stages, each of which holds back what it cannot yet judge. The decoder waits for
+    the rest of a character, the scanner for the rest of a stop string, and the parser for the rest of a
+    marker or a call. Whole and streamed answers both come this way, so they agree.
     """
 
-    def __init__(self, index: int, job: Job, spell: Callable[[int, bool], Spelling], parser: Parser) -> None:
+    def __init__(
+        self,
+        index: int,
+        request: GenerateRequest,
+        spell: Callable[[int, bool], Spelling],
+        parser: Parser,
+        hidden: Container[int] = (),
+    ) -> None:
+        """The `hidden` tokens stay out of the text, as special ones do."""
         self.finish: Finish | None = None
-        self.generated = 0
+        self.generated = self.reasoned = 0
+        """Its tokens, and those of them that are reasoning."""
         self._index = index
-        self._job = job
+        self._request = request
         self._spell = spell
         self._parser = parser
+        self._hidden = hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._reader = Reader()
-        self._reading = self._read_to_stop()
+        self._scanner = Scanner()
+        self._scan = self._read_to_stop()
         self._decoded = self._released = 0
         self._held: deque[tuple[int, Token]] = deque()
         """Tokens whose text is not yet out, each with the number of characters before it."""
@@ -34,28 +47,30 @@ class Choice:
         self._tokens: list[Token] = []
         self._reported = False
 
-    def echo(self, text: str, tokens: list[Token]) -> None:
+    def echo(self, text: str, tokens: Sequence[tuple[int, float | None, Scores]] = ()) -> None:
         self._parts.append(Text("content", text))
-        self._tokens += tokens
-        if self._job.max_tokens == 0:
+        self._tokens += [self._token(*each, first=not place) for place, each in enumerate(tokens)]
+        if self._request.max_tokens == 0:
             self.end("length")
 
-    def add(self, token: int, logprob: float, is_end: bool = False) -> None:
-        """`is_end` says that the token is the model's way to end its text."""
+    def add(self, token: int, logprob: float, likeliest: Scores = ()) -> None:
         if self.finish:
             return
-        data, special = self._spell(token, not self.generated and isinstance(self._job.prompts, Chat))
+        request, was_reasoning = self._request, self._parser.reasoning
+        data, special = self._spell(token, first := not self.generated and isinstance(request.prompts, Chat))
         self.generated += 1
-        hidden = is_end or (special and data.decode() not in self._parser.markers)
-        if hidden and not self._job.keep_special_tokens:
-            return
-        if self._job.logprobs:
-            self._held.append((self._decoded, Token(data, logprob)))
-        self._feed(self._decoder.decode(data))
+        hidden = token in self._hidden or (special and data.decode() not in self._parser.markers)
+        if request.keep_special_tokens or not hidden:
+            if request.logprobs is not None:
+                self._held.append((self._decoded, self._token(token, logprob, likeliest, first)))
+            self._feed(self._decoder.decode(data))
+        elif data.decode(errors="replace") in request.stop:
+            self.end("stop")
+        self.reasoned += was_reasoning or self._parser.reasoning
 
     def end(self, reason: Finish) -> None:
         if not self.finish:
-            self._reader.ended = True
+            self._scanner.ended = True
             self._feed(self._decoder.decode(b"", final=True))
         if not self.finish:
             self._conclude(reason)
@@ -68,14 +83,18 @@ class Choice:
         self._parts, self._tokens, self._reported = [], [], bool(self.finish)
         return piece
 
+    def _token(self, token: int, logprob: float | None, likeliest: Scores, first: bool) -> Token:
+        others = [Token(self._spell(each, first).data, score) for each, score in likeliest]
+        return Token(self._spell(token, first).data, logprob, others)
+
     def _feed(self, text: str) -> None:
         self._decoded += len(text)
-        self._reader.unread += text
-        next(self._reading, None)
+        self._scanner.unread += text
+        next(self._scan, None)
 
-    def _read_to_stop(self) -> Reading[None]:
-        if stop := (yield from self._reader.until(self._job.stop, self._release)):
-            self._release(stop if self._job.keep_stop else "")
+    def _read_to_stop(self) -> Scan[None]:
+        if stop := (yield from self._scanner.until(self._request.stop, self._release)):
+            self._release(stop if self._request.keep_stop else "")
             self._conclude("stop")
 
     def _release(self, text: str) -> None:

@@ -1,11 +1,12 @@
-"""Keeps from the engine the settings and jobs that it would fail on, or answer wrongly."""
+"""Keeps from the engine the settings and requests that it would fail on, or answer wrongly."""
 
 import logging
 
 from msgspec.structs import replace
 
+from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.config.generative import TextOptions
-from tensorgate.core.tasks.generation import ContextExceeded, Job
+from tensorgate.core.tasks.generation import Chat, ContextExceeded, GenerateRequest
 from tensorgate.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
@@ -33,37 +34,59 @@ def workable(name: str, options: TextOptions) -> TextOptions:
     return replace(options, scheduling=scheduling, draft=draft)
 
 
-def check_options(job: Job, options: TextOptions) -> None:
+def check_options(request: GenerateRequest, beams: int, options: TextOptions) -> None:
     scheduling = options.scheduling
     most = min(options.best_of_limit, scheduling.max_num_batched_tokens, scheduling.max_num_seqs)
-    if job.n > options.best_of_limit or job.beams > most:
+    if request.n > options.best_of_limit or beams > most:
         raise InvalidArgument(f"this model allows n up to {options.best_of_limit}, and best_of up to {most}")
-    if job.max_tokens and job.max_tokens > (options.max_tokens_limit or job.max_tokens):
-        raise InvalidArgument(f"max_tokens is {job.max_tokens}; this model allows {options.max_tokens_limit}")
-    if _speculates(options) and (job.beams > 1 or job.logprobs):
+    if request.max_tokens and request.max_tokens > (options.max_tokens_limit or request.max_tokens):
         raise InvalidArgument(
-            "a model that uses a draft model or prompt lookup takes neither best_of nor logprobs"
+            f"max_tokens is {request.max_tokens}; this model allows {options.max_tokens_limit}"
         )
-    if job.echo and job.logprobs and (scheduling.enable_prefix_caching or job.beams > 1):
-        raise InvalidArgument(
-            "echo with logprobs needs a model with enable_prefix_caching off, and no best_of; "
-            "a cached prompt is not scored again"
-        )
+    if _speculates(options) and beams > 1:
+        raise InvalidArgument("a model that uses a draft model or prompt lookup takes no best_of")
 
 
-def check_structured(job: Job, options: TextOptions) -> None:
+def check_structured(decoding: Decoding, options: TextOptions) -> None:
     """A grammar follows one sequence, and cannot take back a token."""
-    if _speculates(options) or job.beams > 1 or job.sampling.ignore_eos:
+    if _speculates(options) or decoding.num_beams > 1 or decoding.ignore_eos:
         raise InvalidArgument(
-            "a response format or a demanded tool call cannot be used with best_of, ignore_eos, "
-            "a draft model or prompt lookup"
+            "a response format, a strict tool or a demanded tool call cannot be used with a beam search "
+            "(best_of), ignore_eos, a draft model or prompt lookup"
         )
 
 
-def tokens_to_generate(job: Job, prompt_tokens: int, context: int, options: TextOptions) -> int:
+def beyond_genai(
+    request: GenerateRequest, decoding: Decoding, options: TextOptions, lifted: bool
+) -> str | None:
+    """The name of a setting that GenAI would get wrong or drop, if there is one.
+
+    Its repetition penalty is right only for the model's own logits, and the other two only for `lifted` ones.
+    """
+    penalised = decoding.frequency_penalty or decoding.presence_penalty or decoding.repetition_penalty != 1
+    greedy = not (decoding.do_sample or penalised or request.grammar or decoding.num_beams > 1)
+    scored = request.logprobs is not None
+    reasons = {
+        "repetition_penalty": lifted and decoding.repetition_penalty != 1,
+        "frequency_penalty": not lifted and decoding.frequency_penalty,
+        "presence_penalty": not lifted and decoding.presence_penalty,
+        "no_repeat_ngram_size": decoding.no_repeat_ngram_size and decoding.num_beams == 1,
+        "min_tokens": decoding.end_tokens and (decoding.min_new_tokens or decoding.min_length),
+        "bad_words_ids": decoding.bad_words_ids,
+        "suppress_tokens": decoding.suppress_tokens,
+        "begin_suppress_tokens": decoding.begin_suppress_tokens,
+        "logprobs": scored and (request.echo or _speculates(options)),
+        "top_logprobs": (request.logprobs or 0) > (greedy and not isinstance(request.prompts, Chat)),
+    }
+    return next((name for name, applies in reasons.items() if applies), None)
+
+
+def tokens_to_generate(
+    request: GenerateRequest, decoding: Decoding, prompt_tokens: int, context: int, options: TextOptions
+) -> int:
     if not prompt_tokens:
         raise InvalidArgument("the prompt is empty")
-    wanted = 1 if job.max_tokens is None else job.max_tokens
+    wanted = 1 if request.max_tokens is None else request.max_tokens
     if prompt_tokens + wanted > context:
         raise ContextExceeded(
             f"this model's maximum context length is {context} tokens, and the request needs "
@@ -74,9 +97,14 @@ def tokens_to_generate(job: Job, prompt_tokens: int, context: int, options: Text
         raise ContextExceeded(
             f"the prompt has {prompt_tokens} tokens; without dynamic_split_fuse the limit is {step}"
         )
-    if job.max_tokens is not None:
-        return job.max_tokens
-    return min(context - prompt_tokens, options.max_tokens_limit or context)
+    if request.max_tokens is not None:
+        return request.max_tokens
+    if (own := decoding.max_new_tokens or (decoding.max_length or context) - prompt_tokens) < 1:
+        raise ContextExceeded(
+            f"the prompt has {prompt_tokens} tokens, and the model's generation_config.json has a max_length "
+            f"of {decoding.max_length}; send max_tokens"
+        )
+    return min(own, context - prompt_tokens, options.max_tokens_limit or context)
 
 
 def _speculates(options: TextOptions) -> bool:

@@ -1,6 +1,7 @@
 """A model's chat template, which is someone else's code and so runs in Jinja's sandbox."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,46 +12,81 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tensorgate.backends.text_generation.files import read_json, read_text
+from tensorgate.backends.text_generation.parsing import THINK
+from tensorgate.backends.text_generation.settings import read_object
+from tensorgate.config.files import read_text
 from tensorgate.core.tasks.generation import Chat, Json
 from tensorgate.errors import ConfigError, InvalidArgument
 
 
 class ChatTemplate:
+    """Turns a chat into a prompt as Transformers does, and refuses one that would lose its tools."""
+
     def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
         """`embedded` is the tokenizer's own template, which any in the folder override."""
-        listed = read_json(folder / "tokenizer_config.json").get("chat_template") or embedded
-        named = _by_name(listed)
-        plain = read_text(folder / "chat_template.jinja") or named.get("default", "")
-        for_tools = read_text(folder / "additional_chat_templates/tool_use.jinja") or named.get(
-            "tool_use", ""
-        )
+
+        def text_of(name: str) -> str:
+            return read_text(folder / name) if (folder / name).is_file() else ""
+
+        named = _by_name(read_object(folder / "tokenizer_config.json").get("chat_template") or embedded)
+        plain = text_of("chat_template.jinja") or named.get("default", "")
+        for_tools = text_of("additional_chat_templates/tool_use.jinja") or named.get("tool_use", "")
         self.source = plain + for_tools
         self._plain = _compiled(plain)
         self._for_tools = _compiled(for_tools) or self._plain
-        self._special_tokens = special_tokens
+        self._variables = {"add_generation_prompt": True, "documents": None} | special_tokens
 
     def render(self, chat: Chat) -> str:
         if (template := self._for_tools if chat.tools else self._plain) is None:
             raise InvalidArgument(
                 "this model has no chat template; call /v1/completions, or add a chat_template.jinja"
             )
-        variables: Json = {"add_generation_prompt": True, **self._special_tokens, **chat.variables}
-        variables["tools"] = [{"type": "function", "function": tool} for tool in chat.tools] or None
+        tools = [{"type": "function", "function": tool} for tool in chat.tools] or None
+        variables = (
+            self._variables | self._reasoning(chat.reasoning_effort) | chat.variables | {"tools": tools}
+        )
         messages = [self._with_known_role(message) for message in chat.messages]
         try:
-            try:
-                return template.render(variables, messages=[_with_parsed_calls(each) for each in messages])
-            except TypeError:  # some templates join the arguments to other text
-                return template.render(variables, messages=messages)
+            prompt = _render(template, variables, messages)
         except Exception as error:
             raise InvalidArgument(
                 f"the model's chat template refused the messages: {str(error)[:500]}"
             ) from None
+        if not chat.must_call:  # or a grammar holds the model to the tools, whatever it was shown
+            called = any("tool_calls" in each for each in messages)
+            for field, given in (("tools", tools), ("tool_calls", called)):
+                if given and _leaves_out(field, prompt, template, variables, messages):
+                    raise InvalidArgument(
+                        f"this model's chat template has no place for {field}, so it would never see them; "
+                        "use a model that was trained for tools"
+                    )
+        return prompt
+
+    def _reasoning(self, effort: str | None) -> Json:
+        usual = ("medium",) if THINK in self.source else ("medium", "none")
+        if effort and effort not in usual and not re.search("enable_thinking|reasoning_effort", self.source):
+            raise InvalidArgument("this model's chat template takes no reasoning_effort; leave it out")
+        return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
 
     def _with_known_role(self, message: Json) -> Json:
         unknown = message["role"] == "developer" and "developer" not in self.source
         return message | {"role": "system"} if unknown else message
+
+
+def _render(template: Template, variables: Json, messages: list[Json]) -> str:
+    try:
+        return template.render(variables, messages=[_with_parsed_calls(each) for each in messages])
+    except TypeError:  # some templates join the arguments to other text
+        return template.render(variables, messages=messages)
+
+
+def _leaves_out(field: str, prompt: str, template: Template, variables: Json, messages: list[Json]) -> bool:
+    """Whether the prompt is the same without a variable, or a key of the messages."""
+    others = [{key: value for key, value in each.items() if key != field} for each in messages]
+    try:
+        return _render(template, variables | {field: None}, others) == prompt
+    except Exception:
+        return False
 
 
 class _Named(msgspec.Struct):

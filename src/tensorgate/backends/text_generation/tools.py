@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.backends.text_generation.reader import Reader, Reading
-from tensorgate.core.tasks.generation import Json, ToolCall, json_shape
+from tensorgate.backends.text_generation.scanner import Scan, Scanner
+from tensorgate.core.tasks.generation import Json, ToolCall, json_grammar
 
 Schemas = Mapping[str, Json]
 """The parameters of each tool, by its name."""
@@ -22,7 +22,7 @@ class ToolFormat:
     clues: tuple[str, ...]
     """A chat template that has all of these uses this format."""
     marker: str
-    read: Callable[[Reader, Schemas], Reading[list[ToolCall]]]
+    read: Callable[[Scanner, Schemas], Scan[list[ToolCall]]]
     """Reads what follows the marker. It finds no calls in malformed text."""
     tag: Callable[[str, Json], Json]
     """One tool's call, as a structural tag."""
@@ -57,7 +57,7 @@ def _tag(begin: str, content: Json, end: str) -> Json:
 
 
 def _json_tag(name: str, schema: Json, key: str = "arguments", before: str = "", after: str = "") -> Json:
-    return _tag(f'{before}{{"name": {_dumped(name)}, "{key}": ', json_shape(schema), f"}}{after}")
+    return _tag(f'{before}{{"name": {_dumped(name)}, "{key}": ', json_grammar(schema), f"}}{after}")
 
 
 def _xml_tag(name: str, schema: Json) -> Json:
@@ -65,17 +65,17 @@ def _xml_tag(name: str, schema: Json) -> Json:
     return _tag(f"<tool_call>\n<function={name}>\n", content, "\n</function>\n</tool_call>")
 
 
-def _read_json(reader: Reader, schemas: Schemas, opening: str, closing: str = "") -> Reading[list[ToolCall]]:
-    yield from reader.spaces()
-    if not (yield from reader.sees(opening)):
+def _read_json(scanner: Scanner, schemas: Schemas, opening: str, closing: str = "") -> Scan[list[ToolCall]]:
+    yield from scanner.spaces()
+    if not (yield from scanner.sees(opening)):
         return []
-    value = _loaded((yield from reader.bracketed()))
+    value = _loaded((yield from scanner.bracketed()))
     calls = [_call(each) for each in (value if isinstance(value, list) else [value])]
     if None in calls:
         return []
     if calls and closing:
-        yield from reader.spaces()
-        yield from reader.skip(closing)
+        yield from scanner.spaces()
+        yield from scanner.skip(closing)
     return [call for call in calls if call]
 
 
@@ -88,17 +88,17 @@ def _call(value: Any) -> ToolCall | None:
     return ToolCall(name, _dumped(arguments)) if name and isinstance(arguments, dict) else None
 
 
-def _read_xml(reader: Reader, schemas: Schemas) -> Reading[list[ToolCall]]:
+def _read_xml(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
     found: list[str] = []
-    yield from reader.spaces()
-    if not (yield from reader.skip("<function=")) or not (
-        yield from reader.until(["</function>"], found.append)
+    yield from scanner.spaces()
+    if not (yield from scanner.skip("<function=")) or not (
+        yield from scanner.until(["</function>"], found.append)
     ):
         return []
     name, _, body = "".join(found).partition(">")
-    yield from reader.skip("</function>")
-    yield from reader.spaces()
-    yield from reader.skip("</tool_call>")
+    yield from scanner.skip("</function>")
+    yield from scanner.spaces()
+    yield from scanner.skip("</tool_call>")
     if not isinstance(properties := schemas.get(name, {}).get("properties"), dict):
         properties = {}
     _, *fields = _PARAMETER.split(body)

@@ -2,9 +2,13 @@
 
 import asyncio
 import re
+from collections.abc import Container, Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorgate.backends.encoders.tokenizer import Tokenizer
+from tensorgate.backends.text_generation.settings import read_object
 from tensorgate.core.tasks.generation import ContextExceeded
 
 _CHUNK = 2**15
@@ -18,12 +22,21 @@ class Spelling(NamedTuple):
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
+    """A model's tokens. Its tokenizer.json encodes text as Transformers does, or else GenAI's tokenizer."""
+
+    def __init__(self, tokenizer: Any, folder: Path) -> None:
         self._tokenizer = tokenizer
         self._raw: dict[int, bytes] = {token: data for data, token in tokenizer.get_vocab().items()}
         self.size = max(self._raw) + 1
+        file = folder / "tokenizer.json"
+        self._original = Tokenizer(file) if file.is_file() else None
+        added = {each["id"] for each in read_object(file).get("added_tokens", ())}
+        self.markers: Container[int] = added if self._original else self._raw
+        """The tokens that may be markers, and not text."""
+        self.padding_side = self._original.padding_side if self._original else "right"
+        self._config = read_object(folder / "tokenizer_config.json")
         self._unpaused = 0
-        self._anchor = self._encode("a", False)[-1:]
+        self._anchor = self.encode_now("a", False)[-1:]
         # A run of the detokenizer for every token of every stream would take as long as a small model does.
         self.spell = cache(self._spell)
 
@@ -33,11 +46,23 @@ class Vocabulary:
             self._unpaused = 0
             await asyncio.sleep(0)
         self._unpaused += len(text)
-        return self._encode(text, add_special_tokens)
+        return self.encode_now(text, add_special_tokens)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_now(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._original:
+            return self._original.encode([text], add_special_tokens)[0]
         tokens: list[int] = self._tokenizer.encode(text, add_special_tokens).input_ids.data[0].tolist()
+        if add_special_tokens and "add_bos_token" in self._config:  # it counts only without a tokenizer.json
+            first = [self._tokenizer.get_bos_token_id()]
+            own = self.encode_now(text, False)
+            tokens = (
+                first * bool(self._config["add_bos_token"]) + tokens[tokens[: len(own) + 1] == first + own :]
+            )
         return tokens
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
+        return b"".join(spelled).decode(errors="replace")
 
     async def encode_prompt(self, text: str, add_special_tokens: bool, context: int) -> list[int]:
         """A huge text is turned away by its start alone."""
@@ -55,12 +80,13 @@ class Vocabulary:
         plain, shown = (
             self._text([*before, token], skip)[len(self._text(before, skip)) :] for skip in (True, False)
         )
-        if "\ufffd" not in shown:
-            return Spelling(shown.encode(), plain != shown)
         raw = self._raw.get(token, b"")
-        return Spelling(
-            bytes.fromhex(byte[1].decode()) if (byte := _BYTE_TOKEN.fullmatch(raw)) else raw, False
-        )
+        if "\ufffd" in shown:
+            byte = _BYTE_TOKEN.fullmatch(raw)
+            return Spelling(bytes.fromhex(byte[1].decode()) if byte else raw, False)
+        # An export may drop the space before punctuation, which Transformers no longer does.
+        cleaned = not first and raw == b" " + shown.encode()
+        return Spelling(raw if cleaned else shown.encode(), plain != shown)
 
     def _text(self, tokens: list[int], skip_special_tokens: bool) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens) if tokens else ""

@@ -1,8 +1,9 @@
 """The task of a language model: what it is asked, and what it answers."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from tensorgate.core.tasks import Task
 from tensorgate.errors import InvalidArgument
@@ -11,16 +12,17 @@ Json = dict[str, Any]
 Prompt = str | list[int]
 Finish = Literal["stop", "length", "tool_calls"]
 
-_Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_Lookahead = Annotated[int, Meta(ge=1, le=256)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Lookahead = Annotated[int, Meta(ge=1, le=256)]
+Natural = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class ContextExceeded(InvalidArgument):
-    """Clients shorten their history when they are told this."""
+    """A request that is too long for the model. Clients shorten their history when they are told this."""
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
-    """Named as in requests and in the engine's `GenerationConfig`. None leaves a choice to the model.
+    """How a request wants its tokens chosen. None leaves a setting to the model's generation_config.json.
 
     Native code trusts these ranges, which decoding a request enforces.
     """
@@ -31,52 +33,55 @@ class Sampling(Struct, frozen=True, kw_only=True):
     """-1 and 0 mean all."""
     min_p: Annotated[float, Meta(ge=0, le=0.9999)] | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    frequency_penalty: _Penalty | None = None
-    presence_penalty: _Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
     ignore_eos: bool | None = None
-    num_assistant_tokens: _Lookahead | None = None
+    stop_token_ids: Annotated[list[Natural], Meta(max_length=256)] | None = None
+    min_new_tokens: Natural | None = field(default=None, name="min_tokens")
+    num_assistant_tokens: Lookahead | None = None
     assistant_confidence_threshold: Annotated[float, Meta(ge=0.001, le=1)] | None = None
-    max_ngram_size: _Lookahead | None = None
+    max_ngram_size: Lookahead | None = None
 
 
 class Chat(Struct, frozen=True, kw_only=True):
+    """A conversation, which the model's chat template turns into a prompt."""
+
     messages: list[Json]
     tools: list[Json] = []
-    """Each is a function's `name`, `description` and `parameters`."""
+    """Each is a function's `name`, `description`, `parameters` and `strict`."""
     must_call: bool = False
     many_calls: bool = True
+    reasoning_effort: str | None = None
     variables: Json = {}
     """For the chat template."""
 
 
-class Job(Struct, frozen=True, kw_only=True):
-    """It has `n` choices for each prompt, numbered through."""
+class GenerateRequest(Struct, frozen=True, kw_only=True):
+    """A request for text: `n` choices for each prompt, numbered through."""
 
     prompts: Chat | list[Prompt]
     sampling: Sampling = Sampling()
     max_tokens: int | None = None
     n: int = 1
-    beams: int = 1
+    beams: int | None = None
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     keep_special_tokens: bool = False
-    logprobs: bool = False
+    logprobs: int | None = None
+    """If given, each token comes with its log probability, and with this many of the likeliest tokens."""
     echo: bool = False
     streamed: bool = False
     """False keeps the pieces back until all choices have finished."""
-    shape: Json | None = None
+    grammar: Json | None = None
     """What the answer must look like, as a format of XGrammar's structural tags."""
+    strict: bool = False
+    """Whether to refuse a schema in `grammar` that can be enforced only in part."""
 
     @property
     def choices(self) -> int:
         return self.n * (1 if isinstance(self.prompts, Chat) else len(self.prompts))
-
-    @property
-    def sequences(self) -> int:
-        """How many the engine holds for it."""
-        return self.choices // self.n * max(self.n, self.beams)
 
 
 class Text(NamedTuple):
@@ -97,6 +102,7 @@ class Token(NamedTuple):
     data: bytes
     logprob: float | None
     """None for a prompt's first token."""
+    likeliest: Sequence["Token"] = ()
 
 
 class Piece(NamedTuple):
@@ -105,21 +111,25 @@ class Piece(NamedTuple):
     choice: int
     parts: list[Part]
     tokens: list[Token]
-    """Only if the job asks for `logprobs`."""
+    """Only if the request asks for `logprobs`."""
     finish: Finish | None
 
 
 class Update(NamedTuple):
-    """The first of a job has no pieces, and says that it was accepted. The counts are totals so far."""
+    """One result of a request. A stream's first has no pieces, and says that the request was accepted.
+
+    The counts are totals so far.
+    """
 
     pieces: list[Piece]
     prompt_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0
 
 
-def json_shape(schema: Json) -> Json:
-    """The `Job.shape` of an answer that is JSON of this schema."""
+def json_grammar(schema: Json) -> Json:
+    """The `GenerateRequest.grammar` of an answer that is JSON of this schema."""
     return {"type": "json_schema", "json_schema": schema}
 
 
-GENERATE = Task("text_generation", Job, Update, streams=True, route="/v1/chat/completions")
+GENERATE = Task("text_generation", GenerateRequest, Update, streams=True, route="/v1/chat/completions")

@@ -13,23 +13,39 @@ class Recording(NamedTuple):
     """The one spoken, as a code such as `de`. None detects it."""
     prompt: str = ""
     temperature: float = 0.0
+    seed: int | None = None
     segments: bool = False
     words: bool = False
     """Which times to find."""
 
 
-class Span(NamedTuple):
+class Word(NamedTuple):
+    word: str
+    start: float
+    end: float
+
+
+class Segment(NamedTuple):
+    """A stretch of speech. The fields from `seek` on describe the 30-second window in which it was found."""
+
     text: str
     start: float
     end: float
+    tokens: list[int]
+    seek: int
+    """Where the window begins, in hundredths of a second."""
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
 
 
 class Transcript(NamedTuple):
     text: str
     language: str
     seconds: float
-    segments: list[Span]
-    words: list[Span]
+    segments: list[Segment]
+    words: list[Word]
 
 
 def _audio_size(recording: Recording) -> int:

@@ -1,5 +1,6 @@
 """An HTTP request as a graph's packet."""
 
+import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
@@ -42,7 +43,7 @@ class HttpRequest(Tensor):
         if self.nbytes > MAX_JSON_BYTES:
             raise TooLarge(f"the JSON has {self.nbytes} bytes; the limit is {MAX_JSON_BYTES}, so send a form")
         try:
-            document = orjson.loads(self.data)
+            document = orjson.loads(str(self.data, json.detect_encoding(bytes(self.data[:4]))))
         except ValueError as error:
             raise InvalidArgument(f"the body is not valid JSON: {error}") from None
         if not isinstance(document, dict):

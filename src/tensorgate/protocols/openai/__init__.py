@@ -1,11 +1,11 @@
 """OpenAI's API, under /v1 and under OVMS's /v3."""
 
-from collections.abc import Callable, Coroutine
 from functools import partial
 from importlib import import_module
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import ServerCore
+from tensorgate.errors import Unimplemented
 from tensorgate.protocols import graphs
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, sized
 from tensorgate.protocols.openai import models
@@ -22,11 +22,15 @@ HANDLERS = {
     "rerank": "rerank.create",
     "audio/transcriptions": "audio.transcribe",
     "audio/translations": "audio.translate",
-    "audio/speech": "unsupported.speech",
-    "images/generations": "unsupported.images",
-    "images/edits": "unsupported.images",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
+_IMAGES = "making and editing images (the task image_generation)"
+UNSUPPORTED = {
+    "audio/speech": "speech synthesis (the task text2speech)",
+    "images/generations": _IMAGES,
+    "images/edits": _IMAGES,
+}
+"""The routes whose tasks no model here can do. They say so, where a 404 would suggest a wrong address."""
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
@@ -36,25 +40,23 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
             route("GET", f"{PREFIX}/models/?", partial(models.list_all, engine)),
             # Under /v1 this path is TensorFlow Serving's, which passes generative models on.
             route("GET", "/v3(?:/v1)?/models/(?P<name>.+)", partial(models.retrieve, engine)),
-            route("POST", "(?P<path>/v2/rerank)", _on_demand(engine, "rerank.create"), Access.GENERATE),
+            route("POST", "(?P<path>/v2/rerank)", partial(_handle, engine, "rerank"), Access.GENERATE),
             *(
-                route("POST", f"(?P<path>{PREFIX}/{path})", _on_demand(engine, handler), Access.GENERATE)
-                for path, handler in HANDLERS.items()
+                route("POST", f"(?P<path>{PREFIX}/{path})", partial(_handle, engine, path), Access.GENERATE)
+                for path in HANDLERS | UNSUPPORTED
             ),
         ]
     )
 
 
-def _on_demand(engine: ServerCore, handler: str) -> Callable[[Request], Coroutine[None, None, Response]]:
-    module, name = handler.split(".")
-
-    async def handle(request: Request) -> Response:
-        if await _names_a_graph(engine, request):
-            return await graphs.execute(engine, request, request.params["path"])
-        response: Response = await getattr(import_module(f"{__name__}.{module}"), name)(engine, request)
-        return response
-
-    return handle
+async def _handle(engine: ServerCore, path: str, request: Request) -> Response:
+    if await _names_a_graph(engine, request):
+        return await graphs.execute(engine, request, request.params["path"])
+    if path in UNSUPPORTED:
+        raise Unimplemented(f"{UNSUPPORTED[path]} is not supported")
+    module, name = HANDLERS[path].split(".")
+    response: Response = await getattr(import_module(f"{__name__}.{module}"), name)(engine, request)
+    return response
 
 
 async def _names_a_graph(engine: ServerCore, request: Request) -> bool:

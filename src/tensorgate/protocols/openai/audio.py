@@ -5,14 +5,21 @@ from contextlib import aclosing
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Span, Transcript
+from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Segment, Transcript
 from tensorgate.engine import ServerCore
 from tensorgate.errors import InvalidArgument, TooLarge
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
 from tensorgate.protocols.forms import read_form
-from tensorgate.protocols.openai.calls import event, event_stream, leased
+from tensorgate.protocols.openai.calls import (
+    Fields,
+    event,
+    event_stream,
+    leased,
+    naming_the_field,
+    unsupported,
+)
 from tensorgate.protocols.openai.errors import BadField
 
 MAX_FORM_BYTES = 256 * 2**20
@@ -20,7 +27,13 @@ MAX_FORM_BYTES = 256 * 2**20
 _PLAIN_TEXT = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
 
 
-class AudioRequest(Struct, frozen=True):
+_OFF = ("0", "0.0", "false", "False")
+_ONE = ("1", "1.0")
+
+
+class AudioRequest(Fields, frozen=True):
+    """The fields of the form, but for its file."""
+
     model: str
     language: str = ""
     prompt: str = ""
@@ -28,6 +41,28 @@ class AudioRequest(Struct, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
     timestamp_granularities: list[Literal["segment", "word"]] = []
     stream: bool = False
+    chunking_strategy: Any = unsupported("Whisper's own timestamps divide a recording", ("auto",))
+    include: Any = unsupported("the segments of verbose_json have avg_logprob")
+    keywords: Any = unsupported("put them in prompt")
+    languages: Any = unsupported("use language")
+    known_speaker_names: Any = unsupported()
+    known_speaker_references: Any = unsupported()
+
+    # vLLM's
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    hotwords: Any = unsupported("put them in prompt")
+    to_language: Any = unsupported("audio/translations gives English")
+    max_completion_tokens: Any = unsupported()
+    top_p: Any = unsupported(passing=_ONE)
+    top_k: Any = unsupported()
+    min_p: Any = unsupported(passing=_OFF)
+    frequency_penalty: Any = unsupported(passing=_OFF)
+    presence_penalty: Any = unsupported(passing=_OFF)
+    repetition_penalty: Any = unsupported(passing=_ONE)
+    n: Any = unsupported(passing=_ONE)
+    use_beam_search: Any = unsupported(passing=_OFF)
+    stream_include_usage: Any = unsupported(passing=_OFF)
+    stream_continuous_usage_stats: Any = unsupported(passing=_OFF)
 
 
 async def transcribe(engine: ServerCore, request: Request) -> Response:
@@ -43,12 +78,17 @@ async def _answer(engine: ServerCore, request: Request, translate: bool) -> Resp
     times, form = body.timestamp_granularities, body.response_format
     if body.stream and (times or form not in ("json", "text")):
         raise BadField("a stream has no timestamps; ask for json without them, or do not stream", "stream")
+    if (times and form == "text") or ("word" in times and form in ("srt", "vtt")):
+        raise BadField(
+            f"{form} cannot show those timestamps; ask for verbose_json", "timestamp_granularities"
+        )
     recording = Recording(
         audio,
         translate,
         body.language.strip().lower() or None,
         body.prompt,
         body.temperature,
+        body.seed,
         segments="segment" in times or form in ("srt", "vtt") or (form == "verbose_json" and not times),
         words="word" in times,
     )
@@ -73,18 +113,13 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
     if (audio := dict(parts).get("file")) is None:
         raise BadField("the form has no file", "file")
     fields: dict[str, Any] = {"timestamp_granularities": []}
-    for name, value in parts:
-        if name.removesuffix("[]") == "timestamp_granularities":
-            fields["timestamp_granularities"].append(value.decode(errors="replace"))
+    for key, value in parts:
+        if (name := key.partition("[")[0]) == "timestamp_granularities":
+            fields[name].append(value.decode(errors="replace"))
         elif value and name in AudioRequest.__struct_fields__:
             fields[name] = value.decode(errors="replace")
-    try:
+    with naming_the_field():
         return msgspec.convert(fields, AudioRequest, strict=False), audio
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).rpartition(" - at `$.")
-        if not problem:
-            raise BadField("the form has no model", "model") from None
-        raise BadField(f"{place[:-1]}: {problem[:200]}", place[:-1]) from None
 
 
 async def _events(
@@ -104,23 +139,23 @@ async def _events(
 def _document(found: Transcript, recording: Recording, verbose: bool) -> dict[str, Any]:
     document: dict[str, Any] = {"text": found.text}
     if verbose:
-        task = "translate" if recording.translate else "transcribe"
-        document |= {"task": task, "language": found.language, "duration": found.seconds}
+        task, language = ("translate", "english") if recording.translate else ("transcribe", found.language)
+        document |= {"task": task, "language": language, "duration": found.seconds}
     if recording.segments:
-        document["segments"] = [{"id": n, **span._asdict()} for n, span in enumerate(found.segments)]
+        document["segments"] = [{"id": n, **each._asdict()} for n, each in enumerate(found.segments)]
     if recording.words:
-        document["words"] = [{"word": word, "start": start, "end": end} for word, start, end in found.words]
+        document["words"] = [word._asdict() for word in found.words]
     return document
 
 
-def _subtitles(segments: list[Span], form: str) -> str:
+def _subtitles(segments: list[Segment], form: str) -> str:
     def clock(seconds: float) -> str:
         minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
         time = f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
         return time.replace(".", ",") if form == "srt" else time
 
     cues = ["WEBVTT\n\n"] if form == "vtt" else []
-    for number, (text, start, end) in enumerate(segments, 1):
+    for number, (text, start, end, *_) in enumerate(segments, 1):
         line = " ".join(text.split())  # a blank line would end the cue
         if form == "vtt":
             line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

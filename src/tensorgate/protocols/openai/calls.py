@@ -12,11 +12,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cache
+from time import monotonic
 from typing import Any, TypeVar
 
 import msgspec
 
-from tensorgate.core.metrics.graph_runs import counted_as_a_graph
+from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer
@@ -43,7 +44,7 @@ class Fields(msgspec.Struct, frozen=True):
     """The base of a request's body, and of each object inside it, that has fields to refuse.
 
     A published field that can change the answer is obeyed, or else declared as
-    `name: Any = unsupported("what to do instead")`. Reading a body that asks for something with such a field
+    `name: Any = unsupported("what to do instead")`. Scan a body that asks for something with such a field
     fails with a 400 that names it. Fields that are not declared are passed over.
     """
 
@@ -85,8 +86,30 @@ async def leased(engine: ServerCore, name: str, call: Call, method: str) -> Asyn
     with await engine.lease_when_loaded(name, None, call) as lease:
         if lease.description.tasks == (TENSORS,):
             raise BadField(str(wrong_task(name, lease.description)), "model")
-        with counted_as_a_graph(engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")):
+        with _counted_as_a_graph(engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")):
             yield lease
+
+
+@contextmanager
+def _counted_as_a_graph(stats: Stats, streamed: bool) -> Iterator[None]:
+    """To OVMS a generative model is a graph, so its calls feed those metrics. A stream is one response."""
+    via, began = Via("V3", "REST", "Stream" if streamed else "Unary"), monotonic()
+    with stats.lock:
+        stats.counts["accepted", via] += 1
+        stats.counts[OPEN_RUNS] += 1
+    try:
+        yield
+    except Exception:
+        with stats.lock:
+            stats.counts["graph_error", via] += 1
+        raise
+    else:
+        with stats.lock:
+            stats.counts["responses", via] += 1
+            stats.histograms["graph_processing", via].add(monotonic() - began)
+    finally:
+        with stats.lock:
+            stats.counts[OPEN_RUNS] -= 1
 
 
 def event(document: Any) -> bytes:

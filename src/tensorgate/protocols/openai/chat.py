@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,7 +12,7 @@ from tensorgate.core.tasks.generation import Json, Piece, Text, Token, ToolCall
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
-from tensorgate.protocols.openai.calls import read
+from tensorgate.protocols.openai.calls import Fields, read, unsupported
 from tensorgate.protocols.openai.errors import BadField
 from tensorgate.protocols.openai.text_requests import (
     MAX_MESSAGES,
@@ -37,13 +37,16 @@ class PastCall(Struct, frozen=True):
     type: str = "function"
 
 
-class Message(Struct, frozen=True, omit_defaults=True):
+class Message(Fields, frozen=True):
     role: str
     content: Content = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[PastCall] | None = None
     reasoning_content: str | None = None
+    refusal: str | None = None
+    function_call: Any = unsupported("use tool_calls")
+    audio: Any = unsupported("models here read only text")
 
 
 class ChatRequest(Conversation, frozen=True, kw_only=True):
@@ -52,32 +55,33 @@ class ChatRequest(Conversation, frozen=True, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     reasoning_effort: str | None = None
-    modalities: list[str] | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
 
 
 async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, ChatRequest)
-    if set(body.modalities or ()) - {"text"}:
-        raise BadField("models here write only text", "modalities")
-    job = body.job(
+    if body.top_logprobs and not body.logprobs:
+        raise BadField("top_logprobs needs logprobs: true", "top_logprobs")
+    asked = body.generate_request(
         body.chat([_for_template(message) for message in body.messages], body.reasoning_effort),
         max_tokens=body.max_completion_tokens or body.max_tokens,
-        logprobs=bool(body.logprobs),
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
-    updates = replies.generate(engine, body.model, job, request.call, "ChatCompletions")
-    if not job.streamed:
+    updates = replies.generate(engine, body.model, asked, request.call, "ChatCompletions")
+    if not asked.streamed:
         head = replies.heading("chatcmpl-", "chat.completion", body.model)
-        return await replies.whole(updates, head, partial(_choice, job.logprobs))
+        return await replies.whole(updates, head, partial(_choice, bool(body.logprobs)))
     head = replies.heading("chatcmpl-", "chat.completion.chunk", body.model)
-    opening = (_chunk(index, {"role": "assistant", "content": ""}) for index in range(job.n))
+    opening = (_chunk(index, {"role": "assistant", "content": ""}) for index in range(asked.n))
     return await replies.chunked(updates, head, body, opening, partial(_chunks, Counter()))
 
 
 def _for_template(message: Message) -> Json:
-    plain: Json = msgspec.to_builtins(message) | {"content": text_of(message.content, "messages")}
-    if not message.tool_calls:
-        plain.pop("tool_calls", None)
-    return plain
+    if message.role == "function":
+        raise BadField("the role 'function' is not supported; use 'tool'", "messages")
+    plain = {"role": message.role, "content": text_of(message.content or message.refusal, "messages")}
+    others = ("name", "tool_call_id", "tool_calls", "reasoning_content")
+    return plain | {key: msgspec.to_builtins(value) for key in others if (value := getattr(message, key))}
 
 
 def _choice(with_logprobs: bool, piece: Piece) -> Json:
@@ -122,8 +126,9 @@ def _call(call: ToolCall) -> Json:
 
 
 def _logprobs(tokens: list[Token]) -> Json:
-    content = [
-        {"token": data.decode(errors="replace"), "logprob": logprob, "bytes": list(data), "top_logprobs": []}
-        for data, logprob in tokens
-    ]
+    content = [_scored(token) | {"top_logprobs": list(map(_scored, token.likeliest))} for token in tokens]
     return {"content": content, "refusal": None}
+
+
+def _scored(token: Token) -> Json:
+    return {"token": token.data.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.data)}

@@ -20,23 +20,19 @@ class CompletionRequest(TextRequest, frozen=True, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     echo: bool | None = None
-    suffix: str | None = None
 
 
 async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, CompletionRequest)
-    if body.suffix:
-        raise BadField(
-            "suffix is not supported; write the model's own infilling tokens in the prompt", "suffix"
-        )
     if body.max_tokens == 0 and not body.echo:
         raise BadField("max_tokens may be 0 only with echo", "max_tokens")
-    scored = body.logprobs is not None
-    job = body.job(_prompts(body), max_tokens=body.max_tokens, logprobs=scored, echo=bool(body.echo))
-    updates = replies.generate(engine, body.model, job, request.call, "Completions")
+    asked = body.generate_request(
+        _prompts(body), max_tokens=body.max_tokens, logprobs=body.logprobs, echo=bool(body.echo)
+    )
+    updates = replies.generate(engine, body.model, asked, request.call, "Completions")
     head = replies.heading("cmpl-", "text_completion", body.model)
-    choice = partial(_choice, Counter() if scored else None)
-    if job.streamed:
+    choice = partial(_choice, None if body.logprobs is None else Counter())
+    if asked.streamed:
         return await replies.chunked(updates, head, body, (), lambda piece: [choice(piece)])
     return await replies.whole(updates, head, choice)
 
@@ -55,10 +51,11 @@ def _choice(offsets: Counter[int] | None, piece: Piece) -> Json:
     logprobs: Json | None = None
     if offsets is not None:
         logprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for data, logprob in piece.tokens:
+        for data, logprob, likeliest in piece.tokens:
             logprobs["tokens"].append(token := data.decode(errors="replace"))
             logprobs["token_logprobs"].append(logprob)
-            logprobs["top_logprobs"].append(None if logprob is None else {token: logprob})
+            top = {each.data.decode(errors="replace"): each.logprob for each in likeliest}
+            logprobs["top_logprobs"].append(None if logprob is None else top | {token: logprob})
             logprobs["text_offset"].append(offsets[piece.choice])
             offsets[piece.choice] += sum(byte & 0xC0 != 0x80 for byte in data)  # those that begin a character
     text = "".join(part[1] for part in piece.parts)

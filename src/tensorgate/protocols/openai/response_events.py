@@ -30,7 +30,7 @@ _KINDS = {
         "msg_",
         {"type": "message", "role": "assistant"},
         "content",
-        {"type": "output_text", "annotations": []},
+        {"type": "output_text", "annotations": [], "logprobs": []},
         "content_part",
         "output_text",
         {"logprobs": []},
@@ -48,7 +48,10 @@ _KINDS = {
 
 
 class ResponseWriter:
-    """A whole response is `response` once every update is written, so it equals a streamed one."""
+    """Turns a model's updates into the events of a response stream, and builds the response as it goes.
+
+    `response` is whole once every update is written, so a plain reply equals a streamed one.
+    """
 
     def __init__(self, response: Json) -> None:
         self.response = response
@@ -104,7 +107,9 @@ class ResponseWriter:
             self.response["completed_at"] = int(time.time())
         self.response["usage"] = {
             "input_tokens": update.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # the engine does not say
             "output_tokens": update.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": update.reasoning_tokens},
             "total_tokens": update.prompt_tokens + update.generated_tokens,
         }
         self._tell(status, response=self.response)

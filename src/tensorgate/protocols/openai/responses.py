@@ -6,14 +6,14 @@ from contextlib import aclosing
 from typing import Annotated, Any
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import ServerCore
 from tensorgate.errors import brief
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
-from tensorgate.protocols.openai.calls import DONE, event_stream, read
+from tensorgate.protocols.openai.calls import DONE, Fields, event_stream, read, unsupported
 from tensorgate.protocols.openai.errors import BadField
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_requests import (
@@ -25,9 +25,11 @@ from tensorgate.protocols.openai.text_requests import (
     text_of,
 )
 
+_STATELESS = "no response is stored, so send the whole input and wait for the answer"
 
-class Item(Struct, frozen=True):
-    """Which fields count depends on its type."""
+
+class Item(Fields, frozen=True):
+    """One entry of a request's input. Which fields count depends on its type."""
 
     type: str = "message"
     role: str | None = None
@@ -37,14 +39,26 @@ class Item(Struct, frozen=True):
     arguments: str = "{}"
     output: Content = None
     summary: Content = None
+    namespace: Any = unsupported()
+    encrypted_content: Any = unsupported("send reasoning as text")
 
 
 class TextSettings(Shallow, frozen=True):
     format: Json | None = None
+    verbosity: Any = unsupported("ask in the prompt", ("medium",))
 
 
-class Reasoning(Struct, frozen=True):
+class Reasoning(Fields, frozen=True):
     effort: str | None = None
+    summary: Any = unsupported("the summary is the whole reasoning", ("auto", "detailed"))
+    generate_summary: Any = unsupported("the summary is the whole reasoning", ("auto", "detailed"))
+    context: Any = unsupported("the chat template decides", ("auto",))
+    mode: Any = unsupported(passing=("standard",))
+    experimental: Any = unsupported()
+
+
+class CacheOptions(Fields, frozen=True):
+    prewarm: Any = unsupported("ask for one token instead")
 
 
 class ResponseRequest(Conversation, frozen=True, kw_only=True):
@@ -57,22 +71,26 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     text: TextSettings | None = None
     reasoning: Reasoning | None = None
     metadata: dict[str, str] | None = None
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: Any = None
+    prompt_cache_options: CacheOptions | None = None
+    previous_response_id: Any = unsupported(_STATELESS)
+    conversation: Any = unsupported(_STATELESS)
+    background: Any = unsupported(_STATELESS)
+    background_options: Any = unsupported(_STATELESS)
+    prompt: Any = unsupported("send its text as instructions")
+    include: Any = unsupported("for logprobs, use chat completions")
+    max_tool_calls: Any = unsupported("for at most one call, set parallel_tool_calls to false", ())
+    truncation: Any = unsupported("shorten the input", ("disabled",))
+    context_management: Any = unsupported("shorten the input")
 
 
 async def create(engine: ServerCore, request: Request) -> Response:
     body = await read(request, ResponseRequest)
-    for field in ("previous_response_id", "conversation", "background"):
-        if getattr(body, field):
-            raise BadField(f"{field} needs stored responses, and none are kept; send the whole input", field)
     if (body.n or 1) > 1:
         raise BadField("a response has one choice; for more, use chat completions", "n")
     text_format = body.text.format if body.text else None
     chat = body.chat(_messages(body), body.reasoning.effort if body.reasoning else None)
-    job = body.job(chat, text_format, max_tokens=body.max_output_tokens)
-    updates = replies.generate(engine, body.model, job, request.call, "Responses")
+    asked = body.generate_request(chat, text_format, max_tokens=body.max_output_tokens)
+    updates = replies.generate(engine, body.model, asked, request.call, "Responses")
     writer = ResponseWriter(_unstarted(body, text_format))
 
     async def events() -> AsyncGenerator[bytes]:
@@ -81,7 +99,7 @@ async def create(engine: ServerCore, request: Request) -> Response:
                 yield writer.write(update)
         yield DONE
 
-    if job.streamed:
+    if asked.streamed:
         return await event_stream(events(), lambda error: writer.fail(error) + DONE)
     async for _ in events():
         pass
@@ -124,10 +142,9 @@ def _messages(body: ResponseRequest) -> list[Json]:
 
 def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
     def flat(tool: Any) -> Any:
-        plain = msgspec.to_builtins(tool)
-        return (
-            {"type": "function", **plain.pop("function", {}), **plain} if isinstance(plain, dict) else plain
-        )
+        if isinstance(tool, str):
+            return tool
+        return {"type": "function", **msgspec.to_builtins(tool.function or tool)}
 
     return {
         "id": replies.new_id("resp_"),
@@ -143,7 +160,7 @@ def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
         "truncation": "disabled",
         "metadata": body.metadata or {},
         "text": {"format": text_format or {"type": "text"}},
-        "tools": [flat(tool) for tool in body.tools or ()],
+        "tools": [{"parameters": None, "strict": False} | flat(tool) for tool in body.tools or ()],
         "tool_choice": flat(body.tool_choice or "auto"),
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         **{key: getattr(body, key) for key in ("instructions", "temperature", "top_p", "max_output_tokens")},

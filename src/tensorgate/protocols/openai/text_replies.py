@@ -7,7 +7,16 @@ from contextlib import aclosing
 from itertools import groupby
 
 from tensorgate.core.servable import Call
-from tensorgate.core.tasks.generation import GENERATE, ContextExceeded, Job, Json, Part, Piece, Text, Update
+from tensorgate.core.tasks.generation import (
+    GENERATE,
+    ContextExceeded,
+    GenerateRequest,
+    Json,
+    Part,
+    Piece,
+    Text,
+    Update,
+)
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
@@ -16,12 +25,12 @@ from tensorgate.protocols.openai.text_requests import TextRequest
 
 
 async def generate(
-    engine: ServerCore, model: str, job: Job, call: Call, method: str
+    engine: ServerCore, model: str, asked: GenerateRequest, call: Call, method: str
 ) -> AsyncGenerator[Update]:
-    """Unless the job is streamed there is one update, with one piece for each choice."""
-    async with leased(engine, model, call, method + "Stream" * job.streamed) as lease:
+    """Unless the request is streamed there is one update, with one piece for each choice."""
+    async with leased(engine, model, call, method + "Stream" * asked.streamed) as lease:
         try:
-            async with aclosing(lease.stream(GENERATE, job)) as updates:
+            async with aclosing(lease.stream(GENERATE, asked)) as updates:
                 async for update in updates:
                     yield update
         except ContextExceeded as error:
@@ -79,5 +88,5 @@ def heading(prefix: str, kind: str, model: str) -> Json:
 
 
 def _usage(update: Update) -> Json:
-    _, prompt, generated = update
+    prompt, generated = update.prompt_tokens, update.generated_tokens
     return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
-from tensorgate.core.tasks.generation import Chat, Job, Json, Prompt, Sampling, json_shape
+from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Prompt, Sampling, json_grammar
 from tensorgate.errors import brief
+from tensorgate.protocols.openai.calls import Fields, unsupported
 from tensorgate.protocols.openai.errors import BadField
 
 MAX_MESSAGES = 10_000
@@ -18,13 +19,17 @@ MAX_DEPTH = 200
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 _ToolName = Annotated[str, Meta(pattern=r"\A[^\s<>\x00-\x1f]{1,128}\Z")]
+_USE_FORMAT = "use response_format"
+_OTHER_ROUTE = "it belongs to another route"
+_NOT_IN_BEAM_SEARCH = {"temperature": (0, 1), "top_p": (1,), "top_k": (-1, 0), "min_p": (0,)}
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
-class Shallow(Struct, frozen=True):
-    """The base of whatever has a `Json` field."""
+class Shallow(Fields, frozen=True):
+    """The base of whatever has a `Json` field, whose depth it limits."""
 
     def __post_init__(self) -> None:
+        Fields.__post_init__(self)
         level: list[Any] = [value for value in astuple(self) if isinstance(value, dict)]
         for _ in range(MAX_DEPTH):
             children = (
@@ -35,12 +40,13 @@ class Shallow(Struct, frozen=True):
         raise ValueError(f"a field is nested more than {MAX_DEPTH} deep")
 
 
-class StreamOptions(Struct, frozen=True):
+class StreamOptions(Fields, frozen=True):
     include_usage: bool | None = None
+    continuous_usage_stats: Any = unsupported("use include_usage")
 
 
 class TextRequest(Sampling, Shallow, frozen=True, kw_only=True):
-    """Null means absent, and unknown fields are ignored."""
+    """The fields that chat completions, completions and responses share. Null means absent."""
 
     model: str
     stream: bool | None = None
@@ -51,28 +57,87 @@ class TextRequest(Sampling, Shallow, frozen=True, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     response_format: Json | None = None
-    logit_bias: Json | None = None
 
-    def job(self, prompts: Chat | list[Prompt], response_format: Json | None = None, **more: Any) -> Job:
+    # OpenAI's. A route that obeys one declares it again.
+    logit_bias: Any = unsupported(f"to restrict the answer, {_USE_FORMAT}")
+    functions: Any = unsupported("use tools")
+    function_call: Any = unsupported("use tool_choice", ("none", "auto"))
+    audio: Any = unsupported("models here write only text")
+    modalities: Any = unsupported("models here write only text", ([], ["text"]))
+    verbosity: Any = unsupported("ask in the prompt", ("medium",))
+    moderation: Any = unsupported()
+    web_search_options: Any = unsupported(passing=())
+    suffix: Any = unsupported("write the model's own infilling tokens in the prompt")
+    echo: Any = unsupported(_OTHER_ROUTE)
+    tools: Any = unsupported(_OTHER_ROUTE)
+    logprobs: Any = unsupported(_OTHER_ROUTE)
+    top_logprobs: Any = unsupported(_OTHER_ROUTE)
+    max_tokens: Any = unsupported("use max_output_tokens")
+    max_completion_tokens: Any = unsupported(_OTHER_ROUTE)
+    max_output_tokens: Any = unsupported("use max_tokens")
+    reasoning: Any = unsupported(_OTHER_ROUTE)
+    reasoning_effort: Any = unsupported(_OTHER_ROUTE)
+
+    # Those of vLLM, llama.cpp and Transformers.
+    guided_json: Any = unsupported(_USE_FORMAT)
+    guided_regex: Any = unsupported(_USE_FORMAT)
+    guided_choice: Any = unsupported(_USE_FORMAT)
+    guided_grammar: Any = unsupported(_USE_FORMAT)
+    guided_whitespace_pattern: Any = unsupported()
+    structured_outputs: Any = unsupported(_USE_FORMAT)
+    structural_tag: Any = unsupported(_USE_FORMAT)
+    json_schema: Any = unsupported(_USE_FORMAT)
+    grammar: Any = unsupported(_USE_FORMAT)
+    use_beam_search: Any = unsupported("use best_of")
+    num_beams: Any = unsupported("use best_of", (1,))
+    do_sample: Any = unsupported("use temperature", (True,))
+    max_new_tokens: Any = unsupported("use max_tokens")
+    repeat_penalty: Any = unsupported("use repetition_penalty", (1,))
+    typical_p: Any = unsupported(passing=(1,))
+    mirostat: Any = unsupported()
+    early_stopping: Any = unsupported()
+    diversity_penalty: Any = unsupported()
+    no_repeat_ngram_size: Any = unsupported("set it in the model's generation_config.json")
+    bad_words: Any = unsupported("set bad_words_ids in the model's generation_config.json")
+    allowed_token_ids: Any = unsupported()
+    logits_processors: Any = unsupported()
+    vllm_xargs: Any = unsupported()
+    prompt_embeds: Any = unsupported()
+    prompt_logprobs: Any = unsupported("use echo with logprobs in completions", ())
+    return_token_ids: Any = unsupported()
+    return_tokens_as_token_ids: Any = unsupported()
+    truncate_prompt_tokens: Any = unsupported("shorten the prompt")
+    add_special_tokens: Any = unsupported("send token ids as a completion's prompt", (True,))
+    chat_template: Any = unsupported("put a chat_template.jinja in the model's folder")
+    documents: Any = unsupported("put them in chat_template_kwargs")
+    add_generation_prompt: Any = unsupported("put it in chat_template_kwargs", (True,))
+    continue_final_message: Any = unsupported("use completions")
+    include_reasoning: Any = unsupported(passing=(True,))
+
+    def generate_request(
+        self, prompts: Chat | list[Prompt], response_format: Json | None = None, **more: Any
+    ) -> GenerateRequest:
         n, beams = self.n or 1, self.best_of or 1
-        if self.logit_bias:
-            raise BadField(
-                "logit_bias is not supported; to restrict the answer, use response_format", "logit_bias"
-            )
         if self.best_of and n > beams:
             raise BadField(f"best_of is {beams}; it must be at least n, which is {n}", "best_of")
         if beams > 1 and self.stream:
             raise BadField("best_of cannot be streamed, since the best is known only at the end", "best_of")
-        return Job(
+        for name, neutral in _NOT_IN_BEAM_SEARCH.items():
+            if beams > 1 and getattr(self, name) not in (None, *neutral):
+                raise BadField(f"{name} cannot be used with best_of, which is a beam search", name)
+        wanted = response_format or self.response_format or {}
+        nested = wanted.get("json_schema")
+        return GenerateRequest(
             prompts=prompts,
             sampling=Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__}),
             n=n,
-            beams=beams,
+            beams=self.best_of,
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
             keep_stop=bool(self.include_stop_str_in_output),
             keep_special_tokens=self.skip_special_tokens is False,
             streamed=bool(self.stream),
-            shape=_shape(response_format or self.response_format),
+            grammar=_grammar(wanted or None),
+            strict=bool((nested if isinstance(nested, dict) else wanted).get("strict")),
             **more,
         )
 
@@ -81,21 +146,30 @@ class Function(Shallow, frozen=True, omit_defaults=True):
     name: _ToolName | None = None
     description: str | None = None
     parameters: Json | None = None
-
-
-class Tool(Function, frozen=True, omit_defaults=True):
-    """Chat completions nest the function, and responses do not. Either route takes either form."""
-
-    type: str = "function"
-    function: Function | None = None
     strict: bool | None = None
 
 
+class Tool(Function, frozen=True, omit_defaults=True):
+    """A tool, or the choice of one. Chat completions nest the function, and responses do not.
+
+    Either route takes either form.
+    """
+
+    type: str = "function"
+    function: Function | None = None
+    defer_loading: Any = unsupported()
+    output_schema: Any = unsupported("describe the result in the tool's description")
+    allowed_callers: Any = unsupported(passing=(["direct"],))
+
+
 class Conversation(TextRequest, frozen=True, kw_only=True):
+    """The fields that chat completions and responses share."""
+
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
+    add_special_tokens: Any = unsupported("the chat template writes them")
 
     def chat(self, messages: list[Json], effort: str | None) -> Chat:
         choice = self.tool_choice or "auto"
@@ -106,13 +180,13 @@ class Conversation(TextRequest, frozen=True, kw_only=True):
         must_call = choice not in ("auto", "none")
         if must_call and not tools:
             raise BadField("tool_choice demands a tool that is not among the tools", "tool_choice")
-        thinking = {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
         return Chat(
             messages=messages,
             tools=tools,
             must_call=must_call,
             many_calls=self.parallel_tool_calls is not False and not isinstance(choice, Tool),
-            variables=thinking | (self.chat_template_kwargs or {}),
+            reasoning_effort=effort,
+            variables=self.chat_template_kwargs or {},
         )
 
 
@@ -138,26 +212,27 @@ def text_of(content: Content | Sequence[ContentPart], field: str) -> str:
 
 def _function(tool: Tool, field: str) -> Json:
     if tool.type != "function":
-        raise BadField(f"a tool has the type {brief(tool.type)}; only 'function' is supported", field)
+        raise BadField(f"{field} has the type {brief(tool.type)}; only 'function' is supported", field)
     function = tool.function or tool
     if not function.name:
         raise BadField("a function has no name", field)
-    return {key: value for key in Function.__struct_fields__ if (value := getattr(function, key)) is not None}
+    given = asdict(function) | {"strict": function.strict or tool.strict or None}
+    return {key: given[key] for key in Function.__struct_fields__ if given[key] is not None}
 
 
-def _shape(response_format: Json | None) -> Json | None:
+def _grammar(response_format: Json | None) -> Json | None:
     match response_format:
         case None | {"type": "text"}:
             return None
         case {"type": "json_object"}:
-            return json_shape({"type": "object"})
+            return json_grammar({"type": "object"})
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
             "type": "json_schema",
             "schema": dict(schema),
         }:
-            return json_shape(schema)
+            return json_grammar(schema)
         case {"type": "json_schema"}:
             raise BadField("a json_schema format needs an object at json_schema.schema", "response_format")
-        case {"type": "structural_tag", "format": dict(shape)}:
-            return shape
+        case {"type": "structural_tag", "format": dict(grammar)}:
+            return grammar
     return response_format  # like OVMS, we pass on XGrammar's other formats, such as `regex`

@@ -9,31 +9,33 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Scan = Generator[None, None, T]
 
 _JSON_MARK = re.compile(r'["\\{}\[\]]')
 
 
-class Reader:
+class Scanner:
+    """The unread end of a text. Its owner appends to `unread`, sets `ended`, and resumes the parser."""
+
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
         self.taken: list[str] = []
         """What has been read since a parser last cleared this, in case it must give that back."""
 
-    def sees(self, text: str) -> Reading[bool]:
+    def sees(self, text: str) -> Scan[bool]:
         """Whether `text` comes next."""
         while not self.ended and len(self.unread) < len(text) and text.startswith(self.unread):
             yield
         return self.unread.startswith(text)
 
-    def skip(self, text: str) -> Reading[bool]:
+    def skip(self, text: str) -> Scan[bool]:
         """Read `text`, if it comes next."""
         if found := (yield from self.sees(text)):
             self._take(len(text))
         return found
 
-    def spaces(self) -> Reading[str]:
+    def spaces(self) -> Scan[str]:
         found = []
         while True:
             found.append(self._take(len(self.unread) - len(self.unread.lstrip())))
@@ -41,7 +43,7 @@ class Reader:
                 return "".join(found)
             yield
 
-    def until(self, markers: Sequence[str], emit: Callable[[str], object]) -> Reading[str | None]:
+    def until(self, markers: Sequence[str], emit: Callable[[str], object]) -> Scan[str | None]:
         """Pass on the text before the first marker to be complete, and return that. It stays unread."""
         while True:
             places = [(self.unread.find(marker), marker) for marker in markers]
@@ -55,7 +57,7 @@ class Reader:
                 return None
             yield
 
-    def bracketed(self) -> Reading[str]:
+    def bracketed(self) -> Scan[str]:
         """The JSON object or array that comes next, or as much as there is of it. It is not checked."""
         found: list[str] = []
         depth, quoted, escaped_at = 0, False, -1

@@ -54,6 +54,8 @@ def listen(name, folder, samples, prompt=None, **options):
     processor, sound = transformers.WhisperProcessor.from_pretrained(name), np.load(samples)
     long = {"truncation": False, "padding": "longest"} if len(sound) > 30 * 16_000 else {}
     inputs = processor(sound, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True, **long)
+    if long:
+        options["return_timestamps"] = True
     if prompt:
         options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
     found = model.generate(**inputs, return_segments=True, **options)

@@ -45,6 +45,7 @@ class Message(Fields, frozen=True):
     tool_calls: list[PastCall] | None = None
     reasoning_content: str | None = None
     refusal: str | None = None
+    reasoning: Any = unsupported("use reasoning_content")
     function_call: Any = unsupported("use tool_calls")
     audio: Any = unsupported("models here read only text")
 

@@ -14,13 +14,14 @@ from ray import serve
 from tensorgate.cli import serve as command
 from tensorgate.cli.output import start_logging
 from tensorgate.core.metrics import tracing
+from tensorgate.core.scheduling.threads import in_background
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 from tensorgate.repository.stores import Stores
 from tensorgate.scaling.ray.connection import confine_replica
 from tensorgate.scaling.ray.front import Front
 from tensorgate.server.app import App
-from tensorgate.server.lifecycle import CLOSE_WAIT_S, in_background
+from tensorgate.server.lifecycle import CLOSE_WAIT_S
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import models
-from tests.support.fleet import metric
 from tests.support.server import PATIENCE_S, eventually, infer, serve, triton_inputs
+from tests.support.workers import metric
 
 GRAPH = """
 input_stream: "OVMS_PY_TENSOR:x"

@@ -13,7 +13,7 @@ from tensorgate.config.sizes import parse_size
 from tensorgate.errors import ConfigError, DeadlineExceeded, Unavailable
 from tensorgate.repository.residency import budget
 from tests.support import ir_models, pipelines
-from tests.support.memory import MIB, WEIGHT, engine_with, heavy_python, resident
+from tests.support.memory import MIB, WEIGHT, engine_with, fetch, heavy_python, level, resident
 from tests.support.models import add, write
 from tests.support.ovms import write_config
 from tests.support.server import eventually
@@ -49,8 +49,7 @@ def test_models_load_on_first_use_and_the_least_recently_used_goes(models):
         assert added(engine, "b") == 2
         assert resident(engine) == {"b", "c"}
         assert [loads(models, name) for name in "abc"] == [1, 2, 1]
-        levels = engine._core.residency.levels()
-        assert levels.used_bytes <= levels.budget_bytes
+        assert level(engine, "used_bytes") <= level(engine, "budget_bytes")
 
 
 def test_metadata_loads_a_model_once_and_is_remembered(models):
@@ -170,9 +169,8 @@ def test_a_refusal_ends_when_what_took_the_room_has_gone(models):
         ballast = np.ones(WEIGHT, np.uint8)
         with pytest.raises(Unavailable, match="does not fit"):
             added(engine, "a")
-        model = engine._core.catalog.entry("a").latest.servable
         del ballast
-        eventually(lambda: model.refusal is None)
+        eventually(lambda: fetch(engine, "/v2/models/a/ready").is_success)
         assert added(engine, "a") == 1
 
 

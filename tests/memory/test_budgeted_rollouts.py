@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from tensorgate.repository.residency import budget
-from tests.support.memory import WEIGHT, engine_with, heavy_python, resident
+from tests.support.memory import WEIGHT, engine_with, fetch, heavy_python, level, resident
 from tests.support.models import write
 from tests.support.ovms import write_config
-from tests.support.rollouts import good, held, put, renamed
-from tests.support.server import eventually
+from tests.support.rollouts import good, put, renamed
 
 X = np.zeros((1, 2), np.float32)
 
@@ -27,21 +26,21 @@ def test_a_canary_that_finds_no_room_fails_no_call_and_is_not_blamed(tmp_path, m
         write(tmp_path / "m/2/model.py", heavy_python(tmp_path, "new", 2))
         assert engine.reload() == []
         assert [engine.infer("m", {"x": X})["output"][0, 0] for _ in range(6)] == [1] * 6
-        assert engine._core.rollouts.status("m")["trial"]["failed"] == 0
+        assert fetch(engine, "/v2/rollouts/m").json()["trial"]["failed"] == 0
 
 
 def test_a_trial_compares_signatures_with_a_version_that_was_never_used(tmp_path):
     put(tmp_path / "m", 1, good(1))
     with engine_with(2 * WEIGHT, configured(tmp_path, canary_percent=50), poll_seconds=0) as engine:
         put(tmp_path / "m", 2, renamed())
-        engine.reload()
-        assert held(engine._core) == {2: "signature"}
+        assert "its signature has changed" in str(*engine.reload())
 
 
 def test_a_model_that_returns_right_after_its_eviction_is_counted_once(tmp_path):
     write(tmp_path / "m/1/model.py", heavy_python(tmp_path, "m", 1))
-    with engine_with(1.5 * WEIGHT, tmp_path / "m") as engine:
+    write(tmp_path / "other/1/model.py", heavy_python(tmp_path, "other", 1))
+    with engine_with(1.5 * WEIGHT, tmp_path / "m", tmp_path / "other") as engine:
         engine.infer("m", {"x": X})
-        eventually(engine._core.catalog.entry("m").latest.servable.evict)
+        engine.infer("other", {"x": X})
         engine.infer("m", {"x": X})
-        assert (resident(engine), engine._core.residency.levels().resident_models) == ({"m"}, 1)
+        assert (resident(engine), level(engine, "resident_models")) == ({"m"}, 1)

@@ -24,8 +24,8 @@ def files_count_as_old(monkeypatch):
 
 @pytest.fixture
 def listings(monkeypatch):
-    listed, visible = Counter(), stores._visible
-    monkeypatch.setattr(stores, "_visible", lambda folder: listed.update([str(folder)]) or visible(folder))
+    listed, scandir = Counter(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.update([str(folder)]) or scandir(folder))
     return listed
 
 
@@ -34,7 +34,8 @@ def dormant(folder):
 
 
 def poll(engine):
-    engine.repository.sync(wait=False)
+    for thread in engine.repository.poll():
+        thread.result()
 
 
 def test_a_poll_examines_only_a_few_unchanged_models_and_each_in_its_turn(tmp_path, listings):
@@ -42,11 +43,11 @@ def test_a_poll_examines_only_a_few_unchanged_models_and_each_in_its_turn(tmp_pa
         write(tmp_path / f"m{number}/1/model.onnx", add())
     with dormant(tmp_path) as engine:
         seen = set()
-        for _ in range(-(-MODELS // changes.AFRESH)):
+        for _ in range(-(-MODELS // changes.RESCANS_PER_POLL)):
             listings.clear()
             poll(engine)
             versions = {folder for folder in listings if folder.endswith("/1")}
-            assert len(versions) == changes.AFRESH
+            assert len(versions) == changes.RESCANS_PER_POLL
             seen |= versions
         assert len(seen) == MODELS
 
@@ -83,7 +84,7 @@ def test_a_change_is_seen_without_waiting_for_a_turn(tmp_path, monkeypatch, chan
         with engine.lease("m", None, Call(blocking=True)) as model:
             return run_blocking(model.infer({"x": np.zeros((1, 1), np.float32)}))["y"].item()
 
-    monkeypatch.setattr(changes, "AFRESH", 0)
+    monkeypatch.setattr(changes, "RESCANS_PER_POLL", 0)
     os.utime(write(tmp_path / ".old/1/model.onnx", add(1)), (1, 1))
     (tmp_path / "m").symlink_to(".old")
     write_config(tmp_path / "config.json", {"name": "m", "base_path": "m"})
@@ -95,7 +96,7 @@ def test_a_change_is_seen_without_waiting_for_a_turn(tmp_path, monkeypatch, chan
 
 def test_a_file_changed_just_now_proves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(changes, "COARSE_CLOCK_S", 1e6)
-    monkeypatch.setattr(changes, "AFRESH", 0)
+    monkeypatch.setattr(changes, "RESCANS_PER_POLL", 0)
     file, seen = write(tmp_path / "m.onnx", add()), stores.Disk().changes
     first = seen.mark(str(file))
     seen.next_poll()

@@ -7,11 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tensorgate.config.specs import VersionPolicy
-from tensorgate.repository.policy import to_retire, wanted_versions
+from tensorgate.repository.stores import Disk
 from tests.support import models
 from tests.support.server import eventually, infer, serve
 
@@ -159,19 +156,19 @@ def test_unload_and_load_go_by_name_and_take_no_files(server, root, client):
         client.load_model("bad")
 
 
-VERSIONS = st.frozensets(st.integers(0, 6))
-POLICIES = st.builds(
-    VersionPolicy, latest=st.none() | st.integers(1, 3), specific=st.none() | VERSIONS.map(tuple)
-)
+def test_two_folders_of_one_number_fail_only_that_version(server, root):
+    for folder in ("01", "1", "2"):
+        models.write(root / ".twins" / folder / "model.onnx", models.add(int(folder)))
+    (root / ".twins").rename(root / "twins")
+    eventually(lambda: answer(server, "twins") == (2, 2))
+    shutil.rmtree(root / "twins/2")
+    eventually(lambda: "are both version 1" in index(server, "twins").get("1", ("", ""))[1])
 
 
-@given(POLICIES, VERSIONS, VERSIONS, VERSIONS)
-def test_the_policy_never_leaves_a_wanted_model_with_nothing_serving(policy, offered, broken, serving):
-    wanted = wanted_versions(policy, offered, broken)
-    leaving = to_retire(policy, offered, broken, serving)
-    assert wanted <= offered - broken
-    assert leaving.isdisjoint(wanted)
-    if serving and wanted_versions(policy, offered, frozenset()):
-        assert serving - leaving
-    if wanted and wanted <= serving:
-        assert serving - leaving == wanted
+def test_a_lone_model_file_changes_with_its_mapping_but_not_with_its_neighbours(tmp_path):
+    file = str(models.write(tmp_path / "m.onnx", "model"))
+    before = Disk().stamp(file)
+    models.write(tmp_path / "other.onnx", "model")
+    assert Disk().stamp(file) == before
+    models.write(tmp_path / "mapping_config.json", "{}")
+    assert Disk().stamp(file) != before

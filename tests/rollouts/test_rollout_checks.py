@@ -6,9 +6,22 @@ import time
 import numpy as np
 import pytest
 
+from tensorgate.config.rollouts import Label, Promote, Rollback
 from tensorgate.errors import FailedPrecondition, InvalidArgument, Unavailable
 from tests.support.pipelines import write_config
-from tests.support.rollouts import ask, engine_for, good, held, nan_above_3, put, python, renamed, short
+from tests.support.rollouts import (
+    ask,
+    command,
+    engine_for,
+    good,
+    held,
+    nan_above_3,
+    put,
+    python,
+    renamed,
+    short,
+    status,
+)
 
 
 @pytest.fixture
@@ -22,7 +35,7 @@ def test_a_poll_loads_only_files_that_have_stopped_changing(folder):
         for value in (7, 2):
             put(folder, 2, good(value))
             engine.repository.sync()
-            assert (ask(engine, 0), engine.rollouts.status("m")["settling"]) == ((1, 1), [2])
+            assert (ask(engine, 0), status(engine)["settling"]) == ((1, 1), [2])
         engine.repository.sync()
         assert ask(engine, 0) == (2, 2)
 
@@ -117,7 +130,7 @@ def test_a_sample_is_a_copy(folder):
 def test_sampling_can_be_turned_off(folder, settings):
     with engine_for(folder, **settings) as engine:
         ask(engine, 5)
-        assert engine.rollouts.status("m")["samples"] == 0
+        assert status(engine)["samples"] == 0
 
 
 @pytest.mark.parametrize("way", ["setting", "promote"])
@@ -129,7 +142,7 @@ def test_a_signature_can_be_changed_on_purpose(folder, way):
             assert "input 'x' is gone; if that is meant, run: tensorgate rollout promote m 2" in str(
                 problems[0]
             )
-            engine.rollouts.promote("m")
+            command(engine, Promote())
         assert bool(problems) == (way == "promote")
         assert ask(engine, 4, key="z") == (2, 4)
         put(folder, 3, renamed())
@@ -184,7 +197,7 @@ def test_a_rollback_outlasts_polls_reloads_and_new_files_but_not_a_newer_version
         put(folder, 3, good(3))
         engine.reload()
         for _ in range(2):
-            assert engine.rollouts.rollback("m", 1)["serving"] == [1]
+            assert command(engine, Rollback(1))["serving"] == [1]
         put(folder, 3, good(3.5))
         for look in (engine.repository.sync, engine.repository.sync, engine.reload):
             look()
@@ -192,8 +205,8 @@ def test_a_rollback_outlasts_polls_reloads_and_new_files_but_not_a_newer_version
         put(folder, 4, good(4))
         engine.reload()
         assert ask(engine, 0) == (4, 4)
-        assert engine.rollouts.rollback("m")["default"] == 1
-        assert engine.rollouts.promote("m", 3)["serving"] == [3]
+        assert command(engine, Rollback())["default"] == 1
+        assert command(engine, Promote(3))["serving"] == [3]
 
 
 def test_a_rollback_to_a_version_that_no_longer_loads_changes_nothing(folder):
@@ -202,14 +215,14 @@ def test_a_rollback_to_a_version_that_no_longer_loads_changes_nothing(folder):
         engine.reload()
         put(folder, 1, b"broken")
         with pytest.raises(FailedPrecondition, match=r"cannot switch to version 1: .*cannot load"):
-            engine.rollouts.rollback("m")
+            command(engine, Rollback())
         assert (ask(engine, 0), held(engine), engine.reload()) == ((2, 2), {}, [])
 
 
 def test_a_label_keeps_its_version_loaded(folder):
     with engine_for(folder) as engine:
-        engine.rollouts.label("m", "stable", 1)
+        command(engine, Label("stable", 1))
         put(folder, 2, good(2))
         engine.reload()
         assert (ask(engine, 0), ask(engine, 0, version="stable")) == ((2, 2), (1, 1))
-        assert engine.rollouts.label("m", "stable", None)["serving"] == [2]
+        assert command(engine, Label("stable", None))["serving"] == [2]

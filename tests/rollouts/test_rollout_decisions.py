@@ -1,4 +1,4 @@
-"""The pure parts: verdicts, which versions stay, comparisons and the bounds on samples."""
+"""The pure parts: verdicts, comparisons and the bounds on samples."""
 
 import math
 import random
@@ -12,26 +12,12 @@ from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
 from tensorgate.core.tensors import ANY, BF16, Span, TensorSpec, from_strings
 from tensorgate.repository.rollouts.comparison import breaking_change, drift, new_nan
-from tensorgate.repository.rollouts.decisions import Tally, default_version, judge, rollback_target, to_keep
+from tensorgate.repository.rollouts.rollout import judge
 from tensorgate.repository.rollouts.samples import Samples, take_sample
+from tensorgate.repository.versions import Tally
 
-VERSIONS = st.frozensets(st.integers(0, 5))
 COUNTS = st.integers(0, 3000)
 TALLIES = st.builds(Tally, COUNTS, st.integers(0, 40), st.integers(0, 40), COUNTS, st.integers(0, 40))
-
-
-@given(VERSIONS, VERSIONS, VERSIONS, st.none() | st.integers(0, 5), VERSIONS)
-def test_something_keeps_serving_and_it_is_barred_only_if_all_is(serving, leaving, barred, baseline, labels):
-    kept = to_keep(serving, leaving, barred, baseline, labels)
-    default = default_version(kept, barred, baseline)
-    assert kept <= serving
-    assert bool(kept) == bool(serving - leaving) == (default in kept)
-    if serving - barred:
-        assert kept.isdisjoint(barred)
-    if baseline in serving - barred and kept and baseline <= max(kept):
-        assert default == baseline
-    if baseline is None and not barred and not labels:
-        assert (kept, default) == (serving - leaving, max(serving - leaving, default=None))
 
 
 @given(TALLIES, st.sampled_from([0, 0.01, 0.2]), st.sampled_from([0, 100]))
@@ -67,13 +53,6 @@ def test_faults_that_both_versions_have_roll_nothing_back(rate):
 
 def test_faults_that_only_the_new_version_has_roll_it_back():
     assert {run_trial(seed, 0.02, 0.3) for seed in range(8)} == {"roll back"}
-
-
-def test_a_rollback_prefers_a_version_that_has_served():
-    assert rollback_target(5, False, {1, 2, 4, 7}, {2, 5}) == 2
-    assert rollback_target(5, False, {1, 2, 4, 7}, {5}) == 4
-    assert rollback_target(5, True, {1}, {1}) == 5
-    assert rollback_target(1, False, {1, 2}, {1}) is None
 
 
 @pytest.mark.parametrize(

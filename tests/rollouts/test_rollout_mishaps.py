@@ -1,19 +1,23 @@
 """Rollouts amid bad luck and restarts, and from a bucket."""
 
+import json
 import logging
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
 from tensorgate.cli.serve import make_parser, read_rollout
-from tensorgate.errors import ConfigError
+from tensorgate.config.rollouts import Promote, Rollback
+from tensorgate.errors import ConfigError, FailedPrecondition
 from tensorgate.repository import repository
 from tensorgate.repository.rollouts import checks, rollout
-from tensorgate.repository.rollouts.decisions import Tally, judge
+from tensorgate.repository.rollouts.rollout import judge
+from tensorgate.repository.versions import Tally
 from tests.support import buckets
 from tests.support.pipelines import write_config
-from tests.support.rollouts import ask, engine_for, good, held, put, python, renamed, short
+from tests.support.rollouts import ask, command, engine_for, good, held, put, python, renamed, short, status
 from tests.support.server import eventually, serve
 
 
@@ -33,10 +37,6 @@ def failing_while(flag, error="RuntimeError", then="pass"):
 
 def until(flag):
     return f"while not pathlib.Path({str(flag)!r}).exists(): time.sleep(0.01)"
-
-
-def status(engine):
-    return engine.rollouts.status("m")
 
 
 def test_one_error_that_does_not_recur_holds_nothing_back(tmp_path):
@@ -109,7 +109,7 @@ def test_a_shadow_earns_nothing_by_calls_that_both_versions_fail(tmp_path):
         engine.reload()
         for x in (1, 2, 3, 0):
             ask(engine, x)
-        eventually(lambda: not engine.catalog.entry("m").gate.trial._copies)
+        eventually(lambda: status(engine)["trial"]["answered"])  # the last call, so all have been shadowed
         assert (status(engine)["trial"]["answered"], status(engine)["trial"]["failed"]) == (1, 0)
 
 
@@ -162,12 +162,13 @@ def test_a_promotion_that_came_to_nothing_excuses_no_later_files(folder, tmp_pat
         put(folder, 2, short(2))
         engine.reload()
         put(folder, 3, f"import pathlib, time\npathlib.Path({str(loading)!r}).touch()\n{until(go)}")
-        engine.repository.sync(wait=False)
+        loads = engine.repository.poll()
         eventually(loading.exists)
         put(folder, 2, b"broken")
-        engine.rollouts.promote("m", 2)
+        with pytest.raises(FailedPrecondition, match="cannot switch"):
+            command(engine, Promote(2))
         go.touch()
-        eventually(lambda: not engine.repository._busy)
+        eventually(lambda: all(load.done() for load in loads))
         put(folder, 2, short(3))
         engine.reload()
         assert (ask(engine, 5), held(engine)) == ((1, 1), {2: "errors"})
@@ -176,20 +177,30 @@ def test_a_promotion_that_came_to_nothing_excuses_no_later_files(folder, tmp_pat
 def test_a_version_with_a_stuck_run_is_not_promoted(tmp_path):
     folder, go = tmp_path / "m", tmp_path / "go"
     put(folder, 1, python("pass"))
-    config = write_config(tmp_path, [], {"m": None}, settings={"m": {"hang_seconds": 0.1}})
+    config = write_config(tmp_path, [], {"m": None}, settings={"m": {"hang_seconds": 0.1, "nireq": 2}})
     with engine_for(config, canary_percent=100, promote_after=2) as engine:
-        put(folder, 2, python(until(go)))
+        put(folder, 2, python(f"if x[0]:\n        {until(go)}"))
         engine.reload()
-        trial = engine.catalog.entry("m").gate.trial
-        (caller := threading.Thread(target=ask, args=(engine, 0))).start()
+        (caller := threading.Thread(target=ask, args=(engine, 1))).start()
         try:
-            eventually(trial.candidate.servable.outage)
-            trial.add(Tally(answered=5))
-            assert trial.verdict is None
+            eventually(engine.catalog.entry("m").serving[2].servable.outage)
+            assert [ask(engine, 0) for _ in range(3)] == [(2, 0)] * 3
+            assert status(engine)["default"] == 1
         finally:
             go.touch()
             caller.join()
-        eventually(lambda: status(engine)["default"] == 2)
+        eventually(lambda: ask(engine, 0) and status(engine)["default"] == 2)
+
+
+def test_a_state_file_of_the_first_release_opens_whole(tmp_path):
+    state = shutil.copytree(Path(__file__).with_name("state"), tmp_path / "state")
+    stored = (state / "org%2Fm.json").read_bytes()
+    for version in range(1, 6):
+        put(tmp_path / "m", version, good(version))
+    with engine_for(f"org/m={tmp_path / 'm'}", rollout_state=str(state)) as engine:
+        shown = {str(each.pop("version")): each for each in status(engine, "org/m")["held"]}
+        assert (ask(engine, 0, "org/m"), len(shown), shown) == ((1, 1), 4, json.loads(stored))
+    assert (state / "org%2Fm.json").read_bytes() == stored
 
 
 def test_holds_and_rollbacks_outlast_a_restart_and_a_fresh_copy_of_the_files(folder, tmp_path):
@@ -202,19 +213,19 @@ def test_holds_and_rollbacks_outlast_a_restart_and_a_fresh_copy_of_the_files(fol
     with restart() as engine:
         put(folder, 2, good(2))
         engine.reload()
-        engine.rollouts.rollback("m")
+        command(engine, Rollback())
         ask(engine, 5)
         put(folder, 3, short(3))
         engine.reload()
     with restart() as engine:
         engine.reload()
         assert (ask(engine, 5), held(engine)) == ((1, 1), {2: "operator", 3: "errors"})
-        engine.rollouts.promote("m", 2)
+        command(engine, Promote(2))
     with restart() as engine:
         assert (ask(engine, 5), held(engine)) == ((2, 2), {3: "errors"})
         put(folder, 3, good(3))
         assert (engine.reload(), ask(engine, 5)) == ([], (3, 3))
-        engine.rollouts.rollback("m")
+        command(engine, Rollback())
     for older in "12":
         shutil.rmtree(folder / older)
     with restart() as engine:
@@ -227,7 +238,7 @@ def test_a_record_that_cannot_be_used_is_reported_and_stops_no_rollback(folder, 
     put(folder, 2, good(2))
     with engine_for(folder, rollout_state=str(state)) as engine:
         shutil.rmtree(state)
-        assert engine.rollouts.rollback("m")["serving"] == [1]
+        assert command(engine, Rollback())["serving"] == [1]
         engine.reload()
         assert (caplog.text.count("cannot read"), caplog.text.count("cannot write")) == (1, 1)
         state.mkdir()

@@ -1,6 +1,5 @@
-"""Canaries and shadows, in one engine and across two."""
+"""Canaries and shadows."""
 
-import pickle
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -8,14 +7,25 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.rollouts import Promote, Rollback, RolloutSettings, Steer
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import SequenceStep
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, FailedPrecondition, Internal, InvalidArgument
 from tests.support.pipelines import node, pipeline, write_config
-from tests.support.rollouts import ask, engine_for, good, held, nan_above_3, put, python, short, table
+from tests.support.rollouts import (
+    ask,
+    command,
+    engine_for,
+    good,
+    held,
+    nan_above_3,
+    put,
+    python,
+    short,
+    status,
+)
 from tests.support.server import eventually
 
 
@@ -32,11 +42,11 @@ def begin(engine, folder, model, version=2):
 
 
 def trial(engine):
-    return engine.rollouts.status("m")["trial"]
+    return status(engine)["trial"]
 
 
 def serving(engine):
-    return engine.rollouts.status("m")["serving"]
+    return status(engine)["serving"]
 
 
 def test_a_canary_gets_its_share_and_is_promoted_when_it_has_done_well(folder):
@@ -50,7 +60,7 @@ def test_a_canary_gets_its_share_and_is_promoted_when_it_has_done_well(folder):
             answers[1, 1] + 30,
             answers[2, 2],
         ]
-        engine.rollouts.steer("m", 100)
+        command(engine, Steer(100))
         assert {ask(engine, 0) for _ in range(200)} == {(2, 2)}
         eventually(lambda: serving(engine) == [2])
         assert not any(stats.in_flight for stats in engine.stats())
@@ -86,7 +96,7 @@ def test_code_that_is_never_replayed_is_judged_by_its_share_of_faults(tmp_path):
                 ask(engine, x)
         assert trial(engine)["doubtful"] + trial(engine)["baseline_doubtful"] == 40
         with pytest.raises(FailedPrecondition, match="side effects"):
-            engine.rollouts.steer("m", shadow=True)
+            command(engine, Steer(shadow=True))
 
         begin(engine, folder, python("assert x[0] == 9"))
         for _ in range(300):
@@ -122,7 +132,7 @@ def test_promotion_is_of_the_copy_that_was_tried(folder):
         begin(engine, folder, good(2))
         put(folder, 2, short(9))
         engine.reload()
-        engine.rollouts.promote("m")
+        command(engine, Promote())
         assert (ask(engine, 5), held(engine)) == ((2, 2), {2: "errors"})
 
 
@@ -134,7 +144,7 @@ def test_a_newer_version_takes_over_the_trial_and_deleting_ends_it(folder):
         for version, expected in (("3", [1, 2]), ("2", [1])):
             shutil.rmtree(folder / version)
             engine.reload()
-            assert (serving(engine), engine.rollouts.status("m")["default"]) == (expected, 1)
+            assert (serving(engine), status(engine)["default"]) == (expected, 1)
         assert trial(engine) is None
 
 
@@ -143,7 +153,7 @@ def test_a_trial_can_be_ended_while_the_store_is_away(folder):
     with engine_for(config, canary_percent=100) as engine:
         begin(engine, folder, good(2))
         shutil.rmtree(folder)
-        assert engine.rollouts.rollback("m")["serving"] == [1]
+        assert command(engine, Rollback())["serving"] == [1]
 
 
 def test_a_stateful_model_is_neither_sampled_nor_split(folder):
@@ -153,7 +163,7 @@ def test_a_stateful_model_is_neither_sampled_nor_split(folder):
         ask(engine, 5, sequence=SequenceStep(1, start=True))
         put(folder, 2, short(2))
         assert not engine.reload()
-        assert (serving(engine), engine.rollouts.status("m")["samples"]) == ([2], 0)
+        assert (serving(engine), status(engine)["samples"]) == ([2], 0)
 
 
 def test_a_pipeline_stays_on_the_baseline_and_its_calls_are_shadowed(folder):
@@ -165,7 +175,7 @@ def test_a_pipeline_stays_on_the_baseline_and_its_calls_are_shadowed(folder):
         begin(engine, folder, good(2))
         assert {ask(engine, 0, "p", key="v")[1] for _ in range(10)} == {1}
         eventually(lambda: trial(engine)["answered"] == 10)
-        engine.rollouts.promote("m")
+        command(engine, Promote())
         assert ask(engine, 0, "p", key="v")[1] == 2
 
 
@@ -174,41 +184,3 @@ def test_a_canary_never_writes_into_the_callers_arrays(folder):
         begin(engine, folder, nan_above_3())
         both = np.float32([5])
         assert ask(engine, both, out={"y": both}) == (1, 1)
-
-
-def test_a_follower_gives_its_evidence_and_serves_what_the_leader_decides(folder):
-    def confer(follower):
-        leader.rollouts.absorb(pickle.loads(pickle.dumps(follower.rollouts.evidence())))
-        follower.rollouts.follow(pickle.loads(pickle.dumps(leader.rollouts.decisions())))
-
-    follower, heir = (engine_for(folder, canary_percent=100) for _ in range(2))
-    follower.rollouts.follow({})
-    with engine_for(folder, canary_percent=100) as leader, follower:
-        ask(follower, 5)
-        confer(follower)
-        confer(follower)
-        assert leader.rollouts.status("m")["samples"] == 1
-
-        put(folder, 2, short(2))
-        follower.reload()
-        assert serving(follower) == [1]
-        leader.reload()
-        confer(follower)
-        assert "held back" in str(follower.repository.problems()[0])
-
-        begin(leader, folder, table(7, 2))
-        confer(follower)
-        assert [ask(follower, x) for x in (0, 8, 8, 8, 8, 8)] == [(2, 2)] + [(1, 1)] * 5
-        assert serving(follower) == [1, 2]
-        confer(follower)
-        eventually(lambda: serving(leader) == [1])
-        confer(follower)
-        assert (serving(follower), held(follower)) == ([1], {2: "trial"})
-
-        begin(leader, folder, good(3), version=3)
-        confer(heir)
-    heir.rollouts.lead()
-    with heir:
-        assert (serving(heir), trial(heir)["baseline"], held(heir)) == ([1, 3], 1, {2: "trial"})
-        assert {stats.version: stats.gauges for stats in heir.stats()}[2] == {"rollout_held trial": 1}
-        assert heir.rollouts.promote("m")["serving"] == [3]

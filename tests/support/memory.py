@@ -1,5 +1,9 @@
 """Models of a known weight, and engines with room for a known number of them."""
 
+import asyncio
+import re
+
+import httpx
 import numpy as np
 from onnx import helper
 
@@ -13,6 +17,10 @@ WEIGHT = 40 * MIB
 HEAVY = """
 import pathlib, time
 from collections.abc import Iterator
+import asyncio
+import re
+
+import httpx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -57,10 +65,30 @@ def engine_with(room, *sources, **options):
 
     import tensorgate.embedded
 
+    with tensorgate.Engine() as empty:  # nor are the routes that a test looks through
+        fetch(empty, "/metrics")
     footprint.allocator.trim()
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)
 
 
+def fetch(engine, path, method="GET"):
+    """From the engine's own REST routes, with no socket."""
+
+    async def send():
+        transport = httpx.ASGITransport(engine.asgi_app())
+        async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
+            return await client.request(method, path)
+
+    return asyncio.run(send())
+
+
+def index(engine):
+    return fetch(engine, "/v2/repository/index", "POST").json()
+
+
 def resident(engine):
-    entries = engine._core.catalog.entries.items()
-    return {name for name, entry in entries if entry.latest and not entry.latest.servable.dormant}
+    return {row["name"] for row in index(engine) if row["state"] == "READY" and row["reason"] != "dormant"}
+
+
+def level(engine, name):
+    return float(re.search(rf"^tensorgate_memory_{name} (.+)", fetch(engine, "/metrics").text, re.M)[1])

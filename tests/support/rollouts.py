@@ -67,5 +67,14 @@ def ask(engine, x, name="m", version=None, key="x", **options):
     return asyncio.run(call())
 
 
+def status(engine, name="m"):
+    [found] = engine.repository.rollouts(name)
+    return found
+
+
+def command(engine, what):
+    return engine.repository.command("m", what)
+
+
 def held(engine, name="m"):
-    return {each["version"]: each["cause"] for each in engine.rollouts.status(name)["held"]}
+    return {each["version"]: each["cause"] for each in status(engine, name)["held"]}

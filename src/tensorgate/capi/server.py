@@ -22,7 +22,7 @@ from tensorgate.embedded.loop import BackgroundLoop
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.engine import LOADING_WAIT_S
 from tensorgate.errors import ConfigError, Error, Unimplemented, brief
-from tensorgate.repository.versions import State, StillLoading
+from tensorgate.repository.catalog import State, StillLoading
 
 log = logging.getLogger(__name__)
 

@@ -51,7 +51,7 @@ def _pipelines(engine: ServerCore) -> Iterator[Pipeline]:
     for loaded in filter(None, (entry.latest for entry in engine.catalog.entries.values())):
         if isinstance(loaded.servable, Pipeline):
             yield loaded.servable
-        elif isinstance(spec := loaded.recipe.spec, PipelineSpec):  # its topology is in another process
+        elif isinstance(spec := loaded.copy.recipe.spec, PipelineSpec):  # its topology is in another process
             with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as twin:
                 assert isinstance(twin, Pipeline)
                 yield twin

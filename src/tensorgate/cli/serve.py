@@ -46,12 +46,12 @@ def main(arguments: list[str]) -> int:
     settings = make_settings(flags, sources)
     on_ready = partial(_on_ready, settings)
     if flags.workers > 1:
-        from tensorgate.scaling import workers as fleet
+        from tensorgate.scaling import workers
 
-        engine = ServerCore(*sources, stores=stores, **core_options(flags))
-        fleet.serve(
-            engine, fleet.Plan(flags.workers, settings, on_ready, flags.hang_seconds, core_options(flags))
+        shared = workers.WorkerSettings(
+            flags.workers, settings, on_ready, flags.hang_seconds, **core_options(flags)
         )
+        workers.serve(sources, stores, shared)
         return 0
     with ExitStack() as cluster:
         elsewhere = None if flags.ray is None else on_cluster(flags.ray, replicas, cluster)

@@ -1,4 +1,4 @@
-"""How a new version earns its traffic."""
+"""How a new version earns its traffic, and the commands with which an operator overrides that."""
 
 from typing import Annotated, Literal
 
@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, structs
 
 Replay = Literal["auto", "always", "never"]
 Percent = Annotated[float, Meta(ge=0, le=100)]
+Version = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 MAX_SAMPLES = 1024
 MAX_SAMPLE_BYTES = 64 * 2**20
@@ -50,6 +51,35 @@ class RolloutEntry(Struct, kw_only=True):
     shadow: bool | None = None
     promote_after: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     max_error_rate: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+class Promote(Struct, forbid_unknown_fields=True):
+    """Make a version that is on trial, settling, held back or rolled back the default, unchecked."""
+
+    version: Version | None = None
+
+
+class Rollback(Struct, forbid_unknown_fields=True):
+    """Hold every version above `to`, which by default is a trial's baseline or the version before."""
+
+    to: Version | None = None
+
+
+class Steer(Struct, forbid_unknown_fields=True):
+    """Change what the version on trial is given."""
+
+    percent: Percent | None = None
+    shadow: bool | None = None
+
+
+class Label(Struct, forbid_unknown_fields=True):
+    """Point a label at a serving version, which then stays loaded. None removes the label."""
+
+    label: str
+    version: Version | None
+
+
+Command = Promote | Rollback | Steer | Label
 
 
 def rollout_settings(

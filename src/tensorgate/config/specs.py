@@ -66,7 +66,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
         """Local files outside `location` that it is built from. It is loaded again when they change."""
         return ()
 
-    def essence(self) -> Self:
+    def for_loading(self) -> Self:
         """The spec without the parts that can change while a loaded version stays as it is."""
         return replace(self, policy=VersionPolicy(), labels={}, rollout=None, pinned=False)
 

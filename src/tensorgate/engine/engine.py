@@ -1,8 +1,8 @@
-"""Owns the repository and the workers, and hands out leases."""
+"""Puts the repository, the loader and the threads together, and hands out leases."""
 
 import asyncio
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,15 +10,15 @@ from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.metrics.tracing import Observer
 from tensorgate.core.scheduling.threads import ThreadPool, core_budget
-from tensorgate.core.servable import Call, Leased
-from tensorgate.engine.health import Health
-from tensorgate.engine.lease import Lease, rehearse
+from tensorgate.core.servable import Call, Leased, Servable
+from tensorgate.engine.lease import Lease, run_unrecorded
 from tensorgate.engine.loading import Builder, Elsewhere, WarmUp, open_source, underlying
-from tensorgate.errors import ConfigError, DeadlineExceeded, Error
-from tensorgate.repository.repository import Repository
-from tensorgate.repository.rollouts import Rollouts
+from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
+from tensorgate.repository.catalog import Catalog, State, Status, StillLoading
+from tensorgate.repository.loader import Loader, build_intact
+from tensorgate.repository.repository import Controller, Repository
 from tensorgate.repository.stores import Stores
-from tensorgate.repository.versions import StillLoading
+from tensorgate.repository.versions import Copy
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -30,7 +30,11 @@ LOADING_WAIT_S = 10.0
 
 
 class ServerCore:
-    """Serves what its sources hold, from `start` until `close`. Safe to use from any thread."""
+    """All of a server but its protocols and its ports: it keeps models loaded, and hands out leases on them.
+
+    It serves what its sources hold, from `start` until `close`. Its `repository` decides what that is, and
+    its `catalog` shows the result. Any thread may call any method.
+    """
 
     def __init__(
         self,
@@ -43,9 +47,13 @@ class ServerCore:
         pinned: Collection[str] = (),
         elsewhere: Elsewhere | None = None,
         warm_up: WarmUp | None = None,
+        controller: Controller | None = None,
     ) -> None:
-        """`threads` is the budget for all models together. `defaults` holds for models with no config."""
-        self.stores = stores = stores or Stores()
+        """`threads` is the budget for all models together. `defaults` holds for models with no config.
+
+        With a `controller`, which is in another process, it needs no sources and decides nothing.
+        """
+        self._stores = stores = stores or Stores()
         opened = [
             open_source(source, stores, defaults or ModelSpec(name=""))
             if isinstance(source, str | os.PathLike)
@@ -56,16 +64,23 @@ class ServerCore:
         self.builder = Builder(
             self._pool, self.lease if memory_budget is None else self._lease_described, elsewhere, warm_up
         )
+        self.catalog = Catalog()
         self.residency: Residency | None = None
         if memory_budget is not None:
             from tensorgate.repository import residency
 
-            self.residency = residency.Residency(memory_budget, pinned, self.builder, underlying, stores.disk)
-        self.repository = Repository(opened, stores, self.residency or self.builder, poll_seconds)
-        if self.residency:
-            self.residency.join(self.repository)
-        self.catalog = self.repository.catalog
-        self.rollouts = Rollouts(self.repository, rehearse)
+            self.residency = residency.Residency(
+                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, self._withdraw
+            )
+        build = self.residency.build if self.residency else self._build
+        self.repository: Controller
+        if controller:
+            self.loader = Loader(self.catalog, build, run_unrecorded, on_report=None)
+            self.repository = controller
+        else:
+            self.loader = Loader(self.catalog, build, run_unrecorded, lambda report: own.count(report))
+            own: Repository = Repository(opened, stores, self.loader, poll_seconds)
+            self.repository = own
         self.health = Health(self.catalog)
         self.observer: Observer | None = None
         self._unready_for_good = False
@@ -113,7 +128,7 @@ class ServerCore:
     def __exit__(self, *_: Any) -> None:
         self.close()
 
-    # These six block. In a server of several processes, they speak for all.
+    # These three block. In a server of several processes, they speak for all.
 
     def stats(self, name: str | None = None) -> list[Stats]:
         """A snapshot for each version that has been served or tried, of one name or of all."""
@@ -125,23 +140,13 @@ class ServerCore:
 
         return [*process_families(), *(level_families(self.residency.levels()) if self.residency else ())]
 
-    def load(self, name: str) -> None:
-        self.repository.load(name)
-
-    def unload(self, name: str) -> None:
-        self.repository.unload(name)
-
     def reload(self) -> list[Error]:
         """Apply every change now, try again what has failed, and return all that is wrong."""
         return self.repository.sync(retry=True)
 
-    def replace_sources(self, sources: Sequence[Source]) -> None:
-        self.repository.sources = sources
-        self.repository.sync(retry=True)
-
     def lease(self, name: str, version: int | str | None = None, call: Call | None = None, /) -> Lease:
         """Pin a version, given by number or by label, for use in a `with` block. It loads nothing."""
-        return Lease(self.catalog, name, version, call, self.observer)
+        return Lease(self.catalog.acquire(name, version), version, call, self.observer)
 
     def _lease_described(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased:
         if self.residency:
@@ -152,7 +157,7 @@ class ServerCore:
         """Like `lease`, but blocks while it loads a dormant model."""
         if self.residency:
             self.residency.wake_blocking(name, version, call)
-        return Lease(self.catalog, name, version, call, self.observer)
+        return Lease(self.catalog.acquire(name, version), version, call, self.observer)
 
     async def lease_when_loaded(
         self, name: str, version: int | str | None, call: Call | None, patient: bool = True
@@ -163,7 +168,7 @@ class ServerCore:
             if self.residency:
                 await self.residency.wake(name, version, call)
             try:
-                return Lease(self.catalog, name, version, call, self.observer)
+                return Lease(self.catalog.acquire(name, version), version, call, self.observer)
             except StillLoading as loading:
                 if not patient:
                     raise
@@ -173,3 +178,56 @@ class ServerCore:
                     await asyncio.wait_for(asyncio.wrap_future(loading.progress), limit - monotonic())
                 except TimeoutError:
                     raise DeadlineExceeded(str(loading)) if limit < give_up else loading from None
+
+    def _build(self, copy: Copy, stats: Stats) -> Servable:
+        return build_intact(copy, self._stores.disk, lambda: self.builder(copy.recipe.spec, copy.path, stats))
+
+    def _withdraw(self, copy: Copy) -> None:
+        self.repository.withdraw(copy)
+
+
+class Health:
+    """Says whether what is loaded can answer. Every health route of every protocol asks here.
+
+    It takes no lease and waits for nothing, so a probe is answered whatever the models are doing.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def outage(self, servable: Servable) -> str | None:
+        """Its own, or that of a servable which it calls."""
+        return self._outage(servable, set())
+
+    def all_down(self) -> bool:
+        """Whether there are loaded servables, and not one of them can answer."""
+        found = False
+        for entry in self._catalog.entries.values():
+            for loaded in entry.serving.values():
+                if not self.outage(loaded.servable):
+                    return False
+                found = True
+        return found
+
+    def statuses(self, name: str) -> list[Status]:
+        """The catalog's, except that a version with an outage shows as one that is yet to load."""
+        serving, result = self._catalog.entry(name).serving, []
+        for status in self._catalog.statuses(name):
+            outage = (loaded := serving.get(status.version)) and self.outage(loaded.servable)
+            result.append(
+                status._replace(state=State.LOADING, error=Unavailable(outage)) if outage else status
+            )
+        return result
+
+    def _outage(self, servable: Servable, seen: set[tuple[str, int | None]]) -> str | None:
+        if own := servable.outage():
+            return own
+        for member in servable.description.members:
+            if member in seen:  # graphs may call each other
+                continue
+            seen.add(member)
+            name, version = member
+            loaded = self._catalog.find(name, version)
+            if reason := self._outage(loaded.servable, seen) if loaded else "it is not being served":
+                return f"it needs {name!r}, and {reason}"
+        return None

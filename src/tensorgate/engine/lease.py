@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing
 from functools import partial
-from random import random
 from time import monotonic
 from typing import Any, Self, TypeVar
 
@@ -13,11 +12,8 @@ from tensorgate.core.servable import Call, Description, Message, Signature, run_
 from tensorgate.core.tasks import TENSORS, Request, Result, Task
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine import validation
-from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, Overloaded, code_of
-from tensorgate.repository.catalog import Catalog
-from tensorgate.repository.rollouts.comparison import outputs_with_nan
-from tensorgate.repository.rollouts.trial import Trial
-from tensorgate.repository.versions import Loaded
+from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, code_of
+from tensorgate.repository.catalog import Loaded
 
 T = TypeVar("T")
 _OK = Code.OK
@@ -28,23 +24,30 @@ class Lease:
     """One version of a servable, pinned until the `with` block ends, when the call's outcome is recorded.
 
     Protocols decode and encode inside the block, so that their time and their failures count too.
-    A lease on the default version may move to a canary in `infer`, so a reply reads `version` after that.
+    A rollout may move a lease on the default version to a canary when it is first run, so a reply reads
+    `version` after that. Later runs of the same lease stay where the first one went.
     """
 
-    __slots__ = ("_call", "_catalog", "_ended", "_loaded", "_named", "description", "servable", "version")
+    __slots__ = (
+        "_call",
+        "_canary",
+        "_ended",
+        "_loaded",
+        "_named",
+        "_pinned",
+        "description",
+        "servable",
+        "version",
+    )
 
     def __init__(
-        self,
-        catalog: Catalog,
-        name: str,
-        version: int | str | None,
-        call: Call | None,
-        observer: Observer | None,
+        self, loaded: Loaded, named: int | str | None, call: Call | None, observer: Observer | None
     ) -> None:
-        self._loaded = loaded = catalog.acquire(name, version)
-        self._catalog = catalog
+        """It takes over a pin on `loaded`. `named` is the version or label that the call asked for."""
+        self._loaded = self._pinned = loaded
+        self._canary: Loaded | None = None
         self._call = call
-        self._named = version
+        self._named = named
         self._ended = observer(loaded.stats, call) if observer and call else None
         self.version = loaded.stats.version
         self.servable = loaded.servable
@@ -54,16 +57,19 @@ class Lease:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._catalog.release(self._loaded)
+        self._pinned.release()
+        if self._canary:
+            self._canary.release()
         if (call := self._call) is not None:
             self._loaded.stats.record(call, _OK if error is None else code_of(error))
             if self._ended:
                 self._ended(error)
 
-    async def infer(self, inputs: Tensors, attended: bool = False) -> Tensors:
+    async def infer(self, inputs: Tensors, routed: bool = False) -> Tensors:
         call = self._call or Call()
-        if call.began > self._loaded.attend_at and not attended:
-            return await self._attend(inputs, call)
+        if call.began > self._loaded.route_after and not routed and (router := self._loaded.router):
+            routed_outputs: Tensors = await router.run(self, inputs, call, self._stays())
+            return routed_outputs
         signature = self._admit(call)
         if not validation.fits_as_it_is(signature, inputs):
             fitting = self._fitted(signature, inputs, call)
@@ -80,23 +86,20 @@ class Lease:
         """The one result of any task. `infer` is the same for tensors."""
         call = self._call or Call()
         call.task = task
-        self._admit(call)
-        work: Awaitable[Result] = self.servable.infer(request, call)
-        return await (work if call.blocking else self._by(call.deadline, work))
+        work: Awaitable[Result]
+        if call.began > self._loaded.route_after and (router := self._loaded.router):
+            work = router.run(self, request, call, self._stays())
+        else:
+            work = self.run_on(self._loaded, request, call)
+        return await work
 
-    async def stream(self, task: Task[Request, Result], request: Request) -> AsyncGenerator[Result]:
+    def stream(self, task: Task[Request, Result], request: Request) -> AsyncGenerator[Result]:
         """Every result of one request. A model that does not stream has one."""
         call = self._call or Call()
         call.task = task
-        signature = self._admit(call)
-        given: Any = request
-        if task is TENSORS:
-            given = await self._fitted(signature, given, call)
-        async with aclosing(self.servable.stream(given, call)) as answers:
-            while (result := await self._by(call.deadline, anext(answers, _END))) is not _END:
-                if task is TENSORS:
-                    result = validation.checked_outputs(signature, result, call)
-                yield result
+        if call.began > self._loaded.route_after and (router := self._loaded.router):
+            return router.stream(self, request, call, self._stays())
+        return self.stream_on(self._loaded, request, call)
 
     async def session(self, messages: AsyncIterator[Message | Error]) -> AsyncGenerator[Message | Error]:
         call = self._call or Call()
@@ -105,61 +108,32 @@ class Lease:
             while (reply := await self._by(call.deadline, anext(replies, None))) is not None:
                 yield reply
 
-    async def _attend(self, inputs: Tensors, call: Call) -> Tensors:
-        """The way of a call that a rollout wants as a sample, or that may take part in a trial."""
-        loaded = self._loaded
-        if (rollout := loaded.rollout) is None:
-            return await self.infer(inputs, attended=True)
-        trial, named = rollout.trial, self._named or self._named == self.version  # an absent 0 names none
-        self._named = self.version  # one request's further runs stay where its first one went
-        if named or trial is None or trial.baseline is not loaded:
-            outputs = await self.infer(inputs, attended=True)
-        else:
-            outputs = await self._take_part(trial, inputs, call)
-        rollout.answered(loaded, inputs, call)
-        return outputs
+    def pin(self, loaded: Loaded) -> bool:
+        """This and the next two are for a rollout's router, which `Routable` describes."""
+        self._canary = loaded if loaded.pin() else None
+        return self._canary is not None
 
-    async def _take_part(self, trial: Trial, inputs: Tensors, call: Call) -> Tensors:
-        percent, shadow = trial.traffic
-        chosen = random() * 100 < percent
-        # A pipeline must not mix versions, and a canary's result must not land in the caller's own arrays.
-        free = not (call.via.origin or call.out)
-        if chosen and free and self._catalog.pin(trial.candidate):
-            self._move_to(trial.candidate)
-            try:
-                return await self._canary(trial, inputs)
-            finally:
-                self._catalog.release(trial.baseline if self._loaded is trial.candidate else trial.candidate)
-        try:
-            outputs = await self.infer(inputs, attended=True)
-        except Exception as error:
-            trial.count_baseline(error)
-            raise
-        trial.count_baseline(None)
-        if chosen or shadow:
-            trial.shadow(inputs, call)
-        return outputs
+    async def run_on(self, loaded: Loaded, request: Any, call: Call) -> Any:
+        self._move_to(loaded)
+        if call.task is TENSORS:
+            return await self.infer(request, routed=True)
+        self._admit(call)
+        work = self.servable.infer(request, call)
+        return await (work if call.blocking else self._by(call.deadline, work))
 
-    async def _canary(self, trial: Trial, inputs: Tensors) -> Tensors:
-        """Where it is safe, the baseline answers what the candidate cannot, which shows who is at fault."""
-        answer: Tensors | Exception
-        try:
-            answer = await self.infer(inputs, attended=True)
-        except Overloaded:
-            self._move_to(trial.baseline)
-            return await self.infer(inputs, attended=True)
-        except Exception as error:
-            if isinstance(error, DeadlineExceeded) or not trial.replays:
-                trial.count_unproven(error)
-                raise
-            answer = error
-        if not isinstance(answer, Exception) and not (trial.replays and outputs_with_nan(answer)):
-            trial.count("answered")
-            return answer
-        self._move_to(trial.baseline)
-        expected = await self.infer(inputs, attended=True)
-        trial.weigh(answer, expected)
-        return expected
+    async def stream_on(self, loaded: Loaded, request: Any, call: Call) -> AsyncGenerator[Any]:
+        self._move_to(loaded)
+        signature, takes_tensors = self._admit(call), call.task is TENSORS
+        if takes_tensors:
+            request = await self._fitted(signature, request, call)
+        async with aclosing(loaded.servable.stream(request, call)) as answers:
+            while (result := await self._by(call.deadline, anext(answers, _END))) is not _END:
+                yield validation.checked_outputs(signature, result, call) if takes_tensors else result
+
+    def _stays(self) -> bool:
+        """Whether the version is settled, by the request or by an earlier run. An absent 0 names none."""
+        named, self._named = self._named, self.version
+        return bool(named) or named == self.version
 
     def _move_to(self, loaded: Loaded) -> None:
         self._loaded, self.version = loaded, loaded.stats.version
@@ -186,7 +160,7 @@ class Lease:
             from tensorgate.core.decoding import decode_bytes
 
             decode = partial(
-                decode_bytes, name, inputs[name], signature.inputs[name], self._loaded.recipe.spec.ovms
+                decode_bytes, name, inputs[name], signature.inputs[name], self._loaded.copy.recipe.spec.ovms
             )
             inputs = {**inputs, name: decode() if call.blocking else await asyncio.to_thread(decode)}
         return validation.checked_inputs(self.description, signature, inputs)
@@ -211,11 +185,8 @@ def wrong_task(name: str, description: Description) -> InvalidArgument:
     return InvalidArgument(f"{does}; call it at {task.url_path(name)}")
 
 
-def rehearse(loaded: Loaded, inputs: Tensors, call: Call) -> Tensors:
-    """Run a call on a copy that need not be serving. It blocks, and nothing is recorded."""
-    lease = Lease.__new__(Lease)
-    lease._call = call
-    lease._move_to(loaded)
+def run_unrecorded(loaded: Loaded, inputs: Tensors, call: Call) -> Tensors:
+    """Run a call on a copy that the caller keeps open. It blocks, and the lease is never ended or counted."""
     call.blocking = loaded.servable.can_block
-    work = lease.infer(inputs, attended=True)
+    work = Lease(loaded, loaded.copy.version, call, None).infer(inputs, routed=True)
     return run_blocking(work) if call.blocking else asyncio.run(work)

@@ -1,13 +1,13 @@
 """OVMS's configuration API: the state of every servable, and a reload on request."""
 
-import asyncio
 from typing import Any
 
 from tensorgate.config.server import Dialect, ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.protocols.admin import AdminCalls
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, json_response
-from tensorgate.repository.versions import State, Status
+from tensorgate.repository.catalog import State, Status
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
@@ -18,9 +18,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
         )
 
     async def reload(request: Request) -> Response:
-        async with one_at_a_time:
-            problems = await asyncio.to_thread(engine.reload)
-        if problems:
+        if problems := await calls.run(engine.reload):
             more = f" (and {len(problems) - 1} more; see the log)" if problems[1:] else ""
             raise ConfigError(f"{problems[0]}{more}")
         return await config(request)
@@ -28,8 +26,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     async def no_metrics(request: Request) -> Response:
         raise InvalidArgument("metrics are off; start with --metrics_enable, or enable them in config.json")
 
-    # Reloads queue here, not on the threads that large requests need for decoding.
-    one_at_a_time = asyncio.Lock()
+    calls = AdminCalls()
     routes = [Route("GET", "/v1/config", config), Route("POST", "/v1/config/reload", reload, Access.ADMIN)]
     if settings.dialect is Dialect.OVMS and settings.metrics.path is None:
         routes.append(Route("GET", "/metrics", no_metrics))

@@ -1,118 +1,235 @@
-"""What is being served right now. Requests read it from any thread; the reconciler writes it."""
+"""What this process serves right now. Requests read it from any thread, and the loader writes it."""
 
-import logging
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
 
-from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.errors import InvalidArgument, NotFound, brief
-from tensorgate.repository.gate import Gate
-from tensorgate.repository.versions import Entry, Loaded, Status, StillLoading
+from tensorgate.core.scheduling.threads import in_background, promise
+from tensorgate.core.servable import Call, Servable
+from tensorgate.errors import Error, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.repository.versions import Copy, HeldBack, Routing
 
-log = logging.getLogger(__name__)
+REMEMBERED_VERSIONS = 100
+"""For each name, how many versions that no longer serve keep their status and their metrics."""
+
+
+class State(IntEnum):
+    """Numbered as TensorFlow Serving and OVMS number them."""
+
+    LOADING = 20
+    AVAILABLE = 30
+    UNLOADING = 40
+    END = 50
+
+
+class Status(NamedTuple):
+    version: int
+    state: State
+    error: Error | None = None
+    """Why the latest attempt to load it failed. It stays LOADING, or AVAILABLE if an earlier copy serves."""
+
+
+class StillLoading(Unavailable):
+    def __init__(self, message: str, progress: Future[None]) -> None:
+        super().__init__(message)
+        self.progress = progress
+        """Completes when asking again is worthwhile."""
+
+
+class Routable(Protocol):
+    """A lease, as a router sees it."""
+
+    def pin(self, loaded: "Loaded") -> bool:
+        """Hold another copy too until the lease ends. False if that one is retired."""
+
+    def run_on(self, loaded: "Loaded", request: Any, call: Call) -> Awaitable[Any]:
+        """Answer with a copy that it holds, under whose version the call then counts."""
+
+    def stream_on(self, loaded: "Loaded", request: Any, call: Call) -> AsyncGenerator[Any]: ...
+
+
+class Router(Protocol):
+    """Chooses the copy that answers a call to the default version. `named` says that the call chose it."""
+
+    def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Awaitable[Any]: ...
+
+    def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]: ...
+
+
+@dataclass(slots=True, eq=False)
+class Loaded:
+    """A copy in this process. It stays open while it is pinned, and cannot be pinned once it is retired."""
+
+    copy: Copy
+    servable: Servable
+    stats: Stats
+    pins: int = 0
+    """Guarded by the lock of `stats`, like the next two."""
+    retired: bool = False
+    on_idle: Callable[[], None] | None = None
+    router: Router | None = None
+    route_after: float = math.inf
+    """Calls that begin after this time go by way of `router`. The others pay only for that test."""
+
+    def pin(self, calls: int = 1) -> bool:
+        """`calls` is what counts as in flight."""
+        with self.stats.lock:
+            if not self.retired:
+                self.pins += 1
+                self.stats.in_flight += calls
+            return not self.retired
+
+    def release(self, calls: int = 1) -> None:
+        with self.stats.lock:
+            self.pins -= 1
+            self.stats.in_flight -= calls
+            close = None if self.pins else self.on_idle
+        if close:
+            in_background(close, "tensorgate-unload")
+
+    def close_when_idle(self, close: Callable[[], None]) -> None:
+        """Retire it, and call `close` now or after its last release."""
+        with self.stats.lock:
+            self.retired, self.on_idle, idle = True, close, not self.pins
+        if idle:
+            close()
+
+
+@dataclass(frozen=True)
+class Entry(Routing):
+    """A snapshot of one name: its routing, with this process's copies and statistics."""
+
+    serving: Mapping[int, Loaded] = field(default_factory=dict)
+    latest: Loaded | None = None
+    """The copy of the default version."""
+    stats: Mapping[int, Stats] = field(default_factory=dict)
+    """For every version that has been tried, oldest first."""
+
+    def select(self, version: int | str | None) -> Loaded | None:
+        """The serving version with this number or label. None means the default; so does an absent 0."""
+        if version is None:
+            return self.latest
+        if isinstance(version, str):
+            return self.serving.get(self.labels.get(version, -1))
+        if self.spec.location is None:  # it has one version, and answers to any number
+            return self.latest
+        return self.serving.get(version) or (None if version else self.latest)
+
+    def why_not(self, version: int | str | None, progress: Future[None]) -> Error:
+        """Why `select` found nothing."""
+        name = repr(self.spec.name)
+        if isinstance(version, str):
+            if version not in self.labels:
+                return InvalidArgument(f"model {name} has no version label {brief(version)}")
+            version = self.labels[version]
+        if not self.scanned or (version in self.loading if version else self.loading):
+            return StillLoading(f"model {name} is still loading", progress)
+        if (failure := self.failures.get(version or -1)) and isinstance(failure.error, HeldBack):
+            return Unavailable(
+                f"model {name} does not serve version {version}; the repository index says why"
+            )
+        if version in self.failures or (self.spec.location is None and self.failures):
+            return Unavailable(f"model {name} failed to load; the repository index gives the reason")
+        if version and self.serving:
+            return NotFound(f"model {name} has no version {brief(version)}; it serves {sorted(self.serving)}")
+        hint = "; the repository index gives the reason" if self.failures or self.problem else ""
+        return NotFound(f"model {name} has no available version{hint}")
 
 
 class Catalog:
-    def __init__(self, on_idle: Callable[[], None]) -> None:
-        """`on_idle` is called when a retired version loses its last lease, and should lead to `reap`."""
+    """The entries of one process, by name. Readers take no lock, since an entry is only ever replaced."""
+
+    def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self.listed = False
-        """Whether the sources have been read yet."""
-        self.gate_for: Callable[[Entry], Gate] = lambda entry: entry.gate
-        self._on_idle = on_idle
-        self._lock = threading.Lock()  # among loaders, each of which has an entry to itself
-        self._retired: list[Loaded] = []
-        self._progress = _promise()
+        self.unloading: set[Loaded] = set()
+        """The copies that have left their entry and are not closed yet."""
+        self._listed = False
+        self._lock = threading.Lock()
+        self._progress: Future[None] = promise()
 
     def entry(self, name: str) -> Entry:
+        progress, listed = self._progress, self._listed
         if entry := self.entries.get(name):
             return entry
-        progress = self._progress
-        if not self.listed:
+        if not listed:
             raise StillLoading("the server is still looking for its models", progress)
         raise NotFound(f"there is no model named {brief(name)}")
 
+    def find(self, name: str, version: int | str | None) -> Loaded | None:
+        entry = self.entries.get(name)
+        return entry.select(version) if entry else None
+
     def acquire(self, name: str, version: int | str | None) -> Loaded:
-        """Pin a version until `release`."""
+        """Pin a version until its `release`."""
         while True:
             progress = self._progress  # read first, so that no later change can be missed
             entry = self.entries.get(name) or self.entry(name)
-            loaded = entry.select(version)
-            if loaded is None:
-                if isinstance(version, str) and version not in entry.labels:
-                    raise InvalidArgument(f"model {name!r} has no version label {brief(version)}")
-                error = entry.why_not(version, progress)
-                if entry.select(version) is None:
-                    raise error
-                continue
-            with loaded.stats.lock:
-                if not loaded.retired:  # else its successor is already in the entry
-                    loaded.leases += 1
+            if (loaded := entry.select(version)) is None:
+                raise entry.why_not(version, progress)
+            with loaded.stats.lock:  # as in `pin`, which would cost every request one more call
+                if not loaded.retired:  # else its successor is already in a new entry
+                    loaded.pins += 1
                     loaded.stats.in_flight += 1
                     return loaded
 
-    def pin(self, loaded: Loaded, calls: int = 1) -> bool:
-        """Like `acquire`, for one very copy. False if it is retired. `calls` is what counts as in flight."""
-        with loaded.stats.lock:
-            if not loaded.retired:
-                loaded.leases += 1
-                loaded.stats.in_flight += calls
-            return not loaded.retired
-
-    def release(self, loaded: Loaded, calls: int = 1) -> None:
-        with loaded.stats.lock:
-            loaded.leases -= 1
-            loaded.stats.in_flight -= calls
-            idle = loaded.retired and not loaded.leases
-        if idle:
-            self._on_idle()
-
     def statuses(self, name: str) -> list[Status]:
         """Every version that has been served or tried, lowest first."""
-        unloading = {old.stats.version for old in self._retired if old.stats.name == name}
-        return self.entry(name).statuses(unloading)
+        entry, result = self.entry(name), []
+        unloading = {old.copy.version for old in self.unloading.copy() if old.copy.name == name}
+        for version in sorted({*entry.stats, *entry.serving, *entry.failures, *entry.loading}):
+            failure = entry.failures.get(version)
+            if version in entry.serving:
+                state = State.AVAILABLE
+            elif failure or version in entry.loading:
+                state = State.LOADING
+            else:
+                state = State.UNLOADING if version in unloading else State.END
+            result.append(Status(version, state, failure.error if failure else None))
+        return result
 
     def stats(self) -> list[Stats]:
         return [stats for entry in self.entries.values() for stats in entry.stats.values()]
 
-    def publish(self, entry: Entry, serving: dict[int, Loaded]) -> None:
-        """Switch an entry to these versions. Those it served before close once their calls have ended."""
-        leaving = [old for number, old in entry.serving.items() if serving.get(number) is not old]
+    def stats_for(self, name: str, version: int) -> Stats:
         with self._lock:
-            self._retired = [*self._retired, *leaving]
-        entry.serve(serving)
-        for version, stats in entry.stats.items():
-            stats.available = version in serving
-        for old in leaving:
-            with old.stats.lock:
-                old.retired = True
-            if old.stats.version not in serving:
-                old.stats.slots = old.stats.streams = 0
-                log.info("model %r version %d is retired", old.stats.name, old.stats.version)
-        entry.gate.published()
+            if (entry := self.entries.get(name)) is None:  # forgotten while a load was in progress
+                return Stats(name, version, "")
+            kind = type(entry.spec).__name__
+            if (stats := entry.stats.get(version)) is None or stats.kind != kind:
+                forgotten = set([n for n in entry.stats if n not in entry.copies][:-REMEMBERED_VERSIONS])
+                kept = {n: old for n, old in entry.stats.items() if n not in forgotten}
+                stats = Stats(name, version, kind)
+                self.entries[name] = replace(entry, stats=kept | {version: stats})
+            return stats
 
-    def announce(self) -> None:
-        """Wake the requests that wait for a load."""
+    def publish(self, routings: Mapping[str, Routing | None], copies: Mapping[int, Loaded]) -> None:
+        """Switch names to new routings, and wake the requests that wait for a load. `copies` is by serial."""
         with self._lock:
-            done, self._progress = self._progress, _promise()
+            # Readers loop over the table, so its size must not change under them.
+            resized = any(not (routing and name in self.entries) for name, routing in routings.items())
+            entries = self.entries.copy() if resized else self.entries
+            for name, routing in routings.items():
+                if routing:
+                    entries[name] = self._switched(entries.get(name), routing, copies)
+                else:
+                    entries.pop(name, None)
+            self.entries, self._listed = entries, True
+            done, self._progress = self._progress, promise()
         done.set_result(None)
 
-    def reap(self) -> bool:
-        """Close the retired versions that are no longer in use, and say whether any remain."""
-        for old in [old for old in self._retired if old.retired and not old.leases]:
-            try:
-                with footprint.returned():
-                    old.resources.close()
-            except Exception:
-                log.exception("model %r version %d did not close cleanly", old.stats.name, old.stats.version)
-            with self._lock:
-                self._retired = [other for other in self._retired if other is not old]
-        return bool(self._retired)
-
-
-def _promise() -> Future[None]:
-    future: Future[None] = Future()
-    future.set_running_or_notify_cancel()  # so that one waiter giving up cancels nobody else
-    return future
+    def _switched(self, old: Entry | None, routing: Routing, copies: Mapping[int, Loaded]) -> Entry:
+        serving = {n: loaded for n, serial in routing.copies.items() if (loaded := copies.get(serial))}
+        for version, loaded in old.serving.items() if old else ():
+            if serving.get(version) is not loaded:
+                self.unloading.add(loaded)
+            if version not in serving:
+                loaded.stats.available, loaded.stats.slots, loaded.stats.streams = False, 0, 0
+        for loaded in serving.values():
+            loaded.stats.available = True
+        latest = None if routing.default is None else serving.get(routing.default)
+        return Entry(**vars(routing), serving=serving, latest=latest, stats=old.stats if old else {})

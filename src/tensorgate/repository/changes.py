@@ -6,26 +6,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-AFRESH = 10
+RESCANS_PER_POLL = 10
 """Models that each poll examines in full, in turn. Some mounted stores never update a folder's time."""
 MAX_PATHS = 64
 """A model with more files and folders than this is always examined in full."""
 COARSE_CLOCK_S = 2.0
 """File times may move in steps this long, so a change soon after another can leave them the same."""
 
-Signs = list[tuple[int, int, int, int] | None]
+Stamps = list[tuple[int, int, int, int] | None]
 
 
 @dataclass(slots=True, eq=False)
 class Mark:
     paths: list[str]
-    signs: Signs | None
+    stamps: Stamps | None
     """None if they prove nothing."""
     poll: int
 
 
 class Changes:
-    """Used by one thread at a time."""
+    """Keeps a mark for each location. Threads may share it, since a lost mark only costs a closer look."""
 
     def __init__(self, parts: Callable[[str], list[str]]) -> None:
         """`parts` gives the files of the model whose main file is at a location."""
@@ -35,21 +35,22 @@ class Changes:
 
     def mark(self, location: str) -> Mark:
         """The same object for as long as nothing at this location changes. Take it before reading there."""
-        mark = self._marks.get(location)
-        if mark and (mark.poll == self._poll or (mark.signs and mark.signs == _signs(mark.paths))):
+        marks = self._marks  # a mark that is taken across a `forget` goes with the old table
+        mark = marks.get(location)
+        if mark and (mark.poll == self._poll or (mark.stamps and mark.stamps == _stamps(mark.paths))):
             mark.poll = self._poll
             return mark
         long_ago = time.time_ns() - COARSE_CLOCK_S * 1e9
         paths = self._paths(location)
-        signs = _signs(paths)
-        telling = all(sign and sign[-1] < long_ago for sign in signs)
-        self._marks[location] = mark = Mark(paths, signs if telling else None, self._poll)
+        stamps = _stamps(paths)
+        reliable = all(each and each[-1] < long_ago for each in stamps)
+        marks[location] = mark = Mark(paths, stamps if reliable else None, self._poll)
         return mark
 
     def next_poll(self) -> None:
         self._poll += 1
-        for location in list(islice(self._marks, AFRESH)):
-            del self._marks[location]
+        for location in list(islice(self._marks, RESCANS_PER_POLL)):
+            self._marks.pop(location, None)
 
     def forget(self) -> None:
         self._marks = {}
@@ -79,13 +80,13 @@ class Changes:
             return []
 
 
-def _signs(paths: list[str]) -> Signs:
-    signs: Signs = []
+def _stamps(paths: list[str]) -> Stamps:
+    stamps: Stamps = []
     for path in paths:
         try:
             status = os.stat(path)  # noqa: PTH116 - likewise
         except OSError:
-            signs.append(None)
+            stamps.append(None)
         else:
-            signs.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return signs
+            stamps.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return stamps

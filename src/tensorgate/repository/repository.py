@@ -1,283 +1,383 @@
-"""Asks the sources what to serve, now and at every poll, and has it loaded."""
+"""Asks the sources which names to serve, now and at every poll, and gives each name's reconciler its turn."""
 
 import logging
+import math
 import threading
-import time
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from concurrent.futures import wait as wait_for_all
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any, Protocol, TypeVar
 
+from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.rollouts import Command
 from tensorgate.config.specs import Source, Spec
-from tensorgate.core.footprint import allocator, returned
-from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.servable import Servable
+from tensorgate.core.footprint import returned
+from tensorgate.core.scheduling.threads import in_background
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
-from tensorgate.repository.catalog import Catalog
-from tensorgate.repository.changes import Mark
-from tensorgate.repository.reconciler import Build, Reconciler
+from tensorgate.repository.reconciler import Reconciler
 from tensorgate.repository.stores import Stores
-from tensorgate.repository.versions import Entry
+from tensorgate.repository.versions import Copy, Replicas, Routing, TrialReport
 
 log = logging.getLogger(__name__)
 
+S = TypeVar("S")
+
 SLOW_LOAD_S = 2.0
 MAX_SLOW_LOADS = 8
+STUCK_LOAD_S = 60.0
+"""A load that has lasted this long no longer counts against that limit."""
+FORGET_AFTER_S = 60.0
+"""How long a name that no source offers keeps its status, and its metrics for a last scrape."""
 
 
-class Repository:
-    """Everything here blocks, and none of it holds up a request."""
-
-    def __init__(self, sources: Sequence[Source], stores: Stores, build: Build, poll_s: float) -> None:
-        self._wake = threading.Event()
-        self.catalog = Catalog(on_idle=self._wake.set)
-        self.sources = sources
-        self._reconciler = Reconciler(self.catalog, stores, self._build_frugally)
-        self._build = build
-        self._built = False
-        """Whether a load has left garbage since the allocator was last trimmed."""
-        self._stores = stores
-        self._changes = stores.disk.changes
-        self._poll_s = poll_s
-        self._last_specs: dict[Source, Sequence[Spec]] = {}
-        self._specs: dict[str, Spec] = {}
-        self._examined: dict[str, tuple[Spec, Mark | None]] = {}
-        """For each name, its spec and its files when it was last reconciled."""
-        self._spoiled: deque[tuple[str, Servable, Future[None]]] = deque()
-        self._complaints: set[str] = set()
-        self.unloaded: set[str] = set()
-        """The names that `unload` has taken out of service."""
-        self.tried: set[str] = set()
-        """The names whose first versions have been dealt with."""
-        self._syncing = threading.RLock()
-        self._loaders: list[threading.Thread] = []
-        self._busy: set[str] = set()
-        """The names that a loader is working on."""
-        self._closing = False
-        self._thread = threading.Thread(target=self._watch, name="tensorgate-repository", daemon=True)
+class Controller(Protocol):
+    """What decides which versions serve: a `Repository`, or in a worker its parent's. Every method blocks."""
 
     def start(self) -> None:
         """Load everything and begin polling. Raises if a source cannot be read; a bad model only logs."""
-        with self._syncing:
-            specs, problems = self._wanted()
-            if problems:
-                raise problems[0]
-            self._apply(specs, retry=False)
-            if not self._closing:
-                self._thread.start()
 
-    def sync(self, retry: bool = False, wait: bool = True) -> list[Error]:
-        """Apply every change now, and return all that is wrong. Without `wait`, slow loads go on."""
-        with self._syncing:
-            if retry:
-                self._stores.refresh()
-            if wait:
-                self._changes.forget()
-            else:
-                self._changes.next_poll()
-            specs, problems = self._wanted()
-            complaints = {str(problem) for problem in problems}
-            for complaint in complaints - self._complaints:
-                log.error("%s", complaint)
-            self._complaints = complaints
-            self._apply(specs, retry, wait)
-            return problems + self.problems()
+    def sync(self, retry: bool = False, sources: Sequence[Source] | None = None) -> list[Error]:
+        """Apply every change now, and return all that is wrong. `sources` replace those in use for good."""
 
-    def problems(self, only: str | None = None) -> list[Error]:
-        found: list[Error] = []
-        for name, entry in self.catalog.entries.items():
-            if only not in (None, name):
-                continue
-            if entry.problem:
-                found.append(ConfigError(f"model {name!r}: {entry.problem}"))
-            for version, failure in entry.failures.items():
-                found.append(ConfigError(f"model {name!r} version {version}: {failure.error}"))
-        return found
+    def only_source(self, kind: type[S]) -> S | None:
+        """Its source, if it has just one and that is of this class."""
 
     def load(self, name: str) -> None:
         """Undo `unload`, or pick up a servable's changes now. The name must come from a source."""
-        with self._syncing:
-            self.unloaded.discard(name)
-            self._stores.refresh()
-            self._changes.forget()
-            specs, _ = self._wanted()
-            if name not in specs:
-                raise NotFound(f"no source offers a model named {brief(name)}")
-            self._apply(specs, retry=True)
-            if problems := self.problems(name):
-                raise problems[0]
-            if not self.catalog.entry(name).serving:
-                raise NotFound(f"model {name!r} has no version to load")
 
     def unload(self, name: str) -> None:
         """Stop serving a name until `load`, or until the server restarts."""
-        with self._syncing:
-            self.catalog.entry(name)
-            self.unloaded.add(name)
-            self.sync()
 
-    def revisit(self, name: str, wait: bool = True) -> None:
-        """Reconcile one name now, and the servables made of it, without asking the sources."""
-        with self._syncing:
-            if self._closing or name not in self._specs:
-                return
-            self._examined.pop(name, None)
-            self._reconcile([self._specs[name]], False, wait)
-            self._reconcile([spec for spec in self._specs.values() if name in spec.uses], False, wait)
-            self._conclude()
+    def command(self, name: str, command: Command) -> dict[str, Any]:
+        """Carry out a rollout command, and return the name's state once it is in force."""
 
-    def withdraw(self, name: str, servable: Servable, replaced: Future[None]) -> None:
-        """Soon, stop serving a copy that can no longer answer and load what can. This one does not block."""
-        self._spoiled.append((name, servable, replaced))
-        self._wake.set()
+    def rollouts(self, name: str | None = None) -> list[dict[str, Any]]:
+        """The state of one name's rollout, or of all."""
+
+    def problems(self, name: str | None = None) -> list[Error]: ...
+
+    def withdraw(self, copy: Copy) -> None:
+        """Replace a copy that can no longer answer."""
 
     def close(self, wait_s: float) -> bool:
         """Retire everything, waiting up to `wait_s` for calls to end. False if a load outlasts that."""
-        self._closing = True
-        self._wake.set()
-        give_up = time.monotonic() + wait_s
-        if self._thread.is_alive():
-            self._thread.join(wait_s)
-        if not self._syncing.acquire(timeout=max(0, give_up - time.monotonic())):
-            return False
+
+
+@dataclass(eq=False)
+class _Feed:
+    """A source, and its last answer."""
+
+    source: Source
+    specs: Sequence[Spec] = ()
+    problem: Error | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def read(self, wait: bool = True) -> None:
+        if not self.lock.acquire(blocking=wait):
+            return
         try:
-            for thread in self._loaders:
-                thread.join(max(0, give_up - time.monotonic()))
-            if self._busy:
-                return False
-            for entry in self.catalog.entries.values():
-                self._reconciler.retire(entry)
-            self.catalog.listed = True
-            self.catalog.announce()
-            with returned():
-                while self.catalog.reap() and self._wake.wait(give_up - time.monotonic()):
-                    self._wake.clear()
+            self.specs, self.problem = self.source.specs(), None
+        except Error as error:
+            self.problem = error
         finally:
-            self._syncing.release()
+            self.lock.release()
+
+
+class Repository(Controller):
+    """Decides what a server serves, and has its replicas carry that out.
+
+    Any thread may call any method. Its one lock is never held while a source is read or a version loads, so
+    work on one name does not wait for another, unless it is a pipeline and the other is one of its models.
+    """
+
+    def __init__(self, sources: Sequence[Source], stores: Stores, replicas: Replicas, poll_s: float) -> None:
+        self._feeds = [_Feed(source) for source in sources]
+        self._stores = stores
+        self._replicas = replicas
+        self._poll_s = poll_s
+        self._closing = threading.Event()
+        self._threads: set[Future[None]] = set()
+        self._lock = threading.Lock()
+        self._names: dict[str, Reconciler] = {}
+        self._unloaded: set[str] = set()
+        self._removed: dict[str, float] = {}
+        """When each name was first missing from every source."""
+        self._queued: Counter[Reconciler] = Counter()
+        self._conflicts: list[Error] = []
+        self._logged: set[str] = set()
+
+    def start(self) -> None:
+        _finish(self._in_turn(feed.read for feed in self._feeds))
+        self._update_names()
+        if problems := self._source_problems():
+            raise problems[0]
+        self._spawn(self._watch)
+        _finish(self._reconcile(self._names.values(), retry=False, wait=True))
+
+    def poll(self) -> list[Future[None]]:
+        """Look for changes, and return the threads that still work on them."""
+        self._stores.disk.changes.next_poll()
+        self._in_turn(partial(feed.read, wait=False) for feed in self._feeds)
+        self._update_names()
+        self._log_source_problems()
+        free = (r for r in self._names.values() if (not r.offer if r.busy_since else r not in self._queued))
+        return self._reconcile(free, retry=False, wait=False)
+
+    def sync(self, retry: bool = False, sources: Sequence[Source] | None = None) -> list[Error]:
+        if retry:
+            self._stores.refresh()
+        self._stores.disk.changes.forget()
+        known = {feed.source: feed for feed in self._feeds}
+        feeds = self._feeds if sources is None else [known.get(each) or _Feed(each) for each in sources]
+        reading = self._in_turn(feed.read for feed in feeds)
+        if sources is not None:
+            _finish(reading)
+            self._feeds = feeds
+        slow_source = not all(thread.done() for thread in reading)
+        self._update_names()
+        working = self._reconcile(self._names.values(), retry, wait=True)
+        _finish(reading)
+        if slow_source:  # the other sources' changes have not waited for it
+            self._update_names()
+            working += self._reconcile(self._names.values(), retry, wait=True)
+        _finish(working)
+        return self._log_source_problems() + self.problems()
+
+    def only_source(self, kind: type[S]) -> S | None:
+        feeds = self._feeds
+        return source if len(feeds) == 1 and isinstance(source := feeds[0].source, kind) else None
+
+    def load(self, name: str) -> None:
+        self._unloaded.discard(name)
+        self._stores.refresh()
+        self._stores.disk.changes.forget()
+        own = [feed for feed in self._feeds if any(spec.name == name for spec in feed.specs)]
+        reading = self._in_turn(feed.read for feed in own or self._feeds)
+        changed = self._update_names()
+        if own or name not in self._names:
+            _finish(reading)
+            changed += self._update_names()
+        reconciler = self._names.get(name)
+        spec, others = reconciler and reconciler.offer, [each for each in changed if each is not reconciler]
+        # A graph does not say beforehand which models it calls, but those that come with it have changed too.
+        needed = others if isinstance(spec, GraphSpec) else self._named_by(spec.uses if spec else ())
+        self._spawn(partial(self._reconcile, [r for r in others if r not in needed], False, False))
+        if not (reconciler and spec):
+            raise NotFound(f"no source offers a model named {brief(name)}")
+        _finish(self._reconcile(needed, retry=True, wait=True))
+        self._revisit(reconciler, retry=True, wait=True)
+        if problems := reconciler.routing.problems():
+            raise problems[0]
+        if not reconciler.routing.copies:
+            raise NotFound(f"model {name!r} has no version to load")
+
+    def unload(self, name: str) -> None:
+        with self._lock:
+            reconciler = self._reconciler(name)
+            reconciler.offer = None
+            self._unloaded.add(name)
+        self._revisit(reconciler)
+
+    def command(self, name: str, command: Command) -> dict[str, Any]:
+        reconciler = self._reconciler(name)
+        reconciler.command(command)
+        self._revisit(reconciler)
+        return reconciler.status(self._replicas.observe().get(name, 0))
+
+    def rollouts(self, name: str | None = None) -> list[dict[str, Any]]:
+        chosen = self._names if name is None else {name: self._reconciler(name)}
+        samples = self._replicas.observe()
+        return [chosen[each].status(samples.get(each, 0)) for each in sorted(chosen)]
+
+    def problems(self, name: str | None = None) -> list[Error]:
+        chosen = self._names.values() if name is None else self._named_by([name])
+        return [problem for reconciler in chosen for problem in reconciler.routing.problems()]
+
+    def count(self, report: TrialReport) -> None:
+        """Judge a trial on more of its calls. This one does not block, since a request's thread calls it."""
+        if (reconciler := self._names.get(report.name)) and reconciler.count(report):
+            self._spawn(partial(self._revisit, reconciler))
+
+    def withdraw(self, copy: Copy) -> None:
+        reconciler = self._reconciler(copy.name)
+        reconciler.withdraw(copy)
+        self._revisit(reconciler, wait=True)
+
+    def close(self, wait_s: float) -> bool:
+        give_up = monotonic() + wait_s
+        with self._lock:
+            self._closing.set()
+        with returned():
+            for reconciler in self._names.values():
+                reconciler.offer = None
+                reconciler.reconcile()
+        while work := [each for each in self._work() if not each.done()]:
+            if wait_for_all(work, give_up - monotonic()).not_done:
+                return not any(each.running() for each in work)
         return True
 
-    def _wanted(self) -> tuple[dict[str, Spec], list[Error]]:
-        if self._closing:
-            raise Unavailable("the engine is closed")
-        specs: dict[str, Spec] = {}
-        problems: list[Error] = []
-        for replaced in self._last_specs.keys() - set(self.sources):
-            del self._last_specs[replaced]
-        for source in self.sources:
-            try:
-                self._last_specs[source] = source.specs()
-            except Error as error:
-                problems.append(error)
-            for spec in self._last_specs.get(source, ()):
-                if (first := specs.setdefault(spec.name, spec)) is not spec:
-                    problems.append(
-                        ConfigError(
-                            f"{first.location!r} and {spec.location!r} are both named {spec.name!r}; "
-                            "rename one, or serve it as NAME=SOURCE"
-                        )
-                    )
-        return {name: spec for name, spec in specs.items() if name not in self.unloaded}, problems
-
-    def _apply(self, specs: dict[str, Spec], retry: bool, wait: bool = True) -> None:
-        catalog, self._specs = self.catalog, specs
-        new = {name: Entry(spec) for name, spec in specs.items() if name not in catalog.entries}
-        catalog.entries = catalog.entries | new
-        catalog.listed = True
-        plain = [spec for spec in specs.values() if not spec.uses and self._may_have_changed(spec)]
-        composed = [spec for spec in specs.values() if spec.uses]
-        self._reconcile(plain, retry, wait)
-        # Between the two, so that a composed servable is checked against what will remain.
-        for name, entry in catalog.entries.items():
-            if name not in specs and name not in self._busy:
-                self._reconciler.retire(entry)
-        self._reconcile(composed, retry, wait)
-        self._conclude()
-
-    def _may_have_changed(self, spec: Spec) -> bool:
-        if spec.name in self._busy:
-            return False
-        on_disk = spec.location and "://" not in spec.location and not spec.watches
-        now = (spec, self._changes.mark(spec.location) if on_disk and spec.location else None)
-        before, self._examined[spec.name] = self._examined.get(spec.name), now
-        return not (on_disk and now == before and self.catalog.entries[spec.name].settled)
-
-    def _conclude(self) -> None:
-        self.catalog.announce()
-        self.catalog.reap()
-        if self._built:
-            self._built = False
-            allocator.trim()
-
-    def _build_frugally(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
-        try:
-            with allocator.keeping_nothing():
-                return self._build(spec, path, stats)
-        finally:
-            self._built = True
-
-    def _replace_spoiled(self) -> None:
-        for _ in range(len(self._spoiled)):
-            name, servable, replaced = item = self._spoiled.popleft()
-            if name in self._busy:
-                self._spoiled.append(item)
-                continue
-            entry = self.catalog.entries[name]
-            kept = {n: loaded for n, loaded in entry.serving.items() if loaded.servable is not servable}
-            if len(kept) < len(entry.serving):
-                entry.scanned = False  # so that requests wait for what takes over
-                self.catalog.publish(entry, kept)
-                self.revisit(name, wait=False)
-            replaced.set_result(None)
-
-    def _reconcile(self, specs: list[Spec], retry: bool, wait: bool) -> None:
-        """One at a time, except that a slow load is left to itself and another thread takes over the rest."""
-        self._loaders = [thread for thread in self._loaders if thread.is_alive()]
-        inherited = len(self._loaders)
-        pending = deque(spec for spec in specs if spec.name not in self._busy)
-
-        def work() -> None:
-            with suppress(IndexError):
-                while not self._closing:
-                    self._reconcile_one(pending.popleft(), retry)
-
-        while pending and not self._closing:
-            if sum(thread.is_alive() for thread in self._loaders) < MAX_SLOW_LOADS:
-                self._loaders.append(threading.Thread(target=work, name="tensorgate-loader", daemon=True))
-                self._loaders[-1].start()
-            self._loaders[-1].join(SLOW_LOAD_S)
-        for thread in self._loaders[inherited:] if wait else ():
-            thread.join()
-
-    def _reconcile_one(self, spec: Spec, retry: bool) -> None:
-        entry = self.catalog.entries[spec.name]
-        self._busy.add(spec.name)
-        try:
-            self._reconciler.reconcile(entry, spec, retry)
-        except Exception:
-            log.exception("model %r: looking for changes failed", spec.name)
-        finally:
-            entry.scanned = True
-            if entry.stats:
-                self.tried.add(spec.name)
-            self._busy.discard(spec.name)
+    def _work(self) -> set[Future[None]]:
+        return self._threads.union(*(reconciler.work for reconciler in self._names.values()))
 
     def _watch(self) -> None:
-        due = time.monotonic() + self._poll_s
-        while True:
-            self._wake.wait(due - time.monotonic() if self._poll_s else None)
-            self._wake.clear()
-            if self._closing:
-                return
-            poll = self._poll_s and time.monotonic() >= due
+        due = monotonic() + (self._poll_s or math.inf)
+        while not self._closing.wait(min(due - monotonic(), FORGET_AFTER_S / 4)):
             try:
-                with self._syncing:
-                    self._replace_spoiled()
-                    self.catalog.reap()
-                    if poll:
-                        self.sync(wait=False)
+                if monotonic() >= due:
+                    due = math.inf
+                    self.poll()
+                self._forget_removed()
             except Exception:
-                if not self._closing:
+                if not self._closing.is_set():
                     log.exception("looking for changed models failed")
-            if poll:
-                due = time.monotonic() + self._poll_s
+            due = min(due, monotonic() + (self._poll_s or math.inf))
+
+    def _update_names(self) -> list[Reconciler]:
+        """Give each reconciler what the sources last said, and return those for which that is news."""
+        with self._lock:
+            if self._closing.is_set():
+                raise Unavailable("the engine is closed")
+            specs, self._conflicts = _by_name(spec for feed in self._feeds for spec in feed.specs)
+            new = {
+                name: Reconciler(spec, self._replicas, self._stores, self._routing_of)
+                for name, spec in specs.items()
+                if name not in self._names
+            }
+            if new or not self._names:  # even an empty list tells requests that the sources have been read
+                self._replicas.publish({name: reconciler.routing for name, reconciler in new.items()})
+            changed = list(new.values())
+            for name, reconciler in self._names.items():
+                if (offer := None if name in self._unloaded else specs.get(name)) != reconciler.offer:
+                    reconciler.offer = offer
+                    changed.append(reconciler)
+            self._removed = {
+                name: self._removed.get(name, monotonic()) for name in self._names.keys() - specs
+            }
+            self._names = self._names | new
+            return changed
+
+    def _forget_removed(self) -> None:
+        with self._lock:
+            old = {name for name, since in self._removed.items() if monotonic() - since > FORGET_AFTER_S}
+            if gone := {name for name in old if not self._names[name].routing.copies}:
+                self._names = {name: each for name, each in self._names.items() if name not in gone}
+                self._removed = {name: since for name, since in self._removed.items() if name not in gone}
+                self._unloaded -= gone
+                self._replicas.publish(dict.fromkeys(gone))
+
+    def _revisit(self, reconciler: Reconciler, retry: bool = False, wait: bool = False) -> None:
+        """Reconcile one name on this thread, and then the pipelines that use it."""
+        reconciler.reconcile(retry, wait_s=None if wait else 0)
+        users = (r for r in self._names.values() if reconciler.name in (*_uses(r), *r.routing.spec.uses))
+        _finish(self._reconcile(users, retry, wait=True))
+
+    def _reconcile(self, chosen: Iterable[Reconciler], retry: bool, wait: bool) -> list[Future[None]]:
+        """Give each a turn: models, then removed names, then pipelines, which must fit what remains.
+
+        With `wait`, a turn waits for any pass of that name, but not for a slow one that began earlier.
+        """
+        queue = sorted(chosen, key=lambda each: 2 if _uses(each) else each.offer is None)
+        slow_at = {each: since + SLOW_LOAD_S for each in queue if (since := each.busy_since)}
+        used = {name for each in queue for name in _uses(each)}
+        done = {each.name: threading.Event() for each in queue if each.name in used and not _uses(each)}
+        first = {each: [name for name in _uses(each) if name in done] for each in queue}
+        for pipeline in filter(_uses, queue):  # a model that it will drop serves until the new ones do
+            for dropped in self._named_by(set(pipeline.routing.spec.uses) - used):
+                if dropped in first and not dropped.offer:
+                    first[dropped] += first[pipeline]
+        with self._lock:
+            self._queued.update(queue)
+
+        def turn(reconciler: Reconciler) -> None:
+            try:
+                for name in first[reconciler]:
+                    done[name].wait()
+                patience = slow_at[reconciler] - monotonic() if reconciler in slow_at else None
+                reconciler.reconcile(retry, patience if wait else 0)
+            except Exception:
+                log.exception("model %r: looking for changes failed", reconciler.name)
+            with self._lock:
+                self._queued[reconciler] -= 1
+                if not self._queued[reconciler]:
+                    del self._queued[reconciler]
+            if reconciler.name in done:
+                done[reconciler.name].set()
+
+        return self._in_turn(partial(turn, reconciler) for reconciler in queue)
+
+    def _in_turn(self, jobs: Iterable[Callable[[], None]]) -> list[Future[None]]:
+        """Run jobs one at a time, except that a slow one is left to itself and a new thread does the rest.
+
+        It returns the threads once every job has begun.
+        """
+        pending: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        for job in jobs:
+            pending.put(job)
+        threads: list[Future[None]] = []
+        began: dict[int, float] = {}
+
+        def work(number: int) -> None:
+            with suppress(Empty):
+                while True:
+                    job, began[number] = pending.get_nowait(), monotonic()
+                    job()
+
+        while not pending.empty():
+            recent = (n for n, since in began.copy().items() if monotonic() - since < STUCK_LOAD_S)
+            if sum(not threads[number].done() for number in recent) < MAX_SLOW_LOADS:
+                threads.append(self._spawn(partial(work, len(threads))))
+            if wait_for_all(threads[-1:], SLOW_LOAD_S).done:
+                threads[-1].result()
+        return threads
+
+    def _spawn(self, work: Callable[[], Any]) -> Future[None]:
+        self._threads.add(thread := in_background(work, "tensorgate-repository"))
+        thread.add_done_callback(self._threads.discard)
+        return thread
+
+    def _source_problems(self) -> list[Error]:
+        return [feed.problem for feed in self._feeds if feed.problem] + self._conflicts
+
+    def _log_source_problems(self) -> list[Error]:
+        problems = self._source_problems()
+        logged, self._logged = self._logged, set(map(str, problems))
+        for text in self._logged - logged:
+            log.error("%s", text)
+        return problems
+
+    def _reconciler(self, name: str) -> Reconciler:
+        if reconciler := self._names.get(name):
+            return reconciler
+        raise NotFound(f"there is no model named {brief(name)}")
+
+    def _named_by(self, names: Iterable[str]) -> list[Reconciler]:
+        return list(filter(None, map(self._names.get, names)))
+
+    def _routing_of(self, name: str) -> Routing | None:
+        return reconciler.routing if (reconciler := self._names.get(name)) else None
+
+
+def _uses(reconciler: Reconciler) -> tuple[str, ...]:
+    return spec.uses if (spec := reconciler.offer) else ()
+
+
+def _by_name(specs: Iterable[Spec]) -> tuple[dict[str, Spec], list[Error]]:
+    """Of two specs with one name the first wins, and the second is a problem."""
+    found: dict[str, Spec] = {}
+    conflicts: list[Error] = []
+    for spec in specs:
+        if (first := found.setdefault(spec.name, spec)) is not spec:
+            both = f"{first.location!r} and {spec.location!r} are both named {spec.name!r}"
+            conflicts.append(ConfigError(f"{both}; rename one, or serve it as NAME=SOURCE"))
+    return found, conflicts
+
+
+def _finish(threads: Iterable[Future[None]]) -> None:
+    for thread in threads:
+        thread.result()

@@ -1,162 +1,167 @@
-"""The record of each servable's versions: which are serving, and what became of the others."""
+"""The plain data that passes between the side that decides what serves and the processes that obey it."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
 from dataclasses import dataclass, field
-from enum import IntEnum
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
 
+from tensorgate.config.rollouts import Replay
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.servable import Servable
-from tensorgate.errors import Error, NotFound, Unavailable, brief
-from tensorgate.repository.gate import Gate, HeldBack
+from tensorgate.errors import ConfigError, Error
 
-if TYPE_CHECKING:
-    from tensorgate.repository.rollouts.rollout import Rollout
-
-REMEMBERED_VERSIONS = 100
-"""For each name, how many versions that no longer serve keep their status and their metrics."""
-
-
-class State(IntEnum):
-    """Numbered as TensorFlow Serving and OVMS number them."""
-
-    LOADING = 20
-    AVAILABLE = 30
-    UNLOADING = 40
-    END = 50
-
-
-class Status(NamedTuple):
-    version: int
-    state: State
-    error: Error | None = None
-    """Why the latest attempt to load it failed. It stays LOADING, or AVAILABLE if an earlier copy serves."""
+Cause = Literal["errors", "nan", "signature", "drift", "latency", "unchecked", "trial", "operator"]
 
 
 class Recipe(NamedTuple):
-    """All that a loaded version was made from. When any of it changes, the version is loaded anew."""
+    """All that a version is loaded from. When any of it changes, the version is loaded anew."""
 
     spec: Spec
     location: str | None
-    files: Hashable
-    uses: Hashable
+    files: Mapping[str, Hashable]
+    """The stamp of each place that it is read from."""
+    uses: tuple[int, ...]
+    """The serials of the copies that it calls."""
 
 
-@dataclass(slots=True, eq=False)
-class Loaded:
-    servable: Servable
-    stats: Stats
-    recipe: Recipe
+class Copy(NamedTuple):
+    """One load of one version. Its serial number is the same in every process."""
+
     serial: int
-    resources: ExitStack
-    """Closes the servable and releases its files."""
-    leases: int = 0
-    """Guarded by the lock of `stats`, like `retired`."""
-    retired: bool = False
-    rollout: "Rollout | None" = None
-    """Set on the default version, if its calls are sampled or shared with a trial."""
-    attend_at: float = math.inf
-    """Calls that begin after this time go by way of `rollout`. The others pay only for that test."""
-
-
-@dataclass(frozen=True, slots=True)
-class Failure:
+    version: int
     recipe: Recipe
+    path: Path | None
+    """Its files on the local disk."""
+    lazy: bool
+    """Whether a memory budget may put the load off until the first call."""
+
+    @property
+    def name(self) -> str:
+        return self.recipe.spec.name
+
+
+class HeldBack(ConfigError):
+    """A version may not serve, although it might load."""
+
+
+class Failure(NamedTuple):
+    """Why a version does not serve from its present files."""
+
     error: Error
-    attempts: int
-    retry_at: float
+    retry_at: float = math.inf
 
 
-class StillLoading(Unavailable):
-    def __init__(self, message: str, progress: Future[None]) -> None:
-        super().__init__(message)
-        self.progress = progress
-        """Completes when asking again is worthwhile."""
+class Trial(NamedTuple):
+    """A version that serves beside the default one, and the calls that it is given."""
+
+    serials: tuple[int, int]
+    """Of its copy and the default's. When either changes, a new trial begins."""
+    version: int
+    percent: float
+    shadow: bool
 
 
-@dataclass(slots=True)
-class Entry:
-    """One name. One thread at a time writes here, replacing each collection whole."""
+@dataclass(frozen=True)
+class Routing:
+    """All that a process needs to answer calls to one name, and questions about it."""
 
     spec: Spec
-    serving: dict[int, Loaded] = field(default_factory=dict)
-    latest: Loaded | None = None
-    """The default version: the highest, unless that one is on trial or barred."""
+    copies: Mapping[int, int] = field(default_factory=dict)
+    """The serial of each version that serves."""
+    default: int | None = None
+    """The version for calls that name none."""
+    trial: Trial | None = None
+    labels: Mapping[str, int] = field(default_factory=dict)
     loading: frozenset[int] = frozenset()
-    failures: dict[int, Failure] = field(default_factory=dict)
-    stats: dict[int, Stats] = field(default_factory=dict)
-    """For every version that has been tried, oldest first."""
+    failures: Mapping[int, Failure] = field(default_factory=dict)
     problem: Error | None = None
     """What is wrong with its settings or its location."""
     scanned: bool = False
-    gate: Gate = field(default_factory=Gate)
+    """Whether its location has been looked at yet."""
+
+    def problems(self) -> list[Error]:
+        about = f"model {self.spec.name!r}"
+        texts = [f"{about}: {self.problem}"] if self.problem else []
+        texts += [f"{about} version {version}: {each.error}" for version, each in self.failures.items()]
+        return list(map(ConfigError, texts))
+
+
+class Finding(NamedTuple):
+    """A reason to hold a version back."""
+
+    cause: Cause
+    text: str
+    """Says nothing of the request's values, since any client may read it."""
+    error: Exception | None = None
+
+    def in_full(self) -> str:
+        """For the log."""
+        return f"{self.text}: {str(self.error)!r}" if self.error else self.text
+
+
+class LoadReport(NamedTuple):
+    """What loading and checking a copy has shown."""
+
+    finding: Finding | None = None
+    splits: bool = False
+    """Whether any call could go either to it or to the version that it was checked against."""
+    replays: frozenset[Replay] = frozenset()
+    """The values of the `replay` setting under which a request may be run on both."""
+    notes: Mapping[str, str] | None = None
+    """The servable's, or None if its load was put off."""
+
+
+class Tally(NamedTuple):
+    """The calls of one trial. Those that were the client's own mistake are in none of these."""
+
+    answered: int = 0
+    failed: int = 0
+    """Known to be the new version's fault, since the old one did better with the same request."""
+    doubtful: int = 0
+    """Faults and missed deadlines that the old version might have had too."""
+    baseline_answered: int = 0
+    baseline_doubtful: int = 0
 
     @property
-    def labels(self) -> dict[str, int]:
-        return {**self.spec.labels, **self.gate.labels}
+    def calls(self) -> int:
+        return self.answered + self.failed + self.doubtful
 
-    @property
-    def settled(self) -> bool:
-        """Whether only a change to its spec or its files can give the reconciler work."""
-        if self.problem or self.loading or self.gate.stale or not self.serving:
-            return False
-        return all(failure.retry_at == math.inf for failure in self.failures.values())
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
-    def serve(self, serving: dict[int, Loaded]) -> None:
-        default = self.gate.arrange(serving)
-        self.serving = serving
-        self.latest = None if default is None else serving[default]
 
-    def stats_for(self, version: int) -> Stats:
-        kind = type(self.spec).__name__
-        if version not in self.stats or self.stats[version].kind != kind:
-            forgotten = set([old for old in self.stats if old not in self.serving][:-REMEMBERED_VERSIONS])
-            kept = {old: stats for old, stats in self.stats.items() if old not in forgotten}
-            self.stats = kept | {version: Stats(self.spec.name, version, kind)}
-        return self.stats[version]
+class TrialReport(NamedTuple):
+    """What has happened in a trial since its last report."""
 
-    def select(self, version: int | str | None) -> Loaded | None:
-        """The serving version with this number or label. None means the default; so does an absent 0."""
-        if version is None:
-            return self.latest
-        if isinstance(version, str):
-            return self.serving.get(self.labels.get(version, -1))
-        if self.spec.location is None:  # it has one version, and answers to any number
-            return self.latest
-        return self.serving.get(version) or (None if version else self.latest)
+    name: str
+    serials: tuple[int, int]
+    tally: Tally
+    stuck: bool
+    """Whether the version on trial has an outage. A call that is stuck is in no count."""
 
-    def why_not(self, version: int | str | None, progress: Future[None]) -> Error:
-        """Why `select` found nothing."""
-        name = repr(self.spec.name)
-        if isinstance(version, str):
-            version = self.labels.get(version, -1)
-        if not self.scanned or (version in self.loading if version else self.loading):
-            return StillLoading(f"model {name} is still loading", progress)
-        if (failure := self.failures.get(version or -1)) and isinstance(failure.error, HeldBack):
-            return Unavailable(
-                f"model {name} does not serve version {version}; the repository index says why"
-            )
-        if version in self.failures or (self.spec.location is None and self.failures):
-            return Unavailable(f"model {name} failed to load; the repository index gives the reason")
-        if version and self.serving:
-            return NotFound(f"model {name} has no version {brief(version)}; it serves {sorted(self.serving)}")
-        hint = "; the repository index gives the reason" if self.failures or self.problem else ""
-        return NotFound(f"model {name} has no available version{hint}")
 
-    def statuses(self, unloading: set[int]) -> list[Status]:
-        serving, failures, loading = self.serving, self.failures, self.loading
-        result = []
-        for version in sorted({*self.stats, *serving, *failures, *loading}):
-            failure = failures.get(version)
-            if version in serving:
-                state = State.AVAILABLE
-            elif failure or version in loading:
-                state = State.LOADING
-            else:
-                state = State.UNLOADING if version in unloading else State.END
-            result.append(Status(version, state, failure.error if failure else None))
-        return result
+class Replicas(Protocol):
+    """The processes that answer requests, as the deciding side sees them: this one, or all the workers.
+
+    Any thread may call any method. A call about one copy never waits for a call about another.
+    """
+
+    def load(self, copy: Copy, check: bool) -> LoadReport:
+        """Load a copy, which gets no calls yet. With `check`, compare it with the one it would replace."""
+
+    def publish(self, routings: Mapping[str, Routing | None]) -> None:
+        """Route these names' calls anew, or with None forget a name. It does not block."""
+
+    def flush(self) -> None:
+        """Return once all that has been published is in force."""
+
+    def unload(self, copy: Copy, then: Callable[[], object]) -> Future[None]:
+        """Close a copy once its calls have ended, and call `then`. The future runs while that is done."""
+
+    def stats_for(self, name: str, version: int) -> Stats:
+        """Where to count what happens once in the server, however many processes it has."""
+
+    def observe(self) -> Mapping[str, int]:
+        """Have every trial report now, and return the number of samples that each name has."""

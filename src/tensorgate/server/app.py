@@ -5,6 +5,7 @@ from functools import lru_cache
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
+    admin,
     console,
     graphs,
     introspection,
@@ -12,7 +13,6 @@ from tensorgate.protocols import (
     monitoring,
     openai,
     ovms,
-    rollouts,
     tasks,
     tfserving,
 )
@@ -28,7 +28,7 @@ PROTOCOLS = (
     kserve.endpoints,
     monitoring.endpoints,
     ovms.endpoints,
-    rollouts.endpoints,
+    admin.endpoints,
     tfserving.endpoints,
     openai.endpoints,
     graphs.endpoints,

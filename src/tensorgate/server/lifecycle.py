@@ -4,17 +4,17 @@ import asyncio
 import logging
 import os
 import signal
-import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import uvloop
 
 from tensorgate.config.server import ServerSettings
 from tensorgate.core import signals
 from tensorgate.core.metrics import tracing
+from tensorgate.core.scheduling.threads import in_background
 from tensorgate.engine import ServerCore
 from tensorgate.server import hang_ups
 from tensorgate.server.app import App
@@ -22,8 +22,6 @@ from tensorgate.server.http_port import HttpPort
 from tensorgate.server.tuning import tune_process
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 CLOSE_WAIT_S = 2.0
 """After the drain no call is left, so this only bounds the wait for a load or a run that is stuck."""
@@ -186,20 +184,3 @@ def _on_signal(stop: asyncio.Future[None], number: int) -> None:
     elif number == signal.SIGINT:  # a second Ctrl-C does not wait
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-
-
-def in_background(work: Callable[[], T], name: str) -> Future[T]:
-    """Unlike `to_thread`, this does not keep the process from exiting during a long download."""
-    done: Future[T] = Future()
-    done.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result = work()
-        except Exception as error:
-            done.set_exception(error)
-        else:
-            done.set_result(result)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return done

@@ -1,5 +1,6 @@
 """The threads and the cores that all models of an engine share."""
 
+import asyncio
 import logging
 import math
 import os
@@ -7,14 +8,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from tensorgate.core.scheduling.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Work = Callable[[], bool]
 """Does one step, and says whether it has more."""
 
@@ -149,3 +154,31 @@ def cgroup_quota(mount: Path, membership: Path) -> float:
                 if quota not in ("max", "-1"):
                     quotas.append(int(quota) / int(period))
     return min(quotas)
+
+
+def promise() -> Future[Any]:
+    """A future that many may wait for, since one that gives up cannot cancel it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def in_background(work: Callable[[], T], name: str) -> Future[T]:
+    """Unlike `to_thread`, this does not keep the process from exiting during a long download."""
+    done: Future[T] = promise()
+
+    def run() -> None:
+        try:
+            result = work()
+        except Exception as error:
+            done.set_exception(error)
+        else:
+            done.set_result(result)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return done
+
+
+def on_own_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    """For work that may take long, or that all the threads of a pool may be waiting for."""
+    return asyncio.wrap_future(in_background(partial(work, *arguments), "tensorgate-admin"))

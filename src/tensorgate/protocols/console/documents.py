@@ -14,8 +14,8 @@ from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec, format_shape
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Code
-from tensorgate.repository.gate import HeldBack
-from tensorgate.repository.versions import Entry, State, Status
+from tensorgate.repository.catalog import Entry, State, Status
+from tensorgate.repository.versions import HeldBack
 
 Document = dict[str, Any]
 
@@ -38,8 +38,8 @@ def overview(engine: ServerCore) -> Document:
         stats[each.name][each.version] = each
     clock = time.monotonic()
     entries = sorted(engine.catalog.entries.items())
-    # In one go, since another worker may answer. That one may also learn of a new name a moment later.
-    rollouts = {state["name"]: state for state in engine.rollouts.states()}
+    # With workers the parent answers, and it may have forgotten a name a moment sooner.
+    rollouts = {state["name"]: state for state in engine.repository.rollouts()}
     return {
         "version": __version__,
         "ready": engine.can_answer(),

@@ -16,8 +16,9 @@ from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signa
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.protocols.admin import AdminCalls
 from tensorgate.protocols.kserve.parameters import option, parse_version
-from tensorgate.repository.versions import State, Status
+from tensorgate.repository.catalog import State, Status
 
 Document = dict[str, Any]
 
@@ -46,7 +47,7 @@ class Management:
         self._engine = engine
         self._catalog = engine.catalog
         self._settings = settings
-        self._changing = asyncio.Lock()  # so that calls in line hold no threads
+        self._admin = AdminCalls()
 
     def server_metadata(self) -> Document:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self._settings.shared_memory
@@ -149,16 +150,14 @@ class Management:
                 f"load takes only a name, and {brief(sorted(parameters))} came with it; "
                 "put the model's files and configuration where the server reads them"
             )
-        async with self._changing:
-            await asyncio.to_thread(self._engine.load, name)
+        await self._admin.run(self._engine.repository.load, name)
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
         if unknown := sorted(parameters.keys() - {"unload_dependents"}):
             raise InvalidArgument(f"unload takes only 'unload_dependents', and {brief(unknown)} came with it")
         dependents = option(parameters, "unload_dependents", False)
         for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
-            async with self._changing:
-                await asyncio.to_thread(self._engine.unload, each)
+            await self._admin.run(self._engine.repository.unload, each)
 
 
 def _main_signature(description: Description) -> Signature:

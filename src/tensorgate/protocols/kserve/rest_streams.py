@@ -88,9 +88,9 @@ class RestStreams:
         """Triton's shorter form: a key for each input, and for each output."""
         with await self._lease(request) as model:
             inputs = await sized(len(request.body), _plain_inputs, request.body, model, request.call)
-            start = {"model_name": request.params["name"], "model_version": str(model.version)}
             async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
+                    start = {"model_name": request.params["name"], "model_version": str(model.version)}
                     yield await sized(reply_size(outputs), _plain_event, start, outputs)
 
     async def _lease(self, request: Request) -> Lease:

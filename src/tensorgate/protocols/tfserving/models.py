@@ -14,7 +14,7 @@ from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
 from tensorgate.protocols.text_outputs import with_text_rows
 from tensorgate.protocols.tfserving.signatures import signature_map
-from tensorgate.repository.versions import State, Status, StillLoading
+from tensorgate.repository.catalog import State, Status, StillLoading
 
 pb = schema("tfserving")
 

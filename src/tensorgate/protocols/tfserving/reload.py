@@ -59,16 +59,15 @@ class Reloader:
                 )
         models.check_labels(specs, lambda name: available_versions(self._engine, name))
         models.current = specs
-        self._engine.replace_sources([models])  # which also lists buckets afresh
+        self._engine.repository.sync(retry=True, sources=[models])  # which also lists buckets afresh
         for spec in specs:
             if spec.name not in served:
                 self._check_loaded(spec)
 
     def _model_list(self) -> ModelList:
         """Under `serve`, the first reload takes over from the sources on the command line."""
-        sources = self._engine.repository.sources
-        if len(sources) == 1 and isinstance(sources[0], ModelList):
-            return sources[0]
+        if in_use := self._engine.repository.only_source(ModelList):
+            return in_use
         models = ModelList(ModelSpec(name=""))
         models.current = [entry.spec for entry in self._engine.catalog.entries.values() if entry.serving]
         models.trust(models.current)

@@ -26,7 +26,10 @@ class NoRoom(Unavailable, Overloaded):
 
 
 class Budget:
-    """It goes by what the process really holds. The sizes of models only say how much room to make first."""
+    """A limit on the memory of this process, which loads models and evicts others to make room for them.
+
+    It goes by what the process really holds. The sizes of models only say how much room to make first.
+    """
 
     def __init__(self, limit: int, stays: Callable[[OnDemand], bool]) -> None:
         self.limit = limit
@@ -82,14 +85,14 @@ class Budget:
                 self._resident = [*(other for other in self.resident() if other is not model), model]
                 _count(model, LOADS)
                 return True
-            model.least = max(model.files.size, _freed_by_closing(inner))
+            model.least = max(model.file_bytes, _freed_by_closing(inner))
             return False
 
     def _reserve(self, model: OnDemand) -> None:
         if model.least > self.limit - self._floor:
             raise self._no_room(model, lasting=True)
         # While it loads, a runtime holds the file's content too. Many ONNX models keep two sessions.
-        wanted = max(model.least, model.size or 2 * model.files.size) + model.files.size
+        wanted = max(model.least, model.size or 2 * model.file_bytes) + model.file_bytes
         give_up = time.monotonic() + PATIENCE_S
         while True:
             with self._lock:
@@ -119,7 +122,7 @@ class Budget:
 
     def _evict(self, model: OnDemand) -> None:
         # If its files have changed, this is the only copy of a version that works.
-        if model.in_use or model.has_sequences or self._stays(model) or not model.files.intact():
+        if model.in_use or model.has_sequences or self._stays(model) or not model.intact():
             return
         try:
             with footprint.returned():

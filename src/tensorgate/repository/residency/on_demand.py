@@ -16,15 +16,15 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.threads import promise
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Message, Servable, Signature
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
-from tensorgate.repository.residency.files import Files
 
 CLAIM_S = 1.0
 """How long a model that has just been loaded is kept for the calls that asked for it."""
 
 
-class Spoiled(Unavailable):
+class Unloadable(Unavailable):
     """This copy will never load again. The repository is looking for one to take its place."""
 
 
@@ -43,28 +43,35 @@ UNKNOWN = _Unknown({}, "dormant")
 
 
 class OnDemand(Servable):
-    """Keeps its place in the catalog, and its description, while the model inside comes and goes."""
+    """A servable that loads the model inside it at the first call, and lets the budget evict it again.
+
+    It keeps its place in the catalog, and its description, while the model comes and goes. A model is not
+    evicted while it has a call or an open sequence. Any thread may call any method.
+    """
 
     def __init__(
         self,
         spec: Spec,
-        files: Files,
+        file_bytes: int,
+        intact: Callable[[], bool],
         stats: Stats,
         build: Callable[[], Servable],
         request_load: Callable[["OnDemand"], None],
     ) -> None:
         """`request_load` must not block, and must lead to a call of `loaded` or `failed`."""
         self.name = spec.name
-        self.files = files
+        self.file_bytes = file_bytes
+        self.intact = intact
+        """Whether its files are as they were, so that it could be loaded again."""
         self.stats = stats
         self.build = build
         self.size = 0
         """The memory that its last load took."""
-        self.least = files.size
+        self.least = file_bytes
         """The memory that it is known to need."""
         self.used = 0.0
         self.refusal: Refusal | None = None
-        self.replaced: Future[None] = Future()
+        self.replaced: Future[None] = promise()
         self._request_load = request_load
         self._description: Description = UNKNOWN
         if isinstance(spec, GenerativeSpec):  # it takes no tensors, so there is nothing to find out
@@ -147,9 +154,7 @@ class OnDemand(Servable):
         with self._lock:
             if self._loading:
                 return self._loading
-            loading: Future[None] = Future()
-            self._loading = loading
-            loading.set_running_or_notify_cancel()  # so that one waiter giving up cancels nobody else
+            loading = self._loading = promise()
         self._request_load(self)
         return loading
 
@@ -169,7 +174,7 @@ class OnDemand(Servable):
     def failed(self, error: Error) -> None:
         with self._lock:
             loading = self._loading
-            if not isinstance(error, Spoiled):
+            if not isinstance(error, Unloadable):
                 self._loading = None
         if loading:
             loading.set_exception(error)

@@ -1,4 +1,4 @@
-"""Replays requests on a new version, and on the old one where that tells whose fault a result is."""
+"""The one check of a candidate: replay recent requests on it, and on the old version to compare."""
 
 import logging
 import math
@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.rollouts import Replay, RolloutSettings
 from tensorgate.core.servable import Call, Via, run_blocking
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Error, Overloaded, Unavailable, code_of
+from tensorgate.repository.catalog import Loaded
 from tensorgate.repository.rollouts.comparison import (
-    Finding,
     breaking_change,
     can_replay,
     can_split,
@@ -26,11 +26,11 @@ from tensorgate.repository.rollouts.comparison import (
     reshapes,
 )
 from tensorgate.repository.rollouts.samples import Sample
-from tensorgate.repository.versions import Loaded
+from tensorgate.repository.versions import Finding, LoadReport
 
 log = logging.getLogger(__name__)
 
-Rehearse = Callable[[Loaded, Tensors, Call], Tensors]
+RunCall = Callable[[Loaded, Tensors, Call], Tensors]
 """Blocks while it runs a call as the request path would, and records nothing."""
 
 REPLAY = Via("Rollout", "in-process", "replay", infers=False)
@@ -42,7 +42,7 @@ NOISE_S = 0.0002
 _PASSING = (Unavailable, DeadlineExceeded, Overloaded)
 
 
-class Run(NamedTuple):
+class Replayed(NamedTuple):
     outcome: Tensors | Exception
     seconds: float
 
@@ -54,15 +54,22 @@ class Expired(Exception):
 class Pair:
     """A new version and the one that it would replace. Every method blocks."""
 
-    def __init__(self, new: Loaded, old: Loaded, settings: RolloutSettings, rehearse: Rehearse) -> None:
+    def __init__(self, new: Loaded, old: Loaded, settings: RolloutSettings, run_call: RunCall) -> None:
         self._new = new
         self._old = old
         self._settings = settings
-        self._rehearse = rehearse
+        self._run_call = run_call
         self._change: str | None = None
 
-    def check(self, samples: Sequence[Sample], for_trial: bool) -> Finding | None:
-        """Why the new version must be held back. Without samples or a trial, nobody is known to be harmed."""
+    def check(self, samples: Sequence[Sample], for_trial: bool) -> LoadReport:
+        """Whether the new version must be held back, and if not, what kind of trial it can have."""
+        finding = self._find_fault(samples, for_trial)
+        both = [each.servable.description for each in (self._new, self._old)]
+        replays = frozenset(mode for mode in get_args(Replay) if all(can_replay(each, mode) for each in both))
+        return LoadReport(finding, splits=not self._change and all(map(can_split, both)), replays=replays)
+
+    def _find_fault(self, samples: Sequence[Sample], for_trial: bool) -> Finding | None:
+        """Without samples or a trial, nobody is known to be harmed."""
         if for_trial and not self._old.servable.description.signatures:  # dormant ever since the start
             try:
                 run_blocking(self._old.servable.wake(Call(REPLAY, blocking=True)))
@@ -74,7 +81,7 @@ class Pair:
             misfits = filter(None, (misfit(after, sample) for sample in samples))
             self._change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
         meant = self._settings.allow_signature_change or reshapes(
-            self._old.recipe.spec, self._new.recipe.spec
+            self._old.copy.recipe.spec, self._new.copy.recipe.spec
         )
         if self._change and not meant:
             command = shlex.join(["tensorgate", "rollout", "promote", stats.name, str(stats.version)])
@@ -91,12 +98,6 @@ class Pair:
                 *(stats.name, stats.version, why),
             )
         return None
-
-    def can_share_calls(self) -> bool:
-        """After `check`: whether any call could go to either."""
-        return not self._change and all(
-            can_split(each.servable.description) for each in (self._new, self._old)
-        )
 
     def examine(self, sample: Sample) -> Finding | None:
         """Raises `Expired`."""
@@ -164,26 +165,26 @@ class Pair:
             f"takes {old * 1e3:.3g} ms; max_slowdown is {limit:g}",
         )
 
-    def _run(self, loaded: Loaded, sample: Sample) -> Run:
-        """A blocking call with no deadline runs on its own thread, and so takes no worker from real calls."""
+    def _run(self, loaded: Loaded, sample: Sample) -> Replayed:
+        """A blocking call with no deadline runs on its caller's thread, and takes none from real calls."""
         call = Call(REPLAY, signature=sample.signature, outputs=sample.outputs, parameters=sample.parameters)
-        ended: SimpleQueue[Run] = SimpleQueue()
+        ended: SimpleQueue[Replayed] = SimpleQueue()
 
         def work() -> None:
             try:
-                outputs = self._rehearse(loaded, dict(sample.inputs), call)
+                outputs = self._run_call(loaded, dict(sample.inputs), call)
             except Exception as error:
-                ended.put(Run(error, math.inf))
+                ended.put(Replayed(error, math.inf))
             else:
                 _, started, finished = call.ran or (0, call.began, monotonic())
-                ended.put(Run(outputs, finished - started))
+                ended.put(Replayed(outputs, finished - started))
 
         threading.Thread(target=work, name="tensorgate-replay", daemon=True).start()
-        patience = loaded.recipe.spec.give_up_s
+        patience = loaded.copy.recipe.spec.give_up_s
         try:
             return ended.get(timeout=patience)
         except Empty:
-            return Run(DeadlineExceeded(f"it gave no answer in {patience:g} s"), math.inf)
+            return Replayed(DeadlineExceeded(f"it gave no answer in {patience:g} s"), math.inf)
 
 
 def _unchecked(what: str, error: Exception) -> Finding:

@@ -1,13 +1,13 @@
 """How two versions, or two answers, differ. Pure functions."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorgate.config.rollouts import Replay
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.servable import Description
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import (
     BYTES,
     Array,
@@ -19,33 +19,23 @@ from tensorgate.core.tensors import (
     is_float,
 )
 from tensorgate.errors import code_of
-from tensorgate.repository.rollouts.decisions import Cause
 from tensorgate.repository.rollouts.samples import Sample
+from tensorgate.repository.versions import Finding
 
 PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO")
 """Python code, a SavedModel or a TFLite model may keep state or have effects without saying so."""
 _SHAPING_FIELDS = ("location", "file", "runtime", "sequences", "openvino", "tensorflow")
 
 
-class Finding(NamedTuple):
-    cause: Cause
-    text: str
-    """Says nothing of the request's values, since any client may read it."""
-    error: Exception | None = None
-
-    def in_full(self) -> str:
-        """For the log."""
-        return f"{self.text}: {str(self.error)!r}" if self.error else self.text
-
-
 def can_split(description: Description) -> bool:
-    """Whether each call stands alone and has one answer, so that either version could take it."""
-    return not (description.stateful or description.streams or description.sessions)
+    """Whether each call stands alone, so that either version could take it."""
+    return not (description.stateful or description.sessions)
 
 
 def can_replay(description: Description, replay: Replay) -> bool:
+    """Whether a request may be run again, and gives one set of tensors that can be compared."""
     pure = replay == "always" or (replay == "auto" and description.platform in PURE_PLATFORMS)
-    return pure and can_split(description)
+    return pure and can_split(description) and description.tasks == (TENSORS,) and not description.streams
 
 
 def reshapes(old: Spec, new: Spec) -> bool:
@@ -57,6 +47,8 @@ def reshapes(old: Spec, new: Spec) -> bool:
 
 def breaking_change(old: Description, new: Description, *, shapes: bool) -> str | None:
     """The first thing that would stop a client of `old` from calling `new`."""
+    if lost := {task.name for task in old.tasks} - {task.name for task in new.tasks}:
+        return f"task {min(lost)!r} is gone"
     for key, before in old.signatures.items():
         if (after := new.signatures.get(key)) is None:
             return f"signature {key!r} is gone"

@@ -1,372 +1,336 @@
-"""The rollouts of one name: what is settling, on trial or barred, and the gate that enforces it."""
+"""The decisions about one name's versions: holds, the trial and its verdict, and the operator's commands."""
 
 import logging
 import math
-import threading
-from collections.abc import Callable, Hashable, Mapping, Set
+import re
+from collections.abc import Callable, Iterable, Mapping, Set
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, Literal
 
-from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
+from tensorgate.config.rollouts import Command, Label, Promote, Replay, RolloutSettings, Steer
 from tensorgate.core.metrics import rollouts as metrics
-from tensorgate.core.servable import Call
-from tensorgate.core.tensors import Tensors
-from tensorgate.repository.catalog import Catalog
-from tensorgate.repository.gate import Gate, HeldBack
-from tensorgate.repository.rollouts.checks import Pair, Rehearse
-from tensorgate.repository.rollouts.comparison import Finding, can_replay
-from tensorgate.repository.rollouts.decisions import Bar, Decision, Traffic, default_version, judge, to_keep
-from tensorgate.repository.rollouts.records import Record
-from tensorgate.repository.rollouts.samples import Samples, take_sample
-from tensorgate.repository.rollouts.trial import Trial
-from tensorgate.repository.versions import Entry, Loaded, Recipe
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.errors import FailedPrecondition, InvalidArgument, NotFound, brief
+from tensorgate.repository.plan import Decisions, Hold, Plan
+from tensorgate.repository.rollouts.state_file import StateFile
+from tensorgate.repository.versions import (
+    Copy,
+    Failure,
+    HeldBack,
+    LoadReport,
+    Recipe,
+    Routing,
+    Tally,
+    Trial,
+    TrialReport,
+)
 
 log = logging.getLogger(__name__)
 
-SAMPLE_EVERY_S = 1.0
-"""Once a model's samples are full."""
 RECHECK_S = 30.0
 """After a check that could not be completed."""
+MIN_FAULTS = 5
+"""Fewer are not yet a pattern, whatever their share."""
+MAX_LABELS = 64
+_LABEL = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
+_Z = 4.0
+"""Standard errors of margin. A trial is judged after every call, so chance has many tries."""
 
 
-class Shared(NamedTuple):
-    """What the rollouts of one engine have in common."""
+class Rollout:
+    """Makes the `Decisions` of one name, from the reports of checks and trials and from commands.
 
-    catalog: Catalog
-    samples: Samples
-    rehearse: Rehearse
-    revisit_soon: Callable[[str], None]
-    on_change: Callable[[], None]
+    It loads and routes nothing: its reconciler plans anew after each call. That one holds a lock around every
+    method but `store`. The `now` of a method is the routing in force.
+    """
 
+    def __init__(self, name: str, stats_for: Callable[[int], Stats]) -> None:
+        self.decided = Decisions()
+        self._name = name
+        self._stats_for = stats_for
+        self._settings: RolloutSettings | None = None
+        self._file: StateFile | None = None
+        self._trial: Trial | None = None
+        self._tally = Tally()
+        self._replays: Set[Replay] = frozenset()
+        self._proven: set[int] = set()
+        """The versions on offer that have been the default."""
+        self._levels: dict[int, dict[str, float]] = {}
 
-class Rollout(Gate):
-    """Decisions are made under `lock` on any thread, and take effect when the name is next reconciled."""
-
-    def __init__(self, entry: Entry, shared: Shared) -> None:
-        self.entry = entry
-        self.name = entry.spec.name
-        self.lock = threading.RLock()
-        self.settings: RolloutSettings | None = None
-        self.offered: Set[int] = frozenset()
-        self.labels: dict[str, int] = {}
-        self.barred: dict[int, Bar] = {}
-        self.settling: dict[int, tuple[Hashable, float]] = {}
-        """Each version's files, and since when they have been as they are."""
-        self.vouched: int | None = None
-        """The version that the operator has asked for. Its next load is not delayed, checked or tried."""
-        self.proven: set[int] = set()
-        """Those on offer that have been the default."""
-        self.baseline: int | None = None
-        """The version that stays the default while a higher one is on trial."""
-        self.trial: Trial | None = None
-        self.told: Decision | None = None
-        """In a process that follows another, what that one has decided."""
-        self._shared = shared
-        self._was_settling = self.settling
-        self._hurry = self._new_settings = self._begun = self._heir = False
-        self._watched: Loaded | None = None
-        self._sample_at = self._recheck_at = 0.0
-        self._shown: Decision | None = None
-        self._record: Record | None = None
-
-    # The gate
-
-    def begin(self, spec: Spec, offered: Set[int], retry: bool) -> VersionPolicy:
-        if not self._record and offered and spec.rollout and spec.rollout.rollout_state:
-            self._recall(Record(spec.rollout.rollout_state, self.name), min(offered))
-        with self.lock:
-            self._hurry = retry
-            self.offered = frozenset(offered) or self.offered
-            self._was_settling, self.settling = self.settling, {}
-            self._new_settings = spec.rollout != self.settings
-            if self._new_settings:
-                self._apply_settings(spec.rollout)
-            if self._heir and self._begun:
-                self.lead()
-            self.stale, self._begun = self._heir, True
-            if told := self._orders():
-                return VersionPolicy(specific=(*told.serving, *told.bars))
-            if self.told is None and offered:  # an empty folder may be a mount that has gone for a moment
-                self.proven &= self.offered
-                known = {*offered, *self.entry.serving}
-                self.barred = {version: bar for version, bar in self.barred.items() if version in known}
-            return spec.policy
-
-    def screen(self, version: int, recipe: Recipe) -> None:
-        with self.lock:
-            if (bar := self.barred.get(version)) is None:
-                return
-            if bar.recipe is None and bar.cause != "operator":  # recalled, so it is about these files
-                bar = self.barred[version] = bar._replace(recipe=recipe)
-            if bar.covers(recipe) and not self._deserves_new_check(version, bar):
-                if version not in self.entry.stats:  # barred without a load here, and the metrics must say so
-                    self.entry.stats_for(version)
-                    self._shown = None
-                raise HeldBack(bar.reason)
-            if self.told is None:
-                del self.barred[version]
-
-    def waits(self, version: int, recipe: Recipe, seen_before: bool) -> bool:
-        with self.lock:
-            if told := self._orders():
-                return recipe != told.serving.get(version)
-            if self.settings is None or self.settings.settle_seconds == 0 or not self.entry.serving:
-                return False
-            if seen_before or self._hurry or version == self.vouched:
-                return False
-            files, since = self._was_settling.get(version, (None, 0.0))
-            if files != recipe.files:
-                since = monotonic()
-            elif monotonic() - since >= (self.settings.settle_seconds or 0):
-                return False
-            self.settling[version] = recipe.files, since
-            return True
-
-    def admit(self, version: int, loaded: Loaded) -> None:
-        settings, default = self.settings, self.entry.latest
-        if settings is None or default is None or self._orders():
+    def configure(self, settings: RolloutSettings | None, offered: Set[int], now: Routing) -> None:
+        """Take the settings and the versions that a pass has found."""
+        if settings != self._settings:
+            self._change_settings(settings, now.default)
+        if not offered:  # an empty folder may be a mount that has gone for a moment
             return
-        is_new = version > default.stats.version
-        old = default if is_new else self.entry.serving.get(version)
-        splits = False
-        if old and version != self.vouched and isinstance(loaded.recipe.spec, ModelSpec):
-            pair = Pair(loaded, old, settings, self._shared.rehearse)
-            if finding := pair.check(self._shared.samples.of(self.name), for_trial=is_new and settings.tries):
-                self._hold(loaded, finding)
-            splits = pair.can_share_calls()
-        if is_new:
-            with self.lock:
-                tries = splits and settings.tries and self.told is None and version != self.vouched
-                if not tries:
-                    self.baseline = None
-                elif self.baseline is None:  # else it may be one that was promoted while this one loaded
-                    self.baseline = default.stats.version
+        holds = self.decided.holds
+        if settings and settings.rollout_state and not self._file:
+            self._file = StateFile(settings.rollout_state, self._name)
+            for version, hold in self._file.read().items():
+                if version > min(offered):  # nothing could serve in place of the lowest
+                    recheck_s = RECHECK_S if hold.cause == "unchecked" else math.inf
+                    holds.setdefault(version, hold._replace(recheck_at=monotonic() + recheck_s))
+        self._proven &= offered
+        self.decided.holds = {n: hold for n, hold in holds.items() if n in offered or n in now.copies}
 
-    def bars(self, version: int) -> bool:
-        loaded = self.entry.serving.get(version)
-        return loaded is not None and self._is_barred(version, loaded)
-
-    def keep(self, serving: Set[int], leaving: Set[int]) -> Set[int]:
-        with self.lock:
-            if not self.stale:  # the pass has dealt with it, and other files in its folder must be checked
-                self.vouched = None
-            if told := self._orders():  # what serves here stays until the leader's default has loaded
-                return serving & told.serving.keys() if told.default in serving else serving
-            barred = {version for version in serving if self.bars(version)}
-            return to_keep(serving, leaving, barred, self.baseline, self.offered & {*self.labels.values()})
-
-    def arrange(self, serving: Mapping[int, Loaded]) -> int | None:
-        with self.lock:
-            barred = {version for version, loaded in serving.items() if self._is_barred(version, loaded)}
-            top = max(serving.keys() - barred, default=None)
-            if told := self._orders():
-                self.baseline = told.default if told.default in serving else self.default
-            default = default_version(serving.keys(), barred, self.baseline)
-            if default != self.baseline or default == top:
-                self.baseline = None
-            if default is None or top is None or self.baseline is None or (told and not told.traffic):
-                self.trial = None
-            else:
-                self._try(serving[top], serving[default])
-            if default is None:
-                self._shared.samples.forget(self.name)
-                self._sample_at = self._recheck_at = 0.0
-            else:
-                self.proven.add(default)
-            if self._watched:
-                self._watched.rollout, self._watched.attend_at = None, math.inf
-            self._watched = None
-            if default is not None and self.settings and (self.trial or self.settings.samples):
-                self._watched = serving[default]
-                self._watched.rollout = self
-                self._sample_after(self._sample_at)
-            return default
-
-    def published(self) -> None:
-        self.show()
-        if self._record and self.told is None and (serving := self.entry.serving):
-            # Files that were overwritten in place are all that a restart has of that version.
-            self._record.write({n: bar for n, bar in self.barred.copy().items() if n not in serving})
-
-    # For requests
-
-    def answered(self, loaded: Loaded, inputs: Tensors, call: Call) -> None:
-        """Until there are enough, every call becomes a sample. After that, one now and then does."""
-        if call.began <= self._sample_at or (settings := self.settings) is None:
-            return
-        self._sample_after(monotonic() + SAMPLE_EVERY_S)
-        if settings.samples and can_replay(loaded.servable.description, settings.replay):
-            sample = take_sample(inputs, call, settings.sample_bytes)
-            if sample and self._shared.samples.add(self.name, sample, settings):
-                self._sample_after(0.0)
-
-    # For `Rollouts`
-
-    @property
-    def default(self) -> int | None:
-        latest = self.entry.latest
-        return latest.stats.version if latest else None
-
-    def decision(self) -> Decision:
-        with self.lock:
-            failures = {
-                version: Bar("load", str(failure.error), failure.recipe)
-                for version, failure in self.entry.failures.items()
-                if not isinstance(failure.error, HeldBack)
-            }
-            return Decision(
-                {version: loaded.recipe for version, loaded in self.entry.serving.items()},
-                self.default,
-                self.trial.traffic if self.trial else None,
-                self.labels,
-                failures | self.barred,
-            )
-
-    def show(self) -> None:
-        """Tell the metrics and the followers of any change."""
-        with self.lock:
-            decision = self.decision()
-            if decision == self._shown:
-                return
-            self._shown = decision
-            self._show_levels()
-        self._shared.on_change()
-
-    def obey(self, told: Decision) -> None:
-        with self.lock:
-            self.told, self.labels, self.barred, self.stale = told, told.labels, dict(told.bars), True
-            if self.trial:
-                self.trial.traffic = told.traffic or Traffic(0, False)
-
-    def lead(self) -> None:
-        """Stop following. Before the start, one pass first loads what the last leader served."""
-        with self.lock:
-            self._heir, self.stale = not self._begun, True
-            if self._begun:
-                self.told = self._shown = None
-                self.barred = {version: bar for version, bar in self.barred.items() if bar.cause != "load"}
-
-    def promote(self, version: int, why: str) -> None:
-        """With the lock held. For a trial it is the copy that was tried, whatever is on the disk by now."""
-        if (trial := self.trial) and trial.candidate.stats.version == version and not trial.verdict:
-            trial.verdict, self.baseline = "promote", version
-        else:
-            self.barred.pop(version, None)
-            self.vouched = version
-        self.stale = True
-        self._note(version, "promoted", f"is promoted {why}", logging.INFO)
-
-    def roll_back(self, version: int, bar: Bar) -> None:
-        """With the lock held. A trial's calls go back to its baseline at once."""
-        if self.trial and self.trial.candidate.stats.version == version:
-            self.trial.verdict, self.trial.traffic = "roll back", Traffic(0, False)
-        self.barred[version], self.stale = bar, True
-        self._note(version, "rolled_back", f"is {bar.reason}", logging.WARNING)
-
-    def _orders(self) -> Decision | None:
-        """With no checks to follow, or no leader's copy yet, a follower loads on its own."""
-        return self.told if self.told and self.told.serving and self.settings else None
-
-    def _recall(self, record: Record, lowest: int) -> None:
-        """The lowest version on offer is let through, since nothing could serve in its place."""
-        bars = {version: bar for version, bar in record.read().items() if version > lowest}
-        with self.lock:
-            self._record = record
-            if not self._orders():
-                self.barred = bars | self.barred
-                self._recheck_at = monotonic() + RECHECK_S
-
-    def _apply_settings(self, settings: RolloutSettings | None) -> None:
-        before, self.settings = self.settings, settings
-        if not (settings and settings.samples and before and before.replay == settings.replay):
-            self._shared.samples.forget(self.name)
-        self._sample_after(0.0)
-        if not (settings and settings.tries):
-            self.baseline = None
-        elif (trial := self.trial) and not trial.verdict and not self.told:
-            trial.settings, trial.traffic = settings, Traffic(settings.canary_percent, settings.shadow)
-            self._judge(trial)
-
-    def _deserves_new_check(self, version: int, bar: Bar) -> bool:
-        """A fault gets one only under new limits, since it could pass once its sample has aged out."""
-        default = self.default
-        if bar.cause == "unchecked" and not self.told and (self._hurry or monotonic() >= self._recheck_at):
-            return True
-        if self.told or not self._new_settings or default is None or version < default:
+    def holds(self, version: int, recipe: Recipe, retry: bool) -> bool:
+        """Whether these files stay held, with no new check. A hold on other files is lifted."""
+        holds = self.decided.holds
+        if (hold := holds.get(version)) is None:
             return False
-        if self.settings is None:
-            return bar.cause not in ("trial", "operator")
-        return bar.cause in ("signature", "drift", "latency")
+        if hold.recipe is None and hold.cause != "operator":  # from the state file, so about these files
+            hold = holds[version] = hold._replace(recipe=recipe)
+        if not hold.covers(recipe):
+            del holds[version]
+            return False
+        return monotonic() < hold.recheck_at and not (retry and hold.cause == "unchecked")
 
-    def _is_barred(self, version: int, loaded: Loaded) -> bool:
-        if (trial := self.trial) and trial.candidate is loaded and trial.verdict == "roll back":
-            return True
-        bar = self.barred.get(version)
-        return bar is not None and bar.covers(loaded.recipe)
+    def admit(self, copy: Copy, report: LoadReport, now: Routing) -> bool:
+        """Whether a copy that has been checked may serve. A higher version may go on trial."""
+        version, decided = copy.version, self.decided
+        if (hold := decided.holds.get(version)) and hold.cause == "operator":  # given while it loaded
+            return False
+        if finding := report.finding:
+            recheck_at = monotonic() + (RECHECK_S if finding.cause == "unchecked" else math.inf)
+            reason = HeldBack(f"held back: {finding.text}")
+            decided.holds[version] = Hold(finding.cause, reason, copy.recipe, recheck_at)
+            self._note(version, "held_back", f"held back: {finding.in_full()}", logging.ERROR)
+            return False
+        decided.holds.pop(version, None)
+        if now.default is not None and version > now.default:
+            tries = report.splits and self._settings and self._settings.tries
+            decided.baseline, self._replays = now.default if tries else None, report.replays
+        return True
 
-    def _hold(self, loaded: Loaded, finding: Finding) -> None:
-        version, reason = loaded.stats.version, f"held back: {finding.text}"
-        with self.lock:
-            if version == self.vouched:
-                return
-            if not self._is_barred(version, loaded):
-                self.barred[version] = Bar(finding.cause, reason, loaded.recipe)
-            self._recheck_at = monotonic() + RECHECK_S
-        self._note(version, "held_back", f"is held back: {finding.in_full()}", logging.ERROR)
-        raise HeldBack(reason)
+    def follow(self, plan: Plan, copies: Mapping[int, int]) -> Trial | None:
+        """Begin or end the trial as a new plan says, and return it."""
+        if plan.default is not None:
+            self._proven.add(plan.default)
+        if plan.candidate is None or plan.default is None or self._settings is None:
+            self._trial = self.decided.baseline = None
+        else:
+            serials = copies[plan.candidate], copies[plan.default]
+            if not self._trial or self._trial.serials != serials:
+                self._begin_trial(serials, plan.candidate, self._settings)
+        self._show_levels()
+        if self._file and copies:  # files that were overwritten in place are all that a restart has
+            self._file.set({n: hold for n, hold in self.decided.holds.items() if n not in copies})
+        return self._trial
 
-    def _try(self, candidate: Loaded, baseline: Loaded) -> None:
-        trial, settings, shared = self.trial, self.settings, self._shared
-        if not settings or (trial and trial.candidate is candidate and trial.baseline is baseline):
-            return
-        self.trial = trial = Trial(
-            candidate, baseline, settings, shared.catalog, shared.rehearse, self._judge
+    def count(self, report: TrialReport, serving: Mapping[int, Copy]) -> bool:
+        """Add to the trial's tally, and say whether that has ended it."""
+        if not (self._trial and self._settings) or self._trial.serials != report.serials:
+            return False
+        self._tally = tally = self._tally.plus(report.tally)
+        version = self._trial.version
+        verdict = judge(tally, self._settings.max_error_rate, self._settings.promote_after)
+        if verdict == "roll back":
+            reason = f"it failed {tally.failed + tally.doubtful} of {tally.calls} calls on trial"
+            self._bar(version, Hold("trial", HeldBack(f"rolled back: {reason}"), serving[version].recipe))
+        elif verdict == "promote" and not report.stuck:
+            self._make_default(version, f"after {tally.calls} calls on trial")
+        else:
+            return False
+        return True
+
+    def promote(self, version: int | None, now: Routing, settling: Set[int]) -> int | None:
+        """Promote the copy on trial, whatever is on the disk by now. Any other is returned, to be loaded."""
+        tried = [now.trial.version] if now.trial else []
+        specific, lowest = now.spec.policy.specific, max(tried or [now.default or 0])
+        waiting = {n for n in (*tried, *self.decided.holds, *settling) if n >= lowest}
+        waiting = waiting if specific is None else waiting & set(specific)
+        if version is None:
+            version = max(tried or waiting, default=None)
+        elif version == now.default and not tried and version not in waiting:
+            return None
+        if version is None or version not in waiting:
+            which = "no version" if version is None else f"no version {version}"
+            raise FailedPrecondition(
+                f"model {self._name!r} has {which} to promote; its default is {now.default}, "
+                f"and those that wait are {sorted(waiting)}"
+            )
+        if version not in tried:
+            return version
+        self._make_default(version, "by the operator")
+        return None
+
+    def roll_back(self, to: int | None, now: Routing, offered: Set[int]) -> int | None:
+        """Go back to a version that serves. Any other is returned, to be loaded.
+
+        By default it is a trial's baseline, or else the highest earlier one that has been the default.
+        """
+        default, specific = now.default, now.spec.policy.specific
+        if default is None:
+            raise FailedPrecondition(f"model {self._name!r} serves no version, so there is none to roll back")
+        earlier = {n for n in (*offered, *now.copies) if n < default and (specific is None or n in specific)}
+        if to is None:
+            fit = earlier - self.decided.holds.keys()
+            to = default if now.trial else max(fit & self._proven or fit, default=None)
+        if to is None or to not in (default, *earlier):
+            which = "no earlier version" if to is None else f"no version {to}"
+            raise FailedPrecondition(
+                f"model {self._name!r} has {which} to roll back to; its default is {default}, "
+                f"and the earlier ones that its folder and policy offer are {sorted(earlier)}"
+            )
+        if to not in now.copies:
+            return to
+        self._bar_above(to, now, offered)
+        return None
+
+    def switch(self, command: Command, version: int, now: Routing, offered: Set[int]) -> None:
+        """Finish a promotion or a rollback, now that the version which it returned has loaded."""
+        self.decided.holds.pop(version, None)
+        if isinstance(command, Promote):
+            self._make_default(version, "by the operator")
+        else:
+            self._bar_above(version, now, offered)
+
+    def steer(self, command: Steer) -> None:
+        if (trial := self._trial) is None:
+            raise FailedPrecondition(
+                f"model {self._name!r} has no version on trial; "
+                "set canary_percent or shadow before adding one"
+            )
+        if command.shadow and not self._can_replay():
+            raise FailedPrecondition(
+                f"model {self._name!r} may have side effects; if it has none, set replay to 'always'"
+            )
+        percent = trial.percent if command.percent is None else command.percent
+        shadow = trial.shadow if command.shadow is None else command.shadow
+        self._trial = trial._replace(percent=percent, shadow=shadow)
+        log.info(
+            "model %r: the trial now has %g%% of the calls, and shadow is %s", self._name, percent, shadow
         )
-        trial.traffic = (self.told and self.told.traffic) or trial.traffic
-        percent, shadow = trial.traffic
-        copies = (
-            ", and copies of the rest" if trial.replays else "; it is not shadowed unless replay is 'always'"
-        )
+
+    def label(self, command: Label, serving: Set[int]) -> None:
+        name, labels, label, version = self._name, self.decided.labels, command.label, command.version
+        if not _LABEL.fullmatch(label):
+            raise InvalidArgument(
+                f"label {brief(label)} must be a letter and up to 63 more letters, digits, '_', '.' or '-'"
+            )
+        if version is None:
+            if labels.pop(label, None) is None:
+                raise NotFound(f"model {name!r} has no label {label!r} that was set at run time")
+        elif version not in serving:
+            raise FailedPrecondition(
+                f"model {name!r} does not serve version {version}; it serves {sorted(serving)}"
+            )
+        elif len(labels.keys() - {label}) >= MAX_LABELS:
+            raise FailedPrecondition(f"model {name!r} has {MAX_LABELS} labels already; remove one")
+        else:
+            labels[label] = version
+        log.info("model %r: label %r now stands for version %s", name, label, version)
+
+    def held(self, versions: Iterable[int]) -> dict[int, Failure]:
+        holds = self.decided.holds
+        return {n: Failure(holds[n].reason, holds[n].recheck_at) for n in versions if n in holds}
+
+    def status(self, now: Routing, settling: list[int], samples: int) -> dict[str, Any]:
+        """As `GET /v2/rollouts/NAME` shows it."""
+        trial = None
+        if now.trial and self._settings:
+            trial = {
+                "version": now.trial.version,
+                "baseline": now.default,
+                "percent": now.trial.percent,
+                "shadow": now.trial.shadow and self._can_replay(),
+                "promote_after": self._settings.promote_after,
+                **self._tally._asdict(),
+            }
+        return {
+            "name": self._name,
+            "default": now.default,
+            "serving": list(now.copies),
+            "settling": settling,
+            "labels": now.labels,
+            "samples": samples,
+            "trial": trial,
+            "held": [
+                {"version": version, "cause": hold.cause, "reason": str(hold.reason)}
+                for version, hold in sorted(self.decided.holds.items())
+            ],
+        }
+
+    def store(self) -> None:
+        """Write the decisions to the state file, if there is one. It blocks."""
+        if self._file:
+            self._file.store()
+
+    def _change_settings(self, settings: RolloutSettings | None, default: int | None) -> None:
+        """New limits get a new check. A fault gets none, since it could pass once its sample is gone."""
+        self._settings, holds = settings, self.decided.holds
+        causes = ["signature", "drift", "latency", *([] if settings else ["errors", "nan", "unchecked"])]
+        for version, hold in holds.items():
+            if hold.cause in causes and default is not None and version >= default:
+                holds[version] = hold._replace(recheck_at=0.0)
+        if not (settings and settings.tries):
+            self.decided.baseline = None
+        elif self._trial:
+            self._trial = self._trial._replace(percent=settings.canary_percent, shadow=settings.shadow)
+
+    def _begin_trial(self, serials: tuple[int, int], version: int, settings: RolloutSettings) -> None:
+        self._trial, self._tally = Trial(serials, version, settings.canary_percent, settings.shadow), Tally()
+        copies = ", and copies of the rest"
+        if not self._can_replay():
+            copies = "; it is not shadowed unless replay is 'always'"
         log.info(
             "model %r version %d is on trial beside version %d, with %g%% of the calls%s",
-            *(self.name, candidate.stats.version, baseline.stats.version, percent, copies if shadow else ""),
+            *(self._name, version, self.decided.baseline, settings.canary_percent, copies * settings.shadow),
         )
 
-    def _judge(self, trial: Trial) -> None:
-        tally, settings, version = trial.tally, trial.settings, trial.candidate.stats.version
-        if self.told or not (verdict := judge(tally, settings.max_error_rate, settings.promote_after)):
-            return
-        with self.lock:
-            if trial is not self.trial or trial.verdict:
-                return
-            if verdict == "promote" and trial.candidate.servable.outage():  # a stuck call is in no count
-                return
-            if verdict == "promote":
-                self.promote(version, f"after {tally.calls} calls on trial")
-            else:
-                reason = (
-                    f"rolled back: it failed {tally.failed + tally.doubtful} of {tally.calls} calls on trial"
-                )
-                self.roll_back(version, Bar("trial", reason, trial.candidate.recipe))
-        self._shared.revisit_soon(self.name)
+    def _can_replay(self) -> bool:
+        return self._settings is not None and self._settings.replay in self._replays
 
-    def _sample_after(self, when: float) -> None:
-        with self.lock:
-            self._sample_at = when
-            if self._watched:
-                self._watched.attend_at = 0.0 if self.trial else when
+    def _make_default(self, version: int, why: str) -> None:
+        self.decided.baseline = None
+        self._note(version, "promoted", f"promoted {why}", logging.INFO)
+
+    def _bar_above(self, to: int, now: Routing, offered: Set[int]) -> None:
+        hold = Hold("operator", HeldBack(f"rolled back: the operator went back to version {to}"))
+        for version in sorted({*offered, *now.copies}):
+            if version > to and (version not in self.decided.holds or version in now.copies):
+                self._bar(version, hold)
+
+    def _bar(self, version: int, hold: Hold) -> None:
+        self.decided.holds[version] = hold
+        self._note(version, "rolled_back", str(hold.reason), logging.WARNING)
 
     def _note(self, version: int, decision: str, text: str, level: int) -> None:
-        log.log(level, "model %r version %d %s", self.name, version, text)
-        if stats := self.entry.stats.get(version):
-            metrics.count(stats, "decisions", decision)
+        log.log(level, "model %r version %d is %s", self._name, version, text)
+        metrics.count(self._stats_for(version), "decisions", decision)
 
     def _show_levels(self) -> None:
-        for version, stats in self.entry.stats.items():
-            levels: dict[str, float] = {}
-            if bar := self.barred.get(version):
-                levels[f"held {bar.cause}"] = 1
-            if self.trial and self.trial.candidate.stats is stats:
-                levels |= {"on_trial": 1, "canary_percent": self.trial.traffic.percent}
-            metrics.set_levels(stats, {} if self.told else levels)
+        levels = {version: {f"held {hold.cause}": 1.0} for version, hold in self.decided.holds.items()}
+        if trial := self._trial:
+            levels.setdefault(trial.version, {}).update(on_trial=1, canary_percent=trial.percent)
+        for version in levels.keys() | self._levels.keys():
+            if levels.get(version) != self._levels.get(version):
+                metrics.set_levels(self._stats_for(version), levels.get(version, {}))
+        self._levels = levels
+
+
+def judge(tally: Tally, max_error_rate: float, promote_after: int) -> Literal["promote", "roll back"] | None:
+    """None while the trial should go on. Doubtful calls count only where the baseline has clearly fewer."""
+    calls, usual_calls = tally.calls, tally.baseline_answered + tally.baseline_doubtful
+    pattern = MIN_FAULTS if max_error_rate else 1  # no number of later answers could make up for it
+    if tally.failed >= pattern and tally.failed > max_error_rate * calls:
+        return "roll back"
+    if tally.doubtful >= MIN_FAULTS:
+        at_least, _ = _rate_bounds(tally.doubtful, calls)
+        _, at_most = _rate_bounds(tally.baseline_doubtful, usual_calls)
+        if at_least > at_most + max_error_rate:
+            return "roll back"
+    if not promote_after or calls < promote_after:
+        return None
+    usual = tally.baseline_doubtful / usual_calls if usual_calls else 0.0
+    excess = tally.failed + max(0.0, tally.doubtful - usual * calls)
+    return "promote" if excess <= max_error_rate * calls else None
+
+
+def _rate_bounds(hits: int, tries: int) -> tuple[float, float]:
+    """Wilson's score interval."""
+    if not tries:
+        return 0.0, 1.0
+    middle = hits + _Z**2 / 2
+    margin = _Z * math.sqrt(hits * (tries - hits) / tries + _Z**2 / 4)
+    return (middle - margin) / (tries + _Z**2), (middle + margin) / (tries + _Z**2)

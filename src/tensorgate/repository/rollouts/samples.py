@@ -40,7 +40,7 @@ def take_sample(inputs: Tensors, call: Call, max_bytes: int) -> Sample | None:
 
 
 class Samples:
-    """Those of one engine. When it is full, the model that holds the most gives way."""
+    """The samples of one process, by name. When it is full, the model that holds the most gives way."""
 
     def __init__(self, max_bytes: int = MAX_SAMPLE_BYTES) -> None:
         self._max_bytes = max_bytes
@@ -67,6 +67,10 @@ class Samples:
         """Oldest first."""
         with self._lock:
             return list(self._kept.get(name, ()))
+
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return {name: len(kept) for name, kept in self._kept.items()}
 
     def forget(self, name: str) -> None:
         with self._lock:

@@ -1,128 +1,157 @@
-"""The parent: starts the workers, replaces those that die, and stops them all."""
+"""The parent: decides what serves, starts the workers, replaces those that die, and stops them all."""
 
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Coroutine
+import sys
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
+from tensorgate.config.specs import Source
+from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
-from tensorgate.isolation.remote import ServableHost
 from tensorgate.isolation.supervisor import Backoff, Process
+from tensorgate.repository.repository import Repository
+from tensorgate.repository.stores import Stores
 from tensorgate.scaling.workers import ports
-from tensorgate.scaling.workers.census import Census
-from tensorgate.scaling.workers.changes import Changes
-from tensorgate.scaling.workers.commons import Commons
-from tensorgate.scaling.workers.decisions import Decisions
-from tensorgate.scaling.workers.files import Files, Reader
-from tensorgate.scaling.workers.holdings import Holder, Holding
-from tensorgate.scaling.workers.logs import Log
-from tensorgate.scaling.workers.plan import Plan
-from tensorgate.scaling.workers.roster import Roster
-from tensorgate.scaling.workers.sums import Sums
-from tensorgate.scaling.workers.worker import Worker
-from tensorgate.server.lifecycle import CLOSE_WAIT_S
+from tensorgate.scaling.workers.monitoring import LogMerger, MetricsCollector
+from tensorgate.scaling.workers.pool import WorkerPool
+from tensorgate.scaling.workers.worker import ParentApi, Worker, WorkerSettings
+from tensorgate.server.lifecycle import CLOSE_WAIT_S, exit_with_work_in_progress, until_signalled
 from tensorgate.server.tuning import tune_process
 
 log = logging.getLogger(__name__)
 
+R = TypeVar("R")
+
+
+def serve(sources: Sequence[Source], stores: Stores, settings: WorkerSettings) -> None:
+    """Serve until SIGTERM or SIGINT."""
+    if sys.platform != "linux":
+        raise ConfigError("--workers needs Linux, whose kernel spreads a port's connections over processes")
+    if settings.server.shared_memory:
+        raise ConfigError(
+            "--shared-memory cannot be used with --workers, because only the worker that registered "
+            "a region would know it; drop one of the two"
+        )
+    if settings.threads is not None and settings.threads < settings.workers:
+        raise ConfigError(
+            f"--threads {settings.threads} is shared by {settings.workers} workers, and each needs one; "
+            "raise --threads or lower --workers"
+        )
+    engine = ServerCore(threads=settings.threads)  # never started: it holds only the models that are shared
+    closed = False
+
+    async def run(stop: asyncio.Future[None]) -> None:
+        nonlocal closed
+        with ExitStack() as reserved:
+            http, grpc = (
+                ports.reserve(each, reserved) for each in (settings.server.http, settings.server.grpc)
+            )
+            bound = replace(settings, server=replace(settings.server, http=http, grpc=grpc))
+            closed = await Parent(sources, stores, engine, bound).run(stop)
+
+    if not (until_signalled(engine, run) and closed):
+        exit_with_work_in_progress()
+
 
 @dataclass(frozen=True, slots=True)
-class Desk:
-    """All that one worker may call."""
+class _Api(ParentApi):
+    """The parent's end of one worker's link."""
 
-    enlist: Callable[[], Coroutine[Any, Any, list[str]]]
-    changes: Changes
-    decisions: Decisions
-    census: Census
-    sums: Sums
-    holder: Holder
-    files: Files
+    admit: Callable[[], Awaitable[list[str]]]
+    repository: Repository
+
+    async def join(self) -> list[str]:
+        return await self.admit()
+
+    async def decide(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+        return await on_own_thread(method, self.repository, *arguments)
 
 
 class Parent:
-    """Everything here runs on the main thread, to whose life Linux ties the workers'."""
+    """Keeps N workers alive, and runs the repository that they obey.
 
-    def __init__(self, engine: ServerCore, plan: Plan) -> None:
-        self._engine = engine
-        self._plan = plan
-        self._reader = Reader(engine.repository.sources, engine.stores, plan.poll_s)
-        self._roster = Roster(plan.workers)
-        self._decisions = Decisions(self._roster)
-        self._changes = Changes(self._roster, self._decisions, polls=plan.poll_s > 0)
-        self._census = Census()
-        self._sums = Sums(self._census)
-        self._log = Log()
-        self._host = ServableHost()
-        self._holdings: list[Holding] = []
+    Everything here runs on the main thread, to whose life Linux ties the workers'.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], stores: Stores, engine: ServerCore, settings: WorkerSettings
+    ) -> None:
+        self._settings = settings
+        self._pool = WorkerPool(
+            settings.workers, engine.loader, lambda report: self._repository.count(report)
+        )
+        self._repository: Repository = Repository(sources, stores, self._pool, settings.poll_seconds)
+        self._metrics = MetricsCollector(engine.catalog)
+        self._log = LogMerger()
         self._alive: dict[Process, ports.Deposit] = {}
         self._relays: set[asyncio.Task[None]] = set()
         self._announced = False
+        self._loaded = asyncio.Event()
         self._stopping = asyncio.Event()
 
-    @classmethod
-    async def run(cls, engine: ServerCore, plan: Plan, stop: asyncio.Future[None]) -> None:
-        with ExitStack() as reserved:
-            http, grpc = (ports.reserve(each, reserved) for each in (plan.settings.http, plan.settings.grpc))
-            await cls(engine, replace(plan, settings=replace(plan.settings, http=http, grpc=grpc)))._run(stop)
-
-    async def _run(self, stop: asyncio.Future[None]) -> None:
-        seats = [asyncio.create_task(self._keep_filled(seat + 1)) for seat in range(self._plan.workers)]
-        ended, _ = await asyncio.wait([stop, *seats], return_when=asyncio.FIRST_COMPLETED)
+    async def run(self, stop: asyncio.Future[None]) -> bool:
+        """Serve until `stop`. Raises if the server cannot start, and returns whether all has closed."""
+        workers = [asyncio.create_task(self._keep_alive(n + 1)) for n in range(self._settings.workers)]
+        deciding = asyncio.create_task(self._decide())
+        ended, _ = await asyncio.wait([stop, deciding, *workers], return_when=asyncio.FIRST_COMPLETED)
         self._stopping.set()
         for process, deposit in self._alive.items():
             deposit.close()  # or connections would queue in a socket that its worker has closed
-            process.stop(self._plan.settings.unready_s + self._plan.settings.drain_s)
-        await asyncio.gather(*seats, return_exceptions=True)
+            process.stop(self._settings.server.unready_s + self._settings.server.drain_s)
+        await asyncio.gather(*workers, return_exceptions=True)
+        deciding.cancel()
+        self._pool.stop()
+        closed = await on_own_thread(self._repository.close, CLOSE_WAIT_S)
         if self._relays:
             await asyncio.wait(self._relays, timeout=CLOSE_WAIT_S)
         for each in ended:
             each.result()
+        return closed
 
-    async def _keep_filled(self, seat: int) -> None:
+    async def _decide(self) -> None:
+        await on_own_thread(self._repository.start)
+        if self._pool.uneven:
+            raise self._pool.uneven[0]
+        self._loaded.set()
+        await self._pool.follow_trials()
+
+    async def _keep_alive(self, number: int) -> None:
         """Raises if the server cannot start. After that it only ends when the server stops."""
         backoff = Backoff()
-        # What a dead worker held stays until its successor holds it too, so no sequence or LLM goes with it.
-        holders: list[Holder] = []
-        try:
-            while not self._stopping.is_set():
-                holders.append(Holder(self._holdings))
-                try:
-                    fate, served_s = await self._one_life(seat, holders)
-                except Exception as error:
-                    if not self._announced:
-                        raise
-                    fate, served_s = f"could not be restarted: {error}", 0.0
-                if self._stopping.is_set():
-                    return
+        while not self._stopping.is_set():
+            try:
+                fate, served_s = await self._run_worker(number)
+            except Exception as error:
                 if not self._announced:
-                    raise ConfigError(f"worker {seat} {fate} while the server was starting")
-                log.error("worker %d %s; restarting it in %g s", seat, fate, delay := backoff.after(served_s))
-                await _release(holders[1:-1])
-                del holders[1:-1]
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._stopping.wait(), delay)
-        finally:
-            with suppress(TimeoutError):  # a load in progress cannot be stopped
-                await asyncio.wait_for(_release(holders), CLOSE_WAIT_S)
+                    raise
+                fate, served_s = f"could not be restarted: {error}", 0.0
+            if self._stopping.is_set():
+                return
+            if not self._announced:
+                raise ConfigError(f"worker {number} {fate} while the server was starting")
+            log.error("worker %d %s; restarting it in %g s", number, fate, delay := backoff.after(served_s))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), delay)
 
-    async def _one_life(self, seat: int, holders: list[Holder]) -> tuple[str, float]:
+    async def _run_worker(self, number: int) -> tuple[str, float]:
         """What ended it, and for how long it had served."""
-        process = self._spawn(seat, holders[-1])
+        process = self._spawn(number)
         fate, ready = "did not start", math.inf
         tasks: list[asyncio.Task[Any]] = []
         try:
             await process.start(math.inf)
             process.limit_silence(math.inf)  # a library may hold the interpreter for the whole of a load
-            self._census.links[process.pid] = process.link
+            self._metrics.add(process.pid, partial(process.link.call, Worker.send_metrics))
             tasks = [
                 watching := asyncio.create_task(process.watch()),
-                starting := asyncio.create_task(self._start(seat, process, holders)),
+                starting := asyncio.create_task(self._start(number, process)),
             ]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if starting.done() and not self._stopping.is_set():
@@ -132,56 +161,52 @@ class Parent:
         finally:
             for task in tasks:
                 task.cancel()
-            await process.kill(f"worker {seat} {fate}")
-            self._roster.remove(process.link)
+            await process.kill(f"worker {number} {fate}")
             await asyncio.gather(*tasks, return_exceptions=True)
-            self._census.remove(process.pid)
-            self._sums.remove(process.pid)
+            self._pool.remove(process.link)
+            self._metrics.remove(process.pid)
             for connection in self._alive.pop(process).rescue():
                 self._relays.add(relay := asyncio.create_task(ports.relay(connection)))
                 relay.add_done_callback(self._relays.discard)
 
-    def _spawn(self, seat: int, holder: Holder) -> Process:
-        plan, engine, deposit = self._plan, self._engine, ports.Deposit()
+    def _spawn(self, number: int) -> Process:
+        settings, deposit = self._settings, ports.Deposit()
         if self._announced:  # the others can answer, so it takes no connection until it can too
-            plan = replace(plan, settings=replace(plan.settings, listen_before_ready=False))
+            settings = replace(settings, server=replace(settings.server, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
-            build = partial(Worker, plan, seat, len(engine.repository.sources), slot.fileno(), formatter)
-            write = partial(self._log.write, seat)
+            build = partial(Worker, settings, number, slot.fileno(), formatter)
+            write = partial(self._log.write, number)
             process = Process(
-                f"worker {seat}", build, None, plan.hang_s, lambda _: None, write, [slot.fileno()]
+                f"worker {number}",
+                build,
+                self._pool.host,
+                settings.hang_s,
+                lambda _: None,
+                write,
+                [slot.fileno()],
             )
-        desk = Desk(
-            partial(self._changes.enlist, process.link),
-            self._changes,
-            self._decisions,
-            self._census,
-            self._sums,
-            holder,
-            Files(self._reader, holder),
-        )
-        process.link.serve(self._host, holder, Commons(engine, holder, self._sums, self._host), desk)
+        process.link.serve(self._metrics, _Api(partial(self._admit, process), self._repository))
         self._alive[process] = deposit
         return process
 
-    async def _start(self, seat: int, process: Process, holders: list[Holder]) -> float:
+    async def _admit(self, process: Process) -> list[str]:
+        lacking = await self._pool.join(process.link)
+        if lacking and not self._settings.poll_seconds:  # nothing else would notice that they are mended
+            await on_own_thread(self._repository.poll)
+        await self._loaded.wait()  # a probe reaches any one worker, so none is ready before all have loaded
+        return lacking
+
+    async def _start(self, number: int, process: Process) -> float:
         """Returns the time at which it began to serve."""
-        await process.link.call("start")
+        await process.link.call(Worker.start)
         if self._stopping.is_set():
             return math.inf
-        process.limit_silence(self._plan.hang_s)
-        self._census.serving.add(process.pid)
-        log.info("worker %d is serving in process %d", seat, process.pid)
-        if not self._announced and len(self._census.serving) == self._plan.workers:
-            await process.link.call("announce")
+        process.limit_silence(self._settings.hang_s)
+        self._metrics.serving.add(process.pid)
+        log.info("worker %d is serving in process %d", number, process.pid)
+        if not self._announced and len(self._metrics.serving) == self._settings.workers:
+            await process.link.call(Worker.announce)
             self._announced = True
             tune_process()
-        await _release(holders[:-1])
-        del holders[:-1]
         return monotonic()
-
-
-async def _release(holders: list[Holder]) -> None:
-    for holder in holders:
-        await holder.release_all()

@@ -3,27 +3,84 @@
 import asyncio
 import logging
 import os
-from typing import Any
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
 
+from tensorgate.config.rollouts import Command
+from tensorgate.config.server import ServerSettings
+from tensorgate.config.specs import Source
 from tensorgate.core.metrics import tracing
-from tensorgate.errors import ConfigError
+from tensorgate.core.metrics.memory import Levels
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.threads import core_budget, on_own_thread
+from tensorgate.core.servable import Servable
+from tensorgate.engine import ServerCore
+from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
 from tensorgate.isolation.link import Link
+from tensorgate.isolation.remote import connect
 from tensorgate.isolation.resident import Resident
-from tensorgate.scaling.workers.decisions import Voice
-from tensorgate.scaling.workers.member import Member, MemberEngine
-from tensorgate.scaling.workers.plan import Plan
+from tensorgate.isolation.supervisor import Backoff
+from tensorgate.repository.repository import Controller, Repository
+from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
+from tensorgate.scaling.workers.monitoring import MetricsCollector, MetricsReporter, summed
 from tensorgate.scaling.workers.ports import deposit_listeners
-from tensorgate.scaling.workers.sums import Reporter
 from tensorgate.server.lifecycle import CLOSE_WAIT_S, Bound, serve_until
 from tensorgate.server.tuning import tune_process
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+log = logging.getLogger(__name__)
+
+A = TypeVarTuple("A")
+R = TypeVar("R")
+
+QUESTION_WAIT_S = 20.0
+"""Scrapes keep coming, and without a limit would take every thread that requests also need."""
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSettings:
+    """What a server of several workers is asked to be. It crosses to each, so all of it must be picklable."""
+
+    workers: int
+    server: ServerSettings
+    on_ready: Callable[[ServerCore, Bound], None]
+    """Runs once, in one worker, when all are ready. An error from it stops the start."""
+    hang_s: float
+    """A worker that has been ready is replaced when it is silent this long."""
+    poll_seconds: float
+    threads: int | None
+    """For all workers together, like `memory_budget`."""
+    memory_budget: int | None
+    pinned: Collection[str]
+
+
+def share(total: int, among: int, number: int) -> int:
+    """Workers are numbered from 1, and the first ones take the remainder."""
+    return max(1, total // among + (number <= total % among))
+
+
+class ParentApi(Protocol):
+    """What a worker may ask of its parent."""
+
+    async def join(self) -> list[str]:
+        """Have this worker load all that serves. Returns once it may serve, or else the names that failed."""
+
+    async def decide(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+        """Call a method of the parent's `Repository`."""
+
 
 class Worker(Resident):
+    """Serves requests, and obeys its parent, which calls its coroutines."""
+
     def __init__(
         self,
-        plan: Plan,
-        seat: int,
-        sources: int,
+        settings: WorkerSettings,
+        number: int,
         deposit: int,
         formatter: logging.Formatter | None,
         link: Link,
@@ -32,21 +89,18 @@ class Worker(Resident):
         os.set_inheritable(deposit, False)
         logging.captureWarnings(True)
         logging.root.handlers[0].setFormatter(formatter)
-        self._plan = plan
+        self._settings = settings
         self._deposit = deposit
         self._link = link
-        self._loop = link.loop
-        self._stop: asyncio.Future[None] = self._loop.create_future()
-        self._ready: asyncio.Future[Bound] = self._loop.create_future()
+        self._stop: asyncio.Future[None] = link.loop.create_future()
+        self._ready: asyncio.Future[Bound] = link.loop.create_future()
         self._serving: asyncio.Task[None] | None = None
         try:
-            self._engine = engine = MemberEngine(link, sources, **plan.options_of(seat))
+            self._engine = _WorkerCore(link, settings, number)
         except ConfigError as error:
-            raise ConfigError(f"in each of the {plan.workers} workers, {error}") from None
-        self.member = Member(engine)
-        self.voice = Voice(link, engine.rollouts)
-        engine.rollouts = self.voice.forwarder
-        self.reporter = Reporter(link, engine, os.getpid())
+            raise ConfigError(f"in each of the {settings.workers} workers, {error}") from None
+        self._loader = self._engine.loader
+        self._reporter = MetricsReporter(link, self._engine.catalog)
 
     async def start(self) -> None:
         """Returns once it is serving, or has been stopped."""
@@ -57,22 +111,48 @@ class Worker(Resident):
             self._serving.result()
 
     async def announce(self) -> None:
-        self._plan.on_ready(self._engine, self._ready.result())
+        self._settings.on_ready(self._engine, self._ready.result())
+
+    async def load(self, copy: Copy, check: bool, shared: int | None) -> LoadReport:
+        """`shared` is the copy's key in the parent, if that is where it lives."""
+        build = None if shared is None else partial(self._connect, shared)
+        return await on_own_thread(self._loader.load, copy, check, build)
+
+    async def publish(self, routings: Mapping[str, Routing | None]) -> None:
+        self._loader.publish(routings)
+
+    async def flush(self) -> None:
+        """Calls are begun in order, so the answer to this one shows that what was published is in force."""
+
+    async def unload(self, copy: Copy) -> None:
+        """Returns once its calls have ended, and it is closed."""
+        await asyncio.shield(asyncio.wrap_future(await on_own_thread(self._loader.unload, copy)))
+
+    async def observe(self) -> tuple[list[TrialReport], Mapping[str, int]]:
+        return self._loader.trial_reports(), self._loader.observe()
+
+    async def send_metrics(self, name: str | None) -> Levels | None:
+        await on_own_thread(self._reporter.send, name)
+        return self._engine.residency.levels() if self._engine.residency else None
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._drain(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._drain(), self._link.loop).result()
         self._engine.close(CLOSE_WAIT_S)
 
+    def _connect(self, key: int, copy: Copy, stats: Stats) -> Servable:
+        if self._engine.residency:
+            log.warning("model %r serves all workers from one copy, outside the memory budget", copy.name)
+        return connect(self._link, key, stats)
+
     async def _serve(self) -> None:
-        chores = [
-            asyncio.create_task(each) for each in (self.reporter.keep_reporting(), self.voice.keep_speaking())
-        ]
+        reporting = asyncio.create_task(self._reporter.keep_sending())
         try:
             with tracing.from_environment() as self._engine.observer:
-                await serve_until(self._engine, self._plan.settings, self._on_ready, self._stop, shared=True)
+                await serve_until(
+                    self._engine, self._settings.server, self._on_ready, self._stop, shared=True
+                )
         finally:
-            for chore in chores:
-                chore.cancel()
+            reporting.cancel()
 
     def _on_ready(self, bound: Bound) -> None:
         deposit_listeners(self._deposit, [*bound.http, *bound.grpc])
@@ -83,3 +163,80 @@ class Worker(Resident):
         self._stop.set_result(None)
         if self._serving:
             await asyncio.wait([self._serving])
+
+
+class _WorkerCore(ServerCore):
+    """A core that has its share of each budget, obeys the parent, and shows the metrics of all workers."""
+
+    def __init__(self, link: Link, settings: WorkerSettings, number: int) -> None:
+        self._link = link
+        super().__init__(
+            threads=share(settings.threads or core_budget(), settings.workers, number),
+            memory_budget=settings.memory_budget and max(1, settings.memory_budget // settings.workers),
+            pinned=settings.pinned,
+            controller=_ParentRepository(link),
+        )
+
+    def stats(self, name: str | None = None) -> list[Stats]:
+        return [summed(readings) for readings in _ask(self._link, MetricsCollector.readings, name)]
+
+    def process_metrics(self) -> "Iterable[Metric]":
+        return _ask(self._link, MetricsCollector.process_metrics)
+
+    def close(self, wait_s: float = 30.0) -> bool:
+        """The parent retires nothing before its workers have gone, since they may still be answering."""
+        self.loader.publish(dict.fromkeys(self.catalog.entries))
+        for loaded in list(self.loader.copies.values()):
+            self.loader.unload(loaded.copy)
+        return super().close(wait_s)
+
+
+class _ParentRepository(Controller):
+    """The parent's `Repository`, as a worker's protocols see it."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def start(self) -> None:
+        backoff, logged = Backoff(), None
+        while lacking := self._link.call_blocking(ParentApi.join):
+            if lacking != logged:
+                log.error("not serving until it can load %r, as the other workers did", logged := lacking)
+            time.sleep(backoff.after(0))
+
+    def only_source(self, kind: type[R]) -> R | None:
+        return self._call(Repository.only_source, kind)
+
+    def sync(self, retry: bool = False, sources: Sequence[Source] | None = None) -> list[Error]:
+        return self._call(Repository.sync, retry, sources)
+
+    def load(self, name: str) -> None:
+        self._call(Repository.load, name)
+
+    def unload(self, name: str) -> None:
+        self._call(Repository.unload, name)
+
+    def command(self, name: str, command: Command) -> dict[str, Any]:
+        return self._call(Repository.command, name, command)
+
+    def rollouts(self, name: str | None = None) -> list[dict[str, Any]]:
+        return _ask(self._link, ParentApi.decide, Repository.rollouts, (name,))
+
+    def problems(self, name: str | None = None) -> list[Error]:
+        return self._call(Repository.problems, name)
+
+    def withdraw(self, copy: Copy) -> None:
+        self._call(Repository.withdraw, copy)
+
+    def close(self, wait_s: float) -> bool:
+        return True
+
+    def _call(self, method: Callable[[Repository, *A], R], *arguments: *A) -> R:
+        return self._link.call_blocking(ParentApi.decide, method, arguments)
+
+
+def _ask(link: Link, method: Callable[[Any, *A], Awaitable[R]], *arguments: *A) -> R:
+    try:
+        return link.call_blocking(method, *arguments, deadline=time.monotonic() + QUESTION_WAIT_S)
+    except DeadlineExceeded:
+        raise Unavailable(f"the workers' parent gave no answer in {QUESTION_WAIT_S:g} s") from None

@@ -15,9 +15,9 @@ import tritonclient.grpc
 import trustme
 
 from tests.support import buckets
-from tests.support.fleet import WHO, call, fleet, is_gone, to_each, workers
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, eventually, infer, run
+from tests.support.workers import WHO, call, is_gone, to_each, with_workers, workers
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
             return True
 
     with (
-        fleet(write(tmp_path / "who.py", WHO), "--log-format", "json", cwd=tmp_path) as server,
+        with_workers(write(tmp_path / "who.py", WHO), "--log-format", "json", cwd=tmp_path) as server,
         to_each(server) as clients,
         ThreadPoolExecutor() as pool,
     ):
@@ -63,7 +63,7 @@ def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_pa
     ca.cert_pem.write_to_path(tmp_path / "ca.pem")
     ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "server.pem")
     flags = "--tls-cert", pem, "--tls-key", pem, "--hang-seconds", 4
-    with fleet(write(tmp_path / "who.py", WHO), *flags) as server:
+    with with_workers(write(tmp_path / "who.py", WHO), *flags) as server:
         os.kill(workers(server)[0], signal.SIGSTOP)
         seen = server.lines.index(server.wait_for("worker 1 gave no sign of life for 4 s"))
         server.wait_for("worker 1 is serving", seen)
@@ -87,7 +87,7 @@ def test_a_bucket_is_downloaded_once_and_its_copy_goes_with_the_last_user(tmp_pa
         buckets.S3(port, "models").put("m/1/model.onnx", add())
         keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
         env = buckets.environment(TMPDIR=tmp_path, S3_ENDPOINT=relay.address, **keys)
-        with fleet("s3://models/m", env=env) as server, to_each(server) as clients:
+        with with_workers("s3://models/m", env=env) as server, to_each(server) as clients:
             assert [call(client, "m", 1) for client in clients] == [2, 2]
             assert sum(path.endswith("model.onnx") for path in relay.paths()) == len(copies()) == 1
         assert not copies()

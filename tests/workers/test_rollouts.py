@@ -1,10 +1,10 @@
-"""One worker judges a rollout for all, on the traffic of all, and its decisions outlive it."""
+"""The parent judges a rollout on the traffic of all workers, and its decisions outlive them."""
 
 import pytest
 
-from tests.support.fleet import call, fleet, metric, replace, to_each, workers
 from tests.support.models import add, write
 from tests.support.server import eventually
+from tests.support.workers import call, metric, replace, to_each, with_workers, workers
 
 
 @pytest.fixture(scope="module")
@@ -16,7 +16,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(root):
-    with fleet(root, "--canary-percent", 100, "--promote-after", 6, "--memory-budget", "4GiB") as running:
+    with with_workers(
+        root, "--canary-percent", 100, "--promote-after", 6, "--memory-budget", "4GiB"
+    ) as running:
         yield running
 
 

@@ -1,4 +1,4 @@
-"""An operator can see what is going on while the workers start, and while their leader is frozen."""
+"""An operator can see what is going on while the workers start, and while one of them is frozen."""
 
 import os
 import signal
@@ -7,10 +7,10 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from tests.support.fleet import fleet, freeze, to_each, workers
 from tests.support.handlers import handler
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, eventually, free_port
+from tests.support.workers import freeze, to_each, with_workers, workers
 
 GATED = """
     while not Path("go").exists(): time.sleep(0.01)
@@ -35,7 +35,7 @@ def test_the_console_shows_a_start_that_is_slow(root):
             return shown(client) == {"add": ("ready", 1), "gated": ("loading", None)}
 
     handler(root / "gated/1/model.py", GATED)
-    server = fleet(root, "--port", port := free_port(), cwd=root.parent)
+    server = with_workers(root, "--port", port := free_port(), cwd=root.parent)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, trust_env=False) as client:
             eventually(is_shown)
@@ -45,9 +45,9 @@ def test_the_console_shows_a_start_that_is_slow(root):
 
 
 @pytest.mark.slow
-def test_a_worker_answers_for_a_frozen_leader(root):
-    with fleet(root, "--hang-seconds", 1000) as server, to_each(server) as clients:
-        for frozen, client in zip(workers(server), reversed(clients), strict=True):  # either may lead
+def test_a_worker_answers_for_a_frozen_one(root):
+    with with_workers(root, "--hang-seconds", 1000) as server, to_each(server) as clients:
+        for frozen, client in zip(workers(server), reversed(clients), strict=True):
             freeze(frozen)
             assert shown(client) == {"add": ("ready", 1)}
             os.kill(frozen, signal.SIGCONT)

@@ -14,16 +14,16 @@ import tritonclient.grpc
 
 from tensorgate.core.protos import schema
 from tests.support import ir_models
-from tests.support.fleet import WHO, call, fleet, freeze, metric, replace, to_each, workers
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, infer, run
+from tests.support.workers import WHO, call, freeze, metric, replace, to_each, with_workers, workers
 
 REQUESTS = "tensorgate_requests_total"
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("fleet")
+    root = tmp_path_factory.mktemp("workers")
     write(root / "who/1/model.py", WHO)
     for name in ("counted", "spare", "fragile", "late"):
         write(root / name / "1/model.onnx", add())
@@ -46,7 +46,7 @@ def configure(root, *more):
 @pytest.fixture(scope="module")
 def server(root):
     """It never polls, so nothing but a call can make its workers agree."""
-    with fleet(root / "config.json", "--poll-seconds", 0) as running:
+    with with_workers(root / "config.json", "--poll-seconds", 0) as running:
         yield running
 
 

@@ -26,7 +26,7 @@ def predict(x: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
 """
 
 
-def fleet(*arguments, **options):
+def with_workers(*arguments, **options):
     return serve(*arguments, "--workers", 2, **options)
 
 

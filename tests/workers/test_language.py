@@ -9,10 +9,10 @@ import openai
 import psutil
 import pytest
 
-from tests.support.fleet import fleet, metric, replace, to_each, workers
 from tests.support.hub_models import FIRST_PULL_S, SMOLLM2, WHISPER, pulled
 from tests.support.language import write_llm_graph
 from tests.support.server import eventually
+from tests.support.workers import metric, replace, to_each, with_workers, workers
 
 pytestmark = pytest.mark.timeout(FIRST_PULL_S)
 
@@ -21,8 +21,8 @@ CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "tempe
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    graph = write_llm_graph(tmp_path_factory.mktemp("fleet") / "chat", pulled(SMOLLM2))
-    with fleet(graph, f"whisper={pulled(WHISPER)}") as running:
+    graph = write_llm_graph(tmp_path_factory.mktemp("workers") / "chat", pulled(SMOLLM2))
+    with with_workers(graph, f"whisper={pulled(WHISPER)}") as running:
         yield running
 
 

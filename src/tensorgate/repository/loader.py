@@ -1,0 +1,137 @@
+"""The side that obeys: loads, checks, publishes and closes copies in this process. It decides nothing."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack
+from time import monotonic
+
+from tensorgate.core import footprint
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.servable import Servable
+from tensorgate.errors import Error, Unavailable
+from tensorgate.repository.catalog import Catalog, Loaded
+from tensorgate.repository.rollouts.checks import Pair, RunCall
+from tensorgate.repository.rollouts.samples import Samples
+from tensorgate.repository.rollouts.traffic import Traffic
+from tensorgate.repository.stores import Disk
+from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[Copy, Stats], Servable]
+
+TRIM_AFTER_S = 0.02
+"""A quicker load leaves too little garbage to be worth a walk over the whole heap."""
+
+
+class Loader:
+    """Holds the copies of one process, and implements `Replicas` for it.
+
+    `run_call` runs a request on a copy, for checks and shadows. `on_report` hears of every call of a trial as
+    it ends; without it, the counts wait for `trial_reports`.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        build: Build,
+        run_call: RunCall,
+        on_report: Callable[[TrialReport], None] | None,
+    ) -> None:
+        self.copies: dict[int, Loaded] = {}
+        """By serial, from `load` until `unload`."""
+        self._catalog = catalog
+        self._build = build
+        self._run_call = run_call
+        self._samples = Samples()
+        self._traffic = Traffic(self._samples, run_call, on_report)
+
+    def load(self, copy: Copy, check: bool, build: Build | None = None) -> LoadReport:
+        """`build` takes the place of the usual one for this copy."""
+        stats, started = self.stats_for(copy.name, copy.version), monotonic()
+        with ExitStack() as on_failure:
+            try:
+                with footprint.allocator.keeping_nothing():
+                    loaded = Loaded(copy, (build or self._build)(copy, stats), stats)
+            finally:
+                if monotonic() - started > TRIM_AFTER_S:
+                    footprint.allocator.trim()
+            on_failure.callback(loaded.servable.close)
+            report = self._check(loaded) if check else LoadReport()
+            on_failure.pop_all()
+        self.copies[copy.serial] = loaded
+        if not report.finding:
+            stats.loads += 1
+            stats.load_s = monotonic() - started
+        return report._replace(notes=None if loaded.servable.dormant else dict(loaded.servable.notes()))
+
+    def publish(self, routings: Mapping[str, Routing | None]) -> None:
+        before = {name: self._catalog.entries.get(name) for name in routings}
+        self._catalog.publish(routings, self.copies)
+        for name, old in before.items():
+            self._traffic.follow(name, old, self._catalog.entries.get(name))
+
+    def flush(self) -> None:
+        """In one process, a routing is in force as soon as it is published."""
+
+    def unload(self, copy: Copy, then: Callable[[], object] = lambda: None) -> Future[None]:
+        loaded = self.copies.pop(copy.serial)
+        closed: Future[None] = Future()
+
+        def close() -> None:
+            closed.set_running_or_notify_cancel()
+            try:
+                with footprint.returned(), ExitStack() as afterwards:
+                    afterwards.callback(then)
+                    loaded.servable.close()
+            except Exception:
+                log.exception("model %r version %d did not close cleanly", copy.name, copy.version)
+            self._catalog.unloading.discard(loaded)
+            loaded.on_idle = loaded.router = None  # both refer back to it, and would keep its memory
+            closed.set_result(None)
+
+        loaded.close_when_idle(close)
+        return closed
+
+    def stats_for(self, name: str, version: int) -> Stats:
+        return self._catalog.stats_for(name, version)
+
+    def observe(self) -> Mapping[str, int]:
+        return self._samples.counts()
+
+    def trial_reports(self) -> list[TrialReport]:
+        return self._traffic.reports()
+
+    def _check(self, new: Loaded) -> LoadReport:
+        """A higher version is compared with the default, and files overwritten in place with their copy."""
+        name, version = new.copy.name, new.copy.version
+        while (entry := self._catalog.entries.get(name)) and entry.latest and entry.spec.rollout:
+            is_higher, settings = version > entry.latest.copy.version, entry.spec.rollout
+            if (old := entry.latest if is_higher else entry.serving.get(version)) is None:
+                break
+            if old.pin(calls=0):
+                try:
+                    pair = Pair(new, old, settings, self._run_call)
+                    return pair.check(self._samples.of(name), for_trial=is_higher and settings.tries)
+                finally:
+                    old.release(calls=0)
+        return LoadReport()
+
+
+def is_intact(copy: Copy, disk: Disk) -> bool:
+    """Whether its local files are still those that it was planned from. A download cannot change."""
+    try:
+        return all("://" in at or disk.stamp(at) == stamp for at, stamp in copy.recipe.files.items())
+    except Error:
+        return False
+
+
+def build_intact(copy: Copy, disk: Disk, build: Callable[[], Servable]) -> Servable:
+    """Other files than those that were planned must not answer under this copy's name."""
+    if is_intact(copy, disk):
+        servable = build()
+        if is_intact(copy, disk):
+            return servable
+        servable.close()
+    raise Unavailable("its files changed while they were being read")

@@ -1,0 +1,266 @@
+"""What a rollout does on the request path: it samples calls, and gives a version on trial its share."""
+
+import logging
+import math
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack, aclosing, suppress
+from dataclasses import dataclass
+from random import random
+from time import monotonic
+from typing import Any, Literal
+
+from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.core.metrics import rollouts as metrics
+from tensorgate.core.scheduling.threads import in_background
+from tensorgate.core.servable import Call
+from tensorgate.core.tensors import Tensors
+from tensorgate.errors import Code, DeadlineExceeded, Overloaded, code_of
+from tensorgate.repository.catalog import Entry, Loaded, Routable
+from tensorgate.repository.rollouts.checks import Expired, Pair, RunCall
+from tensorgate.repository.rollouts.comparison import can_replay, compare, outputs_with_nan
+from tensorgate.repository.rollouts.samples import Sample, Samples, take_sample
+from tensorgate.repository.versions import Finding, Tally, Trial, TrialReport
+
+log = logging.getLogger(__name__)
+
+SAMPLE_EVERY_S = 1.0
+"""Once a model's samples are full."""
+MAX_SHADOW_QUEUE = 64
+MAX_LOGGED_FAILURES = 5
+_FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE, Code.DATA_LOSS)
+
+
+class Traffic:
+    """Puts a router on each default version of a process whose calls are sampled or shared with a trial."""
+
+    def __init__(
+        self, samples: Samples, run_call: RunCall, on_report: Callable[[TrialReport], None] | None
+    ) -> None:
+        self._samples = samples
+        self._run_call = run_call
+        self._on_report = on_report
+        self._splitters: dict[str, _Splitter] = {}
+
+    def follow(self, name: str, old: Entry | None, new: Entry | None) -> None:
+        """Call it when a name's entry has changed."""
+        before, settings = old and old.spec.rollout, new and new.spec.rollout
+        default, splitter = new and new.latest, self._splitters.pop(name, None)
+        if old and old.latest and old.latest is not default:
+            old.latest.route_after, old.latest.router = math.inf, None
+        if not (default and settings and settings.samples and before and before.replay == settings.replay):
+            self._samples.forget(name)
+        if not (new and default):
+            return
+        if settings and (trial := new.trial) and (candidate := new.serving.get(trial.version)):
+            if not splitter or splitter.trial.serials != trial.serials:
+                splitter = _Splitter(candidate, default, trial, settings, self._run_call, self._on_report)
+            splitter.trial, splitter.settings = trial, settings
+            self._splitters[name] = splitter
+        default.router = (
+            _Router(default, settings, self._samples, self._splitters.get(name)) if settings else None
+        )
+        default.route_after = 0.0 if settings else math.inf
+
+    def reports(self) -> list[TrialReport]:
+        return [splitter.report() for splitter in self._splitters.copy().values()]
+
+
+class _Splitter:
+    """A trial in this process: it splits calls between two versions, and counts how they went.
+
+    Requests call it from any thread, and none of it blocks.
+    """
+
+    def __init__(
+        self,
+        candidate: Loaded,
+        baseline: Loaded,
+        trial: Trial,
+        settings: RolloutSettings,
+        run_call: RunCall,
+        on_report: Callable[[TrialReport], None] | None,
+    ) -> None:
+        self.trial = trial
+        self.settings = settings
+        self._candidate = candidate
+        self._baseline = baseline
+        self._run_call = run_call
+        self._on_report = on_report
+        self._lock = threading.Lock()
+        self._tally = Tally()
+        self._shadows: deque[Sample] = deque()
+        """Waiting to be run, after the first, which is running. A thread lives while there are any."""
+        self._shadow_bytes = self._logged = 0
+
+    async def run(self, lease: Routable, request: Any, call: Call) -> Any:
+        chosen = random() * 100 < self.trial.percent
+        # A pipeline must not mix versions, and a canary's result must not land in the caller's own arrays.
+        if chosen and not (call.via.origin or call.out) and lease.pin(self._candidate):
+            return await self._canary(lease, request, call)
+        try:
+            result = await lease.run_on(self._baseline, request, call)
+        except Exception as error:
+            self._count_baseline(error, self._replays())
+            raise
+        self._count_baseline(None)
+        if chosen or self.trial.shadow:
+            self._shadow(request, call)
+        return result
+
+    async def stream(self, lease: Routable, request: Any, call: Call) -> AsyncGenerator[Any]:
+        """A stream is never run twice. One that its reader leaves counts by what it had done until then."""
+        chosen = random() * 100 < self.trial.percent and lease.pin(self._candidate)
+        for loaded in (self._candidate, self._baseline) if chosen else (self._baseline,):
+            count = self._count_canary if loaded is self._candidate else self._count_baseline
+            answered = False
+            try:
+                async with aclosing(lease.stream_on(loaded, request, call)) as results:
+                    async for result in results:
+                        answered = True
+                        yield result
+            except Exception as error:
+                if isinstance(error, Overloaded) and loaded is self._candidate and not answered:
+                    continue
+                count(error)
+                raise
+            except BaseException:
+                if answered:
+                    count(None)
+                raise
+            count(None)
+            return
+
+    def report(self) -> TrialReport:
+        with self._lock:
+            tally, self._tally = self._tally, Tally()
+        stuck = bool(self._candidate.servable.outage())
+        return TrialReport(self._candidate.copy.name, self.trial.serials, tally, stuck)
+
+    async def _canary(self, lease: Routable, request: Any, call: Call) -> Any:
+        """Where it is safe, the baseline answers what the candidate cannot, which shows who is at fault."""
+        replays = self._replays()
+        try:
+            answer = await lease.run_on(self._candidate, request, call)
+        except Overloaded:
+            return await lease.run_on(self._baseline, request, call)
+        except Exception as error:
+            if isinstance(error, DeadlineExceeded) or not replays:
+                self._count_canary(error)
+                raise
+            answer = error
+        if not isinstance(answer, Exception) and not (replays and outputs_with_nan(answer)):
+            self._count_canary(None)
+            return answer
+        expected = await lease.run_on(self._baseline, request, call)
+        self._count_finding(compare(answer, expected, self._baseline.copy.version, None))
+        return expected
+
+    def _shadow(self, inputs: Tensors, call: Call) -> None:
+        """Have the candidate run a copy of this call later. While it is behind, calls go by uncopied."""
+        if len(self._shadows) >= MAX_SHADOW_QUEUE or not self._replays():
+            return
+        if not (sample := take_sample(inputs, call, self.settings.sample_bytes - self._shadow_bytes)):
+            return
+        with self._lock:
+            self._shadows.append(sample)
+            self._shadow_bytes += sample.size
+            idle = len(self._shadows) == 1
+        if idle:
+            in_background(self._run_shadows, "tensorgate-shadow")
+
+    def _run_shadows(self) -> None:
+        while True:
+            try:
+                self._run_shadow(self._shadows[0])
+            except Exception:
+                log.exception("model %r: shadowing a call failed", self._candidate.copy.name)
+            with self._lock:
+                self._shadow_bytes -= self._shadows.popleft().size
+                if not self._shadows:
+                    return
+
+    def _run_shadow(self, sample: Sample) -> None:
+        with ExitStack() as pins, suppress(Expired):
+            for loaded in (self._candidate, self._baseline):
+                if not loaded.pin(calls=0):
+                    return
+                pins.callback(loaded.release, calls=0)
+            finding = Pair(self._candidate, self._baseline, self.settings, self._run_call).examine(sample)
+            if not finding or finding.cause != "unchecked":
+                self._count_finding(finding)
+
+    def _replays(self) -> bool:
+        both = (self._candidate, self._baseline)
+        return all(can_replay(loaded.servable.description, self.settings.replay) for loaded in both)
+
+    def _count_canary(self, error: Exception | None) -> None:
+        """For a call that was not tried on the baseline."""
+        if error is None:
+            self._count("answered")
+        elif self.trial.percent < 100 and code_of(error) in (Code.DEADLINE_EXCEEDED, *_FAULTS):
+            self._count("doubtful")
+        elif code_of(error) in _FAULTS:  # the old version gets no calls, so there is no rate to compare with
+            self._count("failed")
+
+    def _count_baseline(self, error: Exception | None, replays: bool = False) -> None:
+        if error is None:
+            self._add(Tally(baseline_answered=1))
+        elif isinstance(error, DeadlineExceeded) or (code_of(error) in _FAULTS and not replays):
+            self._add(Tally(baseline_doubtful=1))
+
+    def _count_finding(self, finding: Finding | None) -> None:
+        if finding and self._logged < MAX_LOGGED_FAILURES:
+            self._logged += 1
+            copy = self._candidate.copy
+            log.warning("model %r version %d, on trial: %s", copy.name, copy.version, finding.in_full())
+        self._count("failed" if finding else "answered")
+
+    def _count(self, outcome: Literal["answered", "failed", "doubtful"]) -> None:
+        metrics.count(self._candidate.stats, "trial_calls", outcome)
+        self._add(Tally(**{outcome: 1}))
+
+    def _add(self, more: Tally) -> None:
+        with self._lock:
+            self._tally = self._tally.plus(more)
+        if self._on_report:
+            self._on_report(self.report())
+
+
+@dataclass(slots=True)
+class _Router:
+    """Sees calls to one default version: all of them during a trial, and otherwise those to be sampled."""
+
+    default: Loaded
+    settings: RolloutSettings
+    samples: Samples
+    splitter: _Splitter | None
+    sample_after: float = 0.0
+
+    async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
+        if self.splitter and not named:
+            result = await self.splitter.run(lease, request, call)
+        else:
+            result = await lease.run_on(self.default, request, call)
+        if call.began > self.sample_after:
+            self._sample(request, call)
+        return result
+
+    def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]:
+        if self.splitter and not named:
+            return self.splitter.stream(lease, request, call)
+        return lease.stream_on(self.default, request, call)
+
+    def _sample(self, inputs: Tensors, call: Call) -> None:
+        """Until there are enough, every call becomes a sample. After that, one now and then does."""
+        default, settings, has_room = self.default, self.settings, False
+        if settings.samples and can_replay(default.servable.description, settings.replay):
+            sample = take_sample(inputs, call, settings.sample_bytes)
+            current = default.router is not None  # else the name may have been forgotten since the call began
+            has_room = bool(sample and current and self.samples.add(default.copy.name, sample, settings))
+        self.sample_after = 0.0 if has_room else monotonic() + SAMPLE_EVERY_S
+        if not self.splitter and default.router is self:
+            default.route_after = self.sample_after
+            if default.router is not self:  # replaced just now, perhaps for a trial, which needs every call
+                default.route_after = 0.0

@@ -1,0 +1,226 @@
+"""One set of metrics and one log for all workers. The parent gathers both."""
+
+import asyncio
+import logging
+import os
+import pickle
+import re
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from time import thread_time
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from tensorgate.core.metrics.memory import Levels, level_families
+from tensorgate.core.metrics.stats import OPEN_RUNS, Histogram, Stats
+from tensorgate.core.scheduling.threads import on_own_thread
+from tensorgate.errors import Error
+from tensorgate.isolation.link import Link
+from tensorgate.isolation.supervisor import log_here
+from tensorgate.repository.catalog import Catalog
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+PATIENCE_S = 2.0
+"""A worker that does not send fresh counts in this time is counted by its last ones."""
+REPORT_S = 1.0
+"""How often a worker reports unasked, which bounds the counts that die with it."""
+REPORT_SHARE = 0.01
+"""Or less often, where that would take more than this share of its time."""
+REPEAT_S = 60.0
+"""For this long, the same line from another worker counts as the same event."""
+MAX_LINES = 4096
+
+_DURATION = re.compile(r"\d+\.\d+ s\b")
+_CPU = "process_cpu_seconds"
+_DEAD = 0
+"""In place of a process id, for all workers that have died."""
+_LEVELS = ("in_flight", "slots", "busy_slots", "streams")
+_TOTALS = ("failed_s", "loads", "failed_loads")
+_HIGHEST = ("last_inference", "load_s", "available")
+_HISTOGRAMS = ("queue", "batch_rows")
+_COUNT_TABLES = ("outcomes", "counts", "gauges")
+_HISTOGRAM_TABLES = ("total", "inference", "histograms")
+FIELDS = (
+    *("name", "version", "kind", "location"),
+    *(*_LEVELS, *_TOTALS, *_HIGHEST, *_HISTOGRAMS, *_COUNT_TABLES, *_HISTOGRAM_TABLES),
+)
+
+Reading = bytes
+"""A snapshot of `Stats`, packed, so that the parent passes it on without the cost of reading it."""
+
+
+class MetricsCollector:
+    """In the parent: keeps each worker's latest readings, and goes on counting them when it has died.
+
+    A worker is known by its process id. Readings are kept for as long as the parent's own catalog keeps the
+    statistics of that version. It belongs to the event loop, and workers call its coroutines.
+    """
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.serving: set[int] = set()
+        self._catalog = catalog
+        self._workers: dict[int, Callable[[str | None], Awaitable[Levels | None]]] = {}
+        self._readings: WeakKeyDictionary[Stats, dict[int, Reading]] = WeakKeyDictionary()
+        self._memory: dict[int, Levels] = {}
+        self._cpu_s = {_DEAD: 0.0}
+        self._deaths = 0
+
+    def add(self, worker: int, send_metrics: Callable[[str | None], Awaitable[Levels | None]]) -> None:
+        self._workers[worker] = send_metrics
+
+    def remove(self, worker: int) -> None:
+        self._workers.pop(worker, None)
+        self._memory.pop(worker, None)
+        self.serving.discard(worker)
+        self._deaths += 1
+        self._cpu_s[_DEAD] += self._cpu_s.pop(worker, 0.0)
+        for parts in self._readings.values():
+            if last := parts.pop(worker, None):
+                parts[_DEAD] = totals_only([parts[_DEAD], last] if _DEAD in parts else [last])
+
+    async def take(self, worker: int, readings: Sequence[tuple[str, int, Reading]]) -> None:
+        for name, version, reading in readings if worker in self._workers else ():
+            if (entry := self._catalog.entries.get(name)) and (own := entry.stats.get(version)):
+                self._readings.setdefault(own, {})[worker] = reading
+
+    async def readings(self, name: str | None) -> list[list[Reading]]:
+        """For each version of one name or of all, the readings to add up."""
+
+        async def refresh(worker: int) -> None:
+            with suppress(Error, TimeoutError):
+                if memory := await asyncio.wait_for(self._workers[worker](name), PATIENCE_S):
+                    self._memory[worker] = memory
+
+        await asyncio.gather(*map(refresh, list(self._workers)), return_exceptions=True)
+        found = []
+        for own in self._catalog.stats():
+            if name in (None, own.name):
+                snapshot = own.snapshot()
+                snapshot.loads = 0  # each worker has counted its load of a shared model
+                found.append([*self._readings.get(own, {}).values(), pack(snapshot)])
+        return found
+
+    async def process_metrics(self) -> "list[Metric]":
+        """The standard `process_*` metrics over the parent and its workers, and the number of those."""
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        from tensorgate.core.metrics.prometheus import process_families
+
+        families = list(process_families())
+        extra = dict.fromkeys((family.name for family in families), 0.0)
+        for worker in self._workers:
+            for family in process_families(worker):
+                if family.name == _CPU:
+                    self._cpu_s[worker] = family.samples[0].value
+                elif family.name in extra and family.name != "process_start_time_seconds":
+                    extra[family.name] += family.samples[0].value
+        extra[_CPU] = sum(self._cpu_s.values())
+        for family in families:
+            family.samples = [each._replace(value=each.value + extra[family.name]) for each in family.samples]
+        if self._memory:
+            families += level_families(Levels(*map(sum, zip(*self._memory.values(), strict=True))))
+        return [
+            *families,
+            GaugeMetricFamily("tensorgate_workers", "Worker processes that serve.", len(self.serving)),
+            CounterMetricFamily("tensorgate_worker_restarts", "Workers that died or hung.", self._deaths),
+        ]
+
+
+class MetricsReporter:
+    """In a worker: sends the parent the readings that have changed."""
+
+    def __init__(self, link: Link, catalog: Catalog) -> None:
+        self._link = link
+        self._catalog = catalog
+        self._lock = threading.Lock()  # so that no reading overtakes a later one
+        self._sent: WeakKeyDictionary[Stats, Reading] = WeakKeyDictionary()
+
+    async def keep_sending(self) -> None:
+        while True:
+            spent_s = await on_own_thread(self.send, None)
+            await asyncio.sleep(max(REPORT_S, spent_s / REPORT_SHARE))
+
+    def send(self, name: str | None) -> float:
+        """It blocks, and returns the processor time that it took."""
+        with self._lock:
+            began, news = thread_time(), []
+            for stats in self._catalog.stats():
+                if name in (None, stats.name) and self._sent.get(stats) != (now := pack(stats.snapshot())):
+                    self._sent[stats] = now
+                    news.append((stats.name, stats.version, now))
+            if news:
+                self._link.call_blocking(MetricsCollector.take, os.getpid(), news)
+            return thread_time() - began
+
+
+def pack(snapshot: Stats) -> Reading:
+    return pickle.dumps([getattr(snapshot, field) for field in FIELDS])
+
+
+def summed(readings: Sequence[Reading]) -> Stats:
+    """Of one version. The last reading names its kind and its location."""
+    *others, total = map(_unpack, readings)
+    for part in others:
+        for field in _LEVELS + _TOTALS:
+            setattr(total, field, getattr(total, field) + getattr(part, field))
+        for field in _HIGHEST:
+            setattr(total, field, max(getattr(total, field), getattr(part, field)))
+        for field in _HISTOGRAMS:
+            getattr(total, field).merge(getattr(part, field))
+        for field in _COUNT_TABLES:
+            counts = getattr(total, field)
+            for key, count in getattr(part, field).items():
+                counts[key] = counts.get(key, 0) + count
+        for field in _HISTOGRAM_TABLES:
+            for key, histogram in getattr(part, field).items():
+                getattr(total, field).setdefault(key, Histogram(histogram.bounds)).merge(histogram)
+    return total
+
+
+def totals_only(readings: Sequence[Reading]) -> Reading:
+    """What still counts of dead workers' readings: their totals, but not their levels."""
+    stats = summed(readings)
+    vars(stats).update(dict.fromkeys(_LEVELS, 0), available=False, gauges={})
+    stats.counts.pop(OPEN_RUNS, None)
+    return pack(stats)
+
+
+def _unpack(reading: Reading) -> Stats:
+    stats = Stats("", 0, "")
+    vars(stats).update(zip(FIELDS, pickle.loads(reading), strict=True))
+    return stats
+
+
+class LogMerger:
+    """Writes the workers' log lines, and each event only once, although they fail and stop alike.
+
+    Its `write` runs on the threads that read the links.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._recent: dict[int, tuple[float, Counter[int]]] = {}
+        """By a line's hash, oldest first: when it was last written, and how often each worker has sent it."""
+
+    def write(self, worker: int, record: logging.LogRecord) -> None:
+        if self._is_news(worker, record):
+            if record.levelno >= logging.WARNING:
+                record.msg = f"worker {worker}: {record.msg}"
+            log_here(record)
+
+    def _is_news(self, worker: int, record: logging.LogRecord) -> bool:
+        line = hash((record.name, record.levelno, _DURATION.sub("", record.msg), record.exc_text))
+        with self._lock:
+            written, counts = self._recent.pop(line, (0.0, Counter()))
+            if record.created - written > REPEAT_S:
+                counts.clear()
+            is_news = counts[worker] == max(counts.values(), default=0)
+            counts[worker] += 1
+            self._recent[line] = record.created if is_news else written, counts
+            if len(self._recent) > MAX_LINES:
+                del self._recent[next(iter(self._recent))]
+        return is_news

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine
 from time import monotonic
 from types import MappingProxyType
-from typing import Any, TypeVar, TypeVarTuple, overload
+from typing import Any, TypeVar, TypeVarTuple, cast, overload
 
 import numpy as np
 
@@ -56,17 +56,13 @@ class Channel(ABC):
             return self._stream(name_of(method), arguments[:-1], arguments[-1])
         return self._stream(name_of(method), arguments, None)
 
-    @overload
     def call_blocking(
         self, method: Callable[[Any, *A], Awaitable[R]], *arguments: *A, deadline: float | None = None
-    ) -> R: ...
-    @overload
-    def call_blocking(self, method: str, *arguments: Any, deadline: float | None = None) -> Any: ...
-    def call_blocking(self, method: Any, *arguments: Any, deadline: Any = None) -> Any:  # type: ignore[misc]
+    ) -> R:
         """Like `call`, for a thread that runs no event loop."""
         wait_s = None if deadline is None else max(0, deadline - monotonic())
         try:
-            return self._call_blocking(name_of(method), arguments, wait_s)
+            return cast(R, self._call_blocking(name_of(method), arguments, wait_s))
         except TimeoutError:
             raise DeadlineExceeded("the deadline passed before the model answered") from None
 
@@ -94,8 +90,7 @@ class Dispatcher:
 
     def dispatch(self, method: str, arguments: tuple[Any, ...]) -> Any:
         owner, _, name = method.rpartition(".")
-        target = self._targets[owner] if owner in self._targets else getattr(self._targets[""], owner)
-        return getattr(target, name)(*arguments)
+        return getattr(self._targets[owner], name)(*arguments)
 
 
 def name_of(method: Callable[..., object] | str) -> str:

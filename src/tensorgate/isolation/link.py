@@ -58,7 +58,7 @@ class Link(Channel, Dispatcher):
         self._callers: dict[int, Callable[[_Reply], object]] = {}
         self._handlers: dict[int, _Handler] = {}
 
-    def post(self, method: Callable[[Any, *A], Awaitable[object]] | str, *arguments: *A) -> None:
+    def post(self, method: Callable[[Any, *A], Awaitable[object]], *arguments: *A) -> None:
         """Like `call`, for when nobody waits for the outcome."""
         self._send(_CALL, next(self._numbers), (name_of(method), arguments, None))
 

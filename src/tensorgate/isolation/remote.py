@@ -251,7 +251,7 @@ class RemoteServable(Servable):
         return Request(self._key, content, portable(call), monotonic())
 
 
-def connect(link: Link, key: int, stats: Stats, release: Callable[[], object] = lambda: None) -> Servable:
+def connect(link: Link, key: int, stats: Stats) -> Servable:
     """Reach a servable that other processes share, and whose measurements stay with its host. It blocks."""
     state = RemoteState(stats, {"placement": "one copy for all workers"})
     state.update(link.call_blocking(ServableHost.status, key, True))
@@ -263,7 +263,7 @@ def connect(link: Link, key: int, stats: Stats, release: Callable[[], object] = 
                 state.update(await link.call(ServableHost.status, key, False))
 
     following = asyncio.run_coroutine_threadsafe(follow(), link.loop)
-    return RemoteServable(lambda: link, key, state, lambda: (following.cancel(), release()))
+    return RemoteServable(lambda: link, key, state, following.cancel)
 
 
 def is_streamed(description: Description, task: Task[Any, Any]) -> bool:

@@ -23,7 +23,7 @@ from fuzz import oversized
 from tensorgate.backends.text_generation.parsing import Parser
 from tensorgate.backends.text_generation.tools import FORMATS
 from tensorgate.core.decoding import decode_bytes
-from tensorgate.core.servable import Signature
+from tensorgate.core.servable import Signature, run_blocking
 from tensorgate.core.tasks.generation import ToolCall
 from tensorgate.core.tensors import ANY, DTYPE_NAMES, Array, TensorSpec, from_strings
 from tensorgate.protocols.compression import decompress
@@ -32,8 +32,7 @@ from tensorgate.protocols.kserve.raw import encode_raw
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.protocols.tfserving import grpc_codec as predict_codec
 from tensorgate.protocols.tfserving import json_replies, json_requests
-from tensorgate.server.asgi import join_chunks
-from tensorgate.server.framing import Deframer, frame
+from tensorgate.server.inbox import PREFIX, Budget, Inbox, Messages
 
 TIME, PEAK, PER_BYTE = "ms", "peak MB", "peak bytes per input byte"
 SLACK = 15
@@ -73,7 +72,7 @@ def kserve_json(array: Array, binary: bool = False) -> Job:
     tail = bytes(encode_raw(array)) if binary else b""
     values = {"parameters": {"binary_data_size": len(tail)}} if binary else {"data": listed(array)}
     text = json.dumps({"inputs": [header(array) | values], "parameters": {"binary_data_output": binary}})
-    body = join_chunks([text.encode(), tail], len(text) + len(tail))
+    body = received(text.encode() + tail)
 
     def work() -> Array:
         request, inputs = json_codec.decode_request(body, b"%d" % len(text), REGIONS)
@@ -83,21 +82,28 @@ def kserve_json(array: Array, binary: bool = False) -> Job:
     return len(body), work, array
 
 
+def received(body: bytes) -> bytes | memoryview:
+    """Aligned, as the server hands it on."""
+    inbox = Inbox(Budget(NO_LIMIT), lambda: None, len(body))
+    inbox.feed(body)
+    inbox.end()
+    return run_blocking(inbox.read(NO_LIMIT))
+
+
 def kserve_grpc(array: Array, field: str | None = None) -> Job:
     tensor = header(array) | ({"contents": {field: array.tolist()}} if field else {})
     raw = [] if field else [bytes(encode_raw(array))]
-    body = frame(
-        [grpc_codec.pb.ModelInferRequest(inputs=[tensor], raw_input_contents=raw).SerializeToString()]
-    )
+    message = grpc_codec.pb.ModelInferRequest(inputs=[tensor], raw_input_contents=raw).SerializeToString()
+    body = PREFIX.pack(0, len(message)) + message
     chunks = [body[start : start + 16384] for start in range(0, len(body), 16384)]
 
     def work() -> Array:
-        deframer = Deframer(NO_LIMIT)
+        inbox = Messages(Budget(NO_LIMIT), lambda: None)
         for chunk in chunks:
-            deframer.feed(chunk)
-            found = deframer.next()
+            inbox.feed(chunk)
+        found = run_blocking(inbox.next(NO_LIMIT))
         inputs = grpc_codec.decode_inputs(*grpc_codec.parse_request(found[1]), REGIONS)
-        frame(grpc_codec.encode_response("m", 1, "", inputs, {}, REGIONS))
+        grpc_codec.encode_response("m", 1, "", inputs, {}, REGIONS)
         return inputs["x"]
 
     return len(body), work, array
@@ -107,11 +113,11 @@ def predict(array: Array, as_content: bool) -> Job:
     reply = b"".join(predict_codec.encode_outputs({"x": array}, as_content, as_content))
     tensors = predict_codec.pb.PredictResponse.FromString(reply).outputs
     sent = predict_codec.pb.PredictRequest(inputs=tensors).SerializeToString()
-    message = join_chunks([sent, b""], len(sent))  # aligned, as the server hands it on
+    message = received(sent)
 
     def work() -> Array:
         inputs = predict_codec.decode_inputs(*predict_codec.parse_request(message), NO_LIMIT)
-        frame(predict_codec.encode_outputs(inputs, as_content, as_content))
+        predict_codec.encode_outputs(inputs, as_content, as_content)
         return inputs["x"]
 
     return len(message), work, array

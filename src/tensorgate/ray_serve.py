@@ -61,6 +61,8 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 class Ingress:
     """A front inside a replica. Ray's proxy brings it REST, and gRPC comes to a port of its own."""
 
+    _failure: asyncio.Future[None] | None = None
+
     async def __init__(self, arguments: list[str]) -> None:  # type: ignore[misc]
         self._resources = resources = AsyncExitStack()
         confine_replica()
@@ -78,17 +80,20 @@ class Ingress:
         await asyncio.wrap_future(in_background(engine.start, "tensorgate-start"))
         engine.check_usable()
         self._app = App(engine, settings)
-        if settings.grpc:
-            from tensorgate.server.grpc_port import GrpcPort
-
-            port = GrpcPort(settings.grpc, self._app.methods, self._app.guard, settings)
-            await port.start()
+        if port := self._app.ports()[1]:
+            self._failure = port.failure
+            port.start()
             resources.push_async_callback(port.stop, settings.drain_s)
             log.info("serving gRPC on %s", ", ".join(port.addresses))
         resources.callback(engine.turn_unready)
 
     def __serve_build_asgi_app__(self) -> App:
         return self._app
+
+    async def check_health(self) -> None:
+        """Ray replaces a front whose port has died."""
+        if self._failure and self._failure.done():
+            self._failure.result()
 
     async def __del__(self) -> None:
         await self._resources.aclose()

@@ -16,7 +16,6 @@ from tensorgate.protocols import json_tensors
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.server.framing import Deframer, frame
 
 NUMERIC = st.sampled_from([dtype for dtype in DTYPES.values() if dtype not in (BYTES, BF16)])
 TENSORS = arrays.arrays(NUMERIC, arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=24))
@@ -72,16 +71,3 @@ def test_splitting_any_bytes_loses_none_or_refuses_them(data):
         return
     assert len(rest) + sum(map(len, values)) + 2 * len(values) <= len(data)
     assert values or rest == data
-
-
-@given(st.lists(st.binary(max_size=60), max_size=6), st.lists(st.integers(0, 400)))
-def test_frames_are_found_however_the_stream_is_cut(messages, cuts):
-    stream = b"".join(frame([message]) for message in messages)
-    deframer, found, start = Deframer(60), [], 0
-    for end in [*sorted(cuts), len(stream)]:
-        deframer.feed(stream[start:end])
-        start = end
-        while message := deframer.next():
-            found.append(bytes(message[1]))
-    deframer.finish()
-    assert found == messages

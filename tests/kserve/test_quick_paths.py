@@ -11,15 +11,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tensorgate.core.tensors import DTYPE_NAMES, opaque
-from tensorgate.errors import Overloaded
 from tensorgate.protocols import json_tensors
-from tensorgate.protocols.endpoints import LARGE_BYTES
 from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.server.asgi import ClientLeft
-from tensorgate.server.bodies import Bodies
 
 NO_REGIONS = Regions(False, 0)
 numbers = arrays.arrays(
@@ -125,25 +121,6 @@ def test_plain_replies_equal_general_ones(outputs):
 def test_text_and_opaque_outputs_are_not_plain(codec, outputs):
     assert codec.plain_response("m", 1, {"y": np.zeros(2, "u1")})
     assert codec.plain_response("m", 1, outputs) is None
-
-
-def test_large_bodies_share_a_limit_and_give_their_share_back():
-    bodies, chunk = Bodies(1), {"type": "http.request", "body": bytes(2 * LARGE_BYTES), "more_body": True}
-    bodies._max_held = 5 * LARGE_BYTES
-
-    def read(last):
-        async def receive():
-            return {"type": last}
-
-        return asyncio.run(bodies.read(chunk, receive, 2**30))
-
-    with pytest.raises(ClientLeft):
-        read("http.disconnect")
-    first, _ = read("http.request"), read("http.request")
-    with pytest.raises(Overloaded, match="retry later"):
-        read("http.request")
-    bodies.release(first)
-    assert read("http.request") == chunk["body"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import socket
 
 import h2.connection
-import h2.events
 
 
 def grpc_status(address, path, body):
@@ -17,6 +16,6 @@ def grpc_status(address, path, body):
         wire.sendall(connection.data_to_send())
         while data := wire.recv(65536):
             for event in connection.receive_data(data):
-                if isinstance(event, h2.events.TrailersReceived):
+                if b"grpc-status" in dict(getattr(event, "headers", ())):
                     return int(dict(event.headers)[b"grpc-status"])
     raise AssertionError("the connection closed with no status")

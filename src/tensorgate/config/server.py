@@ -1,9 +1,16 @@
 """How to serve: ports, limits, keys and the spelling of replies."""
 
 import ipaddress
-from dataclasses import dataclass, field
+import logging
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal, Self
+
+from tensorgate.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 
 class Dialect(Enum):
@@ -70,6 +77,71 @@ class TFServingSettings:
     rest_timeout_s: float | None = None
 
 
+_CHANNEL_ARGUMENTS = {
+    "grpc.max_receive_message_length": "receive_bytes",
+    "grpc.max_send_message_length": "send_bytes",
+    "grpc.max_metadata_size": "head_bytes",
+    "grpc.absolute_max_metadata_size": "head_bytes",
+    "grpc.max_concurrent_streams": "streams",
+    "grpc.so_reuseport": "reuse_port",
+    "grpc.server_handshake_timeout_ms": "greeting_s",
+    "grpc.max_connection_idle_ms": "idle_s",
+    "grpc.max_connection_age_ms": "age_s",
+    "grpc.max_connection_age_grace_ms": "age_grace_s",
+    "grpc.keepalive_time_ms": "keepalive_s",
+    "grpc.keepalive_timeout_ms": "keepalive_timeout_s",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ConnectionLimits:
+    """What a port allows its clients."""
+
+    streams: int = 4096
+    """Open on one connection."""
+    head_bytes: int = 2**15
+    receive_bytes: int | None = None
+    """Of a gRPC message. None follows `max_request_bytes`."""
+    send_bytes: int = 2**32
+    unread_bytes: int = 2**30
+    """Of the replies that all clients together have not read."""
+    stall_s: float = 5.0
+    """How long a client may read nothing, once half of those bytes are held."""
+    greeting_s: float = 5.0
+    trickle_s: float = 60.0
+    """For each 16 KiB of a request that has begun."""
+    idle_s: float = 120.0
+    """Longer than a proxy usually keeps an idle connection, or it would send on one that is being closed."""
+    age_s: float = math.inf
+    age_grace_s: float = math.inf
+    keepalive_s: float = 7200.0
+    keepalive_timeout_s: float = 20.0
+    reuse_port: bool = False
+
+    @property
+    def sweep_s(self) -> float:
+        """How often the times are checked."""
+        shortest = min(
+            self.stall_s, self.greeting_s, self.trickle_s, self.idle_s, self.age_s, self.keepalive_s
+        )
+        return min(1.0, max(0.05, shortest / 4))
+
+    def with_arguments(self, arguments: Iterable[tuple[str, int | str]]) -> Self:
+        """These limits, changed by gRPC's channel arguments."""
+        changes: dict[str, Any] = {}
+        for key, value in arguments:
+            if (name := _CHANNEL_ARGUMENTS.get(key)) is None:
+                log.warning("the channel argument %r has no effect here", key)
+            elif isinstance(value, str) or value < -1:
+                raise ConfigError(
+                    f"the channel argument {key} is {value!r}; expected a number, or -1 for no limit"
+                )
+            else:
+                number = 2**31 - 1 if value == -1 else value
+                changes[name] = number / 1000 if name.endswith("_s") else number
+        return replace(self, **changes)
+
+
 @dataclass(frozen=True, slots=True)
 class ServerSettings:
     http: Listener | None
@@ -80,6 +152,7 @@ class ServerSettings:
     """False keeps gRPC to that port."""
     grpc_options: tuple[tuple[str, int | str], ...] = ()
     """Channel arguments for that port."""
+    limits: ConnectionLimits = ConnectionLimits()
     dialect: Dialect = Dialect.TENSORGATE
     keys: Keys = Keys()
     cors_headers: tuple[tuple[str, str], ...] = ()

@@ -121,19 +121,24 @@ class Connection:
             self.output.append(f.header_frames(stream.id, self._table_update + head, f.END_STREAM * ends))
             self._table_update = b""
             if ends:
-                return self._sent_all(stream)
+                self._sent_all(stream)
+                return
         stream.ending = ending
         room = min(self._window, self._peer_window + stream.credit, f.FIRST_FRAME_SIZE)
         if 0 < size <= room and not stream.backlog:
             self._window -= size
             stream.credit -= size
-            self.output += f.HEADER.pack(size << 8 | f.DATA, f.END_STREAM * (ending == b""), stream.id), *parts
+            self.output += (
+                f.HEADER.pack(size << 8 | f.DATA, f.END_STREAM * (ending == b""), stream.id),
+                *parts,
+            )
         elif size or stream.backlog:
             stream.backlog = stream.backlog or deque()
             stream.backlog.extend(memoryview(part) for part in parts if part)
             stream.backlog_bytes += size
             self.backlog_bytes += size
-            return self._push(stream)
+            self._push(stream)
+            return
         elif ending == b"":
             self.output.append(frame(f.DATA, f.END_STREAM, stream.id))
         if ending is not None:
@@ -193,7 +198,10 @@ class Connection:
                 backlog.appendleft(part[size:])
                 part = part[:size]
             room -= len(part)
-            self.output += f.HEADER.pack(len(part) << 8 | f.DATA, 0 if backlog else last_flags, stream.id), part
+            self.output += (
+                f.HEADER.pack(len(part) << 8 | f.DATA, 0 if backlog else last_flags, stream.id),
+                part,
+            )
             self._control_frames -= _CONTROL_PER_MESSAGE
         self._window -= sent
         self.backlog_bytes -= sent
@@ -253,7 +261,9 @@ class Connection:
                 word, flags, stream_id = f.HEADER.unpack_from(data, start)
                 length, kind, stream_id = word >> 8, word & 0xFF, stream_id & LARGEST
                 if self._expected and self._expected != (kind, stream_id):  # 3.4, 4.3
-                    raise ProtocolError("a field block was interrupted" if self._expected[1] else "it is not HTTP/2")
+                    raise ProtocolError(
+                        "a field block was interrupted" if self._expected[1] else "it is not HTTP/2"
+                    )
                 if length > self._settings.frame_bytes:  # 4.2
                     raise ProtocolError(f"a frame has {length} bytes", ErrorCode.FRAME_SIZE_ERROR)
                 end += length
@@ -311,7 +321,11 @@ class Connection:
         if flags & f.END_HEADERS:
             self._on_block(flags, stream_id, bytes(payload))
         else:
-            self._expected, self._block, self._block_flags = (f.CONTINUATION, stream_id), bytearray(payload), flags
+            self._expected, self._block, self._block_flags = (
+                (f.CONTINUATION, stream_id),
+                bytearray(payload),
+                flags,
+            )
 
     def _on_continuation(self, flags: int, stream_id: int, payload: memoryview) -> None:
         if not self._expected:
@@ -333,23 +347,28 @@ class Connection:
                 self._highest_skipped = stream_id - 2
             self._highest = stream_id
             if len(self.streams) >= self._settings.streams or stream_id > self.last_accepted:  # 5.1.2, 6.8
-                return self.reset(stream_id, ErrorCode.REFUSED_STREAM)
+                self.reset(stream_id, ErrorCode.REFUSED_STREAM)
+                return
             if head.kind is not Kind.REQUEST or self._depends_on_itself:
-                return self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+                self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+                return
             self.streams[stream_id] = stream = self._accept()
             stream.id = stream_id
         elif found := self._find(stream_id):
             stream = found
             if not stream.receiving:
-                return self.reset(stream_id, ErrorCode.STREAM_CLOSED)
+                self.reset(stream_id, ErrorCode.STREAM_CLOSED)
+                return
             if head.kind is Kind.TRAILERS and stream.has_head and flags & f.END_STREAM:  # 8.1
-                return self._received_all(stream, head.fields)
+                self._received_all(stream, head.fields)
+                return
             if head.kind is not Kind.RESPONSE or stream.has_head:
-                return self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+                self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
+                return
             if head.status < 200 and not flags & f.END_STREAM:
-                return None
+                return
         elif stream_id in self._reset:
-            return None
+            return
         elif stream_id <= self._highest_skipped:  # 5.1.1
             raise ProtocolError(f"stream {stream_id} comes after a higher one")
         else:
@@ -362,7 +381,8 @@ class Connection:
 
     def _received_all(self, stream: Stream, trailers: Mapping[bytes, bytes]) -> None:
         if stream.length_left:  # 8.1.1
-            return self.reset(stream.id, ErrorCode.PROTOCOL_ERROR)
+            self.reset(stream.id, ErrorCode.PROTOCOL_ERROR)
+            return
         stream.receiving, is_last = False, not stream.sending
         stream.on_end(trailers)
         if is_last:

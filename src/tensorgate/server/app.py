@@ -1,8 +1,11 @@
-"""The ASGI app: every protocol, over REST and gRPC."""
+"""Every protocol's routes and methods, to serve on ports or to mount in another server."""
 
-from functools import lru_cache
+import asyncio
+from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import aclosing, suppress
+from typing import Any
 
-from tensorgate.config.server import ServerSettings
+from tensorgate.config.server import ConnectionLimits, Listener, ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
     admin,
@@ -16,12 +19,16 @@ from tensorgate.protocols import (
     tasks,
     tfserving,
 )
-from tensorgate.server.asgi import ClientLeft, Receive, Scope, Send
-from tensorgate.server.bodies import Bodies
-from tensorgate.server.grpc_asgi import GrpcBinding
+from tensorgate.server.connection import Service
+from tensorgate.server.grpc import GrpcBinding
 from tensorgate.server.guard import Guard
-from tensorgate.server.hang_ups import HangUps
+from tensorgate.server.inbox import Budget, Inbox
+from tensorgate.server.port import Port
 from tensorgate.server.rest import RestBinding
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
 
 PROTOCOLS = (
     tasks.endpoints,
@@ -38,33 +45,80 @@ PROTOCOLS = (
 
 
 class App:
-    def __init__(self, engine: ServerCore, settings: ServerSettings, hang_ups: HangUps | None = None) -> None:
+    """All that one engine offers. `ports` serves it, and the object itself is an ASGI app for REST."""
+
+    def __init__(self, engine: ServerCore, settings: ServerSettings) -> None:
         offered = [endpoints(engine, settings) for endpoints in PROTOCOLS]
         offered.append(introspection.endpoints(engine.can_answer, list(offered)))
-        self.guard = Guard(settings.keys)
         self.methods = {method.path: method for each in offered for method in each.methods}
-        bodies = Bodies(settings.max_request_bytes)
-        self._grpc = GrpcBinding(
-            self.methods if settings.grpc_on_http else {}, self.guard, bodies, settings.max_request_bytes
-        )
-        self._rest = RestBinding(
-            [route for each in offered for route in each.routes], self.guard, bodies, settings, hang_ups
-        )
+        self._settings = settings
+        self._guard = Guard(settings.keys)
+        self._received = Budget(max(2 * settings.max_request_bytes, 2**31))
+        self._unread = Budget(settings.limits.unread_bytes)
+        routes = [route for each in offered for route in each.routes]
+        self._rest = RestBinding(routes, self._guard, self._unread, settings)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def ports(self, shared: bool = False) -> tuple[Port | None, Port | None]:
+        """The port for HTTP and the one for gRPC alone. With `shared`, other processes listen there too."""
+        settings, together = self._settings, list[Port]()
+
+        def port(
+            listener: Listener | None, rest: RestBinding | None, limits: ConnectionLimits
+        ) -> Port | None:
+            if listener is None:
+                return None
+            methods = self.methods if settings.grpc_on_http or not rest else {}
+            grpc = GrpcBinding(methods, self._guard, self._unread, settings.max_request_bytes, limits)
+            service = Service(rest, grpc, limits, self._received, self._unread)
+            return Port(listener, service, together, shared or limits.reuse_port)
+
+        own_limits = settings.limits.with_arguments(settings.grpc_options)
+        return port(settings.http, self._rest, settings.limits), port(settings.grpc, None, own_limits)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             if scope["type"] == "websocket":
                 await send({"type": "websocket.close"})
             return
-        headers = dict(scope["headers"])
-        is_grpc = scope["http_version"] == "2" and _names_grpc(headers.get(b"content-type", b""))
-        binding = self._grpc if is_grpc else self._rest
-        try:  # noqa: SIM105 - `suppress` would cost every request an object and two calls
-            await binding(scope, headers, receive, send)
-        except (ClientLeft, OSError):  # ASGI's `send` raises the second once the client has gone
-            pass
+        headers: dict[bytes, bytes] = {}
+        for name, value in scope["headers"]:
+            headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
+        path = scope["raw_path"].partition(b"?")[0].removeprefix(scope.get("root_path", "").encode())
+        length, wanted = headers.get(b"content-length", b""), asyncio.Event()
+        inbox = Inbox(self._received, wanted.set, int(length) if length.isdigit() else None)
+        answering = asyncio.create_task(self._answer(scope["method"], path, headers, inbox, send))
+        listening = asyncio.create_task(_listen(receive, inbox, wanted))
+        listening.add_done_callback(lambda _: answering.cancel())  # as ASGI itself does not
+        try:
+            await asyncio.wait([answering])
+        finally:
+            listening.cancel()
+            answering.add_done_callback(lambda _: inbox.close())
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(
+        self, method: str, path: bytes, headers: dict[bytes, bytes], inbox: Inbox, send: Send
+    ) -> None:
+        body, status, fields = await self._rest.respond(method, path, headers, inbox)
+        start = {"type": "http.response.start", "status": status, "headers": list(fields)}
+        with suppress(OSError):  # the client has gone
+            if isinstance(body, bytes):
+                await send(start)
+                await send({"type": "http.response.body", "body": body})
+                return
+            async with aclosing(body):
+                await send(start)
+                async for piece in body:
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body", "body": b""})
 
 
-@lru_cache(64)
-def _names_grpc(content_type: bytes) -> bool:
-    return content_type.partition(b"+")[0].partition(b";")[0] == b"application/grpc"
+async def _listen(receive: Receive, inbox: Inbox, wanted: asyncio.Event) -> None:
+    """Once the request is admitted, read its body, and then return when the client leaves."""
+    await wanted.wait()
+    while (event := await receive())["type"] != "http.disconnect":
+        inbox.feed(event.get("body", b""))
+        if not event.get("more_body"):
+            inbox.end()
+        await asyncio.sleep(0)  # `receive` need not wait, and the reader may have a refusal to send

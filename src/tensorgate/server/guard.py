@@ -1,9 +1,11 @@
 """Which calls need which key."""
 
+from collections.abc import Mapping
 from hashlib import sha256
 from hmac import compare_digest
 
 from tensorgate.config.server import Keys
+from tensorgate.core.servable import Call
 from tensorgate.errors import PermissionDenied, Unauthenticated
 from tensorgate.protocols.endpoints import Access
 
@@ -15,8 +17,17 @@ class Guard:
         self._admin = _digest(keys.admin.encode()) if keys.admin else None
         guarded = {Access.GENERATE} if keys.api_guards == "generation" else set(Access) - {Access.OPEN}
         self._need_api_key = guarded if keys.api else set()
-        self.needed = bool(keys.api or keys.admin or not keys.open_admin)
+        self._needed = bool(keys.api or keys.admin or not keys.open_admin)
         """False when `check` lets everything through."""
+
+    def admit(self, access: Access, headers: Mapping[bytes, bytes]) -> Call:
+        """The call that a request's headers describe, if its key lets it in."""
+        call = Call()
+        if self._needed:
+            call.admin = self.check(access, headers.get(b"authorization"))
+        if trace := headers.get(b"traceparent"):
+            call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
+        return call
 
     def check(self, access: Access, authorization: bytes | None) -> bool:
         """Raise unless the call may go ahead. Returns whether it carries the admin key."""

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn
 
 import uvloop
 
@@ -16,9 +16,8 @@ from tensorgate.core import signals
 from tensorgate.core.metrics import tracing
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.engine import ServerCore
-from tensorgate.server import hang_ups
 from tensorgate.server.app import App
-from tensorgate.server.http_port import HttpPort
+from tensorgate.server.port import Port, raise_descriptor_limit
 from tensorgate.server.tuning import tune_process
 
 log = logging.getLogger(__name__)
@@ -27,19 +26,13 @@ CLOSE_WAIT_S = 2.0
 """After the drain no call is left, so this only bounds the wait for a load or a run that is stuck."""
 
 
-class Port(Protocol):
-    addresses: list[str]
-
-    async def start(self) -> None: ...
-
-    async def stop(self, drain_s: float) -> None: ...
-
-
 class Bound(NamedTuple):
     """The addresses in use, with the real number in place of a port 0."""
 
     http: list[str]
     grpc: list[str]
+    descriptors: Sequence[int] = ()
+    """Of the listening sockets."""
 
 
 def serve(
@@ -79,6 +72,7 @@ def until_signalled(engine: ServerCore, work: Callable[[asyncio.Future[None]], A
             loop.add_signal_handler(number, _on_signal, stop, number)
         await work(stop)
 
+    raise_descriptor_limit()
     try:
         uvloop.run(run())
     finally:
@@ -138,44 +132,34 @@ async def serve_until(
     shared: bool = False,
 ) -> None:
     """Listen, load, serve and drain. With `shared`, other processes listen on the same ports."""
-    ports = _ports(
-        App(engine, settings, hang_ups.HangUps() if hang_ups.AVAILABLE else None), settings, shared
-    )
+    http, grpc = App(engine, settings).ports(shared)
     listening: list[Port] = []
 
-    async def listen() -> None:
-        for port in ports.values():
-            await port.start()
+    def listen() -> None:
+        for port in filter(None, (http, grpc)):
+            port.start()
             listening.append(port)
 
     try:
         if settings.listen_before_ready:
-            await listen()
+            listen()
         loading = asyncio.wrap_future(in_background(engine.start, "tensorgate-start"))
         await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
         if not stop.done():
             loading.result()
             if not settings.listen_before_ready:
-                await listen()
-            on_ready(Bound(*(ports[kind].addresses if kind in ports else [] for kind in Bound._fields)))
-            await stop
+                listen()
+            descriptors = [each.fileno() for port in listening for each in port.sockets]
+            on_ready(Bound(http.addresses if http else [], grpc.addresses if grpc else [], descriptors))
+            ends = [stop, *(port.failure for port in listening)]
+            for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
         loading.cancel()
         engine.turn_unready()
         log.info("stopping: accepted requests have %g s to finish", settings.drain_s)
         await asyncio.sleep(settings.unready_s)
     finally:
         await asyncio.gather(*(port.stop(settings.drain_s) for port in listening))
-
-
-def _ports(app: App, settings: ServerSettings, shared: bool) -> dict[str, Port]:
-    ports: dict[str, Port] = {}
-    if settings.http:
-        ports["http"] = HttpPort(settings.http, app, settings, shared)
-    if settings.grpc:
-        from tensorgate.server.grpc_port import GrpcPort
-
-        ports["grpc"] = GrpcPort(settings.grpc, app.methods, app.guard, settings, shared)
-    return ports
 
 
 def _on_signal(stop: asyncio.Future[None], number: int) -> None:

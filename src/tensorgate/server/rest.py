@@ -1,14 +1,14 @@
-"""REST over ASGI: reads a request whole, calls its route, and sends the answer."""
+"""REST, whatever carries it: finds a request's route, checks its key, reads its body and calls the route."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+import re
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from urllib.parse import unquote
 
 from tensorgate.config.server import ServerSettings
-from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import InvalidArgument, brief
+from tensorgate.errors import InvalidArgument, NotFound, brief
 from tensorgate.protocols.compression import WINDOW_BITS, compress, decompress
 from tensorgate.protocols.endpoints import (
     OPEN_BYTES,
@@ -20,89 +20,70 @@ from tensorgate.protocols.endpoints import (
     json_response,
 )
 from tensorgate.protocols.failures import disclose
-from tensorgate.server.asgi import ClientLeft, Headers, Receive, Scope, Send, watching
-from tensorgate.server.bodies import Bodies, too_large
 from tensorgate.server.guard import Guard
-from tensorgate.server.hang_ups import HangUps
-from tensorgate.server.routing import Router, WrongMethod
+from tensorgate.server.inbox import SMALL_BYTES, Budget, Inbox
 
 MIN_COMPRESSED_BYTES = 1024
-_QUICK_TO_COMPRESS_BYTES = 16 * 1024
+
+
+class _WrongMethod(Exception):
+    """Its text lists the right ones."""
 
 
 class RestBinding:
     def __init__(
-        self,
-        routes: Sequence[Route],
-        guard: Guard,
-        bodies: Bodies,
-        settings: ServerSettings,
-        hang_ups: HangUps | None,
+        self, routes: Sequence[Route], guard: Guard, unread: Budget, settings: ServerSettings
     ) -> None:
-        self._hang_ups = hang_ups
-        self._router = Router(routes)
+        self._patterns: dict[re.Pattern[str], dict[str, Route]] = {}
+        for route in routes:
+            self._patterns.setdefault(re.compile(route.pattern), {})[route.method] = route
+        self._find = lru_cache(4096)(self._search)
         self._guard = guard
+        self._unread = unread
         self._limit = settings.max_request_bytes
-        self._bodies = bodies
         self._cors = [(name.lower().encode(), value.encode()) for name, value in settings.cors_headers]
 
-    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        body, status, reply_headers = await self._respond(scope, headers, receive)
-        if isinstance(body, bytes) and len(body) >= MIN_COMPRESSED_BYTES:
-            encoding = _accepted_encoding(headers.get(b"accept-encoding", b""))
-            if encoding:
-                quick = len(body) <= _QUICK_TO_COMPRESS_BYTES
-                body = (
-                    compress(body, encoding) if quick else await asyncio.to_thread(compress, body, encoding)
-                )
-                reply_headers = [
-                    *reply_headers,
-                    (b"content-encoding", encoding),
-                    (b"vary", b"accept-encoding"),
-                ]
-        start = {"type": "http.response.start", "status": status, "headers": [*reply_headers, *self._cors]}
-        if isinstance(body, bytes):
-            await send(start)
-            await send({"type": "http.response.body", "body": body})
-        else:
-            async with aclosing(body):
-                await send(start)
-                await watching(_send_pieces(body, send), receive, scope, self._hang_ups)
-
-    async def _respond(self, scope: Scope, headers: Headers, receive: Receive) -> Response:
-        method, render_error = scope["method"], error_response
-        if method == "OPTIONS":
-            return Response(headers=())
+    async def respond(
+        self, method: str, path: bytes, headers: Mapping[bytes, bytes], inbox: Inbox
+    ) -> Response:
+        """Raises nothing but a cancellation. `path` is as it was sent, without the query."""
+        render_error = error_response
         try:
-            route, params = self._router.find(method, _route_path(scope))
+            if method == "OPTIONS":
+                return Response(headers=self._cors)
+            route, params = self._find(method, path)
             render_error = route.on_error  # type: ignore[assignment]
-            call = Call()
-            if self._guard.needed:
-                call.admin = self._guard.check(route.access, headers.get(b"authorization"))
-            if trace := headers.get(b"traceparent"):
-                call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
+            call = self._guard.admit(route.access, headers)
             limit = OPEN_BYTES if route.access is Access.OPEN else self._limit
-            if (size := int(headers.get(b"content-length", 0))) > limit:  # the HTTP server checked its form
-                raise too_large(size, limit)
-            bodies = self._bodies
-            body = await bodies.read(await receive(), receive, limit)
-            try:
-                if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
-                    body = bodies.exchange(body, await _decompressed(body, encoding.lower(), limit))
-                work = route.handler(Request(params, headers, body, call))
-                return await watching(work, receive, scope, self._hang_ups)
-            finally:
-                bodies.release(body)
-        except ClientLeft:
-            return Response(status=499)  # nobody reads it, but the HTTP server complains if there is none
-        except WrongMethod as wrong:
-            reply = json_response({"error": f"this path takes {wrong.allowed}, not {brief(method)}"}, 405)
-            return reply._replace(headers=[*reply.headers, (b"allow", wrong.allowed.encode())])
+            body = await inbox.read(limit)
+            if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
+                body = await _decompressed(body, encoding.lower(), limit)
+                inbox.hold(len(body))
+            reply = await route.handler(Request(params, headers, body, call))
+            if isinstance(content := reply.body, bytes) and len(content) >= MIN_COMPRESSED_BYTES:
+                if accepted := _accepted_encoding(headers.get(b"accept-encoding", b"")):
+                    content = await _compressed(content, accepted)
+                    added = (b"content-encoding", accepted), (b"vary", b"accept-encoding")
+                    reply = Response(content, reply.status, [*reply.headers, *added])
+                self._unread.check_reply(len(content))
+        except _WrongMethod as allowed:
+            reply = json_response({"error": f"this path takes {allowed}, not {brief(method)}"}, 405)
+            reply = reply._replace(headers=[*reply.headers, (b"allow", str(allowed).encode())])
         except Exception as error:
             reply = render_error(disclose(error))
             if reply.status == 401:
-                return reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
-            return reply
+                reply = reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
+        return reply._replace(headers=[*reply.headers, *self._cors]) if self._cors else reply
+
+    def _search(self, method: str, raw_path: bytes) -> tuple[Route, Mapping[str, str]]:
+        path = raw_path.decode(errors="replace")
+        for pattern, by_method in self._patterns.items():
+            if match := pattern.fullmatch(path):
+                if (route := by_method.get("GET" if method == "HEAD" else method)) is None:
+                    raise _WrongMethod(", ".join(sorted(by_method)))
+                found = match.groupdict().items()
+                return route, {key: unquote(value) for key, value in found if value is not None}
+        raise NotFound(f"there is nothing at {brief(path)}")
 
 
 async def _decompressed(body: Buffer, encoding: bytes, limit: int) -> Buffer:
@@ -113,17 +94,10 @@ async def _decompressed(body: Buffer, encoding: bytes, limit: int) -> Buffer:
     return await asyncio.to_thread(decompress, body, encoding, limit)
 
 
-async def _send_pieces(pieces: AsyncGenerator[bytes], send: Send) -> None:
-    async for piece in pieces:
-        await send({"type": "http.response.body", "body": piece, "more_body": True})
-    await send({"type": "http.response.body", "body": b""})
-
-
-def _route_path(scope: Scope) -> bytes:
-    """The path as it was sent, less the prefix under which the app is mounted."""
-    path: bytes = scope["raw_path"]
-    root = scope.get("root_path")
-    return path.removeprefix(root.encode()) if root else path
+async def _compressed(body: bytes, encoding: bytes) -> bytes:
+    if len(body) <= SMALL_BYTES:
+        return compress(body, encoding)
+    return await asyncio.to_thread(compress, body, encoding)
 
 
 @lru_cache(256)

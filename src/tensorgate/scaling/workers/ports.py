@@ -1,17 +1,16 @@
 """Each worker listens on a socket of its own, and the kernel deals connections among those by a hash.
 
-One socket for all would favour whichever worker wakes first, and grpcio cannot adopt one.
+One socket for all would favour whichever worker wakes first.
 """
 
 import asyncio
 import socket
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from tensorgate.config.server import Listener
 from tensorgate.errors import ConfigError
-from tensorgate.server.listeners import listeners
 
 _MAX_DESCRIPTORS = 64
 _CHUNK_BYTES = 2**16
@@ -41,12 +40,10 @@ def _reserve(address: str, until: ExitStack) -> str:
     return f"{host}:{number}"
 
 
-def deposit_listeners(descriptor: int, addresses: Collection[str]) -> None:
-    """In a worker: find the sockets that its libraries listen on, and put them in its `Deposit`."""
-    ports = {address.rpartition(":")[2] for address in addresses}
-    found = [each for each, address in listeners().items() if address.rpartition(":")[2] in ports]
+def deposit_listeners(descriptor: int, listening: Sequence[int]) -> None:
+    """In a worker: put the sockets that it listens on in its `Deposit`."""
     with socket.socket(fileno=descriptor) as slot, suppress(ConnectionError):  # the parent is stopping
-        socket.send_fds(slot, [b"\0"], found)
+        socket.send_fds(slot, [b"\0"], listening)
 
 
 class Deposit:
@@ -76,7 +73,7 @@ class Deposit:
 
 
 async def relay(connection: socket.socket) -> None:
-    """Join a rescued connection to a new one to the same port. No server here adopts an accepted socket."""
+    """Join a rescued connection to a new one to the same port."""
     with suppress(OSError), ExitStack() as opened:
         place = opened.enter_context(connection).getsockname()[:2]
         from_worker, to_worker = await asyncio.open_connection(*place)

@@ -155,7 +155,7 @@ class Worker(Resident):
             reporting.cancel()
 
     def _on_ready(self, bound: Bound) -> None:
-        deposit_listeners(self._deposit, [*bound.http, *bound.grpc])
+        deposit_listeners(self._deposit, bound.descriptors)
         tune_process()
         self._ready.set_result(bound)
 

@@ -1,0 +1,341 @@
+"""What HTTP/1.1 and HTTP/2 share: running a connection's calls, writing, time limits and closing."""
+
+import asyncio
+import logging
+import select
+from collections import OrderedDict, deque
+from collections.abc import Coroutine
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, cast
+
+from tensorgate.config.server import ConnectionLimits
+from tensorgate.core.tensors import Buffer
+from tensorgate.protocols.endpoints import Response
+from tensorgate.server.grpc import GrpcBinding
+from tensorgate.server.inbox import Budget, Inbox
+from tensorgate.server.rest import RestBinding
+from tensorgate.server.stepping import Stepper
+
+log = logging.getLogger(__name__)
+
+PROGRESS_BYTES = 16 * 1024
+"""A client that moves less than this in the time allowed counts as stalled."""
+
+_BURST_BYTES = 64 * 1024
+_WRITE_BYTES = 2**20
+"""At once. TLS would encrypt a reply of any size in one go, and hide it in a buffer of its own."""
+_CALLS_AT_ONCE = 256
+_DEADLINE_GRACE_S = 0.01
+"""A handler that watches the deadline itself can say more about what was late."""
+
+
+@dataclass(slots=True)
+class Service:
+    """What the connections of one port share."""
+
+    rest: RestBinding | None
+    grpc: GrpcBinding
+    limits: ConnectionLimits
+    received: Budget
+    unread: Budget
+    stepper: Stepper = field(default_factory=Stepper)
+    connections: set["Connection"] = field(default_factory=set)
+    buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(2**18)))
+    """Each read is dealt with before the next, so one is enough."""
+    date: bytes = b""
+    draining: bool = False
+
+
+class Exchange:
+    """One request and its reply. It waits in its connection's line, and then `answer` runs as a call."""
+
+    connection: "Connection"
+    inbox: Inbox
+    deadline: float | None = None
+    _task: asyncio.Task[Any] | None = None
+    _timer: asyncio.TimerHandle | None = None
+    _burst = 0
+
+    def answer(self) -> Coroutine[Any, Any, None]:
+        raise NotImplementedError
+
+    def send_piece(self, piece: bytes | None) -> None:
+        """Continue a streamed response, or with None end it."""
+        raise NotImplementedError
+
+    def abort(self) -> None:
+        """Show the client that the reply is incomplete."""
+        raise NotImplementedError
+
+    async def run(self) -> None:
+        self._task = asyncio.current_task()
+        try:
+            await self.answer()
+        except BaseException as error:
+            if not isinstance(error, asyncio.CancelledError | GeneratorExit):
+                log.exception("a reply was cut short")
+            self._task = None
+            self.abort()
+        finally:
+            if self._timer:
+                self._timer.cancel()
+            self._task = None
+            self.inbox.close()
+            self.connection.finished(self)
+
+    def on_wait(self) -> None:
+        if self.deadline is not None:
+            delay = min(self.deadline - monotonic(), 10**8) + _DEADLINE_GRACE_S
+            self._timer = asyncio.get_running_loop().call_later(delay, self.cancel)
+
+    def cancel(self) -> None:
+        """A call that has begun keeps its place in the connection's limit until it has really ended."""
+        if task := self._task:
+            self._task = None
+            task.cancel()
+        elif self.connection.waiting.pop(self, False):
+            self.inbox.close()
+
+    async def stream(self, response: Response, has_body: bool) -> None:
+        """Send the pieces of a response whose head has gone."""
+        if not isinstance(response.body, bytes):
+            async with aclosing(response.body) as pieces:
+                while has_body and (piece := await anext(pieces, None)) is not None:
+                    self.send_piece(piece)
+                    await self.drain(len(piece))
+            if has_body:
+                self.send_piece(None)
+
+    async def drain(self, size: int) -> None:
+        """After sending `size` bytes of a stream, wait until the client can take more."""
+        self._burst += size + 256
+        if self._burst > _BURST_BYTES:  # a source that never waits would keep the loop to itself
+            self._burst = 0
+            await asyncio.sleep(0)
+        await self.connection.writable.wait()
+
+
+class Patience:
+    """Counts how long something has been waited for with too little progress."""
+
+    _seconds, _mark = 0.0, 0
+
+    def spent(self, step: float, waiting: bool, progress: int, least: int = PROGRESS_BYTES) -> float:
+        if waiting and progress - self._mark < least:
+            self._seconds += step
+        else:
+            self._seconds, self._mark = 0.0, progress
+        return self._seconds
+
+
+class Connection(asyncio.BufferedProtocol):
+    """One client's socket. A subclass parses what arrives into `waiting`, and puts its replies in `output`.
+
+    While the client does not read, nothing is read from it and none of its calls is started. Time is counted
+    in the port's sweeps, so a spell in which the event loop was blocked is not held against a client.
+    """
+
+    max_calls = 1
+    backlog_bytes = 0
+    """Of replies that are not yet in `output`."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.output: list[Buffer] = []
+        self.waiting: OrderedDict[Exchange, bool] = OrderedDict()
+        self.working: set[Exchange] = set()
+        self.writable = asyncio.Event()
+        self.writable.set()
+        self.closing = False
+        self.received = 0
+        self._loop = asyncio.get_running_loop()
+        self._unsent: deque[Buffer] = deque()
+        self._queued = self._written = self._unread = self._answered = 0
+        self._paused = self._due = self._lingers = self._shut = False
+        self._reading = True
+        self._idle, self._trickle, self._stall, self._linger = (Patience() for _ in range(4))
+
+    def receive(self, data: memoryview) -> None:
+        raise NotImplementedError
+
+    def retire(self) -> None:
+        """Finish the calls that have been accepted, and then close."""
+        raise NotImplementedError
+
+    def is_awaiting(self) -> bool:
+        """Whether the client owes the rest of a request."""
+        return any(exchange.inbox.is_awaited for exchange in self.working)
+
+    def time_out(self) -> None:
+        """End the requests that the client owes."""
+
+    def settle(self) -> bool:
+        """Called after each round of work. Returns whether to go on reading."""
+        return True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.service.connections.add(self)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self.service.buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.take(self.service.buffer[:nbytes])
+
+    def take(self, data: memoryview) -> None:
+        self.received += len(data)
+        if not self.closing:
+            self._due = True
+            self.receive(data)
+            self._advance()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+        self.writable.clear()
+        self.wake()
+
+    def resume_writing(self) -> None:
+        self._paused = False
+        self.wake()
+
+    def eof_received(self) -> None:
+        self._shut = True
+        self.abandon()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.service.connections.discard(self)
+        self.abandon()
+        self._forget_output()
+
+    def finished(self, exchange: Exchange) -> None:
+        self.working.remove(exchange)
+        self._answered += 1
+        if self.waiting:
+            self.wake()
+
+    def wake(self) -> None:
+        """Have everything that this turn of the loop produces leave in one write."""
+        if not self._due:
+            self._due = True
+            self._loop.call_soon(self._advance)
+
+    def abandon(self) -> None:
+        """Cancel every call, and take no more."""
+        self.closing = True
+        for exchange in [*self.waiting, *self.working]:
+            exchange.cancel()
+
+    def close(self, linger: bool) -> None:
+        """Close after the output. To `linger` is to discard input first, which would destroy that output."""
+        self.closing, self._lingers = True, linger
+        for exchange in list(self.waiting):
+            exchange.cancel()
+        self.wake()
+
+    def abort(self) -> None:
+        self.transport.abort()
+        self.abandon()
+        self._forget_output()
+
+    def flush(self) -> None:
+        output, transport = self.output, self.transport
+        if self._shut or transport.is_closing():
+            output.clear()
+            return
+        size = len(output[0]) if len(output) == 1 else sum(map(len, output))
+        self._queued += size
+        if self._paused or self._unsent or size > _WRITE_BYTES:
+            self._unsent += output
+            self._write_unsent()
+        elif size:
+            self._written += size
+            if size <= _BURST_BYTES:
+                transport.write(b"".join(output))
+            else:
+                transport.writelines(output)
+        output.clear()
+        unread = self.backlog_bytes + self._queued - self._written + transport.get_write_buffer_size()
+        self.service.unread.held += unread - self._unread
+        self._unread = unread
+
+    def sweep(self, step: float) -> None:
+        """Apply the time limits. `step` seconds have passed since the last call."""
+        limits, unread = self.service.limits, self.service.unread
+        if self._unread:
+            self.flush()
+        sent, answered = (
+            self._written - self.transport.get_write_buffer_size(),
+            self._answered * PROGRESS_BYTES,
+        )
+        stalled_s = self._stall.spent(step, self._unread > _BURST_BYTES, sent)
+        idle_s = self._idle.spent(step, not self.working, sent + answered)
+        if idle_s > 2 * limits.idle_s or (stalled_s > limits.stall_s and unread.held > unread.limit / 2):
+            self.abort()
+        elif self._shut:
+            if self._linger.spent(step, not self._is_sending(), self.received, 1) > step:
+                self.abort()
+        elif idle_s > limits.idle_s:
+            self.retire()
+        elif (
+            self._trickle.spent(step, self._reading and self.is_awaiting(), self.received + answered)
+            > limits.trickle_s
+        ):
+            self.time_out()
+
+    def _advance(self) -> None:
+        if self._unsent:
+            self.flush()
+        waiting, working, room = self.waiting, self.working, _CALLS_AT_ONCE
+        while waiting and room and len(working) < self.max_calls and not self._paused:
+            exchange, room = waiting.popitem(last=False)[0], room - 1
+            working.add(exchange)
+            self.service.stepper.start(exchange.run(), exchange.on_wait)
+        wants_input = self.settle()
+        self._due = False
+        if self.output or self._unread:
+            self.flush()
+        if self._shut or self.transport.is_closing():
+            return
+        if not room:
+            self.wake()
+        if not (self._paused or self.writable.is_set()):
+            self.writable.set()
+        if self._reading != (self.closing or (wants_input and not self._paused)):
+            self._reading = not self._reading
+            (self.transport.resume_reading if self._reading else self.transport.pause_reading)()
+        if self.closing and not self._unsent:
+            self._shut = True
+            if not self._lingers:
+                self.transport.close()
+            elif self.transport.can_write_eof():
+                self.transport.write_eof()
+
+    def _write_unsent(self) -> None:
+        unsent = self._unsent
+        while unsent and not (self._paused or self.transport.is_closing()):
+            parts, room = [], _WRITE_BYTES
+            while unsent and room:
+                if len(part := unsent.popleft()) > room:
+                    unsent.appendleft(memoryview(part)[room:])
+                    part = memoryview(part)[:room]
+                parts.append(part)
+                room -= len(part)
+            self._written += _WRITE_BYTES - room
+            self.transport.writelines(parts)
+
+    def _is_sending(self) -> bool:
+        """Asks the socket, since TLS does not show what it has encrypted and not yet sent."""
+        if (socket := self.transport.get_extra_info("socket")) is None or socket.fileno() < 0:
+            return False
+        poll = select.poll()
+        poll.register(socket.fileno(), select.POLLOUT)
+        return not poll.poll(0)
+
+    def _forget_output(self) -> None:
+        self._shut = True
+        self._unsent.clear()
+        self.service.unread.held -= self._unread
+        self._unread = 0

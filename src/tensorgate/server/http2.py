@@ -1,0 +1,183 @@
+"""HTTP/2 on a socket. Each stream is a gRPC call or a REST request."""
+
+import asyncio
+import random
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from tensorgate.http2 import connection as protocol
+from tensorgate.http2.fields import MAX_FIELDS, Head, encode
+from tensorgate.http2.frames import LARGEST, ErrorCode, ProtocolError
+from tensorgate.protocols.endpoints import Parts, json_response
+from tensorgate.server.connection import Connection, Exchange, Patience, Service
+from tensorgate.server.grpc import is_grpc
+from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
+
+
+class Http2(Connection):
+    def __init__(self, service: Service) -> None:
+        super().__init__(service)
+        limits = service.limits
+        settings = protocol.Settings(streams=limits.streams, head_bytes=limits.head_bytes)
+        self.protocol = protocol.Connection(settings, lambda: _Stream(self))
+        self.output = self.protocol.output
+        self.max_calls = limits.streams
+        self._life_s = limits.age_s * random.uniform(0.9, 1.1)  # or clients would all return together
+        self._retired_s: float | None = None
+        self._silence = Patience()
+        self._pinged = False
+
+    @property
+    def backlog_bytes(self) -> int:  # type: ignore[override]
+        return self.protocol.backlog_bytes
+
+    def receive(self, data: memoryview) -> None:
+        try:
+            self.protocol.receive(data)
+        except ProtocolError:
+            self.close(linger=True)
+
+    def settle(self) -> bool:
+        if self.protocol.last_accepted < LARGEST and not (self.protocol.streams or self.closing):
+            self.close(linger=True)
+        return True
+
+    def retire(self) -> None:
+        if self._retired_s is None and not self.closing:
+            self._retired_s = 0.0
+            self.protocol.warn()
+            self.wake()
+
+    def time_out(self) -> None:
+        for exchange in self.working:
+            if exchange.inbox.is_awaited:
+                exchange.abort(ErrorCode.CANCEL)  # type: ignore[call-arg]
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.protocol.close()
+
+    def sweep(self, step: float) -> None:
+        super().sweep(step)
+        if self.closing:
+            return
+        limits = self.service.limits
+        self.protocol.forgive()
+        self._life_s -= step
+        silent_s = self._silence.spent(step, self.writable.is_set(), self.received, 1)
+        if (
+            silent_s > limits.keepalive_s + step + limits.keepalive_timeout_s
+            or self._life_s < -limits.age_grace_s - step
+        ):
+            self.abort()
+            return
+        if silent_s >= limits.keepalive_s and not self._pinged:
+            self.protocol.ping()
+        self._pinged = silent_s >= limits.keepalive_s
+        if self._retired_s is not None:
+            if self._retired_s:  # the client has had a whole step to answer the warning
+                self.protocol.go_away()
+            self._retired_s += step
+        elif self._life_s <= 0:
+            self.retire()
+        for stream in list(self.protocol.streams.values()):
+            if isinstance(stream, _Stream) and not stream.sending:
+                if stream.outstayed:
+                    self.protocol.reset(stream.id, ErrorCode.NO_ERROR)
+                stream.outstayed = True
+        if self.output:
+            self.wake()
+
+
+class _Stream(Exchange, protocol.Stream):
+    connection: Http2
+    outstayed = False
+    """A client that has its whole answer and goes on sending is told to stop after a sweep or two."""
+    _drained: asyncio.Future[None] | None = None
+    _continued = False
+
+    def __init__(self, connection: Http2) -> None:
+        self.connection = connection
+
+    def on_head(self, head: Head) -> None:
+        connection = self.connection
+        self._head = head
+        if head.method == "POST" and is_grpc(head.fields.get(b"content-type", b"")) and not head.too_large:
+            self.inbox = Messages(connection.service.received, self._invite_data)
+        else:
+            self.inbox = Inbox(connection.service.received, self._invite_data, head.length)
+        connection.waiting[self] = True
+
+    def on_data(self, data: memoryview) -> bool:
+        return self.inbox.feed(data)
+
+    def on_end(self, trailers: Mapping[bytes, bytes]) -> None:
+        self.inbox.end()
+
+    def on_drained(self) -> None:
+        if self._drained and not self._drained.done():
+            self._drained.set_result(None)
+
+    def on_close(self, error: int | None) -> None:
+        if error is not None:
+            self.cancel()
+
+    def answer(self) -> Coroutine[Any, Any, None]:
+        if isinstance(self.inbox, Messages):
+            return self.connection.service.grpc.answer(self._head.path, self._head.fields, self.inbox, self)
+        return self._answer_rest()
+
+    def send(self, head: bytes, parts: Parts, ending: bytes | None) -> None:
+        connection = self.connection
+        connection.protocol.send(self, head, parts, ending)
+        if len(parts) > 1 or (parts and len(parts[0]) > SMALL_BYTES):
+            connection.flush()  # which counts it against the limit on unread replies
+        connection.wake()
+
+    def send_piece(self, piece: bytes | None) -> None:
+        self.send(b"", (piece or b"",), b"" if piece is None else None)
+
+    async def drain(self, size: int) -> None:
+        while self.backlog:
+            self._drained = asyncio.get_running_loop().create_future()
+            await self._drained
+        await super().drain(size)
+
+    def abort(self, code: ErrorCode = ErrorCode.INTERNAL_ERROR) -> None:
+        if self.sending:
+            self.connection.protocol.reset(self.id, code)
+            self.connection.wake()
+
+    async def _answer_rest(self) -> None:
+        head, service = self._head, self.connection.service
+        if head.too_large:
+            limits = f"{service.limits.head_bytes} bytes and {MAX_FIELDS} fields"
+            response = json_response({"error": f"the limits on headers are {limits}"}, 431)
+        elif service.rest is None:
+            response = json_response({"error": "this port serves only gRPC"}, 415)
+        else:
+            response = await service.rest.respond(
+                head.method, head.path.partition(b"?")[0], head.fields, self.inbox
+            )
+        body, status, headers = response
+        block = encode(((b":status", b"%d" % status), *headers, (b"date", service.date)))
+        has_body = head.method != "HEAD" and status not in (204, 304)
+        if isinstance(body, bytes):
+            if status not in (204, 304):
+                block += _CONTENT_LENGTH % (len(digits := b"%d" % len(body)), digits)
+            self.send(block, (body,) if has_body else (), b"")
+        else:
+            self.send(block, (), None if has_body else b"")
+            await self.stream(response, has_body)
+
+    def _invite_data(self) -> None:
+        if not self._continued and self._head.fields.get(b"expect", b"").lower() == b"100-continue":
+            self._continued = True
+            self.send(encode(((b":status", b"100"),)), (), None)
+        self.connection.protocol.renew(self)
+        if self.connection.output:
+            self.connection.wake()
+
+
+_CONTENT_LENGTH = b"\x0f\x0d%c%b"
+"""A literal for the name that is 28th in HPACK's static table."""

@@ -1,0 +1,218 @@
+"""Gathers the bytes of a request into a body or into gRPC messages, copying each byte once."""
+
+import asyncio
+import struct
+import sys
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorgate.core.tensors import Buffer
+from tensorgate.errors import InvalidArgument, Overloaded, TooLarge
+
+PREFIX = struct.Struct(">BI")
+"""Whether a gRPC message is compressed, and its size."""
+SMALL_BYTES = 16 * 1024
+
+_ALIGNMENT = 16
+_TRUST = 64
+"""Room is reserved for an announced size only up to this multiple of what has really come."""
+_MESSAGE_COST = 128
+"""What a message takes beyond its bytes, which matters if there is a flood of empty ones."""
+
+
+class Budget:
+    """A limit on the bytes that all of a server's clients hold together."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held = 0
+
+    def check_reply(self, size: int) -> None:
+        if size > SMALL_BYTES and self.held >= self.limit:
+            raise Overloaded(
+                f"the call ran, but replies that clients have not read hold the limit of {self.limit} bytes"
+            )
+
+
+class Inbox:
+    """What has arrived of one request. A connection calls `feed` and `end`, and one reader waits for them.
+
+    Its bytes count against the budget until `close`. What follows a failure is dropped.
+    """
+
+    ended = False
+    _closed = False
+    _error: Exception | None = None
+    _waiter: asyncio.Future[None] | None = None
+    _limit = sys.maxsize
+    _buffer: Buffer = b""
+    _filled = _held = 0
+
+    def __init__(self, budget: Budget, on_wait: Callable[[], None], size: int | None = None) -> None:
+        """`on_wait` is called when the reader needs more bytes. `size` is the one announced, if any."""
+        self._budget = budget
+        self._on_wait = on_wait
+        self._size = size
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether the reader waits for the rest of something that the client has begun."""
+        return self._waiter is not None
+
+    def feed(self, data: Buffer) -> bool:
+        """Returns whether the client should go on sending."""
+        try:
+            if not self._closed:
+                self.hold(len(data))
+                self._append(data)
+        except (Overloaded, MemoryError) as error:
+            self._fail(error)
+        return True
+
+    def end(self) -> None:
+        self.ended = True
+        if self._waiter:
+            self._wake()
+
+    async def read(self, limit: int) -> Buffer:
+        """The whole body."""
+        while not self.ended or self._error or self._filled > limit:
+            await self._wait(limit, "body")
+        return self._take()
+
+    def hold(self, size: int) -> None:
+        budget = self._budget
+        if size > 0 and budget.held + size > budget.limit:
+            raise Overloaded(f"requests in progress hold the limit of {budget.limit} bytes; retry later")
+        budget.held += size
+        self._held += size
+
+    def close(self) -> None:
+        """Free everything, and drop whatever else arrives."""
+        self._budget.held -= self._held
+        self._held, self._buffer, self._error, self._closed = 0, b"", None, True
+        del self._on_wait  # it refers back to us
+
+    def _append(self, data: Buffer) -> None:
+        start, size = self._filled, self._size
+        self._filled = end = start + len(data)
+        if (size or end) > self._limit:
+            self._closed = True
+            self._wake()
+        elif not start and end <= SMALL_BYTES and (size is None or size == end):
+            self._buffer = bytes(data)
+        elif data:
+            if end > len(self._buffer):
+                room = min(size, _TRUST * end) if size else 2 * end
+                padding = -room % _ALIGNMENT  # tensors come last, and an aligned one needs no second copy
+                grown = np.empty(padding + room, np.uint8).data[padding:]
+                grown[:start] = self._buffer[:start]
+                self._buffer = grown
+            self._buffer[start:end] = data  # type: ignore[index]
+
+    def _take(self) -> Buffer:
+        whole, size = self._buffer, self._filled
+        self._buffer, self._filled, self._size = b"", 0, None
+        return whole if isinstance(whole, bytes) else whole[:size].toreadonly()
+
+    async def _wait(self, limit: int, noun: str) -> None:
+        """Wait for news, unless there is a reason to stop reading."""
+        self._limit = limit
+        if (size := self._size or self._filled) > limit:
+            raise TooLarge(
+                f"the {noun} has {size} bytes{'' if self._size else ' or more'}; the limit is {limit}"
+            )
+        if self._error:
+            raise self._error
+        self._waiter = asyncio.get_running_loop().create_future()
+        try:
+            self._on_wait()
+            await self._waiter
+        finally:
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _fail(self, error: Exception) -> None:
+        self._error, self._closed = error.with_traceback(None), True
+        self._wake()
+
+
+class Messages(Inbox):
+    """The messages of a gRPC call, each with whether it is compressed."""
+
+    _prefix = b""
+    _compressed = False
+    _unary = False
+
+    def __init__(self, budget: Budget, on_wait: Callable[[], None]) -> None:
+        self._budget, self._on_wait, self._size = budget, on_wait, None
+        self._whole: deque[tuple[bool, Buffer]] = deque()
+
+    @property
+    def is_awaited(self) -> bool:
+        return self._waiter is not None and bool(self._unary or self._prefix or self._size)
+
+    def feed(self, data: Buffer) -> bool:
+        try:
+            while data and not self._closed:
+                if self._size is None:
+                    missing = PREFIX.size - len(self._prefix)
+                    self._prefix, data = self._prefix + data[:missing], data[missing:]
+                    if len(self._prefix) < PREFIX.size:
+                        break
+                    (flag, self._size), self._prefix = PREFIX.unpack(self._prefix), b""
+                    if flag > 1:
+                        self._size = None
+                        raise InvalidArgument(f"a gRPC frame begins with the flag {flag}; expected 0 or 1")
+                    self._compressed = flag == 1
+                missing = self._size - self._filled
+                piece, data = (data, b"") if len(data) <= missing else (data[:missing], data[missing:])
+                self.hold(len(piece) + (_MESSAGE_COST if len(piece) == missing else 0))
+                self._append(piece)
+                if len(piece) == missing and not self._closed:
+                    self._whole.append((self._compressed, self._take()))
+                    if self._waiter:
+                        self._wake()
+        except (InvalidArgument, Overloaded, MemoryError) as error:
+            self._fail(error)
+        return not self._whole
+
+    async def next(self, limit: int) -> tuple[bool, Buffer] | None:
+        """None after the last. A stream's message leaves the budget here, for its handler's own window."""
+        while not self._whole:
+            if self.ended and not self._error and (self._size or 0) <= limit:
+                if self._prefix or self._size:
+                    got, expected = len(self._prefix) or self._filled, self._size or PREFIX.size
+                    raise InvalidArgument(
+                        f"the request ends inside a gRPC frame, after {got} of {expected} bytes"
+                    )
+                return None
+            await self._wait(limit, "message")
+        found = self._whole.popleft()
+        if (size := len(found[1])) > limit:
+            raise TooLarge(f"the message has {size} bytes; the limit is {limit}")
+        if not self._unary:
+            self.hold(-size - _MESSAGE_COST)
+        return found
+
+    async def only(self, limit: int) -> tuple[bool, Buffer]:
+        """The message of a unary call."""
+        whole = self._whole
+        is_clean = self.ended and not (self._error or self._prefix or self._size)
+        if is_clean and len(whole) == 1 and len(whole[0][1]) <= limit:
+            return whole.pop()
+        self._unary = True
+        if (found := await self.next(limit)) is None:
+            raise InvalidArgument("a unary call takes one message, and none came")
+        if await self.next(limit):
+            raise InvalidArgument("a unary call takes one message, and more came")
+        return found
+
+    def close(self) -> None:
+        self._whole.clear()
+        super().close()

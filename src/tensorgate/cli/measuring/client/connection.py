@@ -39,7 +39,6 @@ class Connection(asyncio.Protocol):
     def __init__(self, pool: "Pool") -> None:
         self._pool = pool
         self._transport: asyncio.Transport | None = None
-        self._buffer = bytearray()
         self.usable = True
         self._opening = asyncio.create_task(self._open(pool.address))
 
@@ -49,8 +48,8 @@ class Connection(asyncio.Protocol):
     def _opened(self) -> None:
         raise NotImplementedError
 
-    def _read(self) -> None:
-        """Consume what is whole in the buffer. Raises ValueError for what breaks the protocol."""
+    def _read(self, data: bytes) -> None:
+        """Raises ValueError for what breaks the protocol."""
         raise NotImplementedError
 
     def _take_calls(self) -> list[Done]:
@@ -62,9 +61,8 @@ class Connection(asyncio.Protocol):
         self._opened()
 
     def data_received(self, data: bytes) -> None:
-        self._buffer += data
         try:
-            self._read()
+            self._read(data)
         except ValueError as error:
             self.close(Failure("bad reply", str(error)))
 

@@ -136,8 +136,7 @@ def test_what_each_key_opens(keys, with_no_key, with_api_key):
 
     def allowed(access, authorization):
         try:
-            if guard.needed:
-                guard.check(access, authorization)
+            guard.admit(access, {b"authorization": authorization} if authorization else {})
         except Error:
             return False
         return True

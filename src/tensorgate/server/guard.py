@@ -18,18 +18,18 @@ class Guard:
         guarded = {Access.GENERATE} if keys.api_guards == "generation" else set(Access) - {Access.OPEN}
         self._need_api_key = guarded if keys.api else set()
         self._needed = bool(keys.api or keys.admin or not keys.open_admin)
-        """False when `check` lets everything through."""
+        """False when `_check` lets everything through."""
 
     def admit(self, access: Access, headers: Mapping[bytes, bytes]) -> Call:
         """The call that a request's headers describe, if its key lets it in."""
         call = Call()
         if self._needed:
-            call.admin = self.check(access, headers.get(b"authorization"))
+            call.admin = self._check(access, headers.get(b"authorization"))
         if trace := headers.get(b"traceparent"):
             call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
         return call
 
-    def check(self, access: Access, authorization: bytes | None) -> bool:
+    def _check(self, access: Access, authorization: bytes | None) -> bool:
         """Raise unless the call may go ahead. Returns whether it carries the admin key."""
         scheme, _, key = (authorization or b"").partition(b" ")
         shown = _digest(key.strip()) if scheme.lower() == b"bearer" else b""

@@ -160,7 +160,8 @@ STREAM_ERRORS = {
     "8.3 a pseudo-header after a field": (headers(1, [("a", "b"), *GET]), PROTOCOL),
     **{f"8.3 {field[0]} twice": (plus(field), PROTOCOL) for field in GET},
     **{f"8.3.1 no {name}": (without(name), PROTOCOL) for name in (":method", ":scheme", ":path")},
-    **{f"8.3.1 the path {path!r}": (headers(1, request("GET", path)), PROTOCOL) for path in ("", "*", "a", "/a b")},
+    **{f"8.3.1 the path {path!r}": (headers(1, request("GET", path)), PROTOCOL)
+       for path in ("", "*", "a", "/a b")},
     "8.3.1 a method with a space": (headers(1, request("GET /")), PROTOCOL),
     "8.3.1 a user in the authority": (headers(1, [*GET[:3], (":authority", "me@test")]), PROTOCOL),
     "8.5 CONNECT with a path": (headers(1, request("CONNECT")), PROTOCOL),
@@ -173,7 +174,8 @@ ANSWERED = {
     "4.3.1 two table sizes": (raw(b"\x20\x3f\xe1\x1f" + block(GET)), b"hello, world"),
     "5.1 PRIORITY opens nothing": (frame(PRIORITY, 0, 9, bytes(5)) + headers(1, GET), b"hello, world"),
     "5.5 an unknown frame": (OPEN + frame(0x16, 0xFF, 1, b"?") + frame(0xFF, 0, 0) + END, b""),
-    "6.1 padding": (OPEN + frame(DATA, PADDED, 1, b"\2ab\0\0") + frame(DATA, PADDED | END_STREAM, 1, b"\0"), b"ab"),
+    "6.1 padding": (
+        OPEN + frame(DATA, PADDED, 1, b"\2ab\0\0") + frame(DATA, PADDED | END_STREAM, 1, b"\0"), b"ab"),
     "6.2 padding and priority": (
         frame(HEADERS, 0x2D, 1, b"\2\x80\0\0\3\xff" + block(GET) + bytes(2)), b"hello, world"),
     "6.5.2 an unknown setting": (settings((0xFF, 1)) + headers(1, GET), b"hello, world"),
@@ -184,8 +186,9 @@ ANSWERED = {
     "8.1 trailers": (OPEN + frame(DATA, 0, 1, b"ab") + headers(1, [("a", "b")]), b"ab"),
     "8.2.2 TE of trailers": (plus(("te", "trailers")), b"hello, world"),
     "8.2.3 cookies": (
-        headers(1, request("GET", "/headers", ("cookie", "a=1"), ("cookie", "b=2"))), b"cookie=a=1; b=2\nhost=test"),
-    "8.3.1 the authority wins over Host": (headers(1, request("GET", "/headers?a", ("host", "b"))), b"host=test"),
+        headers(1, request("GET", "/headers", ("cookie", "a=1"), ("cookie", "b=2"))),
+        b"cookie=a=1; b=2\nhost=test"),
+    "8.3.1 Host gives way": (headers(1, request("GET", "/headers?a", ("host", "b"))), b"host=test"),
     "8.3.1 no authority": (without(":authority"), b"hello, world"),
     "8.3.1 OPTIONS *": (headers(1, request("OPTIONS", "*")), b""),
 }

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing, closing
 from time import monotonic
 
 import pytest
@@ -30,7 +30,8 @@ def stats():
 
 @pytest.fixture(scope="module")
 def remote(stats):
-    with closing(isolation.spawn(Counting, ModelSpec(name="counter"), stats, ThreadPool(1), None)) as made:
+    spec = ModelSpec(name="counter")
+    with closing(isolation.spawn(Counting, spec, stats, ThreadPool(1), None, ExitStack())) as made:
         yield made
 
 

@@ -206,6 +206,15 @@ def test_answers_follow_a_json_schema(api):
     assert by_chat.choices[0].message.parsed == by_response.output_parsed
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_strict_answer_fits_its_schema_or_is_an_error(api, stream):
+    """The grammar knows nothing of uniqueItems, and allows only [1, 1]."""
+    twins = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    assert json.loads(chat(api, max_tokens=40, **schema(twins)).choices[0].message.content) == [1, 1]
+    with pytest.raises(openai.APIError, match=r"strict: true could not be kept.*non-unique"):
+        list(chat(api, max_tokens=40, stream=stream, **schema(twins, strict=True)))
+
+
 def test_a_demanded_tool_is_called_whole_and_streamed(api):
     options = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "weather"}}}
     options |= {"model": "strict", "messages": QUESTION, "temperature": 0, "max_tokens": 60}
@@ -346,7 +355,7 @@ def schema(value, **more):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stop_token_ids": [49152]}, "outside the vocabulary"),
         ({"repetition_penalty": 2} | schema({}), "repetition_penalty cannot be used with a response format"),
-        (schema({"properties": {"not": {"multipleOf": 3}}}, strict=True), "multipleOf cannot be enforced"),
+        (schema({"patternProperties": {"a": {}}}, strict=True), "cannot be used with patternProperties"),
         ({"tools": TOOLS, "tool_choice": "required"}, "no tool parser"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),

@@ -61,6 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     no_speech_threshold: float = 1
     logprob_threshold: float = 0
     alignment_heads: list[tuple[int, int]] = []
+    num_mel_bins: int = 80
     median_filter_width: int = 7
     max_target_positions: int = 448
 
@@ -104,7 +105,6 @@ class Whisper:
         decoder = core.read_model(path / "openvino_decoder_model.xml")
         self._times_words = times_words and alignment.expose_attention(decoder, settings.alignment_heads)
         self._decoder = core.compile_model(decoder, device, properties)
-        self._bands = self._encoder.input(0).partial_shape[1].get_length()
         with as_genai_reads(path) as folder:
             self._vocabulary = Vocabulary(genai.Tokenizer(folder), path)
 
@@ -124,7 +124,10 @@ class Whisper:
     def transcribe(self, recording: Recording) -> Iterator[bytes | Transcript]:
         """After each short step of the work, the text that it has settled. Last, the transcript."""
         samples = sound.decode(recording.audio)
-        seconds, features = len(samples) / sound.RATE, sound.log_mel(samples, self._bands, WINDOW)
+        seconds, features = (
+            len(samples) / sound.RATE,
+            sound.log_mel(samples, self._settings.num_mel_bins, WINDOW),
+        )
         timed = recording.segments or features.shape[1] > WINDOW or self._settings.return_timestamps
         config = self._decoding.under(Sampling(temperature=recording.temperature, seed=recording.seed))
         random, language = np.random.default_rng(config.seed % 2**32), recording.language or self._language
@@ -219,11 +222,12 @@ class Whisper:
         logprobs: list[float] = []
         attention, silence = [], 0.0
         while len(tokens) < most and tokens[-1] not in config.end_tokens:
-            logits, *weights = decoder.read(tokens)
+            logits, *others = decoder.read(tokens)
             if not logprobs:
                 at_start = stepwise.log_softmax(logits[prefix.index(settings.decoder_start_token_id)])
                 silence = float(np.exp(at_start[settings.no_timestamps_token_id - 1]))
-            attention += [each[:, -1].copy() for each in weights]
+            if self._times_words:
+                attention.append(others[-1][:, -1].copy())
             scores = stepwise.constrained(logits[-1], tokens, len(prefix), config)
             if timed:
                 self._keep_timestamps_in_order(scores, tokens[len(prefix) :])

@@ -1,7 +1,9 @@
 """Checks the JSON schemas of a request, makes one grammar of them, and tries that before the engine does."""
 
+import json
 import re
 import threading
+from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
@@ -12,10 +14,10 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import openvino_genai as genai
-from jsonschema import Draft202012Validator, SchemaError, validators
+from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 
 from tensorgate.backends.text_generation.tools import Schemas
-from tensorgate.core.tasks.generation import Json
+from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Piece, ToolCall
 from tensorgate.errors import InvalidArgument, brief
 
 MAX_GRAMMAR_BYTES = 2**18
@@ -23,12 +25,8 @@ MAX_DEPTH = 64
 MAX_LENGTH = 100_000
 """For a string's `minLength` and `maxLength`, with which the time to compile grows."""
 
-_UNENFORCED = (
-    *("multipleOf", "uniqueItems", "contains", "not", "if"),
-    *("dependentRequired", "dependentSchemas", "dependencies"),
-)
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_NOT_SCHEMAS = ("enum", "const", "default", "examples")
+_NOT_CHECKED = ("pattern", "$schema", "$id", "$dynamicRef")
+"""A client's pattern could hold up Python for ever, and the others could lead to other documents."""
 _SOURCE_LINE = re.compile(r"^.*(?:\.cc|\.cpp|\.h):\d+:\s*(?:Check failed: .*? is false: )?", re.DOTALL)
 
 
@@ -89,20 +87,48 @@ def structural_tag(answer: Json | None, calls: Json | None, tools: Schemas) -> s
     return text.decode()
 
 
-def check_strict(schema: Any) -> None:
-    """Refuse the keywords that XGrammar would pass over."""
-    if isinstance(schema, dict):
-        found = [key for key in _UNENFORCED if schema.get(key, False) is not False]
-        if found := found + ["allOf"] * (isinstance(parts := schema.get("allOf"), list) and len(parts) > 1):
-            raise InvalidArgument(
-                f"strict: true cannot be kept, since {found[0]} cannot be enforced; remove one"
-            )
-        for key, value in schema.items():
-            if key not in _NOT_SCHEMAS:
-                check_strict(list(value.values()) if key in _BY_NAME and isinstance(value, dict) else value)
-    elif isinstance(schema, list):
-        for each in schema:
-            check_strict(each)
+class StrictCheck:
+    """Validates what was written under `strict: true`, since XGrammar enforces only a part of JSON Schema.
+
+    `see` is given a request's pieces before they are sent, and raises at an answer or call that does not fit.
+    """
+
+    def __init__(self, request: GenerateRequest) -> None:
+        self._answer = request.grammar.get("json_schema") if request.strict and request.grammar else None
+        tools = request.prompts.tools if isinstance(request.prompts, Chat) else []
+        self._tools = {tool["name"]: tool.get("parameters", {}) for tool in tools if tool.get("strict")}
+        self._texts: defaultdict[int, list[str]] = defaultdict(list)
+        self.wanted = bool(self._answer or self._tools)
+        if self.wanted and (request.echo or request.keep_special_tokens):
+            raise InvalidArgument("strict: true cannot be used with echo or skip_special_tokens: false")
+        if self.wanted and b'"patternProperties":{"' in msgspec.json.encode([self._answer, self._tools]):
+            raise InvalidArgument("strict: true cannot be used with patternProperties")
+
+    def see(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            for part in piece.parts:
+                if isinstance(part, ToolCall):
+                    _validate(part.arguments, self._tools.get(part.name, {}))
+                else:
+                    self._texts[piece.choice].append(part.text)
+            if self._answer and piece.finish == "stop":
+                _validate("".join(self._texts[piece.choice]), self._answer)
+
+
+def _validate(text: str, schema: Json) -> None:
+    def checked(value: Json) -> Json:
+        return {
+            key: each for key, each in value.items() if not (key in _NOT_CHECKED and isinstance(each, str))
+        }
+
+    try:
+        Draft202012Validator(json.loads(json.dumps(schema), object_hook=checked)).validate(json.loads(text))
+    except Exception as error:
+        reason = f"{error.json_path}: {error.message}" if isinstance(error, ValidationError) else str(error)
+        raise InvalidArgument(
+            f"strict: true could not be kept: the answer breaks its schema ({reason[:200]}); "
+            "state the rule in the prompt, or remove it from the schema"
+        ) from None
 
 
 def _check_schema(schema: Json, owner: str) -> None:

@@ -96,6 +96,7 @@ class LanguageModel(Servable):
             raise InvalidArgument(f"the request asks for {sequences} sequences; the limit is {limit}")
         if self._sequences + sequences > limit:
             raise Overloaded(f"the queue of model {self._stats.name!r} is full, at {limit}; retry later")
+        strict = grammars.StrictCheck(request)
         self._sequences += sequences
         try:
             with self._admission.admit(request, call) as ticket, ExitStack() as running:
@@ -119,6 +120,8 @@ class LanguageModel(Servable):
                     finished = all(choice.finish for choice in choices)
                     # While a slow client keeps this waiting, its choices gather text for one larger piece.
                     if (finished or request.streamed) and (pieces := [p for c in choices if (p := c.take())]):
+                        if strict.wanted:
+                            await asyncio.to_thread(strict.see, pieces)
                         generated, reasoned = (
                             sum(c.generated for c in choices),
                             sum(c.reasoned for c in choices),
@@ -211,7 +214,7 @@ class LanguageModel(Servable):
         self, request: GenerateRequest, decoding: Decoding, chat: Chat | None, tools: ToolFormat | None
     ) -> Any:
         answer, calls, schemas = request.grammar, None, {}
-        strict = [tool.get("parameters") for tool in chat.tools if tool.get("strict")] if chat else []
+        strict = chat and any(tool.get("strict") for tool in chat.tools)
         guided = self._options.enable_tool_guided_generation or strict
         if chat and tools and (chat.must_call or answer or guided or not chat.many_calls):
             schemas = _schemas(chat)
@@ -221,7 +224,6 @@ class LanguageModel(Servable):
             return None
         limits.check_structured(decoding, self._options)
         tag = await asyncio.to_thread(grammars.structural_tag, answer, calls, schemas)
-        grammars.check_strict([*strict, answer if request.strict else None])
         return await asyncio.to_thread(self._compiler.checked, tag)
 
     def _parser(

@@ -77,7 +77,7 @@ class GenerateRequest(Struct, frozen=True, kw_only=True):
     grammar: Json | None = None
     """What the answer must look like, as a format of XGrammar's structural tags."""
     strict: bool = False
-    """Whether to refuse a schema in `grammar` that can be enforced only in part."""
+    """Whether an answer that does not fit the JSON schema in `grammar` is an error."""
 
     @property
     def choices(self) -> int:

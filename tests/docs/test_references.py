@@ -16,7 +16,7 @@ import yaml
 from tensorgate.cli import COMMANDS, tfserving_flags
 from tensorgate.cli.ovms import flags as ovms_flags
 from tensorgate.config.ovms.entries import ALL_METRICS, ModelEntry
-from tensorgate.core.metrics import memory, prometheus, tfserving
+from tensorgate.core.metrics import lifecycle, prometheus, tfserving
 from tensorgate.core.metrics.stats import Stats
 from tests.docs.pages import ALL_PAGES, BLOCKS, CLAIMED, MANUAL, PAGES, ROOT, runs, words
 
@@ -155,8 +155,8 @@ def test_the_manual_names_every_metric_and_no_other(blocks, terminal):
     kinds = dict(re.findall(r"(?m)^# TYPE (\S+) (\w+)", terminal.server.http.get("/metrics").text))
     stats = Stats("m", 1, "ModelSpec")
     stats.gauges = dict.fromkeys(["generation_running", "replicas"], 0)
-    stats.counts[memory.LOADS, None] = 1
-    for family in (*prometheus.own_families([stats]), *memory.level_families(memory.Levels(0, 0, 0))):
+    stats.counts[lifecycle.LOADS, None] = 1
+    for family in (*prometheus.own_families([stats]), *prometheus.level_families(lifecycle.Levels(0, 0, 0))):
         kinds[family.name + "_total" * (family.type == "counter")] = family.type
     real = {name for name in kinds if name.startswith("tensorgate_")} | set(ALL_METRICS)
     real |= {family.name for family in tfserving.families([])}

@@ -96,7 +96,7 @@ def test_a_config_that_grows_past_the_limit_is_refused_unread(server, folder):
     original = (config := folder / "config.json").read_bytes()
     huge.replace(config)
     try:
-        server.wait_for("larger than the 64 MiB")
+        server.wait_for(f"too large; the limit is {64 * 2**20} bytes")
         assert_answers(server)
     finally:
         write(config, original)

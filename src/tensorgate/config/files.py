@@ -20,15 +20,19 @@ T = TypeVar("T")
 
 MAX_PBTXT_BYTES = 4 * 2**20
 MAX_JSON_BYTES = 64 * 2**20
+_PIECE_BYTES = 2**16
 
 
 def read_at_most(file: Path, limit: int) -> bytes:
     """Like `read_bytes`, but an `OSError` passes through, for callers to whom a missing file is no error."""
-    with file.open("rb") as opened:
-        data = opened.read(limit + 1)
-    if len(data) > limit:
+    size, pieces = file.stat().st_size, list[bytes]()
+    with file.open("rb") as opened:  # in pieces, since one read would allocate the whole limit
+        while size <= limit and (piece := opened.read(_PIECE_BYTES)):
+            pieces.append(piece)
+            size = max(size, sum(map(len, pieces)))  # a pipe has no size
+    if size > limit:
         raise ConfigError(f"{str(file)!r} is too large; the limit is {limit} bytes")
-    return data
+    return b"".join(pieces)
 
 
 def read_bytes(file: Path, limit: int = MAX_JSON_BYTES) -> bytes:

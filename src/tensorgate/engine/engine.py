@@ -135,8 +135,7 @@ class ServerCore:
         return [stats.snapshot() for stats in self.catalog.stats() if name in (None, stats.name)]
 
     def process_metrics(self) -> "Iterable[Metric]":
-        from tensorgate.core.metrics.memory import level_families
-        from tensorgate.core.metrics.prometheus import process_families
+        from tensorgate.core.metrics.prometheus import level_families, process_families
 
         return [*process_families(), *(level_families(self.residency.levels()) if self.residency else ())]
 

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
 
-from tensorgate.core.metrics import memory
+from tensorgate.core.metrics.lifecycle import MEMORY_COUNTERS, Levels
 from tensorgate.core.metrics.stats import MICROSECOND_BOUNDS, SECOND_BOUNDS, Histogram, Stats, merged
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -61,6 +62,16 @@ def render(snapshots: Sequence[Stats], spellings: Sequence[Families]) -> bytes:
 
 def process_families(pid: int | str = "self") -> Iterable[Metric]:
     return ProcessCollector(pid=lambda: pid, registry=CollectorRegistry()).collect()
+
+
+def level_families(levels: Levels) -> Iterable[Metric]:
+    meanings = (
+        "The memory budget.",
+        "Memory held by the server and its children.",
+        "Versions now in memory.",
+    )
+    for name, meaning, value in zip(Levels._fields, meanings, levels, strict=True):
+        yield GaugeMetricFamily(f"{_PREFIX}memory_{name}", meaning, value)
 
 
 def own_families(all_stats: Sequence[Stats]) -> Iterable[Metric]:
@@ -118,7 +129,7 @@ def _has_replicas(stats: Stats) -> bool:
 
 
 def _is_budgeted(stats: Stats) -> bool:
-    return any((name, None) in stats.counts for name in memory.COUNTERS)
+    return any((name, None) in stats.counts for name in MEMORY_COUNTERS)
 
 
 _PREFIX = "tensorgate_"
@@ -170,7 +181,7 @@ OWN_FAMILIES = {
         kv_cache_use_ratio="The share of the KV cache that requests hold.",
         kv_cache_bytes="The size of the KV cache.",
     ),
-    **_stored("counter", _is_budgeted, **memory.COUNTERS),
+    **_stored("counter", _is_budgeted, **MEMORY_COUNTERS),
     **_stored("gauge", _has_replicas, replicas="Replicas that are running."),
     **_stored("counter", _has_replicas, replica_retries="Calls sent again because their replica died."),
 }

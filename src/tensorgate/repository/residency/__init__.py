@@ -16,7 +16,7 @@ from time import monotonic
 
 from tensorgate.config.specs import Spec
 from tensorgate.core import footprint
-from tensorgate.core.metrics.memory import Levels
+from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call, NotDescribed, Servable, Via, run_blocking

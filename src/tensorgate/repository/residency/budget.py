@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from tensorgate.core import footprint
-from tensorgate.core.metrics.memory import EVICTIONS, LOADS, REFUSALS
+from tensorgate.core.metrics.lifecycle import EVICTIONS, LOADS, REFUSALS
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Overloaded, Unavailable
 from tensorgate.repository.residency.on_demand import OnDemand, Refusal

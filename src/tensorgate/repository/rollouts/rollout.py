@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from tensorgate.config.rollouts import Command, Label, Promote, Replay, RolloutSettings, Steer
-from tensorgate.core.metrics import rollouts as metrics
+from tensorgate.core.metrics.lifecycle import count_rollout, set_rollout_levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.errors import FailedPrecondition, InvalidArgument, NotFound, brief
 from tensorgate.repository.plan import Decisions, Hold, Plan
@@ -297,7 +297,7 @@ class Rollout:
 
     def _note(self, version: int, decision: str, text: str, level: int) -> None:
         log.log(level, "model %r version %d is %s", self._name, version, text)
-        metrics.count(self._stats_for(version), "decisions", decision)
+        count_rollout(self._stats_for(version), "decisions", decision)
 
     def _show_levels(self) -> None:
         levels = {version: {f"held {hold.cause}": 1.0} for version, hold in self.decided.holds.items()}
@@ -305,7 +305,7 @@ class Rollout:
             levels.setdefault(trial.version, {}).update(on_trial=1, canary_percent=trial.percent)
         for version in levels.keys() | self._levels.keys():
             if levels.get(version) != self._levels.get(version):
-                metrics.set_levels(self._stats_for(version), levels.get(version, {}))
+                set_rollout_levels(self._stats_for(version), levels.get(version, {}))
         self._levels = levels
 
 

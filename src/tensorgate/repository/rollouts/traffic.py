@@ -12,7 +12,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.core.metrics import rollouts as metrics
+from tensorgate.core.metrics.lifecycle import count_rollout
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Tensors
@@ -218,7 +218,7 @@ class _Splitter:
         self._count("failed" if finding else "answered")
 
     def _count(self, outcome: Literal["answered", "failed", "doubtful"]) -> None:
-        metrics.count(self._candidate.stats, "trial_calls", outcome)
+        count_rollout(self._candidate.stats, "trial_calls", outcome)
         self._add(Tally(**{outcome: 1}))
 
     def _add(self, more: Tally) -> None:

@@ -13,7 +13,7 @@ from time import thread_time
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from tensorgate.core.metrics.memory import Levels, level_families
+from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import OPEN_RUNS, Histogram, Stats
 from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.errors import Error
@@ -108,7 +108,7 @@ class MetricsCollector:
         """The standard `process_*` metrics over the parent and its workers, and the number of those."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        from tensorgate.core.metrics.prometheus import process_families
+        from tensorgate.core.metrics.prometheus import level_families, process_families
 
         families = list(process_families())
         extra = dict.fromkeys((family.name for family in families), 0.0)

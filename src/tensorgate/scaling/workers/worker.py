@@ -13,7 +13,7 @@ from tensorgate.config.rollouts import Command
 from tensorgate.config.server import ServerSettings
 from tensorgate.config.specs import Source
 from tensorgate.core.metrics import tracing
-from tensorgate.core.metrics.memory import Levels
+from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import core_budget, on_own_thread
 from tensorgate.core.servable import Servable

@@ -14,7 +14,7 @@ from tensorgate.core.servable import Call
 from tensorgate.core.tasks import TENSORS
 from tests.support.handlers import handler
 from tests.support.models import write
-from tests.support.rollouts import command, engine_for, held, status
+from tests.support.rollouts import command, engine_for, good, held, put, short, status
 from tests.support.server import eventually
 
 ANSWER = backends.Task("answer", str, str)
@@ -97,3 +97,12 @@ def test_a_model_that_streams_tensors_has_a_canary(tmp_path):
         engine.reload()
         answer = say(engine, TENSORS, {"x": np.float32([0])}, lambda said: said[-1]["output"].item())
         assert (answer, status(engine)["trial"]["answered"]) == ((2, 2), 1)
+
+
+def test_the_old_version_steps_in_for_a_single_result_that_is_asked_for_as_a_stream(tmp_path):
+    put(tmp_path / "m", 1, good(1))
+    with engine_for(tmp_path / "m", canary_percent=100) as engine:
+        put(tmp_path / "m", 2, short(2))
+        engine.reload()
+        answer = say(engine, TENSORS, {"x": np.float32([5])}, lambda said: said[0]["y"].item())
+        assert (answer, status(engine)["trial"]["failed"]) == ((1, 1), 1)

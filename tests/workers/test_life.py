@@ -100,3 +100,21 @@ def test_a_model_that_fits_in_only_one_worker_fails_the_start(tmp_path):
     assert result.returncode == 1
     assert re.search("model 'who' version 1 loaded in another worker, but.*FileExistsError", result.stderr)
     assert "Ready on" not in result.stdout + result.stderr
+
+
+def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tmp_path):
+    def reason(version):
+        rows = httpx.post(server.http.base_url.join("/v2/repository/index"), trust_env=False).json()
+        return next((row["reason"] for row in rows if row["version"] == version), "")
+
+    write(tmp_path / "who/1/model.py", WHO)
+    with with_workers(tmp_path) as server:
+        write(tmp_path / "who/2/model.py", f"{WHO}\nopen({str(tmp_path / '.device')!r}, 'x').close()")
+        eventually(lambda: "loaded in another worker" in reason("2"))
+        seen = len(server.lines)
+        write(tmp_path / "who/3/model.py", "import os\nos._exit(3)")
+        for number in (1, 2):
+            server.wait_for(f"worker {number} is serving", seen)
+        assert reason("3") == "every worker ended while it was loading"
+        with to_each(server) as clients:
+            assert [client.get("/v2/models/who").json()["versions"] for client in clients] == [["1"]] * 2

@@ -9,7 +9,7 @@ from tensorgate.core.metrics import ovms, prometheus, tfserving
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Call, Via
 from tensorgate.errors import Code
-from tensorgate.scaling.workers.monitoring import FIELDS, LogMerger, pack, summed, totals_only
+from tensorgate.scaling.workers.monitoring import LogMerger, summed
 from tensorgate.scaling.workers.worker import share
 
 VIAS = [Via("KServe", "REST", "ModelInfer"), Via("TensorFlowServing", "gRPC", "Predict")]
@@ -26,10 +26,6 @@ def counts(stats):
     return sorted(line for line in lines if "_count" in line or not any(name in line for name in timed))
 
 
-def test_every_measurement_crosses():
-    assert set(vars(Stats("m", 1, "ModelSpec"))) - set(FIELDS) == {"lock", "_uncounted"}
-
-
 @settings(max_examples=20)
 @given(st.lists(CALLS, max_size=20))
 def test_living_and_dead_workers_add_up_to_what_one_process_would_count(calls):
@@ -41,8 +37,9 @@ def test_living_and_dead_workers_add_up_to_what_one_process_would_count(calls):
         for stats in (whole, parts[worker]):
             stats.record(Call(via, ran=(0, size, 2 * size)), code)
             stats.batch_rows.add(size)
-    readings = [pack(part.snapshot()) for part in parts]
-    assert counts(summed([totals_only(readings[:2]), *readings[2:]])) == counts(whole.snapshot())
+    readings = [part.snapshot().pack() for part in parts]
+    (dead := summed(readings[:2])).clear_levels()
+    assert counts(summed([dead.pack(), *readings[2:]])) == counts(whole.snapshot())
 
 
 @given(st.integers(256, 4096), st.integers(1, 256))

@@ -69,8 +69,11 @@ class ServerCore:
         if memory_budget is not None:
             from tensorgate.repository import residency
 
+            def withdraw(copy: Copy) -> None:
+                self.repository.withdraw(copy)
+
             self.residency = residency.Residency(
-                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, self._withdraw
+                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, withdraw
             )
         build = self.residency.build if self.residency else self._build
         self.repository: Controller
@@ -181,9 +184,6 @@ class ServerCore:
     def _build(self, copy: Copy, stats: Stats) -> Servable:
         return build_intact(copy, self._stores.disk, lambda: self.builder(copy.recipe.spec, copy.path, stats))
 
-    def _withdraw(self, copy: Copy) -> None:
-        self.repository.withdraw(copy)
-
 
 class Health:
     """Says whether what is loaded can answer. Every health route of every protocol asks here.
@@ -194,19 +194,11 @@ class Health:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
-    def outage(self, servable: Servable) -> str | None:
-        """Its own, or that of a servable which it calls."""
-        return self._outage(servable, set())
-
     def all_down(self) -> bool:
         """Whether there are loaded servables, and not one of them can answer."""
-        found = False
-        for entry in self._catalog.entries.values():
-            for loaded in entry.serving.values():
-                if not self.outage(loaded.servable):
-                    return False
-                found = True
-        return found
+        copies = (loaded for entry in self._catalog.entries.values() for loaded in entry.serving.values())
+        outages = (self.outage(loaded.servable) for loaded in copies)
+        return bool(next(outages, None)) and all(outages)
 
     def statuses(self, name: str) -> list[Status]:
         """The catalog's, except that a version with an outage shows as one that is yet to load."""
@@ -218,7 +210,9 @@ class Health:
             )
         return result
 
-    def _outage(self, servable: Servable, seen: set[tuple[str, int | None]]) -> str | None:
+    def outage(self, servable: Servable, seen: set[tuple[str, int | None]] | None = None) -> str | None:
+        """Its own, or that of a servable which it calls."""
+        seen = seen or set()
         if own := servable.outage():
             return own
         for member in servable.description.members:
@@ -227,6 +221,6 @@ class Health:
             seen.add(member)
             name, version = member
             loaded = self._catalog.find(name, version)
-            if reason := self._outage(loaded.servable, seen) if loaded else "it is not being served":
+            if reason := self.outage(loaded.servable, seen) if loaded else "it is not being served":
                 return f"it needs {name!r}, and {reason}"
         return None

@@ -69,7 +69,7 @@ class Loaded:
     servable: Servable
     stats: Stats
     pins: int = 0
-    """Guarded by the lock of `stats`, like the next two."""
+    """Guarded by the lock of `stats`, like all below."""
     retired: bool = False
     on_idle: Callable[[], None] | None = None
     router: Router | None = None
@@ -91,6 +91,10 @@ class Loaded:
             close = None if self.pins else self.on_idle
         if close:
             in_background(close, "tensorgate-unload")
+
+    def set_router(self, router: Router | None) -> None:
+        with self.stats.lock:
+            self.router, self.route_after = router, 0.0 if router else math.inf
 
     def close_when_idle(self, close: Callable[[], None]) -> None:
         """Retire it, and call `close` now or after its last release."""

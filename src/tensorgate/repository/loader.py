@@ -10,10 +10,10 @@ from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Error, Unavailable
-from tensorgate.repository.catalog import Catalog, Loaded
+from tensorgate.repository.catalog import Catalog, Entry, Loaded
 from tensorgate.repository.rollouts.checks import Pair, RunCall
 from tensorgate.repository.rollouts.samples import Samples
-from tensorgate.repository.rollouts.traffic import Traffic
+from tensorgate.repository.rollouts.traffic import Sampler, TrialRouter
 from tensorgate.repository.stores import Disk
 from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
 
@@ -44,8 +44,8 @@ class Loader:
         self._catalog = catalog
         self._build = build
         self._run_call = run_call
+        self._on_report = on_report
         self._samples = Samples()
-        self._traffic = Traffic(self._samples, run_call, on_report)
 
     def load(self, copy: Copy, check: bool, build: Build | None = None) -> LoadReport:
         """`build` takes the place of the usual one for this copy."""
@@ -70,7 +70,7 @@ class Loader:
         before = {name: self._catalog.entries.get(name) for name in routings}
         self._catalog.publish(routings, self.copies)
         for name, old in before.items():
-            self._traffic.follow(name, old, self._catalog.entries.get(name))
+            self._route(name, old, self._catalog.entries.get(name))
 
     def flush(self) -> None:
         """In one process, a routing is in force as soon as it is published."""
@@ -88,7 +88,7 @@ class Loader:
             except Exception:
                 log.exception("model %r version %d did not close cleanly", copy.name, copy.version)
             self._catalog.unloading.discard(loaded)
-            loaded.on_idle = loaded.router = None  # both refer back to it, and would keep its memory
+            loaded.on_idle = None  # it refers back to the copy, and would keep its memory
             closed.set_result(None)
 
         loaded.close_when_idle(close)
@@ -101,7 +101,26 @@ class Loader:
         return self._samples.counts()
 
     def trial_reports(self) -> list[TrialReport]:
-        return self._traffic.reports()
+        routers = (entry.latest.router for entry in self._catalog.entries.values() if entry.latest)
+        return [router.report() for router in routers if isinstance(router, TrialRouter)]
+
+    def _route(self, name: str, old: Entry | None, new: Entry | None) -> None:
+        """Put a router on the default version if it has rollout settings. A trial keeps its own."""
+        before, settings, default = old and old.spec.rollout, new and new.spec.rollout, new and new.latest
+        if old and old.latest and old.latest is not default:
+            old.latest.set_router(None)
+        if not (default and settings and settings.samples and before and before.replay == settings.replay):
+            self._samples.forget(name)
+        if not (new and default):
+            return
+        if not (settings and (trial := new.trial) and trial.version in new.serving):
+            default.set_router(Sampler(default, settings, self._samples) if settings else None)
+        elif isinstance(router := default.router, TrialRouter) and router.trial.serials == trial.serials:
+            router.trial, router.settings = trial, settings
+        else:
+            default.set_router(
+                TrialRouter(new, trial, settings, self._samples, self._run_call, self._on_report)
+            )
 
     def _check(self, new: Loaded) -> LoadReport:
         """A higher version is compared with the default, and files overwritten in place with their copy."""

@@ -1,6 +1,7 @@
 """The measurements themselves. They are plain counters, since every request pays for them."""
 
 import copy
+import pickle
 import threading
 import time
 from bisect import bisect_left
@@ -8,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
 from operator import itemgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorgate.core.servable import Call, Via
 from tensorgate.errors import Code
@@ -22,6 +23,10 @@ ROW_BOUNDS = tuple(2**step for step in range(11))
 OPEN_RUNS = ("current_graphs", None)
 """The one key of `Stats.counts` that is a level, and so must not outlive its process."""
 _BULK = 128
+_LEVELS = ("in_flight", "slots", "busy_slots", "streams")
+_HIGHEST = ("last_inference", "load_s", "available")
+_LOCAL = ("lock", "_uncounted")
+_IDENTITY = ("name", "version", "kind", "location")
 
 
 class Histogram:
@@ -113,6 +118,26 @@ class Stats:
             with self.lock:
                 self._count()
 
+    def pack(self) -> bytes:
+        """A snapshot, for another process to `unpack`."""
+        return pickle.dumps({key: value for key, value in vars(self).items() if key not in _LOCAL})
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Stats":
+        vars(stats := Stats("", 0, "")).update(pickle.loads(packed))
+        return stats
+
+    def merge(self, other: "Stats") -> None:
+        """Add to a snapshot what another process has measured of the same version."""
+        mine = vars(self)
+        for key in mine.keys() - {*_LOCAL, *_IDENTITY}:
+            mine[key] = (max if key in _HIGHEST else _sum)(mine[key], getattr(other, key))
+
+    def clear_levels(self) -> None:
+        """Leave a snapshot with only what still counts once its process has died."""
+        vars(self).update(dict.fromkeys(_LEVELS, 0), available=False, gauges={})
+        self.counts.pop(OPEN_RUNS, None)
+
     def _count(self) -> None:
         calls = [self._uncounted.popleft() for _ in range(len(self._uncounted))]
         for (via, code), alike in groupby(calls, itemgetter(0, 1)):
@@ -136,6 +161,17 @@ def merged(histograms: Iterable[Histogram]) -> Histogram:
     for histogram in histograms:
         result.merge(histogram)
     return result
+
+
+def _sum(mine: Any, theirs: Any) -> Any:
+    """Of two numbers, histograms, or tables of those. It may change `mine`."""
+    if isinstance(mine, Histogram):
+        mine.merge(theirs)
+    elif isinstance(mine, dict):
+        mine.update({key: _sum(mine[key], each) if key in mine else each for key, each in theirs.items()})
+    else:
+        return mine + theirs
+    return mine
 
 
 def _copied(histograms: defaultdict[K, Histogram]) -> defaultdict[K, Histogram]:

@@ -3,15 +3,16 @@
 import logging
 import math
 import shlex
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from functools import partial
 from time import monotonic
 from typing import NamedTuple, get_args
 
 from tensorgate.config.rollouts import Replay, RolloutSettings
+from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call, Via, run_blocking
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Error, Overloaded, Unavailable, code_of
@@ -168,23 +169,15 @@ class Pair:
     def _run(self, loaded: Loaded, sample: Sample) -> Replayed:
         """A blocking call with no deadline runs on its caller's thread, and takes none from real calls."""
         call = Call(REPLAY, signature=sample.signature, outputs=sample.outputs, parameters=sample.parameters)
-        ended: SimpleQueue[Replayed] = SimpleQueue()
-
-        def work() -> None:
-            try:
-                outputs = self._run_call(loaded, dict(sample.inputs), call)
-            except Exception as error:
-                ended.put(Replayed(error, math.inf))
-            else:
-                _, started, finished = call.ran or (0, call.began, monotonic())
-                ended.put(Replayed(outputs, finished - started))
-
-        threading.Thread(target=work, name="tensorgate-replay", daemon=True).start()
-        patience = loaded.copy.recipe.spec.give_up_s
-        try:
-            return ended.get(timeout=patience)
-        except Empty:
+        running = in_background(
+            partial(self._run_call, loaded, dict(sample.inputs), call), "tensorgate-replay"
+        )
+        if not wait([running], patience := loaded.copy.recipe.spec.give_up_s).done:
             return Replayed(DeadlineExceeded(f"it gave no answer in {patience:g} s"), math.inf)
+        if isinstance(error := running.exception(), Exception):
+            return Replayed(error, math.inf)
+        _, started, finished = call.ran or (0, call.began, monotonic())
+        return Replayed(running.result(), finished - started)
 
 
 def _unchecked(what: str, error: Exception) -> Finding:

@@ -1,12 +1,10 @@
 """What a rollout does on the request path: it samples calls, and gives a version on trial its share."""
 
 import logging
-import math
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
-from dataclasses import dataclass
 from random import random
 from time import monotonic
 from typing import Any, Literal
@@ -32,60 +30,57 @@ MAX_LOGGED_FAILURES = 5
 _FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE, Code.DATA_LOSS)
 
 
-class Traffic:
-    """Puts a router on each default version of a process whose calls are sampled or shared with a trial."""
+class Sampler:
+    """The router of a default version with no trial. It sees only the calls that may become samples."""
 
-    def __init__(
-        self, samples: Samples, run_call: RunCall, on_report: Callable[[TrialReport], None] | None
-    ) -> None:
+    def __init__(self, default: Loaded, settings: RolloutSettings, samples: Samples) -> None:
+        self.settings = settings
+        self._default = default
         self._samples = samples
-        self._run_call = run_call
-        self._on_report = on_report
-        self._splitters: dict[str, _Splitter] = {}
+        self._sample_after = 0.0
 
-    def follow(self, name: str, old: Entry | None, new: Entry | None) -> None:
-        """Call it when a name's entry has changed."""
-        before, settings = old and old.spec.rollout, new and new.spec.rollout
-        default, splitter = new and new.latest, self._splitters.pop(name, None)
-        if old and old.latest and old.latest is not default:
-            old.latest.route_after, old.latest.router = math.inf, None
-        if not (default and settings and settings.samples and before and before.replay == settings.replay):
-            self._samples.forget(name)
-        if not (new and default):
-            return
-        if settings and (trial := new.trial) and (candidate := new.serving.get(trial.version)):
-            if not splitter or splitter.trial.serials != trial.serials:
-                splitter = _Splitter(candidate, default, trial, settings, self._run_call, self._on_report)
-            splitter.trial, splitter.settings = trial, settings
-            self._splitters[name] = splitter
-        default.router = (
-            _Router(default, settings, self._samples, self._splitters.get(name)) if settings else None
-        )
-        default.route_after = 0.0 if settings else math.inf
+    async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
+        result = await lease.run_on(self._default, request, call)
+        self._sample(request, call)
+        with self._default.stats.lock:
+            if self._default.router is self:
+                self._default.route_after = self._sample_after
+        return result
 
-    def reports(self) -> list[TrialReport]:
-        return [splitter.report() for splitter in self._splitters.copy().values()]
+    def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]:
+        return lease.stream_on(self._default, request, call)
+
+    def _sample(self, inputs: Tensors, call: Call) -> None:
+        """Until there are enough, every call becomes a sample. After that, one now and then does."""
+        default, settings = self._default, self.settings
+        if call.began > self._sample_after and default.router:  # without one, its name may be forgotten
+            self._sample_after = monotonic() + SAMPLE_EVERY_S
+            if settings.samples and can_replay(default.servable.description, settings.replay):
+                sample = take_sample(inputs, call, settings.sample_bytes)
+                if sample and self._samples.add(default.copy.name, sample, settings):
+                    self._sample_after = 0.0
 
 
-class _Splitter:
-    """A trial in this process: it splits calls between two versions, and counts how they went.
+class TrialRouter(Sampler):
+    """The router of a trial's baseline. It splits calls between two versions, and counts how they went.
 
-    Requests call it from any thread, and none of it blocks.
+    Requests call it from any thread, and none of it blocks. `on_report` hears of every call as it ends;
+    without it, the counts wait for `report`.
     """
 
     def __init__(
         self,
-        candidate: Loaded,
-        baseline: Loaded,
+        entry: Entry,
         trial: Trial,
         settings: RolloutSettings,
+        samples: Samples,
         run_call: RunCall,
         on_report: Callable[[TrialReport], None] | None,
     ) -> None:
+        assert entry.latest
+        super().__init__(entry.latest, settings, samples)
         self.trial = trial
-        self.settings = settings
-        self._candidate = candidate
-        self._baseline = baseline
+        self._candidate = entry.serving[trial.version]
         self._run_call = run_call
         self._on_report = on_report
         self._lock = threading.Lock()
@@ -94,25 +89,35 @@ class _Splitter:
         """Waiting to be run, after the first, which is running. A thread lives while there are any."""
         self._shadow_bytes = self._logged = 0
 
-    async def run(self, lease: Routable, request: Any, call: Call) -> Any:
+    async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
         chosen = random() * 100 < self.trial.percent
+        if named:
+            result = await lease.run_on(self._default, request, call)
         # A pipeline must not mix versions, and a canary's result must not land in the caller's own arrays.
-        if chosen and not (call.via.origin or call.out) and lease.pin(self._candidate):
-            return await self._canary(lease, request, call)
-        try:
-            result = await lease.run_on(self._baseline, request, call)
-        except Exception as error:
-            self._count_baseline(error, self._replays())
-            raise
-        self._count_baseline(None)
-        if chosen or self.trial.shadow:
-            self._shadow(request, call)
+        elif chosen and not (call.via.origin or call.out) and lease.pin(self._candidate):
+            result = await self._canary(lease, request, call)
+        else:
+            try:
+                result = await lease.run_on(self._default, request, call)
+            except Exception as error:
+                self._count_baseline(error)
+                raise
+            self._count_baseline(None)
+            if chosen or self.trial.shadow:
+                self._shadow(request, call)
+        self._sample(request, call)
         return result
 
-    async def stream(self, lease: Routable, request: Any, call: Call) -> AsyncGenerator[Any]:
+    def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]:
+        return super().stream(lease, request, call, named) if named else self._split(lease, request, call)
+
+    async def _split(self, lease: Routable, request: Any, call: Call) -> AsyncGenerator[Any]:
         """A stream is never run twice. One that its reader leaves counts by what it had done until then."""
+        if self._replays():  # it has a single result, so the baseline can still step in
+            yield await self.run(lease, request, call, named=False)
+            return
         chosen = random() * 100 < self.trial.percent and lease.pin(self._candidate)
-        for loaded in (self._candidate, self._baseline) if chosen else (self._baseline,):
+        for loaded in (self._candidate, self._default) if chosen else (self._default,):
             count = self._count_canary if loaded is self._candidate else self._count_baseline
             answered = False
             try:
@@ -144,7 +149,7 @@ class _Splitter:
         try:
             answer = await lease.run_on(self._candidate, request, call)
         except Overloaded:
-            return await lease.run_on(self._baseline, request, call)
+            return await lease.run_on(self._default, request, call)
         except Exception as error:
             if isinstance(error, DeadlineExceeded) or not replays:
                 self._count_canary(error)
@@ -153,8 +158,8 @@ class _Splitter:
         if not isinstance(answer, Exception) and not (replays and outputs_with_nan(answer)):
             self._count_canary(None)
             return answer
-        expected = await lease.run_on(self._baseline, request, call)
-        self._count_finding(compare(answer, expected, self._baseline.copy.version, None))
+        expected = await lease.run_on(self._default, request, call)
+        self._count_finding(compare(answer, expected, self._default.copy.version, None))
         return expected
 
     def _shadow(self, inputs: Tensors, call: Call) -> None:
@@ -183,16 +188,16 @@ class _Splitter:
 
     def _run_shadow(self, sample: Sample) -> None:
         with ExitStack() as pins, suppress(Expired):
-            for loaded in (self._candidate, self._baseline):
+            for loaded in (self._candidate, self._default):
                 if not loaded.pin(calls=0):
                     return
                 pins.callback(loaded.release, calls=0)
-            finding = Pair(self._candidate, self._baseline, self.settings, self._run_call).examine(sample)
+            finding = Pair(self._candidate, self._default, self.settings, self._run_call).examine(sample)
             if not finding or finding.cause != "unchecked":
                 self._count_finding(finding)
 
     def _replays(self) -> bool:
-        both = (self._candidate, self._baseline)
+        both = (self._candidate, self._default)
         return all(can_replay(loaded.servable.description, self.settings.replay) for loaded in both)
 
     def _count_canary(self, error: Exception | None) -> None:
@@ -204,10 +209,10 @@ class _Splitter:
         elif code_of(error) in _FAULTS:  # the old version gets no calls, so there is no rate to compare with
             self._count("failed")
 
-    def _count_baseline(self, error: Exception | None, replays: bool = False) -> None:
+    def _count_baseline(self, error: Exception | None) -> None:
         if error is None:
             self._add(Tally(baseline_answered=1))
-        elif isinstance(error, DeadlineExceeded) or (code_of(error) in _FAULTS and not replays):
+        elif isinstance(error, DeadlineExceeded) or (code_of(error) in _FAULTS and not self._replays()):
             self._add(Tally(baseline_doubtful=1))
 
     def _count_finding(self, finding: Finding | None) -> None:
@@ -226,41 +231,3 @@ class _Splitter:
             self._tally = self._tally.plus(more)
         if self._on_report:
             self._on_report(self.report())
-
-
-@dataclass(slots=True)
-class _Router:
-    """Sees calls to one default version: all of them during a trial, and otherwise those to be sampled."""
-
-    default: Loaded
-    settings: RolloutSettings
-    samples: Samples
-    splitter: _Splitter | None
-    sample_after: float = 0.0
-
-    async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
-        if self.splitter and not named:
-            result = await self.splitter.run(lease, request, call)
-        else:
-            result = await lease.run_on(self.default, request, call)
-        if call.began > self.sample_after:
-            self._sample(request, call)
-        return result
-
-    def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]:
-        if self.splitter and not named:
-            return self.splitter.stream(lease, request, call)
-        return lease.stream_on(self.default, request, call)
-
-    def _sample(self, inputs: Tensors, call: Call) -> None:
-        """Until there are enough, every call becomes a sample. After that, one now and then does."""
-        default, settings, has_room = self.default, self.settings, False
-        if settings.samples and can_replay(default.servable.description, settings.replay):
-            sample = take_sample(inputs, call, settings.sample_bytes)
-            current = default.router is not None  # else the name may have been forgotten since the call began
-            has_room = bool(sample and current and self.samples.add(default.copy.name, sample, settings))
-        self.sample_after = 0.0 if has_room else monotonic() + SAMPLE_EVERY_S
-        if not self.splitter and default.router is self:
-            default.route_after = self.sample_after
-            if default.router is not self:  # replaced just now, perhaps for a trial, which needs every call
-                default.route_after = 0.0

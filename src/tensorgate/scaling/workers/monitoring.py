@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import pickle
 import re
 import threading
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from tensorgate.core.metrics.lifecycle import Levels
-from tensorgate.core.metrics.stats import OPEN_RUNS, Histogram, Stats
+from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.errors import Error
 from tensorgate.isolation.link import Link
@@ -38,16 +37,6 @@ _DURATION = re.compile(r"\d+\.\d+ s\b")
 _CPU = "process_cpu_seconds"
 _DEAD = 0
 """In place of a process id, for all workers that have died."""
-_LEVELS = ("in_flight", "slots", "busy_slots", "streams")
-_TOTALS = ("failed_s", "loads", "failed_loads")
-_HIGHEST = ("last_inference", "load_s", "available")
-_HISTOGRAMS = ("queue", "batch_rows")
-_COUNT_TABLES = ("outcomes", "counts", "gauges")
-_HISTOGRAM_TABLES = ("total", "inference", "histograms")
-FIELDS = (
-    *("name", "version", "kind", "location"),
-    *(*_LEVELS, *_TOTALS, *_HIGHEST, *_HISTOGRAMS, *_COUNT_TABLES, *_HISTOGRAM_TABLES),
-)
 
 Reading = bytes
 """A snapshot of `Stats`, packed, so that the parent passes it on without the cost of reading it."""
@@ -80,7 +69,9 @@ class MetricsCollector:
         self._cpu_s[_DEAD] += self._cpu_s.pop(worker, 0.0)
         for parts in self._readings.values():
             if last := parts.pop(worker, None):
-                parts[_DEAD] = totals_only([parts[_DEAD], last] if _DEAD in parts else [last])
+                dead = summed([parts[_DEAD], last] if _DEAD in parts else [last])
+                dead.clear_levels()
+                parts[_DEAD] = dead.pack()
 
     async def take(self, worker: int, readings: Sequence[tuple[str, int, Reading]]) -> None:
         for name, version, reading in readings if worker in self._workers else ():
@@ -101,7 +92,7 @@ class MetricsCollector:
             if name in (None, own.name):
                 snapshot = own.snapshot()
                 snapshot.loads = 0  # each worker has counted its load of a shared model
-                found.append([*self._readings.get(own, {}).values(), pack(snapshot)])
+                found.append([*self._readings.get(own, {}).values(), snapshot.pack()])
         return found
 
     async def process_metrics(self) -> "list[Metric]":
@@ -149,7 +140,7 @@ class MetricsReporter:
         with self._lock:
             began, news = thread_time(), []
             for stats in self._catalog.stats():
-                if name in (None, stats.name) and self._sent.get(stats) != (now := pack(stats.snapshot())):
+                if name in (None, stats.name) and self._sent.get(stats) != (now := stats.snapshot().pack()):
                     self._sent[stats] = now
                     news.append((stats.name, stats.version, now))
             if news:
@@ -157,42 +148,12 @@ class MetricsReporter:
             return thread_time() - began
 
 
-def pack(snapshot: Stats) -> Reading:
-    return pickle.dumps([getattr(snapshot, field) for field in FIELDS])
-
-
 def summed(readings: Sequence[Reading]) -> Stats:
     """Of one version. The last reading names its kind and its location."""
-    *others, total = map(_unpack, readings)
+    *others, total = (Stats.unpack(reading) for reading in readings)
     for part in others:
-        for field in _LEVELS + _TOTALS:
-            setattr(total, field, getattr(total, field) + getattr(part, field))
-        for field in _HIGHEST:
-            setattr(total, field, max(getattr(total, field), getattr(part, field)))
-        for field in _HISTOGRAMS:
-            getattr(total, field).merge(getattr(part, field))
-        for field in _COUNT_TABLES:
-            counts = getattr(total, field)
-            for key, count in getattr(part, field).items():
-                counts[key] = counts.get(key, 0) + count
-        for field in _HISTOGRAM_TABLES:
-            for key, histogram in getattr(part, field).items():
-                getattr(total, field).setdefault(key, Histogram(histogram.bounds)).merge(histogram)
+        total.merge(part)
     return total
-
-
-def totals_only(readings: Sequence[Reading]) -> Reading:
-    """What still counts of dead workers' readings: their totals, but not their levels."""
-    stats = summed(readings)
-    vars(stats).update(dict.fromkeys(_LEVELS, 0), available=False, gauges={})
-    stats.counts.pop(OPEN_RUNS, None)
-    return pack(stats)
-
-
-def _unpack(reading: Reading) -> Stats:
-    stats = Stats("", 0, "")
-    vars(stats).update(zip(FIELDS, pickle.loads(reading), strict=True))
-    return stats
 
 
 class LogMerger:

@@ -132,10 +132,10 @@ class WorkerPool(Replicas):
         """Each worker checks the copy on its own samples, and any finding counts for all."""
         await self._can_load.wait()
         outcomes: dict[Link, LoadReport | BaseException] = {}
-        while links := [link for link in self._members if link not in outcomes]:  # more may join meanwhile
+        while links := [link for link in self._members - outcomes.keys() if not link.broken]:  # more may join
             loads = (self._load_in(link, copy, check) for link in links)
             outcomes |= zip(links, await asyncio.gather(*loads, return_exceptions=True), strict=True)
-        survived = [outcome for link, outcome in outcomes.items() if link in self._members]
+        survived = [outcome for link, outcome in outcomes.items() if not link.broken]
         reports = [outcome for outcome in survived if isinstance(outcome, LoadReport)]
         errors = [outcome for outcome in survived if isinstance(outcome, BaseException)]
         if errors and reports and not isinstance(errors[0], Unavailable):
@@ -145,8 +145,8 @@ class WorkerPool(Replicas):
             raise ConfigError(f"it {why}")
         if errors:
             raise errors[0]
-        if not reports:  # not an error that is retried, since this load may be what ended them
-            raise ConfigError("every worker ended while it was loading")
+        if not reports:  # a load that may be what ended the workers is not retried
+            raise (ConfigError if outcomes else Unavailable)("every worker ended while it was loading")
         self._copies[copy.serial] = copy
         findings = [report.finding for report in reports if report.finding]
         return reports[0]._replace(

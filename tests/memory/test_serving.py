@@ -13,7 +13,7 @@ from tests.support.models import add, write
 from tests.support.ovms import write_config
 from tests.support.server import infer, serve
 
-pytestmark = pytest.mark.timeout(FIRST_PULL_S)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 X = np.zeros((1, 2), np.float32)
 BUDGET = 500 * MIB

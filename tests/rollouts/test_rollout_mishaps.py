@@ -248,7 +248,7 @@ def test_a_record_that_cannot_be_used_is_reported_and_stops_no_rollback(folder, 
         read_rollout(make_parser().parse_args(["m", "--rollout-state", str(state / "m.json")]))
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_versions_in_a_bucket_are_checked_and_rolled_back_for_every_worker_and_for_good(tmp_path):
     def answer(server):
         reply = server.http.post("/v1/models/m:predict", json={"inputs": [5]})

@@ -14,7 +14,7 @@ from tests.support.language import write_llm_graph
 from tests.support.server import eventually
 from tests.support.workers import metric, replace, to_each, with_workers, workers
 
-pytestmark = pytest.mark.timeout(FIRST_PULL_S)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 CHAT = {"model": "chat", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 4}
 

@@ -34,6 +34,7 @@ def test_a_start_that_cannot_be_right_is_refused_once(tmp_path, flags, message):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.system
 def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
     def refuses():
         try:
@@ -58,6 +59,7 @@ def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
     assert server.output.count("stopping") == 1
 
 
+@pytest.mark.system
 def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_parent(tmp_path):
     ca = trustme.CA()
     ca.cert_pem.write_to_path(tmp_path / "ca.pem")
@@ -79,6 +81,7 @@ def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_pa
         eventually(lambda: all(map(is_gone, family)))
 
 
+@pytest.mark.system
 def test_a_bucket_is_downloaded_once_and_its_copy_goes_with_the_last_user(tmp_path):
     def copies():
         return list(tmp_path.glob("tensorgate-model-*"))
@@ -102,6 +105,7 @@ def test_a_model_that_fits_in_only_one_worker_fails_the_start(tmp_path):
     assert "Ready on" not in result.stdout + result.stderr
 
 
+@pytest.mark.system
 def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tmp_path):
     def reason(version):
         rows = httpx.post(server.http.base_url.join("/v2/repository/index"), trust_env=False).json()

@@ -44,7 +44,7 @@ def test_the_console_shows_a_start_that_is_slow(root):
         assert server.stop() == 0
 
 
-@pytest.mark.slow
+@pytest.mark.system
 def test_a_worker_answers_for_a_frozen_one(root):
     with with_workers(root, "--hang-seconds", 1000) as server, to_each(server) as clients:
         for frozen, client in zip(workers(server), reversed(clients), strict=True):

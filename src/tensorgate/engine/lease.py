@@ -30,11 +30,10 @@ class Lease:
 
     __slots__ = (
         "_call",
-        "_canary",
         "_ended",
         "_loaded",
         "_named",
-        "_pinned",
+        "_other",
         "description",
         "servable",
         "version",
@@ -44,8 +43,9 @@ class Lease:
         self, loaded: Loaded, named: int | str | None, call: Call | None, observer: Observer | None
     ) -> None:
         """It takes over a pin on `loaded`. `named` is the version or label that the call asked for."""
-        self._loaded = self._pinned = loaded
-        self._canary: Loaded | None = None
+        self._loaded = loaded
+        self._other: Loaded | None = None
+        """With a canary it holds two copies, and this is the one that did not answer last."""
         self._call = call
         self._named = named
         self._ended = observer(loaded.stats, call) if observer and call else None
@@ -57,9 +57,9 @@ class Lease:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._pinned.release()
-        if self._canary:
-            self._canary.release()
+        self._loaded.release()
+        if self._other:
+            self._other.release()
         if (call := self._call) is not None:
             self._loaded.stats.record(call, _OK if error is None else code_of(error))
             if self._ended:
@@ -110,8 +110,8 @@ class Lease:
 
     def pin(self, loaded: Loaded) -> bool:
         """This and the next two are for a rollout's router, which `Routable` describes."""
-        self._canary = loaded if loaded.pin() else None
-        return self._canary is not None
+        self._other = loaded if loaded.pin() else None
+        return self._other is not None
 
     async def run_on(self, loaded: Loaded, request: Any, call: Call) -> Any:
         self._move_to(loaded)
@@ -136,7 +136,8 @@ class Lease:
         return bool(named) or named == self.version
 
     def _move_to(self, loaded: Loaded) -> None:
-        self._loaded, self.version = loaded, loaded.stats.version
+        if loaded is not self._loaded:
+            self._other, self._loaded, self.version = self._loaded, loaded, loaded.stats.version
         self.servable, self.description = loaded.servable, loaded.servable.description
 
     def _admit(self, call: Call) -> Signature:

@@ -201,7 +201,7 @@ def test_the_readme_lists_every_page():
 def test_the_architecture_has_the_enforced_layers_and_real_paths():
     page = PAGES["docs/architecture.md"]
     rows = re.findall(r"(?m)^\| (`.*?) \|", page.text.partition("## Layers")[2].partition("| To add")[0])
-    (contract,) = PROJECT["tool"]["importlinter"]["contracts"]
+    contract = PROJECT["tool"]["importlinter"]["contracts"][0]
     level = {name: number for number, names in enumerate(contract["layers"]) for name in names.split(" | ")}
     listed = re.findall(r"`(\w+)`", " ".join(rows))
     assert sorted(listed) == sorted(level)

@@ -41,11 +41,11 @@ class AdminCalls:
     def __init__(self) -> None:
         self._lines: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, work: Callable[..., T], name: str | None = None, *arguments: Any) -> T:
-        """`work` gets the name, if there is one, and the arguments. It outlives a caller that gives up."""
+    async def run(self, name: str | None, work: Callable[..., T], *arguments: Any) -> T:
+        """`name` is the model that the call is about, if any. The work outlives a caller that gives up."""
         line = self._lines.setdefault((work, name), asyncio.Semaphore(MAX_CALLS_ALIKE))
         await line.acquire()
-        done = on_own_thread(work) if name is None else on_own_thread(work, name, *arguments)
+        done = on_own_thread(work, *arguments)
         done.add_done_callback(lambda _: line.release())
         return await asyncio.shield(done)
 
@@ -61,7 +61,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     def command(kind: type[Command]) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         async def handle(request: Request) -> Response:
             name, parsed = request.params["name"], _parse(request, kind)
-            return json_response(await calls.run(engine.repository.command, name, parsed))
+            return json_response(await calls.run(name, engine.repository.command, name, parsed))
 
         return handle
 

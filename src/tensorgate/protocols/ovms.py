@@ -18,7 +18,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
         )
 
     async def reload(request: Request) -> Response:
-        if problems := await calls.run(engine.reload):
+        if problems := await calls.run(None, engine.reload):
             more = f" (and {len(problems) - 1} more; see the log)" if problems[1:] else ""
             raise ConfigError(f"{problems[0]}{more}")
         return await config(request)

@@ -88,9 +88,9 @@ class Loaded:
         with self.stats.lock:
             self.pins -= 1
             self.stats.in_flight -= calls
-            close = None if self.pins else self.on_idle
-        if close:
-            in_background(close, "tensorgate-unload")
+            last = self.on_idle and not self.pins
+        if last and self.on_idle:
+            in_background(self.on_idle, "tensorgate-unload")
 
     def set_router(self, router: Router | None) -> None:
         with self.stats.lock:

@@ -157,8 +157,8 @@ class Reconciler:
     def _is_settled(self) -> bool:
         """Whether only a change to the spec or the files can give a pass something to do."""
         now = self.routing
-        final = all(failure.retry_at == math.inf for failure in now.failures.values())
-        return bool(now.copies) and final and not (now.problem or now.loading)
+        retries = now.failures and any(failure.retry_at < math.inf for failure in now.failures.values())
+        return bool(now.copies) and not (retries or now.problem or now.loading)
 
     def _scan(self, spec: Spec) -> bool:
         """Find the versions on offer. If that fails, the last spec and versions stand, and go on serving."""

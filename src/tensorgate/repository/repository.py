@@ -3,7 +3,6 @@
 import logging
 import math
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for_all
@@ -108,12 +107,12 @@ class Repository(Controller):
         self._unloaded: set[str] = set()
         self._removed: dict[str, float] = {}
         """When each name was first missing from every source."""
-        self._queued: Counter[Reconciler] = Counter()
+        self._queued: set[Reconciler] = set()
         self._conflicts: list[Error] = []
         self._logged: set[str] = set()
 
     def start(self) -> None:
-        _finish(self._in_turn(feed.read for feed in self._feeds))
+        _finish(self._in_turn(_Feed.read, self._feeds))
         self._update_names()
         if problems := self._source_problems():
             raise problems[0]
@@ -123,7 +122,7 @@ class Repository(Controller):
     def poll(self) -> list[Future[None]]:
         """Look for changes, and return the threads that still work on them."""
         self._stores.disk.changes.next_poll()
-        self._in_turn(partial(feed.read, wait=False) for feed in self._feeds)
+        self._in_turn(partial(_Feed.read, wait=False), self._feeds)
         self._update_names()
         self._log_source_problems()
         free = (r for r in self._names.values() if (not r.offer if r.busy_since else r not in self._queued))
@@ -135,7 +134,7 @@ class Repository(Controller):
         self._stores.disk.changes.forget()
         known = {feed.source: feed for feed in self._feeds}
         feeds = self._feeds if sources is None else [known.get(each) or _Feed(each) for each in sources]
-        reading = self._in_turn(feed.read for feed in feeds)
+        reading = self._in_turn(_Feed.read, feeds)
         if sources is not None:
             _finish(reading)
             self._feeds = feeds
@@ -158,7 +157,7 @@ class Repository(Controller):
         self._stores.refresh()
         self._stores.disk.changes.forget()
         own = [feed for feed in self._feeds if any(spec.name == name for spec in feed.specs)]
-        reading = self._in_turn(feed.read for feed in own or self._feeds)
+        reading = self._in_turn(_Feed.read, own or self._feeds)
         changed = self._update_names()
         if own or name not in self._names:
             _finish(reading)
@@ -274,7 +273,8 @@ class Repository(Controller):
     def _revisit(self, reconciler: Reconciler, retry: bool = False, wait: bool = False) -> None:
         """Reconcile one name on this thread, and then the pipelines that use it."""
         reconciler.reconcile(retry, wait_s=None if wait else 0)
-        users = (r for r in self._names.values() if reconciler.name in (*_uses(r), *r.routing.spec.uses))
+        name = reconciler.name
+        users = (r for r in self._names.values() if r.offer and name in (*r.offer.uses, *r.routing.spec.uses))
         _finish(self._reconcile(users, retry, wait=True))
 
     def _reconcile(self, chosen: Iterable[Reconciler], retry: bool, wait: bool) -> list[Future[None]]:
@@ -282,51 +282,49 @@ class Repository(Controller):
 
         With `wait`, a turn waits for any pass of that name, but not for a slow one that began earlier.
         """
-        queue = sorted(chosen, key=lambda each: 2 if _uses(each) else each.offer is None)
-        slow_at = {each: since + SLOW_LOAD_S for each in queue if (since := each.busy_since)}
-        used = {name for each in queue for name in _uses(each)}
-        done = {each.name: threading.Event() for each in queue if each.name in used and not _uses(each)}
-        first = {each: [name for name in _uses(each) if name in done] for each in queue}
-        for pipeline in filter(_uses, queue):  # a model that it will drop serves until the new ones do
+        queue = list(chosen)
+        needs = {each: spec.uses for each in queue if (spec := each.offer) and spec.uses}
+        queue.sort(key=lambda each: 2 if each in needs else each.offer is None)
+        used = {name for names in needs.values() for name in names}
+        done = {each.name: threading.Event() for each in queue if each.name in used and each not in needs}
+        for pipeline, names in list(needs.items()):  # a model that it drops serves until the new ones do
             for dropped in self._named_by(set(pipeline.routing.spec.uses) - used):
-                if dropped in first and not dropped.offer:
-                    first[dropped] += first[pipeline]
-        with self._lock:
-            self._queued.update(queue)
+                if not dropped.offer:
+                    needs[dropped] = needs.get(dropped, ()) + names
+        slow_at = {each: since + SLOW_LOAD_S for each in queue if (since := each.busy_since)}
+        self._queued.update(queue)
 
         def turn(reconciler: Reconciler) -> None:
-            try:
-                for name in first[reconciler]:
+            for name in needs.get(reconciler, ()):
+                if name in done:
                     done[name].wait()
-                patience = slow_at[reconciler] - monotonic() if reconciler in slow_at else None
+            patience = slow_at[reconciler] - monotonic() if reconciler in slow_at else None
+            try:
                 reconciler.reconcile(retry, patience if wait else 0)
             except Exception:
                 log.exception("model %r: looking for changes failed", reconciler.name)
-            with self._lock:
-                self._queued[reconciler] -= 1
-                if not self._queued[reconciler]:
-                    del self._queued[reconciler]
+            self._queued.discard(reconciler)
             if reconciler.name in done:
                 done[reconciler.name].set()
 
-        return self._in_turn(partial(turn, reconciler) for reconciler in queue)
+        return self._in_turn(turn, queue)
 
-    def _in_turn(self, jobs: Iterable[Callable[[], None]]) -> list[Future[None]]:
-        """Run jobs one at a time, except that a slow one is left to itself and a new thread does the rest.
+    def _in_turn(self, job: Callable[[S], None], items: Iterable[S]) -> list[Future[None]]:
+        """Do a job for one item at a time, but leave a slow one to itself while a new thread does the rest.
 
-        It returns the threads once every job has begun.
+        It returns the threads once the last item has begun.
         """
-        pending: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for job in jobs:
-            pending.put(job)
+        pending: SimpleQueue[S] = SimpleQueue()
+        for item in items:
+            pending.put(item)
         threads: list[Future[None]] = []
         began: dict[int, float] = {}
 
         def work(number: int) -> None:
             with suppress(Empty):
                 while True:
-                    job, began[number] = pending.get_nowait(), monotonic()
-                    job()
+                    item, began[number] = pending.get_nowait(), monotonic()
+                    job(item)
 
         while not pending.empty():
             recent = (n for n, since in began.copy().items() if monotonic() - since < STUCK_LOAD_S)
@@ -361,10 +359,6 @@ class Repository(Controller):
 
     def _routing_of(self, name: str) -> Routing | None:
         return reconciler.routing if (reconciler := self._names.get(name)) else None
-
-
-def _uses(reconciler: Reconciler) -> tuple[str, ...]:
-    return spec.uses if (spec := reconciler.offer) else ()
 
 
 def _by_name(specs: Iterable[Spec]) -> tuple[dict[str, Spec], list[Error]]:

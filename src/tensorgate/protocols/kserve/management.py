@@ -150,14 +150,14 @@ class Management:
                 f"load takes only a name, and {brief(sorted(parameters))} came with it; "
                 "put the model's files and configuration where the server reads them"
             )
-        await self._admin.run(self._engine.repository.load, name)
+        await self._admin.run(name, self._engine.repository.load, name)
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
         if unknown := sorted(parameters.keys() - {"unload_dependents"}):
             raise InvalidArgument(f"unload takes only 'unload_dependents', and {brief(unknown)} came with it")
         dependents = option(parameters, "unload_dependents", False)
         for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
-            await self._admin.run(self._engine.repository.unload, each)
+            await self._admin.run(each, self._engine.repository.unload, each)
 
 
 def _main_signature(description: Description) -> Signature:

@@ -1,6 +1,5 @@
 """HandleReloadConfigRequest, which replaces the list of models."""
 
-import asyncio
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -13,6 +12,7 @@ from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, NotFound, PermissionDenied, brief
+from tensorgate.protocols.admin import AdminCalls
 from tensorgate.protocols.endpoints import Access, Parts, parse_message
 
 pb = schema("tfserving")
@@ -24,41 +24,40 @@ class Reloader:
         self._ignores = dialect is Dialect.OVMS
         # TensorFlow Serving's clients have no key to send, so there the roots are what limits them.
         self.access = Access.ADMIN if dialect is Dialect.TENSORGATE else Access.USE
-        self._turn = asyncio.Lock()  # so that calls in line hold no threads
-        self._reloading = threading.Lock()  # a reload outlives a caller that gives up
+        self._calls = AdminCalls()
+        self._editing = threading.Lock()
 
     async def reload(self, message: Buffer, call: Call) -> Parts:
         request = parse_message(pb.ReloadConfigRequest, message)
         metrics = []
         if not self._ignores:
-            async with self._turn:
-                metrics = await asyncio.to_thread(self._measured, request, call.admin)
+            metrics = await self._calls.run(None, self._measured, request, call.admin)
         return [pb.ReloadConfigResponse(status={}, metric=metrics).SerializeToString()]
 
     def _measured(self, request: Any, admin: bool) -> list[dict[str, Any]]:
         from tensorgate.core.metrics.tfserving import counter_totals
 
-        with self._reloading:
-            before = counter_totals(self._engine.stats())
-            self._apply(request.config, admin)
-            after = counter_totals(self._engine.stats())
+        before = counter_totals(self._engine.stats())
+        self._apply(request.config, admin)
+        after = counter_totals(self._engine.stats())
         return [
             {"name": name, "int64_value_increase": after.get(name, 0) - before.get(name, 0)}
             for name in request.metric_names
         ]
 
     def _apply(self, config: Any, admin: bool) -> None:
-        models = self._model_list()
-        served = {spec.name: spec for spec in models.current}
-        specs = specs_of(config, models.defaults, served)
-        for spec in specs:
-            if spec.location and not admin and not models.may_name(spec.location):
-                raise PermissionDenied(
-                    f"base_path {brief(spec.location)} is outside the server's model roots; "
-                    "move the model, or send the admin key"
-                )
-        models.check_labels(specs, lambda name: available_versions(self._engine, name))
-        models.current = specs
+        with self._editing:  # not while the models load, which would hold up a call about others
+            models = self._model_list()
+            served = {spec.name: spec for spec in models.current}
+            specs = specs_of(config, models.defaults, served)
+            for spec in specs:
+                if spec.location and not admin and not models.may_name(spec.location):
+                    raise PermissionDenied(
+                        f"base_path {brief(spec.location)} is outside the server's model roots; "
+                        "move the model, or send the admin key"
+                    )
+            models.check_labels(specs, lambda name: available_versions(self._engine, name))
+            models.current = specs
         self._engine.repository.sync(retry=True, sources=[models])  # which also lists buckets afresh
         for spec in specs:
             if spec.name not in served:

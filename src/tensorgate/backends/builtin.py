@@ -4,9 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path, PurePath
+from pkgutil import resolve_name
 from typing import Any
 
+from msgspec import Struct
+
 from tensorgate.backends import Backend, Context, Listing, Match, by_suffix, huggingface
+from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.core.servable import Runner, Servable
 from tensorgate.core.tasks import Task
@@ -75,18 +79,26 @@ def _runtime(module: str) -> Callable[[Path, Context], Runner]:
     return load
 
 
-def _exported(module: str, *tasks: Task[Any, Any], own_process: bool = False) -> Backend:
+def _exported(
+    entry: str, options: type[Struct], *tasks: Task[Any, Any], own_process: bool = False
+) -> Backend:
     """For the folders that Hugging Face's tools write. It is named for its main task."""
 
     def load(folder: Path, context: Context) -> Servable:
-        imported = import_module(f"{__package__}.{module}")
-        servable: Servable = imported.load(context.spec, folder, context.stats, context.pool)
+        servable: Servable = resolve_name(f"{__package__}.{entry}")(folder, context)
         return servable
 
     name = tasks[0].name
     detect = huggingface.detector(name)
     return Backend(
-        name, detect, load, extra="tensorgate[genai]", maps_files=False, own_process=own_process, tasks=tasks
+        name,
+        detect,
+        load,
+        options,
+        "tensorgate[genai]",
+        maps_files=False,
+        own_process=own_process,
+        tasks=tasks,
     )
 
 
@@ -97,7 +109,9 @@ LITERT = Backend(
     "litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]", maps_files=False
 )
 PYTHON = Backend("python", _scripts, _runtime("python"), runs_code=True)
-TEXT_GENERATION = _exported("text_generation", GENERATE, TOKENIZE, own_process=True)
-EMBEDDINGS = _exported("encoders.embeddings", EMBED, TOKENIZE)
-RERANKING = _exported("encoders.rerank", RERANK, TOKENIZE)
-SPEECH = _exported("speech", TRANSCRIBE, own_process=True)
+TEXT_GENERATION = _exported(
+    "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True
+)
+EMBEDDINGS = _exported("encoders.embeddings:Embedder", EmbeddingOptions, EMBED, TOKENIZE)
+RERANKING = _exported("encoders.rerank:Reranker", RerankOptions, RERANK, TOKENIZE)
+SPEECH = _exported("speech.model:SpeechModel", SpeechOptions, TRANSCRIBE, own_process=True)

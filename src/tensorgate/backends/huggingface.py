@@ -1,7 +1,6 @@
 """Recognises a generative model, and its task, by the files that Hugging Face's tools write."""
 
 from collections.abc import Callable, Collection
-from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,8 +8,7 @@ from msgspec import Struct
 
 from tensorgate.backends import Listing, Match
 from tensorgate.config.files import parse_json, read_bytes
-from tensorgate.config.generative import GenerativeSpec, SpeechOptions, Task
-from tensorgate.config.specs import ModelSpec
+from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
 
 CONFIG = "config.json"
@@ -109,29 +107,3 @@ def detector(task: str) -> Callable[[Listing], list[Match]]:
         return []
 
     return detect
-
-
-def require_genai() -> None:
-    if find_spec("openvino_genai") is None:
-        raise ConfigError("this model needs OpenVINO GenAI; run: pip install 'tensorgate[genai]'")
-
-
-def generative_spec(model: ModelSpec, task: Any) -> GenerativeSpec:
-    return GenerativeSpec(
-        name=model.name,
-        location=model.location,
-        labels=model.labels,
-        rollout=model.rollout,
-        isolation=model.isolation,
-        options=model.options,
-        hang_s=model.hang_s,
-        ray=model.ray,
-        pinned=model.pinned,
-        task=task,
-        device=model.device,
-        plugin_config=dict(model.openvino.properties()),
-        full_precision=model.full_precision,
-        runtime=model.runtime,
-        queue=model.queue,
-        speech=SpeechOptions(enable_word_timestamps=True),
-    )

@@ -39,6 +39,13 @@ class Found(NamedTuple):
         return PurePath(self.match.file or "").stem
 
 
+class Choice(NamedTuple):
+    backend: Backend
+    path: Path
+    """What it is to load."""
+    match: Match
+
+
 @cache
 def installed() -> Mapping[str, Backend]:
     """By name. A package that fails to import costs only its own backend."""
@@ -95,15 +102,15 @@ def local_listing(folder: Path) -> Listing:
     return Listing(str(folder), folders, files, read_head)
 
 
-def choose(path: Path, spec: ModelSpec) -> tuple[Backend, Path, Match]:
-    """The backend for the version whose file or folder is `path`, and what that backend is to load."""
-    if isinstance(task := getattr(spec, "task", None), str):
+def choose(path: Path, spec: ModelSpec) -> Choice:
+    """The backend for the version whose file or folder is `path`."""
+    if task := spec.task:
         if task not in installed():
             raise ConfigError(f"the task {task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
-        return installed()[task], path, Match(None)
+        return Choice(installed()[task], path, Match(None))
     if not path.is_dir():
         found = find_named(str(path))
-        return _backend_for(found, spec), path, found.match
+        return Choice(_backend_for(found, spec), path, found.match)
     tflite = "model.tflite" if spec.tensorflow.prefer_tflite and (path / "model.tflite").exists() else None
     listing = local_listing(path)
     if named := tflite or spec.file:
@@ -115,11 +122,7 @@ def choose(path: Path, spec: ModelSpec) -> tuple[Backend, Path, Match]:
     found = _the_model(models, spec)
     if (file := path / (found.match.file or "")) != path and file.is_dir():
         return choose(file, spec)
-    return _backend_for(found, spec), file, found.match
-
-
-def backend_of(spec: ModelSpec, path: Path) -> Backend:
-    return choose(path, spec)[0]
+    return Choice(_backend_for(found, spec), file, found.match)
 
 
 def load(path: Path, context: Context) -> Runner | Servable:
@@ -131,7 +134,7 @@ def load(path: Path, context: Context) -> Runner | Servable:
 
 def load_runner(file: Path, spec: ModelSpec, threads: int) -> Runner:
     """For a caller that runs a tensor model itself, as an encoder runs its network."""
-    runner = load(file, Context(spec, ThreadPool(threads), Stats(spec.name, 1, type(spec).__name__)))
+    runner = load(file, Context(spec, ThreadPool(threads), Stats(spec.name, 1, spec.kind)))
     assert isinstance(runner, Runner)
     return runner
 
@@ -144,7 +147,7 @@ def _load_with(backend: Backend, path: Path, context: Context) -> Runner | Serva
             "if you trust it, copy it to the local disk"
         )
     try:
-        return backend.load(path, replace(context, options=_options(backend, spec)))
+        return backend.load(path, replace(context, options=options_of(backend, spec)))
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and backend.extra:
             raise ConfigError(
@@ -186,7 +189,7 @@ def _backend_for(found: Found, spec: ModelSpec) -> Backend:
     return able[spec.runtime]
 
 
-def _options(backend: Backend, spec: ModelSpec) -> msgspec.Struct:
+def options_of(backend: Backend, spec: ModelSpec) -> msgspec.Struct:
     known = backend.options.__struct_encode_fields__
     if unknown := sorted(spec.options.keys() - set(known)):
         raise ConfigError(f"{backend.name} has no option {unknown[0]!r}; it has {', '.join(known) or 'none'}")

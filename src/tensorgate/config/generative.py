@@ -1,11 +1,8 @@
-"""Servables that answer OpenAI's routes. Options that OVMS also has keep its names."""
+"""The options of language, embedding, reranking and speech models. They keep OVMS's names."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-
-from tensorgate.config.specs import Spec
-from tensorgate.core.scheduling.settings import QueueLimits
 
 Task = Literal["text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation"]
 
@@ -13,7 +10,7 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Gigabytes = Annotated[int, Meta(ge=0, le=2**16)]
 
 
-class Scheduling(Struct, frozen=True, kw_only=True):
+class Scheduling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """How a language model's requests share its steps and its cache."""
 
     max_num_batched_tokens: Count = 256
@@ -32,7 +29,7 @@ class Scheduling(Struct, frozen=True, kw_only=True):
     """Likewise, of its `SparseAttentionConfig`."""
 
 
-class Draft(Struct, frozen=True, kw_only=True):
+class Draft(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A small model that proposes tokens for the served one to check."""
 
     path: str
@@ -81,23 +78,4 @@ class RerankOptions(Struct, frozen=True, kw_only=True):
 class SpeechOptions(Struct, frozen=True, kw_only=True):
     """The options of a speech model."""
 
-    enable_word_timestamps: bool = False
-
-
-class GenerativeSpec(Spec, frozen=True, kw_only=True):
-    """Its `location` is the model's folder. Only the options of its task are read."""
-
-    task: Task
-    options: dict[str, Any] = {}
-    device: str = "CPU"
-    plugin_config: dict[str, Any] = {}
-    """OpenVINO's properties."""
-    full_precision: bool = True
-    """False lets a device compute in a smaller type where that is its default."""
-    runtime: str | None = None
-    """Of an embedding or reranking model. None chooses by its format."""
-    queue: QueueLimits = QueueLimits()
-    text: TextOptions = TextOptions()
-    embeddings: EmbeddingOptions = EmbeddingOptions()
-    rerank: RerankOptions = RerankOptions()
-    speech: SpeechOptions = SpeechOptions()
+    enable_word_timestamps: bool = True

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -49,7 +49,7 @@ class OpenVINOOptions(Struct, frozen=True, kw_only=True):
     scale: str | None = None
     color_format: str | None = None
     precision: str | None = None
-    plugin_config: dict[str, str] = {}
+    plugin_config: dict[str, Any] = {}
     low_latency_transformation: bool = False
     allow_cache: bool = False
     cache_dir: str | None = None
@@ -114,13 +114,15 @@ class OpenVINOOptions(Struct, frozen=True, kw_only=True):
         pair = _pair("precision", self.precision, "REQUEST:MODEL", PRECISIONS)
         return Conversion(*pair) if pair else None
 
-    def properties(self) -> dict[str, str]:
+    def properties(self) -> dict[str, Any]:
         """`plugin_config` in the words of today's OpenVINO."""
         properties = {}
         for key, value in self.plugin_config.items():
-            if key in _OLD_PROPERTIES and value.endswith("_THROUGHPUT_AUTO"):
+            if key in _OLD_PROPERTIES and str(value).endswith("_THROUGHPUT_AUTO"):
                 key, value = "PERFORMANCE_HINT", "THROUGHPUT"
-            properties[_OLD_PROPERTIES.get(key, key)] = _BOOLEANS.get(value.lower(), value)
+            properties[_OLD_PROPERTIES.get(key, key)] = (
+                _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
+            )
         return properties
 
 

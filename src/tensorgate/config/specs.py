@@ -52,6 +52,11 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     """None retries only the failures that may pass by themselves, and for ever."""
 
     @property
+    def kind(self) -> str:
+        """It decides which of OVMS's metrics the servable has."""
+        return type(self).__name__
+
+    @property
     def give_up_s(self) -> float:
         """How long to wait for a child process or a rollout's check, even where `hang_s` is infinite."""
         return HANG_S if self.hang_s == math.inf else self.hang_s
@@ -82,6 +87,8 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     """The model's file in each version's folder. None finds it."""
     runtime: str | None = None
     """None chooses by the model's format and settings."""
+    task: str | None = None
+    """For a folder that Hugging Face's tools wrote, what it is served for, which names its backend."""
     options: dict[str, Any] = {}
     """For the backend, which says what it takes."""
     device: str = "CPU"
@@ -100,6 +107,10 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     """The rank of one row of each output that a config.pbtxt describes."""
     openvino: OpenVINOOptions = OpenVINOOptions()
     tensorflow: TensorFlowOptions = TensorFlowOptions()
+
+    @property
+    def kind(self) -> str:
+        return "GraphSpec" if self.task else "ModelSpec"  # to OVMS, a generative model is a graph
 
 
 class Source(Protocol):

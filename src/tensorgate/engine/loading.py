@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from msgspec import structs
 
 from tensorgate.backends import Context, registry
-from tensorgate.config.generative import GenerativeSpec
+from tensorgate.config.generative import TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Source, Spec
@@ -111,14 +111,13 @@ def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, le
 
 def own_process(spec: Spec, path: Path | None) -> bool:
     """Whether its backend always runs it in a child process."""
-    is_model = isinstance(spec, ModelSpec | GenerativeSpec)
-    return is_model and path is not None and registry.backend_of(cast(ModelSpec, spec), path).own_process
+    return (
+        isinstance(spec, ModelSpec) and path is not None and registry.choose(path, spec).backend.own_process
+    )
 
 
 def _build(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
     match spec:
-        case GenerativeSpec() if path:
-            return cast(Servable, registry.load(path, Context(cast(ModelSpec, spec), pool, stats)))
         case ModelSpec() if path:
             return _model(spec, path, stats, pool)
         case PipelineSpec():
@@ -138,7 +137,7 @@ def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Serva
 
         spec = with_version_batching(spec, path)
     runner = registry.load(path, Context(spec, pool, stats))
-    if registry.backend_of(spec, path).maps_files:
+    if registry.choose(path, spec).backend.maps_files:
         detach_mappings(path)
     if isinstance(runner, Servable):
         return runner
@@ -169,13 +168,15 @@ def _spawn(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease:
     )
     with ExitStack() as copies:
         files = None
-        if path and isinstance(spec, ModelSpec | GenerativeSpec) and "://" not in (spec.location or ""):
-            backend, file, _ = registry.choose(path, cast(ModelSpec, spec))
+        if path and isinstance(spec, ModelSpec) and "://" not in (spec.location or ""):
+            backend, file, _ = registry.choose(path, spec)
             files = copies.enter_context(snapshot(path))
             scripts += [file] * backend.runs_code
-        if isinstance(spec, GenerativeSpec) and (draft := spec.text.draft):
-            draft = structs.replace(draft, path=str(copies.enter_context(snapshot(Path(draft.path))).copy))
-            spec = structs.replace(spec, text=structs.replace(spec.text, draft=draft))
+            if isinstance(options := registry.options_of(backend, spec), TextOptions) and options.draft:
+                draft = spec.options["draft"] | {
+                    "path": str(copies.enter_context(snapshot(Path(options.draft.path))).copy)
+                }
+                spec = structs.replace(spec, options=spec.options | {"draft": draft})
         code = {file: text for script in scripts for file, text in usercode.read_sources(script).items()}
         return isolation.spawn(
             partial(_build_approved, spec, path, files, code), spec, stats, pool, lease, copies

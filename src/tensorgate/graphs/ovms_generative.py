@@ -9,9 +9,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from tensorgate.backends import registry
 from tensorgate.config import pbtxt
-from tensorgate.config.generative import GenerativeSpec, Scheduling
+from tensorgate.config.generative import Scheduling
 from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.openvino import OpenVINOOptions
+from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos import Schema
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import options
@@ -121,37 +124,33 @@ def _text(given: Fields, folder: Path) -> Fields:
             "device": given["draft_device"] or None,
             "scheduling": scheduling | own if own else None,
         }
-    return {"task": "text_generation", "text": text | {"top_k": 40}}  # OVMS's default
+    return text | {"top_k": 40}  # OVMS's default
 
 
 def _embeddings(given: Fields, folder: Path) -> Fields:
-    ours = {"normalize": given["normalize_embeddings"], "as_ovms": True}
-    return {"task": "embeddings", "embeddings": given | ours}
+    return given | {"normalize": given["normalize_embeddings"], "as_ovms": True}
 
 
-def _rerank(given: Fields, folder: Path) -> Fields:
-    return {"task": "rerank", "rerank": given | {"as_ovms": True}}
-
-
-_CALCULATORS: dict[str, tuple[type[_Options], Callable[[Fields, Path], Fields]]] = {
-    "HttpLLMCalculator": (LLMCalculatorOptions, _text),
-    "EmbeddingsCalculatorOV": (EmbeddingsCalculatorOVOptions, _embeddings),
-    "RerankCalculatorOV": (RerankCalculatorOVOptions, _rerank),
-    "S2tCalculator": (S2tCalculatorOptions, lambda given, _: {"task": "speech2text", "speech": given}),
+_CALCULATORS: dict[str, tuple[str, type[_Options], Callable[[Fields, Path], Fields]]] = {
+    "HttpLLMCalculator": ("text_generation", LLMCalculatorOptions, _text),
+    "EmbeddingsCalculatorOV": ("embeddings", EmbeddingsCalculatorOVOptions, _embeddings),
+    "RerankCalculatorOV": ("rerank", RerankCalculatorOVOptions, lambda given, _: given | {"as_ovms": True}),
+    "S2tCalculator": ("speech2text", S2tCalculatorOptions, lambda given, _: given),
 }
+"""The task of each, its options as a graph spells them, and what makes the backend's options of those."""
 _UNSUPPORTED = {"T2sCalculator": "text2speech", "ImageGenCalculator": "image_generation"}
 _NAMED = re.compile(
     rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_CALCULATORS, *_UNSUPPORTED])})["']""", re.MULTILINE
 )
 
 
-def translate(graph: GraphSpec) -> GenerativeSpec | None:
+def translate(graph: GraphSpec) -> ModelSpec | None:
     """None for a graph with no generative node."""
     if not (named := _NAMED.search(pbtxt.decode(graph.text, graph.file))):
         return None
     if (calculator := named[1]) in _UNSUPPORTED:
         raise ConfigError(f"{calculator} does the task {_UNSUPPORTED[calculator]}, which is not supported")
-    kind, convert = _CALCULATORS[calculator]
+    task, kind, convert = _CALCULATORS[calculator]
     schema = Schema("graph")
     schema.pool.Add(options.describe([kind]))
     nodes = pbtxt.parse(schema.CalculatorGraphConfig, graph.text, graph.file).node
@@ -162,23 +161,24 @@ def translate(graph: GraphSpec) -> GenerativeSpec | None:
         given["plugin_config"] = msgspec.json.decode(given["plugin_config"] or "{}", type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise ConfigError(f"{graph.file!r}: plugin_config is not a JSON object: {error}") from None
-    fields = convert(given, folder) | {
-        "name": graph.name,
-        "location": str(folder / given["models_path"]),
-        "device": given.get("device") or given.get("target_device") or "CPU",
-        "plugin_config": given["plugin_config"],
-        "full_precision": not graph.ovms,
-        "isolation": graph.isolation,
-        "hang_s": graph.hang_s,
-        "ray": graph.ray,
-    }
     try:
-        spec = msgspec.convert(fields, GenerativeSpec)
+        settings = msgspec.convert(convert(given, folder), registry.installed()[task].options)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{graph.file!r}: {error}") from None
-    if not (folder / given["models_path"]).exists():
-        raise ConfigError(f"{graph.file!r}: models_path is {spec.location!r}, which does not exist")
-    return spec
+    if not (location := folder / given["models_path"]).exists():
+        raise ConfigError(f"{graph.file!r}: models_path is {str(location)!r}, which does not exist")
+    return ModelSpec(
+        name=graph.name,
+        location=str(location),
+        task=task,
+        options=msgspec.to_builtins(settings),
+        device=given.get("device") or given.get("target_device") or "CPU",
+        openvino=OpenVINOOptions(plugin_config=given["plugin_config"]),
+        full_precision=not graph.ovms,
+        isolation=graph.isolation,
+        hang_s=graph.hang_s,
+        ray=graph.ray,
+    )
 
 
 def _plain(value: Any) -> Any:

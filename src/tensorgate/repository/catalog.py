@@ -203,7 +203,7 @@ class Catalog:
         with self._lock:
             if (entry := self.entries.get(name)) is None:  # forgotten while a load was in progress
                 return Stats(name, version, "")
-            kind = type(entry.spec).__name__
+            kind = entry.spec.kind
             if (stats := entry.stats.get(version)) is None or stats.kind != kind:
                 forgotten = set([n for n in entry.stats if n not in entry.copies][:-REMEMBERED_VERSIONS])
                 kept = {n: old for n, old in entry.stats.items() if n not in forgotten}

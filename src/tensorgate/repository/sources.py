@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from msgspec.structs import replace
 
 from tensorgate.backends import Listing
-from tensorgate.backends.huggingface import MODEL_FILES, generative_spec
+from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named
 from tensorgate.config.graphs import GRAPH_FILE, graph_spec, is_graph
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
@@ -70,7 +70,7 @@ class FileSource:
     def _is_one_servable(self, listing: Listing) -> bool:
         if version_folders(listing) or TRITON_CONFIG in listing.files or self._has_graph(listing):
             return True
-        if not isinstance(recognised(self._model("", self._location), listing), ModelSpec):
+        if recognised(model := self._model("", self._location), listing) != model:
             return True
         models = find_models(listing)
         if len(models) != 1:
@@ -153,7 +153,7 @@ class HubSource:
 
             path, task = pull(self._url, PullOptions(to_serve=True))
             model = replace(self._model, location=str(path))
-            self._specs = [generative_spec(model, task) if task else model]
+            self._specs = [replace(model, task=task)]
         return self._specs
 
 
@@ -166,7 +166,7 @@ def recognised(model: ModelSpec, listing: Listing) -> Spec:
     except ConfigError as error:
         return Invalid(name=model.name, reason=str(error))
     task = found[0].backends[0].name if found else None
-    return generative_spec(model, task) if task in MODEL_FILES else model
+    return replace(model, task=task) if task in MODEL_FILES else model
 
 
 def recognised_on_disk(model: Spec) -> Spec:

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorgate.backends import Context
 from tensorgate.backends.encoders.batching import Row
 from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.modules import SENTENCE, TOKENS, Pooling, Step, load_module, normalized
 from tensorgate.backends.encoders.tokenizer import room_in
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.config.generative import EmbeddingOptions
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest, TextSettings
 from tensorgate.core.tensors import TensorSpec
@@ -29,8 +28,9 @@ class Embedder(Encoder):
 
     task = EMBED
 
-    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> None:
-        self._options = options = spec.embeddings
+    def __init__(self, path: Path, context: Context) -> None:
+        options: EmbeddingOptions = context.options
+        self._options = options
         folder = Folder(path, options.as_ovms)
         if (kind := folder.library.model_type) != "SentenceTransformer":
             raise ConfigError(f"this model is a {kind}, and only a SentenceTransformer can serve embeddings")
@@ -40,7 +40,7 @@ class Embedder(Encoder):
         closing = bool(folder.modules) and folder.modules[-1].kind == "Normalize"
         self._modules = folder.modules[1 : len(folder.modules) - closing]
         self._normalize = (closing or not folder.modules) if options.normalize is None else options.normalize
-        super().__init__(spec, folder, stats, pool)
+        super().__init__(folder, context)
 
     async def _answer(self, request: EmbedRequest, call: Call) -> Embeddings:
         if request.dimensions and request.dimensions > self.width:
@@ -136,6 +136,3 @@ def _check_length(place: int, ids: list[int], limit: int, advice: str) -> None:
         raise InvalidArgument(f"input {place} has {len(ids)} tokens, and the limit is {limit}; {advice}")
     if not ids:
         raise InvalidArgument(f"input {place} has no tokens")
-
-
-load = Embedder

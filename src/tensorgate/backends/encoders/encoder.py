@@ -7,20 +7,17 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 
-from tensorgate.backends import registry
+from tensorgate.backends import Context, registry
 from tensorgate.backends.encoders.batching import LengthBatcher, Row
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.modules import TOKENS, UNPOOLED, Features, Step
 from tensorgate.backends.encoders.template import Template
 from tensorgate.backends.encoders.tokenizer import Tokenizer, room_in
 from tensorgate.backends.huggingface import ENCODER_FILES
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
-from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.model import Model, ModelWrapper
-from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Runner
 from tensorgate.core.tasks import Task
 from tensorgate.core.tasks.encoding import TOKENIZE, TextSettings, TokenizeRequest, Tokens
@@ -60,7 +57,8 @@ class Encoder(ModelWrapper):
 
     task: ClassVar[Task[Any, Any]]
 
-    def __init__(self, spec: GenerativeSpec, folder: Folder, stats: Stats, pool: ThreadPool) -> None:
+    def __init__(self, folder: Folder, context: Context) -> None:
+        spec, stats, pool = context.spec, context.stats, context.pool
         self._name, self._folder = spec.name, folder
         self._tokenizer = Tokenizer(
             folder.base / "tokenizer.json", folder.tokenizer_arguments, folder.transformer.do_lower_case
@@ -197,15 +195,10 @@ def token_output(outputs: Mapping[str, TensorSpec]) -> str:
     return "last_hidden_state" if "last_hidden_state" in found else found[0]
 
 
-def _open_runner(spec: GenerativeSpec, folder: Folder, budget: int) -> Runner:
+def _open_runner(spec: ModelSpec, folder: Folder, budget: int) -> Runner:
     files = (place / name for place in (folder.path, folder.base) for name in ENCODER_FILES)
     if (file := next((each for each in files if each.is_file()), None)) is None:
         raise ConfigError(f"{str(folder.path)!r} has no {' or '.join(ENCODER_FILES)}")
-    model = ModelSpec(
-        name=spec.name,
-        runtime=spec.runtime,
-        device=spec.device,
-        full_precision=spec.full_precision,
-        openvino=OpenVINOOptions(plugin_config={key: str(each) for key, each in spec.plugin_config.items()}),
-    )
-    return registry.load_runner(file, model, budget)
+    settings = {key: str(value) for key, value in spec.openvino.plugin_config.items()}
+    openvino = replace(spec.openvino, plugin_config=settings)
+    return registry.load_runner(file, replace(spec, task=None, options={}, openvino=openvino), budget)

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorgate.backends import Context
 from tensorgate.backends.encoders.batching import Row
 from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.modules import SCORES, TOKENS, activation, load_module, sigmoid
 from tensorgate.backends.encoders.tokenizer import room_in
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.config.generative import RerankOptions
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import (
     RERANK,
@@ -38,9 +37,9 @@ class Reranker(Encoder):
 
     task = RERANK
 
-    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, pool: ThreadPool) -> None:
-        self._options = spec.rerank
-        folder = Folder(path, spec.rerank.as_ovms)
+    def __init__(self, path: Path, context: Context) -> None:
+        self._options: RerankOptions = context.options
+        folder = Folder(path, self._options.as_ovms)
         if folder.is_causal or any(module.kind == "LogitScore" for module in folder.modules):
             raise ConfigError(
                 "a causal cross-encoder, which scores by the logits of words (LogitScore), is not supported; "
@@ -51,9 +50,11 @@ class Reranker(Encoder):
             "activation_fn", config.sbert_ce_default_activation_function
         )
         stated = folder.library.activation_fn or stated
-        self._activation = activation(str(stated)) if stated and not folder.as_ovms else sigmoid
-        self._limit = spec.rerank.max_position_embeddings or folder.max_length
-        super().__init__(spec, folder, stats, pool)
+        # The identity asks for logits. Those are `raw_scores`, since this route's clients expect 0 to 1.
+        obeyed = stated and not folder.as_ovms and not str(stated).endswith("Identity")
+        self._activation = activation(str(stated)) if obeyed else sigmoid
+        self._limit = self._options.max_position_embeddings or folder.max_length
+        super().__init__(folder, context)
 
     async def _answer(self, request: RerankRequest, call: Call) -> Scores:
         """A template reads the prompt and the query again for each document."""
@@ -195,6 +196,3 @@ def _check_length(place: int, length: int, limit: int) -> None:
         )
     if not length:
         raise InvalidArgument(f"the query and document {place} have no tokens")
-
-
-load = Reranker

@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
+from tensorgate.backends import Context
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.speech.whisper import Whisper
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.admission import Admission
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Transcript
@@ -26,13 +25,16 @@ class SpeechModel(Servable):
 
     description = Description.of_tasks(TRANSCRIBE.name, TRANSCRIBE)
 
-    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, threads: int) -> None:
+    def __init__(self, path: Path, context: Context) -> None:
+        spec, stats, threads = context.spec, context.stats, context.threads
+        if not (path / "openvino_encoder_model.xml").is_file():
+            raise ConfigError(f"{str(path)!r} has no openvino_encoder_model.xml; `tensorgate pull` makes one")
         properties = {"EXECUTION_MODE_HINT": "ACCURACY"} if spec.full_precision else {}
         if spec.device.upper() == "CPU":
             properties |= {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(threads)}
         try:
-            words = spec.speech.enable_word_timestamps
-            self._whisper = Whisper(path, spec.device, properties | spec.plugin_config, words)
+            words = context.options.enable_word_timestamps
+            self._whisper = Whisper(path, spec.device, properties | spec.openvino.properties(), words)
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"OpenVINO cannot load {str(path)!r}: {one_line(error)}") from None
         self._admission = Admission(stats, spec.queue, slots=1)

@@ -11,16 +11,15 @@ from typing import Any
 import openvino as ov
 from msgspec.structs import replace
 
+from tensorgate.backends import Context
 from tensorgate.backends.text_generation import grammars, limits, pipeline
 from tensorgate.backends.text_generation.batching import ContinuousBatch, Generation, StepwiseRuns
 from tensorgate.backends.text_generation.choice import Choice
 from tensorgate.backends.text_generation.parsing import THINK, Parser, Thinking, choose_parsers
-from tensorgate.backends.text_generation.settings import Decoding, context_length, special_tokens
+from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in, special_tokens
 from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.backends.text_generation.tools import FORMATS, ToolFormat
 from tensorgate.backends.text_generation.vocabulary import Vocabulary
-from tensorgate.config.generative import GenerativeSpec
-from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.admission import Admission
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks.encoding import TOKENIZE, TokenizeRequest, Tokens
@@ -39,16 +38,18 @@ class LanguageModel(Servable):
 
     description = Description.of_tasks(GENERATE.name, GENERATE, TOKENIZE)
 
-    def __init__(self, spec: GenerativeSpec, path: Path, stats: Stats, threads: int) -> None:
+    def __init__(self, path: Path, context: Context) -> None:
+        spec, stats, threads = context.spec, context.stats, context.threads
+        options, path = limits.workable(spec.name, context.options), model_in(path)
         folder = path.parent if path.is_file() else path  # of the files beside a GGUF, only a template counts
-        self._options, self._stats, self._sequences = spec.text, stats, 0
-        self._admission = Admission(stats, spec.queue, spec.text.scheduling.max_num_seqs)
+        self._options, self._stats, self._sequences = options, stats, 0
+        self._admission = Admission(stats, spec.queue, options.scheduling.max_num_seqs)
         self._context = context_length(path)
-        decoding = Decoding.of(path, top_k=spec.text.top_k)
+        decoding = Decoding.of(path, top_k=options.top_k)
         self._lifted = path.is_dir() and decoding.repetition_penalty == 1
-        engine = pipeline.open_pipeline(spec, path, threads, self._lifted)
+        engine = pipeline.open_pipeline(spec, options, path, threads, self._lifted)
         self._batch = ContinuousBatch(engine, stats)
-        properties = pipeline.properties(spec, path, spec.device, threads) | spec.plugin_config
+        properties = pipeline.properties(spec, path, spec.device, threads) | spec.openvino.properties()
         compile_model = partial(ov.Core().compile_model, path / pipeline.MODEL_FILE, spec.device, properties)
         self._stepwise = StepwiseRuns(compile_model) if path.is_dir() else None
 
@@ -57,7 +58,7 @@ class LanguageModel(Servable):
         self._template = ChatTemplate(
             folder, tokenizer.get_original_chat_template(), tokens | special_tokens(folder)
         )
-        self._parsers = choose_parsers(spec.text, self._template.source)
+        self._parsers = choose_parsers(options, self._template.source)
         self._vocabulary = Vocabulary(tokenizer, path)
         self._compiler = grammars.GrammarCompiler(tokenizer, self._vocabulary.size)
         self._pad_token = max(0, tokenizer.get_pad_token_id())
@@ -66,7 +67,7 @@ class LanguageModel(Servable):
         try:
             usual = replace(self._decoding.under(Sampling()), max_new_tokens=2)
             self._always_stepwise = self._needs_stepwise(GenerateRequest(prompts=[]), usual, None)
-            pipeline.warm_up(engine, pipeline.generation_config(usual, spec.text, 1, False))
+            pipeline.warm_up(engine, pipeline.generation_config(usual, options, 1, False))
         except InvalidArgument as error:
             raise ConfigError(f"the model's generation_config.json cannot be obeyed: {error}") from None
 

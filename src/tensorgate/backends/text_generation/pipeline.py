@@ -14,7 +14,8 @@ import openvino_genai as genai
 from msgspec.structs import asdict
 
 from tensorgate.backends.text_generation.settings import Decoding, read_object
-from tensorgate.config.generative import GenerativeSpec, Scheduling, TextOptions
+from tensorgate.config.generative import Scheduling, TextOptions
+from tensorgate.config.specs import ModelSpec
 from tensorgate.core.tasks.generation import Json
 from tensorgate.errors import ConfigError, InvalidArgument
 
@@ -28,14 +29,13 @@ _SAME_NAMES = (
 _STOP_CRITERIA = {True: "EARLY", False: "HEURISTIC", "never": "NEVER"}
 
 
-def open_pipeline(spec: GenerativeSpec, path: Path, threads: int, lifted: bool) -> Any:
+def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: int, lifted: bool) -> Any:
     """With `lifted`, the model's logits are made positive, as `_lift_logits` explains."""
-    options = spec.text
     if options.draft and options.prompt_lookup:
         raise ConfigError("a draft model and prompt lookup cannot be used together; choose one")
     try:
         with ExitStack() as folders:
-            given = properties(spec, path, spec.device, threads) | spec.plugin_config
+            given = properties(spec, path, spec.device, threads) | spec.openvino.properties()
             if options.prompt_lookup:
                 given["prompt_lookup"] = True
             if draft := options.draft:
@@ -139,10 +139,10 @@ def generation_config(decoding: Decoding, options: TextOptions, choices: int, lo
     return config
 
 
-def properties(spec: GenerativeSpec, path: Path, device: str, threads: int) -> Json:
+def properties(spec: ModelSpec, path: Path, device: str, threads: int) -> Json:
     """The KV cache has 8 bits by default, which suits only a model whose weights were quantized too."""
     given: Json = {"INFERENCE_NUM_THREADS": threads} if device == "CPU" else {}
-    if given and spec.full_precision and "INFERENCE_PRECISION_HINT" not in spec.plugin_config:
+    if given and spec.full_precision and "INFERENCE_PRECISION_HINT" not in spec.openvino.properties():
         given["INFERENCE_PRECISION_HINT"] = "f32"
         if path.is_dir() and b"<nncf" not in (path / MODEL_FILE).read_bytes():
             given["KV_CACHE_PRECISION"] = "f32"

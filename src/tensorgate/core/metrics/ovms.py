@@ -132,7 +132,6 @@ _BY_KIND = {
     "ModelSpec": _CALL_FAMILIES | _MODEL_FAMILIES,
     "PipelineSpec": _CALL_FAMILIES,
     "GraphSpec": _GRAPH_FAMILIES,
-    "GenerativeSpec": _GRAPH_FAMILIES,
 }
 
 

@@ -11,7 +11,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from tensorgate.backends import registry
-from tensorgate.config.generative import GenerativeSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import WaitQueue
@@ -74,7 +73,7 @@ class OnDemand(Servable):
         self.replaced: Future[None] = promise()
         self._request_load = request_load
         self._description: Description = UNKNOWN
-        if isinstance(spec, GenerativeSpec):  # it takes no tensors, so there is nothing to find out
+        if isinstance(spec, ModelSpec) and spec.task:  # it takes no tensors, so there is nothing to find out
             self._description = Description.of_tasks(spec.task, *registry.installed()[spec.task].tasks)
         limits = spec.sequences if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf

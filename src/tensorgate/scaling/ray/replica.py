@@ -96,7 +96,7 @@ class Replica(Dispatcher):
             if not path.exists():
                 raise Unavailable(f"{node} has no {location!r}; put it on every node, or in a bucket")
         check_files(path)
-        stats = Stats(spec.name, wanted.version, type(spec).__name__)
+        stats = Stats(spec.name, wanted.version, spec.kind)
         host = ServableHost.of(
             partial(build_here, spec, path), stats, wanted.threads or core_budget(), _no_lease
         )

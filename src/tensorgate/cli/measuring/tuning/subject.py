@@ -138,7 +138,12 @@ def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
         raise ConfigError(f"the source has no model named {brief(name)}{suggestion(name, specs)}")
     if isinstance(spec, Invalid):
         raise ConfigError(spec.reason)
-    if not isinstance(spec, ModelSpec) or spec.sequences or (spec.location or "").lower().endswith(".py"):
+    if (
+        not isinstance(spec, ModelSpec)
+        or spec.task
+        or spec.sequences
+        or (spec.location or "").lower().endswith(".py")
+    ):
         raise ConfigError(
             f"{name!r} is a pipeline, a graph, or a generative, stateful or Python model, so it is not tuned"
         )

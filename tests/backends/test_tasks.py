@@ -1,0 +1,120 @@
+"""A backend's own tasks get what tensors get: streams, deadlines, statistics and other processes."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.support.handlers import declare_backend
+from tests.support.models import write
+from tests.support.server import eventually, serve
+
+PACKAGE = """
+import os
+from dataclasses import dataclass
+from msgspec import Struct
+from tensorgate import backends
+from tensorgate.errors import InvalidArgument
+
+class Options(Struct):
+    step: int = 1
+
+@dataclass
+class Limit:
+    limit: int
+
+COUNT = backends.Task("count", Limit, int, streams=True)
+PID = backends.Task("pid", dict, int)
+
+class Counter(backends.Runner):
+    description = backends.Description.of_tasks("counter", COUNT, PID)
+
+    def __init__(self, file, context):
+        self.start, self.step = int(file.read_text()), context.options.step
+
+    def run(self, request, call):
+        return os.getpid() if call.task == PID else self.count(request.limit)
+
+    def count(self, limit):
+        if limit < 0:
+            raise InvalidArgument("the limit is negative")
+        try:
+            yield from range(self.start, limit, self.step)
+        finally:
+            print("closed", limit, flush=True)
+
+def missing(file, context):
+    import no_such_library
+
+COUNTER = backends.Backend("counter", backends.by_suffix(".count"), Counter, Options)
+APART = backends.Backend("apart", backends.by_suffix(".apart"), Counter, Options, own_process=True)
+MISSING = backends.Backend("missing", backends.by_suffix(".missing"), missing, extra="own[library]")
+"""
+
+
+@pytest.fixture(scope="module", params=["", "--isolation=process", "--workers=2"])
+def server(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("own")
+    write(folder / "own.py", PACKAGE)
+    declare_backend(folder, "own:COUNTER", "own:APART", "own:MISSING", "no_such_package:BACKEND")
+    for file in ("m/1/start.COUNT", "apart/1/start.apart", "missing/1/start.missing"):
+        write(folder / file, "3")
+    entries = [{"name": name, "base_path": name} for name in ("m", "apart", "missing")]
+    entries[0]["options"] = {"step": 2}
+    config = write(
+        folder / "config.json", json.dumps({"model_config_list": [{"config": e} for e in entries]})
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
+    with serve(config, *request.param.split(), env=environment) as running:
+        yield running
+
+
+def test_a_stream_arrives_as_events_and_obeys_the_options(server):
+    reply = server.http.post("/v2/models/m/versions/1/tasks/count", json={"limit": 8})
+    assert reply.text == "data: 3\n\ndata: 5\n\ndata: 7\n\n"
+
+
+def test_a_client_that_leaves_closes_the_generator(server):
+    with server.http.stream("POST", "/v2/models/m/tasks/count", json={"limit": 10**12}) as events:
+        assert next(events.iter_lines()) == "data: 3"
+    assert server.wait_for(f"closed {10**12}")
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("tasks/count", '{"limit": -1}', "the limit is negative"),
+        ("tasks/count", '{"limit": "a"}', "$.limit"),
+        ("tasks/pid", "{", "not a request for pid"),
+        ("tasks/other", "{}", "/v2/models/m/tasks/count"),
+        ("infer", '{"inputs": []}', "/v2/models/m/tasks/count"),
+    ],
+)
+def test_a_mistake_gets_a_400_that_names_it(server, path, body, words):
+    reply = server.http.post(f"/v2/models/m/{path}", content=body)
+    assert (reply.status_code, words in reply.json()["error"]) == (400, True), reply.text
+
+
+def test_a_backend_may_ask_for_one_process_of_its_own(server):
+    closing = {"connection": "close"}
+    pids = {
+        server.http.post("/v2/models/apart/tasks/pid", json={}, headers=closing).json() for _ in range(12)
+    }
+    assert len(pids) == 1
+    assert server.process.pid not in pids
+
+
+def test_calls_are_counted_and_timed(server):
+    server.http.post("/v2/models/m/tasks/pid", json={})
+
+    def counted():
+        [model] = server.http.get("/v2/models/m/stats").json()["model_stats"]
+        return model["inference_stats"]["queue"]["count"] and model["inference_stats"]["success"]["count"]
+
+    assert eventually(counted)
+
+
+def test_what_cannot_be_imported_is_named(server):
+    assert server.wait_for("no_such_package:BACKEND cannot be used")
+    assert server.wait_for(r"pip install 'own\[library\]'")

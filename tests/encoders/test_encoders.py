@@ -327,6 +327,13 @@ def test_an_ovms_embedder_reads_only_the_files_that_ovms_reads(tmp_path):
     assert not (tmp_path / "toy/graph.pbtxt").exists()
 
 
+def test_a_folder_that_names_the_identity_still_scores_from_0_to_1(tmp_path):
+    folder = toy_reranker(tmp_path / "reranker", {LIBRARY: {"activation_fn": "torch.nn.Identity"}})
+    with serve(folder) as server:
+        [logit] = scores(rerank(server, documents=[""], raw_scores=True))
+        assert scores(rerank(server, documents=[""])) == [pytest.approx(1 / (1 + math.exp(-logit)))]
+
+
 def test_an_ovms_reranker_scores_chunks_by_the_sigmoid(tmp_path):
     folder = toy_reranker(tmp_path / "toy", {LIBRARY: {"activation_fn": "torch.nn.Identity"}})
     with ovms("--model_name", "reranker", "--model_path", folder, "--task", "rerank") as server:

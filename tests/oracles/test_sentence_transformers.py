@@ -204,9 +204,11 @@ EMBEDDING_CASES = [
     ),
     Case("every_pooling", TEXTS, {"prompt_name": "topic"}, arguments={"prompt_name": "topic"}),
 ]
+RAW = {"raw_scores": True}
+"""This model's folder names the identity, so the library gives its logits."""
 RERANK_CASES = [
-    rerank_case("pulled_reranker", documents=[*DOCUMENTS, f"{STORY} {DOCUMENTS[1]}"]),
-    rerank_case("pulled_reranker", STORY[:1500], [DOCUMENTS[1], *LONG]),
+    rerank_case("pulled_reranker", documents=[*DOCUMENTS, f"{STORY} {DOCUMENTS[1]}"], fields=RAW),
+    rerank_case("pulled_reranker", STORY[:1500], [DOCUMENTS[1], *LONG], fields=RAW),
     *(rerank_case(name) for name in ("sigmoid", "tanh", "pooled_cross", "template_cross")),
     *(rerank_case(name, STORY[:90], [STORY[:n] for n in range(20, 200, 10)]) for name in ("sigmoid", "tanh")),
     rerank_case("template_cross", fields={"prompt_name": "topic"}, prompt_name="topic"),

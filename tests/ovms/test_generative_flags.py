@@ -1,8 +1,10 @@
 """The graphs that OVMS's task flags write, read back as the specs that they amount to."""
 
+import msgspec
 import pytest
 
 from tensorgate.cli.ovms import flags, generative
+from tensorgate.config.generative import TextOptions
 from tensorgate.config.graphs import graph_spec
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.ovms_generative import translate
@@ -20,17 +22,18 @@ def test_the_flags_of_text_generation_reach_its_spec(tmp_path):
         *("--kv_cache_precision=u8", "--target_device=GPU", "--plugin_config", '{"A": "\\"é"}'),
         *("--tool_parser", 'a"\n}'),
     )
-    scheduling = spec.text.scheduling
+    options = msgspec.convert(spec.options, TextOptions)
+    scheduling = options.scheduling
     assert (scheduling.cache_size, scheduling.dynamic_split_fuse) == (2, False)
     assert scheduling.enable_prefix_caching
-    assert (spec.device, spec.text.tool_parser) == ("GPU", 'a"\n}')
-    assert spec.plugin_config == {"A": '"é', "KV_CACHE_PRECISION": "u8"}
+    assert (spec.device, options.tool_parser) == ("GPU", 'a"\n}')
+    assert spec.openvino.plugin_config == {"A": '"é', "KV_CACHE_PRECISION": "u8"}
 
 
 def test_the_task_is_recognised_when_it_is_not_given(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
     assert configured(tmp_path).task == "speech2text"
-    assert configured(tmp_path, "--task=rerank", "--max_allowed_chunks=5").rerank.max_allowed_chunks == 5
+    assert configured(tmp_path, "--task=rerank", "--max_allowed_chunks=5").options["max_allowed_chunks"] == 5
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,12 @@ def test_every_field_of_tritons_schema_is_read_or_refused_by_name():
                 yield from missing(field.message_type, mine.message_type)
 
     ours = schema("triton_config").ModelConfig.DESCRIPTOR
-    assert set(missing(model_config_pb2.ModelConfig.DESCRIPTOR, ours)) == set(triton._UNSUPPORTED)
+    names = set(missing(model_config_pb2.ModelConfig.DESCRIPTOR, ours))
+    assert "sequence_batching" in names
+    for name in names:
+        field = "instance_group { secondary_devices {} }" if name == "secondary_devices" else f"{name} {{}}"
+        with pytest.raises(ConfigError, match=f"{name} is not supported; "):
+            apply(field)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +203,12 @@ def test_a_label_file_that_has_not_arrived_is_not_a_fault_of_the_config():
 def test_a_label_keeps_the_number_of_its_line():
     labels = "\nb\u2028c \n\nd\n\n".encode()
     assert apply(FULL, labels=labels).class_labels["scores"] == ("", "b\u2028c", "", "d")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_labels_are_read_as_they_were_typed(encoding):
+    labels = ("crème brûlée", "", "5 € … ß", "a\\xe9", "café")
+    assert apply(FULL, labels="\r\n".join(labels).encode(encoding)).class_labels["scores"] == labels
 
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])

@@ -12,6 +12,7 @@ from msgspec import Struct
 import tensorgate
 from tensorgate import graphs
 from tensorgate.config.graphs import graph_spec
+from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import IN_PROCESS, Call
@@ -31,7 +32,7 @@ def load(tmp_path):
     def load(text=None, stats=None):
         if text is not None:
             write(tmp_path / "graph.pbtxt", text)
-        spec, _ = graph_spec("g", tmp_path, None, None, ovms=False)
+        spec, _ = graph_spec("g", tmp_path, ModelSpec(name=""))
         loaded.append(graphs.build(spec, None, stats or Stats("g", 1, "GraphSpec"), ThreadPool(1), None))
         return loaded[-1]
 

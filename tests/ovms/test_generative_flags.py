@@ -4,15 +4,19 @@ import msgspec
 import pytest
 
 from tensorgate.cli.ovms import flags, generative
+from tensorgate.cli.ovms.settings import source_of
 from tensorgate.config.generative import TextOptions
 from tensorgate.config.graphs import graph_spec
+from tensorgate.config.specs import ModelSpec
+from tensorgate.engine.loading import open_source
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.ovms_generative import translate
+from tensorgate.repository.stores import Stores
 
 
 def configured(folder, *arguments):
     generative.prepare(flags.parse(["--configure", "--model_path", str(folder), *arguments]))
-    return translate(graph_spec("m", folder, None, None, ovms=True)[0])
+    return translate(graph_spec("m", folder, ModelSpec(name=""))[0])
 
 
 def test_the_flags_of_text_generation_reach_its_spec(tmp_path):
@@ -48,3 +52,21 @@ def test_flags_that_make_no_graph_write_none(tmp_path, arguments, message):
     with pytest.raises(ConfigError, match=message):
         configured(tmp_path, *arguments.split())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("task", [[], ["--task=embeddings"]])
+@pytest.mark.parametrize(
+    ("given", "expected"), [([], (False, 2**53)), (["--full_precision", "--max_queue=7"], (True, 7))]
+)
+def test_the_model_of_a_graph_follows_the_flags_for_all_models(tmp_path, task, given, expected):
+    configured(tmp_path, "--task=embeddings")
+    parsed = flags.parse(["--port=9", "--model_name=m", f"--model_path={tmp_path}", *task, *given])
+    [spec] = map(translate, source_of(parsed, generative.prepare(parsed)).specs())
+    assert (spec.full_precision, spec.queue.requests) == expected
+
+
+@pytest.mark.parametrize(("own", "device"), [([], "NPU"), (["--target_device=GPU"], "GPU")])
+def test_a_graph_that_names_no_device_takes_that_of_serve(tmp_path, own, device):
+    configured(tmp_path, "--task=embeddings", *own)
+    [graph] = open_source(str(tmp_path), Stores(), ModelSpec(name="", device="NPU")).specs()
+    assert translate(graph).device == device

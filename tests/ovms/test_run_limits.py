@@ -43,9 +43,10 @@ def config(tmp_path):
 )
 def test_the_stand_in_commands_limit_a_run_only_when_asked(config, given, hang_s, give_up_s):
     task = ["--model_name", "m", "--model_path", str(config.parent), "--task", "embeddings"]
+    one = parse(["--port=9", *task, *given])
     specs = [
         *source_of(parse(["--port=9", f"--config_path={config}", *given])).specs(),
-        *generative.prepare(parse(["--port=9", *task, *given])).specs(),
+        *source_of(one, generative.prepare(one)).specs(),
         tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(["--enable_batching", *given])),
     ]
     assert [(spec.hang_s, spec.give_up_s) for spec in specs] == [(hang_s, give_up_s)] * 6
@@ -67,7 +68,7 @@ def test_a_huge_pbtxt_is_refused_without_being_read(tmp_path):
         file.truncate(2**28)
     tracemalloc.start()
     try:
-        graph, _ = graph_spec("g", tmp_path, None, None, ovms=False)
+        graph, _ = graph_spec("g", tmp_path, ModelSpec(name=""))
         with pytest.raises(ConfigError, match="too large"):
             read_message("ModelServerConfig", tmp_path / "graph.pbtxt")
         _, peak = tracemalloc.get_traced_memory()

@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from tensorgate import __version__
 from tensorgate.capi.status import NOT_RUNNING, Status
+from tensorgate.config.files import prefixed
 from tensorgate.core.tensors import MAX_RANK, MAX_STRINGS
 from tensorgate.errors import ConfigError
 
@@ -26,7 +27,7 @@ def build(prefix: Path) -> list[Path]:
     header, library, package = (
         prefix / name for name in ("include/ovms.h", f"lib/{LIBRARY}", "lib/pkgconfig/ovms.pc")
     )
-    try:
+    with prefixed(f"cannot write to {str(prefix)!r}", OSError):
         header.parent.mkdir(parents=True, exist_ok=True)
         package.parent.mkdir(parents=True, exist_ok=True)
         # Beside the old library, so that one step replaces it and running programs keep theirs.
@@ -34,8 +35,6 @@ def build(prefix: Path) -> list[Path]:
             _compile(Path(scratch)).replace(library)
         shutil.copyfile(_INCLUDE / header.name, header)
         package.write_bytes(os.fsencode(_pkg_config(prefix)))
-    except OSError as error:
-        raise ConfigError(f"cannot write to {str(prefix)!r}: {error.strerror}") from None
     return [header, library, package]
 
 

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
 
-from tensorgate.errors import ConfigError
+from tensorgate.config.files import prefixed
 
 FORMATS = ("text", "json")
 
@@ -54,11 +54,9 @@ def start_logging(level: str, form: str = "text", file: Path | None = None) -> N
     """Log to standard error, and to `file` as well if one is given."""
     handlers: list[logging.Handler] = [logging.StreamHandler()]
     if file:
-        try:
+        with prefixed(f"cannot write the log to {str(file)!r}", OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             handlers.append(WatchedFileHandler(file, encoding="utf-8"))  # it reopens a rotated file
-        except OSError as error:
-            raise ConfigError(f"cannot write the log to {str(file)!r}: {error.strerror}") from None
     for handler in handlers:
         handler.setFormatter(JsonLines() if form == "json" else TextLines())
     logging.basicConfig(level="WARNING", handlers=handlers)

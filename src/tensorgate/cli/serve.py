@@ -21,6 +21,7 @@ from tensorgate.cli.flags import (
 from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.cli.report import announce
 from tensorgate.config.cluster import MAX_REPLICAS, MAX_RETRIES, Placement
+from tensorgate.config.files import prefixed
 from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, RolloutSettings
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
 from tensorgate.config.specs import Source
@@ -191,13 +192,9 @@ def read_rollout(flags: argparse.Namespace) -> RolloutSettings | None:
     if flags.no_rollout_checks and settings != RolloutSettings():
         raise ConfigError("--no-rollout-checks turns off what the other rollout flags set; give only one")
     if folder := settings.rollout_state:
-        try:
+        with prefixed(f"--rollout-state {folder!r} must be a writable folder", OSError):
             Path(folder).mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise ConfigError(
-                f"--rollout-state {folder!r} must be a writable folder: {error.strerror}"
-            ) from None
     return None if flags.no_rollout_checks else settings
 
 

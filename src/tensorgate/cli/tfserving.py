@@ -12,6 +12,7 @@ from typing import Any
 from tensorgate.cli import tfserving_flags
 from tensorgate.cli.output import start_logging, tell
 from tensorgate.cli.report import announce
+from tensorgate.config.files import prefixed
 from tensorgate.config.specs import Spec
 from tensorgate.config.tfserving import ModelList, read_message, specs_of, unavailable_label
 from tensorgate.core.protos import schema
@@ -114,10 +115,8 @@ class TfServingCore(ServerCore):
                 complaint = str(error)
 
     def _read(self, file: Path) -> list[Spec]:
-        try:
+        with prefixed(repr(str(file)), InvalidArgument):
             return specs_of(read_message("ModelServerConfig", file), self._models.defaults)
-        except InvalidArgument as error:
-            raise ConfigError(f"{str(file)!r}: {error}") from None
 
     def _use(self, specs: list[Spec]) -> None:
         self._models.current = specs

@@ -2,10 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import Self
+
+from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
 from tensorgate.config.files import MAX_PBTXT_BYTES, read_at_most, read_text
-from tensorgate.config.specs import Invalid, Spec
+from tensorgate.config.specs import Invalid, ModelSpec, Spec
+from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.errors import ConfigError
 
 GRAPH_FILE = "graph.pbtxt"
@@ -26,10 +30,19 @@ class GraphSpec(Spec, frozen=True, kw_only=True):
     """The contents of `file`."""
     code: tuple[tuple[str, int, int], ...] = ()
     """The path, size and time of each Python file beside a handler, so that an edit changes the spec."""
+    device: str = "CPU"
+    """This and the next two are for the model that a generative graph stands for."""
+    queue: QueueLimits = QueueLimits()
+    full_precision: bool = True
+
+    def following(self, defaults: ModelSpec) -> Self:
+        """This graph, with what the command line says of every servable."""
+        shared = ("isolation", "hang_s", "ovms", "device", "queue", "full_precision")
+        return replace(self, **{name: getattr(defaults, name) for name in shared})
 
 
 def graph_spec(
-    name: str, folder: Path, graph_path: str | None, subconfig: str | None, ovms: bool
+    name: str, folder: Path, defaults: ModelSpec, graph_path: str | None = None, subconfig: str | None = None
 ) -> tuple[Spec, Path | None] | None:
     """The graph in `folder` or in its version 1, and the subconfig of its models. None if there is none."""
     for base in (folder, folder / "1"):
@@ -45,8 +58,8 @@ def graph_spec(
         if not is_graph(text):
             continue
         code = _code(base, pbtxt.decode(text, str(file)))
-        spec = GraphSpec(name=name, folder=str(base), file=str(file), text=text, code=code, ovms=ovms)
-        return spec, _subconfig(base, subconfig)
+        spec = GraphSpec(name=name, folder=str(base), file=str(file), text=text, code=code)
+        return spec.following(defaults), _subconfig(base, subconfig)
     return None
 
 

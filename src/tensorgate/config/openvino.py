@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from tensorgate.config.files import BadValue
 from tensorgate.core.tensors import ANY, MAX_ELEMENTS, MAX_RANK, Dim, Span
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import brief
 
 Auto = Literal["auto"]
 Shape = tuple[Dim, ...]
@@ -56,7 +57,7 @@ class OpenVINOOptions(Struct, frozen=True, kw_only=True):
     cpu_extension: str | None = None
 
     def check(self) -> None:
-        """Raise `ConfigError` for a value that is malformed whatever the model."""
+        """Raise `BadValue` for a value that is malformed whatever the model."""
         for parse in (
             self.shapes,
             self.batch,
@@ -199,5 +200,5 @@ def _pair(setting: str, text: str | None, form: str, choices: tuple[str, ...]) -
     return sides
 
 
-def _malformed(setting: str, text: str | None, expected: str) -> ConfigError:
-    return ConfigError(f"{setting} {brief(text)} is malformed; expected {expected}")
+def _malformed(setting: str, text: str | None, expected: str) -> BadValue:
+    return BadValue(f"{setting} {brief(text)} is malformed; expected {expected}", setting)

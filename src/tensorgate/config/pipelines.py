@@ -79,12 +79,11 @@ class PipelineSpec(Spec, frozen=True, kw_only=True):
         return tuple(self.code.values())
 
 
-_USUAL = Spec(name="")
 _KEY_BY_TYPE = {"DL model": "model_name", "custom": "library_name", "python": "file"}
 
 
 def pipeline_spec(
-    entry: PipelineEntry, libraries: Sequence[LibraryEntry], base_dir: Path, ovms: bool, usual: Spec = _USUAL
+    entry: PipelineEntry, libraries: Sequence[LibraryEntry], base_dir: Path, usual: Spec
 ) -> Spec:
     """Never raises: an entry that cannot be used becomes `Invalid`, and the rest of its file is served."""
     paths = {library.name: library.base_path for library in reversed(libraries)}  # the first of a name wins
@@ -98,7 +97,7 @@ def pipeline_spec(
         name=entry.name,
         entry=entry,
         code=code,
-        ovms=ovms,
+        ovms=usual.ovms,
         isolation=entry.isolation or (usual.isolation if code else "none"),  # models are isolated themselves
         hang_s=entry.hang_seconds or usual.hang_s,
     )

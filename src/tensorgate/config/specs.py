@@ -119,3 +119,13 @@ class Source(Protocol):
     def specs(self) -> Sequence[Spec]:
         """Raises an `Error` when it cannot tell, in which case its last answer stands."""
         ...
+
+
+class FixedSource:
+    """A source that always gives the same specs."""
+
+    def __init__(self, *specs: Spec) -> None:
+        self._specs = specs
+
+    def specs(self) -> Sequence[Spec]:
+        return self._specs

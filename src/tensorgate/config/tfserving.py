@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
-from tensorgate.config.files import MAX_PBTXT_BYTES, read_bytes
+from tensorgate.config.files import MAX_PBTXT_BYTES, prefixed, read_bytes
 from tensorgate.config.server import MetricsSettings, Tls
 from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
 from tensorgate.core.protos import schema
@@ -149,10 +149,8 @@ def _real(location: str) -> PurePosixPath:
 def with_batching(spec: ModelSpec, file: Path | None) -> ModelSpec:
     """Without a file, TensorFlow Serving's defaults apply."""
     given = read_message("BatchingParameters", file) if file else schema("tfserving").BatchingParameters()
-    try:
+    with prefixed(repr(str(file))):
         return _batched(given, spec)
-    except ConfigError as error:
-        raise ConfigError(f"{str(file)!r}: {error}") from None
 
 
 def with_version_batching(spec: ModelSpec, version: Path) -> ModelSpec:

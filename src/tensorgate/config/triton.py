@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
+from tensorgate.config.files import parse_labels, prefixed
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.protos import schema
 from tensorgate.core.scheduling.settings import Batching
@@ -65,7 +66,7 @@ _IGNORED = {
 def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
     """`read` gives a file in the model's folder. Its own errors pass through: the file may yet arrive."""
     config = pbtxt.parse(schema("triton_config").ModelConfig, read(FILE_NAME), FILE_NAME, _UNSUPPORTED)
-    try:
+    with prefixed(repr(FILE_NAME)):
         if refusals := list(_refusals(config)):
             raise ConfigError(". ".join(refusals))
         queue_size = config.dynamic_batching.default_queue_policy.max_queue_size
@@ -80,8 +81,6 @@ def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
             class_labels=spec.class_labels | _class_labels(config, read),
             output_ranks={output.name: len(output.dims) for output in config.output if output.dims},
         )
-    except ConfigError as error:
-        raise ConfigError(f"{FILE_NAME!r}: {error}") from None
     if ignored := dict.fromkeys(_ignored(config, spec)):
         log.warning("%s of model %r: these have no effect here: %s", FILE_NAME, spec.name, ", ".join(ignored))
     return spec
@@ -174,9 +173,7 @@ def _class_labels(config: Any, read: Callable[[str], bytes]) -> dict[str, tuple[
             path = PureWindowsPath(name)  # it splits at either kind of slash
             if path.anchor or ".." in path.parts or not name.isprintable():
                 raise ConfigError(f"label_filename {brief(name)} must name a file inside the model's folder")
-            # A label's line is its class, so blank lines count, and no other character may end one.
-            text = pbtxt.decode(read(path.as_posix()), name).rstrip()
-            labels[output.name] = tuple(line.strip() for line in text.split("\n")) if text else ()
+            labels[output.name] = parse_labels(read(path.as_posix()), name)
     return labels
 
 

@@ -8,7 +8,7 @@ from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
 from msgspec import Struct, inspect
 
-from tensorgate.errors import ConfigError
+from tensorgate.config.files import prefixed
 
 PACKAGE = "mediapipe"
 _FIRST_EXTENSION = 1000
@@ -48,10 +48,8 @@ def read(kind: type[Struct], node: Any) -> Struct:
     elif packed := next((each for each in node.node_options if each.Is(descriptor)), None):
         packed.Unpack(message)
     values = json_format.MessageToDict(message, preserving_proto_field_name=True, use_integers_for_enums=True)
-    try:
+    with prefixed(f"{kind.__name__}", msgspec.ValidationError):
         return msgspec.convert(values, kind, strict=False)  # since 64-bit integers come as text
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{kind.__name__}: {error}") from None
 
 
 def _add_fields(message: DescriptorProto, struct: Any) -> None:

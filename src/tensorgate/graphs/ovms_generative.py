@@ -1,16 +1,18 @@
-"""Reads OVMS's one-node generative graphs as the specs that they amount to."""
+"""Writes OVMS's one-node generative graphs, and reads them as the specs that they amount to."""
 
+import json
 import re
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from tensorgate.backends import registry
 from tensorgate.config import pbtxt
+from tensorgate.config.files import prefixed
 from tensorgate.config.generative import Scheduling
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.openvino import OpenVINOOptions
@@ -127,21 +129,90 @@ def _text(given: Fields, folder: Path) -> Fields:
     return text | {"top_k": 40}  # OVMS's default
 
 
-def _embeddings(given: Fields, folder: Path) -> Fields:
-    return given | {"normalize": given["normalize_embeddings"], "as_ovms": True}
+class GenerativeNode(NamedTuple):
+    """How one of OVMS's graphs spells a task."""
+
+    calculator: str
+    options: type[_Options]
+    convert: Callable[[Fields, Path], Fields]
+    """Makes the backend's options of the node's."""
+    resources: str
+    payload: str = ""
+    """What the tags of its streams begin with."""
+    properties: tuple[str, ...] = ("NUM_STREAMS",)
+    """Those in `plugin_config` that have a flag of their own."""
 
 
-_CALCULATORS: dict[str, tuple[str, type[_Options], Callable[[Fields, Path], Fields]]] = {
-    "HttpLLMCalculator": ("text_generation", LLMCalculatorOptions, _text),
-    "EmbeddingsCalculatorOV": ("embeddings", EmbeddingsCalculatorOVOptions, _embeddings),
-    "RerankCalculatorOV": ("rerank", RerankCalculatorOVOptions, lambda given, _: given | {"as_ovms": True}),
-    "S2tCalculator": ("speech2text", S2tCalculatorOptions, lambda given, _: given),
+NODES = {
+    "text_generation": GenerativeNode(
+        "HttpLLMCalculator",
+        LLMCalculatorOptions,
+        _text,
+        "LLM_NODE_RESOURCES:llm",
+        "HTTP_",
+        ("KV_CACHE_PRECISION", "MAX_PROMPT_LEN", "MODEL_DISTRIBUTION_POLICY"),
+    ),
+    "embeddings": GenerativeNode(
+        "EmbeddingsCalculatorOV",
+        EmbeddingsCalculatorOVOptions,
+        lambda given, _: given | {"normalize": given["normalize_embeddings"], "as_ovms": True},
+        "EMBEDDINGS_NODE_RESOURCES:embeddings_servable",
+    ),
+    "rerank": GenerativeNode(
+        "RerankCalculatorOV",
+        RerankCalculatorOVOptions,
+        lambda given, _: given | {"as_ovms": True},
+        "RERANK_NODE_RESOURCES:rerank_servable",
+    ),
+    "speech2text": GenerativeNode(
+        "S2tCalculator",
+        S2tCalculatorOptions,
+        lambda given, _: given,
+        "STT_NODE_RESOURCES:s2t_servable",
+        "HTTP_",
+    ),
 }
-"""The task of each, its options as a graph spells them, and what makes the backend's options of those."""
+_TASKS = {node.calculator: task for task, node in NODES.items()}
 _UNSUPPORTED = {"T2sCalculator": "text2speech", "ImageGenCalculator": "image_generation"}
 _NAMED = re.compile(
-    rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_CALCULATORS, *_UNSUPPORTED])})["']""", re.MULTILINE
+    rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_TASKS, *_UNSUPPORTED])})["']""", re.MULTILINE
 )
+_GRAPH = """\
+input_stream: "{node.payload}REQUEST_PAYLOAD:input"
+output_stream: "{node.payload}RESPONSE_PAYLOAD:output"
+node {{
+  name: "{task}"
+  calculator: "{node.calculator}"
+  input_side_packet: "{node.resources}"
+  input_stream: "{node.payload}REQUEST_PAYLOAD:input"
+  output_stream: "{node.payload}RESPONSE_PAYLOAD:output"
+{loopback}  node_options {{
+    [type.googleapis.com/mediapipe.{node.options.__name__}] {{
+{options}
+    }}
+  }}
+}}
+"""
+_LOOPBACK = """\
+  input_stream: "LOOPBACK:loopback"
+  output_stream: "LOOPBACK:loopback"
+  input_stream_info { tag_index: "LOOPBACK:0" back_edge: true }
+  input_stream_handler {
+    input_stream_handler: "SyncSetInputStreamHandler"
+    options { [mediapipe.SyncSetInputStreamHandlerOptions.ext] { sync_set { tag_index: "LOOPBACK:0" } } }
+  }
+"""
+
+
+def graph_text(task: str, values: Fields) -> str:
+    """The graph whose node has these options. None leaves one out, and an enum's value is its name."""
+    lines = []
+    for name, value in values.items():
+        if value is not None:
+            text = value if name in ("pipeline_type", "pooling") else json.dumps(value, ensure_ascii=False)
+            lines.append(f"      {name}: {text}")
+    loopback = _LOOPBACK if task == "text_generation" else ""
+    return _GRAPH.format(node=NODES[task], task=task, options="\n".join(lines), loopback=loopback)
 
 
 def translate(graph: GraphSpec) -> ModelSpec | None:
@@ -150,21 +221,17 @@ def translate(graph: GraphSpec) -> ModelSpec | None:
         return None
     if (calculator := named[1]) in _UNSUPPORTED:
         raise ConfigError(f"{calculator} does the task {_UNSUPPORTED[calculator]}, which is not supported")
-    task, kind, convert = _CALCULATORS[calculator]
+    _, kind, convert, *_ = NODES[task := _TASKS[calculator]]
     schema = Schema("graph")
     schema.pool.Add(options.describe([kind]))
     nodes = pbtxt.parse(schema.CalculatorGraphConfig, graph.text, graph.file).node
     if len(nodes) != 1:
         raise ConfigError(f"{graph.file!r} has {len(nodes)} nodes; {calculator} must be a graph's only one")
     given, folder = _plain(options.read(kind, nodes[0])), Path(graph.folder)
-    try:
+    with prefixed(f"{graph.file!r}: plugin_config is not a JSON object", msgspec.DecodeError):
         given["plugin_config"] = msgspec.json.decode(given["plugin_config"] or "{}", type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise ConfigError(f"{graph.file!r}: plugin_config is not a JSON object: {error}") from None
-    try:
+    with prefixed(repr(graph.file), msgspec.ValidationError):
         settings = msgspec.convert(convert(given, folder), registry.installed()[task].options)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{graph.file!r}: {error}") from None
     if not (location := folder / given["models_path"]).exists():
         raise ConfigError(f"{graph.file!r}: models_path is {str(location)!r}, which does not exist")
     return ModelSpec(
@@ -172,9 +239,10 @@ def translate(graph: GraphSpec) -> ModelSpec | None:
         location=str(location),
         task=task,
         options=msgspec.to_builtins(settings),
-        device=given.get("device") or given.get("target_device") or "CPU",
+        device=given.get("device") or given.get("target_device") or graph.device,
+        queue=graph.queue,
         openvino=OpenVINOOptions(plugin_config=given["plugin_config"]),
-        full_precision=not graph.ovms,
+        full_precision=graph.full_precision,
         isolation=graph.isolation,
         hang_s=graph.hang_s,
         ray=graph.ray,

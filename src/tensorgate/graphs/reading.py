@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tensorgate.config import pbtxt
+from tensorgate.config.files import prefixed
 from tensorgate.core.protos import Schema
 from tensorgate.errors import ConfigError, brief
 from tensorgate.graphs import calculators, options
@@ -53,10 +54,8 @@ def read(text: bytes, file: str) -> tuple[Wiring, Mapping[str, type[Calculator]]
         name = node.name or (node.calculator + f" (node {number})" * (uses[node.calculator] > 1))
         if node.calculator not in kinds:
             raise ConfigError(f"node {number} has calculator {brief(node.calculator)}; expected a name")
-        try:
+        with prefixed(f"node {name!r}"):
             nodes.append(_node(name, node, kinds[node.calculator], graph, schema))
-        except ConfigError as error:
-            raise ConfigError(f"node {name!r}: {error}") from None
     limit = None if graph.max_queue_size == -1 else graph.max_queue_size or DEFAULT_QUEUE
     return wire(_public(graph.input_stream), _public(graph.output_stream), nodes, limit), kinds
 

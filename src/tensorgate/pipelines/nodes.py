@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorgate.backends import python
+from tensorgate.config.files import prefixed
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
@@ -53,11 +54,8 @@ class ModelNode(PipelineNode):
         self._version = version
         self._lease = lease
         self.label = f"model {name}" + (f" version {version}" if version else "")
-        try:
-            with lease(name, version) as model:
-                self.description = model.description
-        except Error as error:
-            raise ConfigError(f"its model is not available: {error}") from None
+        with prefixed("its model is not available", Error), lease(name, version) as model:
+            self.description = model.description
         if reason := _unfit(self.description):
             raise ConfigError(f"{name!r} cannot be a node, since it {reason}")
 

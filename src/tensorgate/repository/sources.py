@@ -105,11 +105,10 @@ class FileSource:
 
     def _graph_or_model(self, name: str, location: str, listing: Listing | None) -> Sequence[Spec]:
         """A graph comes after the models of its subconfig. Graphs are read from the local disk only."""
-        found = None if "://" in location else graph_spec(name, Path(location), None, None, ovms=False)
+        found = None if "://" in location else graph_spec(name, Path(location), self._defaults)
         if found is None:
             return [self._folder(name, location, listing)]
         graph, subconfig = found
-        graph = replace(graph, isolation=self._defaults.isolation, hang_s=self._defaults.hang_s)
         if subconfig:
             from tensorgate.config.ovms import subconfig_specs
 

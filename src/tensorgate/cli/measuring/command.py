@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tensorgate.cli.measuring.samples import InputOptions, Shape
 from tensorgate.cli.output import format_table
+from tensorgate.config.files import prefixed
 from tensorgate.core.tensors import MAX_RANK
 from tensorgate.errors import ConfigError
 
@@ -80,11 +81,9 @@ class ResultFiles:
                 raise ConfigError(f"{str(file)!r} exists; name another file, or pass --overwrite")
 
     def write(self, file: Path, text: str) -> None:
-        try:
-            with file.open("w" if self._overwrite else "x", encoding="utf-8") as opened:
-                opened.write(text)
-        except OSError as error:
-            raise ConfigError(f"cannot write {str(file)!r}: {error.strerror}") from None
+        mode = "w" if self._overwrite else "x"
+        with prefixed(f"cannot write {str(file)!r}", OSError), file.open(mode, encoding="utf-8") as opened:
+            opened.write(text)
         print(f"Wrote {str(file)!r}")
 
     def write_json(self, file: Path | None, value: object) -> None:

@@ -35,7 +35,7 @@ def assemble(flags: Namespace) -> tuple[ServerCore, ServerSettings]:
     """The engine, not yet started, and how to serve it."""
     if idle := command_line.without_effect(flags):
         log.warning("these flags have no effect here: %s", ", ".join(idle))
-    source = generative.prepare(flags) or source_of(flags)
+    source = source_of(flags, generative.prepare(flags))
     settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
     if settings.http or settings.grpc:
         _state_what_is_open(settings.keys)

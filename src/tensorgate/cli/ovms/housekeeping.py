@@ -11,7 +11,7 @@ from tensorgate.cli.ovms.flags import usage_error
 from tensorgate.cli.ovms.settings import model_entry, naming_flags
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.config.ovms import editing
-from tensorgate.config.ovms.models import EntryContext, locate, model_spec
+from tensorgate.config.ovms.models import locate, model_spec
 from tensorgate.config.specs import ModelSpec
 from tensorgate.repository.layout import version_folders
 from tensorgate.repository.stores import Disk
@@ -36,7 +36,7 @@ def run(flags: Namespace) -> None:
         base_path = flags.model_path or flags.model_name
         written, entry = model_entry(flags, base_path)
         with naming_flags():
-            model_spec(entry, locate(base_path, file.parent), EntryContext(ModelSpec(name="")))
+            model_spec(entry, locate(base_path, file.parent), ModelSpec(name=""))
         editing.edit(file, partial(editing.with_entry, entry=written), create=True)
     else:
         editing.edit(file, partial(editing.without_entry, name=flags.model_name))

@@ -11,13 +11,14 @@ import msgspec
 
 from tensorgate.cli.flags import read_key, read_tls
 from tensorgate.cli.ovms.flags import MODEL_FLAGS, usage_error
+from tensorgate.config.files import BadValue
+from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms import ConfigFile, SingleModel
 from tensorgate.config.ovms.document import Document
 from tensorgate.config.ovms.entries import ModelEntry, chosen_metrics
-from tensorgate.config.ovms.models import BadValue
 from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
-from tensorgate.config.specs import ModelSpec
+from tensorgate.config.specs import FixedSource, ModelSpec, Source
 from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
 from tensorgate.errors import ConfigError
 from tensorgate.repository.sources import recognised_on_disk
@@ -26,7 +27,8 @@ USUAL_CACHE = "/opt/cache"
 """OVMS caches compiled models there if the folder exists."""
 
 
-def source_of(flags: Namespace) -> ConfigFile | SingleModel:
+def source_of(flags: Namespace, graph: GraphSpec | None = None) -> Source:
+    """`graph` is the one that the flags of a task describe, if no file holds it."""
     cache = flags.cache_dir or (USUAL_CACHE if Path(USUAL_CACHE).is_dir() else None)
     defaults = ModelSpec(
         name="",
@@ -36,13 +38,15 @@ def source_of(flags: Namespace) -> ConfigFile | SingleModel:
         hang_s=flags.hang_seconds,
         queue=QueueLimits(requests=flags.max_queue, bytes=2**53),
         full_precision=bool(flags.full_precision),
+        sequences=SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None),
         openvino=OpenVINOOptions(cache_dir=cache, cpu_extension=flags.cpu_extension or None),
     )
-    sequences = SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None)
+    if graph:
+        return FixedSource(graph.following(defaults))
     if flags.config_path:
-        return ConfigFile(Path(flags.config_path), defaults, True, sequences, recognise=recognised_on_disk)
+        return ConfigFile(Path(flags.config_path), defaults, recognise=recognised_on_disk)
     with naming_flags():
-        return SingleModel(model_entry(flags, flags.model_path)[1], defaults, sequences, recognised_on_disk)
+        return SingleModel(model_entry(flags, flags.model_path)[1], defaults, recognised_on_disk)
 
 
 @contextmanager
@@ -51,8 +55,8 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except BadValue as error:
-        flag = {"base_path": "--model_path: ", "": ""}.get(error.key, f"--{error.key}: ")
-        raise ConfigError(f"{flag}{error}") from None
+        flag = "model_path" if error.key == "base_path" else error.key
+        raise ConfigError(f"--{flag}: {error}") from None
 
 
 def model_entry(flags: Namespace, base_path: str) -> tuple[dict[str, Any], ModelEntry]:

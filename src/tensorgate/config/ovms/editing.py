@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from tensorgate.config.files import decode, read_bytes
+from tensorgate.config.files import decode, prefixed, read_bytes
 from tensorgate.config.ovms.document import Document, Place, suggestion
 from tensorgate.config.ovms.entries import Config
 from tensorgate.errors import ConfigError
@@ -50,24 +50,21 @@ def edit(file: Path, change: Callable[[Document], str], create: bool = False) ->
     """A server that polls sees the old file or the new one. Edits made at the same time all take effect."""
     target = file.resolve()  # a link stays a link
     draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
-    try:
-        with ExitStack() as cleanup:
-            folder = os.open(target.parent, os.O_RDONLY)
-            cleanup.callback(os.close, folder)
-            fcntl.flock(folder, fcntl.LOCK_EX)
-            is_new = create and not target.exists()
-            data = _EMPTY if is_new else read_bytes(file)
-            text = change(Document(decode(data, str(file), newline=""), repr(str(file))))
-            cleanup.callback(draft.unlink, missing_ok=True)
-            with draft.open("wb") as written:
-                if not is_new:
-                    _inherit(written.fileno(), target.stat())
-                written.write(text.encode(json.detect_encoding(data)))
-                written.flush()
-                os.fsync(written.fileno())
-            draft.replace(target)
-    except OSError as error:
-        raise ConfigError(f"cannot write {str(file)!r}: {error.strerror}") from None
+    with prefixed(f"cannot write {str(file)!r}", OSError), ExitStack() as cleanup:
+        folder = os.open(target.parent, os.O_RDONLY)
+        cleanup.callback(os.close, folder)
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        is_new = create and not target.exists()
+        data = _EMPTY if is_new else read_bytes(file)
+        text = change(Document(decode(data, str(file), newline=""), repr(str(file))))
+        cleanup.callback(draft.unlink, missing_ok=True)
+        with draft.open("wb") as written:
+            if not is_new:
+                _inherit(written.fileno(), target.stat())
+            written.write(text.encode(json.detect_encoding(data)))
+            written.flush()
+            os.fsync(written.fileno())
+        draft.replace(target)
 
 
 def _named(document: Document) -> Iterator[tuple[Place, str]]:

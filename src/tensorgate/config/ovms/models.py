@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -10,35 +9,17 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from tensorgate.config.files import BadValue
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms.entries import BatchingEntry, ModelEntry, PerChannel, PolicyEntry
 from tensorgate.config.rollouts import rollout_settings
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.scheduling.settings import Batching, SequenceLimits
-from tensorgate.errors import ConfigError
 
 S = TypeVar("S", bound=Struct)
 
 _PIXEL_KEYS = ("mean", "scale", "color_format")
 _STATEFUL_KEYS = ("low_latency_transformation", "idle_sequence_cleanup", "max_sequence_number")
-
-
-@dataclass(frozen=True, slots=True)
-class EntryContext:
-    """What the command line says about every entry."""
-
-    defaults: ModelSpec
-    ovms: bool = False
-    """Whether to behave as OVMS does where we would otherwise differ."""
-    sequences: SequenceLimits = SequenceLimits()
-    """For stateful models."""
-
-
-class BadValue(ConfigError):
-    def __init__(self, message: str, key: str) -> None:
-        super().__init__(message)
-        self.key = key
-        """The entry's key whose value is wrong."""
 
 
 def locate(base_path: str, folder: Path) -> str:
@@ -52,12 +33,12 @@ def locate(base_path: str, folder: Path) -> str:
     return os.path.abspath(folder / base_path)  # noqa: PTH100
 
 
-def model_spec(entry: ModelEntry, location: str, context: EntryContext) -> ModelSpec:
+def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSpec:
+    """`defaults` is what the command line says. Its `sequences` apply only if the entry is stateful."""
     if entry.custom_loader_options is not None:
         raise BadValue(
             "C++ custom loaders are not supported; serve the model's files", "custom_loader_options"
         )
-    defaults = context.defaults
     spec = _with(
         defaults,
         name=entry.name,
@@ -74,15 +55,14 @@ def model_spec(entry: ModelEntry, location: str, context: EntryContext) -> Model
         slots=entry.nireq or None,
         threads=entry.threads,
         options=entry.options,
-        ovms=context.ovms or None,
         full_precision=entry.full_precision,
-        sequences=_sequences(entry, context.sequences),
         openvino=_openvino(entry, defaults.openvino),
     )
     runtime = (entry.runtime or "").strip().lower()
     return replace(
         spec,
         runtime=None if runtime == "auto" else runtime or defaults.runtime,
+        sequences=_sequences(entry, defaults.sequences or SequenceLimits()),
         rollout=rollout_settings(entry.rollout, defaults.rollout),
     )
 
@@ -130,34 +110,21 @@ def _sequences(entry: ModelEntry, usual: SequenceLimits) -> SequenceLimits | Non
 
 
 def _openvino(entry: ModelEntry, usual: OpenVINOOptions) -> OpenVINOOptions:
-    settings = {
-        "shape": entry.shape or None,
-        "batch_size": None if entry.batch_size in (None, "") else str(entry.batch_size),
-        "layout": entry.layout or None,
-        "mean": _per_channel(entry.mean),
-        "scale": _per_channel(entry.scale),
-        "color_format": entry.color_format or None,
-        "precision": entry.precision or None,
-        "plugin_config": {key: str(value) for key, value in entry.plugin_config.items()} or None,
-        "low_latency_transformation": entry.low_latency_transformation,
-        "allow_cache": entry.allow_cache,
-    }
-    options = _with(usual, **settings)
-    try:
-        options.check()
-    except ConfigError as error:
-        culprit = next((key for key in settings if _objects_to(key, options, usual, error)), "")
-        raise BadValue(str(error), culprit) from None
+    options = _with(
+        usual,
+        shape=entry.shape or None,
+        batch_size=None if entry.batch_size in (None, "") else str(entry.batch_size),
+        layout=entry.layout or None,
+        mean=_per_channel(entry.mean),
+        scale=_per_channel(entry.scale),
+        color_format=entry.color_format or None,
+        precision=entry.precision or None,
+        plugin_config={key: str(value) for key, value in entry.plugin_config.items()} or None,
+        low_latency_transformation=entry.low_latency_transformation,
+        allow_cache=entry.allow_cache,
+    )
+    options.check()
     return options
-
-
-def _objects_to(key: str, options: OpenVINOOptions, usual: OpenVINOOptions, error: ConfigError) -> bool:
-    """Whether the error goes away with this key, which then is the place to point at."""
-    try:
-        replace(options, **{key: getattr(usual, key)}).check()
-    except ConfigError as other:
-        return str(other) != str(error)
-    return True
 
 
 def _per_channel(value: PerChannel | None) -> str | None:

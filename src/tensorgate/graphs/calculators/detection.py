@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from tensorgate.config.files import read_text
+from tensorgate.config.files import OR_WINDOWS_1252, parse_labels, read_bytes
 from tensorgate.core.tensors import Array, format_shape
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.graphs.calculator import TENSORS, Calculator, Context, Host
@@ -190,10 +190,10 @@ class LabelIdToText(Calculator):
     def __init__(self, node: Node, host: Host) -> None:
         super().__init__(node, host)
         self.expect({"": DETECTIONS}, {"": DETECTIONS})
-        self._names = tuple(label.decode(errors="replace") for label in node.options.label)
+        self._names = tuple(label.decode(errors=OR_WINDOWS_1252) for label in node.options.label)
         if node.options.label_map_path:
             file = host.folder / node.options.label_map_path
-            self._names = tuple(map(str.strip, read_text(file, errors="replace").splitlines()))
+            self._names = parse_labels(read_bytes(file), str(file))
 
     def process(self, context: Context) -> None:
         context.emit("", replace(context.inputs[""], names=self._names))

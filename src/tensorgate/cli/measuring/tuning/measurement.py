@@ -4,14 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple, cast
 
 from tensorgate.cli.measuring.load import Done, Failure, with_callers
-from tensorgate.config.specs import ModelSpec, Spec
+from tensorgate.config.specs import FixedSource, ModelSpec
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Tensors
@@ -51,21 +50,13 @@ def typical(readings: Sequence[Measurement]) -> Measurement:
     return Measurement(int(in_flight), *others)
 
 
-@dataclass(eq=False)
-class _OneSpec:
-    spec: Spec
-
-    def specs(self) -> Sequence[Spec]:
-        return [self.spec]
-
-
 class LoadedCandidate:
     """A model with one choice of settings, in a server of its own. Raises an `Error` if it cannot load."""
 
     def __init__(self, spec: ModelSpec, cores: int) -> None:
         self._name = spec.name
         self._engine = ServerCore(
-            _OneSpec(spec),
+            FixedSource(spec),
             poll_seconds=0,
             threads=cores,
             warm_up=lambda _, path, *__: setattr(self, "path", path),

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from tensorgate.backends import registry
+from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
-from tensorgate.config.ovms.models import EntryContext, model_spec
-from tensorgate.config.ovms.sources import ConfigFile
+from tensorgate.config.ovms.models import model_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 from tensorgate.engine.loading import open_source
 from tensorgate.errors import ConfigError, brief
@@ -87,7 +87,7 @@ class Subject:
 
     def spec(self, settings: Settings) -> ModelSpec:
         entry = msgspec.convert(self.entry | settings.keys(), ModelEntry)
-        return model_spec(entry, self.location, EntryContext(_USUAL))
+        return model_spec(entry, self.location, _USUAL)
 
     def config(self, settings: Settings) -> str:
         """The whole file. The user's is read again, so that an edit made meanwhile is kept."""

@@ -2,6 +2,8 @@
 
 import asyncio
 from contextvars import ContextVar
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import uvloop
@@ -18,8 +20,9 @@ def outcomes(*works, cancel=False):
         loop, stepper, results = asyncio.get_running_loop(), Stepper(), []
         loop.set_exception_handler(lambda _, context: results.append(context))
 
-        async def run(work, done, tasks):
-            tasks.append(asyncio.current_task())
+        async def run(work, done, tasks, task):
+            assert task is asyncio.current_task()
+            tasks.append(task)
             try:
                 done.set_result(await work())
             except BaseException as error:
@@ -28,7 +31,7 @@ def outcomes(*works, cancel=False):
         def start(futures):
             tasks = []
             for work, done in zip(works, futures, strict=True):
-                stepper.start(run(work, done, tasks), lambda: None)
+                stepper.start(SimpleNamespace(run=partial(run, work, done, tasks), on_wait=lambda: None))
             if cancel:
                 tasks[0].cancel()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import hpack
 
 from tensorgate.http2 import frames as f
-from tensorgate.http2.fields import Decoder, Head, Kind
+from tensorgate.http2.fields import Decoder, Head
 from tensorgate.http2.frames import LARGEST, Buffer, ErrorCode, ProtocolError, check_size, frame
 
 MAX_CONTROL_FRAMES = 10_000
@@ -33,21 +33,21 @@ class Settings(NamedTuple):
 class Stream:
     """One request and its response. A subclass hears what arrives, and only `Connection` sets these."""
 
-    id = 0
-    has_head = False
-    receiving = True
-    sending = True
-    length_left: int | None = None
-    """Of the content that the peer announced."""
-    window_used = 0
-    """What the peer has sent since its window was last renewed."""
-    credit = 0
-    """The window for sending, less the peer's initial one."""
-    backlog: deque[Buffer] | None = None
-    """What waits for a window."""
-    backlog_bytes = 0
-    ending: bytes | None = None
-    """What follows the backlog: a block of trailers, or an empty one to end without any."""
+    def __init__(self) -> None:
+        self.id = 0
+        self.has_head = False
+        self.receiving = self.sending = True
+        self.length_left: int | None = None
+        """Of the content that the peer announced."""
+        self.window_used = 0
+        """What the peer has sent since its window was last renewed."""
+        self.credit = 0
+        """The window for sending, less the peer's initial one."""
+        self.backlog: deque[memoryview] | None = None
+        """What waits for a window."""
+        self.backlog_bytes = 0
+        self.ending: bytes | None = None
+        """What follows the backlog: a block of trailers, or an empty one to end without any."""
 
     def on_head(self, head: Head) -> None: ...
 
@@ -115,32 +115,27 @@ class Connection:
         if not stream.sending or stream.ending is not None:
             return
         self._control_frames -= _CONTROL_PER_MESSAGE
-        size = sum(map(len, parts))
-        if head:
-            ends = not size and ending == b""
-            self.output.append(f.header_frames(stream.id, self._table_update + head, f.END_STREAM * ends))
-            self._table_update = b""
-            if ends:
-                self._sent_all(stream)
-                return
         stream.ending = ending
-        room = min(self._window, self._peer_window + stream.credit, f.FIRST_FRAME_SIZE)
-        if 0 < size <= room and not stream.backlog:
-            self._window -= size
-            stream.credit -= size
-            self.output += (
-                f.HEADER.pack(size << 8 | f.DATA, f.END_STREAM * (ending == b""), stream.id),
-                *parts,
-            )
-        elif size or stream.backlog:
+        size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
+        flags, output = f.END_STREAM if ending == b"" else 0, self.output
+        if head:
+            output.append(f.header_frames(stream.id, self._table_update + head, 0 if size else flags))
+            self._table_update = b""
+        fits = (
+            size <= f.FIRST_FRAME_SIZE and size <= self._window and size <= self._peer_window + stream.credit
+        )
+        if stream.backlog or (size and not fits):
             stream.backlog = stream.backlog or deque()
             stream.backlog.extend(memoryview(part) for part in parts if part)
             stream.backlog_bytes += size
             self.backlog_bytes += size
             self._push(stream)
             return
-        elif ending == b"":
-            self.output.append(frame(f.DATA, f.END_STREAM, stream.id))
+        if size or (flags and not head):
+            self._window -= size
+            stream.credit -= size
+            output.append(f.HEADER.pack(size << 8 | f.DATA, flags, stream.id))
+            output += parts
         if ending is not None:
             self._sent_all(stream)
 
@@ -191,18 +186,18 @@ class Connection:
         if not (backlog := stream.backlog):
             return
         room = sent = max(0, min(self._window, self._peer_window + stream.credit, stream.backlog_bytes))
-        last_flags = f.END_STREAM * (stream.ending == b"")
+        most, output = self._peer_frame_bytes, self.output
         while room:
-            part, size = backlog.popleft(), min(room, self._peer_frame_bytes)
-            if len(part) > size:
-                backlog.appendleft(part[size:])
-                part = part[:size]
+            if len(part := backlog.popleft()) > room:
+                backlog.appendleft(part[room:])
+                part = part[:room]
             room -= len(part)
-            self.output += (
-                f.HEADER.pack(len(part) << 8 | f.DATA, 0 if backlog else last_flags, stream.id),
-                part,
-            )
-            self._control_frames -= _CONTROL_PER_MESSAGE
+            last, full = (len(part) - 1) // most * most, f.HEADER.pack(most << 8 | f.DATA, 0, stream.id)
+            for start in range(0, last, most):
+                output += full, part[start : start + most]
+            flags = f.END_STREAM if stream.ending == b"" and not backlog else 0
+            output += f.HEADER.pack((len(part) - last) << 8 | f.DATA, flags, stream.id), part[last:]
+            self._control_frames -= _CONTROL_PER_MESSAGE * (1 + last // most)
         self._window -= sent
         self.backlog_bytes -= sent
         stream.credit -= sent
@@ -349,7 +344,7 @@ class Connection:
             if len(self.streams) >= self._settings.streams or stream_id > self.last_accepted:  # 5.1.2, 6.8
                 self.reset(stream_id, ErrorCode.REFUSED_STREAM)
                 return
-            if head.kind is not Kind.REQUEST or self._depends_on_itself:
+            if not head.method or self._depends_on_itself:
                 self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
                 return
             self.streams[stream_id] = stream = self._accept()
@@ -359,10 +354,10 @@ class Connection:
             if not stream.receiving:
                 self.reset(stream_id, ErrorCode.STREAM_CLOSED)
                 return
-            if head.kind is Kind.TRAILERS and stream.has_head and flags & f.END_STREAM:  # 8.1
+            if head.is_trailers and stream.has_head and flags & f.END_STREAM:  # 8.1
                 self._received_all(stream, head.fields)
                 return
-            if head.kind is not Kind.RESPONSE or stream.has_head:
+            if not head.status or stream.has_head:
                 self.reset(stream_id, ErrorCode.PROTOCOL_ERROR)
                 return
             if head.status < 200 and not flags & f.END_STREAM:

@@ -3,9 +3,9 @@
 import logging
 import re
 from collections.abc import Iterable, Mapping
-from enum import Enum, auto
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import cast
 
 import hpack
 
@@ -15,6 +15,8 @@ MAX_FIELDS = 100
 
 _MAX_REMEMBERED = 64
 _MAX_REMEMBERED_BYTES = 2048
+_INDEXES = re.compile(rb"[\x81-\xfe]{1,16}(?![\x20-\x3f])")
+"""Fields of one byte each. A change of the table's size may not follow them, and `hpack` must see that."""
 _NAME = re.compile(rb":?[!-9;-@\[-~]+")
 _VALUE = re.compile(rb"(?![ \t])[^\0\r\n]*(?<![ \t])")
 _METHOD = re.compile(rb"[\w!#$%&'*+.^`|~-]+")
@@ -24,24 +26,24 @@ _OF_HTTP_1 = {b"connection", b"keep-alive", b"proxy-connection", b"transfer-enco
 logging.getLogger("hpack").setLevel(logging.INFO)  # below this it logs every field, keys included
 
 
-class Kind(Enum):
-    REQUEST = auto()
-    RESPONSE = auto()
-    TRAILERS = auto()
-    MALFORMED = auto()
+@dataclass(frozen=True, slots=True)
+class Head:
+    """A decoded field block: a request if it has a method, a response if it has a status, or trailers.
 
+    If it is none of these, it is malformed. Messages that sent the same bytes share one.
+    """
 
-class Head(NamedTuple):
-    """A decoded field block. Messages that sent the same bytes share one, so it must not be changed."""
-
-    kind: Kind
     fields: Mapping[bytes, bytes]
     """The regular fields. Repeated ones are joined, and `:authority` is here as `host`."""
     method: str = ""
     path: bytes = b""
     status: int = 0
+    is_trailers: bool = False
     length: int | None = None
     too_large: bool = False
+
+
+_MALFORMED = Head({})
 
 
 class Decoder:
@@ -62,7 +64,11 @@ class Decoder:
         table = self._hpack.header_table
         entries = table.dynamic_entries
         newest, shape = entries[0] if entries else None, (len(entries), table.maxsize)
-        head = _interpret(cast(list[Field], self._hpack.decode(block, raw=True)), self._max_bytes)
+        # A timeout or a trace makes a block new, but it still begins with indexes, which are quick to find.
+        indexes = found[0] if (found := _INDEXES.match(block)) else b""
+        listed = [table.get_by_index(index & 0x7F) for index in indexes]
+        listed += cast(list[Field], self._hpack.decode(block[len(indexes) :], raw=True))
+        head = _interpret(listed, self._max_bytes)
         changed = shape != (len(entries), table.maxsize) or (entries and entries[0] is not newest)
         if changed or len(self._known) == _MAX_REMEMBERED:
             self._known.clear()
@@ -93,42 +99,32 @@ def _interpret(listed: list[Field], max_bytes: int) -> Head:
             fields[name] += (b"; " if name == b"cookie" else b", ") + value  # 8.2.3
         else:
             fields[name] = value
-    length = fields.get(b"content-length")
-    if length is not None and not (length.isdigit() and len(length) < 20):
+    digits, count = fields.get(b"content-length"), len(listed) - len(pseudo)
+    if digits is not None and not (digits.isdigit() and len(digits) < 20):
         return _MALFORMED
     if fields.get(b"te", b"trailers").lower() != b"trailers":  # 8.2.2
         return _MALFORMED
-    kind = _kind(pseudo)
+    length, too_large = None if digits is None else int(digits), size > max_bytes or count > MAX_FIELDS
+    if not pseudo:
+        return Head(fields, is_trailers=True)
+    if status := pseudo.get(b":status"):  # 8.3.2
+        is_valid = len(pseudo) == 1 and len(status) == 3 and status.isdigit()
+        return Head(fields, status=int(status), length=length) if is_valid else _MALFORMED
+    if not _is_request(pseudo):
+        return _MALFORMED
     if b":authority" in pseudo:
         fields[b"host"] = pseudo[b":authority"]
-    return Head(
-        kind,
-        fields,
-        pseudo.get(b":method", b"").decode("latin-1"),
-        pseudo.get(b":path", b""),
-        int(pseudo[b":status"]) if kind is Kind.RESPONSE else 0,
-        None if length is None else int(length),
-        size > max_bytes or len(listed) - len(pseudo) > MAX_FIELDS,
-    )
+    return Head(fields, pseudo[b":method"].decode(), pseudo.get(b":path", b""), 0, False, length, too_large)
 
 
-def _kind(pseudo: dict[bytes, bytes]) -> Kind:
-    names, method = pseudo.keys(), pseudo.get(b":method", b"")
-    if not names:
-        return Kind.TRAILERS
-    if names == {b":status"}:  # 8.3.2
-        status = pseudo[b":status"]
-        return Kind.RESPONSE if len(status) == 3 and status.isdigit() else Kind.MALFORMED
+def _is_request(pseudo: dict[bytes, bytes]) -> bool:
+    method, path = pseudo.get(b":method", b""), pseudo.get(b":path", b"")
     if method == b"CONNECT":  # 8.5
-        return Kind.REQUEST if names == {b":method", b":authority"} else Kind.MALFORMED
-    is_request = (  # 8.3.1
-        names - {b":authority"} == {b":method", b":scheme", b":path"}
+        return pseudo.keys() == {b":method", b":authority"}
+    return bool(  # 8.3.1
+        len(pseudo) == 3 + (b":authority" in pseudo)
         and _METHOD.fullmatch(method)
-        and pseudo[b":scheme"]
-        and (_PATH.fullmatch(pseudo[b":path"]) or (method, pseudo[b":path"]) == (b"OPTIONS", b"*"))
+        and pseudo.get(b":scheme")
+        and (_PATH.fullmatch(path) or (method, path) == (b"OPTIONS", b"*"))
         and b"@" not in pseudo.get(b":authority", b"")
     )
-    return Kind.REQUEST if is_request else Kind.MALFORMED
-
-
-_MALFORMED = Head(Kind.MALFORMED, {})

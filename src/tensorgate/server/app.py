@@ -62,18 +62,16 @@ class App:
         """The port for HTTP and the one for gRPC alone. With `shared`, other processes listen there too."""
         settings, together = self._settings, list[Port]()
 
-        def port(
-            listener: Listener | None, rest: RestBinding | None, limits: ConnectionLimits
-        ) -> Port | None:
+        def port(listener: Listener | None, limits: ConnectionLimits, only_grpc: bool) -> Port | None:
             if listener is None:
                 return None
-            methods = self.methods if settings.grpc_on_http or not rest else {}
+            methods = self.methods if only_grpc or settings.grpc_on_http else {}
             grpc = GrpcBinding(methods, self._guard, self._unread, settings.max_request_bytes, limits)
-            service = Service(rest, grpc, limits, self._received, self._unread)
+            service = Service(self._rest, grpc, limits, self._received, self._unread, only_grpc)
             return Port(listener, service, together, shared or limits.reuse_port)
 
         own_limits = settings.limits.with_arguments(settings.grpc_options)
-        return port(settings.http, self._rest, settings.limits), port(settings.grpc, None, own_limits)
+        return port(settings.http, settings.limits, False), port(settings.grpc, own_limits, True)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import select
 from collections import OrderedDict, deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
@@ -35,11 +35,12 @@ _DEADLINE_GRACE_S = 0.01
 class Service:
     """What the connections of one port share."""
 
-    rest: RestBinding | None
+    rest: RestBinding
     grpc: GrpcBinding
     limits: ConnectionLimits
     received: Budget
     unread: Budget
+    only_grpc: bool = False
     stepper: Stepper = field(default_factory=Stepper)
     connections: set["Connection"] = field(default_factory=set)
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(2**18)))
@@ -51,12 +52,15 @@ class Service:
 class Exchange:
     """One request and its reply. It waits in its connection's line, and then `answer` runs as a call."""
 
-    connection: "Connection"
     inbox: Inbox
-    deadline: float | None = None
-    _task: asyncio.Task[Any] | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _burst = 0
+
+    def __init__(self, connection: "Connection") -> None:
+        self.connection = connection
+        self.deadline: float | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._burst = 0
+        self._invited = False
 
     def answer(self) -> Coroutine[Any, Any, None]:
         raise NotImplementedError
@@ -66,11 +70,11 @@ class Exchange:
         raise NotImplementedError
 
     def abort(self) -> None:
-        """Show the client that the reply is incomplete."""
+        """Show the client that no whole reply will come."""
         raise NotImplementedError
 
-    async def run(self) -> None:
-        self._task = asyncio.current_task()
+    async def run(self, task: asyncio.Task[None]) -> None:
+        self._task = task
         try:
             await self.answer()
         except BaseException as error:
@@ -89,6 +93,11 @@ class Exchange:
         if self.deadline is not None:
             delay = min(self.deadline - monotonic(), 10**8) + _DEADLINE_GRACE_S
             self._timer = asyncio.get_running_loop().call_later(delay, self.cancel)
+
+    def expects_continue(self, headers: Mapping[bytes, bytes]) -> bool:
+        """True once, if the client waits to be asked for the body."""
+        invited, self._invited = self._invited, True
+        return not invited and headers.get(b"expect", b"").lower() == b"100-continue"
 
     def cancel(self) -> None:
         """A call that has begun keeps its place in the connection's limit until it has really ended."""
@@ -137,12 +146,9 @@ class Connection(asyncio.BufferedProtocol):
     in the port's sweeps, so a spell in which the event loop was blocked is not held against a client.
     """
 
-    max_calls = 1
-    backlog_bytes = 0
-    """Of replies that are not yet in `output`."""
-
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, max_calls: int = 1) -> None:
         self.service = service
+        self._max_calls = max_calls
         self.output: list[Buffer] = []
         self.waiting: OrderedDict[Exchange, bool] = OrderedDict()
         self.working: set[Exchange] = set()
@@ -170,6 +176,13 @@ class Connection(asyncio.BufferedProtocol):
 
     def time_out(self) -> None:
         """End the requests that the client owes."""
+        for exchange in self.working:
+            if exchange.inbox.is_awaited:
+                exchange.abort()
+
+    def backlog_bytes(self) -> int:
+        """Of replies that are not yet in `output`."""
+        return 0
 
     def settle(self) -> bool:
         """Called after each round of work. Returns whether to go on reading."""
@@ -257,7 +270,7 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 transport.writelines(output)
         output.clear()
-        unread = self.backlog_bytes + self._queued - self._written + transport.get_write_buffer_size()
+        unread = self.backlog_bytes() + self._queued - self._written + transport.get_write_buffer_size()
         self.service.unread.held += unread - self._unread
         self._unread = unread
 
@@ -289,10 +302,10 @@ class Connection(asyncio.BufferedProtocol):
         if self._unsent:
             self.flush()
         waiting, working, room = self.waiting, self.working, _CALLS_AT_ONCE
-        while waiting and room and len(working) < self.max_calls and not self._paused:
+        while waiting and room and len(working) < self._max_calls and not self._paused:
             exchange, room = waiting.popitem(last=False)[0], room - 1
             working.add(exchange)
-            self.service.stepper.start(exchange.run(), exchange.on_wait)
+            self.service.stepper.start(exchange)
         wants_input = self.settle()
         self._due = False
         if self.output or self._unread:

@@ -21,6 +21,7 @@ from tensorgate.server.inbox import PREFIX, SMALL_BYTES, Budget, Messages
 MAX_STATUS_BYTES = 2000
 """Clients drop a reply whose headers are large, and percent-encoding may triple this."""
 
+_OPEN = Access.OPEN
 _SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _PRINTABLE = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _HEAD = encode(((b":status", b"200"), (b"content-type", b"application/grpc")))
@@ -62,7 +63,7 @@ class GrpcBinding:
             call = self._guard.admit(method.access, headers)
             if timeout := headers.get(b"grpc-timeout"):
                 call.deadline = wire.deadline = call.began + parse_timeout(timeout)
-            limit = min(OPEN_BYTES, self._limit) if method.access is Access.OPEN else self._limit
+            limit = min(OPEN_BYTES, self._limit) if method.access is _OPEN else self._limit
             if isinstance(method, UnaryMethod):
                 compressed, message = await inbox.only(limit)
                 if compressed:

@@ -1,6 +1,7 @@
 """HTTP/1.1 (RFC 9112), parsed by httptools. A connection answers its requests one at a time, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
 from typing import cast
@@ -11,7 +12,6 @@ from tensorgate.http2.fields import MAX_FIELDS, Field
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.server.connection import Connection, Exchange, Service
 from tensorgate.server.inbox import Inbox
-from tensorgate.server.rest import RestBinding
 
 MAX_TARGET_BYTES = 2**14
 MAX_SKIPPED_BYTES = 2**20
@@ -20,6 +20,19 @@ MAX_SKIPPED_BYTES = 2**20
 
 class _Refusal(Exception):
     """A status and a reason, for a request after which nothing more can be parsed."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Head:
+    """Requests that sent the same bytes share one."""
+
+    method: str
+    path: bytes
+    headers: Mapping[bytes, bytes]
+    length: int | None
+    """None if the body is chunked."""
+    is_old: bool
+    """HTTP/1.0."""
 
 
 class Http1(Connection):
@@ -67,23 +80,14 @@ class Http1(Connection):
         self._fields.append((name, value))
 
     def on_headers_complete(self) -> None:
-        parser = cast(httptools.HttpRequestParser, self._parser)
-        target, fields = self._target, tuple(self._fields)
+        parser, target, fields = self._parser, self._target, tuple(self._fields)
         self._target, self._fields, self._unparsed, self._is_http = b"", [], 0, True
-        if self._arriving:  # see `_decline_upgrade`
-            return
-        version = parser.get_http_version()
-        headers, length = _interpret(version, fields, self.service.limits.head_bytes)
-        self._arriving = exchange = _Exchange(self, length)
-        exchange.method, exchange.path, exchange.headers = (
-            parser.get_method().decode(),
-            _path(target),
-            headers,
-        )
-        exchange.is_old = version == "1.0"
-        exchange.is_last = not parser.should_keep_alive()
-        self._upgrading = parser.should_upgrade()
-        self.waiting[exchange] = True
+        if parser and not self._arriving:  # see `_decline_upgrade`
+            limit = self.service.limits.head_bytes
+            head = _interpret(parser.get_method(), target, parser.get_http_version(), fields, limit)
+            self._arriving = exchange = _Exchange(self, head, not parser.should_keep_alive())
+            self._upgrading = parser.should_upgrade()
+            self.waiting[exchange] = True
 
     def on_body(self, piece: bytes) -> None:
         self._unparsed = 0
@@ -119,12 +123,8 @@ class Http1(Connection):
 
     def _decline_upgrade(self) -> None:
         """The parser takes what follows such a head for another protocol. Have a new one read the body."""
-        exchange = cast(_Exchange, self._arriving)
-        framing = (
-            b"transfer-encoding: chunked"
-            if exchange.length is None
-            else b"content-length: %d" % exchange.length
-        )
+        length = cast(_Exchange, self._arriving).head.length
+        framing = b"transfer-encoding: chunked" if length is None else b"content-length: %d" % length
         self._parser, self._upgrading = httptools.HttpRequestParser(self), False
         self._parser.feed_data(b"POST / HTTP/1.1\r\n%b\r\n\r\n" % framing)
 
@@ -136,48 +136,52 @@ class Http1(Connection):
         if broken:
             broken.is_answered = True
             broken.cancel()
-        refusal = _Exchange(self, None)
-        refusal.refusal = json_response({"error": reason}, status)
-        self.waiting[refusal] = True
+        refusal = json_response({"error": reason}, status)
+        self.waiting[_Exchange(self, _Head("", b"", {}, None, False), True, refusal)] = True
 
 
 class _Exchange(Exchange):
-    method, path = "", b""
-    headers: dict[bytes, bytes] = {}
-    refusal: Response | None = None
-    is_old = is_last = is_answered = _continued = False
-
-    def __init__(self, connection: Http1, length: int | None) -> None:
-        self.connection = connection
-        self.length = length
-        self.inbox = Inbox(connection.service.received, self._invite_body, length)
+    def __init__(
+        self, connection: Http1, head: _Head, is_last: bool, refusal: Response | None = None
+    ) -> None:
+        Exchange.__init__(self, connection)
+        self.head = head
+        self.inbox = Inbox(connection.service.received, self._invite_body, head.length)
+        self.is_last = is_last
+        self.is_answered = False
+        self._refusal = refusal
 
     async def answer(self) -> None:
-        connection, rest = self.connection, cast(RestBinding, self.connection.service.rest)
-        response = self.refusal or await rest.respond(self.method, self.path, self.headers, self.inbox)
+        connection, head, inbox = self.connection, self.head, self.inbox
+        service = connection.service
+        response = self._refusal or await service.rest.respond(head.method, head.path, head.headers, inbox)
         body, status, headers = response
-        is_whole, has_body = isinstance(body, bytes), self.method != "HEAD" and status not in (204, 304)
-        if not self.inbox.ended and (
-            self.length is None or self.length > MAX_SKIPPED_BYTES or b"expect" in self.headers
+        if (
+            (
+                not inbox.ended
+                and (head.length is None or head.length > MAX_SKIPPED_BYTES or b"expect" in head.headers)
+            )
+            or (head.is_old and not isinstance(body, bytes))
+            or (service.draining and not connection.waiting)
         ):
             self.is_last = True
-        if (self.is_old and not is_whole) or (connection.service.draining and not connection.waiting):
-            self.is_last = True
-        head = _head(status, tuple(headers), connection.service.date, self.is_last, self.is_old)
+        start = _start(status, tuple(headers), service.date, self.is_last, head.is_old)
+        has_content = status not in (204, 304)
+        has_body = has_content and head.method != "HEAD"
         if isinstance(body, bytes):
             self.is_answered = True
-            head += b"\r\n" if status in (204, 304) else b"content-length: %d\r\n\r\n" % len(body)
-            connection.output += (head, body) if has_body else (head,)
+            start += b"content-length: %d\r\n\r\n" % len(body) if has_content else b"\r\n"
+            connection.output += (start, body) if has_body else (start,)
             connection.flush()
         else:
-            self._write(head, b"\r\n" if self.is_old else b"transfer-encoding: chunked\r\n\r\n")
+            self._write(start, b"\r\n" if head.is_old else b"transfer-encoding: chunked\r\n\r\n")
             await self.stream(response, has_body)
             self.is_answered = True
         if self.is_last:
-            connection.close(linger=not self.inbox.ended or bool(connection.waiting))
+            connection.close(linger=not inbox.ended or bool(connection.waiting))
 
     def send_piece(self, piece: bytes | None) -> None:
-        if self.is_old:
+        if self.head.is_old:
             self._write(piece or b"")
         elif piece != b"":
             self._write(b"%x\r\n" % len(piece or b""), piece or b"", b"\r\n")
@@ -191,17 +195,12 @@ class _Exchange(Exchange):
         self.connection.wake()
 
     def _invite_body(self) -> None:
-        if (
-            not (self._continued or self.is_old)
-            and self.headers.get(b"expect", b"").lower() == b"100-continue"
-        ):
-            self._continued = True
+        if self.expects_continue(self.head.headers) and not self.head.is_old:
             self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 @lru_cache(256)
-def _interpret(version: str, fields: Sequence[Field], limit: int) -> tuple[dict[bytes, bytes], int | None]:
-    """The headers, which requests share, and the length of the body unless it is chunked."""
+def _interpret(method: bytes, target: bytes, version: str, fields: Sequence[Field], limit: int) -> _Head:
     if len(fields) > MAX_FIELDS or sum(len(name) + len(value) for name, value in fields) > limit:
         raise _too_large(limit)
     headers: dict[bytes, bytes] = {}
@@ -216,21 +215,17 @@ def _interpret(version: str, fields: Sequence[Field], limit: int) -> tuple[dict[
     if coding is not None and (coding.lower() != b"chunked" or version == "1.0"):
         raise _Refusal(400, "the only Transfer-Encoding is chunked, over HTTP/1.1")
     length = None if coding else int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
-    return headers, length
+    if not target.startswith(b"/") and b"://" in target:  # the absolute form
+        target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
+    return _Head(method.decode(), target.partition(b"?")[0], headers, length, version == "1.0")
 
 
 def _too_large(limit: int) -> _Refusal:
     return _Refusal(431, f"the limits on headers are {limit} bytes and {MAX_FIELDS} fields")
 
 
-def _path(target: bytes) -> bytes:
-    if not target.startswith(b"/") and b"://" in target:  # the absolute form
-        target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
-    return target.partition(b"?")[0]
-
-
 @lru_cache(256)
-def _head(status: int, headers: Sequence[Field], date: bytes, is_last: bool, is_old: bool) -> bytes:
+def _start(status: int, headers: Sequence[Field], date: bytes, is_last: bool, is_old: bool) -> bytes:
     lines = [b"HTTP/1.1 %d %b" % (status, HTTPStatus(status).phrase.encode()), b"date: " + date]
     lines += [b"%b: %b" % field for field in headers]
     if is_last or is_old:

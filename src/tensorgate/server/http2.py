@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Coroutine, Mapping
+from functools import partial
 from typing import Any
 
 from tensorgate.http2 import connection as protocol
@@ -16,19 +17,17 @@ from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
 
 class Http2(Connection):
     def __init__(self, service: Service) -> None:
-        super().__init__(service)
         limits = service.limits
+        super().__init__(service, limits.streams)
         settings = protocol.Settings(streams=limits.streams, head_bytes=limits.head_bytes)
-        self.protocol = protocol.Connection(settings, lambda: _Stream(self))
+        self.protocol = protocol.Connection(settings, partial(_Stream, self))
         self.output = self.protocol.output
-        self.max_calls = limits.streams
         self._life_s = limits.age_s * random.uniform(0.9, 1.1)  # or clients would all return together
         self._retired_s: float | None = None
         self._silence = Patience()
         self._pinged = False
 
-    @property
-    def backlog_bytes(self) -> int:  # type: ignore[override]
+    def backlog_bytes(self) -> int:
         return self.protocol.backlog_bytes
 
     def receive(self, data: memoryview) -> None:
@@ -47,11 +46,6 @@ class Http2(Connection):
             self._retired_s = 0.0
             self.protocol.warn()
             self.wake()
-
-    def time_out(self) -> None:
-        for exchange in self.working:
-            if exchange.inbox.is_awaited:
-                exchange.abort(ErrorCode.CANCEL)  # type: ignore[call-arg]
 
     def abandon(self) -> None:
         super().abandon()
@@ -91,13 +85,13 @@ class Http2(Connection):
 
 class _Stream(Exchange, protocol.Stream):
     connection: Http2
-    outstayed = False
-    """A client that has its whole answer and goes on sending is told to stop after a sweep or two."""
-    _drained: asyncio.Future[None] | None = None
-    _continued = False
 
     def __init__(self, connection: Http2) -> None:
-        self.connection = connection
+        Exchange.__init__(self, connection)
+        protocol.Stream.__init__(self)
+        self.outstayed = False
+        """A client that has its whole answer and goes on sending is told to stop after a sweep or two."""
+        self._drained: asyncio.Future[None] | None = None
 
     def on_head(self, head: Head) -> None:
         connection = self.connection
@@ -143,8 +137,9 @@ class _Stream(Exchange, protocol.Stream):
             await self._drained
         await super().drain(size)
 
-    def abort(self, code: ErrorCode = ErrorCode.INTERNAL_ERROR) -> None:
+    def abort(self) -> None:
         if self.sending:
+            code = ErrorCode.CANCEL if self.inbox.is_awaited else ErrorCode.INTERNAL_ERROR
             self.connection.protocol.reset(self.id, code)
             self.connection.wake()
 
@@ -153,7 +148,7 @@ class _Stream(Exchange, protocol.Stream):
         if head.too_large:
             limits = f"{service.limits.head_bytes} bytes and {MAX_FIELDS} fields"
             response = json_response({"error": f"the limits on headers are {limits}"}, 431)
-        elif service.rest is None:
+        elif service.only_grpc:
             response = json_response({"error": "this port serves only gRPC"}, 415)
         else:
             response = await service.rest.respond(
@@ -171,8 +166,7 @@ class _Stream(Exchange, protocol.Stream):
             await self.stream(response, has_body)
 
     def _invite_data(self) -> None:
-        if not self._continued and self._head.fields.get(b"expect", b"").lower() == b"100-continue":
-            self._continued = True
+        if self.expects_continue(self._head.fields):
             self.send(encode(((b":status", b"100"),)), (), None)
         self.connection.protocol.renew(self)
         if self.connection.output:

@@ -42,19 +42,17 @@ class Inbox:
     Its bytes count against the budget until `close`. What follows a failure is dropped.
     """
 
-    ended = False
-    _closed = False
-    _error: Exception | None = None
-    _waiter: asyncio.Future[None] | None = None
-    _limit = sys.maxsize
-    _buffer: Buffer = b""
-    _filled = _held = 0
-
     def __init__(self, budget: Budget, on_wait: Callable[[], None], size: int | None = None) -> None:
         """`on_wait` is called when the reader needs more bytes. `size` is the one announced, if any."""
         self._budget = budget
         self._on_wait = on_wait
         self._size = size
+        self._limit = sys.maxsize
+        self._buffer: Buffer = b""
+        self._filled = self._held = 0
+        self.ended = self._closed = False
+        self._error: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
 
     @property
     def is_awaited(self) -> bool:
@@ -145,12 +143,10 @@ class Inbox:
 class Messages(Inbox):
     """The messages of a gRPC call, each with whether it is compressed."""
 
-    _prefix = b""
-    _compressed = False
-    _unary = False
-
     def __init__(self, budget: Budget, on_wait: Callable[[], None]) -> None:
-        self._budget, self._on_wait, self._size = budget, on_wait, None
+        Inbox.__init__(self, budget, on_wait)
+        self._prefix = b""
+        self._compressed = self._unary = False
         self._whole: deque[tuple[bool, Buffer]] = deque()
 
     @property
@@ -158,26 +154,23 @@ class Messages(Inbox):
         return self._waiter is not None and bool(self._unary or self._prefix or self._size)
 
     def feed(self, data: Buffer) -> bool:
+        size, start = len(data), self._filled
+        if self._closed:
+            return True
         try:
-            while data and not self._closed:
-                if self._size is None:
-                    missing = PREFIX.size - len(self._prefix)
-                    self._prefix, data = self._prefix + data[:missing], data[missing:]
-                    if len(self._prefix) < PREFIX.size:
-                        break
-                    (flag, self._size), self._prefix = PREFIX.unpack(self._prefix), b""
-                    if flag > 1:
-                        self._size = None
-                        raise InvalidArgument(f"a gRPC frame begins with the flag {flag}; expected 0 or 1")
-                    self._compressed = flag == 1
-                missing = self._size - self._filled
-                piece, data = (data, b"") if len(data) <= missing else (data[:missing], data[missing:])
-                self.hold(len(piece) + (_MESSAGE_COST if len(piece) == missing else 0))
-                self._append(piece)
-                if len(piece) == missing and not self._closed:
-                    self._whole.append((self._compressed, self._take()))
-                    if self._waiter:
-                        self._wake()
+            self.hold(size)
+            if start + size < len(self._buffer):  # the middle of a large message
+                self._buffer[start : start + size] = data  # type: ignore[index]
+                self._filled += size
+            elif (
+                self._size is None
+                and not self._prefix
+                and PREFIX.size <= size <= SMALL_BYTES
+                and PREFIX.unpack_from(data) == (0, size - PREFIX.size)
+            ):
+                self._add(bytes(data[PREFIX.size :]), False)
+            else:
+                self._cut(data)
         except (InvalidArgument, Overloaded, MemoryError) as error:
             self._fail(error)
         return not self._whole
@@ -197,7 +190,7 @@ class Messages(Inbox):
         if (size := len(found[1])) > limit:
             raise TooLarge(f"the message has {size} bytes; the limit is {limit}")
         if not self._unary:
-            self.hold(-size - _MESSAGE_COST)
+            self.hold(-size - PREFIX.size - _MESSAGE_COST)
         return found
 
     async def only(self, limit: int) -> tuple[bool, Buffer]:
@@ -215,4 +208,28 @@ class Messages(Inbox):
 
     def close(self) -> None:
         self._whole.clear()
-        super().close()
+        Inbox.close(self)
+
+    def _cut(self, data: Buffer) -> None:
+        while data and not self._closed:
+            if self._size is None:
+                missing = PREFIX.size - len(self._prefix)
+                self._prefix, data = self._prefix + data[:missing], data[missing:]
+                if len(self._prefix) < PREFIX.size:
+                    return
+                (flag, size), self._prefix = PREFIX.unpack(self._prefix), b""
+                if flag > 1:
+                    raise InvalidArgument(f"a gRPC frame begins with the flag {flag}; expected 0 or 1")
+                self._compressed, self._size = flag == 1, size
+            missing = self._size - self._filled
+            self._append(data[:missing])
+            if len(data) >= missing and not self._closed:
+                self._add(self._take(), self._compressed)
+            data = data[missing:]
+
+    def _add(self, message: Buffer, compressed: bool) -> None:
+        self._held += _MESSAGE_COST
+        self._budget.held += _MESSAGE_COST
+        self._whole.append((compressed, message))
+        if self._waiter:
+            self._wake()

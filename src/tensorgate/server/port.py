@@ -51,7 +51,7 @@ class Port:
         with ExitStack() as closers:
             for address in self._listener.addresses:
                 try:
-                    self._tls = _tls_context(self._listener.tls, bool(self._service.rest))
+                    self._tls = _tls_context(self._listener.tls, self._service.only_grpc)
                     self.addresses.append(self._listen(address, closers))
                 except (OSError, UnicodeError) as error:
                     raise ConfigError(f"cannot listen on {address}: {error}") from None
@@ -97,7 +97,7 @@ class Port:
             host.strip("[]"),
             sum(not each.startswith("unix:") for each in self._listener.addresses) == 1,
         )
-        if name == "0.0.0.0" and alone and not self._service.rest and socket.has_dualstack_ipv6():
+        if name == "0.0.0.0" and alone and self._service.only_grpc and socket.has_dualstack_ipv6():
             name = "::"  # gRPC's own servers take either wildcard to mean both
         found = socket.getaddrinfo(name or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         places, before = {place: family for family, _, _, _, place in found}, len(self.sockets)
@@ -181,7 +181,7 @@ class Greeting(Connection):
     def buffer_updated(self, nbytes: int) -> None:
         data = self._start + self.service.buffer[:nbytes]
         tls = self.transport.get_extra_info("ssl_object")
-        chosen = "h2" if not self.service.rest else tls and tls.selected_alpn_protocol()
+        chosen = "h2" if self.service.only_grpc else tls and tls.selected_alpn_protocol()
         if not chosen and len(data) < 4 and PREFACE.startswith(data):
             self._start = data
             return
@@ -215,7 +215,7 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2**20)), hard))
 
 
-def _tls_context(tls: Tls | None, serves_rest: bool) -> ssl.SSLContext | None:
+def _tls_context(tls: Tls | None, only_grpc: bool) -> ssl.SSLContext | None:
     """As RFC 9113 asks in section 9.2."""
     if tls is None:
         return None
@@ -223,7 +223,7 @@ def _tls_context(tls: Tls | None, serves_rest: bool) -> ssl.SSLContext | None:
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_COMPRESSION | ssl.OP_NO_RENEGOTIATION
     context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
-    context.set_alpn_protocols(["h2", "http/1.1"] if serves_rest else ["h2"])
+    context.set_alpn_protocols(["h2"] if only_grpc else ["h2", "http/1.1"])
     with NamedTemporaryFile(buffering=0) as file:  # which is all that `ssl` will read a key from
         file.write(tls.certificate + b"\n" + tls.key)
         context.load_cert_chain(file.name, password="")

@@ -24,6 +24,7 @@ from tensorgate.server.guard import Guard
 from tensorgate.server.inbox import SMALL_BYTES, Budget, Inbox
 
 MIN_COMPRESSED_BYTES = 1024
+_OPEN = Access.OPEN
 
 
 class _WrongMethod(Exception):
@@ -54,7 +55,7 @@ class RestBinding:
             route, params = self._find(method, path)
             render_error = route.on_error  # type: ignore[assignment]
             call = self._guard.admit(route.access, headers)
-            limit = OPEN_BYTES if route.access is Access.OPEN else self._limit
+            limit = OPEN_BYTES if route.access is _OPEN else self._limit
             body = await inbox.read(limit)
             if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
                 body = await _decompressed(body, encoding.lower(), limit)

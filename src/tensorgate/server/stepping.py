@@ -8,14 +8,22 @@ task, which is woken to take the call over if it waits or is cancelled, and othe
 import asyncio
 import contextvars
 import types
-from collections.abc import Callable, Coroutine, Generator
-from typing import Any
+from collections.abc import Coroutine, Generator
+from typing import Any, Protocol
 
 MAX_IDLE = 256
 
 
+class Job(Protocol):
+    def run(self, task: asyncio.Task[None]) -> Coroutine[Any, Any, None]:
+        """Raises nothing but a cancellation. `task` is the current one throughout."""
+
+    def on_wait(self) -> None:
+        """Called when the task takes over."""
+
+
 class Stepper:
-    """Runs coroutines on the current loop. Call `start` from a callback, and never from within a task."""
+    """Runs jobs on the current loop. Call `start` from a callback, and never from within a task."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -23,12 +31,12 @@ class Stepper:
         self._idle: list[_Loan] = []
         self._next_turn: list[_Loan] = []
 
-    def start(self, work: Coroutine[Any, Any, None], on_wait: Callable[[], None]) -> None:
-        """`work` must raise nothing but a cancellation. `on_wait` is called when it first waits."""
+    def start(self, job: Job) -> None:
         loan = self._idle.pop() if self._idle else None
         if not loan or loan.task.cancelling():
             loan = _Loan(self._loop, self._context.copy())
-        loan.work, loan.on_wait = work, on_wait
+        loan.job = job
+        loan.work = work = job.run(loan.task)
         self._step(loan, work)
 
     def close(self) -> None:
@@ -40,7 +48,7 @@ class Stepper:
         try:
             awaited = loan.context.run(work.send, None)
         except (StopIteration, asyncio.CancelledError):
-            loan.work = loan.on_wait = None
+            loan.work = loan.job = None
             if len(self._idle) < MAX_IDLE and loan.context == self._context:
                 self._idle.append(loan)
             else:
@@ -68,7 +76,7 @@ class _Loan:
     def __init__(self, loop: asyncio.AbstractEventLoop, context: contextvars.Context) -> None:
         self.context = context
         self.work: Coroutine[Any, Any, None] | None = None
-        self.on_wait: Callable[[], None] | None = None
+        self.job: Job | None = None
         self._awaited: Any = None
         self._needed: asyncio.Future[None] = loop.create_future()
         body = self._stand_by()
@@ -89,10 +97,10 @@ class _Loan:
             if self.work:  # the task will pass it on at the next `yield`
                 self.task.uncancel()
                 self.task.cancel()
-        work, on_wait, awaited = self.work, self.on_wait, self._awaited
-        self.work = self.on_wait = self._awaited = None
-        if work and on_wait:
-            on_wait()
+        work, job, awaited = self.work, self.job, self._awaited
+        self.work = self.job = self._awaited = None
+        if work and job:
+            job.on_wait()
             await _resume(work, awaited)
 
 

@@ -33,6 +33,7 @@ def request(path: str, headers: Mapping[str, str], message: bytes, secure: bool)
 
 class _Call(protocol.Stream):
     def __init__(self, request: Request, done: Done, ended: list["_Call"]) -> None:
+        super().__init__()
         self.request, self.done = request, done
         self.outcome: Reply | Failure | None = None
         self._ended = ended

@@ -3,6 +3,5 @@
 port          listens, and gives each client a `connection`, which `http1` or `http2` reads
 inbox         gathers a request's bytes, within the limits on memory
 rest, grpc    check the key, call the handler, and spell its answer
-stepping      runs a call at once, and gives it a task only if it waits
 app           every protocol's routes and methods, also as an ASGI app
 """

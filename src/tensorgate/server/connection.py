@@ -16,7 +16,6 @@ from tensorgate.protocols.endpoints import Response
 from tensorgate.server.grpc import GrpcBinding
 from tensorgate.server.inbox import Budget, Inbox
 from tensorgate.server.rest import RestBinding
-from tensorgate.server.stepping import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,6 @@ class Service:
     received: Budget
     unread: Budget
     only_grpc: bool = False
-    stepper: Stepper = field(default_factory=Stepper)
     connections: set["Connection"] = field(default_factory=set)
     buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(2**18)))
     """Each read is dealt with before the next, so one is enough."""
@@ -50,17 +48,15 @@ class Service:
 
 
 class Exchange:
-    """One request and its reply. It waits in its connection's line, and then `answer` runs as a call."""
+    """One request and its reply. It waits in its connection's line, and then `answer` runs in a task."""
 
     inbox: Inbox
 
     def __init__(self, connection: "Connection") -> None:
         self.connection = connection
-        self.deadline: float | None = None
-        self._task: asyncio.Task[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._burst = 0
-        self._invited = False
+        self._begun = self._cancelled = self._invited = False
 
     def answer(self) -> Coroutine[Any, Any, None]:
         raise NotImplementedError
@@ -73,26 +69,25 @@ class Exchange:
         """Show the client that no whole reply will come."""
         raise NotImplementedError
 
-    async def run(self, task: asyncio.Task[None]) -> None:
-        self._task = task
+    async def run(self) -> None:
         try:
-            await self.answer()
+            if not self._cancelled:
+                self._begun = True
+                await self.answer()
         except BaseException as error:
             if not isinstance(error, asyncio.CancelledError | GeneratorExit):
                 log.exception("a reply was cut short")
-            self._task = None
+            self._cancelled = True
             self.abort()
         finally:
             if self._timer:
                 self._timer.cancel()
-            self._task = None
             self.inbox.close()
             self.connection.finished(self)
 
-    def on_wait(self) -> None:
-        if self.deadline is not None:
-            delay = min(self.deadline - monotonic(), 10**8) + _DEADLINE_GRACE_S
-            self._timer = asyncio.get_running_loop().call_later(delay, self.cancel)
+    def cancel_at(self, deadline: float) -> None:
+        delay = min(deadline - monotonic(), 10**8) + _DEADLINE_GRACE_S
+        self._timer = asyncio.get_running_loop().call_later(delay, self.cancel)
 
     def expects_continue(self, headers: Mapping[bytes, bytes]) -> bool:
         """True once, if the client waits to be asked for the body."""
@@ -101,11 +96,11 @@ class Exchange:
 
     def cancel(self) -> None:
         """A call that has begun keeps its place in the connection's limit until it has really ended."""
-        if task := self._task:
-            self._task = None
-            task.cancel()
-        elif self.connection.waiting.pop(self, False):
+        if self.connection.waiting.pop(self, False):
             self.inbox.close()
+        elif self._begun and not self._cancelled and (task := self.connection.working.get(self)):
+            task.cancel()  # before its first step, that would skip the clean-up in `run`
+        self._cancelled = True
 
     async def stream(self, response: Response, has_body: bool) -> None:
         """Send the pieces of a response whose head has gone."""
@@ -151,7 +146,7 @@ class Connection(asyncio.BufferedProtocol):
         self._max_calls = max_calls
         self.output: list[Buffer] = []
         self.waiting: OrderedDict[Exchange, bool] = OrderedDict()
-        self.working: set[Exchange] = set()
+        self.working: dict[Exchange, asyncio.Task[None]] = {}
         self.writable = asyncio.Event()
         self.writable.set()
         self.closing = False
@@ -224,7 +219,7 @@ class Connection(asyncio.BufferedProtocol):
         self._forget_output()
 
     def finished(self, exchange: Exchange) -> None:
-        self.working.remove(exchange)
+        del self.working[exchange]
         self._answered += 1
         if self.waiting:
             self.wake()
@@ -304,8 +299,7 @@ class Connection(asyncio.BufferedProtocol):
         waiting, working, room = self.waiting, self.working, _CALLS_AT_ONCE
         while waiting and room and len(working) < self._max_calls and not self._paused:
             exchange, room = waiting.popitem(last=False)[0], room - 1
-            working.add(exchange)
-            self.service.stepper.start(exchange)
+            working[exchange] = self._loop.create_task(exchange.run())
         wants_input = self.settle()
         self._due = False
         if self.output or self._unread:

@@ -1,6 +1,7 @@
 """gRPC on a stream of HTTP/2: finds a call's method, checks its key, and frames its replies and status."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from functools import lru_cache
@@ -31,8 +32,7 @@ _OK = encode(((b"grpc-status", b"0"),))
 class Wire(Protocol):
     """The stream of one call."""
 
-    deadline: float | None
-    """Once this has passed, the call is cancelled."""
+    def cancel_at(self, deadline: float) -> None: ...
 
     def send(self, head: bytes, parts: Parts, ending: bytes | None) -> None: ...
 
@@ -57,12 +57,14 @@ class GrpcBinding:
     async def answer(self, path: bytes, headers: Mapping[bytes, bytes], inbox: Messages, wire: Wire) -> None:
         """Raises nothing but a cancellation."""
         head = _HEAD  # it waits for the first message: a client retries only a call that failed without one
+        deadline = math.inf
         try:
             if (method := self._methods.get(path)) is None:
                 raise Unimplemented(f"there is no method {brief(path.decode(errors='replace'))}")
             call = self._guard.admit(method.access, headers)
             if timeout := headers.get(b"grpc-timeout"):
-                call.deadline = wire.deadline = call.began + parse_timeout(timeout)
+                call.deadline = deadline = call.began + parse_timeout(timeout)
+                wire.cancel_at(deadline)
             limit = min(OPEN_BYTES, self._limit) if method.access is _OPEN else self._limit
             if isinstance(method, UnaryMethod):
                 compressed, message = await inbox.only(limit)
@@ -79,7 +81,7 @@ class GrpcBinding:
                     await wire.drain(size)
             status = _OK
         except asyncio.CancelledError:
-            if wire.deadline is None or wire.deadline > monotonic():
+            if deadline > monotonic():
                 raise
             status = _status(DeadlineExceeded("the call's deadline passed"))
         except Exception as error:

@@ -23,7 +23,7 @@ class Http2(Connection):
         self.protocol = protocol.Connection(settings, partial(_Stream, self))
         self.output = self.protocol.output
         self._life_s = limits.age_s * random.uniform(0.9, 1.1)  # or clients would all return together
-        self._retired_s: float | None = None
+        self.retired_s: float | None = None
         self._silence = Patience()
         self._pinged = False
 
@@ -42,8 +42,8 @@ class Http2(Connection):
         return True
 
     def retire(self) -> None:
-        if self._retired_s is None and not self.closing:
-            self._retired_s = 0.0
+        if self.retired_s is None and not self.closing:
+            self.retired_s = 0.0
             self.protocol.warn()
             self.wake()
 
@@ -68,10 +68,10 @@ class Http2(Connection):
         if silent_s >= limits.keepalive_s and not self._pinged:
             self.protocol.ping()
         self._pinged = silent_s >= limits.keepalive_s
-        if self._retired_s is not None:
-            if self._retired_s:  # the client has had a whole step to answer the warning
+        if self.retired_s is not None:
+            if self.retired_s:  # the client has had a whole step to answer the warning
                 self.protocol.go_away()
-            self._retired_s += step
+            self.retired_s += step
         elif self._life_s <= 0:
             self.retire()
         for stream in list(self.protocol.streams.values()):
@@ -124,6 +124,9 @@ class _Stream(Exchange, protocol.Stream):
     def send(self, head: bytes, parts: Parts, ending: bytes | None) -> None:
         connection = self.connection
         connection.protocol.send(self, head, parts, ending)
+        if ending is not None and len(connection.working) == 1 and connection.retired_s is None:
+            connection.flush()  # no other reply is coming to share the write
+            return
         if len(parts) > 1 or (parts and len(parts[0]) > SMALL_BYTES):
             connection.flush()  # which counts it against the limit on unread replies
         connection.wake()

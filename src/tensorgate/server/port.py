@@ -76,7 +76,6 @@ class Port:
             task.cancel()
         for connection in list(service.connections):
             connection.abort()
-        service.stepper.close()
         await asyncio.sleep(0)
 
     def _listen(self, address: str, closers: ExitStack) -> str:

@@ -20,6 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("targets", nargs="*", metavar="TARGET", default=names, help=f"default: {' '.join(names)}")
     add("--runs", type=int, default=100_000, help="inputs for each parser (default: %(default)s)")
+    add("--seconds", type=int, default=0, help="fuzz each parser for this long instead")
     add("--examples", type=int, default=100, help="requests for each REST operation (default: %(default)s)")
     add("--seed", type=int, default=0, help="default: a random one")
     add("--folder", type=Path, default=Path(".fuzz"), help="for corpora, logs and failures (default: .fuzz)")
@@ -29,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def fuzz_parsers(names: list[str], runs: int, seed: int, folder: Path) -> bool:
+def fuzz_parsers(names: list[str], length: dict[str, int], seed: int, folder: Path) -> bool:
     import atheris
 
     with atheris.instrument_imports(include=["tensorgate"]):
@@ -37,7 +38,7 @@ def fuzz_parsers(names: list[str], runs: int, seed: int, folder: Path) -> bool:
     passed = True
     for name, target in modules.items():
         # libFuzzer ends its process, and a fork spares each target the slow, instrumented imports.
-        arguments = (target, runs, seed, folder / name)
+        arguments = (target, length, seed, folder / name)
         process = multiprocessing.get_context("fork").Process(target=_fuzz, args=arguments)
         process.start()
         process.join()
@@ -50,7 +51,7 @@ def fuzz_parsers(names: list[str], runs: int, seed: int, folder: Path) -> bool:
     return passed
 
 
-def _fuzz(target: ModuleType, runs: int, seed: int, folder: Path) -> None:
+def _fuzz(target: ModuleType, length: dict[str, int], seed: int, folder: Path) -> None:
     import atheris
 
     (corpus := folder / "corpus").mkdir(parents=True, exist_ok=True)
@@ -58,7 +59,7 @@ def _fuzz(target: ModuleType, runs: int, seed: int, folder: Path) -> None:
         (corpus / f"seed-{number}").write_bytes(data)
     escaped = ("".join(f"\\x{byte:02x}" for byte in word) for word in getattr(target, "WORDS", [b"\0"]))
     (folder / "words").write_text("".join(f'"{word}"\n' for word in escaped))
-    flags = {"runs": runs, "seed": seed, "max_len": 600, "timeout": 60, "dict": folder / "words"}
+    flags = {**length, "seed": seed, "max_len": 600, "timeout": 60, "dict": folder / "words"}
     flags["artifact_prefix"] = f"{folder}/"
 
     def check(data: bytes) -> None:
@@ -79,7 +80,8 @@ def _fuzz(target: ModuleType, runs: int, seed: int, folder: Path) -> None:
 def main() -> int:
     arguments = parse_arguments()
     parsers = [name for name in arguments.targets if name != REST]
-    passed = not parsers or fuzz_parsers(parsers, arguments.runs, arguments.seed, arguments.folder)
+    length = {"max_total_time": arguments.seconds} if arguments.seconds else {"runs": arguments.runs}
+    passed = not parsers or fuzz_parsers(parsers, length, arguments.seed, arguments.folder)
     if REST in arguments.targets:
         from fuzz.rest import fuzz_rest
 

@@ -26,7 +26,7 @@ MAX_REQUEST_BYTES = 2**23
 class Toy:
     """`counts` has how many calls to `hold` have begun and ended, and how many pieces `Flood` has made."""
 
-    def __init__(self, limits=None, received_bytes=2**31):
+    def __init__(self, limits=None, received_bytes=2**31, heavy=True):
         self.counts = Counter()
         self.released = asyncio.Event()
         limits, guard = limits or ConnectionLimits(), Guard(Keys())
@@ -34,7 +34,7 @@ class Toy:
             Route("GET", "/", self.hello),
             Route("POST", "/", self.echo),
             Route("GET", "/headers", self.headers),
-            Route("GET", r"/bytes/(?P<size>\d{1,8})", self.zeros),
+            Route("GET", rf"/bytes/(?P<size>[0-9]{{1,{8 if heavy else 5}}})", self.zeros),
             Route("GET", "/pieces(?P<broken>/broken)?", self.pieces),
             Route("GET", "/hold", self.hold_rest),
         ]
@@ -44,7 +44,7 @@ class Toy:
             UnaryMethod("/toy/Cling", self.cling),
             UnaryMethod("/toy/Flaky", self.flaky),
             StreamMethod("/toy/Chat", self.chat),
-            StreamMethod("/toy/Flood", self.flood),
+            StreamMethod("/toy/Flood", self.flood if heavy else self.chat),
         ]
         unread = Budget(limits.unread_bytes)
         self.service = Service(

@@ -14,7 +14,7 @@ from tensorgate.config.server import ConnectionLimits
 from tensorgate.core.tensors import Buffer
 from tensorgate.protocols.endpoints import Response
 from tensorgate.server.grpc import GrpcBinding
-from tensorgate.server.inbox import Budget, Inbox
+from tensorgate.server.inbox import SMALL_BYTES, Budget, Inbox
 from tensorgate.server.rest import RestBinding
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ PROGRESS_BYTES = 16 * 1024
 """A client that moves less than this in the time allowed counts as stalled."""
 
 _BURST_BYTES = 64 * 1024
+_READ_BYTES = 2**18
 _WRITE_BYTES = 2**20
 """At once. TLS would encrypt a reply of any size in one go, and hide it in a buffer of its own."""
 _CALLS_AT_ONCE = 256
@@ -41,7 +42,7 @@ class Service:
     unread: Budget
     only_grpc: bool = False
     connections: set["Connection"] = field(default_factory=set)
-    buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(2**18)))
+    buffer: memoryview = field(default_factory=lambda: memoryview(bytearray(_READ_BYTES)))
     """Each read is dealt with before the next, so one is enough."""
     date: bytes = b""
     draining: bool = False
@@ -192,6 +193,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self.take(self.service.buffer[:nbytes])
+        if nbytes == _READ_BYTES and self._reading and not (self._shut or self.transport.is_closing()):
+            self._reading = False  # or the loop would read on, up to 32 times, before anyone else's turn
+            self.transport.pause_reading()
+            self.wake()
 
     def take(self, data: memoryview) -> None:
         self.received += len(data)
@@ -210,6 +215,7 @@ class Connection(asyncio.BufferedProtocol):
         self.wake()
 
     def eof_received(self) -> None:
+        self.flush()
         self._shut = True
         self.abandon()
 
@@ -268,6 +274,13 @@ class Connection(asyncio.BufferedProtocol):
         unread = self.backlog_bytes() + self._queued - self._written + transport.get_write_buffer_size()
         self.service.unread.held += unread - self._unread
         self._unread = unread
+
+    def flush_reply(self, size: int) -> None:
+        """A large reply must be counted now. Small ones cost less written together, after their burst."""
+        if size > SMALL_BYTES:
+            self.flush()
+        else:
+            self._loop.call_soon(self.flush)
 
     def sweep(self, step: float) -> None:
         """Apply the time limits. `step` seconds have passed since the last call."""

@@ -172,7 +172,7 @@ class _Exchange(Exchange):
             self.is_answered = True
             start += b"content-length: %d\r\n\r\n" % len(body) if has_content else b"\r\n"
             connection.output += (start, body) if has_body else (start,)
-            connection.flush()
+            connection.flush_reply(len(body))
         else:
             self._write(start, b"\r\n" if head.is_old else b"transfer-encoding: chunked\r\n\r\n")
             await self.stream(response, has_body)

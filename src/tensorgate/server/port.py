@@ -160,7 +160,8 @@ class Port:
 
     def _sweep(self) -> None:
         service = self._service
-        self._sweeping = self._loop.call_later(step := service.limits.sweep_s, self._sweep)
+        step = service.limits.sweep_s / (2 if service.draining else 1)
+        self._sweeping = self._loop.call_later(step, self._sweep)
         service.date = formatdate(usegmt=True).encode()
         for connection in list(service.connections):
             connection.sweep(step)

@@ -35,9 +35,9 @@ def check(data: bytes) -> None:
     if sent.startswith(b"PRI ") or b"HEAD" in sent:  # HTTP/2, and lengths with no body
         converse(cut(sent, sizes), ages=True)
         return
-    whole, cut = responses(converse([sent])), responses(converse(cut(sent, sizes)))
+    whole, in_pieces = responses(converse([sent])), responses(converse(cut(sent, sizes)))
     # Limits, and refusals that come before a body, may end the connection sooner for one than the other.
-    for (status, body), (other_status, other_body) in zip(whole, cut, strict=False):
+    for (status, body), (other_status, other_body) in zip(whole, in_pieces, strict=False):
         assert status != other_status or status != 200 or body == other_body
     for (status, body), expected in zip(whole, echoes(sent), strict=False):
         assert status != 200 or expected is None or body == expected

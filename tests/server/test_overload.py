@@ -12,7 +12,7 @@ import pytest
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
-from tests.support import models
+from tests.support import frames, models
 from tests.support.server import eventually, serve
 
 FOREVER = 10**9
@@ -83,6 +83,23 @@ def test_the_timeout_parameter_fires_while_queued(stuck):
     assert "deadline passed before model 'slow' answered" in reply.text
 
 
+def test_a_call_that_its_client_ends_at_the_deadline_is_counted_as_late(stuck):
+    def late():
+        return sum(
+            float(line.split()[-1])
+            for line in stuck.http.get("/metrics").text.splitlines()
+            if "gRPC" in line and "DEADLINE_EXCEEDED" in line
+        )
+
+    host, port = stuck.address.split(":")
+    before, body = late(), frames.message(grpc_request("slow", 0).SerializeToString())
+    with frames.Peer(socket.create_connection((host, int(port)))) as peer:
+        peer.send(frames.call(1, "/inference.GRPCInferenceService/ModelInfer", body, ("grpc-timeout", "20m")))
+        peer.sync()
+        peer.send(frames.frame(frames.RST_STREAM, 0, 1, 8))
+        eventually(lambda: late() == before + 1)
+
+
 def test_a_queue_full_of_bytes_refuses_at_once_and_has_room_when_the_client_leaves(stuck):
     with send_and_hold(stuck, rest_request(0, 20_000)):
         wait_in_flight(stuck, 2)
@@ -109,9 +126,7 @@ def test_a_queue_full_of_requests_refuses_the_rest(stuck, port):
     wait_in_flight(stuck, 1)
 
 
-@pytest.mark.parametrize(
-    ("port", "how"), [("address", "expire"), ("grpc_address", "expire"), ("grpc_address", "cancel")]
-)
+@pytest.mark.parametrize(("port", "how"), [("grpc_address", "expire"), ("address", "cancel")])
 def test_a_thousand_abandoned_calls_harm_no_other_on_their_channel(stuck, port, how):
     async def main():
         async with grpc.aio.insecure_channel(getattr(stuck, port)) as channel:

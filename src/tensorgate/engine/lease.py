@@ -61,7 +61,7 @@ class Lease:
         if self._other:
             self._other.release()
         if (call := self._call) is not None:
-            self._loaded.stats.record(call, _OK if error is None else code_of(error))
+            self._loaded.stats.record(call, _OK if error is None else _outcome(error, call))
             if self._ended:
                 self._ended(error)
 
@@ -178,6 +178,14 @@ class Lease:
                 raise
             name = self._loaded.stats.name
             raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
+
+
+def _outcome(error: BaseException, call: Call) -> Code:
+    """A gRPC client cancels at its deadline, and ours is a little later: it came rounded up, by up to 1%."""
+    code, now = code_of(error), monotonic()
+    if code is Code.CANCELLED and call.deadline and call.deadline - now < 0.02 + (now - call.began) / 100:
+        return Code.DEADLINE_EXCEEDED
+    return code
 
 
 def wrong_task(name: str, description: Description) -> InvalidArgument:

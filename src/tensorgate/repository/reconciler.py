@@ -77,9 +77,11 @@ class Reconciler:
 
         A pass in progress that outlasts `wait_s` is asked to go round again instead. None waits for it.
         """
-        if self.offer is None:
+        if (offer := self.offer) is None:
             with self._changing():
                 self._problem = None
+        elif not retry and self._is_settled() and self._last_seen == self._look(offer):
+            return
         self._complete()
         if self.offer is None:
             return
@@ -140,11 +142,7 @@ class Reconciler:
             return self._rollout.status(self.routing, sorted(self._settling), samples)
 
     def _pass(self, spec: Spec, retry: bool) -> None:
-        on_disk = spec.location and "://" not in spec.location and not spec.watches
-        seen = spec, self._stores.disk.changes.mark(spec.location or "") if on_disk else object()
-        if seen == self._last_seen and self._is_settled() and not retry:
-            return
-        self._last_seen = seen
+        seen, self._last_seen = self._look(spec), None
         if self._scan(spec):
             examined: set[int] = set()
             while left := [version for version in self._plan.examine if version not in examined]:
@@ -153,12 +151,19 @@ class Reconciler:
             self._tried |= bool(examined)
         self._follow_dependencies()
         self._complete()
+        self._last_seen = seen
 
     def _is_settled(self) -> bool:
         """Whether only a change to the spec or the files can give a pass something to do."""
         now = self.routing
         retries = now.failures and any(failure.retry_at < math.inf for failure in now.failures.values())
-        return bool(now.copies) and not (retries or now.problem or now.loading)
+        return bool(now.copies) and now is self._flushed and not (retries or now.problem or now.loading)
+
+    def _look(self, spec: Spec) -> object:
+        """A value that stays equal for as long as the spec and its files do, if that is cheap to know."""
+        if not spec.location or "://" in spec.location or spec.watches:
+            return object()
+        return spec, self._stores.disk.changes.mark(spec.location)
 
     def _scan(self, spec: Spec) -> bool:
         """Find the versions on offer. If that fails, the last spec and versions stand, and go on serving."""

@@ -60,8 +60,9 @@ class FileSource:
             return self._graph_or_model(self._name or path.name, self._location, listing)
 
         specs = [spec for name in sorted(listing.folders) for spec in self._child(name)]
-        if len(self._children) > len(listing.folders):
-            self._children.clear()
+        for known in (self._children, self._triton, self._subconfigs):
+            for gone in known.keys() - listing.folders:
+                del known[gone]
         if listing.files != self._loose[0]:
             loose = [(found.stem, f"{self._location}/{found.match.file}") for found in _loose_models(listing)]
             self._loose = listing.files, [self._model(*each) for each in loose]

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import math
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
@@ -60,21 +60,7 @@ def serve(sources: Sequence[Source], stores: Stores, settings: WorkerSettings) -
         exit_with_work_in_progress()
 
 
-@dataclass(frozen=True, slots=True)
-class _Api(ParentApi):
-    """The parent's end of one worker's link."""
-
-    admit: Callable[[], Awaitable[list[str]]]
-    repository: Repository
-
-    async def join(self) -> list[str]:
-        return await self.admit()
-
-    async def decide(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
-        return await on_own_thread(method, self.repository, *arguments)
-
-
-class Parent:
+class Parent(ParentApi):
     """Keeps N workers alive, and runs the repository that they obey.
 
     Everything here runs on the main thread, to whose life Linux ties the workers'.
@@ -114,6 +100,16 @@ class Parent:
         for each in ended:
             each.result()
         return closed
+
+    async def join(self, pid: int) -> list[str]:
+        lacking = await self._pool.join(next(process.link for process in self._alive if process.pid == pid))
+        if lacking and not self._settings.poll_seconds:  # nothing else would notice that they are mended
+            await on_own_thread(self._repository.poll)
+        await self._loaded.wait()  # a probe reaches any one worker, so none is ready before all have loaded
+        return lacking
+
+    async def call_repository(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+        return await on_own_thread(method, self._repository, *arguments)
 
     async def _decide(self) -> None:
         await on_own_thread(self._repository.start)
@@ -186,16 +182,9 @@ class Parent:
                 write,
                 [slot.fileno()],
             )
-        process.link.serve(self._metrics, _Api(partial(self._admit, process), self._repository))
+        process.link.serve(self._metrics, self)
         self._alive[process] = deposit
         return process
-
-    async def _admit(self, process: Process) -> list[str]:
-        lacking = await self._pool.join(process.link)
-        if lacking and not self._settings.poll_seconds:  # nothing else would notice that they are mended
-            await on_own_thread(self._repository.poll)
-        await self._loaded.wait()  # a probe reaches any one worker, so none is ready before all have loaded
-        return lacking
 
     async def _start(self, number: int, process: Process) -> float:
         """Returns the time at which it began to serve."""

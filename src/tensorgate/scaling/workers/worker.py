@@ -67,10 +67,10 @@ def share(total: int, among: int, number: int) -> int:
 class ParentApi(Protocol):
     """What a worker may ask of its parent."""
 
-    async def join(self) -> list[str]:
+    async def join(self, pid: int) -> list[str]:
         """Have this worker load all that serves. Returns once it may serve, or else the names that failed."""
 
-    async def decide(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+    async def call_repository(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
         """Call a method of the parent's `Repository`."""
 
 
@@ -199,7 +199,7 @@ class _ParentRepository(Controller):
 
     def start(self) -> None:
         backoff, logged = Backoff(), None
-        while lacking := self._link.call_blocking(ParentApi.join):
+        while lacking := self._link.call_blocking(ParentApi.join, os.getpid()):
             if lacking != logged:
                 log.error("not serving until it can load %r, as the other workers did", logged := lacking)
             time.sleep(backoff.after(0))
@@ -220,7 +220,7 @@ class _ParentRepository(Controller):
         return self._call(Repository.command, name, command)
 
     def rollouts(self, name: str | None = None) -> list[dict[str, Any]]:
-        return _ask(self._link, ParentApi.decide, Repository.rollouts, (name,))
+        return _ask(self._link, ParentApi.call_repository, Repository.rollouts, (name,))
 
     def problems(self, name: str | None = None) -> list[Error]:
         return self._call(Repository.problems, name)
@@ -232,7 +232,7 @@ class _ParentRepository(Controller):
         return True
 
     def _call(self, method: Callable[[Repository, *A], R], *arguments: *A) -> R:
-        return self._link.call_blocking(ParentApi.decide, method, arguments)
+        return self._link.call_blocking(ParentApi.call_repository, method, arguments)
 
 
 def _ask(link: Link, method: Callable[[Any, *A], Awaitable[R]], *arguments: *A) -> R:

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tensorgate.core.decoding import MAX_PICTURES, decode_bytes
-from tensorgate.core.decoding.pictures import Picture
-from tensorgate.core.decoding.resizing import resize
+from tensorgate.core.decoding.pictures import Picture, resize
 from tensorgate.core.tensors import ANY, BF16, Span, TensorSpec, from_strings
 from tensorgate.errors import InvalidArgument, TooLarge
 

@@ -7,6 +7,7 @@ import openvino
 from onnx import helper, numpy_helper
 
 from tensorgate.backends.analysis import onnx_graph, openvino_graph
+from tensorgate.core.protos.onnx_outline import outline
 
 CORE = openvino.Core()
 END = 2**63 - 1
@@ -74,7 +75,7 @@ class Builder:
 
 
 def through_onnx(path):
-    return onnx_graph.traits(path)
+    return onnx_graph.traits(outline(path))
 
 
 def through_openvino(path):

@@ -8,6 +8,7 @@ import onnx
 from onnxruntime.capi import onnxruntime_pybind11_state as ort
 
 from tensorgate.backends.analysis import onnx_graph, openvino_graph
+from tensorgate.core.protos.onnx_outline import outline
 from tests.analysis.graphs import (
     CORE,
     END,
@@ -138,7 +139,7 @@ def trial(seed, path):
     except RuntimeError:  # OpenVINO is stricter about a few operators
         imported = None
     by_openvino = imported is not None and openvino_graph.traits(imported).mixes_rows is None
-    return safe, onnx_graph.traits(path).mixes_rows is None, by_openvino
+    return safe, onnx_graph.traits(outline(path)).mixes_rows is None, by_openvino
 
 
 def test_no_random_graph_qualifies_unless_merging_keeps_its_answers(tmp_path):

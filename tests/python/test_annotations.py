@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tensorgate.backends import registry
-from tensorgate.backends.python import load
+from tensorgate.backends.python import load_function
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import Call
@@ -16,7 +16,7 @@ def runner(tmp_path):
     made = []
 
     def make(body, **settings):
-        made.append(load(handler(tmp_path / "model.py", body), ModelSpec(name="m", **settings), 1))
+        made.append(load_function(handler(tmp_path / "model.py", body), ModelSpec(name="m", **settings)))
         return made[-1]
 
     yield make

@@ -19,17 +19,9 @@ from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tensors import ANY, BYTES, TensorSpec
 
 __all__ = [
-    *("ANY", "BYTES", "DEFAULT_SIGNATURE", "TENSORS", "Backend", "Call", "Context", "Description", "Listing"),
-    *("Match", "Runner", "Signature", "Task", "TensorSpec", "Traits", "by_suffix"),
-    "Call",
-    "DEFAULT_SIGNATURE",
-    "Description",
-    "Signature",
-    "Traits",
-    "ANY",
-    "BYTES",
-    "TensorSpec",
-]
+    "ANY", "BYTES", "DEFAULT_SIGNATURE", "TENSORS", "Backend", "Call", "Context", "Description", "Listing",
+    "Match", "Runner", "Signature", "Task", "TensorSpec", "Traits", "by_suffix",
+]  # fmt: skip
 
 
 class Listing(NamedTuple):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from pathlib import Path, PurePath
 from pkgutil import resolve_name
 from typing import Any
@@ -71,44 +70,27 @@ def _scripts(listing: Listing) -> list[Match]:
     return [Match(names["model.py"], -1)] if "model.py" in names and GRAPH_FILE not in names else []
 
 
-def _runtime(module: str) -> Callable[[Path, Context], Runner]:
-    def load(file: Path, context: Context) -> Runner:
-        runner: Runner = import_module(f"{__package__}.{module}").load(file, context.spec, context.threads)
-        return runner
-
-    return load
+def _lazy(loader: str) -> Callable[[Path, Context], Runner | Servable]:
+    """The `load` at `module:name` in this package, which is imported when it is first called."""
+    return lambda path, context: resolve_name(f"{__package__}.{loader}")(path, context)
 
 
 def _exported(
-    entry: str, options: type[Struct], *tasks: Task[Any, Any], own_process: bool = False
+    loader: str, options: type[Struct], *tasks: Task[Any, Any], own_process: bool = False
 ) -> Backend:
     """For the folders that Hugging Face's tools write. It is named for its main task."""
-
-    def load(folder: Path, context: Context) -> Servable:
-        servable: Servable = resolve_name(f"{__package__}.{entry}")(folder, context)
-        return servable
-
-    name = tasks[0].name
-    detect = huggingface.detector(name)
-    return Backend(
-        name,
-        detect,
-        load,
-        options,
-        "tensorgate[genai]",
-        maps_files=False,
-        own_process=own_process,
-        tasks=tasks,
-    )
+    name, extra = tasks[0].name, "tensorgate[genai]"
+    detect, load = huggingface.detector(name), _lazy(loader)
+    return Backend(name, detect, load, options, extra, maps_files=False, own_process=own_process, tasks=tasks)
 
 
-ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _runtime("onnx_runtime"), maps_files=False)
-OPENVINO = Backend("openvino", _openvino_files, _runtime("openvino"), maps_files=False)
-TENSORFLOW = Backend("tensorflow", _saved_models, _runtime("tensorflow"), extra="tensorgate[tensorflow]")
+ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _lazy("onnx_runtime:load"), maps_files=False)
+OPENVINO = Backend("openvino", _openvino_files, _lazy("openvino:load"), maps_files=False)
+TENSORFLOW = Backend("tensorflow", _saved_models, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]")
 LITERT = Backend(
-    "litert", by_suffix(".tflite", 40), _runtime("litert"), extra="tensorgate[litert]", maps_files=False
+    "litert", by_suffix(".tflite", 40), _lazy("litert:load"), extra="tensorgate[litert]", maps_files=False
 )
-PYTHON = Backend("python", _scripts, _runtime("python"), runs_code=True)
+PYTHON = Backend("python", _scripts, _lazy("python:load"), runs_code=True)
 TEXT_GENERATION = _exported(
     "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True
 )

@@ -10,9 +10,9 @@ from ai_edge_litert.interpreter import Interpreter
 from ai_edge_litert.schema_py_generated import Model
 from flatbuffers import flexbuffers
 
+from tensorgate.backends import Context
+from tensorgate.backends.devices import arrange
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.threads import arrange
-from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tensors import ANY, BYTES, Tensors, TensorSpec
@@ -30,7 +30,8 @@ class _Ports(NamedTuple):
     subgraph: int = 0
 
 
-def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+def load(file: Path, context: Context) -> Runner:
+    spec, budget = context.spec, context.threads
     if spec.device.upper() != "CPU":
         raise ConfigError(f"LiteRT has no device {spec.device!r}; expected CPU")
     slots, threads = arrange(file, spec, budget)
@@ -50,9 +51,8 @@ def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
     elif first.get_signature_list() and not spec.tensorflow.prefer_tflite:
         ports = {name: _from_table(first, name) for name in first.get_signature_list()}
     else:
-        ports = {
-            DEFAULT_SIGNATURE: _Ports(_keyed(first.get_input_details()), _keyed(first.get_output_details()))
-        }
+        inputs, outputs = _keyed(first.get_input_details()), _keyed(first.get_output_details())
+        ports = {DEFAULT_SIGNATURE: _Ports(inputs, outputs)}
     runner = LiteRTRunner(interpreters, ports, stored)
     runner.slots, runner.threads = slots, threads
     return runner

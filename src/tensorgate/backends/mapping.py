@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from tensorgate.config.files import parse_json
 from tensorgate.core.servable import Call, Runner, Servable
-from tensorgate.core.tensors import Tensors
+from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import ConfigError
 
 MAPPING_FILE = "mapping_config.json"
@@ -97,7 +97,9 @@ class Renamed(Runner):
         self._own_inputs = {served: own for own, served in inputs.items()}
         self._own_outputs = {served: own for own, served in outputs.items()}
 
-    def run(self, inputs: Tensors, call: Call) -> Tensors:
+    def run(self, inputs: Any, call: Call) -> Any:
+        if call.task is not TENSORS:
+            return self._runner.run(inputs, call)
         own = self._own_outputs
         if call.outputs or call.out:
             call = replace(
@@ -105,7 +107,10 @@ class Renamed(Runner):
                 outputs=call.outputs and tuple(own[name] for name in call.outputs),
                 out=call.out and _renamed(call.out, own),
             )
-        return _renamed(self._runner.run(_renamed(inputs, self._own_inputs), call), self._served_outputs)
+        result = self._runner.run(_renamed(inputs, self._own_inputs), call)
+        if self.description.streams:
+            return (_renamed(each, self._served_outputs) for each in result)
+        return _renamed(result, self._served_outputs)
 
     def close(self) -> None:
         self._runner.close()

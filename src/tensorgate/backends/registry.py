@@ -39,7 +39,9 @@ class Found(NamedTuple):
         return PurePath(self.match.file or "").stem
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
+    """The backend that will load a version, and the match for which it was chosen."""
+
     backend: Backend
     path: Path
     """What it is to load."""
@@ -102,15 +104,15 @@ def local_listing(folder: Path) -> Listing:
     return Listing(str(folder), folders, files, read_head)
 
 
-def choose(path: Path, spec: ModelSpec) -> Choice:
+def choose(path: Path, spec: ModelSpec) -> Selection:
     """The backend for the version whose file or folder is `path`."""
     if task := spec.task:
         if task not in installed():
             raise ConfigError(f"the task {task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
-        return Choice(installed()[task], path, Match(None))
+        return Selection(installed()[task], path, Match(None))
     if not path.is_dir():
         found = find_named(str(path))
-        return Choice(_backend_for(found, spec), path, found.match)
+        return Selection(_backend_for(found, spec), path, found.match)
     tflite = "model.tflite" if spec.tensorflow.prefer_tflite and (path / "model.tflite").exists() else None
     listing = local_listing(path)
     if named := tflite or spec.file:
@@ -122,7 +124,7 @@ def choose(path: Path, spec: ModelSpec) -> Choice:
     found = _the_model(models, spec)
     if (file := path / (found.match.file or "")) != path and file.is_dir():
         return choose(file, spec)
-    return Choice(_backend_for(found, spec), file, found.match)
+    return Selection(_backend_for(found, spec), file, found.match)
 
 
 def load(path: Path, context: Context) -> Runner | Servable:

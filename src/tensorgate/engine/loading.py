@@ -141,7 +141,7 @@ def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Serva
         detach_mappings(path)
     if isinstance(runner, Servable):
         return runner
-    if any(task.streams for task in runner.description.tasks):
+    if runner.description.streams or any(task.streams for task in runner.description.tasks):
         runner = Stepper(runner)
     labels = {**runner.description.class_labels, **spec.class_labels}
     runner.description = replace(runner.description, class_labels=labels, output_ranks=spec.output_ranks)
@@ -154,7 +154,7 @@ def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Serva
         return Sequences(model, spec.sequences, WaitQueue(spec.name, spec.queue))
     if runner.description.adapts_shape:
         return CompileFirst(model, runner, WaitQueue(spec.name, spec.queue))
-    if runner.description.streams or isinstance(runner, Stepper):
+    if isinstance(runner, Stepper):
         return Streams(spec.name, model, spec.queue)
     return model
 

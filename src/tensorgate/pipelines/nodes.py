@@ -107,13 +107,13 @@ def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leas
         runner: Runner = NativeRunner(file, node.params, pool.budget)
         return CodeNode(name, f"library {node.library_name}", runner, pool, spec.hang_s)
 
-    runner = _load_function(name, file, node, pool.budget)
+    runner = _load_function(name, file, node)
     return CodeNode(name, f"python {node.function or file.name}", runner, pool, spec.hang_s)
 
 
-def _load_function(name: str, file: Path, node: NodeEntry, budget: int) -> Runner:
+def _load_function(name: str, file: Path, node: NodeEntry) -> Runner:
     """A Python model that belongs to the pipeline, with some of its arguments fixed by `params`."""
-    runner = python.load(file, ModelSpec(name=name), budget, node.function)
+    runner = python.load_function(file, ModelSpec(name=name), node.function)
     with ExitStack() as on_failure:
         on_failure.callback(runner.close)
         if runner.description.streams:

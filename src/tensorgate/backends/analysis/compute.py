@@ -121,7 +121,6 @@ def _windows(step: Step, channels: Dim, kernel: Sequence[Dim]) -> Value:
     x, rank = per_sample_resized(step), len(kernel)
     pads, mode = step.get("pads") or [0] * 2 * rank, step.get("auto_pad", "NOTSET")
     strides, dilations = step.get("strides") or [1] * rank, step.get("dilations") or [1] * rank
-
     ceil = step.get("ceil_mode")
 
     def positions(axis: int, dim: Dim, width: Dim) -> Dim:
@@ -242,9 +241,8 @@ def einsum(step: Step) -> Value:
     if not arrow:
         if left != left.lower():
             raise Refusal("leaves the order of its output axes to the runtime")
-        right = "".join(
-            sorted(label for label in {*left, "."} - {","} if label == "." or left.count(label) == 1)
-        )
+        once = (label for label in left if label != "," and left.count(label) == 1)
+        right = "".join(sorted({".", *once}))
     seen: dict[str, list[Sequence[Dim]]] = defaultdict(list)
     for term, operand in zip(left.split(","), step.given(), strict=True):
         axis = 0
@@ -282,13 +280,11 @@ def recurrent_batch_first(step: Step, per_row: int) -> list[Value]:
 
 def attention(step: Step) -> Value:
     """Query, key and value as [..., position, feature], then a mask that broadcasts against the scores."""
-    query, key, value = step[0], step[1], step[2]
+    query, value = step[0], step[2]
     step.weights(4)
     for operand in step.given()[:4]:
         operand.across(range(len(operand.shape))[-2:])
-    leading = broadcast(
-        query.shape[:-2], key.shape[:-2], value.shape[:-2], *(m.shape[:-2] for m in step.given(3))
-    )
+    leading = broadcast(*(operand.shape[:-2] for operand in step.given()))
     return Value((*leading, query.shape[-2], value.shape[-1]))
 
 

@@ -34,9 +34,8 @@ class Index:
 
 ROW = Index(stride=1, span=1)
 ROW_FIRST = Index(stride=1, span=1, first_column=True)
-SCRAMBLED = Index(
-    stride=LEAKED, span=LEAKED
-)  # computed from row numbers in another way: only its shape is of use
+# Computed from row numbers in another way, so only its shape is of use.
+SCRAMBLED = Index(stride=LEAKED, span=LEAKED)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -100,9 +100,8 @@ def unsqueeze(step: Step) -> Value:
 def transpose(step: Step) -> Value:
     x = step[0]
     order = step.integers("perm", 1) or range(len(x.shape))[::-1]
-    return Value(
-        tuple(x.shape[axis] for axis in order), None if x.items is None else x.items.transpose(order)
-    )
+    items = None if x.items is None else x.items.transpose(order)
+    return Value(tuple(x.shape[axis] for axis in order), items)
 
 
 def shape_of(step: Step) -> Value:
@@ -142,12 +141,8 @@ def arange(step: Step) -> Value:
         if whole and small([len(numbers)]):
             return constant(np.array(numbers, dtype=np.int64))
         return Value((len(numbers),), index=Index(0, stop) if whole and 0 <= start < stop else None)
-    if (
-        whole
-        and (start, stride) == (0, 1)
-        and isinstance(stop, sizes.Size)
-        and (stop == BATCH or not batched(stop))
-    ):
+    counts = whole and (start, stride) == (0, 1)
+    if counts and isinstance(stop, sizes.Size) and (stop == BATCH or not batched(stop)):
         return Value((stop,), index=ROW if stop == BATCH else Index(0, stop))
     if sizes.opaque(start, stop, stride):
         raise Refusal("lets the batch size into values")
@@ -212,9 +207,8 @@ def strided_slice(step: Step) -> Value:
 
     for entry, (start, stop, stride) in enumerate(zip(starts, stops, strides, strict=True)):
         if marked("ellipsis", entry):
-            axis = len(x.shape) - sum(
-                not marked("new_axis", later) for later in range(entry + 1, len(starts))
-            )
+            remaining = range(entry + 1, len(starts))
+            axis = len(x.shape) - sum(not marked("new_axis", later) for later in remaining)
         elif marked("new_axis", entry):
             x = _viewed(x, (*x.shape[:axis], 1, *x.shape[axis:]))
             axis += 1
@@ -260,9 +254,8 @@ def gather(step: Step) -> Value:
     if x.items is not None and fixed and not shared:
         return known(x.items.take(_array(indices).astype(int), axis))
     leading = map(agree, zip(x.shape[:shared], indices.shape[:shared], strict=True))
-    return Value(
-        (*leading, *x.shape[shared:axis], *indices.shape[shared:], *x.shape[axis + 1 :]), outer=outer
-    )
+    shape = (*leading, *x.shape[shared:axis], *indices.shape[shared:], *x.shape[axis + 1 :])
+    return Value(shape, outer=outer)
 
 
 def _own_rows(x: Value, axis: int, indices: Value, index: Index | None) -> Dim | None:

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from graphlib import TopologicalSorter
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorgate.backends.analysis.graph import Graph, Node, Value, constant
-from tensorgate.backends.analysis.traits import traits_of_graph
-from tensorgate.core.protos.onnx_outline import outline
+from tensorgate.backends.analysis.traits import analyse
 from tensorgate.core.servable import Traits
 
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
@@ -34,24 +32,14 @@ ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
 }
 
 
-def traits(path: Path) -> Traits:
-    return traits_of(outline(path))
-
-
-def traits_of(model: Any) -> Traits:
-    try:
-        if model is None:
-            raise ValueError("the file is cut short, or is not ONNX")
-        graph = _read(model)
-    except (LookupError, TypeError, ValueError) as error:
-        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
-    return traits_of_graph(graph)
+def traits(model: Any) -> Traits:
+    return analyse(_read, model)
 
 
 def _read(model: Any) -> Graph:
-    opset = max(
-        (entry.version for entry in model.opset_import if DOMAINS.get(entry.domain) == ""), default=None
-    )
+    if model is None:
+        raise ValueError("the file is cut short, or is not ONNX")
+    opset = max((each.version for each in model.opset_import if DOMAINS.get(each.domain) == ""), default=None)
     if opset is not None and opset < OLDEST_OPSET:
         raise ValueError(f"opset {opset} is older than {OLDEST_OPSET}")
     graph = Graph(
@@ -69,10 +57,8 @@ def _read(model: Any) -> Graph:
     nodes = []
     for node in (_node(source, opset or 0) for source in model.graph.node):
         if node.op == "Constant" and len(node.attributes) == len(node.outputs) == 1:
-            (value,) = node.attributes.values()
-            graph.constants[node.outputs[0]] = (
-                value if isinstance(value, Value) else constant(np.asarray(value))
-            )
+            (key,), (value,) = node.outputs, node.attributes.values()
+            graph.constants[key] = value if isinstance(value, Value) else constant(np.asarray(value))
         else:
             nodes.append(node)
     graph.nodes = _in_order(nodes)

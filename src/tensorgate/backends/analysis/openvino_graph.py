@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.backends.analysis.graph import MAX_CONSTANT_BYTES, Declared, Graph, Node, Value, constant
-from tensorgate.backends.analysis.traits import traits_of_graph
+from tensorgate.backends.analysis.traits import analyse
 from tensorgate.core.servable import Traits
 
 UNKNOWN = "?"
@@ -55,15 +55,12 @@ RETIRED = {
     ("Interpolate", "opset1"),
     ("MVN", "opset2"),
 }
+FOLLOWED = ("i32", "i64", "f16", "f32", "boolean")  # the types of constants whose values are read
 ATTRIBUTES = {"keep_dims": "keepdims", "transpose_a": "transA", "transpose_b": "transB"}
 
 
 def traits(model: Any) -> Traits:
-    try:
-        graph = _read(model)
-    except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
-    return traits_of_graph(graph)
+    return analyse(_read, model)
 
 
 def _read(model: Any) -> Graph:
@@ -101,10 +98,7 @@ def _declared(source: Any) -> Declared | None:
 
 def _constant(source: Any) -> Value:
     shape = tuple(source.get_output_shape(0))
-    if (
-        _element(source) in ("i32", "i64", "f16", "f32", "boolean")
-        and source.get_byte_size() <= MAX_CONSTANT_BYTES
-    ):
+    if _element(source) in FOLLOWED and source.get_byte_size() <= MAX_CONSTANT_BYTES:
         return constant(source.data.reshape(shape) if all(shape) else np.empty(shape))
     return Value(shape)
 
@@ -114,11 +108,8 @@ def _node(source: Any, kind: str) -> Node:
     inputs: list[Hashable | None] = [_key(port) for port in source.input_values()]
     outputs = [(source.get_instance_id(), index) for index in range(source.get_output_size())]
     version = source.get_type_info().version_id
-    op = (
-        NAMES.get(kind, UNKNOWN)
-        if version.startswith("opset") and (kind, version) not in RETIRED
-        else UNKNOWN
-    )
+    current = version.startswith("opset") and (kind, version) not in RETIRED
+    op = NAMES.get(kind, UNKNOWN) if current else UNKNOWN
     if op in (UNKNOWN, "If", "Loop", "tg.State"):
         return Node(op, label, inputs, outputs, {})
     attributes = {ATTRIBUTES.get(name, name): value for name, value in source.get_attributes().items()}
@@ -139,10 +130,9 @@ def _node(source: Any, kind: str) -> Node:
             inputs = pick(0, 2, 1)
         case "PRelu" if len(source.get_input_partial_shape(1)) == 1:
             op = "tg.PerSample"  # a vector of slopes goes with the channels, or else with the last axis
-        case "MaxPool" | "AdaptiveMaxPool" if not any(
-            port.get_target_inputs() for port in source.outputs()[1:]
-        ):
-            outputs = outputs[:1]
+        case "MaxPool" | "AdaptiveMaxPool":
+            if not any(port.get_target_inputs() for port in source.outputs()[1:]):
+                outputs = outputs[:1]
         case "Interpolate":
             scales, sizes, axes = (2, 1, 3) if version == "opset4" else (1, 1, 2)
             by_size = attributes["shape_calculation_mode"] == "sizes"
@@ -150,9 +140,8 @@ def _node(source: Any, kind: str) -> Node:
         case _ if op.startswith("Reduce"):
             attributes["noop_with_empty_axes"] = True
     declared = _declared(source)
-    return Node(
-        op if _ordinary(kind, attributes, declared) else UNKNOWN, label, inputs, outputs, attributes, declared
-    )
+    op = op if _ordinary(kind, attributes, declared) else UNKNOWN
+    return Node(op, label, inputs, outputs, attributes, declared)
 
 
 def _ordinary(kind: str, attributes: dict[str, Any], declared: Declared | None) -> bool:

@@ -96,8 +96,7 @@ _ROWS = {
     "OneHot": Operator(layout.one_hot, {1}),
     "Resize": Operator(compute.resize, REST, {3}),
     # Along chosen axes
-    "Softmax LogSoftmax Hardmax LpNormalization": Operator(compute.along, REST),
-    "CumSum tg.Along": Operator(compute.along, REST),
+    "Softmax LogSoftmax Hardmax LpNormalization CumSum tg.Along": Operator(compute.along, REST),
     "tg.FlatSoftmax": Operator(partial(compute.trailing, default=1)),
     "tg.Roll": Operator(partial(compute.along, position=2), {2}),
     "Trilu": Operator(compute.triangle),

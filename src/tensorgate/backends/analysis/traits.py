@@ -1,7 +1,8 @@
 """The two walks over a graph, and the checks that hold for every operator."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from typing import Any
 
 from tensorgate.backends.analysis.graph import SCRAMBLED, Declared, Graph, Node, Refusal, Step, Value
 from tensorgate.backends.analysis.operators import OPERATORS, UNKNOWN
@@ -9,7 +10,12 @@ from tensorgate.backends.analysis.sizes import BATCH, LEAKED, Dim, batched, unkn
 from tensorgate.core.servable import Traits
 
 
-def traits_of_graph(graph: Graph) -> Traits:
+def analyse(read: Callable[[Any], Graph], model: Any) -> Traits:
+    """`read` translates the model from its format. If it cannot, nothing is proved."""
+    try:
+        graph = read(model)
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
     return Traits(mixes_rows=_mixes_rows(graph), fixed_work=_fixed_work(graph))
 
 

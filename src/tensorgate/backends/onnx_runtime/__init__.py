@@ -1,7 +1,6 @@
 """ONNX models on ONNX Runtime."""
 
 import ctypes
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,28 +10,16 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from tensorgate.backends.analysis.onnx_graph import traits_of
+from tensorgate.backends import Context
+from tensorgate.backends.analysis.onnx_graph import traits
+from tensorgate.backends.devices import arrange, cuda_number, worth_a_second_copy
 from tensorgate.backends.failures import one_line, run_failure
 from tensorgate.backends.onnx_runtime import editing
 from tensorgate.backends.onnx_runtime.ports import SHAPES, TENSOR_TYPES, Ports
-from tensorgate.backends.threads import arrange, worth_a_second_copy
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos.onnx_outline import external_files
-from tensorgate.core.protos.onnx_outline import outline as outline
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner
-from tensorgate.core.servable import Signature as Signature
-from tensorgate.core.servable import Traits as Traits
-from tensorgate.core.tensors import ANY as ANY
-from tensorgate.core.tensors import (
-    BF16,
-    Array,
-    Tensors,
-    TensorSpec,
-    buffer_misfit,
-)
-from tensorgate.core.tensors import BYTES as BYTES
-from tensorgate.core.tensors import DTYPES as DTYPES
-from tensorgate.core.tensors import from_strings as from_strings
+from tensorgate.core.tensors import BF16, Array, Tensors, TensorSpec, buffer_misfit
 from tensorgate.errors import ConfigError, Error
 
 _ONNX_BFLOAT16 = 16
@@ -41,14 +28,15 @@ _ONNX_TOKEN_TYPES = (6, 7)
 _FATAL_ONLY = 4
 
 
-def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+def load(file: Path, context: Context) -> Runner:
+    spec, budget = context.spec, context.threads
     slots, threads = arrange(file, spec, budget)
     model, source, classes = editing.read(file)
     open_session = partial(_open, file, source, spec, external_files(model), _has_few_shapes(model))
     # Concurrent runs share the session's pool, and each brings its caller's thread.
     session = open_session(slots * (threads - 1) + 1)
     on_cpu = spec.device.upper() == "CPU"
-    found = traits_of(model)
+    found = traits(model)
     runner = OnnxRunner(session, Ports(session, model, found.mixes_rows is None), classes)
     runner.traits = replace(found, fixed_work=found.fixed_work and on_cpu)
     runner.slots, runner.threads = slots, threads if on_cpu else 0
@@ -199,21 +187,14 @@ def _hold_external_data(file: Path, names: list[str], options: Any) -> list[Arra
 
 
 def _provider(spec: ModelSpec) -> tuple[str, dict[str, str]]:
-    device = spec.device.upper()
-    if device == "CPU":
+    if (number := cuda_number(spec, "ONNX Runtime")) is None:
         return "CPUExecutionProvider", {}
-    cuda = re.fullmatch(r"CUDA(?:[:.](\d+))?", device)
-    if not cuda:
-        raise ConfigError(f"ONNX Runtime has no device {spec.device!r}; expected CPU, CUDA or CUDA:N")
     if "CUDAExecutionProvider" not in ort.get_available_providers():
         raise ConfigError(
             f"device {spec.device!r} is absent: this ONNX Runtime was built without CUDA; "
             "replace it with: pip uninstall onnxruntime && pip install onnxruntime-gpu"
         )
-    return "CUDAExecutionProvider", {
-        "device_id": cuda[1] or "0",
-        "use_tf32": str(int(not spec.full_precision)),
-    }
+    return "CUDAExecutionProvider", {"device_id": str(number), "use_tf32": str(int(not spec.full_precision))}
 
 
 def _as_value(array: Array) -> Any:

@@ -102,10 +102,9 @@ class Ports:
         outputs = {}
         for name, port in self.outputs.items():
             # Exporters often declare one row, whatever the input has, and ONNX Runtime does not mind.
-            shape = port.spec.shape
-            outputs[name] = (
-                replace(port.spec, shape=(ANY, *shape[1:])) if shape and rows_are_independent else port.spec
-            )
+            outputs[name] = spec = port.spec
+            if spec.shape and rows_are_independent:
+                outputs[name] = replace(spec, shape=(ANY, *spec.shape[1:]))
             if port.sequence:
                 outputs[name + SHAPES] = TensorSpec(DTYPES["INT64"], (ANY, ANY))
         # ONNX Runtime takes any shape for a declared scalar, so it alone can check such a model's inputs.
@@ -129,6 +128,6 @@ class Ports:
 
 
 def _encoded(array: Array) -> Array:
-    return (
-        from_strings([text.encode() for text in array.flat], array.shape) if array.dtype == BYTES else array
-    )
+    if array.dtype != BYTES:
+        return array
+    return from_strings([text.encode() for text in array.flat], array.shape)

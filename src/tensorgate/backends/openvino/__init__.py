@@ -2,27 +2,23 @@
 
 from pathlib import Path
 
+from tensorgate.backends import Context
 from tensorgate.backends.mapping import read_mapping
 from tensorgate.backends.openvino.adapting import AdaptingRunner
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.editing import apply_settings
 from tensorgate.backends.openvino.runner import OpenVINORunner
-from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Runner
 from tensorgate.errors import ConfigError
 
 
-def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
-    options = spec.openvino
+def load(file: Path, context: Context) -> Runner:
+    spec, options = context.spec, context.spec.openvino
     options.check()
     if options.adapts and spec.sequences is not None:
         raise ConfigError("a stateful model cannot have an auto shape or batch_size; give fixed sizes or -1")
-    compiler = Compiler(file, spec, budget)
+    compiler = Compiler(file, spec, context.threads)
     model, names = apply_settings(compiler.read(), options, read_mapping(file))
-    runner = (
-        AdaptingRunner(model, names, compiler, options)
-        if options.adapts
-        else OpenVINORunner(model, names, compiler)
-    )
-    runner.renames_itself = True
-    return runner
+    if options.adapts:
+        return AdaptingRunner(model, names, compiler, options)
+    return OpenVINORunner(model, names, compiler)

@@ -31,6 +31,8 @@ class AdaptingRunner(Runner):
     `prepare` starts the compilation of a new shape without blocking, and `run` waits for it.
     """
 
+    renames_itself = True
+
     def __init__(self, model: Any, names: Names, compiler: Compiler, options: OpenVINOOptions) -> None:
         self._model, self._names, self._compiler = model, names, compiler
         self._auto_inputs = editing.auto_inputs(names, options)

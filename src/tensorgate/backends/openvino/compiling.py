@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import openvino as ov
 
+from tensorgate.backends.devices import arrange
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.threads import arrange
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
 

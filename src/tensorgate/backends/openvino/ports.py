@@ -64,14 +64,8 @@ def shape_of(port: Any) -> tuple[Dim, ...] | None:
 
 
 def partial_shape(shape: Sequence[Dim]) -> Any:
-    return ov.PartialShape(
-        [
-            ov.Dimension(dim)
-            if isinstance(dim, int)
-            else ov.Dimension(dim.low, -1 if dim.high is None else dim.high)
-            for dim in shape
-        ]
-    )
+    bounds = ((dim, dim) if isinstance(dim, int) else (dim.low, dim.high) for dim in shape)
+    return ov.PartialShape([ov.Dimension(low, -1 if high is None else high) for low, high in bounds])
 
 
 def layout_of(port: Any) -> str | None:

@@ -54,6 +54,8 @@ class OpenVINORunner(Runner):
     compiled again. Only then is `model` kept, since even the type of a port keeps all its weights alive.
     """
 
+    renames_itself = True
+
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
         found = traits(model)

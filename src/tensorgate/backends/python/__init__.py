@@ -4,16 +4,16 @@ import gc
 import inspect
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tensorgate.backends import Context
 from tensorgate.backends.python.interface import Interface
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import Batching
-from tensorgate.core.scheduling.streams import Cursor
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Traits
 from tensorgate.core.tensors import ANY, Tensors
 from tensorgate.core.usercode import UserCode
@@ -26,7 +26,11 @@ MAX_SLOTS = 32
 """Half of the engine's threads, so that handlers which all wait leave some for the other models."""
 
 
-def load(file: Path, spec: ModelSpec, budget: int, name: str | None = None) -> Runner:
+def load(file: Path, context: Context) -> Runner:
+    return load_function(file, context.spec)
+
+
+def load_function(file: Path, spec: ModelSpec, name: str | None = None) -> Runner:
     """`name` is the function or class to serve. None finds it."""
     if spec.sequences is not None:
         raise ConfigError("a Python model cannot be stateful; remove that setting")
@@ -74,17 +78,26 @@ class PythonRunner(Runner):
         self._resources = resources
 
     def run(self, inputs: Tensors, call: Call) -> Any:
-        """For a generator, one run is one step of the cursor that the call carries."""
         interface = self._interface
+        if interface.streams:
+            return self._stream(inputs)
         try:
-            if not interface.streams:
-                return interface.tensors(self._function(**interface.arguments(inputs)))
-            return Cursor.of(call).step(
-                lambda: self._function(**interface.arguments(inputs)), interface.tensors
-            )
+            return interface.outputs_of(self._function(**interface.arguments(inputs)))
         except Error:
             raise
         except BaseException as error:  # sys.exit() too, which would end a thread of the pool
+            raise Internal(self._code.explain(error)) from error
+
+    def _stream(self, inputs: Tensors) -> Iterator[Tensors]:
+        try:
+            with ExitStack() as cleanup:
+                items = iter(self._function(**self._interface.arguments(inputs)))
+                if hasattr(items, "close"):
+                    cleanup.callback(items.close)
+                yield from map(self._interface.outputs_of, items)
+        except (Error, GeneratorExit):
+            raise
+        except BaseException as error:
             raise Internal(self._code.explain(error)) from error
 
     def close(self) -> None:

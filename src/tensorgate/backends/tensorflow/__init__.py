@@ -1,7 +1,6 @@
 """SavedModels on TensorFlow, loaded and run as TensorFlow Serving does it: as a graph in a session."""
 
 import os
-import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +16,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
+from tensorgate.backends import Context
+from tensorgate.backends.devices import cuda_number
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.tensorflow.runner import INIT_SIGNATURE, TensorFlowRunner, explain
 from tensorgate.backends.tensorflow.session import Session
@@ -29,7 +30,8 @@ _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
 _ASSET_COLLECTION = "saved_model_assets"
 
 
-def load(file: Path, spec: ModelSpec, budget: int) -> Runner:
+def load(file: Path, context: Context) -> Runner:
+    spec, budget = context.spec, context.threads
     meta_graph = _meta_graph(file, spec.tensorflow.tags)
     with ExitStack() as on_failure:
         try:
@@ -73,14 +75,11 @@ def _config(spec: ModelSpec, budget: int) -> Any:
         inter_op_parallelism_threads=options.inter_op_threads or max(2, budget),
     )
     config.gpu_options.per_process_gpu_memory_fraction = options.gpu_memory_fraction
-    device = spec.device.upper()
-    if cuda := re.fullmatch(r"CUDA(?:[:.](\d+))?", device):
-        if len(tf.config.list_physical_devices("GPU")) <= int(cuda[1] or 0):
+    if (number := cuda_number(spec, "TensorFlow")) is not None:
+        if len(tf.config.list_physical_devices("GPU")) <= number:
             raise ConfigError(f"TensorFlow does not find device {spec.device!r}; check its CUDA libraries")
-        config.gpu_options.visible_device_list = cuda[1] or "0"
+        config.gpu_options.visible_device_list = str(number)
         tf.config.experimental.enable_tensor_float_32_execution(not spec.full_precision)
-    elif device != "CPU":
-        raise ConfigError(f"TensorFlow has no device {spec.device!r}; expected CPU, CUDA or CUDA:N")
     elif not options.any_gpu:
         config.device_count["GPU"] = 0
     try:
@@ -90,14 +89,11 @@ def _config(spec: ModelSpec, budget: int) -> Any:
 
 
 def _initialise(session: Session, meta_graph: Any, folder: Path) -> None:
-    own = folder
-    if _assets(meta_graph) and (folder / "assets").is_dir():  # a signature may read one at every call
+    own, listed = folder, _assets(meta_graph)
+    if listed and (folder / "assets").is_dir():  # a signature may read one at every call
         own = Path(session.resources.enter_context(TemporaryDirectory(prefix="tensorgate-assets-")))
         shutil.copytree(folder / "assets", own / "assets")
-    assets = {
-        session.tensor(asset.tensor_info.name): _path(own / "assets" / asset.filename)
-        for asset in _assets(meta_graph)
-    }
+    assets = {session.tensor(each.tensor_info.name): _path(own / "assets" / each.filename) for each in listed}
     if meta_graph.HasField("saver_def") and _needs_restoring(meta_graph, folder):
         saver = meta_graph.saver_def
         with TemporaryDirectory() as plain:  # TensorFlow reads a checkpoint's path as a glob pattern
@@ -116,9 +112,7 @@ def _needs_restoring(meta_graph: Any, folder: Path) -> bool:
 
 def _assets(meta_graph: Any) -> list[Any]:
     packed = meta_graph.collection_def[_ASSET_COLLECTION].any_list.value
-    return list(meta_graph.asset_file_def) or [
-        meta_graph_pb2.AssetFileDef.FromString(asset.value) for asset in packed
-    ]
+    return [*meta_graph.asset_file_def] or [meta_graph_pb2.AssetFileDef.FromString(p.value) for p in packed]
 
 
 def _init_operation(meta_graph: Any) -> str | None:

@@ -47,8 +47,7 @@ def _text_rows(name: str, strings: Array) -> Array:
 def _pictures(
     name: str, files: Array, spec: TensorSpec, as_ovms: bool, height: Dim, width: Dim, channels: Dim
 ) -> Array:
-    from tensorgate.core.decoding.pictures import Picture, with_channels
-    from tensorgate.core.decoding.resizing import resize
+    from tensorgate.core.decoding.pictures import Picture, resize, with_channels
 
     if len(files) > MAX_PICTURES:
         raise TooLarge(f"input {name!r} has {len(files)} pictures; the limit is {MAX_PICTURES}")

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -12,6 +13,8 @@ from tensorgate.core.tensors import Array, from_base64
 from tensorgate.errors import Error, InvalidArgument, TooLarge, Unimplemented, brief
 
 MAX_PIXELS = 2**26
+_ONE = 2048
+"""OpenCV blends 8-bit pixels in fixed point, with weights of 11 bits."""
 
 Image.init()
 _NOT_PICTURES = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -81,9 +84,8 @@ class Picture:
             if full_depth:
                 return grey
         mode = "L" if self.is_grey else "RGBA" if image.has_transparency_data else "RGB"
-        data = (image if image.mode == mode else image.convert(mode)).tobytes(
-            "raw", mode.replace("RGB", "BGR")
-        )
+        converted = image if image.mode == mode else image.convert(mode)
+        data = converted.tobytes("raw", mode.replace("RGB", "BGR"))
         return np.frombuffer(data, np.uint8).reshape(image.height, image.width, len(mode))
 
     def _by_opencv(self, full_depth: bool) -> Array:
@@ -137,3 +139,51 @@ def _upright(pixels: Array, image: Image.Image) -> Array:
         swap, rows, columns = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
         return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
     return pixels
+
+
+def resize(pixels: Array, height: int, width: int, dtype: np.dtype[Any] | None = None) -> Array:
+    """Resize `[height, width, channels]` as if it had first been cast to `dtype`.
+
+    This is the arithmetic of OpenCV's `INTER_LINEAR`, which models were tuned against. Each result pixel
+    blends the four nearest source pixels, however much the picture shrinks. Pillow's bilinear filter averages
+    all that the pixel covers, and so gives other numbers.
+    """
+    dtype = pixels.dtype if dtype is None else dtype
+    if dtype.kind in "iu" and not np.can_cast(pixels.dtype, dtype):
+        limits = np.iinfo(dtype)
+        pixels = pixels.clip(limits.min, limits.max)
+    if pixels.shape[:2] == (height, width):
+        return pixels.astype(dtype, copy=False)
+
+    channels = pixels.shape[2]
+    top, bottom, down = _neighbours(pixels.shape[0], height)
+    left, right, across = _neighbours(pixels.shape[1], width)
+    across[left == right] = 0
+    # Rows are handled flat, so that NumPy's inner loops are long.
+    left, right = ((side[:, None] * channels + np.arange(channels)).ravel() for side in (left, right))
+    across, down = across.repeat(channels), down[:, None]
+    weights = [1 - across, across, 1 - down, down]
+    work = np.int32 if dtype == np.uint8 else np.float64 if dtype.itemsize > 4 else np.float32
+    if dtype == np.uint8:
+        weights = [np.rint(weight * _ONE).astype(work) for weight in weights]
+
+    needed, places = np.unique(np.concatenate([top, bottom]), return_inverse=True)
+    rows = pixels.reshape(len(pixels), -1)[needed]
+    rows = rows.take(left, 1).astype(work) * weights[0] + rows.take(right, 1).astype(work) * weights[1]
+    upper, lower = rows[places[:height]], rows[places[height:]]
+    if dtype == np.uint8:
+        blend = (((upper >> 4) * weights[2] >> 16) + ((lower >> 4) * weights[3] >> 16) + 2) >> 2
+    else:
+        blend = upper * weights[2] + lower * weights[3]
+        if dtype.kind in "iu":
+            blend = np.rint(blend)
+    result: Array = blend.astype(dtype, copy=False).reshape(height, width, channels)
+    return result
+
+
+def _neighbours(source: int, target: int) -> tuple[Array, Array, Array]:
+    """For each result pixel along one axis: the source pixels on either side, and the share of the second."""
+    centres = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
+    before = np.floor(centres)
+    first = before.astype(np.intp)
+    return first.clip(0, source - 1), (first + 1).clip(0, source - 1), centres - before

@@ -35,7 +35,7 @@ class Cursor:
         cursor: Cursor = call.state["cursor"]
         return cursor
 
-    def step(self, start: Callable[[], Iterable[Any]], convert: Callable[[Any], Any]) -> Any:
+    def step(self, start: Callable[[], Iterable[Any]]) -> Any:
         """The next item, unless this sets `ended`."""
         with self._lock:
             if self.abandoned:
@@ -45,7 +45,7 @@ class Cursor:
                 self._items = iter(start())
             item = next(self._items, _END)
             self.ended = item is _END
-            return {} if self.ended else convert(item)
+            return {} if self.ended else item
 
     def close(self) -> None:
         with self._lock:
@@ -58,7 +58,7 @@ class Cursor:
 
 
 class Stepper(Runner):
-    """Wraps a runner whose `run` returns an iterator for a task that streams, so that each item is a run."""
+    """Wraps a runner whose `run` returns an iterator for a call that streams, so that each item is a run."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -67,7 +67,7 @@ class Stepper(Runner):
     def run(self, request: Any, call: Call) -> Any:
         if not call.state:
             return self._runner.run(request, call)
-        return Cursor.of(call).step(lambda: self._runner.run(request, call), lambda item: item)
+        return Cursor.of(call).step(lambda: self._runner.run(request, call))
 
     def close(self) -> None:
         self._runner.close()

@@ -1,15 +1,24 @@
-"""How one model divides the engine's cores between parallel runs and threads within a run."""
+"""Where a tensor model runs: its device, and how it divides cores between runs and threads within a run."""
 
 import glob
+import re
 from pathlib import Path
 
 from tensorgate.config.specs import ModelSpec
+from tensorgate.errors import ConfigError
 
 SMALL_MODEL_BYTES = 128 * 1024
 """Below this, waking a second thread costs more than it saves."""
 MAX_COPIED_BYTES = 256 * 2**20
 MAX_THREADS = 8
 """Beyond this, more runs side by side do better than more threads in one."""
+
+
+def cuda_number(spec: ModelSpec, library: str) -> int | None:
+    """The model's GPU, or None for the CPU, for a library that has no other devices."""
+    if not (device := re.fullmatch(r"CPU|CUDA(?:[:.](\d+))?", spec.device.upper())):
+        raise ConfigError(f"{library} has no device {spec.device!r}; expected CPU, CUDA or CUDA:N")
+    return None if device[0] == "CPU" else int(device[1] or 0)
 
 
 def arrange(file: Path, spec: ModelSpec, budget: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from benchmarks.load import REPLY_TIMEOUT_S
 from benchmarks.models import MINILM
 from benchmarks.process import HOST, Launch, Server, free_ports
 from benchmarks.servers import tensorgate
-from tensorgate.backends.encoders.tokenizer import Tokenizer
+from tensorgate.backends.huggingface.tokenizer import Tokenizer
 
 ONNX, ORIGINAL = "Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
 IN_FLIGHT = 32

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorgate.backends.encoders.batching import FREE_PADDING, PADDING_SHARE, LengthBatcher, Row
+from tensorgate.backends.encoders.batching import FREE_PADDING, PADDING_SHARE, LengthBatcher
+from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.queue import JobQueue

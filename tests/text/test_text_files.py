@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tensorgate.backends.huggingface.chat_template import ChatTemplate
 from tensorgate.backends.text_generation.limits import workable
 from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in
-from tensorgate.backends.text_generation.template import ChatTemplate
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.core.tasks.generation import Chat, Sampling

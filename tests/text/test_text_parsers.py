@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorgate.backends.huggingface.vocabulary import Spelling
 from tensorgate.backends.text_generation.choice import Choice
 from tensorgate.backends.text_generation.parsing import Parser, choose_parsers
 from tensorgate.backends.text_generation.tools import FORMATS
-from tensorgate.backends.text_generation.vocabulary import Spelling
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.tasks.generation import GenerateRequest, Piece, Text, ToolCall, Update
 from tensorgate.errors import ConfigError

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from typing import NamedTuple
 
 import numpy as np
 
+from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.queue import LOOKAHEAD, Job, JobQueue, Outcome, rank
 from tensorgate.core.servable import Call, Runner
@@ -17,15 +17,6 @@ from tensorgate.core.tensors import Array
 PADDING_SHARE = 1 / 16
 FREE_PADDING = 16
 """A run's fixed cost, in tokens. A batch may have this much padding, plus that share of its real tokens."""
-
-
-class Row(NamedTuple):
-    """One text or pair of texts, as the model reads it."""
-
-    ids: list[int]
-    types: list[int]
-    unpooled: int = 0
-    """How many of the first tokens are a prompt that pooling leaves out."""
 
 
 @dataclass(slots=True)

@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from tensorgate.backends import Context
-from tensorgate.backends.encoders.batching import Row
 from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
-from tensorgate.backends.encoders.modules import SENTENCE, TOKENS, Pooling, Step, load_module, normalized
-from tensorgate.backends.encoders.tokenizer import room_in
+from tensorgate.backends.encoders.modules import SENTENCE, TOKENS, Layer, Pooling, load_module, normalized
+from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.config.generative import EmbeddingOptions
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import EMBED, Embeddings, EmbedRequest, TextSettings
@@ -72,7 +71,7 @@ class Embedder(Encoder):
                 template.row(prompt, {"user": text}, limit if cut else None, side, role) for text in texts
             ]
         else:
-            room = room_in(tokenizer.single, limit) if cut else None
+            room = tokenizer.single.room(limit) if cut else None
             encoded = tokenizer.encode([prompt + text for text in texts])
             rows = [tokenizer.single.around(tokenizer.cut(tokens, room, side)) for tokens in encoded]
             if prompt and (ids := tokenizer.single.around(*tokenizer.encode([prompt])).ids):
@@ -110,7 +109,7 @@ class Embedder(Encoder):
             return Head(SENTENCE, SENTENCE, (), SENTENCE)
         output, pooling = token_output(outputs), pooling or self._guessed_pooling()
         self._notes["pooling"] = " and ".join(pooling.modes)
-        steps: list[Step] = [pooling]
+        steps: list[Layer] = [pooling]
         if folder.modules and not options.as_ovms:
             steps = [load_module(folder.path, module) for module in self._modules]
         return Head(output, TOKENS, steps, SENTENCE)

@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from tensorgate.backends import Context, registry
-from tensorgate.backends.encoders.batching import LengthBatcher, Row
+from tensorgate.backends.encoders.batching import LengthBatcher
 from tensorgate.backends.encoders.folder import Folder
-from tensorgate.backends.encoders.modules import TOKENS, UNPOOLED, Features, Step
-from tensorgate.backends.encoders.template import Template
-from tensorgate.backends.encoders.tokenizer import Tokenizer, room_in
+from tensorgate.backends.encoders.messages import MessageReader
+from tensorgate.backends.encoders.modules import TOKENS, UNPOOLED, Features, Layer
 from tensorgate.backends.huggingface import ENCODER_FILES
+from tensorgate.backends.huggingface.tokenizer import Row, Tokenizer
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.model import Model, ModelWrapper
 from tensorgate.core.servable import Call, Description, Runner
@@ -44,7 +44,7 @@ class Head(NamedTuple):
     output: str
     feature: str
     """The name under which the steps find that output."""
-    steps: Sequence[Step]
+    steps: Sequence[Layer]
     result: str
 
 
@@ -63,7 +63,7 @@ class Encoder(ModelWrapper):
         self._tokenizer = Tokenizer(
             folder.base / "tokenizer.json", folder.tokenizer_arguments, folder.transformer.do_lower_case
         )
-        self._template = Template.of(folder, self._tokenizer)
+        self._template = MessageReader.of(folder, self._tokenizer)
         self._prompts = {"query": None, "document": None} | folder.library.prompts
         if (default := folder.library.default_prompt_name) and default not in self._prompts:
             raise ConfigError(f"default_prompt_name is {default!r}, and the model has no such prompt")
@@ -109,7 +109,7 @@ class Encoder(ModelWrapper):
     def _tokenize(self, request: TokenizeRequest) -> Tokens:
         tokenizer, length = self._tokenizer, request.max_length
         if request.add_special_tokens and length:
-            length = room_in(tokenizer.single, length, 0)
+            length = tokenizer.single.room(length, 0)
         rows = [tokenizer.cut(tokens, length) for tokens in tokenizer.encode(request.texts)]
         if request.add_special_tokens:
             rows = [tokenizer.single.around(row).ids for row in rows]
@@ -128,10 +128,8 @@ class Encoder(ModelWrapper):
     def _truncates(self, settings: TextSettings, by_default: bool = True) -> bool:
         if settings.truncate is not None:
             return settings.truncate
-        return by_default and self._folder.transformer.processing_kwargs.text.truncation in (
-            True,
-            "longest_first",
-        )
+        stated = self._folder.transformer.processing_kwargs.text.truncation
+        return by_default and stated in (True, "longest_first")
 
     async def _vectors(self, rows: Sequence[Row], call: Call) -> Array:
         vectors: Array = await self._model.infer(rows, call)
@@ -144,11 +142,9 @@ class Encoder(ModelWrapper):
         """Do work that takes as long as `texts` are."""
         if (size := sum(map(len, texts))) > MAX_CHARACTERS:
             raise TooLarge(f"the texts have {size} characters; the limit for one request is {MAX_CHARACTERS}")
-        return (
-            work()
-            if call.blocking or size + len(texts) <= SHORT_CHARACTERS
-            else await asyncio.to_thread(work)
-        )
+        if call.blocking or size + len(texts) <= SHORT_CHARACTERS:
+            return work()
+        return await asyncio.to_thread(work)
 
     def _run(self, rows: Sequence[Row]) -> Array:
         """Rows are padded on the right whatever the tokenizer says, so that each gets its solo answer."""

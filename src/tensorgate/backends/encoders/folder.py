@@ -1,15 +1,14 @@
 """The settings in a Transformers or sentence-transformers folder. Each is obeyed, or fails the load."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from tensorgate.backends.huggingface import ModelConfig, optional
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Count
 from tensorgate.errors import ConfigError
-
-T = TypeVar("T")
 
 DEFAULT_LENGTH = 512
 _NO_LENGTH = 2**31
@@ -17,6 +16,7 @@ _NO_LENGTH = 2**31
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "seq_len", "seq_length", "n_ctx")
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
 """These count positions from 2."""
+_OUTPUTS = ("forward: last_hidden_state", "forward: logits")
 _HARMLESS_ARGUMENTS = {
     *("trust_remote_code", "dtype", "torch_dtype", "use_cache", "add_pooling_layer"),
     *("attn_implementation", "use_memory_efficient_attention", "unpad_inputs"),
@@ -24,15 +24,12 @@ _HARMLESS_ARGUMENTS = {
 """They say how PyTorch computes the model, and not what."""
 
 
-class ModelConfig(Struct, frozen=True):
-    """config.json."""
+class EncoderConfig(ModelConfig, frozen=True):
+    """All of config.json that an encoder needs."""
 
-    model_type: str = ""
-    architectures: list[str] | None = None
     vocab_size: int | None = None
     pad_token_id: int | None = None
     is_causal: bool | None = True
-    id2label: dict[str, Any] | None = None
     problem_type: str | None = None
     sentence_transformers: dict[str, Any] = {}
     sbert_ce_default_activation_function: str | None = None
@@ -113,7 +110,7 @@ class Folder:
         first = path / self.modules[0].path if self.modules else path
         self.base = first if (first / "tokenizer.json").is_file() else path
         """Holds the transformer's own files. Early releases of the library kept them in a subfolder."""
-        self.config = optional(self.base / "config.json", ModelConfig)
+        self.config = optional(self.base / "config.json", EncoderConfig)
         self.tokenizer_config = optional(self.base / "tokenizer_config.json", dict[str, Any])
         self.library, self.transformer = LibraryConfig(), TransformerConfig()
         if not as_ovms:
@@ -136,20 +133,20 @@ class Folder:
         settings = self.transformer
         if self.modules and self.modules[0].kind != "Transformer":
             raise ConfigError(f"modules.json begins with {self.modules[0].kind!r}; expected a Transformer")
-        arguments = (
-            settings.model_args | settings.model_kwargs | settings.config_args | settings.config_kwargs
-        )
-        if unknown := (arguments.keys() - _HARMLESS_ARGUMENTS) | settings.processing_kwargs.common.keys():
+        arguments = {
+            *settings.model_args,
+            *settings.model_kwargs,
+            *settings.config_args,
+            *settings.config_kwargs,
+        }
+        if unknown := (arguments - _HARMLESS_ARGUMENTS) | settings.processing_kwargs.common.keys():
             raise ConfigError(
                 f"sentence_bert_config.json sets {', '.join(sorted(unknown))}, which is not supported; "
                 "export the model with that setting, and remove it from the file"
             )
         for kind, modality in (settings.modality_config or {}).items():
             output = f"{modality.method}: {modality.method_output_name}"
-            if kind in ("text", "message") and output not in (
-                "forward: last_hidden_state",
-                "forward: logits",
-            ):
+            if kind in ("text", "message") and output not in _OUTPUTS:
                 raise ConfigError(f"modality_config asks for the output {output!r}, which is not supported")
 
     def _lengths(self, raw: dict[str, Any]) -> tuple[int, int]:
@@ -157,9 +154,7 @@ class Folder:
         if self.as_ovms:
             positions = (positions or DEFAULT_LENGTH) - self.first_position
             return positions, positions
-        usual = _first_length(
-            self.tokenizer_config.get("model_max_length"), self.tokenizer_config.get("max_len")
-        )
+        usual = _first_length(*map(self.tokenizer_config.get, ("model_max_length", "max_len")))
         stated = _first_length(
             self.transformer.processing_kwargs.text.max_length,
             self.tokenizer_arguments.get("model_max_length"),
@@ -170,21 +165,16 @@ class Folder:
             any("rope" in key or "rotary" in key for key in raw)
             or raw.get("position_biased_input") is False
             or raw.get("position_embedding_type") == "alibi"
-            or self.config.model_type.endswith("t5")
+            or (self.config.model_type or "").endswith("t5")
         )
         if relative or not positions:
             return max(length, positions or 0), length
         return positions - self.first_position, min(length, positions - self.first_position)
 
 
-def optional(file: Path, kind: type[T]) -> T:
-    return read_json(file, kind) if file.exists() else kind()
-
-
 def _first_length(*values: Any) -> int | None:
-    return next(
-        (int(each) for each in values if isinstance(each, int | float) and 0 < each < _NO_LENGTH), None
-    )
+    lengths = (int(each) for each in values if isinstance(each, int | float) and 0 < each < _NO_LENGTH)
+    return next(lengths, None)
 
 
 def _not_bert(file: Path) -> bool:

@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from tensorgate.backends.encoders.folder import Module, optional
+from tensorgate.backends.encoders.folder import Module
+from tensorgate.backends.huggingface import optional
 from tensorgate.config.files import read_bytes, read_json
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 
 TOKENS, SENTENCE, SCORES, UNPOOLED = "token_embeddings", "sentence_embedding", "scores", "unpooled"
 MAX_WEIGHT_BYTES = 2**30
+_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 Features = dict[str, Any]
 """A row's arrays, under the library's names, and the number of its tokens that belong to the prompt."""
-Step = Callable[[Features], None]
+Layer = Callable[[Features], None]
 
 
 def sigmoid(values: Array) -> Array:
@@ -60,6 +62,8 @@ def activation(name: str) -> Callable[[Array], Array]:
 
 
 class Pooling:
+    """The layer that makes one vector from those of a row's tokens. Several modes' results are joined."""
+
     def __init__(self, modes: Sequence[str], include_prompt: bool = True) -> None:
         if not modes or set(modes) - _POOLINGS.keys():
             raise ConfigError(f"the pooling_mode is {list(modes)}; expected some of {', '.join(_POOLINGS)}")
@@ -96,9 +100,8 @@ def _dense(folder: Path, settings: _Settings) -> Callable[[Array], Array]:
     def dense(given: Array) -> Array:
         result = activate(given @ weights["linear.weight"].T + weights.get("linear.bias", 0))
         if settings.use_residual:
-            result = result + (
-                given @ weights["residual.weight"].T if "residual.weight" in weights else given
-            )
+            projection = weights.get("residual.weight")
+            result = result + (given if projection is None else given @ projection.T)
         return result
 
     return dense
@@ -109,7 +112,7 @@ def _layer_norm(folder: Path, settings: _Settings) -> Callable[[Array], Array]:
     return lambda x: (x - x.mean()) / np.sqrt(x.var() + 1e-5) * weights["norm.weight"] + weights["norm.bias"]
 
 
-_LAYERS: dict[str, Callable[[Path, _Settings], Callable[[Array], Array]]] = {
+_FUNCTIONS: dict[str, Callable[[Path, _Settings], Callable[[Array], Array]]] = {
     "Dense": _dense,
     "LayerNorm": _layer_norm,
     "Normalize": lambda *_: normalized,
@@ -117,18 +120,18 @@ _LAYERS: dict[str, Callable[[Path, _Settings], Callable[[Array], Array]]] = {
 }
 
 
-def load_module(root: Path, module: Module) -> Step:
+def load_module(root: Path, module: Module) -> Layer:
     folder = root / module.path
     if module.kind == "Pooling":
         return Pooling.read(folder)
-    if module.kind not in _LAYERS:
+    if module.kind not in _FUNCTIONS:
         raise ConfigError(
             f"modules.json lists {module.kind!r}, which is not supported; export the model with "
             f"sentence-transformers as the library, so that its file has the output {SENTENCE!r}"
         )
     settings = optional(folder / "config.json", _Settings) if module.path else _Settings()
-    layer, given = _LAYERS[module.kind](folder, settings), settings.module_input_name
-    return lambda features: features.update({settings.module_output_name or given: layer(features[given])})
+    function, given = _FUNCTIONS[module.kind](folder, settings), settings.module_input_name
+    return lambda features: features.update({settings.module_output_name or given: function(features[given])})
 
 
 def _weights(folder: Path) -> dict[str, Array]:
@@ -145,9 +148,7 @@ def _weights(folder: Path) -> dict[str, Array]:
             if tensor["dtype"] == "BF16":  # the upper half of a float32, and unknown to NumPy
                 values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
             else:
-                values = np.frombuffer(
-                    tensor["data"], {"F16": "<f2", "F32": "<f4", "F64": "<f8"}[tensor["dtype"]]
-                )
+                values = np.frombuffer(tensor["data"], _FLOATS[tensor["dtype"]])
             weights[name] = values.astype(np.float32).reshape(tensor["shape"])
     except (SafetensorError, KeyError) as error:
         raise ConfigError(f"{str(file)!r} cannot be read as floating-point weights: {error}") from None

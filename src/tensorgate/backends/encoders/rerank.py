@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from tensorgate.backends import Context
-from tensorgate.backends.encoders.batching import Row
 from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
+from tensorgate.backends.encoders.messages import MessageReader
 from tensorgate.backends.encoders.modules import SCORES, TOKENS, activation, load_module, sigmoid
-from tensorgate.backends.encoders.tokenizer import room_in
+from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.config.generative import RerankOptions
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import (
@@ -45,11 +45,10 @@ class Reranker(Encoder):
                 "a causal cross-encoder, which scores by the logits of words (LogitScore), is not supported; "
                 "use a version of it that was converted to a sequence classifier"
             )
-        config = folder.config
-        stated = config.sentence_transformers.get(
-            "activation_fn", config.sbert_ce_default_activation_function
+        older = folder.config.sbert_ce_default_activation_function
+        stated = folder.library.activation_fn or folder.config.sentence_transformers.get(
+            "activation_fn", older
         )
-        stated = folder.library.activation_fn or stated
         # The identity asks for logits. Those are `raw_scores`, since this route's clients expect 0 to 1.
         obeyed = stated and not folder.as_ovms and not str(stated).endswith("Identity")
         self._activation = activation(str(stated)) if obeyed else sigmoid
@@ -112,7 +111,7 @@ class Reranker(Encoder):
     ) -> Row:
         """The longer text is cut first. If both must be, the shorter gets half of the room."""
         tokenizer, side = self._tokenizer, settings.truncation_side
-        room = room_in(tokenizer.pair, limit, 2)
+        room = tokenizer.pair.room(limit, 2)
         if not self._truncates(settings):
             _check_length(place, len(query) + len(document) + tokenizer.pair.size, limit)
         shorter = min(len(query), len(document), room // 2)
@@ -125,9 +124,8 @@ class Reranker(Encoder):
         self, query: list[int], documents: list[list[int]], limit: int, request: RerankRequest
     ) -> list[list[Row]]:
         frame, settings = self._tokenizer.pair, request.text
-        kept = self._tokenizer.cut(
-            query, min(limit // 2, room_in(frame, limit, 2) - 1), settings.truncation_side
-        )
+        most = min(limit // 2, frame.room(limit, 2) - 1)
+        kept = self._tokenizer.cut(query, most, settings.truncation_side)
         room = limit - frame.size - len(kept)
         starts = [range(0, max(1, len(each)), room)[: request.max_chunks] for each in documents]
         self._check_count(sum(map(len, starts)))
@@ -147,28 +145,18 @@ class Reranker(Encoder):
 
     def _tokenize(self, request: TokenizeRequest) -> Tokens:
         """OVMS never adds special tokens for a reranker."""
-        return super()._tokenize(
-            request._replace(add_special_tokens=False) if self._options.as_ovms else request
-        )
+        special = request.add_special_tokens and not self._options.as_ovms
+        return super()._tokenize(request._replace(add_special_tokens=special))
 
     def _sample_rows(self, texts: Sequence[str]) -> list[Row]:
-        if self._template and not self._template_reads_pairs():
+        if self._template and not _reads_pairs(self._template):
             if self._folder.modules:
                 raise ConfigError(
                     "the chat template does not show the messages of the roles query and document"
                 )
             self._template = None  # a language model's, which a classifier made from it has kept
-        return [
-            rows[0] for rows in self._chunks(RerankRequest("Why?", texts, text=TextSettings(truncate=True)))
-        ]
-
-    def _template_reads_pairs(self) -> bool:
-        assert self._template
-        try:
-            found = [self._template.encode("", {"query": a, "document": b}) for a, b in ("ab", "cb", "ac")]
-        except InvalidArgument:
-            return False
-        return found[0] not in found[1:]
+        request = RerankRequest("Why?", texts, text=TextSettings(truncate=True))
+        return [rows[0] for rows in self._chunks(request)]
 
     def _choose_head(self, outputs: Mapping[str, TensorSpec]) -> Head:
         folder, least = self._folder, 2 * self._tokenizer.pair.size + 2
@@ -186,6 +174,15 @@ class Reranker(Encoder):
         if classes > 2 and not (steps or folder.as_ovms):
             raise ConfigError(f"the model has {classes} classes; a reranker has one, or two for no and yes")
         return Head(name, SCORES, steps, SCORES)
+
+
+def _reads_pairs(template: MessageReader) -> bool:
+    """Whether both the query and the document show in what the template makes."""
+    try:
+        found = [template.encode("", {"query": a, "document": b}) for a, b in ("ab", "cb", "ac")]
+    except InvalidArgument:
+        return False
+    return found[0] not in found[1:]
 
 
 def _check_length(place: int, length: int, limit: int) -> None:

@@ -15,9 +15,7 @@ _WITHOUT_SPACES = ("zh", "ja", "th", "lo", "my", "yue")
 
 def expose_attention(decoder: Any, heads: Sequence[tuple[int, int]]) -> bool:
     """Add an output with the cross-attention of these heads, each given as a layer and a place in it."""
-    nodes = [
-        node for node in decoder.get_ordered_ops() if node.get_type_name() == "ScaledDotProductAttention"
-    ]
+    nodes = (op for op in decoder.get_ordered_ops() if op.get_type_name() == "ScaledDotProductAttention")
     layers = [node for node in nodes if "encoder_attn" in node.get_friendly_name()]
     if not heads or max(heads)[0] >= len(layers):  # a distilled model may still list its teacher's
         return False
@@ -42,10 +40,8 @@ def words(
     weights = (weights - weights.mean(1, keepdims=True)) / (weights.std(1, keepdims=True) + 1e-20)
     padded = np.pad(weights, ((0, 0), (0, 0), (filter_width // 2,) * 2), "reflect")
     smooth = [np.median(sliding_window_view(head, filter_width | 1, axis=1), axis=-1) for head in padded]
-    starts, texts = (
-        _cheapest_path(-np.array(smooth, np.float64).mean(axis=0)),
-        [spelled[each] for each in places],
-    )
+    starts = _cheapest_path(-np.array(smooth, np.float64).mean(axis=0))
+    texts = [spelled[place] for place in places]
 
     def begins_a_word(data: bytes) -> bool:
         return data[0] & 0xC0 != 0x80 if language in _WITHOUT_SPACES else data.startswith(b" ")

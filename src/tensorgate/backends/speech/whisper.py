@@ -15,11 +15,12 @@ import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import replace
 
+from tensorgate.backends.huggingface import read_object
+from tensorgate.backends.huggingface.vocabulary import Vocabulary
 from tensorgate.backends.speech import alignment, sound
 from tensorgate.backends.text_generation import stepwise
 from tensorgate.backends.text_generation.pipeline import as_genai_reads
-from tensorgate.backends.text_generation.settings import Decoding, read_object
-from tensorgate.backends.text_generation.vocabulary import Vocabulary
+from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.core.tasks.generation import Json, Sampling
 from tensorgate.core.tasks.speech import Recording, Segment, Transcript, Word
 from tensorgate.core.tensors import Array
@@ -44,7 +45,7 @@ _LANGUAGE_NAMES = """
 """In the order of their tokens. A fine-tuned model's folder often has its language by name."""
 
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
+class WhisperConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What config.json and generation_config.json say of Whisper alone."""
 
     decoder_start_token_id: int
@@ -82,21 +83,15 @@ class Whisper:
                 raise ConfigError(
                     f"the feature extractor's {name} is {features[name]}; only {usual} is supported"
                 )
+        given = read_object(path / "config.json") | {"forced_decoder_ids": []}
+        given |= read_object(path / "generation_config.json")
         try:
-            given: Json = (
-                read_object(path / "config.json")
-                | {"forced_decoder_ids": []}
-                | read_object(path / "generation_config.json")
-            )
-            self._settings = settings = msgspec.convert(given, Settings)
+            self._settings = settings = msgspec.convert(given, WhisperConfig)
         except msgspec.ValidationError as error:
             raise ConfigError(f"Whisper's generation_config.json cannot be used: {error}") from None
         self._first_time, self._end = settings.no_timestamps_token_id + 1, self._decoding.eos_token_id[0]
-        self._languages = {
-            token.strip("<|>"): number
-            for token, number in settings.lang_to_id.items()
-            if settings.is_multilingual
-        }
+        known = settings.lang_to_id if settings.is_multilingual else {}
+        self._languages = {token.strip("<|>"): number for token, number in known.items()}
         self._skips_silence = settings.no_speech_threshold < 1
         self._language = self._own_language()
 
@@ -124,10 +119,8 @@ class Whisper:
     def transcribe(self, recording: Recording) -> Iterator[bytes | Transcript]:
         """After each short step of the work, the text that it has settled. Last, the transcript."""
         samples = sound.decode(recording.audio)
-        seconds, features = (
-            len(samples) / sound.RATE,
-            sound.log_mel(samples, self._settings.num_mel_bins, WINDOW),
-        )
+        seconds = len(samples) / sound.RATE
+        features = sound.log_mel(samples, self._settings.num_mel_bins, WINDOW)
         timed = recording.segments or features.shape[1] > WINDOW or self._settings.return_timestamps
         config = self._decoding.under(Sampling(temperature=recording.temperature, seed=recording.seed))
         random, language = np.random.default_rng(config.seed % 2**32), recording.language or self._language
@@ -179,13 +172,8 @@ class Whisper:
             forced = None if settings.task else dict(settings.forced_decoder_ids).get(1)
             return next((code for code, token in self._languages.items() if token == forced), None)
         name = settings.language.lower().strip("<|>")
-        codes = dict(
-            zip(
-                _LANGUAGE_NAMES.split(),
-                sorted(self._languages, key=self._languages.__getitem__),
-                strict=False,
-            )
-        )
+        in_order = sorted(self._languages, key=self._languages.__getitem__)
+        codes = dict(zip(_LANGUAGE_NAMES.split(), in_order, strict=False))
         if (code := codes.get(name, name)) not in self._languages:
             raise ConfigError(
                 f"the language in generation_config.json is {brief(name)}; write it as a code, like de"
@@ -215,10 +203,8 @@ class Whisper:
         """A window's tokens, their mean log probability, its chance of no speech, and the attention."""
         settings, tokens = self._settings, list(prefix)
         decoder = stepwise.Decoder(self._decoder, encoder_hidden_states=heard)
-        most = min(
-            len(prefix) + (config.max_new_tokens or config.max_length or WINDOW),
-            settings.max_target_positions,
-        )
+        allowed = config.max_new_tokens or config.max_length or WINDOW
+        most = min(len(prefix) + allowed, settings.max_target_positions)
         logprobs: list[float] = []
         attention, silence = [], 0.0
         while len(tokens) < most and tokens[-1] not in config.end_tokens:

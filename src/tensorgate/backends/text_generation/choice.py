@@ -4,9 +4,9 @@ import codecs
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 
+from tensorgate.backends.huggingface.vocabulary import Spelling
 from tensorgate.backends.text_generation.parsing import Parser
 from tensorgate.backends.text_generation.scanner import Scan, Scanner
-from tensorgate.backends.text_generation.vocabulary import Spelling
 from tensorgate.core.tasks.generation import Chat, Finish, GenerateRequest, Part, Piece, Text, Token
 
 Scores = Sequence[tuple[int, float]]

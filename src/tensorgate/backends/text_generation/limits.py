@@ -20,11 +20,8 @@ def workable(name: str, options: TextOptions) -> TextOptions:
             "model %r: prefix caching is off, as it cannot be used with a draft model or prompt lookup", name
         )
         scheduling = replace(scheduling, enable_prefix_caching=False)
-    if (
-        (eviction := scheduling.cache_eviction_config)
-        and scheduling.dynamic_split_fuse
-        and eviction.get("snapkv_window_size") != 0
-    ):
+    eviction = scheduling.cache_eviction_config
+    if eviction and scheduling.dynamic_split_fuse and eviction.get("snapkv_window_size") != 0:
         log.warning(
             "model %r: snapkv_window_size is 0, as no other can be used with dynamic_split_fuse", name
         )

@@ -12,14 +12,15 @@ import openvino as ov
 from msgspec.structs import replace
 
 from tensorgate.backends import Context
+from tensorgate.backends.huggingface import special_tokens, tokenizer_config
+from tensorgate.backends.huggingface.chat_template import ChatTemplate
+from tensorgate.backends.huggingface.vocabulary import Vocabulary
 from tensorgate.backends.text_generation import grammars, limits, pipeline
 from tensorgate.backends.text_generation.batching import ContinuousBatch, Generation, StepwiseRuns
 from tensorgate.backends.text_generation.choice import Choice
 from tensorgate.backends.text_generation.parsing import THINK, Parser, Thinking, choose_parsers
-from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in, special_tokens
-from tensorgate.backends.text_generation.template import ChatTemplate
+from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in
 from tensorgate.backends.text_generation.tools import FORMATS, ToolFormat
-from tensorgate.backends.text_generation.vocabulary import Vocabulary
 from tensorgate.core.scheduling.admission import Admission
 from tensorgate.core.servable import Call, Description, Servable
 from tensorgate.core.tasks.encoding import TOKENIZE, TokenizeRequest, Tokens
@@ -55,9 +56,8 @@ class LanguageModel(Servable):
 
         tokenizer = engine.get_tokenizer()
         tokens = {"bos_token": tokenizer.get_bos_token(), "eos_token": tokenizer.get_eos_token()}
-        self._template = ChatTemplate(
-            folder, tokenizer.get_original_chat_template(), tokens | special_tokens(folder)
-        )
+        tokens |= special_tokens(tokenizer_config(folder))
+        self._template = ChatTemplate(folder, tokenizer.get_original_chat_template(), tokens)
         self._parsers = choose_parsers(options, self._template.source)
         self._vocabulary = Vocabulary(tokenizer, path)
         self._compiler = grammars.GrammarCompiler(tokenizer, self._vocabulary.size)
@@ -123,11 +123,8 @@ class LanguageModel(Servable):
                     if (finished or request.streamed) and (pieces := [p for c in choices if (p := c.take())]):
                         if strict.wanted:
                             await asyncio.to_thread(strict.see, pieces)
-                        generated, reasoned = (
-                            sum(c.generated for c in choices),
-                            sum(c.reasoned for c in choices),
-                        )
-                        yield Update(pieces, prompt_tokens, generated, reasoned)
+                        generated = sum(choice.generated for choice in choices)
+                        yield Update(pieces, prompt_tokens, generated, sum(c.reasoned for c in choices))
         finally:
             self._sequences -= sequences
 
@@ -140,10 +137,8 @@ class LanguageModel(Servable):
         self._check_tokens(decoding.stop_token_ids, "stop_token_ids")
         if decoding.stop_strings and not request.stop:  # Transformers leaves them in the text
             request = replace(request, stop=tuple(decoding.stop_strings), keep_stop=True)
-        chat = request.prompts if isinstance(request.prompts, Chat) else None
-        prompts = (
-            [self._template.render(request.prompts)] if isinstance(request.prompts, Chat) else request.prompts
-        )
+        given = request.prompts
+        chat, prompts = (given, [self._template.render(given)]) if isinstance(given, Chat) else (None, given)
         tools = self._tool_format(chat) if chat and chat.tools else None
         encoded = [await self._encode(prompt, add_special_tokens=not chat) for prompt in prompts]
         lengths = [
@@ -163,9 +158,9 @@ class LanguageModel(Servable):
                 Choice(first + i, request, vocabulary.spell, new_parser(), hidden) for i in range(together)
             ]
             generation = Generation(tokens, own, choices, self._stats, arrived, stepped)
-            echo = (
-                (prompt if isinstance(prompt, str) else vocabulary.decode(tokens)) if request.echo else None
-            )
+            echo = None
+            if request.echo:
+                echo = prompt if isinstance(prompt, str) else vocabulary.decode(tokens)
             if echo is not None and request.logprobs is None:
                 for choice in choices:
                     choice.echo(echo)
@@ -206,8 +201,7 @@ class LanguageModel(Servable):
         name = self._parsers.tools
         if name and name not in FORMATS:
             raise InvalidArgument(f"this model calls tools in the {name} format, which is not supported")
-        held = chat.must_call or not chat.many_calls or any(tool.get("strict") for tool in chat.tools)
-        if not name and (held or self._options.tool_parser != "none"):
+        if not name and (_holds_calls(chat) or self._options.tool_parser != "none"):
             raise InvalidArgument("this model has no tool parser, so it cannot call tools; set tool_parser")
         return FORMATS[name] if name else None
 
@@ -215,9 +209,7 @@ class LanguageModel(Servable):
         self, request: GenerateRequest, decoding: Decoding, chat: Chat | None, tools: ToolFormat | None
     ) -> Any:
         answer, calls, schemas = request.grammar, None, {}
-        strict = chat and any(tool.get("strict") for tool in chat.tools)
-        guided = self._options.enable_tool_guided_generation or strict
-        if chat and tools and (chat.must_call or answer or guided or not chat.many_calls):
+        if chat and tools and (answer or _holds_calls(chat) or self._options.enable_tool_guided_generation):
             schemas = _schemas(chat)
             calls = tools.grammar(schemas, chat.must_call or bool(answer), chat.many_calls)
             answer = None if chat.must_call else answer
@@ -237,6 +229,11 @@ class LanguageModel(Servable):
         if self._parsers.reasoning and not (request.grammar or chat.must_call):
             thinking = "begun" if prompt.rstrip().endswith(THINK) else "maybe"
         return partial(Parser, thinking, tools, _schemas(chat))
+
+
+def _holds_calls(chat: Chat) -> bool:
+    """Whether it asks for something of the tool calls that only a grammar can promise."""
+    return chat.must_call or not chat.many_calls or any(tool.get("strict") for tool in chat.tools)
 
 
 def _schemas(chat: Chat) -> dict[str, Json]:

@@ -13,7 +13,9 @@ import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import asdict
 
-from tensorgate.backends.text_generation.settings import Decoding, read_object
+from tensorgate.backends.failures import one_line
+from tensorgate.backends.huggingface import read_object
+from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.tasks.generation import Json
@@ -50,7 +52,7 @@ def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: in
                 folder, _scheduler(options.scheduling), spec.device, given
             )
     except (RuntimeError, TypeError, OSError, ElementTree.ParseError) as error:
-        raise ConfigError(f"OpenVINO GenAI cannot load {str(path)!r}: {_reason(error)}") from error
+        raise ConfigError(f"OpenVINO GenAI cannot load {str(path)!r}: {one_line(error)}") from error
 
 
 @contextmanager
@@ -110,7 +112,7 @@ def warm_up(pipeline: Any, config: Any) -> None:
     try:
         pipeline.generate([ov.Tensor(np.ones((1, 2), np.int64))], [config])
     except RuntimeError as error:
-        raise ConfigError(f"the model loads, but cannot generate: {_reason(error)}") from error
+        raise ConfigError(f"the model loads, but cannot generate: {one_line(error)}") from error
 
 
 def generation_config(decoding: Decoding, options: TextOptions, choices: int, logprobs: bool) -> Any:
@@ -135,7 +137,7 @@ def generation_config(decoding: Decoding, options: TextOptions, choices: int, lo
     try:
         config.validate()
     except RuntimeError as error:
-        raise InvalidArgument(f"these sampling options cannot be used together: {_reason(error)}") from None
+        raise InvalidArgument(f"these sampling options cannot be used together: {one_line(error)}") from None
     return config
 
 
@@ -159,10 +161,8 @@ def _scheduler(scheduling: Scheduling) -> Any:
         config.cache_eviction_config, config.use_cache_eviction = genai.CacheEvictionConfig(**eviction), True
     if sparse := given.pop("sparse_attention_config"):
         sparse = _with_enum(sparse, "mode", genai.SparseAttentionMode)
-        config.sparse_attention_config, config.use_sparse_attention = (
-            genai.SparseAttentionConfig(**sparse),
-            True,
-        )
+        config.sparse_attention_config = genai.SparseAttentionConfig(**sparse)
+        config.use_sparse_attention = True
     for name, value in given.items():
         setattr(config, name, value)
     return config
@@ -170,8 +170,3 @@ def _scheduler(scheduling: Scheduling) -> Any:
 
 def _with_enum(fields: Json, key: str, kind: Any) -> Json:
     return {name: kind.__members__[value] if name == key else value for name, value in fields.items()}
-
-
-def _reason(error: Exception) -> str:
-    """The last line; those before it name the library's source files."""
-    return str(error).strip().rpartition("\n")[2]

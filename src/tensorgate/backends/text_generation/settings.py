@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from tensorgate.config.files import read_json
+from tensorgate.backends.huggingface import read_object
 from tensorgate.core.tasks.generation import Json, Lookahead, Natural, Penalty, Sampling
 from tensorgate.errors import ConfigError
 
@@ -78,10 +78,8 @@ class Decoding(Struct, frozen=True, kw_only=True):
         if file.is_file():
             given = read_object(file)
         else:  # config.json often lists every default, and this one was never meant
-            file, given = (
-                folder / "config.json",
-                {k: v for k, v in model.items() if (k, v) != ("max_length", 20)},
-            )
+            file = folder / "config.json"
+            given = {key: value for key, value in model.items() if (key, value) != ("max_length", 20)}
         for name, neutral in _UNSUPPORTED.items():
             if given.get(name, neutral) != neutral:
                 raise ConfigError(f"{str(file)!r} sets {name}, which is not supported; remove it")
@@ -101,33 +99,13 @@ class Decoding(Struct, frozen=True, kw_only=True):
         given = {name: value for name, value in asdict(sampling).items() if value is not None}
         merged = replace(self, **{"seed": secrets.randbits(32)} | given)
         wanted = self.do_sample or bool(given.keys() & {"temperature", "top_k", "top_p", "min_p"})
-        sampled = (
-            wanted and (beams or 1) == 1 and merged.temperature >= LOWEST_TEMPERATURE and merged.top_p > 0
-        )
+        random = merged.temperature >= LOWEST_TEMPERATURE and merged.top_p > 0
+        sampled = wanted and random and (beams or 1) == 1
         return replace(merged, do_sample=sampled, num_beams=beams or (1 if sampled else self.num_beams))
 
     @property
     def end_tokens(self) -> set[int]:
         return {*self.stop_token_ids, *(() if self.ignore_eos else self.eos_token_id)}
-
-
-def read_object(file: Path) -> Json:
-    """A JSON object without its nulls, which Transformers writes for what is not set."""
-    given = read_json(file, Json) if file.is_file() else {}
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def special_tokens(folder: Path) -> Json:
-    """The text of each named special token. As in Transformers, only an old folder's map of them counts."""
-    given = read_object(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in given:
-        given |= read_object(folder / "special_tokens_map.json")
-    extra = given.get("extra_special_tokens")
-    named = {k: v for k, v in given.items() if k.endswith("_token")} | (
-        extra if isinstance(extra, dict) else {}
-    )
-    texts = {name: each.get("content") if isinstance(each, dict) else each for name, each in named.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
 def model_in(path: Path) -> Path:

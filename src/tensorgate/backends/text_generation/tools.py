@@ -91,9 +91,8 @@ def _call(value: Any) -> ToolCall | None:
 def _read_xml(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
     found: list[str] = []
     yield from scanner.spaces()
-    if not (yield from scanner.skip("<function=")) or not (
-        yield from scanner.until(["</function>"], found.append)
-    ):
+    opened = yield from scanner.skip("<function=")
+    if not (opened and (yield from scanner.until(["</function>"], found.append))):
         return []
     name, _, body = "".join(found).partition(">")
     yield from scanner.skip("</function>")

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorgate.backends.encoders.tokenizer import Tokenizer
-from tensorgate.backends.text_generation.settings import read_object
+from tensorgate.backends.huggingface import read_object
+from tensorgate.backends.huggingface.tokenizer import Tokenizer
 from tensorgate.core.tasks.generation import ContextExceeded
 
 _CHUNK = 2**15
@@ -30,8 +30,7 @@ class Vocabulary:
         self.size = max(self._raw) + 1
         file = folder / "tokenizer.json"
         self._original = Tokenizer(file) if file.is_file() else None
-        added = {each["id"] for each in read_object(file).get("added_tokens", ())}
-        self.markers: Container[int] = added if self._original else self._raw
+        self.markers: Container[int] = self._original.added_ids if self._original else self._raw
         """The tokens that may be markers, and not text."""
         self.padding_side = self._original.padding_side if self._original else "right"
         self._config = read_object(folder / "tokenizer_config.json")
@@ -55,9 +54,8 @@ class Vocabulary:
         if add_special_tokens and "add_bos_token" in self._config:  # it counts only without a tokenizer.json
             first = [self._tokenizer.get_bos_token_id()]
             own = self.encode_now(text, False)
-            tokens = (
-                first * bool(self._config["add_bos_token"]) + tokens[tokens[: len(own) + 1] == first + own :]
-            )
+            rest = tokens[1:] if tokens[: len(own) + 1] == first + own else tokens
+            return first + rest if self._config["add_bos_token"] else rest
         return tokens
 
     def decode(self, tokens: Iterable[int]) -> str:

@@ -12,8 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from tensorgate.backends.text_generation.parsing import THINK
-from tensorgate.backends.text_generation.settings import read_object
+from tensorgate.backends.huggingface import read_object
 from tensorgate.config.files import read_text
 from tensorgate.core.tasks.generation import Chat, Json
 from tensorgate.errors import ConfigError, InvalidArgument
@@ -42,9 +41,8 @@ class ChatTemplate:
                 "this model has no chat template; call /v1/completions, or add a chat_template.jinja"
             )
         tools = [{"type": "function", "function": tool} for tool in chat.tools] or None
-        variables = (
-            self._variables | self._reasoning(chat.reasoning_effort) | chat.variables | {"tools": tools}
-        )
+        reasoning = self._reasoning(chat.reasoning_effort)
+        variables = self._variables | reasoning | chat.variables | {"tools": tools}
         messages = [self._with_known_role(message) for message in chat.messages]
         try:
             prompt = _render(template, variables, messages)
@@ -63,7 +61,7 @@ class ChatTemplate:
         return prompt
 
     def _reasoning(self, effort: str | None) -> Json:
-        usual = ("medium",) if THINK in self.source else ("medium", "none")
+        usual = ("medium",) if "<think>" in self.source else ("medium", "none")
         if effort and effort not in usual and not re.search("enable_thinking|reasoning_effort", self.source):
             raise InvalidArgument("this model's chat template takes no reasoning_effort; leave it out")
         return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}

@@ -1,15 +1,20 @@
-"""Recognises a generative model, and its task, by the files that Hugging Face's tools write."""
+"""The folders that Hugging Face's tools write: which task their model has, and how their JSON files are read.
 
-from collections.abc import Callable, Collection
+Encoders, language models and Whisper share the modules in this package, which turn texts into tokens.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from tensorgate.backends import Listing, Match
-from tensorgate.config.files import parse_json, read_bytes
+from tensorgate.config.files import parse_json, read_bytes, read_json
 from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
+
+T = TypeVar("T")
 
 CONFIG = "config.json"
 RECEIPT = "tensorgate.json"
@@ -107,3 +112,34 @@ def detector(task: str) -> Callable[[Listing], list[Match]]:
         return []
 
     return detect
+
+
+def optional(file: Path, kind: type[T]) -> T:
+    """A JSON file as `kind`, which is empty if there is no such file."""
+    return read_json(file, kind) if file.exists() else kind()
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    """A JSON object without its nulls, which Transformers writes for what is not set."""
+    return {key: value for key, value in optional(file, dict[str, Any]).items() if value is not None}
+
+
+def tokenizer_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """As in Transformers, the map of special tokens counts only in an old folder."""
+    config = optional(folder / "tokenizer_config.json", dict[str, Any]) | dict(overrides or {})
+    if "added_tokens_decoder" not in config:
+        config |= read_object(folder / "special_tokens_map.json")
+    return config
+
+
+def special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The text of each token that has a role in a `tokenizer_config`, such as `pad_token`."""
+    named = {key: value for key, value in config.items() if key.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    return {name: text for name, each in named.items() if isinstance(text := token_text(each), str)}
+
+
+def token_text(token: Any) -> Any:
+    """A token is written as its text, or as an object with flags."""
+    return token.get("content") if isinstance(token, dict) else token

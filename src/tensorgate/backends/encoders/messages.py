@@ -1,53 +1,46 @@
 """Reads texts through a chat template, as encoders that were made from language models expect."""
 
 from itertools import takewhile
+from typing import Self
 
-from tensorgate.backends.encoders.batching import Row
 from tensorgate.backends.encoders.folder import Folder, Modality
-from tensorgate.backends.encoders.tokenizer import Tokenizer
+from tensorgate.backends.huggingface.tokenizer import Row, Tokenizer
 from tensorgate.core.tasks.encoding import Side
 from tensorgate.core.tasks.generation import Chat
 from tensorgate.errors import ConfigError
 
+_UNSUPPORTED = {"max_length", "truncation", "padding", "continue_final_message"}
 _STRUCTURED = ("content[0]", ".type", "'type'", '"type"', "message.content[")
 """A chat template with any of these expects a message's content as a list of parts."""
 
 
-class Template:
-    """The chat template through which a model reads its texts, each as a message, after the prompt's."""
+class MessageReader:
+    """Makes a row from texts by putting each in a chat message, after the prompt's."""
 
     def __init__(self, folder: Folder, tokenizer: Tokenizer, message: Modality) -> None:
-        from tensorgate.backends.text_generation.template import ChatTemplate  # few encoders need Jinja
+        from tensorgate.backends.huggingface.chat_template import ChatTemplate  # few encoders need Jinja
 
         self._template = ChatTemplate(folder.base, "", tokenizer.named)
         self._tokenizer = tokenizer
-        self._variables = {
-            "add_generation_prompt": False
-        } | folder.transformer.processing_kwargs.chat_template
+        given = folder.transformer.processing_kwargs.chat_template
+        self._variables = {"add_generation_prompt": False} | given
         self._keeps_ending = self._variables.pop("restore_suffix", True)
-        if unknown := self._variables.keys() & {
-            "max_length",
-            "truncation",
-            "padding",
-            "continue_final_message",
-        }:
+        if unknown := min(given.keys() & _UNSUPPORTED, default=None):
             raise ConfigError(
-                f"processing_kwargs sets {min(unknown)} for the chat template, which is not supported"
+                f"processing_kwargs sets {unknown} for the chat template, which is not supported"
             )
         structured = any(sign in self._template.source for sign in _STRUCTURED)
         self._structured = structured if message.format == "auto" else message.format == "structured"
 
     @classmethod
-    def of(cls, folder: Folder, tokenizer: Tokenizer) -> "Template | None":
+    def of(cls, folder: Folder, tokenizer: Tokenizer) -> Self | None:
         """A folder that sentence-transformers did not write is read through any template that it has."""
         if message := (folder.transformer.modality_config or {}).get("message"):
             return cls(folder, tokenizer, message)
-        found = (
-            folder.tokenizer_config.get("chat_template") or (folder.base / "chat_template.jinja").is_file()
-        )
-        return (
-            cls(folder, tokenizer, Modality()) if found and not (folder.modules or folder.as_ovms) else None
-        )
+        in_file = (folder.base / "chat_template.jinja").is_file()
+        if folder.modules or folder.as_ovms or not (in_file or folder.tokenizer_config.get("chat_template")):
+            return None
+        return cls(folder, tokenizer, Modality())
 
     def encode(self, prompt: str, texts: dict[str, str], task: str | None = None) -> list[int]:
         """`texts` are by role."""
@@ -56,9 +49,8 @@ class Template:
             for role, text in (({"system": prompt} if prompt else {}) | texts).items()
         ]
         variables = ({"task": task} if task else {}) | self._variables
-        return self._tokenizer.encode([self._template.render(Chat(messages=messages, variables=variables))])[
-            0
-        ]
+        text = self._template.render(Chat(messages=messages, variables=variables))
+        return self._tokenizer.encode([text])[0]
 
     def row(
         self,
@@ -72,9 +64,8 @@ class Template:
         ids = self.encode(prompt, texts, task)
         if limit is not None and len(ids) > limit:
             ids = self._tokenizer.cut(ids, limit, side)
-            fillers = [
-                self.encode(prompt, dict.fromkeys(texts, each), task)[::-1] for each in ("0", "1 2 3 4")
-            ]
+            samples = (dict.fromkeys(texts, each) for each in ("0", "1 2 3 4"))
+            fillers = [self.encode(prompt, sample, task)[::-1] for sample in samples]
             shared = takewhile(lambda pair: pair[0] == pair[1], zip(*fillers, strict=False))
             ending = [token for token, _ in shared][:limit][::-1]
             if self._keeps_ending and len(ending) < min(map(len, fillers)):

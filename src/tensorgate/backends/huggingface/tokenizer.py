@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from tensorgate.backends.encoders.batching import Row
-from tensorgate.backends.encoders.folder import optional
+from tensorgate.backends.huggingface import optional, special_tokens, token_text, tokenizer_config
 from tensorgate.config.files import read_json
 from tensorgate.core.servable import NOTHING
 from tensorgate.core.tasks.encoding import Side
@@ -21,6 +20,15 @@ _SPLIT_AT_SPACES = ("xlmroberta", "camembert", "t5")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
+class Row(NamedTuple):
+    """One text or pair of texts, as the model reads it."""
+
+    ids: list[int]
+    types: list[int]
+    unpooled: int = 0
+    """How many of the first tokens are a prompt that pooling leaves out."""
+
+
 class Frame(NamedTuple):
     """The special tokens before, between and after one or two texts, and the type ids of those texts."""
 
@@ -30,6 +38,12 @@ class Frame(NamedTuple):
     @property
     def size(self) -> int:
         return sum(len(part.ids) for part in self.parts)
+
+    def room(self, limit: int, least: int = 1) -> int:
+        """How many tokens of text fit in a row of `limit`, which must leave room for `least`."""
+        if limit < self.size + least:
+            raise InvalidArgument(f"a limit of {limit} tokens leaves no room beside {self.size} special ones")
+        return limit - self.size
 
     def around(self, *texts: list[int]) -> Row:
         ids, types = list(self.parts[0].ids), list(self.parts[0].types)
@@ -55,14 +69,13 @@ class Tokenizer:
             raise ConfigError(f"{str(file)!r} is missing; copy it from the original model")
         folder, settings = file.parent, read_json(file, dict[str, Any])
         model = optional(folder / "config.json", dict[str, Any])
-        config = stated = optional(folder / "tokenizer_config.json", dict[str, Any]) | dict(arguments)
-        if "added_tokens_decoder" not in config:
-            config = config | optional(folder / "special_tokens_map.json", dict[str, Any])
+        config = tokenizer_config(folder, arguments)
+        stated = arguments or optional(folder / "tokenizer_config.json", dict[str, Any])
         kind = str(config.get("tokenizer_class") or model.get("tokenizer_class") or model.get("model_type"))
         generic = kind.startswith(_GENERIC_CLASSES)
-        self._has_types = "token_type_ids" in config.get(
-            "model_input_names", "" if generic else "token_type_ids"
-        )
+        inputs = config.get("model_input_names", [] if generic else ["token_type_ids"])
+        self._has_types = "token_type_ids" in inputs
+        self.named = special_tokens(config)
         self.truncation_side = _side(config, "truncation_side", settings.get("truncation"))
         self.padding_side = _side(config, "padding_side", settings.get("padding"))
         self._options = {"encode_special_tokens": True} if config.get("split_special_tokens") else {}
@@ -73,12 +86,8 @@ class Tokenizer:
                 _lower_case(settings)
             unlimited = orjson.dumps(settings | {"padding": None, "truncation": None})
             self._native = library.Tokenizer.from_str(unlimited.decode())
-            self.named = {key: _content(config[key]) for key in config if key.endswith("_token")}
-            """The special tokens that have a role, such as `pad_token`."""
-            self.named = {key: token for key, token in self.named.items() if isinstance(token, str)}
-            self._native.add_tokens(
-                [library.AddedToken(**each) for each in self._added(folder, config, settings)]
-            )
+            added = self._added(folder, config, settings)
+            self._native.add_tokens([library.AddedToken(**each) for each in added])
             # Release 1.0 added this step, and the `export` extra holds the library below that.
             if hasattr(self._native, "compile"):
                 self._native = self._native.compile()
@@ -86,6 +95,7 @@ class Tokenizer:
                 self._native.encode_special_tokens, self._options = bool(self._options), {}
         except Exception as error:
             raise ConfigError(f"the tokenizer in {str(folder)!r} cannot be used: {error}") from None
+        self.added_ids = {each["id"] for each in settings.get("added_tokens", ())}
         self.size: int = self._native.get_vocab_size()
         self.special_ids = {self._native.token_to_id(token) for token in self.named.values()}
         pad_token = self._native.token_to_id(self.named.get("pad_token", ""))
@@ -95,8 +105,7 @@ class Tokenizer:
         options = {"add_special_tokens": add_special_tokens, **self._options}
         if len(texts) == 1 and len(texts[0]) < 10_000:  # spares waking the library's threads
             return [self._native.encode(texts[0], **options).ids]
-        found = self._native.encode_batch(list(texts), **options)
-        return [each.ids for each in found]
+        return [each.ids for each in self._native.encode_batch(list(texts), **options)]
 
     def cut(self, tokens: list[int], length: int | None, side: Side | None = None) -> list[int]:
         if length is None or len(tokens) <= length:
@@ -131,25 +140,17 @@ class Tokenizer:
         listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
         tokens = {each["content"]: each for _, each in listed}
         more = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
-        more = [*self.named.values(), *map(_content, more.values() if isinstance(more, dict) else more)]
+        more = [*self.named.values(), *map(token_text, more.values() if isinstance(more, dict) else more)]
         old = {} if listed else optional(folder / "added_tokens.json", dict[str, int])
         for text in (*sorted(old, key=old.__getitem__), *more):
             if text not in known:
-                tokens.setdefault(
-                    text, {"content": text, "special": text in more, "normalized": text not in more}
-                )
+                special = text in more
+                tokens.setdefault(text, {"content": text, "special": special, "normalized": not special})
         return [
             {key: each[key] for key in ("content", *_TOKEN_FLAGS) if key in each}
             for text, each in tokens.items()
             if not each.items() <= known.get(text, {}).items()
         ]
-
-
-def room_in(frame: Frame, limit: int, texts: int = 1) -> int:
-    """How many tokens of text fit in a row."""
-    if limit < frame.size + texts:
-        raise InvalidArgument(f"a limit of {limit} tokens leaves no room beside {frame.size} special ones")
-    return limit - frame.size
 
 
 def _override(settings: dict[str, Any], config: dict[str, Any], kind: str) -> None:
@@ -190,7 +191,3 @@ def _steps(settings: dict[str, Any], stage: str) -> list[dict[str, Any]]:
 def _side(config: dict[str, Any], key: str, saved: Any) -> Side:
     side = config.get(key) or (saved.get("direction") if isinstance(saved, dict) else None)
     return "left" if str(side).lower() == "left" else "right"
-
-
-def _content(token: Any) -> Any:
-    return token.get("content") if isinstance(token, dict) else token

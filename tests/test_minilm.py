@@ -11,6 +11,8 @@ import tritonclient.grpc.aio
 
 from tests.support.server import infer, serve
 
+pytestmark = pytest.mark.system
+
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [
     f"{who} {did} {what}."

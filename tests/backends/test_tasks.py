@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import psutil
 import pytest
 
 from tests.support.handlers import declare_backend
@@ -13,6 +14,7 @@ from tests.support.server import eventually, serve
 PACKAGE = """
 import os
 from dataclasses import dataclass
+import numpy as np
 from msgspec import Struct
 from tensorgate import backends
 from tensorgate.errors import InvalidArgument
@@ -44,11 +46,20 @@ class Counter(backends.Runner):
         finally:
             print("closed", limit, flush=True)
 
+class Repeater(backends.Runner):
+    number = backends.TensorSpec(np.dtype("int64"), (1,))
+    signatures = {backends.DEFAULT_SIGNATURE: backends.Signature({"x": number}, {"y": number})}
+    description = backends.Description(signatures, "repeater", streams=True, tasks=(backends.TENSORS, PID))
+
+    def run(self, request, call):
+        return os.getpid() if call.task == PID else ({"y": request["x"] * n} for n in (1, 2))
+
 def missing(file, context):
     import no_such_library
 
 COUNTER = backends.Backend("counter", backends.by_suffix(".count"), Counter, Options)
 APART = backends.Backend("apart", backends.by_suffix(".apart"), Counter, Options, own_process=True)
+REPEATER = backends.Backend("repeater", backends.by_suffix(".repeat"), lambda *_: Repeater())
 MISSING = backends.Backend("missing", backends.by_suffix(".missing"), missing, extra="own[library]")
 """
 
@@ -57,10 +68,13 @@ MISSING = backends.Backend("missing", backends.by_suffix(".missing"), missing, e
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     write(folder / "own.py", PACKAGE)
-    declare_backend(folder, "own:COUNTER", "own:APART", "own:MISSING", "no_such_package:BACKEND")
-    for file in ("m/1/start.COUNT", "apart/1/start.apart", "missing/1/start.missing"):
+    declare_backend(
+        folder, "own:COUNTER", "own:APART", "own:REPEATER", "own:MISSING", "no_such_package:BACKEND"
+    )
+    for file in ("m/1/start.COUNT", "apart/1/start.apart", "missing/1/start.missing", "renamed/1/a.repeat"):
         write(folder / file, "3")
-    entries = [{"name": name, "base_path": name} for name in ("m", "apart", "missing")]
+    write(folder / "renamed/1/mapping_config.json", '{"inputs": {"x": "a"}, "outputs": {"y": "b"}}')
+    entries = [{"name": name, "base_path": name} for name in ("m", "apart", "missing", "renamed")]
     entries[0]["options"] = {"step": 2}
     config = write(
         folder / "config.json", json.dumps({"model_config_list": [{"config": e} for e in entries]})
@@ -73,6 +87,15 @@ def server(request, tmp_path_factory):
 def test_a_stream_arrives_as_events_and_obeys_the_options(server):
     reply = server.http.post("/v2/models/m/versions/1/tasks/count", json={"limit": 8})
     assert reply.text == "data: 3\n\ndata: 5\n\ndata: 7\n\n"
+
+
+def test_a_mapping_renames_streamed_tensors_and_leaves_other_tasks_alone(server):
+    reply = server.http.post("/v2/models/renamed/generate_stream", json={"a": 4})
+    assert [json.loads(event.removeprefix("data: "))["b"] for event in reply.text.strip().split("\n\n")] == [
+        4,
+        8,
+    ]
+    assert psutil.pid_exists(server.http.post("/v2/models/renamed/tasks/pid", json={"any": 1}).json())
 
 
 def test_a_client_that_leaves_closes_the_generator(server):

@@ -123,5 +123,6 @@ def tensorflow_files(tmp_path_factory):
         ("model.tflite", ("serving_default_x:0", "StatefulPartitionedCall:0")),
     ],
 )
+@pytest.mark.system
 def test_tensorflows_formats_run(tensorflow_files, file, names):
     assert check(tensorflow_files / file) == names

@@ -140,6 +140,7 @@ def test_a_frame_that_is_slow_to_decode_is_not_overtaken_on_a_stream(server):
         assert [replies.get(timeout=60) for _ in range(3)] == [1, 12, 124]
 
 
+@pytest.mark.system
 def test_the_resnet_example_sees_a_cat(tmp_path):
     def run(script, *arguments):
         command = [sys.executable, EXAMPLE / script, *arguments]

@@ -208,6 +208,7 @@ def test_the_low_latency_transformation_gives_a_recurrent_layer_a_memory(tmp_pat
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+@pytest.mark.system
 def test_a_cpu_extension_adds_an_operator(tmp_path):
     wheel, library = Path(ov.__file__).parent, tmp_path / "triple.so"
     sources = [Path(__file__).with_name("triple.cpp"), *wheel.glob("libs/libopenvino.so*")]

@@ -4,6 +4,7 @@ import json
 import struct
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tensorgate.backends.huggingface.chat_template import ChatTemplate
@@ -152,19 +153,14 @@ def test_an_llm_graph_keeps_its_options_and_ovms_defaults(tmp_path):
     spec = translated(tmp_path, text)
     assert spec == translated(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig"))
     assert (spec.task, spec.location, spec.device) == ("text_generation", str(tmp_path), "GPU")
-    assert (spec.plugin_config, spec.text.prompt_lookup) == ({"KV_CACHE_PRECISION": "u8"}, True)
-    scheduling, draft = spec.text.scheduling, spec.text.draft
-    assert (scheduling.cache_size, scheduling.enable_prefix_caching, spec.text.tool_parser) == (
-        2,
-        False,
-        "phi4",
-    )
+    options = msgspec.convert(spec.options, TextOptions)
+    assert spec.openvino.plugin_config == {"KV_CACHE_PRECISION": "u8"}
+    assert (options.prompt_lookup, options.tool_parser) == (True, "phi4")
+    scheduling, draft = options.scheduling, options.draft
+    assert (scheduling.cache_size, scheduling.enable_prefix_caching) == (2, False)
     assert scheduling.cache_eviction_config["aggregation_mode"] == "SUM"
-    assert (draft.path, draft.scheduling.cache_size, draft.scheduling.max_num_seqs) == (
-        str(tmp_path / "small"),
-        1,
-        8,
-    )
+    assert draft.path == str(tmp_path / "small")
+    assert (draft.scheduling.cache_size, draft.scheduling.max_num_seqs) == (1, 8)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ class Whisper:
                 raise ConfigError(
                     f"the feature extractor's {name} is {features[name]}; only {usual} is supported"
                 )
-        given = read_object(path / "config.json") | {"forced_decoder_ids": []}
+        given: Json = read_object(path / "config.json") | {"forced_decoder_ids": []}
         given |= read_object(path / "generation_config.json")
         try:
             self._settings = settings = msgspec.convert(given, WhisperConfig)

@@ -82,6 +82,6 @@ def _pages(*patterns):
 
 
 MANUAL = _pages("README.md", "CONTRIBUTING.md", "SECURITY.md", "docs/*.md", "examples/*/README.md")
-ALL_PAGES = MANUAL + _pages("benchmarks/README.md", "fuzz/README.md")
+ALL_PAGES = MANUAL + _pages("CHANGELOG.md", "benchmarks/README.md", "fuzz/README.md")
 PAGES = {page.name: page for page in ALL_PAGES}
 BLOCKS = {name: block for page in MANUAL for name, block in page.blocks.items()}

@@ -49,6 +49,14 @@ def test_a_misspelt_key_gets_the_message_shown(blocks, tmp_path, caplog):
     assert caplog.messages == [blocks[0].text.strip().replace("/srv", str(tmp_path))]
 
 
+@runs("docs/models.md json")
+def test_the_entry_takes_channels_last_bytes(blocks, terminal):
+    models.write(terminal.folder / "config.json", json.dumps({"model_config_list": [blocks[0].json()]}))
+    picture = np.tile(np.array([0, 51, 255], np.uint8), (1, 2, 2, 1))
+    with tensorgate.Engine("config.json") as engine:
+        assert engine.infer("resnet", {"x": picture})["y"][0, :, 0, 0] == pytest.approx([1, 1.2, 2])
+
+
 @runs("docs/models.md#served-names json")
 def test_a_mapping_renames_tensors(blocks, tmp_path):
     node = models.helper.make_node("Neg", ["input.1"], ["495"])
@@ -100,6 +108,7 @@ def test_the_pipeline_runs_as_it_is_and_with_the_python_node(blocks, tmp_path):
         assert engine.infer("longer", {"images": [[[-2, 0]]]})["kept"].tolist() == [[1]]
 
 
+@pytest.mark.system
 @runs("docs/pipelines.md#custom-nodes-in-c json")
 def test_the_library_entry_serves_the_example(blocks, terminal):
     folder = terminal.folder / "examples/pipeline"

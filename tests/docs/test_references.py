@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import jsonschema
 import pytest
 import yaml
+from msgspec.structs import fields
 
 from tensorgate.cli import COMMANDS, tfserving_flags
 from tensorgate.cli.ovms import flags as ovms_flags
@@ -36,7 +37,7 @@ NOT_RUN = {
     "docs/pipelines.md#checking-and-reloading text": "that test compares its output with this block",
     "docs/pull.md sh": "downloads and converts models, as tests/support/hub_models.py does once",
     "docs/ray.md sh": "needs a cluster; tests/cluster starts one",
-    "docs/storage.md#buckets sh": "needs cloud accounts; tests/repository uses emulators",
+    "docs/storage.md sh": "needs cloud accounts; tests/repository uses emulators",
     "docs/storage.md#hugging-face-hub sh": "downloads models; tests/test_hub.py uses a stand-in",
     "examples/digits/README.md#training sh": "installs scikit-learn, and rewrites the example",
     "examples/embedded/README.md sh 2": "the build is slow, and tests/capi runs this program on its own",
@@ -73,12 +74,12 @@ def parser_of(command):
     return caught.value.args[0]
 
 
-def flags_of(parser):
-    flags = {flag for action in parser._actions for flag in action.option_strings}
-    for action in parser._actions:
-        if isinstance(action, argparse._SubParsersAction):
-            flags = flags.union(*map(flags_of, action.choices.values()))
-    return flags
+def flags_of(command):
+    """Every flag that the command declares, those of its subcommands and those hidden from --help too."""
+    declare = argparse.Action.__init__
+    with patch.object(argparse.Action, "__init__", autospec=True, side_effect=declare) as declared:
+        parser_of(command)
+    return {flag for call in declared.call_args_list for flag in call.args[0].option_strings}
 
 
 def flags_in(text):
@@ -88,7 +89,7 @@ def flags_in(text):
 @pytest.fixture(scope="module")
 def flags():
     """By command. `ovms` takes either spelling of each, and knows some only to refuse them."""
-    known = {command: flags_of(parser_of(command)) for command in COMMANDS}
+    known = {command: flags_of(command) for command in COMMANDS}
     known["ovms"] |= {f"--{flag[2:].replace('-', '_')}" for flag in known["ovms"]}
     known["ovms"] |= {f"--{name}" for name in ovms_flags.UNSUPPORTED_FLAGS}
     return known
@@ -145,9 +146,10 @@ def test_every_flag_and_model_key_is_in_the_manual(flags):
     """Not those of `ovms`, which takes all of the original's."""
     named = {word.strip("-").replace("-", "_") for word in re.findall(r"[\w-]+", WHOLE_TEXT)}
     ours = {flag[2:].replace("-", "_") for command in COMMANDS.keys() - {"ovms"} for flag in flags[command]}
-    assert (ours | set(ModelEntry.__struct_fields__)) - named <= {"help"}
+    assert (ours | {field.name for field in fields(ModelEntry)}) - named <= {"help"}
 
 
+@pytest.mark.system
 @runs("docs/scaling.md#workers sh")
 def test_the_manual_names_every_metric_and_no_other(blocks, terminal):
     """The workers' own are read from the page's server, and the others from the code that spells them."""

@@ -18,6 +18,8 @@ from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, SMOLLM
 from tests.support.ovms import write_config
 from tests.support.server import eventually, infer, serve, triton_inputs
 
+pytestmark = pytest.mark.system  # they start servers, and type commands that need bash, curl or a compiler
+
 ONE = {"x": np.ones((1, 1), np.float32)}
 
 
@@ -51,6 +53,59 @@ def test_the_first_call_reads_a_three(blocks, terminal):
     replies = [reply for block in blocks for reply in terminal.type(block)]
     assert [outputs(reply)["digit"] for reply in replies] == [[3], [3]]
     assert terminal.server.http.get("/ui", follow_redirects=True).is_success
+
+
+@runs(
+    "docs/tutorial.md#install sh",
+    "docs/tutorial.md#lay-out-a-model sh",
+    "docs/tutorial.md#serve-it sh",
+    "docs/tutorial.md#serve-it sh 2",
+    "docs/tutorial.md#release-a-version-that-would-break-clients sh",
+    "docs/tutorial.md#release-a-version-that-would-break-clients console",
+    "docs/tutorial.md#release-a-version-that-is-wrong python",
+    "docs/tutorial.md#release-a-version-that-is-wrong sh",
+    "docs/tutorial.md#release-a-version-that-is-wrong sh 2",
+    "docs/tutorial.md#roll-back console",
+)
+def test_the_tutorial_ends_on_the_first_version(blocks, terminal):
+    install, lay_out, start, call, release_2, status, code, release_3, call_again, roll_back = blocks
+
+    def answer(block):
+        (reply,) = terminal.type(block)
+        return json.loads(reply)["model_version"], outputs(reply)["digit"]
+
+    terminal.type(install)
+    assert "image FP32 [-1, 8, 8]" in terminal.type(lay_out)[-1]
+    terminal.type(start)
+    url = f"--url http://{terminal.address}"
+    assert answer(call) == ("1", [3])
+
+    terminal.type(release_2)
+    terminal.server.wait_for("version 2 is held back")
+    terminal.type(status, adding=url)
+
+    models.write(terminal.folder / "always_seven.py", code.text)
+    terminal.type(release_3)
+    terminal.server.wait_for("version 3 loaded")
+    assert answer(call_again) == ("3", [7])
+
+    terminal.type(roll_back, adding=url)
+    assert answer(call) == ("1", [3])
+    terminal.close()
+    terminal.type(start)
+    assert answer(call) == ("1", [3])
+
+
+@runs("docs/console.md sh", "docs/observability.md sh")
+def test_the_console_and_the_metrics_need_no_flag(blocks, terminal):
+    (metrics,) = (output for block in blocks for output in terminal.type(block))
+    assert 'tensorgate_model_available{model="digits",version="1"} 1' in metrics
+    assert terminal.server.http.get("/ui", follow_redirects=True).is_success
+
+
+@runs("docs/graphs.md sh")
+def test_the_graph_speaks_a_word_at_a_time(blocks, terminal):
+    assert re.findall(r'"word": "(\w+)"', *terminal.type(*blocks)) == ["one", "word", "at", "a", "time"]
 
 
 @runs("docs/serving.md sh")
@@ -168,13 +223,15 @@ def test_a_trial_is_shown_and_its_rollback_outlives_a_restart(blocks, terminal):
     assert terminal.server.http.get("/v2/models/ranker").json()["versions"] == ["1"]
 
 
-@runs("docs/tuning.md#load-a-server sh", "docs/tuning.md#compare-two-servers sh")
+@runs("docs/tuning.md sh", "docs/tuning.md#load-a-server sh", "docs/tuning.md#compare-two-servers sh")
 def test_bench_sweeps_and_compares(blocks, terminal, server):
     terminal.address = server.address
-    assert all("p99" in table for table in terminal.type(blocks[0], adding="--seconds 0.05"))
+    *sweeps, comparison = blocks
+    for sweep in sweeps:
+        assert "p99" in terminal.type(sweep, adding="--seconds 0.05")[0]
     assert "<svg" in (terminal.folder / "sweep.svg").read_text()
     np.save("pictures.npy", np.ones((3, 4), np.float32))
-    (table,) = terminal.type(blocks[1], replacing={"old:9000": server.address, "new:9000": server.address})
+    (table,) = terminal.type(comparison, replacing={"old:9000": server.address, "new:9000": server.address})
     assert "Same top" in table
 
 

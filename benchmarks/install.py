@@ -28,7 +28,7 @@ def environment(name: str, *requirements: str) -> Path:
     wanted = "\n".join([sys.version, *requirements])
     if not receipt.exists() or receipt.read_text() != wanted:
         print(f"  installing {' '.join(requirements)} in {folder}", file=sys.stderr)
-        venv.create(folder, clear=True, symlinks=True, with_pip=True)
+        venv.create(folder, clear=True, symlinks=True, with_pip=True, upgrade_deps=True)
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
         receipt.write_text(wanted)
     return folder

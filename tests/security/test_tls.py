@@ -1,5 +1,6 @@
-"""TLS and mutual TLS, on REST and both gRPC bindings."""
+"""TLS and mutual TLS, on REST and on gRPC at both ports."""
 
+import socket
 import ssl
 
 import httpx
@@ -85,6 +86,32 @@ def test_a_client_that_trusts_the_ca_is_served(plain_tls, add_one):
     assert add_one(plain_tls) == 2
     with pytest.raises(REFUSED):
         add_one(plain_tls, trust="other-ca")
+
+
+@pytest.mark.filterwarnings("ignore:ssl.TLSVersion")
+@pytest.mark.parametrize(
+    ("version", "ciphers", "agreed"),
+    [
+        (ssl.TLSVersion.TLSv1_3, "DEFAULT", True),
+        (ssl.TLSVersion.TLSv1_2, "ECDHE-RSA-AES128-GCM-SHA256", True),
+        (ssl.TLSVersion.TLSv1_2, "ECDHE-RSA-AES128-SHA256:AES128-GCM-SHA256", False),
+        (ssl.TLSVersion.TLSv1_1, "DEFAULT:@SECLEVEL=0", False),
+    ],
+)
+def test_versions_and_ciphers_are_those_of_rfc_9113(folder, mutual_tls, version, ciphers, agreed):
+    context = ssl.create_default_context(cafile=folder / "ca.crt")
+    context.load_cert_chain(folder / "client.crt", folder / "client.key")
+    context.minimum_version = context.maximum_version = version
+    context.set_ciphers(ciphers)
+    context.set_ecdh_curve("prime256v1")
+    context.set_alpn_protocols(["h2c", "http/1.1", "h2"])
+    host, port = mutual_tls.address.split(":")
+    try:
+        with context.wrap_socket(socket.create_connection((host, port)), server_hostname=host) as wire:
+            outcome = wire.selected_alpn_protocol(), wire.compression()
+    except OSError:
+        outcome = None
+    assert outcome == (("h2", None) if agreed else None)
 
 
 def test_no_port_answers_in_the_clear(plain_tls):

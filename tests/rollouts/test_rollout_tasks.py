@@ -9,13 +9,19 @@ import pytest
 
 from tensorgate import backends
 from tensorgate.backends import registry
-from tensorgate.config.rollouts import Steer
+from tensorgate.config.rollouts import RolloutSettings, Steer
+from tensorgate.config.server import ServerSettings
+from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks import TENSORS
+from tensorgate.engine import ServerCore
+from tensorgate.server.app import App
 from tests.support.handlers import handler
+from tests.support.memory import fetch_from
 from tests.support.models import write
 from tests.support.rollouts import command, engine_for, good, held, put, short, status
 from tests.support.server import eventually
+from tests.support.toy_encoders import toy_embedder
 
 ANSWER = backends.Task("answer", str, str)
 SPELL = backends.Task("spell", str, str, streams=True)
@@ -106,3 +112,18 @@ def test_the_old_version_steps_in_for_a_single_result_that_is_asked_for_as_a_str
         engine.reload()
         answer = say(engine, TENSORS, {"x": np.float32([5])}, lambda said: said[0]["y"].item())
         assert (answer, status(engine)["trial"]["failed"]) == ((1, 1), 1)
+
+
+def test_an_embedding_model_has_a_canary(tmp_path):
+    def embed():
+        request = {"model": "m", "input": "a"}
+        return fetch_from(app, "/v1/embeddings", "POST", json=request).json()["data"][0]["embedding"][0] > 0
+
+    toy_embedder(tmp_path / "m/1")
+    defaults = ModelSpec(name="", task="embeddings", rollout=RolloutSettings(canary_percent=50))
+    with ServerCore(tmp_path / "m", poll_seconds=0, defaults=defaults) as engine:
+        app = App(engine, ServerSettings(None))
+        toy_embedder(tmp_path / "m/2", body="vectors = Neg(plain)")
+        assert not engine.reload()
+        answers = Counter(embed() for _ in range(40))
+        assert (answers.keys(), status(engine)["trial"]["answered"]) == ({True, False}, answers[False])

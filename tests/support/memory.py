@@ -71,15 +71,19 @@ def engine_with(room, *sources, **options):
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)
 
 
-def fetch(engine, path, method="GET"):
-    """From the engine's own REST routes, with no socket."""
+def fetch_from(app, path, method="GET", **options):
+    """A REST call to an ASGI application, with no socket."""
 
     async def send():
-        transport = httpx.ASGITransport(engine.asgi_app())
+        transport = httpx.ASGITransport(app)
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            return await client.request(method, path)
+            return await client.request(method, path, **options)
 
     return asyncio.run(send())
+
+
+def fetch(engine, path, method="GET"):
+    return fetch_from(engine.asgi_app(), path, method)
 
 
 def index(engine):

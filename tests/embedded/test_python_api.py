@@ -249,7 +249,7 @@ def test_the_server_can_be_mounted_in_an_applications_own(engine):
 
 
 def test_importing_the_package_loads_no_runtime_and_no_server():
-    heavy = {"onnxruntime", "openvino", "tensorflow", "h2corn", "grpc", "tensorgate.server"}
+    heavy = {"onnxruntime", "openvino", "tensorflow", "httptools", "grpc", "tensorgate.server"}
     check = f"import sys, tensorgate; tensorgate.Engine; print(sys.modules.keys() & {heavy})"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
 

@@ -9,9 +9,8 @@ import pytest
 
 from tensorgate import backends
 from tensorgate.backends import registry
-from tensorgate.config.rollouts import RolloutSettings, Steer
+from tensorgate.config.rollouts import Steer
 from tensorgate.config.server import ServerSettings
-from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks import TENSORS
 from tensorgate.engine import ServerCore
@@ -19,6 +18,7 @@ from tensorgate.server.app import App
 from tests.support.handlers import handler
 from tests.support.memory import fetch_from
 from tests.support.models import write
+from tests.support.ovms import write_config
 from tests.support.rollouts import command, engine_for, good, held, put, short, status
 from tests.support.server import eventually
 from tests.support.toy_encoders import toy_embedder
@@ -120,8 +120,8 @@ def test_an_embedding_model_has_a_canary(tmp_path):
         return fetch_from(app, "/v1/embeddings", "POST", json=request).json()["data"][0]["embedding"][0] > 0
 
     toy_embedder(tmp_path / "m/1")
-    defaults = ModelSpec(name="", task="embeddings", rollout=RolloutSettings(canary_percent=50))
-    with ServerCore(tmp_path / "m", poll_seconds=0, defaults=defaults) as engine:
+    entry = {"name": "m", "base_path": "m", "task": "embeddings", "rollout": {"canary_percent": 50}}
+    with ServerCore(write_config(tmp_path / "config.json", entry), poll_seconds=0) as engine:
         app = App(engine, ServerSettings(None))
         toy_embedder(tmp_path / "m/2", body="vectors = Neg(plain)")
         assert not engine.reload()

@@ -107,7 +107,7 @@ def local_listing(folder: Path) -> Listing:
 def choose(path: Path, spec: ModelSpec) -> Selection:
     """The backend for the version whose file or folder is `path`."""
     if task := spec.task:
-        if task not in installed():
+        if task not in MODEL_FILES:
             raise ConfigError(f"the task {task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
         return Selection(installed()[task], path, Match(None))
     if not path.is_dir():

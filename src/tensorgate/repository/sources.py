@@ -159,7 +159,7 @@ class HubSource:
 
 def recognised(model: ModelSpec, listing: Listing) -> Spec:
     """What `model` amounts to, given its folder. An export from Hugging Face is served for its task."""
-    if version_folders(listing):
+    if model.task or version_folders(listing):
         return model
     try:
         found = find_models(listing._replace(unversioned=True))

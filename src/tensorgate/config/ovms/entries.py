@@ -105,6 +105,7 @@ class ModelEntry(GraphEntry, kw_only=True):
 
     # OVMS does not know these, nor `isolation`, `hang_seconds`, `ray` and `pinned`.
     runtime: str | None = None
+    task: str | None = None
     options: dict[str, Any] | None = None
     batching: Literal["auto", "off"] | BatchingEntry | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None

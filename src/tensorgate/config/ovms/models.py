@@ -54,6 +54,7 @@ def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSp
         queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),
         slots=entry.nireq or None,
         threads=entry.threads,
+        task=entry.task,
         options=entry.options,
         full_precision=entry.full_precision,
         openvino=_openvino(entry, defaults.openvino),

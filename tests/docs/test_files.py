@@ -84,7 +84,7 @@ def test_a_language_models_options_are_read(blocks, tmp_path):
     graph, repeatable = blocks
     models.write(tmp_path / "graph.pbtxt", graph.text)
     spec = translate(graph_spec("chat", tmp_path, ModelSpec(name=""))[0])
-    assert (spec.task, spec.text.scheduling.cache_size) == ("text_generation", 4)
+    assert (spec.task, spec.options["scheduling"]["cache_size"]) == ("text_generation", 4)
     assert repeatable.json() == json.loads(EXACT)  # with which tests/text shows that answers repeat
 
 

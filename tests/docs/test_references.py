@@ -150,7 +150,7 @@ def test_every_flag_and_model_key_is_in_the_manual(flags):
 
 
 @pytest.mark.system
-@runs("docs/scaling.md#workers sh")
+@runs("docs/scaling.md sh")
 def test_the_manual_names_every_metric_and_no_other(blocks, terminal):
     """The workers' own are read from the page's server, and the others from the code that spells them."""
     terminal.type(*blocks, replacing={"--workers 4": "--workers 2"})

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import model_config_pb2
 
-from tensorgate.config import pbtxt, triton
+from tensorgate.config import triton
+from tensorgate.config.files import MAX_PBTXT_BYTES
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.protos import schema
 from tensorgate.core.scheduling.settings import Batching
@@ -234,7 +235,7 @@ def test_a_bom_and_other_line_ends_change_nothing(newline):
         ("input { data_type: FP32 }", "has no value named FP32"),
         ("dynamic_batching {", 'Expected "}"'),
         (b'\nname: "caf\xe9"', "line 2, column 16: this string is not UTF-8"),
-        (b"#" * (pbtxt.MAX_BYTES + 1), "the limit is"),
+        (b"#" * (MAX_PBTXT_BYTES + 1), "the limit is"),
         ("optimization { cuda { graph_spec {" + "graph_lower_bound {" * 5000, "deep"),
     ],
     ids=lambda value: repr(value[:20]),

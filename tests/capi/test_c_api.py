@@ -23,6 +23,8 @@ from tests.support.models import write
 from tests.support.ovms import ADD_TWICE, write_config
 from tests.support.server import PATIENCE_S, free_port
 
+pytestmark = pytest.mark.system
+
 PROGRAMS = Path(__file__).parent / "programs"
 EXAMPLE = Path(__file__).parents[2] / "examples/embedded"
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]

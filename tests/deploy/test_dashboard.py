@@ -14,6 +14,8 @@ from tests.support import hub_models
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, eventually, free_port, serve
 
+pytestmark = pytest.mark.system
+
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/tensorgate.json").read_text())
 VARIABLES = {"$job": "tensorgate", "$model": ".+", "$__rate_interval": "5m"}
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 1], "data": [1]}]}

@@ -77,6 +77,7 @@ def probe_paths(container, port):
     return {name.removesuffix("Probe"): probe["path"] for name, probe in probes.items()}
 
 
+@pytest.mark.system
 def test_dockerfile_passes_its_linter(program):
     result = subprocess.run([program("hadolint"), ROOT / "Dockerfile"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
@@ -97,6 +98,7 @@ def test_images_default_command_serves_the_models_folder(tmp_path):
 
 
 @pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+@pytest.mark.system
 def test_chart_lints_and_fits_the_kubernetes_schemas(helm, render, values):
     linted = helm("lint", "--strict", values=values)
     assert linted.returncode == 0, linted.stdout
@@ -128,12 +130,14 @@ def test_chart_lints_and_fits_the_kubernetes_schemas(helm, render, values):
         ({"service": {"headless": True, "port": 80}}, "headless"),
     ],
 )
+@pytest.mark.system
 def test_chart_refuses_bad_values_by_name(helm, values, cause):
     result = helm("template", "demo", values=LEAST | values)
     assert result.returncode != 0
     assert cause in result.stderr
 
 
+@pytest.mark.system
 def test_server_run_as_the_chart_says_is_probed_scraped_guarded_and_drained(render, tmp_path):
     objects = render(MOST)
     pod = objects["Deployment"]["spec"]["template"]["spec"]
@@ -183,6 +187,7 @@ def test_server_run_as_the_chart_says_is_probed_scraped_guarded_and_drained(rend
         server.stop(signal.SIGKILL)
 
 
+@pytest.mark.system
 def test_serving_runtime_has_only_fields_that_kserve_knows():
     # In a process of its own, because kserve and tritonclient register the same protobuf names.
     code = (

@@ -61,6 +61,7 @@ def test_the_model_is_the_one_that_its_script_makes():
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+@pytest.mark.system
 def test_curl_reads_the_events_that_the_readme_shows(server):
     readme = (EXAMPLES / "graph-events/README.md").read_text()
     command = readme[readme.index("curl -N") :].partition("```")[0].replace("127.0.0.1:8000", server.address)

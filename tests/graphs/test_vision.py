@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tensorgate.graphs import Context, Host, Node, reading
-from tensorgate.graphs.calculators import anchors, detection, images
+from tensorgate.graphs.calculators import detection, images
 
 
 def process(kind, node, inputs, side=None, folder=None):
@@ -62,10 +62,10 @@ def test_pixels_are_scaled_as_asked(options, wanted):
 
 def test_ssdlite_has_its_2034_anchors():
     strides, ratios = [16, 32, 64, 128, 256, 512], [1, 2, 0.5, 3, 0.3333]
-    options = anchors.SsdAnchors.Options(
+    options = detection.SsdAnchors.Options(
         6, 0.2, 0.95, 320, 320, strides, ratios, reduce_boxes_in_lowest_layer=True
     )
-    made = anchors.ssd_anchors(options)
+    made = detection.ssd_anchors(options)
     assert made.shape == (2034, 4)
     np.testing.assert_allclose(
         made[[0, 1, 3, -1]],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorgate.cli.measuring.tuning.measurement import Goal, Measurement
 from tensorgate.cli.measuring.tuning.search import SuccessiveHalving, confirm, measurements
-from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings, batch_limits, layouts
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Overrides, batch_limits, layouts
 
 
 class Machine:
@@ -86,5 +86,5 @@ def test_every_layout_uses_all_the_cores_and_there_are_few(cores):
 
 
 def test_batch_limits_count_rows_and_share_the_calls_between_slots():
-    limits = batch_limits(Settings("openvino", 2, 1), in_flight=32, rows=3)
+    limits = batch_limits(Overrides("openvino", 2, 1), in_flight=32, rows=3)
     assert [each.keys()["batching"] for each in limits] == ["off", {"max_size": 12}, {"max_size": 48}]

@@ -11,12 +11,12 @@ from tensorgate.cli.measuring.samples import InputOptions
 from tensorgate.cli.measuring.tuning import tune
 from tensorgate.cli.measuring.tuning.candidates import Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal
-from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings, find_subject
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Overrides, find_subject
 from tensorgate.errors import ConfigError
 from tests.support import models
 from tests.support.server import infer, run, serve
 
-OPENVINO = Settings("openvino", 1, 1)
+OPENVINO = Overrides("openvino", 1, 1)
 ROWS = (models.FLOAT, ["rows", 4])
 
 
@@ -129,14 +129,14 @@ def test_a_runtime_that_answers_differently_is_refused(tmp_path):
     port, constants = (TensorProto.DOUBLE, ["rows", 4]), {"much": 1e9, "one": 1.0}
     content = models.onnx_model(nodes, {"x": port}, {"y": port}, constants)
     with candidates_for(tmp_path / "m.onnx", content) as candidates:
-        assert candidates.admit(Settings("onnxruntime", 1, 1))
+        assert candidates.admit(Overrides("onnxruntime", 1, 1))
         assert not candidates.admit(OPENVINO)
         assert "its answers have an error of" in candidates.tried[OPENVINO].refusal
 
 
 @pytest.mark.parametrize(("allowed", "passes"), [(0.002, False), (0.5, True)])
 def test_only_lower_precision_gets_the_error_that_the_user_allows(tmp_path, allowed, passes):
-    file, lower = tmp_path / "add.onnx", Settings("openvino", 1, 1, lower_precision=True)
+    file, lower = tmp_path / "add.onnx", Overrides("openvino", 1, 1, lower_precision=True)
     with candidates_for(file, models.add(), allowed) as candidates:
         assert lower in candidates.layouts()
         models.write(file, models.add(1.01))  # stands in for rounding, which not every processor does

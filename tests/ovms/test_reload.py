@@ -172,6 +172,7 @@ def test_polling_follows_the_links_that_kubernetes_swaps(tmp_path):
         eventually(lambda: added(server) == 4)
 
 
+@pytest.mark.system
 def test_a_hundred_reloads_under_load_fail_no_request(server, apply, folder):
     for version in (1, 2):
         models.write(folder / f"versions/{version}/model.onnx", models.add(1))

@@ -158,6 +158,7 @@ def test_spans_go_over_grpc_too_and_the_last_are_sent_at_exit(config):
     assert collector.resource["service.name"] == "x"
 
 
+@pytest.mark.system
 def test_a_collector_that_is_down_harms_neither_calls_nor_the_exit(config):
     env = environment(EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{free_port()}", BSP_SCHEDULE_DELAY="1")
     with serve(config, env=env) as server, server.client() as client:

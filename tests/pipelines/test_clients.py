@@ -108,6 +108,7 @@ def test_a_split_of_nothing_is_empty_except_as_ovms(server, command):
             assert [output["shape"] for output in reply.json()["outputs"]] == [[0, 1, 2]] * 2
 
 
+@pytest.mark.system
 def test_the_limit_on_shards_is_ten_thousand(server, command):
     v = floats(range(20_002), (10_001, 1, 2))
     with server.client("grpc") as client:

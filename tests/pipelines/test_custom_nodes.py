@@ -14,6 +14,8 @@ from tensorgate.errors import Code, Error
 from tests.support.pipelines import call, compile_library, floats, node, pipeline, write_config
 from tests.support.server import eventually
 
+pytestmark = pytest.mark.system
+
 SOURCE = Path(__file__).with_name("counting.c")
 EMPTY, WAIT = -12, -13
 PLUS = node("plus", "library:counting", {"x": "request.v"}, "y spare")

@@ -19,10 +19,13 @@ PNG = (EXAMPLE / "number.png").read_bytes()
 PIXELS = np.asarray(Image.open(EXAMPLE / "number.png"), np.float32)[None, :, :, None]
 
 
-@pytest.fixture(scope="module", params=["config.json", "config-c.json"])
+@pytest.fixture(
+    scope="module", params=["config.json", pytest.param("config-c.json", marks=pytest.mark.system)]
+)
 def server(request, tmp_path_factory):
     folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("example") / "pipeline")
-    compile_library(folder / "crop.c", folder / "libcrop.so")
+    if request.param == "config-c.json":
+        compile_library(folder / "crop.c", folder / "libcrop.so")
     config = json.loads((folder / request.param).read_text())
     detect = node("detect", "detector", {"image": "request.v"}, "scores")
     config["pipeline_config_list"].append(pipeline("each_image", [detect], {"r": "detect.scores"}, split=-1))

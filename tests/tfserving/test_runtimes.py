@@ -13,8 +13,7 @@ from google.protobuf import text_format
 from tensorflow.core.protobuf import meta_graph_pb2, saved_model_pb2
 
 from tensorgate.backends import registry
-from tensorgate.config.specs import ModelSpec
-from tensorgate.config.tensorflow import TensorFlowOptions
+from tensorgate.config.specs import ModelSpec, TensorFlowOptions
 from tensorgate.core.servable import Call
 from tensorgate.errors import ConfigError, InvalidArgument
 from tests.support import tf_models

@@ -53,7 +53,8 @@ def read_inputs(given: Sequence[RequestTensor], description: Description, signat
         if (spec := signature.input(name := tensor[0].decode("utf-8", "surrogateescape"))) is None:
             raise _wrong_names(given, specs)
         inputs[name] = _array("input", name, tensor, spec, description.adapts_shape or not signature.strict)
-    if len(inputs) < len(specs) and any(s.default is None for name, s in specs.items() if name not in inputs):
+    may_lack_some = len(inputs) < len(specs) or signature.extra_inputs
+    if may_lack_some and any(specs[name].default is None for name in specs.keys() - inputs.keys()):
         raise _wrong_names(given, specs)
     return inputs
 

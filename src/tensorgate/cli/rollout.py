@@ -17,7 +17,9 @@ TIMEOUT_S = 600
 
 
 def main(arguments: list[str]) -> int:
-    flags = _parser().parse_args(arguments)
+    flags = (parser := _parser()).parse_args(arguments)
+    if flags.tls_key and not flags.tls_cert:
+        parser.error("--tls-key needs --tls-cert")
     path = f"/v2/rollouts/{quote(flags.name or '', safe='', errors='replace')}"
     if flags.action == "status":
         document = _call(flags, path, None)

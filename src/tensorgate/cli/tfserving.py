@@ -43,7 +43,10 @@ def main(arguments: list[str]) -> int:
 
 
 class TfServingCore(ServerCore):
-    """Its start ends only once every model serves, and it keeps up with the config file."""
+    """The engine of `tensorgate tfserving`, whose models come from its flags or its config file.
+
+    `start` returns only once every model serves. From then on it follows the file, if it was told to poll.
+    """
 
     def __init__(self, flags: argparse.Namespace) -> None:
         self._models = ModelList(

@@ -25,8 +25,7 @@ from tensorgate.config.server import (
     TFServingSettings,
     address,
 )
-from tensorgate.config.specs import ModelSpec, Retries
-from tensorgate.config.tensorflow import TensorFlowOptions
+from tensorgate.config.specs import ModelSpec, Retries, TensorFlowOptions
 from tensorgate.config.tfserving import read_monitoring, read_ssl, with_batching
 from tensorgate.errors import ConfigError
 

@@ -18,10 +18,10 @@ from tensorgate.cli.measuring.command import (
 )
 from tensorgate.cli.measuring.samples import describe
 from tensorgate.cli.measuring.sweep import figure
-from tensorgate.cli.measuring.tuning import Choice, tune
+from tensorgate.cli.measuring.tuning import TuningResult, tune
 from tensorgate.cli.measuring.tuning.candidates import Candidate, Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal, typical
-from tensorgate.cli.measuring.tuning.subject import DEFAULT, Subject, find_subject
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, TunedModel, find_subject
 from tensorgate.cli.output import start_logging
 from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.errors import ConfigError
@@ -106,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _output(subject: Subject, given: Path | None) -> Path:
+def _output(subject: TunedModel, given: Path | None) -> Path:
     source = subject.config_file
     output = given or (source.with_suffix(".tuned.json") if source else Path("config.json"))
     if output.suffix.lower() != ".json":
@@ -132,7 +132,7 @@ def _print_candidates(tried: list[Candidate]) -> None:
             print(f"Left out {each.settings}: {each.refusal}")
 
 
-def _verdict(choice: Choice) -> str:
+def _verdict(choice: TuningResult) -> str:
     if not (found := choice.confirmation):
         return "Kept the default: it won the search."
     evidence = (

@@ -3,7 +3,9 @@
 from typing import Annotated, Self
 
 from msgspec import Meta, Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
+
+from tensorgate.config import overlaid
 
 MAX_REPLICAS = 10_000
 MAX_RETRIES = 10
@@ -36,4 +38,4 @@ class Placement(Struct, frozen=True, kw_only=True):
 
     def over(self, usual: Self) -> Self:
         """`usual`, but for what this one states."""
-        return replace(usual, **{key: value for key, value in asdict(self).items() if value is not None})
+        return overlaid(usual, **asdict(self))

@@ -21,7 +21,7 @@ _HANDLER = re.compile(r"""^[^#\n]*?\bhandler_path\s*:\s*(["'])(.+?)\1""", re.MUL
 
 
 class GraphSpec(Spec, frozen=True, kw_only=True):
-    """It has no `location`, so files that its nodes write in its folder never reload it."""
+    """A graph, by its text. It has no `location`, so files that its nodes write never reload it."""
 
     folder: str
     """What paths in the graph are relative to."""

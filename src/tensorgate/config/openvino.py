@@ -38,7 +38,7 @@ class Conversion(NamedTuple):
 
 
 class OpenVINOOptions(Struct, frozen=True, kw_only=True):
-    """Values are spelled as in OVMS's config.json, except that objects hold only text.
+    """OpenVINO's settings for a model, spelled as in OVMS's config.json, but with only text in objects.
 
     The methods parse them. In what they return, the key None stands for a setting that names no tensor.
     """

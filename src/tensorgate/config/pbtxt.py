@@ -8,10 +8,10 @@ from typing import Any
 from google.protobuf import text_format
 
 from tensorgate.config import files
+from tensorgate.config.files import MAX_PBTXT_BYTES
 from tensorgate.core.servable import NOTHING
 from tensorgate.errors import ConfigError, brief
 
-MAX_BYTES = files.MAX_PBTXT_BYTES
 _MAX_DETAIL = 200
 
 # The parser starts a message with the position, and often with the whole line as well.
@@ -26,8 +26,8 @@ def decode(data: bytes, file_name: str) -> str:
 
 def parse(kind: Any, data: bytes, file_name: str, unsupported: Mapping[str, str] = NOTHING) -> Any:
     """A message of type `kind`. `unsupported` holds advice for fields that the schema omits on purpose."""
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{file_name!r} has {len(data)} bytes; the limit is {MAX_BYTES}")
+    if len(data) > MAX_PBTXT_BYTES:
+        raise ConfigError(f"{file_name!r} has {len(data)} bytes; the limit is {MAX_PBTXT_BYTES}")
     text = decode(data, file_name)
     pool = kind.DESCRIPTOR.file.pool
     try:

@@ -66,6 +66,8 @@ class LibraryEntry(Struct, frozen=True, kw_only=True):
 
 
 class PipelineSpec(Spec, frozen=True, kw_only=True):
+    """A pipeline, by its entry. It is built again when one of its models or files changes."""
+
     entry: PipelineEntry
     code: dict[str, str] = {}
     """By node, the absolute path of its Python file, or of its library if that is declared."""

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
+from tensorgate.config import overlaid
+
 Replay = Literal["auto", "always", "never"]
 Percent = Annotated[float, Meta(ge=0, le=100)]
 Version = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -14,6 +16,8 @@ MAX_SAMPLE_BYTES = 64 * 2**20
 
 
 class RolloutSettings(Struct, frozen=True, kw_only=True):
+    """The checks that a model's new version must pass, and the trial that it then gets."""
+
     settle_seconds: float | None = None
     """How long a version's files must stay unchanged. None asks for two polls in a row."""
     samples: int = 32
@@ -88,5 +92,4 @@ def rollout_settings(
     """A model's `rollout` key laid over what the command line says. None checks nothing."""
     if entry is None or entry is False:
         return usual if entry is None else None
-    given = {} if entry is True else structs.asdict(entry)
-    return structs.replace(usual or RolloutSettings(), **{k: v for k, v in given.items() if v is not None})
+    return overlaid(usual or RolloutSettings(), **({} if entry is True else structs.asdict(entry)))

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from tensorgate.config.cluster import Placement
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.config.tensorflow import TensorFlowOptions
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits, SequenceLimits
 
 
@@ -29,8 +28,29 @@ class Retries(Struct, frozen=True, kw_only=True):
     interval_s: float
 
 
+class TensorFlowOptions(Struct, frozen=True, kw_only=True):
+    """The settings of a model that concern TensorFlow and LiteRT."""
+
+    tags: tuple[str, ...] = ("serve",)
+    """Which of a SavedModel's graphs to load."""
+    intra_op_threads: int = 0
+    """0, here and below, leaves the choice to us."""
+    inter_op_threads: int = 0
+    any_gpu: bool = False
+    """Use whatever GPUs TensorFlow finds, though the device is CPU."""
+    gpu_memory_fraction: float = 0.0
+    session_config: str = ""
+    """A ConfigProto in text format, applied last."""
+    prefer_tflite: bool = False
+    """Serve `model.tflite`, not the SavedModel beside it, and key its tensors as TensorFlow Serving does."""
+    interpreters: int = 0
+    """LiteRT runs at the same time."""
+    batching_per_version: bool = False
+    """Take the batching limits from `batching_params.pbtxt` in each version's folder."""
+
+
 class Spec(Struct, frozen=True, kw_only=True, tag=True):
-    """What every kind of servable has."""
+    """The settings that every kind of servable has. A loaded version is loaded again when they change."""
 
     name: str
     location: str | None = None
@@ -83,6 +103,8 @@ class Invalid(Spec, frozen=True, kw_only=True):
 
 
 class ModelSpec(Spec, frozen=True, kw_only=True):
+    """A model that a backend loads from files. One with no name holds the command line's defaults."""
+
     file: str | None = None
     """The model's file in each version's folder. None finds it."""
     runtime: str | None = None

@@ -28,7 +28,7 @@ class Firing(NamedTuple):
     """By port. None lets a paused node go on."""
 
 
-class _Step(NamedTuple):
+class _NodeQueues(NamedTuple):
     """One node, with its inputs as numbers of queues."""
 
     inputs: tuple[int, ...]
@@ -75,7 +75,9 @@ class QueueLayout:
             inputs = tuple(number[index, port] for port in node.inputs)
             outputs = tuple(node.outputs.values())
             self.steps.append(
-                _Step(inputs, tuple(groups), not node.immediate, index in keeps_time, outputs, fills(outputs))
+                _NodeQueues(
+                    inputs, tuple(groups), not node.immediate, index in keeps_time, outputs, fills(outputs)
+                )
             )
         self.loops = back
         self.sources = [index for index, step in enumerate(self.steps) if step.outputs and not step.inputs]
@@ -198,7 +200,7 @@ class Flow:
         self._release()
         return Firing(node, timestamp, inputs)
 
-    def _ready(self, step: _Step) -> tuple[int, tuple[int, ...]] | None:
+    def _ready(self, step: _NodeQueues) -> tuple[int, tuple[int, ...]] | None:
         """The earliest group that can fire. One of back edges comes first, so a loop ends before the next."""
         best = None
         for group in step.groups:
@@ -215,7 +217,7 @@ class Flow:
                     best = earliest, group
         return best
 
-    def _pass_bounds(self, step: _Step) -> None:
+    def _pass_bounds(self, step: _NodeQueues) -> None:
         bound = _CLOSED
         for queue in step.inputs:
             packets = self._queues[queue]

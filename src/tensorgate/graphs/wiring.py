@@ -43,6 +43,8 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Wiring:
+    """A checked graph, in which every stream has one producer and no cycle is unmarked."""
+
     inputs: Mapping[str, str]
     """From each public stream's name to its tag, like `outputs`."""
     outputs: Mapping[str, str]

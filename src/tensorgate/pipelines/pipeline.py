@@ -17,7 +17,7 @@ from tensorgate.core.tensors import Array, Tensors, TensorSpec, format_shape
 from tensorgate.errors import Error, InvalidArgument, NoResults, Overloaded
 from tensorgate.pipelines.drawing import diagram
 from tensorgate.pipelines.nodes import PLATFORM, PipelineNode
-from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Job, Topology, schedule
+from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, ScheduledStep, Topology, schedule
 
 LOOP_COPY_BYTES = 4 * 2**20
 """A larger gather would hold the event loop for a millisecond or more, so it goes to a thread."""
@@ -100,7 +100,7 @@ class _Execution:
         self._counts: dict[str, int] = {}
         self._failed = False
 
-    async def perform(self, job: Job) -> None:
+    async def perform(self, job: ScheduledStep) -> None:
         step = job.step
         node = self._pipeline.nodes[step.name]
         if not step.level:
@@ -115,10 +115,10 @@ class _Execution:
         await self._pipeline.throttle.run(runs, run_shard, lambda: node.cheap)
         self.keep(step.name, results)
 
-    async def perform_together(self, jobs: Sequence[Job]) -> None:
+    async def perform_together(self, jobs: Sequence[ScheduledStep]) -> None:
         done = {job.step.name: asyncio.Event() for job in jobs}
 
-        async def when_fed(job: Job) -> None:
+        async def when_fed(job: ScheduledStep) -> None:
             for feed in job.step.feeds:
                 if feed.node in done:
                     await done[feed.node].wait()
@@ -147,7 +147,7 @@ class _Execution:
             return self._values[feed.node][0][feed.output]
         return await self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
 
-    async def _run_node(self, node: PipelineNode, job: Job, index: int, runs: int) -> Tensors:
+    async def _run_node(self, node: PipelineNode, job: ScheduledStep, index: int, runs: int) -> Tensors:
         caller = self._call
         call = Call(
             _node_via(caller.via),

@@ -51,7 +51,7 @@ class Topology:
     """The number of shards that each splitting node makes: fixed, or a span if the tensor decides."""
 
 
-class Job(NamedTuple):
+class ScheduledStep(NamedTuple):
     """What one request needs of one step."""
 
     step: Step
@@ -62,7 +62,7 @@ class Job(NamedTuple):
 class Stage(NamedTuple):
     """Jobs that may overlap. They all need every earlier stage, so nothing is lost by waiting for it."""
 
-    jobs: tuple[Job, ...]
+    jobs: tuple[ScheduledStep, ...]
     spent: tuple[str, ...]
     """The nodes whose outputs nothing reads after this stage."""
 
@@ -81,7 +81,7 @@ def schedule(topology: Topology, wanted: Collection[str]) -> tuple[Stage, ...]:
     stages = []
     for group in reversed(_series([step for step in topology.steps if step.name in read])):
         sources = {feed.node for step in group for feed in step.feeds}
-        jobs = tuple(Job(step, tuple(sorted(read[step.name]))) for step in group)
+        jobs = tuple(ScheduledStep(step, tuple(sorted(read[step.name]))) for step in group)
         stages.append(Stage(jobs, tuple(sources - still_read)))
         still_read |= sources
     return tuple(reversed(stages))

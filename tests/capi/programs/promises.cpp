@@ -431,6 +431,8 @@ void busy() {
 }
 
 int main(int, char** arguments) {
+    for (int inherited : {SIGHUP, SIGINT, SIGQUIT})  // a shell ignores these in a background job
+        signal(inherited, SIG_DFL);
 #define ROW(promise)      \
     {                     \
         #promise, promise \

@@ -37,6 +37,8 @@ class Difference:
 
 @dataclass(slots=True)
 class Comparison:
+    """The differences between two servers' answers, added up request by request."""
+
     tolerance: Tolerance
     requests: int = 0
     outputs: dict[str, Difference] = field(default_factory=dict)

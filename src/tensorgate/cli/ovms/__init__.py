@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from tensorgate.cli.output import start_logging
 from tensorgate.cli.ovms import flags as command_line
-from tensorgate.cli.ovms import generative
+from tensorgate.cli.ovms import generative, housekeeping
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.server import Keys, ServerSettings
@@ -20,7 +20,15 @@ USAGE_ERROR = 64
 
 def main(arguments: list[str]) -> int:
     try:
-        _run(command_line.parse(arguments))
+        flags = command_line.parse(arguments)
+        if flags.list_models or flags.add_to_config or flags.remove_from_config:
+            housekeeping.run(flags)
+        elif flags.pull or flags.configure:
+            start_log(flags)
+            generative.prepare(flags)
+            print(flags.model_path)
+        else:
+            _serve(flags)
     except command_line.UsageError as error:
         print(f"tensorgate ovms: {error}\n`tensorgate ovms --help` lists the flags.", file=sys.stderr)
         raise SystemExit(USAGE_ERROR) from None
@@ -44,24 +52,11 @@ def assemble(flags: Namespace) -> tuple[ServerCore, ServerSettings]:
     ), settings
 
 
-def _run(flags: Namespace) -> None:
-    if flags.list_models or flags.add_to_config or flags.remove_from_config:
-        from tensorgate.cli.ovms import housekeeping
-
-        housekeeping.run(flags)
-        return
-    start_log(flags)
-    if flags.pull or flags.configure:
-        generative.prepare(flags)
-        print(flags.model_path)
-    else:
-        _serve(flags)
-
-
 def _serve(flags: Namespace) -> None:
     from tensorgate.cli.report import announce
     from tensorgate.server.lifecycle import Bound, serve
 
+    start_log(flags)
     engine, settings = assemble(flags)
 
     def on_ready(bound: Bound) -> None:

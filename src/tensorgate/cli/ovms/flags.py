@@ -80,11 +80,7 @@ class UsageError(ConfigError):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        usage_error(message)
-
-
-def usage_error(message: str) -> NoReturn:
-    raise UsageError(message)
+        raise UsageError(message)
 
 
 def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
@@ -93,15 +89,15 @@ def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
     flags, unknown = parser.parse_known_args([_respelled(each, known) for each in arguments or ["--help"]])
     names = [argument.partition("=")[0] for argument in unknown]
     if refused := [name for name in names if name.removeprefix("--") in UNSUPPORTED_FLAGS]:
-        usage_error(f"not supported: {', '.join(refused)}")
+        raise UsageError(f"not supported: {', '.join(refused)}")
     if names:
-        usage_error(f"unknown argument {names[0]!r}{suggestion(names[0], known)}")
+        raise UsageError(f"unknown argument {names[0]!r}{suggestion(names[0], known)}")
     if complaint := generative.settle_flags(flags):
-        usage_error(complaint)
+        raise UsageError(complaint)
     actions = (flags.list_models, flags.add_to_config, flags.remove_from_config, flags.pull, flags.configure)
     commands = sum(map(bool, actions))
     if commands > 1:
-        usage_error(
+        raise UsageError(
             "give only one of --list_models, --add_to_config, --remove_from_config, --pull, --configure"
         )
     if flags.model_name and flags.model_repository_path and not flags.model_path:
@@ -144,7 +140,7 @@ def _check_serving(flags: argparse.Namespace, needs_port: bool) -> None:
     }
     for message, broken in rules.items():
         if broken:
-            usage_error(message)
+            raise UsageError(message)
 
 
 def _hosts(text: str) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorgate.backends import Listing
 from tensorgate.backends.registry import find_models
-from tensorgate.cli.ovms.flags import usage_error
+from tensorgate.cli.ovms.flags import UsageError
 from tensorgate.cli.ovms.settings import model_entry, naming_flags
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.config.ovms import editing
@@ -21,7 +21,7 @@ def run(flags: Namespace) -> None:
     repository = flags.model_repository_path
     if flags.list_models:
         if not repository:
-            usage_error("--list_models needs --model_repository_path, or OVMS_MODEL_REPOSITORY_PATH")
+            raise UsageError("--list_models needs --model_repository_path, or OVMS_MODEL_REPOSITORY_PATH")
         names = sorted(_servables(Path(repository), Path(), set()))
         print(f"Available servables to serve from path: {repository} are: ", *names, sep="\n")
         return
@@ -30,7 +30,7 @@ def run(flags: Namespace) -> None:
     # Before 2025.4 the command itself named the file or its folder.
     given = flags.config_path or (command if isinstance(command, str) else repository)
     if not (given and flags.model_name):
-        usage_error("give --model_name, and --config_path or --model_repository_path")
+        raise UsageError("give --model_name, and --config_path or --model_repository_path")
     file = Path(given, "config.json") if Path(given).is_dir() else Path(given)
     if flags.add_to_config:
         base_path = flags.model_path or flags.model_name

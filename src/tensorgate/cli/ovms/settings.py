@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from tensorgate.cli.flags import read_key, read_tls
-from tensorgate.cli.ovms.flags import MODEL_FLAGS, usage_error
+from tensorgate.cli.ovms.flags import MODEL_FLAGS, UsageError
 from tensorgate.config.files import BadValue
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.openvino import OpenVINOOptions
@@ -71,7 +71,7 @@ def model_entry(flags: Namespace, base_path: str) -> tuple[dict[str, Any], Model
     try:
         return entry, msgspec.convert(entry, ModelEntry)
     except msgspec.ValidationError as error:
-        usage_error(str(error).replace("`$.", "`--").replace(" | null", ""))
+        raise UsageError(str(error).replace("`$.", "`--").replace(" | null", "")) from None
 
 
 def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> ServerSettings:
@@ -104,7 +104,7 @@ def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> S
 def _keys(flags: Namespace) -> Keys:
     api = read_key(flags.api_key_file) or os.environ.get("API_KEY", "").strip() or None
     if flags.api_key_scope == "everything" and not api:
-        usage_error("--api_key_scope=everything needs --api_key_file, or the variable API_KEY")
+        raise UsageError("--api_key_scope=everything needs --api_key_file, or the variable API_KEY")
     return Keys(api, read_key(flags.admin_key_file), flags.api_key_scope)
 
 

@@ -4,19 +4,16 @@ import os
 from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from tensorgate.config import overlaid
 from tensorgate.config.files import BadValue
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms.entries import BatchingEntry, ModelEntry, PerChannel, PolicyEntry
 from tensorgate.config.rollouts import rollout_settings
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.scheduling.settings import Batching, SequenceLimits
-
-S = TypeVar("S", bound=Struct)
 
 _PIXEL_KEYS = ("mean", "scale", "color_format")
 _STATEFUL_KEYS = ("low_latency_transformation", "idle_sequence_cleanup", "max_sequence_number")
@@ -39,7 +36,7 @@ def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSp
         raise BadValue(
             "C++ custom loaders are not supported; serve the model's files", "custom_loader_options"
         )
-    spec = _with(
+    spec = overlaid(
         defaults,
         name=entry.name,
         location=location,
@@ -51,7 +48,7 @@ def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSp
         pinned=entry.pinned,
         device=(entry.target_device or "").replace(" ", "").upper() or None,
         batching=_batching(entry.batching) if isinstance(entry.batching, BatchingEntry) else entry.batching,
-        queue=entry.queue and _with(defaults.queue, **asdict(entry.queue)),
+        queue=entry.queue and overlaid(defaults.queue, **asdict(entry.queue)),
         slots=entry.nireq or None,
         threads=entry.threads,
         task=entry.task,
@@ -79,11 +76,6 @@ def refuse_misspellings(keys: Collection[str]) -> None:
                 raise BadValue(f"this key is unknown; write {meant!r}, or remove it", key)
 
 
-def _with(struct: S, **changes: Any) -> S:
-    """None stands for a key that the file leaves out."""
-    return replace(struct, **{key: value for key, value in changes.items() if value is not None})
-
-
 def _policy(entry: PolicyEntry) -> VersionPolicy:
     if [entry.latest, entry.specific, entry.all].count(None) != 2:
         raise BadValue('expected exactly one of "latest", "specific" and "all"', "model_version_policy")
@@ -96,7 +88,7 @@ def _batching(entry: BatchingEntry) -> Batching:
     sizes = tuple(sorted(set(entry.allowed_sizes or ())))
     if sizes and entry.max_size not in (None, sizes[-1]):
         raise BadValue(f"the largest of allowed_sizes must equal max_size, {entry.max_size}", "batching")
-    limits = _with(Batching(), **asdict(entry))
+    limits = overlaid(Batching(), **asdict(entry))
     return replace(limits, allowed_sizes=sizes, max_size=sizes[-1]) if sizes else limits
 
 
@@ -106,12 +98,12 @@ def _sequences(entry: ModelEntry, usual: SequenceLimits) -> SequenceLimits | Non
             if getattr(entry, key) is not None:
                 raise BadValue("only a stateful model takes this; set stateful to true", key)
         return None
-    limits = _with(usual, max_open=entry.max_sequence_number)
+    limits = overlaid(usual, max_open=entry.max_sequence_number)
     return replace(limits, idle_s=None) if entry.idle_sequence_cleanup is False else limits
 
 
 def _openvino(entry: ModelEntry, usual: OpenVINOOptions) -> OpenVINOOptions:
-    options = _with(
+    options = overlaid(
         usual,
         shape=entry.shape or None,
         batch_size=None if entry.batch_size in (None, "") else str(entry.batch_size),

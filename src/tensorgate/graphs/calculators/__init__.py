@@ -17,7 +17,7 @@ _BUILT_IN = {
     "OpenVINOInferenceCalculator": "inference:Inference",
     "ImageTransformationCalculator": "images:Transformation",
     "OpenVINOConverterCalculator": "images:ImageToTensor",
-    "SsdAnchorsCalculator": "anchors:SsdAnchors",
+    "SsdAnchorsCalculator": "detection:SsdAnchors",
     "OpenVINOTensorsToDetectionsCalculator": "detection:TensorsToDetections",
     "NonMaxSuppressionCalculator": "detection:NonMaxSuppression",
     "DetectionLabelIdToTextCalculator": "detection:LabelIdToText",

@@ -6,6 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
+from tensorgate.core.decoding import resizing
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.boundary import as_image
@@ -45,19 +46,10 @@ class Transformation(Calculator):
 
 def resize(image: Array, height: int, width: int) -> Array:
     """As MediaPipe stretches: averaging areas if both sides shrink, and bilinear otherwise."""
-    if image.shape[:2] == (height, width):
-        return image
-    resample = _by_area if height < image.shape[0] and width < image.shape[1] else _linear
-    result = resample(resample(image, height).swapaxes(0, 1), width).swapaxes(0, 1)
+    if height >= image.shape[0] or width >= image.shape[1]:
+        return resizing.resize(image, height, width)
+    result = _by_area(_by_area(image, height).swapaxes(0, 1), width).swapaxes(0, 1)
     return (result if image.dtype.kind == "f" else np.rint(result)).astype(image.dtype)
-
-
-def _linear(image: Array, size: int) -> Array:
-    centres = np.clip((np.arange(size) + 0.5) * len(image) / size - 0.5, 0, len(image) - 1)
-    low = centres.astype(np.intp)
-    share = (centres - low).astype(np.float32)[:, None, None]
-    result: Array = image[low] * (1 - share) + image[np.minimum(low + 1, len(image) - 1)] * share
-    return result
 
 
 def _by_area(image: Array, size: int) -> Array:

@@ -13,7 +13,7 @@ from tensorgate.cli.measuring.tuning.search import (
     confirm,
     measurements,
 )
-from tensorgate.cli.measuring.tuning.subject import DEFAULT, Settings
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Overrides
 
 FINALISTS = 2
 CONTENDS = 0.8
@@ -24,19 +24,21 @@ _SHORTEST_RUN = 0.005
 """As a share of the whole time, however much of it the loading took."""
 
 
-class Choice(NamedTuple):
-    settings: Settings
-    challenger: Settings
+class TuningResult(NamedTuple):
+    settings: Overrides
+    challenger: Overrides
     """The winner of the search."""
     confirmation: Confirmation | None
     """None if that was the default."""
 
 
-def tune(candidates: Candidates, seconds: float, report: Callable[[str], object] = lambda _: None) -> Choice:
+def tune(
+    candidates: Candidates, seconds: float, report: Callable[[str], object] = lambda _: None
+) -> TuningResult:
     """`report` is told of each step."""
     began = monotonic()
 
-    def admitted(wanted: list[Settings]) -> list[Settings]:
+    def admitted(wanted: list[Overrides]) -> list[Overrides]:
         passed = []
         for settings in wanted:
             report(f"checking {settings}")
@@ -44,11 +46,11 @@ def tune(candidates: Candidates, seconds: float, report: Callable[[str], object]
                 passed.append(settings)
         return passed
 
-    def measurer(verb: str, runs_left: int, loading_s: float = 0.0) -> Callable[[Settings], float]:
+    def measurer(verb: str, runs_left: int, loading_s: float = 0.0) -> Callable[[Overrides], float]:
         run_s = max(_SHORTEST_RUN * seconds, (began + seconds - monotonic() - loading_s) / runs_left)
         return partial(measure, verb, run_s)
 
-    def measure(verb: str, run_s: float, settings: Settings) -> float:
+    def measure(verb: str, run_s: float, settings: Overrides) -> float:
         report(f"{verb} {settings}")
         return candidates.score(settings, run_s)
 
@@ -76,9 +78,9 @@ def tune(candidates: Candidates, seconds: float, report: Callable[[str], object]
     if not candidates.tried[DEFAULT].readings:  # it had no rival, and its figures are still wanted
         measurer("measuring", _CONFIRMING_RUNS)(DEFAULT)
     if challenger == DEFAULT:
-        return Choice(DEFAULT, DEFAULT, None)
+        return TuningResult(DEFAULT, DEFAULT, None)
     confirmation = confirm(challenger, DEFAULT, measurer("confirming", _CONFIRMING_RUNS))
     winner = candidates.tried[challenger]
     winner.against_default = confirmation.gain
     proved = confirmation.beyond_noise and not winner.refusal
-    return Choice(challenger if proved else DEFAULT, challenger, confirmation)
+    return TuningResult(challenger if proved else DEFAULT, challenger, confirmation)

@@ -14,8 +14,8 @@ from tensorgate.cli.measuring.samples import InputOptions, samples_for
 from tensorgate.cli.measuring.tuning.measurement import Goal, LoadedCandidate, Measurement
 from tensorgate.cli.measuring.tuning.subject import (
     DEFAULT,
-    Settings,
-    Subject,
+    Overrides,
+    TunedModel,
     batch_limits,
     layouts,
     runtimes_for,
@@ -33,7 +33,7 @@ SETTLING_S = 0.05
 
 @dataclass(slots=True)
 class Candidate:
-    settings: Settings
+    settings: Overrides
     refusal: str | None = None
     error: float | None = None
     """The worst relative error against the default's answers."""
@@ -51,7 +51,7 @@ class Candidates:
 
     def __init__(
         self,
-        subject: Subject,
+        subject: TunedModel,
         input_options: InputOptions,
         goal: Goal,
         cores: int,
@@ -59,13 +59,13 @@ class Candidates:
     ) -> None:
         """`lower_precision` is the relative error that it may cost. None does not try it."""
         self.goal = goal
-        self.tried: dict[Settings, Candidate] = {}
+        self.tried: dict[Overrides, Candidate] = {}
         self._subject = subject
         self._input_options = input_options
         self._cores = cores
         self._lower_precision = lower_precision
-        self._loaded: dict[Settings, LoadedCandidate] = {}
-        self._latest: dict[Settings, Measurement] = {}
+        self._loaded: dict[Overrides, LoadedCandidate] = {}
+        self._latest: dict[Overrides, Measurement] = {}
         self._loop = asyncio.Runner(loop_factory=uvloop.new_event_loop)
 
     def __enter__(self) -> Self:
@@ -92,17 +92,17 @@ class Candidates:
         while self._loaded:
             self._loaded.popitem()[1].close()
 
-    def layouts(self) -> list[Settings]:
+    def layouts(self) -> list[Overrides]:
         return layouts(self._runtimes, self._cores, self._lower_precision is not None)
 
-    def batch_limits(self, layout: Settings) -> list[Settings]:
+    def batch_limits(self, layout: Overrides) -> list[Overrides]:
         """For a layout that is loaded. Batching that the user has set is theirs to keep."""
         counts = [row_count(sample) for sample in self.samples]
         if self._subject.spec(DEFAULT).batching != "auto" or not self._loaded[layout].rows_are_independent:
             return []
         return batch_limits(layout, self.goal.in_flight, max(count or 1 for count in counts))
 
-    def admit(self, settings: Settings) -> bool:
+    def admit(self, settings: Overrides) -> bool:
         """Load it and check it. If it fails, its record says why."""
         candidate = self.tried[settings] = Candidate(settings)
         try:
@@ -114,7 +114,7 @@ class Candidates:
             self.drop(settings)
         return candidate.refusal is None
 
-    def score(self, settings: Settings, seconds: float) -> float:
+    def score(self, settings: Overrides, seconds: float) -> float:
         """Of a run that takes about this long, or as long as one pass of its calls if that is longer."""
         candidate = self.tried[settings]
         if candidate.refusal:
@@ -128,7 +128,7 @@ class Candidates:
             return 0.0
         return self.goal.score(reading)
 
-    def drop(self, settings: Settings) -> None:
+    def drop(self, settings: Overrides) -> None:
         """Free its memory. The default stays, to confirm the winner against."""
         if settings != DEFAULT and (instance := self._loaded.pop(settings, None)):
             instance.close()
@@ -159,7 +159,7 @@ class Candidates:
             for _ in range(3):
                 self._read(candidate.settings, SETTLING_S)
 
-    def _read(self, settings: Settings, seconds: float) -> Measurement:
+    def _read(self, settings: Overrides, seconds: float) -> Measurement:
         last = self._latest.get(settings) or Measurement(1, math.inf, 0, self.goal.p99_ms)
         in_flight = self.goal.next_in_flight(last)
         sending_s = max(0.0, seconds - in_flight / last.rate)  # the last calls take time to be answered

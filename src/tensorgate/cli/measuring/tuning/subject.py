@@ -24,7 +24,7 @@ MAX_DIVISIONS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class Overrides:
     """Changes to a model's entry in config.json. With none, it is the default."""
 
     runtime: str | None = None
@@ -51,21 +51,21 @@ class Settings:
         return ", ".join(words + ["lower precision"] * self.lower_precision)
 
 
-DEFAULT = Settings()
+DEFAULT = Overrides()
 
 
-def layouts(runtimes: Sequence[str], cores: int, lower_precision: bool) -> list[Settings]:
+def layouts(runtimes: Sequence[str], cores: int, lower_precision: bool) -> list[Overrides]:
     """The default, then each runtime with each division of the cores into runs at once and threads a run."""
     divisors = [threads for threads in range(1, cores + 1) if cores % threads == 0]
     spread = (round(step * (len(divisors) - 1) / (MAX_DIVISIONS - 1)) for step in range(MAX_DIVISIONS))
     counts = sorted({divisors[index] for index in spread})
-    found = [Settings(runtime, cores // threads, threads) for runtime in runtimes for threads in counts]
+    found = [Overrides(runtime, cores // threads, threads) for runtime in runtimes for threads in counts]
     if lower_precision:
         found += [replace(each, lower_precision=True) for each in found if each.runtime == "openvino"]
     return [DEFAULT, *found]
 
 
-def batch_limits(layout: Settings, in_flight: int, rows: int) -> list[Settings]:
+def batch_limits(layout: Overrides, in_flight: int, rows: int) -> list[Overrides]:
     """No batching, a slot's whole share of the calls in flight, and a quarter of that. A call has `rows`."""
     share = in_flight // (layout.slots or 1)
     calls = sorted({count for count in (share // 4, share) if count > 1})
@@ -73,7 +73,7 @@ def batch_limits(layout: Settings, in_flight: int, rows: int) -> list[Settings]:
 
 
 @dataclass(frozen=True, slots=True)
-class Subject:
+class TunedModel:
     """The model to tune, as an entry of a config.json, so that what is measured is what is written."""
 
     entry: dict[str, Any]
@@ -85,11 +85,11 @@ class Subject:
     def name(self) -> str:
         return str(self.entry["name"])
 
-    def spec(self, settings: Settings) -> ModelSpec:
+    def spec(self, settings: Overrides) -> ModelSpec:
         entry = msgspec.convert(self.entry | settings.keys(), ModelEntry)
         return model_spec(entry, self.location, _USUAL)
 
-    def config(self, settings: Settings) -> str:
+    def config(self, settings: Overrides) -> str:
         """The whole file. The user's is read again, so that an edit made meanwhile is kept."""
         if self.config_file:
             content = _content(self.config_file)
@@ -99,14 +99,14 @@ class Subject:
         return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
-def find_subject(source: str, name: str | None) -> Subject:
+def find_subject(source: str, name: str | None) -> TunedModel:
     opened = open_source(source, Stores(), _USUAL)
     spec = _the_model({spec.name: spec for spec in opened.specs()}, name)
     location = spec.location or ""
     if isinstance(opened, ConfigFile):
         file = Path(source).expanduser()
-        return Subject(_entry(_content(file), spec.name), location, file)
-    subject = Subject({"name": spec.name, "base_path": location}, location, None)
+        return TunedModel(_entry(_content(file), spec.name), location, file)
+    subject = TunedModel({"name": spec.name, "base_path": location}, location, None)
     if subject.spec(DEFAULT) != spec:
         raise ConfigError(
             f"model {spec.name!r} has settings, as from a config.pbtxt, that the result would lose; "

@@ -108,3 +108,18 @@ def test_an_edit_keeps_the_encoding_and_the_line_ends(save):
     ]
     assert main(["ovms", "--remove_from_config", *flags]) == 0
     assert config.read_bytes() == before
+
+
+def test_a_client_gets_the_labels_that_were_typed(save, tmp_path):
+    models.write(tmp_path / "m/1/model.onnx", models.add(0, ("n", 3)))
+    save(
+        "m/config.pbtxt", COMMENT + 'max_batch_size: 4 output { name: "y" dims: 3 label_filename: "labels" }'
+    )
+    save("m/labels", "thé\ncrème brûlée\ncafé\n")
+    request = {
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 3, 2]}],
+        "outputs": [{"name": "y", "parameters": {"classification": 3}}],
+    }
+    with serve(tmp_path / "m") as server:
+        [output] = server.http.post("/v2/models/m/infer", json=request).json()["outputs"]
+    assert [each.rpartition(":")[2] for each in output["data"]] == ["crème brûlée", "café", "thé"]

@@ -117,7 +117,7 @@ def test_a_label_in_a_graph_may_hold_a_byte_that_is_not_utf8():
     )
     [node] = reading.read(text, "graph.pbtxt")[0].nodes
     found = detection.Detections(np.zeros((2, 4)), np.zeros(2), np.array([0, 1]))
-    assert process(detection.LabelIdToText, node, {"": found}).labels() == ["café", "caf\ufffd"]
+    assert process(detection.LabelIdToText, node, {"": found}).labels() == ["café", "café"]
 
 
 def test_labels_are_read_as_people_save_them(tmp_path):

@@ -99,7 +99,7 @@ def strict_echo(sock):
     """It has narrow windows, takes two calls at once and three in all, pads, and raises at any breach."""
     peer = h2.connection.H2Connection(h2.config.H2Configuration(client_side=False))
     codes = h2.settings.SettingCodes
-    peer.local_settings = h2.settings.Overrides(
+    peer.local_settings = h2.settings.Settings(
         False, {codes.MAX_CONCURRENT_STREAMS: 2, codes.INITIAL_WINDOW_SIZE: 3000}
     )
     peer.initiate_connection()

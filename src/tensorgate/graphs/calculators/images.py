@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta, Struct
 
-from tensorgate.core.decoding import resizing
+from tensorgate.core.decoding import pictures
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.boundary import as_image
@@ -47,7 +47,7 @@ class Transformation(Calculator):
 def resize(image: Array, height: int, width: int) -> Array:
     """As MediaPipe stretches: averaging areas if both sides shrink, and bilinear otherwise."""
     if height >= image.shape[0] or width >= image.shape[1]:
-        return resizing.resize(image, height, width)
+        return pictures.resize(image, height, width)
     result = _by_area(_by_area(image, height).swapaxes(0, 1), width).swapaxes(0, 1)
     return (result if image.dtype.kind == "f" else np.rint(result)).astype(image.dtype)
 

@@ -233,11 +233,12 @@ def test_channel_arguments_are_obeyed_warned_of_or_refused(caplog):
         ConnectionLimits().with_arguments([("grpc.keepalive_time_ms", "1s")])
 
 
-def test_a_listener_that_dies_is_a_failure():
+def test_a_listener_that_dies_is_a_failure(caplog):
     with toy_port() as port:
         port.port.sockets[0].shutdown(socket.SHUT_RD)
         eventually(port.port.failure.done)
-        assert "can no longer listen on 127.0.0.1" in str(port.port.failure.exception())
+        assert isinstance(port.port.failure.exception(), ConfigError)
+        assert "can no longer listen on 127.0.0.1" in caplog.text
 
 
 def test_connections_beyond_the_descriptors_are_refused_and_the_port_serves_again(tmp_path):

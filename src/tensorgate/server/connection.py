@@ -24,8 +24,6 @@ PROGRESS_BYTES = 16 * 1024
 
 _BURST_BYTES = 64 * 1024
 _READ_BYTES = 2**18
-_WRITE_BYTES = 2**20
-"""At once. TLS would encrypt a reply of any size in one go, and hide it in a buffer of its own."""
 _CALLS_AT_ONCE = 256
 _DEADLINE_GRACE_S = 0.01
 """A handler that watches the deadline itself can say more about what was late."""
@@ -187,6 +185,8 @@ class Connection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self.service.connections.add(self)
+        # TLS would encrypt a write of any size in one go, and hide it in a buffer that we cannot count.
+        self._write_bytes = _BURST_BYTES if transport.get_extra_info("ssl_object") else 2**20
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self.service.buffer
@@ -243,7 +243,7 @@ class Connection(asyncio.BufferedProtocol):
             exchange.cancel()
 
     def close(self, linger: bool) -> None:
-        """Close after the output. To `linger` is to discard input first, which would destroy that output."""
+        """Close after the output. With `linger`, discard input for a while, or TCP would reset it all."""
         self.closing, self._lingers = True, linger
         for exchange in list(self.waiting):
             exchange.cancel()
@@ -259,17 +259,13 @@ class Connection(asyncio.BufferedProtocol):
         if self._shut or transport.is_closing():
             output.clear()
             return
-        size = len(output[0]) if len(output) == 1 else sum(map(len, output))
+        size = sum(map(len, output))
         self._queued += size
-        if self._paused or self._unsent or size > _WRITE_BYTES:
+        if self._paused or self._unsent or size > self._write_bytes:
             self._unsent += output
             self._write_unsent()
         elif size:
-            self._written += size
-            if size <= _BURST_BYTES:
-                transport.write(b"".join(output))
-            else:
-                transport.writelines(output)
+            self._write(output, size)
         output.clear()
         unread = self.backlog_bytes() + self._queued - self._written + transport.get_write_buffer_size()
         self.service.unread.held += unread - self._unread
@@ -287,23 +283,19 @@ class Connection(asyncio.BufferedProtocol):
         limits, unread = self.service.limits, self.service.unread
         if self._unread:
             self.flush()
-        sent, answered = (
-            self._written - self.transport.get_write_buffer_size(),
-            self._answered * PROGRESS_BYTES,
-        )
+        sent = self._written - self.transport.get_write_buffer_size()
+        answered, is_owed = self._answered * PROGRESS_BYTES, self._reading and self.is_awaiting()
         stalled_s = self._stall.spent(step, self._unread > _BURST_BYTES, sent)
         idle_s = self._idle.spent(step, not self.working, sent + answered)
-        if idle_s > 2 * limits.idle_s or (stalled_s > limits.stall_s and unread.held > unread.limit / 2):
+        is_in_the_way = stalled_s > limits.stall_s and unread.held > unread.limit / 2
+        if is_in_the_way or idle_s > limits.idle_s + limits.trickle_s:
             self.abort()
         elif self._shut:
             if self._linger.spent(step, not self._is_sending(), self.received, 1) > step:
                 self.abort()
         elif idle_s > limits.idle_s:
             self.retire()
-        elif (
-            self._trickle.spent(step, self._reading and self.is_awaiting(), self.received + answered)
-            > limits.trickle_s
-        ):
+        elif self._trickle.spent(step, is_owed, self.received + answered) > limits.trickle_s:
             self.time_out()
 
     def _advance(self) -> None:
@@ -336,14 +328,20 @@ class Connection(asyncio.BufferedProtocol):
     def _write_unsent(self) -> None:
         unsent = self._unsent
         while unsent and not (self._paused or self.transport.is_closing()):
-            parts, room = [], _WRITE_BYTES
+            parts, room = [], self._write_bytes
             while unsent and room:
                 if len(part := unsent.popleft()) > room:
                     unsent.appendleft(memoryview(part)[room:])
                     part = memoryview(part)[:room]
                 parts.append(part)
                 room -= len(part)
-            self._written += _WRITE_BYTES - room
+            self._write(parts, self._write_bytes - room)
+
+    def _write(self, parts: list[Buffer], size: int) -> None:
+        self._written += size
+        if size <= _BURST_BYTES:
+            self.transport.write(b"".join(parts))
+        else:
             self.transport.writelines(parts)
 
     def _is_sending(self) -> bool:

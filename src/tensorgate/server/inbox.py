@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import InvalidArgument, Overloaded, TooLarge
+from tensorgate.errors import Aborted, InvalidArgument, Overloaded, TooLarge
 
 PREFIX = struct.Struct(">BI")
 """Whether a gRPC message is compressed, and its size."""
@@ -92,6 +92,8 @@ class Inbox:
         self._budget.held -= self._held
         self._held, self._buffer, self._error, self._closed = 0, b"", None, True
         del self._on_wait  # it refers back to us
+        if self._waiter:
+            self._wake()
 
     def _append(self, data: Buffer) -> None:
         start, size = self._filled, self._size
@@ -122,8 +124,8 @@ class Inbox:
             raise TooLarge(
                 f"the {noun} has {size} bytes{'' if self._size else ' or more'}; the limit is {limit}"
             )
-        if self._error:
-            raise self._error
+        if self._closed:
+            raise self._error or Aborted("the call has ended")
         self._waiter = asyncio.get_running_loop().create_future()
         try:
             self._on_wait()

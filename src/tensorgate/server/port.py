@@ -8,6 +8,7 @@ import socket
 import ssl
 from contextlib import ExitStack, suppress
 from email.utils import formatdate
+from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -79,43 +80,37 @@ class Port:
         await asyncio.sleep(0)
 
     def _listen(self, address: str, closers: ExitStack) -> str:
-        def listen(each: socket.socket) -> None:
-            closers.enter_context(each).setblocking(False)
-            self._loop.add_reader(each.fileno(), self._accept, each)
-            closers.callback(self._loop.remove_reader, each.fileno())
-            self.sockets.append(each)
-
+        """Returns the address with its real port."""
+        listen = partial(socket.create_server, backlog=_BACKLOG)
         if address.startswith("unix:"):
             if (path := Path(address.removeprefix("unix:"))).is_socket():
                 path.unlink()
-            listen(socket.create_server(str(path), family=socket.AF_UNIX, backlog=_BACKLOG))
+            self._watch(listen(str(path), family=socket.AF_UNIX), closers)
             closers.callback(path.unlink, missing_ok=True)
             return address
         host, _, port = address.rpartition(":")
-        name, alone = (
-            host.strip("[]"),
-            sum(not each.startswith("unix:") for each in self._listener.addresses) == 1,
-        )
-        if name == "0.0.0.0" and alone and self._service.only_grpc and socket.has_dualstack_ipv6():
+        name = host.strip("[]")
+        is_alone = sum(not each.startswith("unix:") for each in self._listener.addresses) == 1
+        if name == "0.0.0.0" and is_alone and self._service.only_grpc and socket.has_dualstack_ipv6():
             name = "::"  # gRPC's own servers take either wildcard to mean both
+        listen = partial(listen, reuse_port=self._shared, dualstack_ipv6=name == "::" and is_alone)
         found = socket.getaddrinfo(name or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        places, before = {place: family for family, _, _, _, place in found}, len(self.sockets)
-        for left, (place, family) in zip(reversed(range(len(places))), places.items(), strict=True):
+        places, errors = {place: family for family, _, _, _, place in found}, []
+        for (ip, _, *scope), family in places.items():
             try:
-                listen(
-                    socket.create_server(
-                        (place[0], int(port), *place[2:]),
-                        family=family,
-                        backlog=_BACKLOG,
-                        reuse_port=self._shared,
-                        dualstack_ipv6=name == "::" and alone,
-                    )
-                )
+                self._watch(listen((ip, int(port), *scope), family=family), closers)
                 port = str(self.sockets[-1].getsockname()[1])
             except OSError as error:  # a name may also stand for an address of a kind that this host lacks
-                if error.errno == errno.EADDRINUSE or not (left or self.sockets[before:]):
+                errors.append(error)
+                if error.errno == errno.EADDRINUSE or len(errors) == len(places):
                     raise
         return f"{host}:{port}"
+
+    def _watch(self, listening: socket.socket, closers: ExitStack) -> None:
+        closers.enter_context(listening).setblocking(False)
+        self._loop.add_reader(listening.fileno(), self._accept, listening)
+        closers.callback(self._loop.remove_reader, listening.fileno())
+        self.sockets.append(listening)
 
     def _accept(self, listening: socket.socket, most: int = _ACCEPTS_AT_ONCE) -> None:
         room = max_connections() - sum(
@@ -128,7 +123,7 @@ class Port:
                 return
             except OSError as error:
                 if error.errno in _OUT_OF_RESOURCES | _LISTENER_IS_DEAD:
-                    self._rest_or_fail(listening, error)
+                    self._pause_or_fail(listening, error)
                     return
                 continue  # that client has already gone
             if (room := room - 1) < 0:
@@ -138,7 +133,7 @@ class Port:
                 self._opening.add(task := self._loop.create_task(self._open(accepted)))
                 task.add_done_callback(self._opening.discard)
 
-    def _rest_or_fail(self, listening: socket.socket, error: OSError) -> None:
+    def _pause_or_fail(self, listening: socket.socket, error: OSError) -> None:
         def resume() -> None:
             if listening in self.sockets:
                 self._loop.add_reader(listening.fileno(), self._accept, listening)
@@ -147,9 +142,8 @@ class Port:
         if error.errno in _OUT_OF_RESOURCES:
             self._loop.call_later(0.1, resume)
         elif not self.failure.done():
-            self.failure.set_exception(
-                ConfigError(f"can no longer listen on {', '.join(self.addresses)}: {error}")
-            )
+            log.error("can no longer listen on %s: %s", ", ".join(self.addresses), error)
+            self.failure.set_exception(ConfigError("the server stopped because it lost a listening socket"))
 
     async def _open(self, accepted: socket.socket) -> None:
         patience_s = 2 * self._service.limits.greeting_s if self._tls else None

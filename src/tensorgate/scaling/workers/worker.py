@@ -151,6 +151,10 @@ class Worker(Resident):
                 await serve_until(
                     self._engine, self._settings.server, self._on_ready, self._stop, shared=True
                 )
+        except ConfigError:
+            if self._ready.done():  # it has lost its port, and the parent will replace it
+                os._exit(1)
+            raise
         finally:
             reporting.cancel()
 

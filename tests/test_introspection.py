@@ -91,7 +91,7 @@ def test_a_watcher_hears_of_the_end_of_start_up():
             yield b""
 
         ready = False
-        health = introspection.Health(lambda: ready, set())
+        health = introspection.HealthService(lambda: ready, set())
         async for (reply,) in health.watch(request(), Call()):
             yield Status.FromString(reply).status
             ready = not ready

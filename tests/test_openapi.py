@@ -9,9 +9,9 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
+from tensorgate.protocols import tasks
 from tensorgate.protocols.kserve import openapi
-from tensorgate.protocols.kserve.rest import RestApi
-from tensorgate.protocols.kserve.rest_streams import RestStreams
+from tensorgate.protocols.kserve.rest import KServeRest
 from tests.support import models
 from tests.support.server import serve
 
@@ -73,7 +73,7 @@ def test_the_server_gives_a_valid_document(server):
 
 
 def test_documented_operations_and_routes_are_the_same():
-    routes = [*RestStreams(None, None).routes(), *RestApi(None, None, None).routes()]
+    routes = [*tasks.endpoints(None, None).routes, *KServeRest(None, None, None).routes()]
 
     def route_of(method, path):
         url = re.sub(r"{\w+}", "1", path)
@@ -137,3 +137,13 @@ def test_the_shared_memory_calls_match_their_schemas(server):
     finally:
         memory.close()
         memory.unlink()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_may_have_a_byte_order_mark(server, encoding):
+    listed = server.http.post("/v2/repository/index", content='{"ready": true}'.encode(encoding)).json()
+    assert {entry["state"] for entry in listed} == {"READY"}
+
+
+def test_a_task_that_the_model_lacks_is_documented(server):
+    call(server, f"{MODEL}/tasks/{{task}}", {}, 400, task="solve")

@@ -119,6 +119,21 @@ def test_a_mistake_gets_a_400_that_names_it(server, path, body, words):
     assert (reply.status_code, words in reply.json()["error"]) == (400, True), reply.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_may_have_a_byte_order_mark(server, encoding):
+    reply = server.http.post("/v2/models/m/tasks/count", content='{"limit": 4}'.encode(encoding))
+    assert reply.text == "data: 3\n\n"
+
+
+def test_it_is_no_openai_model_and_the_console_knows_its_route(server):
+    assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["renamed"]
+    assert server.http.get("/v3/models/m").status_code == 404
+    assert "model_version_status" in server.http.get("/v1/models/m").json()
+    assert (
+        server.http.get("/ui/api/servables/m").json()["versions"]["1"]["route"] == "/v2/models/m/tasks/count"
+    )
+
+
 def test_a_backend_may_ask_for_one_process_of_its_own(server):
     closing = {"connection": "close"}
     pids = {

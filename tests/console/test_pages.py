@@ -16,6 +16,8 @@ from tests.support.graphs import python_graph
 from tests.support.models import FLOAT, add, identity, onnx_model, write
 from tests.support.server import eventually, serve
 
+pytestmark = pytest.mark.system
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTILE = "<img src=x onerror=alert(1)> \"'&+%41#?é"
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3, 1], "data": [1, 2, 3]}]}
@@ -252,7 +254,6 @@ def test_an_operator_promotes_and_rolls_back_with_the_admin_key(visit, tmp_path)
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
 
 
-@pytest.mark.slow
 def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_path):
     content = add()
     for number in range(1000):

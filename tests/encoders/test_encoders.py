@@ -152,6 +152,7 @@ def test_a_request_chooses_dimensions_and_normalising(api, encoding):
         ({"model": "own", "normalize": False}, "its own pooling"),
         ({"truncate_prompt_tokens": 2}, "no room"),
         ({"truncate": True, "truncation": False}, "disagree"),
+        ({"truncation_side": "left", "truncation_direction": "Right"}, "disagree"),
         ({"input_type": "clustering"}, "input_type"),
         ({"task": "retrieval.query"}, "`task` is not supported"),
         ({"late_chunking": True}, "late_chunking"),
@@ -254,6 +255,7 @@ def test_the_best_documents_come_first_with_their_own_fields(server):
         ({"documents": [{"image": "a"}], "rank_fields": ["body"]}, "nothing under 'body'"),
         ({"relevant_spans": {"unit": "sentence"}}, "relevant_spans"),
         ({"return_embeddings": True}, "return_embeddings"),
+        ({"raw_scores": False, "use_activation": False}, "disagree"),
     ],
 )
 def test_a_bad_rerank_request_is_told_its_mistake(server, fields, message):

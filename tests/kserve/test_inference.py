@@ -166,6 +166,7 @@ def test_an_output_is_sent_with_its_real_shape_whatever_the_model_declares(clien
     assert result.as_numpy("y").shape == (2, 2)
 
 
+@pytest.mark.system
 def test_the_kserve_sdk_works(server):
     script = Path(__file__).with_name("kserve_sdk_client.py")
     done = subprocess.run([sys.executable, script, server.address], capture_output=True, text=True)

@@ -60,7 +60,7 @@ class TfServingCore(ServerCore):
         self._use(
             self._read(self._file) if self._file else specs_of(_one_model(flags), self._models.defaults)
         )
-        warm_up = partial(warmup.rehearse, repeats=flags.num_request_iterations_for_warmup or 1)
+        warm_up = partial(warmup.replay_file, repeats=flags.num_request_iterations_for_warmup or 1)
         super().__init__(
             self._models,
             poll_seconds=max(0, flags.file_system_poll_wait_seconds),

@@ -95,7 +95,7 @@ class Call:
     ran: tuple[float, float, float] | None = None
     """Set by a model: when the call reached it, began to run and finished."""
     cheap: bool = False
-    """Set by a model that answered on the caller's event loop, with no queue and no worker."""
+    """Set by a model that answered on the caller's event loop, with no queue and no other thread."""
     reply: Mapping[str, Parameter] | None = None
     """Set by a servable that has parameters for the response."""
 
@@ -161,6 +161,13 @@ class Description:
     def of_tasks(cls, platform: str, *tasks: Task[Any, Any]) -> Self:
         """For a servable that takes no tensors."""
         return cls({DEFAULT_SIGNATURE: Signature({}, {}, typed=False)}, platform, tasks=tasks)
+
+    @property
+    def main_signature(self) -> Signature:
+        """For a protocol that can show only one."""
+        return self.signatures.get(DEFAULT_SIGNATURE) or next(
+            iter(self.signatures.values()), Signature({}, {})
+        )
 
     def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
         try:

@@ -185,6 +185,19 @@ def unpack_strings(data: Buffer, count: int) -> list[bytes] | None:
     return strings if len(strings) == count and end == len(data) else None
 
 
+def holds_text_rows(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
+    """OVMS's convention for models that have no string type: text as rows of zero-padded bytes."""
+    return name.endswith("_string") and dtype == np.uint8 and len(shape) == 2
+
+
+def with_text_rows(outputs: Tensors) -> Tensors:
+    """Replace each UINT8 matrix whose name ends in `_string` by its rows, cut at their first zero."""
+    for name, array in outputs.items():
+        if holds_text_rows(name, array.dtype, array.shape):
+            outputs[name] = from_strings([row.tobytes().partition(b"\0")[0] for row in array], [len(array)])
+    return outputs
+
+
 def from_base64(text: bytes) -> bytes:
     """Takes either alphabet, with or without padding and line breaks. Raises ValueError for anything else."""
     text = text.translate(_URL_SAFE, b"\r\n").rstrip(b"=")

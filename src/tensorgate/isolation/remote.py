@@ -174,9 +174,10 @@ class RemoteState:
                 for key, count in report.counts.items():
                     stats.counts[key] += count
                 for key, histogram in report.histograms.items():
-                    stats.histograms.setdefault(key, Histogram(histogram.bounds)).merge(histogram)
+                    known = stats.histograms.get(key, Histogram(histogram.bounds))
+                    stats.histograms[key] = known + histogram
                 if report.batch_rows:
-                    stats.batch_rows.merge(report.batch_rows)
+                    stats.batch_rows += report.batch_rows
             self.outage = reports[0].outage if reports and all(each.outage for each in reports) else None
             stats.gauges = stats.gauges | gauges
             # Only changes are written, since a copy that is being replaced shares the statistics.

@@ -1,17 +1,18 @@
-"""Admin calls: the threads that they run on, and the routes for rollouts."""
+"""The operator's routes, for rollouts, configuration and metrics, and the threads that admin calls run on."""
 
 import asyncio
+import re
 from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-import msgspec
-
 from tensorgate.config.rollouts import Command, Label, Promote, Rollback, Steer
-from tensorgate.config.server import ServerSettings
+from tensorgate.config.server import Dialect, ServerSettings
 from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.engine import ServerCore
-from tensorgate.errors import InvalidArgument, TooLarge
+from tensorgate.errors import ConfigError, Error, InvalidArgument
+from tensorgate.protocols.bodies import check_size, read_json
 from tensorgate.protocols.endpoints import (
     MODEL_NAME,
     Access,
@@ -21,6 +22,7 @@ from tensorgate.protocols.endpoints import (
     Route,
     json_response,
 )
+from tensorgate.repository.catalog import State, Status
 
 T = TypeVar("T")
 
@@ -51,6 +53,11 @@ class AdminCalls:
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
+    calls = AdminCalls()
+    return Endpoints([*_metrics(engine, settings), *_config(engine, calls), *_rollouts(engine, calls)])
+
+
+def _rollouts(engine: ServerCore, calls: AdminCalls) -> list[Route]:
     async def states(request: Request) -> Response:
         return json_response({"rollouts": await asyncio.to_thread(engine.repository.rollouts)})
 
@@ -59,29 +66,84 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
         return json_response(found)
 
     def command(kind: type[Command]) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        def refusal(error: Exception) -> Error:
+            return InvalidArgument(f"expected a JSON object with {list(kind.__struct_fields__)}: {error}")
+
         async def handle(request: Request) -> Response:
-            name, parsed = request.params["name"], _parse(request, kind)
+            check_size(request.body, MAX_BODY_BYTES)
+            name, body = request.params["name"], request.body if bytes(request.body).strip() else b""
+            parsed = await read_json(body, kind, refusal)
             return json_response(await calls.run(name, engine.repository.command, name, parsed))
 
         return handle
 
-    calls = AdminCalls()
     model = f"/v2/rollouts/{MODEL_NAME}"
-    return Endpoints(
-        [
-            Route("GET", "/v2/rollouts/?", states),
-            *(Route("POST", f"{model}/{end}", command(kind), Access.ADMIN) for end, kind in COMMANDS.items()),
-            Route("GET", model, state),  # last, since a name may hold a slash
-        ]
-    )
+    return [
+        Route("GET", "/v2/rollouts/?", states),
+        *(Route("POST", f"{model}/{end}", command(kind), Access.ADMIN) for end, kind in COMMANDS.items()),
+        Route("GET", model, state),  # last, since a name may hold a slash
+    ]
 
 
-def _parse(request: Request, kind: type[Command]) -> Command:
-    if len(request.body) > MAX_BODY_BYTES:
-        raise TooLarge(f"the body has {len(request.body)} bytes; the limit is {MAX_BODY_BYTES}")
-    try:
-        return msgspec.json.decode(bytes(request.body).decode("utf-8-sig").strip() or "{}", type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidArgument(
-            f"expected a JSON object with {list(kind.__struct_fields__)}: {error}"
-        ) from None
+def _config(engine: ServerCore, calls: AdminCalls) -> list[Route]:
+    """OVMS's configuration API: the state of every servable, and a reload on request."""
+
+    async def config(request: Request) -> Response:
+        return json_response(
+            {
+                name: {"model_version_status": _versions(engine, name)}
+                for name in sorted(engine.catalog.entries)
+            }
+        )
+
+    async def reload(request: Request) -> Response:
+        if problems := await calls.run(None, engine.reload):
+            more = f" (and {len(problems) - 1} more; see the log)" if problems[1:] else ""
+            raise ConfigError(f"{problems[0]}{more}")
+        return await config(request)
+
+    return [Route("GET", "/v1/config", config), Route("POST", "/v1/config/reload", reload, Access.ADMIN)]
+
+
+def _versions(engine: ServerCore, name: str) -> list[dict[str, Any]]:
+    composed = engine.catalog.entry(name).spec.location is None
+    return [_version(status, composed) for status in engine.health.statuses(name)]
+
+
+def _version(status: Status, composed: bool) -> dict[str, Any]:
+    code = "OK"
+    if status.error and status.state is not State.AVAILABLE:
+        code = "FAILED_PRECONDITION" if composed else "UNKNOWN"
+    return {
+        "version": str(status.version),
+        "state": status.state.name,
+        "status": {"error_code": code, "error_message": code},
+    }
+
+
+def _metrics(engine: ServerCore, settings: ServerSettings) -> list[Route]:
+    async def no_metrics(request: Request) -> Response:
+        raise InvalidArgument("metrics are off; start with --metrics_enable, or enable them in config.json")
+
+    wanted = settings.metrics
+    if wanted.path is None:
+        return [Route("GET", "/metrics", no_metrics)] if settings.dialect is Dialect.OVMS else []
+
+    def render() -> Response:
+        from tensorgate.core.metrics import prometheus
+
+        spellings: list[prometheus.Families] = []
+        if wanted.own:
+            spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
+        if wanted.ovms:
+            from tensorgate.core.metrics import ovms
+
+            spellings.append(partial(ovms.families, names=wanted.ovms))
+        if wanted.tfserving:
+            from tensorgate.core.metrics import tfserving
+
+            spellings.append(tfserving.families)
+        page = prometheus.render(engine.stats(), spellings)
+        return Response(page, 200, ((b"content-type", prometheus.CONTENT_TYPE),))
+
+    return [Route("GET", re.escape(wanted.path), lambda request: asyncio.to_thread(render))]

@@ -30,8 +30,8 @@ _SCHEMAS = ("health", "reflection", "reflection_v1alpha")
 def endpoints(ready: Callable[[], bool], offered: Sequence[Endpoints]) -> Endpoints:
     """Health and reflection for the methods in `offered`. No schema is loaded until a client asks."""
     services = {method.path.split("/")[1] for part in offered for method in part.methods}
-    health = Health(ready, {*services, _HEALTH})
-    reflection = Reflection(
+    health = HealthService(ready, {*services, _HEALTH})
+    reflection = ReflectionService(
         {*services, _HEALTH, *_REFLECTION}, [*(name for part in offered for name in part.schemas), *_SCHEMAS]
     )
     return Endpoints(
@@ -45,8 +45,8 @@ def endpoints(ready: Callable[[], bool], offered: Sequence[Endpoints]) -> Endpoi
     )
 
 
-class Health:
-    """Every service is as healthy as the server, whose own name is the empty one."""
+class HealthService:
+    """gRPC's health protocol. Each service is as healthy as the server, whose own name is empty."""
 
     def __init__(self, ready: Callable[[], bool], services: set[str]) -> None:
         self._ready = ready
@@ -86,7 +86,9 @@ class Health:
         )
 
 
-class Reflection:
+class ReflectionService:
+    """gRPC's reflection protocol, which lets a client such as grpcurl fetch the schemas."""
+
     def __init__(self, services: set[str], schemas: Sequence[str]) -> None:
         self._services = sorted(services)
         self._schemas = schemas

@@ -1,14 +1,19 @@
 """Server-sent events, with failures in a form that a client can parse."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 import orjson
 
+from tensorgate.errors import Error
 from tensorgate.protocols.endpoints import Response
 from tensorgate.protocols.failures import disclose
 
-_HEADERS = ((b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"))
+_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+)
 
 
 def event(data: bytes) -> bytes:
@@ -17,14 +22,17 @@ def event(data: bytes) -> bytes:
     return b"data: %s\n\n" % lines.replace(b"\n", b"\ndata: ")
 
 
-async def event_response(events: AsyncGenerator[bytes]) -> Response:
-    """Waits for the first event, so that a failure before it gets its own HTTP status."""
-    body = _body(events)
+async def event_response(
+    events: AsyncGenerator[bytes],
+    on_error: Callable[[Error], bytes] = lambda error: event(orjson.dumps({"error": str(error)})),
+) -> Response:
+    """A failure before the first event gets its HTTP status. `on_error` makes a later one the last event."""
+    body = _body(events, on_error)
     await anext(body)
     return Response(body, 200, _HEADERS)
 
 
-async def _body(events: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+async def _body(events: AsyncGenerator[bytes], on_error: Callable[[Error], bytes]) -> AsyncGenerator[bytes]:
     async with aclosing(events):
         piece = await anext(events, None)
         yield b""  # from here on, closing this generator closes the other
@@ -33,4 +41,4 @@ async def _body(events: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
                 yield piece
                 piece = await anext(events, None)
         except Exception as error:
-            yield event(orjson.dumps({"error": str(disclose(error))}))
+            yield on_error(disclose(error))

@@ -12,12 +12,12 @@ from tensorgate.core.servable import Via
 from tensorgate.core.tasks import Task
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.lease import wrong_task
-from tensorgate.errors import InvalidArgument, TooLarge
-from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route, sized
+from tensorgate.errors import InvalidArgument
+from tensorgate.protocols.bodies import read_json
+from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route
 from tensorgate.protocols.kserve.parameters import parse_version
 from tensorgate.protocols.server_events import event, event_response
 
-MAX_BODY_BYTES = 32 * 2**20
 _VIA = Via("KServe", "REST", "Task")
 
 
@@ -49,9 +49,8 @@ async def _events(lease: Lease, task: Task[Any, Any], request: Request) -> Async
 
 
 async def _read(task: Task[Any, Any], request: Request) -> Any:
-    if (size := len(request.body)) > MAX_BODY_BYTES:
-        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_BODY_BYTES}")
-    try:
-        return await sized(size, partial(msgspec.json.decode, type=task.request), request.body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidArgument(f"the body is not a request for {task.name}: {str(error)[:200]}") from None
+    return await read_json(
+        request.body,
+        task.request,
+        lambda error: InvalidArgument(f"the body is not a request for {task.name}: {str(error)[:200]}"),
+    )

@@ -13,9 +13,7 @@ from tensorgate.protocols import (
     graphs,
     introspection,
     kserve,
-    monitoring,
     openai,
-    ovms,
     tasks,
     tfserving,
 )
@@ -33,8 +31,6 @@ Send = Callable[[Message], Awaitable[None]]
 PROTOCOLS = (
     tasks.endpoints,
     kserve.endpoints,
-    monitoring.endpoints,
-    ovms.endpoints,
     admin.endpoints,
     tfserving.endpoints,
     openai.endpoints,

@@ -1,11 +1,10 @@
 """Turns measurements into Prometheus's families and its page, and lists the `tensorgate_*` families."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -30,29 +29,24 @@ class Family(NamedTuple):
 
     def metric(self, name: str, all_stats: Iterable[Stats], microseconds: bool = False) -> Metric:
         """Series with the same labels are added up. Times are in seconds unless `microseconds` is set."""
-        numbers: defaultdict[tuple[tuple[str, str], ...], float] = defaultdict(int)
-        histograms: dict[tuple[tuple[str, str], ...], Histogram] = {}
+        totals: dict[tuple[tuple[str, str], ...], Any] = {}
         for stats in all_stats:
             for labels, value in self.series(stats):
                 key = tuple(labels.items())
-                if not isinstance(value, Histogram):
-                    numbers[key] += value
-                elif key in histograms:
-                    histograms[key].merge(value)
-                else:
-                    histograms[key] = value.copy()
+                totals[key] = totals[key] + value if key in totals else value
         metric = Metric(
             name.removesuffix("_total") if name.startswith(_PREFIX) else name, self.help, self.type
         )
-        for key, number in numbers.items():
-            metric.add_sample(name, dict(key), number)
-        for key, histogram in histograms.items():
-            scaled = microseconds and histogram.bounds == SECOND_BOUNDS
-            bounds = MICROSECOND_BOUNDS if scaled else histogram.bounds
-            for bound, count in zip((*bounds, "+Inf"), histogram.cumulative(), strict=True):
+        for key, total in totals.items():
+            if not isinstance(total, Histogram):
+                metric.add_sample(name, dict(key), total)
+                continue
+            scaled = microseconds and total.bounds == SECOND_BOUNDS
+            bounds = MICROSECOND_BOUNDS if scaled else total.bounds
+            for bound, count in zip((*bounds, "+Inf"), total.cumulative(), strict=True):
                 metric.add_sample(f"{name}_bucket", dict(key, le=str(bound)), count)
-            metric.add_sample(f"{name}_count", dict(key), histogram.count)
-            metric.add_sample(f"{name}_sum", dict(key), histogram.sum * (1e6 if scaled else 1))
+            metric.add_sample(f"{name}_count", dict(key), total.count)
+            metric.add_sample(f"{name}_sum", dict(key), total.sum * (1e6 if scaled else 1))
         return metric
 
 

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, groupby
-from operator import itemgetter
+from operator import add, itemgetter
 from typing import Any, TypeVar
 
 from tensorgate.core.servable import Call, Via
@@ -30,6 +30,8 @@ _IDENTITY = ("name", "version", "kind", "location")
 
 
 class Histogram:
+    """Counts of values by bucket, with one more bucket for those over the last bound. `+` makes a new one."""
+
     __slots__ = ("bounds", "counts", "sum")
 
     def __init__(self, bounds: Sequence[float] = SECOND_BOUNDS) -> None:
@@ -52,9 +54,10 @@ class Histogram:
         result.counts, result.sum = self.counts.copy(), self.sum
         return result
 
-    def merge(self, other: "Histogram") -> None:
-        self.counts = [mine + theirs for mine, theirs in zip(self.counts, other.counts, strict=True)]
-        self.sum += other.sum
+    def __add__(self, other: "Histogram") -> "Histogram":
+        result = Histogram(self.bounds)
+        result.counts, result.sum = list(map(add, self.counts, other.counts)), self.sum + other.sum
+        return result
 
     @property
     def count(self) -> int:
@@ -157,20 +160,14 @@ class Stats:
 
 
 def merged(histograms: Iterable[Histogram]) -> Histogram:
-    result = Histogram()
-    for histogram in histograms:
-        result.merge(histogram)
-    return result
+    return sum(histograms, Histogram())
 
 
 def _sum(mine: Any, theirs: Any) -> Any:
     """Of two numbers, histograms, or tables of those. It may change `mine`."""
-    if isinstance(mine, Histogram):
-        mine.merge(theirs)
-    elif isinstance(mine, dict):
-        mine.update({key: _sum(mine[key], each) if key in mine else each for key, each in theirs.items()})
-    else:
+    if not isinstance(mine, dict):
         return mine + theirs
+    mine.update({key: mine[key] + each if key in mine else each for key, each in theirs.items()})
     return mine
 
 

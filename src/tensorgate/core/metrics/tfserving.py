@@ -10,7 +10,7 @@ from tensorgate.core.servable import Via
 
 _EXAMPLE_BOUNDS = tuple(2**step for step in range(15))
 _EXAMPLES = ("examples", None)
-_WARMUP = {True: "OK", False: "FAILED"}
+_WARMUPS = {status: (f"warmup {status}", None) for status in ("OK", "FAILED")}
 
 
 def count_examples(stats: Stats, count: int) -> None:
@@ -19,7 +19,7 @@ def count_examples(stats: Stats, count: int) -> None:
 
 
 def count_warmup(stats: Stats, records: int, seconds: float, succeeded: bool) -> None:
-    key = (f"warmup {_WARMUP[succeeded]}", None)
+    key = _WARMUPS["OK" if succeeded else "FAILED"]
     with stats.lock:
         stats.counts[key] += records
         stats.histograms[key].add(seconds)
@@ -63,14 +63,14 @@ def _path(stats: Stats) -> Labels:
 
 
 def _warmup_latency(stats: Stats) -> Series:
-    for status in _WARMUP.values():
-        if times := stats.histograms.get((f"warmup {status}", None)):
+    for status, key in _WARMUPS.items():
+        if times := stats.histograms.get(key):
             yield _path(stats) | {"status": status}, times
 
 
 def _warmup_records(stats: Stats) -> Series:
-    for status in _WARMUP.values():
-        if (count := stats.counts.get((f"warmup {status}", None))) is not None:
+    for status, key in _WARMUPS.items():
+        if (count := stats.counts.get(key)) is not None:
             yield _path(stats) | {"status": status}, count
 
 

@@ -42,12 +42,14 @@ class Job:
 class JobQueue:
     """A model's waiting jobs, ordered by priority and then by arrival.
 
-    `add` raises `Overloaded` beyond the limits. The queue has no lock and no clock: its owner brings both.
+    `add` raises `Overloaded` beyond the limits, and is the one place where any model refuses a call for lack
+    of room. The queue has no lock and no clock: its owner brings both.
     """
 
-    def __init__(self, name: str, limits: QueueLimits) -> None:
+    def __init__(self, name: str, limits: QueueLimits, unit: str = "requests") -> None:
         self._name = name
         self._limits = limits
+        self._unit = unit
         self._jobs: list[Job] = []
         self._bytes = 0
 
@@ -56,7 +58,7 @@ class JobQueue:
 
     def add(self, job: Job) -> None:
         if len(self._jobs) >= self._limits.requests:
-            raise self._full(f"{self._limits.requests} requests")
+            raise self._full(f"{self._limits.requests} {self._unit}")
         if self._jobs and self._bytes + job.size > self._limits.bytes:
             raise self._full(f"{self._limits.bytes} bytes")
         insort(self._jobs, job, key=rank)

@@ -8,10 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from tensorgate.core.scheduling.model import ModelWrapper
+from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.core.servable import Call, Runner, Servable
 from tensorgate.core.tasks import TENSORS
-from tensorgate.errors import InvalidArgument, Overloaded
+from tensorgate.errors import Error, InvalidArgument
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +23,7 @@ _END = object()
 class Cursor:
     """One stream's place in its generator."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        """The bytes of its request, which the generator keeps alive."""
+    def __init__(self) -> None:
         self.ended = False
         self.abandoned = False
         self._items: Iterator[Any] | None = None
@@ -77,12 +77,12 @@ class Streams(ModelWrapper):
     """Wraps the model of a generator. The next item is made only when the last one has been taken."""
 
     def __init__(self, name: str, model: Servable, limits: QueueLimits) -> None:
-        self._name = name
         super().__init__(model)
-        self._limits = limits
+        self._name = name
         self._lock = threading.Lock()
         self._open: dict[Cursor, asyncio.Task[None] | None] = {}
-        self._bytes = 0
+        self._admitted = JobQueue(name, limits, "open streams")
+        """Each has at most one step in the model's queue, and keeps its request alive."""
 
     async def infer(self, inputs: Any, call: Call) -> Any:
         if not self._streams(call):
@@ -96,7 +96,10 @@ class Streams(ModelWrapper):
         if not self._streams(call):
             yield await self._model.infer(inputs, call)
             return
-        cursor = self._admit(call.task.size(inputs))
+        job, cursor = Job(None, call, size=call.task.size(inputs)), Cursor()
+        with self._lock:
+            self._admitted.add(job)
+            self._open[cursor] = None
         step = replace(call, state={"cursor": cursor}, blocking=False)
         try:
             while True:
@@ -109,10 +112,10 @@ class Streams(ModelWrapper):
                 yield outputs
         finally:
             if cursor.ended:
-                self._forget(cursor)
+                self._forget(cursor, job)
             else:  # not awaited, so that a slow step cannot hold up a deadline's answer
                 cursor.abandoned = True
-                self._open[cursor] = asyncio.create_task(self._close(cursor))
+                self._open[cursor] = asyncio.create_task(self._close(cursor, job))
 
     def close(self) -> None:
         for cursor in list(self._open):
@@ -122,24 +125,14 @@ class Streams(ModelWrapper):
     def _streams(self, call: Call) -> bool:
         return self.description.streams if call.task is TENSORS else call.task.streams
 
-    def _admit(self, size: int) -> Cursor:
-        """Each stream has at most one step queued, so an admitted one never meets a full queue."""
-        limits = self._limits
-        with self._lock:
-            if len(self._open) >= limits.requests or (self._open and self._bytes + size > limits.bytes):
-                raise Overloaded(
-                    f"model {self._name!r} is at its limit of {limits.requests} open streams "
-                    f"or {limits.bytes} bytes in their requests; retry later"
-                )
-            self._open[cursor := Cursor(size)] = None
-            self._bytes += size
-        return cursor
+    async def _close(self, cursor: Cursor, job: Job) -> None:
+        try:
+            await self._model.infer({}, Call(state={"cursor": cursor}))
+        except Error:  # the queue is full of other tasks, or the model's slots are stuck
+            await on_own_thread(cursor.close)
+        self._forget(cursor, job)
 
-    async def _close(self, cursor: Cursor) -> None:
-        await self._model.infer({}, Call(state={"cursor": cursor}))
-        self._forget(cursor)
-
-    def _forget(self, cursor: Cursor) -> None:
+    def _forget(self, cursor: Cursor, job: Job) -> None:
         with self._lock:
             del self._open[cursor]
-            self._bytes -= cursor.size
+            self._admitted.remove([job])

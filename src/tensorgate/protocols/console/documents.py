@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import quote
 
 from tensorgate import __version__
 from tensorgate.core.metrics.stats import SECOND_BOUNDS, Stats, merged
@@ -58,7 +59,7 @@ def overview(engine: ServerCore) -> Document:
 def details(engine: ServerCore, name: str) -> Document:
     """What each serving version says about itself."""
     serving = engine.catalog.entry(name).serving
-    return {"versions": {str(version): _described(loaded.servable) for version, loaded in serving.items()}}
+    return {"versions": {str(version): _described(name, each.servable) for version, each in serving.items()}}
 
 
 def _memory(engine: ServerCore) -> Document:
@@ -119,12 +120,12 @@ def _counters(stats: Stats) -> Document:
     }
 
 
-def _described(servable: Servable) -> Document:
+def _described(model: str, servable: Servable) -> Document:
     description = servable.description
     diagram = description.diagram
     return {
         "platform": description.platform,
-        "route": None if TENSORS in description.tasks else description.tasks[0].route,
+        "route": None if TENSORS in description.tasks else description.tasks[0].url_path(quote(model, "")),
         "stateful": description.stateful,
         "streams": description.streams or description.sessions,
         "notes": {topic: _text(note) for topic, note in servable.notes().items()},

@@ -19,7 +19,7 @@ METADATA = Via("KServe", "gRPC", "ModelMetadata", infers=False)
 READY = Via("KServe", "gRPC", "ModelReady", infers=False)
 
 
-class GrpcApi:
+class KServeGrpc:
     """The handlers of GRPCInferenceService. All but the two for inference answer with a plain document."""
 
     def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:

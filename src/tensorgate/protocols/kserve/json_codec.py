@@ -1,4 +1,4 @@
-"""KServe's JSON inference request and response, with the binary tensor extension."""
+"""KServe's JSON inference request and response, with Triton's binary tensor and generate extensions."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -8,19 +8,21 @@ import msgspec
 import numpy as np
 import orjson
 
-from tensorgate.core.servable import NOTHING, Call, Parameter
+from tensorgate.core.servable import NOTHING, Call, Description, Parameter
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
     DTYPES,
+    MAX_RANK,
     Array,
     Buffer,
     Tensors,
+    TensorSpec,
     element_count,
     label_of,
     to_buffer,
 )
-from tensorgate.errors import InvalidArgument, brief
+from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.endpoints import Response
 from tensorgate.protocols.kserve.parameters import (
@@ -34,9 +36,12 @@ from tensorgate.protocols.kserve.parameters import (
 )
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.server_events import event
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
+MAX_ROWS = 2**22
+"""Inner lists in one input of `generate_stream`. Each becomes a Python object."""
 
 
 class Input(msgspec.Struct):
@@ -224,3 +229,61 @@ def _json_data(name: str, array: Array) -> Any:
         raise InvalidArgument(
             f"output {name!r} is not UTF-8 text; ask for it with 'binary_data': true"
         ) from None
+
+
+def decode_generate(body: Buffer, description: Description, call: Call) -> Tensors:
+    """Triton's shorter form of a request, which has a key for each input."""
+    document = json_tensors.parse(body)
+    if not isinstance(document, dict):
+        raise InvalidArgument("the body must be a JSON object with a key for each input")
+    try:
+        parameters = msgspec.convert(document.pop("parameters", {}), dict[str, Parameter])
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(f"'parameters' is not valid: {error}") from None
+    signature = description.signature(option(parameters, "signature_name", call.signature))
+    if not signature.typed:
+        raise InvalidArgument("a graph declares no datatypes; name them in a request to infer_stream")
+    # As in Triton, an input may also stand among the parameters.
+    document = {key: parameters.pop(key) for key in list(parameters) if signature.input(key)} | document
+    apply_parameters(parameters, call)
+    inputs = {}
+    for name, value in document.items():
+        if (spec := signature.input(name)) is None:
+            raise InvalidArgument(f"there is no input {brief(name)}; expected {list(signature.inputs)}")
+        inputs[name] = _nested_array(name, value, spec)
+    return inputs
+
+
+def _nested_array(name: str, value: Any, spec: TensorSpec) -> Array:
+    shape: list[int] = []
+    level = [value]
+    while level and len(shape) <= MAX_RANK and any(map(_is_array, level)):
+        if not all(_is_array(row) and len(row) == len(level[0]) for row in level):
+            raise InvalidArgument(f"the rows of input {brief(name)} differ in length")
+        shape.append(len(level[0]))
+        if not shape[-1] or not _is_array(level[0][0]):
+            break
+        if len(level) * shape[-1] > MAX_ROWS:
+            raise TooLarge(f"input {brief(name)} has over {MAX_ROWS} lists; send it flat to infer_stream")
+        level = [item for row in level for item in row]
+    values = json_tensors.flat_array(name, value if shape else [value], spec.dtype)
+    return shaped(name, values, [1] * (len(spec.shape or ()) - len(shape)) + shape)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | dict)  # a list, or simdjson's
+
+
+def generated_event(model: str, version: int, outputs: Tensors) -> bytes:
+    document: dict[str, Any] = {"model_name": model, "model_version": str(version)}
+    for name, array in outputs.items():
+        if array.dtype != BYTES:
+            text = json_tensors.dump_numbers(array.reshape(-1) if array.size == 1 else array)
+            document[name] = orjson.Fragment(text[1:-1] if array.size == 1 else text)
+            continue
+        try:
+            strings = [string.decode() for string in array.flat]
+        except UnicodeDecodeError:
+            raise InvalidArgument(f"output {name!r} is not UTF-8 text; use a gRPC stream") from None
+        document[name] = strings[0] if array.size == 1 else strings
+    return event(orjson.dumps(document))

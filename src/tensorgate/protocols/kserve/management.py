@@ -12,7 +12,7 @@ from tensorgate.config.server import Dialect, ServerSettings
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.metrics.stats import Stats, merged
 from tensorgate.core.scheduling.settings import Batching
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
+from tensorgate.core.servable import Call, Description
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
@@ -69,7 +69,7 @@ class Management:
     async def metadata(self, name: str, version_text: str, call: Call) -> Document:
         with await self._described(name, version_text, call) as model:
             description = model.description
-        signature = _main_signature(description)
+        signature = description.main_signature
         document: Document = {
             "name": name,
             "versions": [str(version) for version in sorted(self._catalog.entry(name).serving)],
@@ -87,7 +87,7 @@ class Management:
         """As Triton's ModelConfig, in which a `max_batch_size` takes the first dimension out of `dims`."""
         with await self._described(name, version_text, None) as model:
             description, notes = model.description, model.servable.notes()
-        spec, signature = self._catalog.entry(name).spec, _main_signature(description)
+        spec, signature = self._catalog.entry(name).spec, description.main_signature
         config: Document = {
             "name": name,
             "platform": description.platform,
@@ -160,16 +160,10 @@ class Management:
             await self._admin.run(each, self._engine.repository.unload, each)
 
 
-def _main_signature(description: Description) -> Signature:
-    """KServe can show only one. The `signature_name` parameter reaches the others."""
-    signatures = description.signatures
-    return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), Signature({}, {}))
-
-
 def _properties(description: Description) -> dict[str, str]:
     """What the protocol has no field for, as lists in JSON."""
     lists: Document = {f"{name}.classes": labels for name, labels in description.class_labels.items()}
-    if extra := _main_signature(description).extra_inputs:
+    if extra := description.main_signature.extra_inputs:
         lists["optional_inputs"] = _tensor_metadata(extra)
     return {key: json.dumps(value, ensure_ascii=False) for key, value in lists.items()}
 

@@ -1,12 +1,16 @@
-"""The OpenAPI document of the KServe REST routes."""
+"""The OpenAPI document of the KServe REST routes, and of the one for a backend's own tasks."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from tensorgate import __version__
 from tensorgate.core.tensors import DTYPES, MAX_RANK
 
 Json = dict[str, Any]
+Path = tuple[str, Json]
+"""One entry of `paths`."""
 
 _TEXT = {"type": "string"}
 _FLAG = {"type": "boolean"}
@@ -16,6 +20,7 @@ _HEADER_LENGTH = "Inference-Header-Content-Length"
 _PATH_PARAMETERS = {
     "name": {"description": "The model's name. A slash in it may be escaped or not.", "schema": _TEXT},
     "version": {"description": "A version number.", "schema": {"type": "string", "pattern": "^[0-9]+$"}},
+    "task": {"description": "The name of a task that the model's backend defines.", "schema": _TEXT},
     "region": {"description": "The name under which a region is registered.", "schema": _TEXT},
 }
 _FAILURES = {
@@ -39,148 +44,91 @@ def document() -> Json:
             "description": "The KServe v2 inference protocol, with the extensions that Triton's clients use.",
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },
-        "paths": _server_paths() | _model_paths() | _repository_paths() | _shared_memory_paths(),
+        "paths": dict(chain(_server_paths(), _model_paths(), _repository_paths(), _shared_memory_paths())),
         "components": {"schemas": _inference_schemas() | _description_schemas()},
     }
 
 
-def _server_paths() -> Json:
-    ready = _json("Whether it is ready.", _object({"ready": _FLAG}))
-    return {
-        **_get("/v2", "serverMetadata", "Describe the server", _ref("ServerMetadata")),
-        **_get("/v2/health/live", "serverLive", "Tell that the process answers", _object({"live": _FLAG})),
-        **_operation(
-            "get",
-            "/v2/health/ready",
-            "serverReady",
-            "Tell whether start-up is over and shutdown has not begun",
-            {"200": ready, "503": ready},
-        ),
-    }
+def _server_paths() -> Iterator[Path]:
+    yield _get("/v2", "serverMetadata", "Describe the server", _ref("ServerMetadata"))
+    yield _get("/v2/health/live", "serverLive", "Tell that the process answers", _object({"live": _FLAG}))
+    summary = "Tell whether start-up is over and shutdown has not begun"
+    yield _operation("get", "/v2/health/ready", "serverReady", summary, _readiness())
 
 
-def _model_paths() -> Json:
-    paths = _get("/v2/models/stats", "allStatistics", "Count the work of every model", _ref("Statistics"))
+def _model_paths() -> Iterator[Path]:
+    yield _get("/v2/models/stats", "allStatistics", "Count the work of every model", _ref("Statistics"))
     for model, kind in (("/v2/models/{name}", "model"), ("/v2/models/{name}/versions/{version}", "version")):
-        ready = _json("Whether it is ready.", _object({"name": _TEXT, "ready": _FLAG}))
-        paths |= {
-            **_get(model, f"{kind}Metadata", "Describe inputs and outputs", _ref("ModelMetadata"), 404, 503),
-            **_operation(
-                "get",
-                f"{model}/ready",
-                f"{kind}Ready",
-                "Tell whether it can take requests",
-                {"200": ready, "503": ready, **_failures(404)},
-            ),
-            **_infer(f"{model}/infer", f"{kind}Infer"),
-            **_events(
-                f"{model}/infer_stream", f"{kind}InferStream", _ref("InferRequest"), "an InferResponse"
-            ),
-            **_events(
-                f"{model}/generate_stream",
-                f"{kind}GenerateStream",
-                {"type": "object", "description": "A key for each input, and optionally `parameters`."},
-                "an object with `model_name`, `model_version` and a key for each output",
-            ),
-            **_get(
-                f"{model}/config",
-                f"{kind}Config",
-                "Describe it as Triton does",
-                _ref("ModelConfig"),
-                404,
-                503,
-            ),
-            **_get(f"{model}/stats", f"{kind}Statistics", "Count its work", _ref("Statistics"), 404, 503),
-        }
-    return paths
+        for end, name, summary, schema in (
+            ("", "Metadata", "Describe inputs and outputs", "ModelMetadata"),
+            ("/config", "Config", "Describe it as Triton does", "ModelConfig"),
+            ("/stats", "Statistics", "Count its work", "Statistics"),
+        ):
+            yield _get(model + end, kind + name, summary, _ref(schema), 404, 503)
+        ready = _readiness(name=_TEXT) | _failures(404)
+        yield _operation("get", f"{model}/ready", f"{kind}Ready", "Tell whether it can take requests", ready)
+        yield _infer(f"{model}/infer", f"{kind}Infer")
+        yield _events(f"{model}/infer_stream", f"{kind}InferStream", _ref("InferRequest"), "an InferResponse")
+        yield _events(
+            f"{model}/generate_stream",
+            f"{kind}GenerateStream",
+            {"type": "object", "description": "A key for each input, and optionally `parameters`."},
+            "an object with `model_name`, `model_version` and a key for each output",
+        )
+        result = _json("The result. A task that streams sends each of its results as an event.", {})
+        result["content"]["text/event-stream"] = {}
+        body = _json("The task's request, whose fields its backend defines.", {})
+        yield _run(f"{model}/tasks/{{task}}", f"{kind}Task", "Run a task of its own", body, result)
 
 
-def _infer(path: str, identifier: str) -> Json:
+def _infer(path: str, identifier: str) -> Path:
     header = {"description": "How many bytes of the uncompressed body are JSON.", "schema": _COUNT}
-    binary: Json = {"application/octet-stream": {}}
+    body = _json(
+        f"With `{_HEADER_LENGTH}`, the body is JSON followed by the bytes of each input that has "
+        "`binary_data_size`, in order. These are little-endian and row-major; each BYTES element is a "
+        "32-bit length and then its bytes.",
+        _ref("InferRequest"),
+    )
     answer = _json("The outputs. Any binary ones follow the JSON, in order.", _ref("InferResponse"))
-    return _operation(
-        "post",
-        path,
-        identifier,
-        "Run the model",
-        {
-            "200": {**answer, "content": answer["content"] | binary, "headers": {_HEADER_LENGTH: header}},
-            **_failures(400, 404, 413, 429, 503, 504),
-        },
-        description=(
-            f"With `{_HEADER_LENGTH}`, the body is JSON followed by the bytes of each input that has "
-            "`binary_data_size`, in order. These are little-endian and row-major; each BYTES element is a "
-            "32-bit length and then its bytes."
-        ),
-        parameters=[
-            {"name": _HEADER_LENGTH, "in": "header", **header},
-            {"name": "Content-Encoding", "in": "header", "schema": {"enum": ["gzip", "deflate", "identity"]}},
-        ],
-        requestBody={
-            "required": True,
-            "content": {"application/json": {"schema": _ref("InferRequest")}} | binary,
-        },
-    )
+    body["content"]["application/octet-stream"] = answer["content"]["application/octet-stream"] = {}
+    answer["headers"] = {_HEADER_LENGTH: header}
+    parameters = [
+        {"name": _HEADER_LENGTH, "in": "header", **header},
+        {"name": "Content-Encoding", "in": "header", "schema": {"enum": ["gzip", "deflate", "identity"]}},
+    ]
+    return _run(path, identifier, "Run the model", body, answer, parameters=parameters)
 
 
-def _events(path: str, identifier: str, body: Json, event: str) -> Json:
-    answers = f"The data of each event is {event}. After a failure, the last is an object with `error`."
-    return _operation(
-        "post",
-        path,
-        identifier,
-        "Run the model, and send each of its answers as a server-sent event",
-        {
-            "200": {"description": answers, "content": {"text/event-stream": {}}},
-            **_failures(400, 404, 413, 429, 503, 504),
-        },
-        requestBody={"required": True, "content": {"application/json": {"schema": body}}},
-    )
+def _events(path: str, identifier: str, body: Json, event: str) -> Path:
+    summary = "Run the model, and send each of its answers as a server-sent event"
+    meaning = f"The data of each event is {event}. After a failure, the last is an object with `error`."
+    answer = {"description": meaning, "content": {"text/event-stream": {}}}
+    return _run(path, identifier, summary, _json("The inputs.", body), answer)
 
 
-def _repository_paths() -> Json:
+def _repository_paths() -> Iterator[Path]:
     index = _object({}, {"ready": {**_FLAG, "description": "List only the versions that serve."}})
+    yield _post("/v2/repository/index", "index", "List every version", index, _array(_ref("IndexEntry")), 400)
     dependents = {**_FLAG, "description": "Also unload the models that this one calls."}
     unload = _object({}, {"parameters": _parameters(unload_dependents=dependents)})
-    model = "/v2/repository/models/{name}"
-    return {
-        **_post(
-            "/v2/repository/index", "index", "List every version", index, _array(_ref("IndexEntry")), 400
-        ),
-        **_post(
-            f"{model}/load",
-            "load",
-            "Load a model from the server's sources; no files or configuration may be sent",
-            None,
-            _object({"name": _TEXT, "load": _FLAG}),
-            400,
-            404,
-        ),
-        **_post(
-            f"{model}/unload",
-            "unload",
-            "Stop serving a model until it is loaded again",
-            unload,
-            _object({"name": _TEXT, "unload": _FLAG}),
-            400,
-            404,
-        ),
-    }
+    for verb, summary, body in (
+        ("load", "Load a model from the server's sources; no files or configuration may be sent", None),
+        ("unload", "Stop serving a model until it is loaded again", unload),
+    ):
+        reply = _object({"name": _TEXT, verb: _FLAG})
+        yield _post(f"/v2/repository/models/{{name}}/{verb}", verb, summary, body, reply, 400, 404)
 
 
-def _shared_memory_paths() -> Json:
+def _shared_memory_paths() -> Iterator[Path]:
     key = {**_TEXT, "description": "The name of a POSIX shared memory object, such as `/data`."}
     place = _object({"key": key, "byte_size": _COUNT}, {"offset": _COUNT})
     regions = _array(_object({"name": _TEXT, **place["properties"]}))
     every, one, done = "/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{region}", _object({})
-    return {
-        **_get(f"{every}/status", "allRegions", "List the regions of shared memory", regions),
-        **_get(f"{one}/status", "region", "Describe a region", regions, 404),
-        **_post(f"{one}/register", "register", "Register a region", place, done, 400, 409, 501),
-        **_post(f"{one}/unregister", "unregister", "Forget a region", None, done),
-        **_post(f"{every}/unregister", "unregisterAll", "Forget every region", None, done),
-    }
+    yield _get(f"{every}/status", "allRegions", "List the regions of shared memory", regions)
+    yield _get(f"{one}/status", "region", "Describe a region", regions, 404)
+    yield _post(f"{one}/register", "register", "Register a region", place, done, 400, 409, 501)
+    yield _post(f"{one}/unregister", "unregister", "Forget a region", None, done)
+    yield _post(f"{every}/unregister", "unregisterAll", "Forget every region", None, done)
 
 
 def _inference_schemas() -> Json:
@@ -330,8 +278,7 @@ def _config_schema(dims: Json) -> Json:
     )
 
 
-def _operation(method: str, path: str, identifier: str, summary: str, responses: Json, **more: Any) -> Json:
-    """One entry of `paths`."""
+def _operation(method: str, path: str, identifier: str, summary: str, responses: Json, **more: Any) -> Path:
     in_path = [
         {"name": name, "in": "path", "required": True, **_PATH_PARAMETERS[name]}
         for name in re.findall(r"{(\w+)}", path)
@@ -343,20 +290,31 @@ def _operation(method: str, path: str, identifier: str, summary: str, responses:
         "parameters": in_path + more.get("parameters", []),
         "responses": {**responses, "default": _json("Any other failure.", _ref("Error"))},
     }
-    return {path: {method: operation}}
+    return path, {method: operation}
 
 
-def _get(path: str, identifier: str, summary: str, schema: Json, *failures: int) -> Json:
+def _get(path: str, identifier: str, summary: str, schema: Json, *failures: int) -> Path:
     responses = {"200": _json("Success.", schema), **_failures(*failures)}
     return _operation("get", path, identifier, summary, responses)
 
 
-def _post(path: str, identifier: str, summary: str, body: Json | None, reply: Json, *failures: int) -> Json:
+def _post(path: str, identifier: str, summary: str, body: Json | None, reply: Json, *failures: int) -> Path:
     responses = {"200": _json("Success.", reply), **_failures(*failures)}
     if body is None:
         return _operation("post", path, identifier, summary, responses)
     request = {"required": bool(body["required"]), "content": {"application/json": {"schema": body}}}
     return _operation("post", path, identifier, summary, responses, requestBody=request)
+
+
+def _run(path: str, identifier: str, summary: str, body: Json, answer: Json, **more: Any) -> Path:
+    responses = {"200": answer, **_failures(400, 404, 413, 429, 503, 504)}
+    return _operation(
+        "post", path, identifier, summary, responses, requestBody=body | {"required": True}, **more
+    )
+
+
+def _readiness(**more: Json) -> Json:
+    return dict.fromkeys(("200", "503"), _json("Whether it is ready.", _object({**more, "ready": _FLAG})))
 
 
 def _failures(*statuses: int) -> Json:

@@ -21,12 +21,13 @@ from tensorgate.core.tensors import (
     check_string_count,
     from_base64,
     from_strings,
+    holds_text_rows,
     label_of,
     unpack_strings,
+    with_text_rows,
 )
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols.kserve.classification import top_classes
-from tensorgate.protocols.text_outputs import holds_text_rows, with_text_rows
 
 T = TypeVar("T", bool, int, str)
 Parameters = Mapping[str, Parameter]

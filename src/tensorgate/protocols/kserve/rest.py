@@ -1,14 +1,17 @@
 """KServe's REST routes."""
 
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 import msgspec
 
 from tensorgate.core.servable import NOTHING, Call, Via
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import InvalidArgument
+from tensorgate.protocols.bodies import read_json
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
     MODEL_NAME,
@@ -30,10 +33,12 @@ from tensorgate.protocols.kserve.parameters import (
     reply_size,
 )
 from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.server_events import event, event_response
 
 T = TypeVar("T")
 
 INFER = Via("KServe", "REST", "ModelInfer")
+STREAM = Via("KServe", "REST", "ModelInferStream")
 METADATA = Via("KServe", "REST", "ModelMetadata", infers=False)
 READY = Via("KServe", "REST", "ModelReady", infers=False)
 
@@ -52,8 +57,8 @@ class RegisterBody(msgspec.Struct):
     offset: int = 0
 
 
-class RestApi:
-    """The handlers of the routes that give one response."""
+class KServeRest:
+    """The handlers of the routes under /v2. The two generators give server-sent events."""
 
     def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
         self._engine = engine
@@ -65,6 +70,10 @@ class RestApi:
         region = r"/v2/systemsharedmemory(?:/region/(?P<region>[^/]+))?"
         return [
             Route("POST", f"{model}/infer", self.infer),
+            Route(
+                "POST", f"{model}/infer_stream", lambda request: event_response(self.infer_stream(request))
+            ),
+            Route("POST", f"{model}/generate_stream", lambda request: event_response(self.generate(request))),
             Route("GET", "/v2/health/live", self.live, Access.OPEN),
             Route("GET", "/v2/health/ready", self.ready, Access.OPEN),
             Route("GET", "/v2/?", self.server_metadata),
@@ -108,6 +117,52 @@ class RestApi:
                     return reply
             return await sized(size, self._reply, name, model, parsed, wanted, outputs, call)
 
+    async def infer_stream(self, request: Request) -> AsyncGenerator[bytes]:
+        """The body and each event are those of `infer`."""
+        params, headers, body, call = request
+        with await self._lease_stream(request) as model:
+            parts = (
+                body,
+                headers.get(json_codec.HEADER_LENGTH),
+                self._regions,
+                not model.description.sessions,
+            )
+            parsed, inputs = await sized(len(body), json_codec.decode_request, *parts)
+            wanted = parsed.apply(call)
+            if (parsed.parameters or NOTHING).get("binary_data_output") or any(
+                each.get("binary_data") for each in wanted.values()
+            ):
+                raise InvalidArgument("an event can hold no binary data; ask for JSON, or use a gRPC stream")
+            plain = json_codec.InferRequest([], id=parsed.id)
+
+            def encode(outputs: Tensors) -> bytes:
+                shown = present(outputs, wanted, model.description)
+                if outputs and not shown:
+                    return b""
+                reply = json_codec.encode_response(
+                    params["name"], model.version, plain, shown, wanted, self._regions, reply_parameters(call)
+                )
+                assert isinstance(reply.body, bytes)
+                return event(reply.body)
+
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
+                async for outputs in answers:
+                    if text := await sized(reply_size(outputs), encode, outputs):
+                        yield text
+
+    async def generate(self, request: Request) -> AsyncGenerator[bytes]:
+        params, _, body, call = request
+        with await self._lease_stream(request) as model:
+            inputs = await sized(len(body), json_codec.decode_generate, body, model.description, call)
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
+                async for outputs in answers:
+                    parts = (params["name"], model.version, outputs)
+                    yield await sized(reply_size(outputs), json_codec.generated_event, *parts)
+
+    async def _lease_stream(self, request: Request) -> Lease:
+        (name, version), request.call.via = _model(request), STREAM
+        return await self._engine.lease_when_loaded(name, parse_version(version), request.call)
+
     def _reply(
         self,
         name: str,
@@ -147,23 +202,23 @@ class RestApi:
         return json_response(await self._management.statistics(*_model(request)))
 
     async def index(self, request: Request) -> Response:
-        return json_response(self._management.index(_body(request, IndexBody).ready))
+        return json_response(self._management.index((await _body(request, IndexBody)).ready))
 
     async def load(self, request: Request) -> Response:
         name = request.params["name"]
-        await self._management.load(name, _body(request, LoadBody).parameters)
+        await self._management.load(name, (await _body(request, LoadBody)).parameters)
         return json_response({"name": name, "load": True})
 
     async def unload(self, request: Request) -> Response:
         name = request.params["name"]
-        await self._management.unload(name, _body(request, LoadBody).parameters)
+        await self._management.unload(name, (await _body(request, LoadBody)).parameters)
         return json_response({"name": name, "unload": True})
 
     async def region_status(self, request: Request) -> Response:
         return json_response(self._regions.status(request.params.get("region", "")))
 
     async def register(self, request: Request) -> Response:
-        body = _body(request, RegisterBody)
+        body = await _body(request, RegisterBody)
         self._regions.register(request.params.get("region", ""), body.key, body.offset, body.byte_size)
         return json_response({})
 
@@ -183,10 +238,9 @@ def _readiness(document: dict[str, Any], ready: bool) -> Response:
     return json_response(document | {"ready": ready}, 200 if ready else 503)
 
 
-def _body(request: Request, kind: type[T]) -> T:
+async def _body(request: Request, kind: type[T]) -> T:
     if len(request.body) > LARGE_BYTES:
         raise InvalidArgument(f"the body has {len(request.body)} bytes; this call takes names, not files")
-    try:
-        return msgspec.json.decode(request.body or b"{}", type=kind)
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise InvalidArgument(f"the body is not valid: {error}") from None
+    return await read_json(
+        request.body, kind, lambda error: InvalidArgument(f"the body is not valid: {error}")
+    )

@@ -9,7 +9,7 @@ from tensorgate.errors import Unimplemented
 from tensorgate.protocols import graphs
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, sized
 from tensorgate.protocols.openai import models
-from tensorgate.protocols.openai.errors import error_response
+from tensorgate.protocols.openai.calls import error_response
 
 PREFIX = "/(?:v1|v3|v3/v1)"
 
@@ -17,9 +17,9 @@ HANDLERS = {
     "chat/completions": "chat.create",
     "completions": "completions.create",
     "responses": "responses.create",
-    "tokenize": "tokens.tokenize",
-    "embeddings": "embeddings.create",
-    "rerank": "rerank.create",
+    "tokenize": "encoding.tokenize",
+    "embeddings": "encoding.embed",
+    "rerank": "encoding.rerank",
     "audio/transcriptions": "audio.transcribe",
     "audio/translations": "audio.translate",
 }
@@ -64,13 +64,7 @@ async def _names_a_graph(engine: ServerCore, request: Request) -> bool:
     served = ((name, entry.latest) for name, entry in engine.catalog.entries.items())
     if not (names := [name for name, loaded in served if loaded and loaded.servable.description.sessions]):
         return False
-    from tensorgate.protocols.graphs.payload import HttpRequest
+    from tensorgate.protocols.graphs.executor import HttpRequest
 
-    def named() -> object:
-        headers = {"content-type": request.headers.get(b"content-type", b"").decode("latin-1")}
-        payload = HttpRequest("", request.body, "", headers)
-        if (document := payload.json) is not None:
-            return document.get("model")
-        return (payload.form or {}).get("model", b"").decode(errors="replace")
-
-    return await sized(len(request.body), named) in names
+    headers = {"content-type": request.headers.get(b"content-type", b"").decode("latin-1")}
+    return await sized(len(request.body), HttpRequest("", request.body, "", headers).field, "model") in names

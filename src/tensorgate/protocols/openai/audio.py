@@ -1,5 +1,6 @@
 """`POST audio/transcriptions` and `POST audio/translations`."""
 
+import html
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
@@ -9,24 +10,23 @@ from msgspec import Meta
 
 from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Segment, Transcript
 from tensorgate.engine import ServerCore
-from tensorgate.errors import InvalidArgument, TooLarge
+from tensorgate.errors import InvalidArgument
+from tensorgate.protocols.bodies import check_size, read_form
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
-from tensorgate.protocols.forms import read_form
 from tensorgate.protocols.openai.calls import (
+    BadField,
     Fields,
+    error_event,
     event,
-    event_stream,
     leased,
-    naming_the_field,
+    refusal,
     unsupported,
 )
-from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.server_events import event_response
 
 MAX_FORM_BYTES = 256 * 2**20
 
 _PLAIN_TEXT = ((b"content-type", b"text/plain; charset=utf-8"), (b"x-content-type-options", b"nosniff"))
-
-
 _OFF = ("0", "0.0", "false", "False")
 _ONE = ("1", "1.0")
 
@@ -94,7 +94,8 @@ async def _answer(engine: ServerCore, request: Request, translate: bool) -> Resp
     )
     method = "Translation" if translate else "Transcription"
     if body.stream:
-        return await event_stream(_events(engine, request, body.model, recording, f"{method}Stream"))
+        events = _events(engine, request, body.model, recording, f"{method}Stream")
+        return await event_response(events, error_event)
     async with leased(engine, body.model, request.call, method) as model:
         async with aclosing(model.stream(TRANSCRIBE, recording)) as news:
             [found] = [each async for each in news if isinstance(each, Transcript)]
@@ -105,8 +106,7 @@ async def _answer(engine: ServerCore, request: Request, translate: bool) -> Resp
 
 
 def _read(request: Request) -> tuple[AudioRequest, bytes]:
-    if (size := len(request.body)) > MAX_FORM_BYTES:
-        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_FORM_BYTES}")
+    check_size(request.body, MAX_FORM_BYTES)
     parts = read_form(request.headers.get(b"content-type", b"").decode("latin-1"), request.body)
     if parts is None:
         raise InvalidArgument("this route takes multipart/form-data, with the fields file and model")
@@ -118,8 +118,10 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
             fields[name].append(value.decode(errors="replace"))
         elif value and name in AudioRequest.__struct_fields__:
             fields[name] = value.decode(errors="replace")
-    with naming_the_field():
+    try:
         return msgspec.convert(fields, AudioRequest, strict=False), audio
+    except msgspec.ValidationError as error:
+        raise refusal(error) from None
 
 
 async def _events(
@@ -158,6 +160,6 @@ def _subtitles(segments: list[Segment], form: str) -> str:
     for number, (text, start, end, *_) in enumerate(segments, 1):
         line = " ".join(text.split())  # a blank line would end the cue
         if form == "vtt":
-            line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+            line = html.escape(line, quote=False)
         cues.append(f"{number}\n{clock(start)} --> {clock(end)}\n{line}\n\n")
     return "".join(cues)

@@ -6,10 +6,9 @@ async def create(engine: ServerCore, request: Request) -> Response:
         return json_response(await model.run(EMBED, ...))
 """
 
-import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from time import monotonic
@@ -20,31 +19,53 @@ import msgspec
 from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tasks import TENSORS
-from tensorgate.core.tensors import Buffer
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import Lease, wrong_task
-from tensorgate.errors import Error, InvalidArgument, TooLarge
-from tensorgate.protocols.endpoints import Request, Response, sized
-from tensorgate.protocols.failures import disclose
-from tensorgate.protocols.openai.errors import BadField, error_object
-from tensorgate.protocols.server_events import event_response
+from tensorgate.errors import Error, InvalidArgument, NotFound
+from tensorgate.protocols.bodies import read_json
+from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.protocols.failures import http_status
+
+_TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 T = TypeVar("T")
 
-API = "OpenAI"
-MAX_JSON_BYTES = 32 * 2**20
 DONE = b"data: [DONE]\n\n"
 
-_UNBUFFERED = (b"x-accel-buffering", b"no")  # or nginx holds the events back
 _PLACE = re.compile(r"(?: - at `(?:key` in `)?\$\.?(?P<path>.*)`)$")
 _NAMED = re.compile(r"^(?:Object missing required field|the field) `(\w+)`")
+
+
+class BadField(InvalidArgument):
+    """A refusal that can point at one field of the request."""
+
+    def __init__(self, message: str, param: str | None = None, label: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.label = label
+        """OpenAI's `code`, where it has one that clients act on."""
+
+
+def error_object(error: Error) -> dict[str, Any]:
+    status = http_status(error)
+    param, label = (error.param, error.label) if isinstance(error, BadField) else (None, None)
+    return {
+        "message": str(error).encode(errors="replace").decode(),
+        "type": _TYPE_BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request_error"),
+        "param": param,
+        "code": "model_not_found" if isinstance(error, NotFound) else label,
+    }
+
+
+def error_response(error: Error) -> Response:
+    return json_response({"error": error_object(error)}, http_status(error))
 
 
 class Fields(msgspec.Struct, frozen=True):
     """The base of a request's body, and of each object inside it, that has fields to refuse.
 
     A published field that can change the answer is obeyed, or else declared as
-    `name: Any = unsupported("what to do instead")`. Scan a body that asks for something with such a field
+    `name: Any = unsupported("what to do instead")`. A body that asks for something with such a field
     fails with a 400 that names it. Fields that are not declared are passed over.
     """
 
@@ -74,15 +95,13 @@ def _rules(kind: type[Fields]) -> list[tuple[str, _Unsupported]]:
 
 async def read(request: Request, kind: type[T]) -> T:
     """The JSON body as a msgspec Struct, whose annotations hold the ranges."""
-    if (size := len(request.body)) > MAX_JSON_BYTES:
-        raise TooLarge(f"the body has {size} bytes; the limit on this route is {MAX_JSON_BYTES}")
-    return await sized(size, _decode, request.body, kind)
+    return await read_json(request.body, kind, refusal)
 
 
 @asynccontextmanager
 async def leased(engine: ServerCore, name: str, call: Call, method: str) -> AsyncIterator[Lease]:
     """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
-    call.via = Via(API, "REST", method)
+    call.via = Via("OpenAI", "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:
         if lease.description.tasks == (TENSORS,):
             raise BadField(str(wrong_task(name, lease.description)), "model")
@@ -120,42 +139,13 @@ def error_event(error: Error) -> bytes:
     return event({"error": error_object(error)})
 
 
-async def event_stream(
-    events: AsyncGenerator[bytes], on_error: Callable[[Error], bytes] = error_event
-) -> Response:
-    """A failure before the first event gets its HTTP status. A later one becomes the last event."""
-
-    async def pieces() -> AsyncGenerator[bytes]:
-        async with aclosing(events):
-            yield await anext(events)
-            try:
-                async for piece in events:
-                    yield piece
-            except Exception as error:
-                yield on_error(disclose(error))
-
-    response = await event_response(pieces())
-    return response._replace(headers=[*response.headers, _UNBUFFERED])
-
-
-@contextmanager
-def naming_the_field() -> Iterator[None]:
-    """Turns msgspec's complaint about a request into a `BadField`."""
-    try:
-        yield
-    except msgspec.ValidationError as error:
-        place = _PLACE.search(message := str(error))
-        path, problem = (place["path"][:200], message[: place.start()]) if place else ("", message)
-        param = ".".join(filter(None, [path, *_NAMED.findall(problem)]))
-        raise BadField(f"{path}: " * bool(path) + problem[:300], param or None) from None
-
-
-def _decode(body: Buffer, kind: type[T]) -> T:
-    try:
-        with naming_the_field():
-            encoding = json.detect_encoding(bytes(body[:4]))
-            return msgspec.json.decode(body if encoding == "utf-8" else str(body, encoding), type=kind)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidArgument(f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise InvalidArgument("the body is nested too deeply") from None
+def refusal(error: Exception) -> Error:
+    """msgspec's complaint about a request, with the field that it names."""
+    if isinstance(error, RecursionError):
+        return InvalidArgument("the body is nested too deeply")
+    if not isinstance(error, msgspec.ValidationError):
+        return InvalidArgument(f"the body is not valid JSON: {error}")
+    place = _PLACE.search(message := str(error))
+    path, problem = (place["path"][:200], message[: place.start()]) if place else ("", message)
+    param = ".".join(filter(None, [path, *_NAMED.findall(problem)]))
+    return BadField(f"{path}: " * bool(path) + problem[:300], param or None)

@@ -8,20 +8,13 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from tensorgate.config.generative import Count
 from tensorgate.core.tasks.generation import Json, Piece, Text, Token, ToolCall
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
-from tensorgate.protocols.openai.calls import Fields, read, unsupported
-from tensorgate.protocols.openai.errors import BadField
-from tensorgate.protocols.openai.text_requests import (
-    MAX_MESSAGES,
-    Content,
-    Conversation,
-    Count,
-    Shallow,
-    text_of,
-)
+from tensorgate.protocols.openai.calls import BadField, Fields, read, unsupported
+from tensorgate.protocols.openai.text_requests import MAX_MESSAGES, Content, Conversation, Shallow, text_of
 
 _KEY_BY_KIND = {"content": "content", "reasoning": "reasoning_content"}
 
@@ -37,7 +30,7 @@ class PastCall(Struct, frozen=True):
     type: str = "function"
 
 
-class Message(Fields, frozen=True):
+class ChatMessage(Fields, frozen=True):
     role: str
     content: Content = None
     name: str | None = None
@@ -51,7 +44,7 @@ class Message(Fields, frozen=True):
 
 
 class ChatRequest(Conversation, frozen=True, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
@@ -77,7 +70,7 @@ async def create(engine: ServerCore, request: Request) -> Response:
     return await replies.chunked(updates, head, body, opening, partial(_chunks, Counter()))
 
 
-def _for_template(message: Message) -> Json:
+def _for_template(message: ChatMessage) -> Json:
     if message.role == "function":
         raise BadField("the role 'function' is not supported; use 'tool'", "messages")
     plain = {"role": message.role, "content": text_of(message.content or message.refusal, "messages")}

@@ -10,8 +10,7 @@ from tensorgate.core.tasks.generation import Json, Piece, Prompt
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
-from tensorgate.protocols.openai.calls import read
-from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.calls import BadField, read
 from tensorgate.protocols.openai.text_requests import TextRequest
 
 

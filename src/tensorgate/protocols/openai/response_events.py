@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from tensorgate.core.tasks.generation import Finish, Json, Text, ToolCall, Update
 from tensorgate.errors import Error
-from tensorgate.protocols.openai.calls import event
-from tensorgate.protocols.openai.errors import error_object
+from tensorgate.protocols.openai.calls import error_object, event
 from tensorgate.protocols.openai.text_replies import joined, new_call_id, new_id
 
 

@@ -8,22 +8,22 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from tensorgate.config.generative import Count
 from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import ServerCore
 from tensorgate.errors import brief
 from tensorgate.protocols.endpoints import Request, Response
 from tensorgate.protocols.openai import text_replies as replies
-from tensorgate.protocols.openai.calls import DONE, Fields, event_stream, read, unsupported
-from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.calls import DONE, BadField, Fields, read, unsupported
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_requests import (
     MAX_MESSAGES,
     Content,
     Conversation,
-    Count,
     Shallow,
     text_of,
 )
+from tensorgate.protocols.server_events import event_response
 
 _STATELESS = "no response is stored, so send the whole input and wait for the answer"
 
@@ -43,7 +43,7 @@ class Item(Fields, frozen=True):
     encrypted_content: Any = unsupported("send reasoning as text")
 
 
-class TextSettings(Shallow, frozen=True):
+class OutputText(Shallow, frozen=True):
     format: Json | None = None
     verbosity: Any = unsupported("ask in the prompt", ("medium",))
 
@@ -68,7 +68,7 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     )
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    text: TextSettings | None = None
+    text: OutputText | None = None
     reasoning: Reasoning | None = None
     metadata: dict[str, str] | None = None
     prompt_cache_options: CacheOptions | None = None
@@ -100,7 +100,7 @@ async def create(engine: ServerCore, request: Request) -> Response:
         yield DONE
 
     if asked.streamed:
-        return await event_stream(events(), lambda error: writer.fail(error) + DONE)
+        return await event_response(events(), lambda error: writer.fail(error) + DONE)
     async for _ in events():
         pass
     return Response(msgspec.json.encode(writer.response))  # orjson refuses a schema's integers over 64 bits

@@ -19,9 +19,9 @@ from tensorgate.core.tasks.generation import (
 )
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Response, json_response
-from tensorgate.protocols.openai.calls import DONE, event, event_stream, leased
-from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.calls import DONE, BadField, error_event, event, leased
 from tensorgate.protocols.openai.text_requests import TextRequest
+from tensorgate.protocols.server_events import event_response
 
 
 async def generate(
@@ -43,9 +43,7 @@ def new_id(prefix: str) -> str:
 
 def new_call_id() -> str:
     """Mistral's templates refuse a history whose ids are not nine letters or digits."""
-    return "".join(
-        secrets.choice("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789") for _ in range(9)
-    )
+    return secrets.token_hex(5)[:9]
 
 
 def joined(parts: Iterable[Part]) -> Iterator[Part]:
@@ -80,7 +78,7 @@ async def chunked(
                 yield b"".join(event(head | {"choices": [choice]}) for choice in made)
         yield event(head | {"choices": [], "usage": _usage(update)}) + DONE if with_usage else DONE
 
-    return await event_stream(events())
+    return await event_response(events(), error_event)
 
 
 def heading(prefix: str, kind: str, model: str) -> Json:

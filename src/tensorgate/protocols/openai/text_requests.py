@@ -6,17 +6,16 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, astuple
 
+from tensorgate.config.generative import Count
 from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Prompt, Sampling, json_grammar
 from tensorgate.errors import brief
-from tensorgate.protocols.openai.calls import Fields, unsupported
-from tensorgate.protocols.openai.errors import BadField
+from tensorgate.protocols.openai.calls import BadField, Fields, unsupported
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_DEPTH = 200
 """Of a field that may hold any JSON. It must be pickled for the model's process, and may be echoed."""
 
-Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Stop = Annotated[str, Meta(max_length=1024)]
 _ToolName = Annotated[str, Meta(pattern=r"\A[^\s<>\x00-\x1f]{1,128}\Z")]
 _USE_FORMAT = "use response_format"

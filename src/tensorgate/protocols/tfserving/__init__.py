@@ -3,16 +3,16 @@
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.protocols.endpoints import Endpoints
-from tensorgate.protocols.tfserving.grpc import GrpcApi
+from tensorgate.protocols.tfserving.grpc import TfServingGrpc
 from tensorgate.protocols.tfserving.models import Models
 from tensorgate.protocols.tfserving.reload import Reloader
-from tensorgate.protocols.tfserving.rest import RestApi
+from tensorgate.protocols.tfserving.rest import TfServingRest
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     models = Models(engine, settings.dialect)
     return Endpoints(
-        RestApi(engine, models, settings).routes(),
-        GrpcApi(models, Reloader(engine, settings.dialect), settings).methods(),
+        TfServingRest(engine, models, settings).routes(),
+        TfServingGrpc(models, Reloader(engine, settings.dialect), settings).methods(),
         ["tfserving"],
     )

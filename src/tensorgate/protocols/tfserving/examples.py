@@ -8,7 +8,7 @@ import numpy as np
 from tensorgate.core.servable import Call, Description, Leased
 from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, check_string_count, from_strings
 from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
-from tensorgate.protocols.tfserving.signatures import CLASSIFY, REGRESS, check_method
+from tensorgate.protocols.tfserving.models import CLASSIFY, REGRESS, check_method
 
 INPUT = "inputs"
 _FP32 = np.dtype(np.float32)

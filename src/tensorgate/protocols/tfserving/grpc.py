@@ -19,10 +19,17 @@ from tensorgate.errors import (
     brief,
 )
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, UnaryMethod, parse_message, sized
-from tensorgate.protocols.tfserving import examples, grpc_codec, tensor_proto
-from tensorgate.protocols.tfserving.models import API, Models, version_of
+from tensorgate.protocols.tfserving import examples, grpc_codec
+from tensorgate.protocols.tfserving.models import (
+    API,
+    CLASSIFY,
+    PREDICT,
+    REGRESS,
+    Models,
+    check_method,
+    version_of,
+)
 from tensorgate.protocols.tfserving.reload import Reloader
-from tensorgate.protocols.tfserving.signatures import CLASSIFY, PREDICT, REGRESS, check_method
 
 pb = schema("tfserving")
 
@@ -37,7 +44,7 @@ _OBJECT_COST = 64
 """Building a message for each value takes about as long as handling this many times its bytes."""
 
 
-class GrpcApi:
+class TfServingGrpc:
     """The handlers of both services. Large messages are decoded and encoded off the event loop."""
 
     def __init__(self, models: Models, reloader: Reloader, settings: ServerSettings) -> None:
@@ -85,7 +92,7 @@ class GrpcApi:
 
             arguments = (outputs, self._numbers_as_content, self._strings_as_content)
             for array in outputs.values():
-                if not tensor_proto.is_view(array, self._numbers_as_content):
+                if not grpc_codec.is_view(array, self._numbers_as_content):
                     parts = await sized(size_in_bytes(outputs), grpc_codec.encode_outputs, *arguments)
                     break
             else:
@@ -114,7 +121,7 @@ class GrpcApi:
     async def multi_inference(self, message: Buffer, call: Call) -> Parts:
         call.via = _MULTI_INFERENCE
         request = parse_message(pb.MultiInferenceRequest, message)
-        first = check_tasks(request.tasks)
+        first = _check_tasks(request.tasks)
         with await self._models.lease(first.name, version_of(first), call) as model:
             given = await sized(len(message), examples.serialise, request.input, self._limit)
             self._models.count_examples(first.name, model.version, len(given))
@@ -177,7 +184,7 @@ class GrpcApi:
             raise Unavailable(str(error)) from None
 
 
-def check_tasks(tasks: Any) -> Any:
+def _check_tasks(tasks: Any) -> Any:
     """Returns the first task's ModelSpec, which alone chooses the version."""
     if not tasks:
         raise InvalidArgument("the request has no tasks")

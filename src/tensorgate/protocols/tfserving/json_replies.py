@@ -10,8 +10,7 @@ from tensorgate.core.tensors import DTYPE_NAMES, Array, Tensors, dtype_name
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.json_tensors import dump_numbers
 from tensorgate.protocols.tfserving import examples
-from tensorgate.protocols.tfserving.models import SEQUENCE_ID
-from tensorgate.protocols.tfserving.signatures import REGRESS
+from tensorgate.protocols.tfserving.models import REGRESS, SEQUENCE_ID
 
 
 def is_one_array(outputs: Tensors) -> bool:

@@ -1,22 +1,27 @@
-"""Finding the model that a request names, and reporting on it, in the words of either dialect."""
+"""Finding the model and the signature that a request names, and reporting on them in either dialect."""
 
 import math
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from tensorgate.config.server import Dialect
 from tensorgate.core.protos import schema
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, SequenceStep
-from tensorgate.core.tensors import DTYPES, Tensors, TensorSpec
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, SequenceStep, Signature
+from tensorgate.core.tensors import DTYPES, Tensors, TensorSpec, with_text_rows
 from tensorgate.engine import Lease, ServerCore
-from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable
-from tensorgate.protocols.text_outputs import with_text_rows
-from tensorgate.protocols.tfserving.signatures import signature_map
+from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable, brief
+from tensorgate.protocols.tfserving.grpc_codec import BY_DTYPE
 from tensorgate.repository.catalog import State, Status, StillLoading
 
 pb = schema("tfserving")
+SignatureDef = pb.message("tensorflow.SignatureDef")
+
+PREDICT = "tensorflow/serving/predict"
+CLASSIFY = "tensorflow/serving/classify"
+REGRESS = "tensorflow/serving/regress"
 
 API = "TensorFlowServing"
 Version = int | str | None
@@ -75,7 +80,7 @@ class Models:
         """A ModelSpec and a SignatureDefMap."""
         with await self.lease(name, version, call) as model:
             spec = pb.ModelSpec(name=name, version={"value": model.version})
-            return spec, signature_map(model.description, self.as_ovms)
+            return spec, _signature_map(model.description, self.as_ovms)
 
     def status(self, name: str, version: Version, call: Call) -> Any:
         """A GetModelStatusResponse. A label, or a version 0 that does not exist, asks for all versions."""
@@ -150,3 +155,41 @@ def _take(inputs: Tensors, name: str) -> int:
     if (found := TensorSpec(array.dtype, array.shape)) != SEQUENCE_INPUTS[name]:
         raise InvalidArgument(f"input {name!r} is {found}; expected {SEQUENCE_INPUTS[name]}")
     return int(array[0])
+
+
+def check_method(description: Description, signature: str, *allowed: str) -> None:
+    """For `--enable_signature_method_name_check`. A model that stores no method names passes."""
+    if (stored := description.native.get(signature)) is not None and _method(stored) not in allowed:
+        raise InvalidArgument(
+            f"signature {brief(signature)} has method {_method(stored)!r}; expected {' or '.join(allowed)}"
+        )
+
+
+def _signature_map(description: Description, as_ovms: bool) -> Any:
+    """A SignatureDefMap: the model's own if it stores one, and otherwise made from its description."""
+    if as_ovms:  # its clients read this one key
+        definitions = {DEFAULT_SIGNATURE: _definition(description.main_signature, method="")}
+    elif description.native:
+        definitions = {name: SignatureDef.FromString(stored) for name, stored in description.native.items()}
+    else:
+        definitions = {name: _definition(each, PREDICT) for name, each in description.signatures.items()}
+    return pb.SignatureDefMap(signature_def=definitions)
+
+
+@lru_cache(256)
+def _method(stored: bytes) -> str:
+    return str(SignatureDef.FromString(stored).method_name)
+
+
+def _definition(signature: Signature, method: str) -> Any:
+    return SignatureDef(
+        inputs={name: _info(name, spec) for name, spec in signature.inputs.items()},
+        outputs={name: _info(name, spec) for name, spec in signature.outputs.items()},
+        method_name=method,
+    )
+
+
+def _info(name: str, spec: TensorSpec) -> dict[str, Any]:
+    kind = BY_DTYPE.get(spec.dtype)
+    shape = {"unknown_rank": True} if spec.shape is None else {"dim": [{"size": size} for size in spec.dims]}
+    return {"name": name, "dtype": kind.number if kind else 0, "tensor_shape": shape}

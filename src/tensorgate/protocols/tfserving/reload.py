@@ -19,6 +19,8 @@ pb = schema("tfserving")
 
 
 class Reloader:
+    """The handler of the call. It answers once the new models have loaded, and fails if one has not."""
+
     def __init__(self, engine: ServerCore, dialect: Dialect) -> None:
         self._engine = engine
         self._ignores = dialect is Dialect.OVMS

@@ -24,8 +24,15 @@ from tensorgate.protocols.endpoints import (
 from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.openai import models as openai_models
 from tensorgate.protocols.tfserving import examples, json_replies, json_requests
-from tensorgate.protocols.tfserving.models import API, Models, Version
-from tensorgate.protocols.tfserving.signatures import CLASSIFY, PREDICT, REGRESS, check_method
+from tensorgate.protocols.tfserving.models import (
+    API,
+    CLASSIFY,
+    PREDICT,
+    REGRESS,
+    Models,
+    Version,
+    check_method,
+)
 
 _PREDICT = Via(API, "REST", "Predict")
 _BY_METHOD = {CLASSIFY: Via(API, "REST", "Classify"), REGRESS: Via(API, "REST", "Regress")}
@@ -35,7 +42,7 @@ _STATUS = Via(API, "REST", "GetModelStatus", infers=False)
 _VERSION = re.compile(r"[0-9]{1,19}")
 
 
-class RestApi:
+class TfServingRest:
     """The handlers of the routes under /v1/models."""
 
     def __init__(self, engine: ServerCore, models: Models, settings: ServerSettings) -> None:

@@ -19,7 +19,7 @@ from tensorgate.engine import validation
 from tensorgate.errors import ConfigError, Error
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.tfserving import examples, grpc_codec
-from tensorgate.protocols.tfserving.signatures import CLASSIFY, REGRESS
+from tensorgate.protocols.tfserving.models import CLASSIFY, REGRESS
 
 FILE = "assets.extra/tf_serving_warmup_requests"
 MAX_RECORDS = 1000
@@ -31,7 +31,7 @@ _CHECKSUM = struct.Struct("<I")
 _METHODS = {"classify_log": CLASSIFY, "regress_log": REGRESS}
 
 
-def rehearse(spec: Spec, path: Path | None, servable: Servable, stats: Stats, *, repeats: int = 1) -> None:
+def replay_file(spec: Spec, path: Path | None, servable: Servable, stats: Stats, *, repeats: int = 1) -> None:
     if path is None or not (path / FILE).is_file():
         return
     began, done = monotonic(), 0

@@ -56,9 +56,10 @@ export function tensorForm(name, { signatures, streams, stateful }, versions, le
 
 /** For the tasks that take JSON of their own. */
 export function taskForm(name, { platform, route }, leaving) {
-  if (!EXAMPLE_REQUESTS[platform]) return h("p", { class: "empty" }, `This model takes files. Call it at POST ${route}.`);
+  if (route.startsWith("/v1/audio/")) return h("p", { class: "empty" }, `This model takes files. Call it at POST ${route}.`);
+  const example = EXAMPLE_REQUESTS[platform];
   const request = h("textarea", { rows: 8, class: "code", spellcheck: "false" });
-  request.value = JSON.stringify({ model: name, ...EXAMPLE_REQUESTS[platform] }, null, 2);
+  request.value = JSON.stringify(example ? { model: name, ...example } : {}, null, 2);
   async function* send(signal) {
     yield block(await (await call(route.slice(1), { body: request.value || "{}", signal })).text());
   }

@@ -103,6 +103,13 @@ def test_the_console_and_the_metrics_need_no_flag(blocks, terminal):
     assert terminal.server.http.get("/ui", follow_redirects=True).is_success
 
 
+@runs("docs/connections.md sh", "docs/operations.md sh")
+def test_the_probes_answer_over_either_version_of_http(blocks, terminal):
+    over_http2, over_http1, index = map(json.loads, (said for each in blocks for said in terminal.type(each)))
+    assert over_http2 == over_http1 == {"ready": True}
+    assert [(row["name"], row["state"]) for row in index] == [("digits", "READY")]
+
+
 @runs("docs/graphs.md sh")
 def test_the_graph_speaks_a_word_at_a_time(blocks, terminal):
     assert re.findall(r'"word": "(\w+)"', *terminal.type(*blocks)) == ["one", "word", "at", "a", "time"]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tensorgate.backends.registry import runtime_names
 from tensorgate.config.files import plain_copy, read_text
-from tensorgate.config.server import Tls
+from tensorgate.config.server import ServerSettings, Tls
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
@@ -131,6 +131,30 @@ def add_memory_flags(parser: argparse.ArgumentParser) -> None:
         help="such as 4GiB, for the whole server: models load on first use, and idle ones are evicted",
     )
     add("--pin", action="append", default=[], metavar="NAME", help="never evict this model; may be repeated")
+
+
+def add_limit_flags(add: Callable[..., object], usual: ServerSettings) -> None:
+    add(
+        "--max-request-bytes",
+        type=between(1),
+        default=usual.max_request_bytes,
+        metavar="N",
+        help="default: 1 GiB",
+    )
+    add(
+        "--unready-seconds",
+        type=between(0.0, 1e6),
+        default=usual.unready_s,
+        metavar="S",
+        help="after SIGTERM, keep accepting requests this long while reporting unready (default: 0)",
+    )
+    add(
+        "--drain-seconds",
+        type=between(0.1, 1e6),
+        default=usual.drain_s,
+        metavar="S",
+        help="then give accepted requests this long to finish (default: %(default)g)",
+    )
 
 
 def add_security_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from tensorgate.cli.flags import (
+    add_limit_flags,
     add_memory_flags,
     add_model_flags,
     add_security_flags,
@@ -84,34 +85,13 @@ def _on_ready(settings: ServerSettings, engine: ServerCore, bound: Bound) -> Non
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tensorgate serve", description="Serve models over REST and gRPC.")
     add_model_flags(parser)
-    defaults = ServerSettings(None)
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=between(0, 65535), default=8000, help="for REST and gRPC; 0 picks one (default: 8000)")
     add("--grpc-port", type=between(0, 65535), metavar="PORT", help="also serve gRPC on a port of its own")
     add("--workers", type=between(1, 256), default=1, metavar="N", help="processes that serve (default: 1)")
     add("--poll-seconds", type=between(0.0, 1e6), default=1.0, metavar="S", help="0 never looks (default: 1)")
-    add(
-        "--max-request-bytes",
-        type=between(1),
-        default=defaults.max_request_bytes,
-        metavar="N",
-        help="default: 1 GiB",
-    )
-    add(
-        "--unready-seconds",
-        type=between(0.0, 1e6),
-        default=defaults.unready_s,
-        metavar="S",
-        help="after SIGTERM, keep accepting requests this long while reporting unready (default: 0)",
-    )
-    add(
-        "--drain-seconds",
-        type=between(0.1, 1e6),
-        default=defaults.drain_s,
-        metavar="S",
-        help="then give accepted requests this long to finish (default: 30)",
-    )
+    add_limit_flags(add, ServerSettings(None))
     add("--no-console", action="store_true", help="do not serve the pages at /ui")
     add_cluster_flags(parser)
     add_rollout_flags(parser)

@@ -10,6 +10,7 @@ from tensorgate import __version__
 from tensorgate.backends.registry import runtime_names
 from tensorgate.cli.flags import (
     SWITCH,
+    add_limit_flags,
     add_opt_in_hang_flag,
     add_security_flags,
     between,
@@ -231,9 +232,6 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
     add("--max_queue", type=between(1), default=2**53, metavar="N", help="for a model (default: no limit)")
     add_opt_in_hang_flag(add)
-    largest = ServerSettings(None).max_request_bytes
-    add("--max_request_bytes", type=between(1), default=largest, metavar="N", help="default: 1 GiB")
-    add("--unready_seconds", type=between(0.0, 1e6), default=0.0, metavar="S", help="default: 0")
-    add("--drain_seconds", type=between(0.1, 1e6), default=5.0, metavar="S", help="default: 5")
+    add_limit_flags(add, ServerSettings(None, drain_s=5.0))
     add("--log_format", type=str.lower, choices=FORMATS, default="text")
     add("--tensorgate_metrics", **SWITCH, help="add the tensorgate_* metrics to /metrics")

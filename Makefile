@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not slow and not system" $(ARGS)
+	$(PYTEST) -m "not system" $(ARGS)
 
 test-all: .venv/installed-dev
 	$(PYTEST) $(ARGS)

@@ -22,6 +22,7 @@ from tensorgate.core.metrics.stats import Stats
 from tests.docs.pages import ALL_PAGES, BLOCKS, CLAIMED, MANUAL, PAGES, ROOT, runs, words
 
 NOT_RUN = {
+    "docs/architecture.md#processes text": "a drawing",
     "README.md sh": "make installs packages; tests/test_demo.py runs the demo",
     "README.md#using-it sh": "a list of commands, each of which is run from its own page",
     "docs/c-api.md#building sh": "the build is slow, and tests/capi makes the same one",
@@ -202,7 +203,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_architecture_has_the_enforced_layers_and_real_paths():
     page = PAGES["docs/architecture.md"]
-    rows = re.findall(r"(?m)^\| (`.*?) \|", page.text.partition("## Layers")[2].partition("| To add")[0])
+    rows = re.findall(r"(?m)^\| (`.*?) \|", page.text.partition("## Layers")[2].partition("## Adding")[0])
     contract = PROJECT["tool"]["importlinter"]["contracts"][0]
     level = {name: number for number, names in enumerate(contract["layers"]) for name in names.split(" | ")}
     listed = re.findall(r"`(\w+)`", " ".join(rows))

@@ -8,9 +8,9 @@ from tensorgate.cli.ovms.settings import source_of
 from tensorgate.config.generative import TextOptions
 from tensorgate.config.graphs import graph_spec
 from tensorgate.config.specs import ModelSpec
-from tensorgate.engine.loading import open_source
 from tensorgate.errors import ConfigError
 from tensorgate.graphs.ovms_generative import translate
+from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 
 

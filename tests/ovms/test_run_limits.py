@@ -14,8 +14,8 @@ from tensorgate.config.graphs import graph_spec
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tfserving import read_message
-from tensorgate.engine.loading import open_source
 from tensorgate.errors import ConfigError
+from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import boto3
-import onnx
+import numpy as np
 import pytest
 import trustme
 from azure.storage.blob import generate_container_sas
@@ -182,18 +182,22 @@ def test_a_repository_is_served_and_its_code_is_never_run(s3, tmp_path):
 
 
 @pytest.mark.parametrize("location", ["m.onnx_data", "weights/all"])
-def test_a_file_is_served_with_the_weights_that_it_names(s3, tmp_path, location):
-    file = tmp_path / "m.onnx"
-    (tmp_path / "weights").mkdir()
-    external = {"save_as_external_data": True, "location": location, "size_threshold": 0}
-    onnx.save(onnx.load_from_string(models.add(6)), file, **external)
-    for name in ("m.onnx", location):
-        s3.put(f"a folder/{name}", (tmp_path / name).read_bytes())
+def test_a_file_is_served_with_the_weights_that_it_names_and_follows_them(s3, tmp_path, location):
+    file = models.add_with_external_data(tmp_path / "m.onnx", location, 6)
+    s3.put("a folder/m.onnx", file.read_bytes())
+    s3.put(f"a folder/{location}", (tmp_path / location).read_bytes())
     s3.put("a folder/other.onnx", models.add(1))
     env = environment(TMPDIR=s3.env["TMPDIR"])
     with serve(f"s3://{s3.relay.address}/{s3.store.name}/a folder/m.onnx", env=env) as server:
         assert added(server) == 6
         assert s3.copies() == ["m.onnx", location.partition("/")[0]]
+        s3.put("a folder/notes.txt", b"no part of it")
+        assert server.http.post("/v2/repository/models/m/load").is_success
+        assert sum(path.endswith("/m.onnx") for path in s3.relay.paths()) == 1
+        for amount in (7, 6):
+            s3.put(f"a folder/{location}", np.float32(amount).tobytes())
+            assert server.http.post("/v2/repository/models/m/load").is_success
+            assert added(server) == amount
     assert not any("authorization" in request.lower() for request in s3.relay.requests)
 
 

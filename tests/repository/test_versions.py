@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorgate.repository.stores import Disk
+from tensorgate.repository.disk import Disk
 from tests.support import models
 from tests.support.server import eventually, infer, serve
 
@@ -136,6 +136,14 @@ def test_overwriting_external_weights_changes_no_answer_of_the_loaded_copy(tmp_p
     with serve(tmp_path / "m.onnx", "--poll-seconds", 0) as server:
         (tmp_path / "m.onnx.data").write_bytes(b"")
         assert answer(server, "m") == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "location"), [("beside", "numbers"), ("below", ".data/numbers.bin")])
+def test_a_lone_file_follows_the_weights_that_it_names(server, root, name, location):
+    models.add_with_external_data(root / f".{name}.onnx", location, 6).rename(root / f"{name}.onnx")
+    eventually(lambda: answer(server, name) == (1, 6))
+    (root / location).write_bytes(np.float32(7).tobytes())
+    eventually(lambda: answer(server, name) == (1, 7))
 
 
 def test_a_folder_whose_name_is_not_text_is_ignored(server, root):

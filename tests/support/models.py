@@ -1,6 +1,7 @@
 """Tiny ONNX models, and ways to put them on disk as a deployment would."""
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT = TensorProto.FLOAT
@@ -23,6 +24,14 @@ def add(amount=1.0, shape=("rows", "columns")):
     """y = x + amount"""
     node = helper.make_node("Add", ["x", "amount"], ["y"])
     return onnx_model([node], {"x": (FLOAT, shape)}, {"y": (FLOAT, shape)}, {"amount": np.float32(amount)})
+
+
+def add_with_external_data(file, location, amount):
+    """Writes `add` to `file`, and its amount to `location` beside that."""
+    (file.parent / location).parent.mkdir(parents=True, exist_ok=True)
+    model = onnx.load_from_string(add(amount))
+    onnx.save(model, file, save_as_external_data=True, location=location, size_threshold=0)
+    return file
 
 
 def identity(kind, shape=None):

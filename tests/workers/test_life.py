@@ -122,3 +122,19 @@ def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tm
         assert reason("3") == "every worker ended while it was loading"
         with to_each(server) as clients:
             assert [client.get("/v2/models/who").json()["versions"] for client in clients] == [["1"]] * 2
+
+
+@pytest.mark.system
+def test_files_overwritten_with_a_model_that_ends_every_worker_cost_only_that_model(tmp_path):
+    write(tmp_path / "add/1/model.onnx", add())
+    write(tmp_path / "who/1/model.py", WHO)
+    with with_workers(tmp_path) as server:
+        seen = len(server.lines)
+        write(tmp_path / "who/1/model.py", "import os\nos._exit(3)")
+        server.wait_for("model 'who' version 1 was lost with the workers", seen)
+        for number in (1, 2):
+            server.wait_for(f"worker {number} is serving", seen)
+        with to_each(server) as clients:
+            assert [call(client, "add", 1) for client in clients] == [2, 2]
+            write(tmp_path / "who/1/model.py", WHO)
+            eventually(lambda: [call(each, "who", 0, "INT64", [1]) for each in clients] == workers(server))

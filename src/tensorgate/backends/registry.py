@@ -127,16 +127,16 @@ def choose(path: Path, spec: ModelSpec) -> Selection:
     return Selection(_backend_for(found, spec), file, found.match)
 
 
-def load(path: Path, context: Context) -> Runner | Servable:
-    """Load the version whose file or folder is `path`."""
-    backend, file, match = choose(path, context.spec)
+def load(chosen: Selection, context: Context) -> Runner | Servable:
+    """Load the version for which `choose` gave this."""
+    backend, file, match = chosen
     _refuse_lfs_pointers([file, *(file.with_name(name) for name in match.weights)])
     return with_served_names(_load_with(backend, file, context), file)
 
 
 def load_runner(file: Path, spec: ModelSpec, threads: int) -> Runner:
     """For a caller that runs a tensor model itself, as an encoder runs its network."""
-    runner = load(file, Context(spec, ThreadPool(threads), Stats(spec.name, 1, spec.kind)))
+    runner = load(choose(file, spec), Context(spec, ThreadPool(threads), Stats(spec.name, 1, spec.kind)))
     assert isinstance(runner, Runner)
     return runner
 

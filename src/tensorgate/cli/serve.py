@@ -27,8 +27,9 @@ from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, Ro
 from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
 from tensorgate.config.specs import Source
 from tensorgate.engine import ServerCore
-from tensorgate.engine.loading import Elsewhere, open_source
+from tensorgate.engine.loading import Elsewhere
 from tensorgate.errors import ConfigError
+from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 from tensorgate.server.lifecycle import Bound, serve
 

@@ -12,13 +12,14 @@ from tensorgate.core.metrics.tracing import Observer
 from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased, Servable
 from tensorgate.engine.lease import Lease, run_unrecorded
-from tensorgate.engine.loading import Builder, Elsewhere, WarmUp, open_source, underlying
+from tensorgate.engine.loading import Builder, Elsewhere, WarmUp, underlying
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
 from tensorgate.repository.catalog import Catalog, State, Status, StillLoading
 from tensorgate.repository.loader import Loader, build_intact
 from tensorgate.repository.repository import Controller, Repository
+from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
-from tensorgate.repository.versions import Copy
+from tensorgate.repository.versions import Copy, TrialReport
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -69,21 +70,12 @@ class ServerCore:
         if memory_budget is not None:
             from tensorgate.repository import residency
 
-            def withdraw(copy: Copy) -> None:
-                self.repository.withdraw(copy)
-
             self.residency = residency.Residency(
-                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, withdraw
+                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, self._withdraw
             )
         build = self.residency.build if self.residency else self._build
-        self.repository: Controller
-        if controller:
-            self.loader = Loader(self.catalog, build, run_unrecorded, on_report=None)
-            self.repository = controller
-        else:
-            self.loader = Loader(self.catalog, build, run_unrecorded, lambda report: own.count(report))
-            own: Repository = Repository(opened, stores, self.loader, poll_seconds)
-            self.repository = own
+        self.loader = Loader(self.catalog, build, run_unrecorded, None if controller else self._count)
+        self.repository: Controller = controller or Repository(opened, stores, self.loader, poll_seconds)
         self.health = Health(self.catalog)
         self.observer: Observer | None = None
         self._unready_for_good = False
@@ -183,6 +175,12 @@ class ServerCore:
 
     def _build(self, copy: Copy, stats: Stats) -> Servable:
         return build_intact(copy, self._stores.disk, lambda: self.builder(copy.recipe.spec, copy.path, stats))
+
+    def _count(self, report: TrialReport) -> None:
+        self.repository.count(report)
+
+    def _withdraw(self, copy: Copy) -> None:
+        self.repository.withdraw(copy)
 
 
 class Health:

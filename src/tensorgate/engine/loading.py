@@ -1,10 +1,8 @@
-"""The one place that knows every kind of source and every kind of servable.
+"""Builds a servable from its spec and its files. It is the one place that knows every kind of servable.
 
 Each kind is imported when it is first needed, so a server pays only for what it serves.
 """
 
-import os
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,10 +13,11 @@ from typing import Any
 from msgspec import structs
 
 from tensorgate.backends import Context, registry
+from tensorgate.backends.registry import Selection
 from tensorgate.config.generative import TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
-from tensorgate.config.specs import ModelSpec, Source, Spec
+from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core import usercode
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.batching import choose_batcher
@@ -30,35 +29,11 @@ from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.snapshots import Snapshot, detach_mappings, snapshot
-from tensorgate.repository.sources import FileSource, HubSource, recognised_on_disk
-from tensorgate.repository.stores import Stores
-
-_NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
 
 WarmUp = Callable[[Spec, Path | None, Servable, Stats], None]
 """Runs on a servable that has just been built, and raises to fail its load."""
 Elsewhere = Callable[[Spec, Path | None, Stats], Servable | None]
 """Gives a remote servable for one that lives in another process, or None to have it built here."""
-
-
-def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelSpec) -> Source:
-    """Interpret `[NAME=]SOURCE`. A path that exists is never split at an `=`."""
-    name, location = None, os.fspath(source)
-    if (named := _NAMED.fullmatch(location)) and not Path(location).exists():
-        name, location = named["name"], named["location"]
-    if location.startswith("hf://"):
-        return HubSource(location, name, defaults)
-    if "://" not in location:
-        location = os.path.expanduser(location)  # noqa: PTH111 - a shell leaves the ~ in NAME=~/model alone
-    if location.lower().endswith(".json"):
-        from tensorgate.config.ovms import ConfigFile
-
-        if name or "://" in location:
-            raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
-        return ConfigFile(
-            Path(location), defaults, mark=stores.disk.changes.mark, recognise=recognised_on_disk
-        )
-    return FileSource(stores[location], location, name, defaults)
 
 
 def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
@@ -99,9 +74,9 @@ class Builder:
         spec, path = underlying(spec, path)
         if self._elsewhere and (stand_in := self._elsewhere(spec, path, stats)):
             return stand_in
-        if spec.isolation == "process" or own_process(spec, path):
-            return _spawn(spec, path, stats, self._pool, self._lease)
-        return _build(spec, path, stats, self._pool, self._lease)
+        chosen = choose_backend(spec, path)
+        in_child = spec.isolation == "process" or (chosen and chosen.backend.own_process)
+        return (_spawn if in_child else _build)(spec, path, chosen, stats, self._pool, self._lease)
 
 
 def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
@@ -109,17 +84,17 @@ def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, le
     return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)
 
 
-def own_process(spec: Spec, path: Path | None) -> bool:
-    """Whether its backend always runs it in a child process."""
-    return (
-        isinstance(spec, ModelSpec) and path is not None and registry.choose(path, spec).backend.own_process
-    )
+def choose_backend(spec: Spec, path: Path | None) -> Selection | None:
+    """None for a pipeline or a graph."""
+    return registry.choose(path, spec) if isinstance(spec, ModelSpec) and path else None
 
 
-def _build(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
+def _build(
+    spec: Spec, path: Path | None, chosen: Selection | None, stats: Stats, pool: ThreadPool, lease: Leaser
+) -> Servable:
     match spec:
-        case ModelSpec() if path:
-            return _model(spec, path, stats, pool)
+        case ModelSpec() if path and chosen:
+            return _model(spec, path, chosen, stats, pool)
         case PipelineSpec():
             from tensorgate import pipelines
 
@@ -131,13 +106,13 @@ def _build(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease:
     raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
 
 
-def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Servable:
+def _model(spec: ModelSpec, path: Path, chosen: Selection, stats: Stats, pool: ThreadPool) -> Servable:
     if spec.tensorflow.batching_per_version:
         from tensorgate.config.tfserving import with_version_batching
 
         spec = with_version_batching(spec, path)
-    runner = registry.load(path, Context(spec, pool, stats))
-    if registry.choose(path, spec).backend.maps_files:
+    runner = registry.load(chosen, Context(spec, pool, stats))
+    if chosen.backend.maps_files:
         detach_mappings(path)
     if isinstance(runner, Servable):
         return runner
@@ -159,7 +134,9 @@ def _model(spec: ModelSpec, path: Path, stats: Stats, pool: ThreadPool) -> Serva
     return model
 
 
-def _spawn(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
+def _spawn(
+    spec: Spec, path: Path | None, chosen: Selection | None, stats: Stats, pool: ThreadPool, lease: Leaser
+) -> Servable:
     """A child may be started again long after the load, so it gets the files and the code as they are now."""
     from tensorgate import isolation
 
@@ -168,8 +145,8 @@ def _spawn(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease:
     )
     with ExitStack() as copies:
         files = None
-        if path and isinstance(spec, ModelSpec) and "://" not in (spec.location or ""):
-            backend, file, _ = registry.choose(path, spec)
+        if path and chosen and isinstance(spec, ModelSpec) and "://" not in (spec.location or ""):
+            backend, file, _ = chosen
             files = copies.enter_context(snapshot(path))
             scripts += [file] * backend.runs_code
             if isinstance(options := registry.options_of(backend, spec), TextOptions) and options.draft:
@@ -187,17 +164,21 @@ def _build_approved(
     spec: Spec, path: Path | None, files: Snapshot | None, code: dict[Path, bytes], *context: Any
 ) -> Servable:
     """In the child. Code runs in its own folder while it can, since it may use what is around it."""
+
+    def build(path: Path | None) -> Servable:
+        return _build(spec, path, choose_backend(spec, path), *context)
+
     usercode.approved.update(code)
     if files is None:
-        return _build(spec, path, *context)
+        return build(path)
     if code and files.original_is_intact():
-        servable = _build(spec, path, *context)
+        servable = build(path)
         if not files.original_is_intact():
             raise Unavailable("its files changed while they were being read")
         return servable
     home, copy = files.original.parent, files.copy.parent
     usercode.approved.update({copy / file.relative_to(home): text for file, text in code.items()})
     try:
-        return _build(spec, files.copy, *context)
+        return build(files.copy)
     except Error as error:
         raise type(error)(str(error).replace(str(copy), str(home))) from None

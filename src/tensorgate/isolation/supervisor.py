@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
 from time import monotonic
@@ -85,20 +85,7 @@ class Supervisor:
 
     async def _supervise(self) -> None:
         self._loop = asyncio.get_running_loop()
-        backoff = Backoff()
-        while not self._closing.is_set():
-            try:
-                fate, served_s = await self._run_child()
-            except Exception as error:
-                if not self._started.done():
-                    raise
-                fate, served_s = f"could not be restarted: {error}", 0.0
-            if self._closing.is_set():
-                return
-            delay = backoff.after(served_s)
-            log.error("the process of %s %s; restarting it in %g s", self._name, fate, delay)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), delay)
+        await keep_alive(f"the process of {self._name}", self._run_child, self._started.done, self._closing)
 
     async def _run_child(self) -> tuple[str, float]:
         """What ended it, and for how long it had served."""
@@ -117,6 +104,33 @@ class Supervisor:
                 return fate, monotonic() - ready
             finally:
                 await process.kill(f"the process of {self._name} {fate}; retry once it has restarted")
+
+
+async def keep_alive(
+    name: str,
+    run: Callable[[], Awaitable[tuple[str, float]]],
+    has_started: Callable[[], bool],
+    stopping: asyncio.Event,
+) -> None:
+    """Run one child after another, until `stopping`. It raises if one fails before `has_started`.
+
+    `run` lasts for the life of one child, and returns what ended it and for how long it had served.
+    """
+    backoff = Backoff()
+    while not stopping.is_set():
+        try:
+            fate, served_s = await run()
+        except Exception as error:
+            if not has_started():
+                raise
+            fate, served_s = f"could not be restarted: {error}", 0.0
+        if stopping.is_set():
+            return
+        if not has_started():
+            raise ConfigError(f"{name} {fate} while the server was starting")
+        log.error("%s %s; restarting it in %g s", name, fate, delay := backoff.after(served_s))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stopping.wait(), delay)
 
 
 class Backoff:
@@ -148,7 +162,7 @@ class Process:
         build: Callable[[Link], Resident],
         host: object,
         hang_s: float,
-        on_report: Callable[[Any], None],
+        on_report: Callable[[Any], None] = lambda report: None,
         on_log: Callable[[logging.LogRecord], None] = log_here,
         descriptors: Sequence[int] = (),
     ) -> None:

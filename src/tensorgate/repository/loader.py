@@ -11,10 +11,10 @@ from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.catalog import Catalog, Entry, Loaded
+from tensorgate.repository.disk import Disk
 from tensorgate.repository.rollouts.checks import Pair, RunCall
 from tensorgate.repository.rollouts.samples import Samples
 from tensorgate.repository.rollouts.traffic import Sampler, TrialRouter
-from tensorgate.repository.stores import Disk
 from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,9 @@ from tensorgate.config.rollouts import Command, Label, Promote, Rollback, Steer
 from tensorgate.config.specs import Invalid, Spec
 from tensorgate.core.scheduling.threads import promise
 from tensorgate.errors import ConfigError, Error, FailedPrecondition, Internal, Unavailable
-from tensorgate.repository.layout import find_versions
 from tensorgate.repository.plan import Plan, plan
 from tensorgate.repository.rollouts.rollout import Rollout
-from tensorgate.repository.stores import Stores
+from tensorgate.repository.stores import Stores, find_versions
 from tensorgate.repository.versions import Copy, Failure, LoadReport, Recipe, Replicas, Routing, TrialReport
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,9 @@ class Reconciler:
         self._routing_of = routing_of
         self._rollout = Rollout(spec.name, partial(replicas.stats_for, spec.name))
         self._passing = threading.Lock()
-        self._pass_again = self._tried = self._scanned = False
+        self._asked_again: set[bool] = set()
+        """The `retry` of each call that found a pass in progress."""
+        self._tried = self._scanned = False
         self._last_seen: object = None
 
         self._lock = threading.Lock()  # guards the rollout, and all below
@@ -86,18 +87,22 @@ class Reconciler:
         if self.offer is None:
             return
         if not self._passing.acquire(timeout=-1 if wait_s is None else max(0, wait_s)):
-            self._pass_again = True
-            return
-        self.busy_since = monotonic()
-        try:
-            while spec := self.offer:
-                self._pass_again = False
-                self._pass(spec, retry)
-                if not self._pass_again:
-                    break
-        finally:
-            self.busy_since = None
-            self._passing.release()
+            self._asked_again.add(retry)
+            if not self._passing.acquire(blocking=False):  # else that pass ended before it was asked
+                return
+        while True:
+            self.busy_since = monotonic()
+            try:
+                while self._asked_again:
+                    retry |= self._asked_again.pop()
+                if spec := self.offer:
+                    self._pass(spec, retry)
+            finally:
+                self.busy_since = None
+                self._passing.release()
+            if not (self._asked_again and self._passing.acquire(blocking=False)):
+                return
+            retry = False
 
     def command(self, command: Command) -> None:
         """Carry out an operator's command. If it needs a version that then fails to load, nothing changes."""

@@ -13,7 +13,7 @@ from tensorgate.errors import ConfigError, InvalidArgument, brief
 WEIGHTS_SUFFIX = {".xml": ".bin", ".pdmodel": ".pdiparams"}
 """By suffix. These keep their weights in a file that has the model's stem."""
 
-_SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
+SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
 _ASSET_NAME_FIELDS = (2, 6, 2)  # SavedModel.meta_graphs, MetaGraphDef.asset_file_def, AssetFileDef.filename
 _SHARD = re.compile(r"(variables/variables\.data)-\d{5}-of-(\d{5})")
 
@@ -41,7 +41,7 @@ def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
     if file.stem == "saved_model":
         folder = name.removesuffix(file.name)
         beside = [other.removeprefix(folder) for other in files if other.startswith(folder)]
-        wanted |= {other for other in beside if other.startswith(_SAVED_MODEL_FOLDERS)}
+        wanted |= {other for other in beside if other.startswith(SAVED_MODEL_FOLDERS)}
         if "variables/variables.index" in wanted:
             shard = next(filter(None, map(_SHARD.fullmatch, beside)), None)
             count = int(shard[2]) if shard else 1

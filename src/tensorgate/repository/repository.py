@@ -61,6 +61,9 @@ class Controller(Protocol):
 
     def problems(self, name: str | None = None) -> list[Error]: ...
 
+    def count(self, report: TrialReport) -> None:
+        """Judge a trial on more of its calls."""
+
     def withdraw(self, copy: Copy) -> None:
         """Replace a copy that can no longer answer."""
 
@@ -199,7 +202,7 @@ class Repository(Controller):
         return [problem for reconciler in chosen for problem in reconciler.routing.problems()]
 
     def count(self, report: TrialReport) -> None:
-        """Judge a trial on more of its calls. This one does not block, since a request's thread calls it."""
+        """This one does not block, since a request's thread calls it."""
         if (reconciler := self._names.get(report.name)) and reconciler.count(report):
             self._spawn(partial(self._revisit, reconciler))
 

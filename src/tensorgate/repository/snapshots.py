@@ -18,8 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
 
 from tensorgate.errors import Error, Unavailable
-from tensorgate.repository import references
-from tensorgate.repository.stores import Disk
+from tensorgate.repository.disk import Disk
 
 _PREFIX = "tensorgate-model-"
 _MAP_FIXED = 0x10
@@ -87,16 +86,10 @@ def detach_mappings(path: Path) -> None:
 
 
 def _files_of(path: Path) -> set[Path]:
-    """With the `__init__.py` of each package, and the files that a lone model file refers to."""
+    """With the `__init__.py` of each package in a folder."""
     files = set(map(Path, Disk().files(str(path))))
-    if path.is_dir():
-        return files | {init for each in files if (init := each.with_name("__init__.py")).is_file()}
-    folders = [path.with_name(name) for name in ("variables", "assets")] if path.stem == "saved_model" else []
-    files |= {Path(file) for folder in folders if folder.is_dir() for file in Disk().files(str(folder))}
-    named = (path.parent / os.path.normpath(name) for name in references.named_by(path))
-    return files | {
-        each for each in named if each.is_file() and path.parent in each.parents and ".." not in each.parts
-    }
+    inits = {file.with_name("__init__.py") for file in files if path.is_dir()}
+    return files | set(filter(Path.is_file, inits))
 
 
 def _mappings(files: set[str]) -> Iterator[tuple[int, int, str]]:

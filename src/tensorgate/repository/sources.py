@@ -1,6 +1,7 @@
-"""Turns a `[NAME=]SOURCE` that names files into specs, and notices when its contents change."""
+"""Turns a `[NAME=]SOURCE` into specs, and notices when its contents change."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -11,13 +12,33 @@ from tensorgate.backends import Listing
 from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named
 from tensorgate.config.graphs import GRAPH_FILE, graph_spec, is_graph
-from tensorgate.config.specs import Invalid, ModelSpec, Spec
+from tensorgate.config.specs import Invalid, ModelSpec, Source, Spec
 from tensorgate.errors import ConfigError, Error, Unavailable
-from tensorgate.repository.changes import Mark
-from tensorgate.repository.layout import version_folders
-from tensorgate.repository.stores import Disk, Store
+from tensorgate.repository.disk import Disk, Mark
+from tensorgate.repository.stores import Store, Stores, version_folders
 
 TRITON_CONFIG = "config.pbtxt"
+_NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
+
+
+def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelSpec) -> Source:
+    """Interpret `[NAME=]SOURCE`. A path that exists is never split at an `=`."""
+    name, location = None, os.fspath(source)
+    if (named := _NAMED.fullmatch(location)) and not Path(location).exists():
+        name, location = named["name"], named["location"]
+    if location.startswith("hf://"):
+        return HubSource(location, name, defaults)
+    if "://" not in location:
+        location = os.path.expanduser(location)  # noqa: PTH111 - a shell leaves the ~ in NAME=~/model alone
+    if location.lower().endswith(".json"):
+        from tensorgate.config.ovms import ConfigFile
+
+        if name or "://" in location:
+            raise ConfigError(f"{location!r} is a config file, so it must be local and takes no NAME=")
+        return ConfigFile(
+            Path(location), defaults, mark=stores.disk.changes.mark, recognise=recognised_on_disk
+        )
+    return FileSource(stores[location], location, name, defaults)
 
 
 class FileSource:

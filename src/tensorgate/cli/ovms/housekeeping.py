@@ -13,8 +13,8 @@ from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.config.ovms import editing
 from tensorgate.config.ovms.models import locate, model_spec
 from tensorgate.config.specs import ModelSpec
-from tensorgate.repository.layout import version_folders
-from tensorgate.repository.stores import Disk
+from tensorgate.repository.disk import Disk
+from tensorgate.repository.stores import version_folders
 
 
 def run(flags: Namespace) -> None:

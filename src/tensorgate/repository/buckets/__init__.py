@@ -1,9 +1,10 @@
 """Models in S3, Google Cloud Storage and Azure Blob Storage."""
 
+import posixpath
 import threading
 import time
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object, download
 from tensorgate.repository.buckets.listings import CachedListing, Folder, find, visible, walk
-from tensorgate.repository.buckets.locations import Address, Key, parse
+from tensorgate.repository.buckets.locations import Address, Key, is_plain, parse
+from tensorgate.repository.disk import MAX_FILES, belongs_to
 from tensorgate.repository.snapshots import private_folder
-from tensorgate.repository.stores import MAX_FILES, belongs_to
 
 MAX_SMALL_FILE_BYTES = 16 << 20
 """For settings and labels, which are kept in memory."""
@@ -29,12 +30,24 @@ class _Found(NamedTuple):
     top: Folder
 
 
+class _Referred(NamedTuple):
+    """What a model's file was found to refer to when it was first downloaded."""
+
+    model: frozenset[Object]
+    """The file and those that share its stem. When they change, this record no longer holds."""
+    names: frozenset[str]
+    """The files beside it, and the folders beside it with a `/` at their end."""
+    objects: frozenset[Object]
+    """What those held then."""
+
+
 class Buckets:
     """A `Store` in which one listing of a location answers for everything under it."""
 
     def __init__(self) -> None:
         self._buckets: dict[Address, Bucket] = {}
         self._listings: dict[tuple[Address, Key], CachedListing] = {}
+        self._referred: dict[str, _Referred] = {}
         self._swept_at = time.monotonic()
         self._lock = threading.Lock()
 
@@ -47,7 +60,11 @@ class Buckets:
         return Listing(location, folders, files, self.read)
 
     def stamp(self, location: str) -> Hashable:
-        return _files(self._find(location))
+        """Only a download shows what a file refers to, so those parts count once they differ from then."""
+        files = _files(found := self._find(location))
+        if (referred := self._referred.get(location)) and referred.model == files:
+            return files | (referred.objects ^ self._beside(found, referred.names))
+        return files
 
     @contextmanager
     def fetch(self, location: str) -> Iterator[Path]:
@@ -58,7 +75,7 @@ class Buckets:
             try:
                 download(found.cached.bucket, _files(found), base, name)
                 if is_file:
-                    _download_parts(found.cached.bucket, base, name / found.key[-1])
+                    self._fetch_parts(location, found, name / found.key[-1])
             except Changed:
                 found.cached.expire()
                 raise
@@ -79,6 +96,32 @@ class Buckets:
                 bucket.forget_outage()
             for cached in self._listings.values():
                 cached.expire()
+
+    def _fetch_parts(self, location: str, found: _Found, model: Path) -> None:
+        """Add what a model's file refers to under other names than its stem, and watch that from now on."""
+        bucket, base, files = found.cached.bucket, found.key[:-1], _files(found)
+        absent = [name for name in references.named_by(model) if not (model.parent / name).exists()]
+        if not absent:
+            return
+        if not (known := self._referred.get(location)) or known.model != files:
+            starts = (posixpath.normpath(name).partition("/") for name in absent)
+            names = frozenset(first + slash for first, slash, _ in starts if is_plain(first))
+            self._referred[location] = _Referred(files, names, self._beside(found, names))
+        listed = {"/".join(item.key[len(base) :]): item for item in bucket.below(base)}
+        parts = references.parts_of(model.name, model, listed)
+        wanted = [listed[name] for name in parts if not (model.parent / name).exists()]
+        download(bucket, wanted, base, model.parent)
+
+    def _beside(self, file: _Found, names: Iterable[str]) -> frozenset[Object]:
+        """The objects that these names stand for, in the folder of a file."""
+        base, objects = file.key[:-1], list[Object]()
+        for name in names:
+            if name.endswith("/"):  # the listing of a file does not go into the folders beside it
+                with suppress(NotFound):
+                    objects += _files(self._find(file.cached.bucket.address.url((*base, name))))
+            elif isinstance(node := find(file.top, (*base, name)), Object):
+                objects.append(node)
+        return frozenset(objects)
 
     def _find(self, location: str) -> _Found:
         address, key = parse(location)
@@ -107,15 +150,6 @@ class Buckets:
         cached = self._listings[address, key]
         cached.asked_at = now
         return cached
-
-
-def _download_parts(bucket: Bucket, base: Key, model: Path) -> None:
-    """Add what a model's file refers to under other names than its stem. `base` is its folder."""
-    if not all((model.parent / name).exists() for name in references.named_by(model)):
-        listed = {"/".join(item.key[len(base) :]): item for item in bucket.below(base)}
-        parts = references.parts_of(model.name, model, listed)
-        absent = [listed[name] for name in parts if not (model.parent / name).exists()]
-        download(bucket, absent, base, model.parent)
 
 
 def _files(found: _Found) -> frozenset[Object]:

@@ -22,10 +22,10 @@ from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call, NotDescribed, Servable, Via, run_blocking
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.catalog import Catalog
+from tensorgate.repository.disk import Disk
 from tensorgate.repository.loader import Build, is_intact
 from tensorgate.repository.residency.budget import Budget, NoRoom
 from tensorgate.repository.residency.on_demand import UNKNOWN, OnDemand, Unloadable
-from tensorgate.repository.stores import Disk
 from tensorgate.repository.versions import Copy
 
 log = logging.getLogger(__name__)

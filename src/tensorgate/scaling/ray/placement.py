@@ -16,7 +16,7 @@ from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.errors import ConfigError
-from tensorgate.repository.stores import Disk
+from tensorgate.repository.disk import Disk
 
 PREFIX = "tensorgate:"
 """Of the Serve applications that the deployer deploys, and deletes when no front wants them."""

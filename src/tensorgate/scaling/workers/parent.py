@@ -5,17 +5,17 @@ import logging
 import math
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.config.specs import Source
-from tensorgate.core.scheduling.threads import on_own_thread
+from tensorgate.core.scheduling.threads import in_background, on_own_thread
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
-from tensorgate.isolation.supervisor import Backoff, Process
+from tensorgate.isolation.supervisor import Process, keep_alive
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.stores import Stores
 from tensorgate.scaling.workers import ports
@@ -103,13 +103,18 @@ class Parent(ParentApi):
 
     async def join(self, pid: int) -> list[str]:
         lacking = await self._pool.join(next(process.link for process in self._alive if process.pid == pid))
+        for copy in filter(self._pool.is_lost, lacking):  # or no worker could ever join again
+            log.error("model %r version %d was lost with the workers that had it", copy.name, copy.version)
+            in_background(partial(self._repository.withdraw, copy), "tensorgate-repository")
         if lacking and not self._settings.poll_seconds:  # nothing else would notice that they are mended
             await on_own_thread(self._repository.poll)
         await self._loaded.wait()  # a probe reaches any one worker, so none is ready before all have loaded
-        return lacking
+        return sorted({copy.name for copy in lacking})
 
-    async def call_repository(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
-        return await on_own_thread(method, self._repository, *arguments)
+    async def call_repository(
+        self, method: Callable[..., R], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> R:
+        return await on_own_thread(partial(method, self._repository, *args, **kwargs))
 
     async def _decide(self) -> None:
         await on_own_thread(self._repository.start)
@@ -120,21 +125,8 @@ class Parent(ParentApi):
 
     async def _keep_alive(self, number: int) -> None:
         """Raises if the server cannot start. After that it only ends when the server stops."""
-        backoff = Backoff()
-        while not self._stopping.is_set():
-            try:
-                fate, served_s = await self._run_worker(number)
-            except Exception as error:
-                if not self._announced:
-                    raise
-                fate, served_s = f"could not be restarted: {error}", 0.0
-            if self._stopping.is_set():
-                return
-            if not self._announced:
-                raise ConfigError(f"worker {number} {fate} while the server was starting")
-            log.error("worker %d %s; restarting it in %g s", number, fate, delay := backoff.after(served_s))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stopping.wait(), delay)
+        run = partial(self._run_worker, number)
+        await keep_alive(f"worker {number}", run, lambda: self._announced, self._stopping)
 
     async def _run_worker(self, number: int) -> tuple[str, float]:
         """What ended it, and for how long it had served."""
@@ -172,15 +164,9 @@ class Parent(ParentApi):
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
             build = partial(Worker, settings, number, slot.fileno(), formatter)
-            write = partial(self._log.write, number)
+            name, write = f"worker {number}", partial(self._log.write, number)
             process = Process(
-                f"worker {number}",
-                build,
-                self._pool.host,
-                settings.hang_s,
-                lambda _: None,
-                write,
-                [slot.fileno()],
+                name, build, self._pool.host, settings.hang_s, on_log=write, descriptors=[slot.fileno()]
             )
         process.link.serve(self._metrics, self)
         self._alive[process] = deposit

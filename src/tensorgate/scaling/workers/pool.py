@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background
-from tensorgate.engine.loading import own_process, underlying
+from tensorgate.engine.loading import choose_backend, underlying
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.remote import ServableHost
@@ -80,8 +80,8 @@ class WorkerPool(Replicas):
     def observe(self) -> Mapping[str, int]:
         return self._run(self._observe())
 
-    async def join(self, link: Link) -> list[str]:
-        """Have a worker load all that the others have, and make it a member, or return the names it lacks.
+    async def join(self, link: Link) -> list[Copy]:
+        """Have a worker load all that the others have, and make it a member, or return the copies it lacks.
 
         Their files have changed or gone bad since, and it would fail calls that the others can answer.
         """
@@ -92,21 +92,28 @@ class WorkerPool(Replicas):
             failed = []
             for copy in sorted(missing, key=lambda each: bool(each.recipe.spec.uses)):
                 try:
-                    await self._load_in(link, copy._replace(lazy=True), check=False)
+                    if copy.serial in self._copies:
+                        await self._load_in(link, copy._replace(lazy=True), check=False)
                 except Error:
+                    if link.broken:
+                        raise
                     failed.append(copy)
                 if copy.serial in self._copies and self._routings:
                     link.post(Worker.publish, {copy.name: self._routings.get(copy.name)})
                 elif copy.serial in loaded:  # retired while it loaded
                     loaded.remove(copy.serial)
                     link.post(Worker.unload, copy)
-            if lacking := {copy.name for copy in failed if copy.serial in self._copies}:
-                return sorted(lacking)
+            if lacking := [copy for copy in failed if copy.serial in self._copies]:
+                return lacking
         self._members.add(link)
         if len(self._members) >= self._size:
             self._size = 1  # from now on, a load does not wait for a worker that is being replaced
             self._can_load.set()
         return []
+
+    def is_lost(self, copy: Copy) -> bool:
+        """Whether no worker has it any more."""
+        return not any(copy.serial in loaded for loaded in self._loaded.values())
 
     def remove(self, link: Link) -> None:
         self._loaded.pop(link, None)
@@ -209,4 +216,7 @@ class WorkerPool(Replicas):
 def _is_shared(copy: Copy) -> bool:
     """A sequence must find its state from any worker, and a language model is too large to have twice."""
     spec, path = underlying(copy.recipe.spec, copy.path)
-    return (isinstance(spec, ModelSpec) and spec.sequences is not None) or own_process(spec, path)
+    if isinstance(spec, ModelSpec) and spec.sequences is not None:
+        return True
+    chosen = choose_backend(spec, path)
+    return chosen is not None and chosen.backend.own_process

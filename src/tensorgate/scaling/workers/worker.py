@@ -7,18 +7,16 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, TypeVarTuple
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, TypeVarTuple
 
-from tensorgate.config.rollouts import Command
 from tensorgate.config.server import ServerSettings
-from tensorgate.config.specs import Source
 from tensorgate.core.metrics import tracing
 from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import core_budget, on_own_thread
 from tensorgate.core.servable import Servable
 from tensorgate.engine import ServerCore
-from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
+from tensorgate.errors import ConfigError, DeadlineExceeded, Unavailable
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.remote import connect
 from tensorgate.isolation.resident import Resident
@@ -36,6 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 A = TypeVarTuple("A")
+P = ParamSpec("P")
 R = TypeVar("R")
 
 QUESTION_WAIT_S = 20.0
@@ -70,7 +69,9 @@ class ParentApi(Protocol):
     async def join(self, pid: int) -> list[str]:
         """Have this worker load all that serves. Returns once it may serve, or else the names that failed."""
 
-    async def call_repository(self, method: Callable[..., R], arguments: tuple[Any, ...]) -> R:
+    async def call_repository(
+        self, method: Callable[..., R], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> R:
         """Call a method of the parent's `Repository`."""
 
 
@@ -195,48 +196,40 @@ class _WorkerCore(ServerCore):
         return super().close(wait_s)
 
 
+def _in_parent(method: Callable[Concatenate[Repository, P], R]) -> Callable[Concatenate[Any, P], R]:
+    def call(proxy: "_ParentRepository", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return proxy.link.call_blocking(ParentApi.call_repository, method, args, kwargs)
+
+    return call
+
+
 class _ParentRepository(Controller):
     """The parent's `Repository`, as a worker's protocols see it."""
 
+    only_source = _in_parent(Repository.only_source)
+    sync = _in_parent(Repository.sync)
+    load = _in_parent(Repository.load)
+    unload = _in_parent(Repository.unload)
+    command = _in_parent(Repository.command)
+    problems = _in_parent(Repository.problems)
+    count = _in_parent(Repository.count)
+    withdraw = _in_parent(Repository.withdraw)
+
     def __init__(self, link: Link) -> None:
-        self._link = link
+        self.link = link
 
     def start(self) -> None:
         backoff, logged = Backoff(), None
-        while lacking := self._link.call_blocking(ParentApi.join, os.getpid()):
+        while lacking := self.link.call_blocking(ParentApi.join, os.getpid()):
             if lacking != logged:
                 log.error("not serving until it can load %r, as the other workers did", logged := lacking)
             time.sleep(backoff.after(0))
 
-    def only_source(self, kind: type[R]) -> R | None:
-        return self._call(Repository.only_source, kind)
-
-    def sync(self, retry: bool = False, sources: Sequence[Source] | None = None) -> list[Error]:
-        return self._call(Repository.sync, retry, sources)
-
-    def load(self, name: str) -> None:
-        self._call(Repository.load, name)
-
-    def unload(self, name: str) -> None:
-        self._call(Repository.unload, name)
-
-    def command(self, name: str, command: Command) -> dict[str, Any]:
-        return self._call(Repository.command, name, command)
-
     def rollouts(self, name: str | None = None) -> list[dict[str, Any]]:
-        return _ask(self._link, ParentApi.call_repository, Repository.rollouts, (name,))
-
-    def problems(self, name: str | None = None) -> list[Error]:
-        return self._call(Repository.problems, name)
-
-    def withdraw(self, copy: Copy) -> None:
-        self._call(Repository.withdraw, copy)
+        return _ask(self.link, ParentApi.call_repository, Repository.rollouts, (name,), {})
 
     def close(self, wait_s: float) -> bool:
         return True
-
-    def _call(self, method: Callable[[Repository, *A], R], *arguments: *A) -> R:
-        return self._link.call_blocking(ParentApi.call_repository, method, arguments)
 
 
 def _ask(link: Link, method: Callable[[Any, *A], Awaitable[R]], *arguments: *A) -> R:

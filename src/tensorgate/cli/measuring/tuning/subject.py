@@ -14,8 +14,8 @@ from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.models import model_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
-from tensorgate.engine.loading import open_source
 from tensorgate.errors import ConfigError, brief
+from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 
 _USUAL = ModelSpec(name="")

@@ -122,6 +122,9 @@ CONNECTION_ERRORS = {
     "10.5 empty DATA flood": (OPEN + frame(DATA, 0, 1) * 30_000, CALM),
     "10.5 empty CONTINUATION flood": (UNFINISHED + frame(CONTINUATION, 0, 1) * 30_000, CALM),
     "10.5 PRIORITY flood": (frame(PRIORITY, 0, 1, bytes(5)) * 30_000, CALM),
+    "10.5 window size flood": (
+        b"".join(headers(stream, POST, 0) for stream in range(1, 20, 2))
+        + (frame(DATA, 0, 1, b"a") + settings((WINDOW_SIZE, 1), (WINDOW_SIZE, 0))) * 30_000, CALM),
     "10.5.1 an endless block": (UNFINISHED + frame(CONTINUATION, 0, 1, bytes(2**14)) * 5, CALM),
     "10.5.1 a block that expands": (raw(hpack.Encoder().encode([("a", "b" * 4000)] * 9000)), COMPRESSION),
 }
@@ -416,7 +419,7 @@ def test_8_5_connect_is_well_formed_and_opens_no_tunnel(peer):
     assert peer.response(1)[0][":status"] == "404"
 
 
-@pytest.mark.parametrize("fields", [[("a", "b" * 4000)] * 9, [(f"a{number}", "b") for number in range(101)]])
+@pytest.mark.parametrize("fields", [[("a", "b" * 4000)] * 5, [(f"a{number}", "b") for number in range(101)]])
 def test_10_5_1_too_many_headers_get_431(peer, fields):
     peer.send(raw(hpack.Encoder().encode([*GET, *fields])))
     assert peer.response(1)[0][":status"] == "431"

@@ -3,6 +3,7 @@
 import json
 import resource
 import socket
+from concurrent.futures import wait
 from contextlib import ExitStack
 
 import grpc
@@ -115,6 +116,48 @@ def test_replies_that_wait_for_a_window_count_too():
     with toy_port(unread_bytes=4 * MIB, stall_s=1000) as port, Peer(port.connect(), (WINDOW_SIZE, 0)) as peer:
         peer.send(*(headers(number, request("GET", f"/bytes/{MIB}")) for number in range(1, 12, 2)))
         assert [each.fields[":status"] for each in peer.sync() if each.fields] == ["200"] * 4 + ["429"] * 2
+
+
+def test_a_reply_counts_in_full_until_its_last_byte_has_gone():
+    with toy_port() as port, Peer(port.connect(), (WINDOW_SIZE, 49_999)) as peer:
+        peer.send(headers(1, request("GET", "/bytes/50000")))
+        peer.sync()
+        assert port.service.unread.held >= 50_000
+        with get(port, "/bytes/30000000", receive_buffer=4096) as wire, wire.makefile("rb") as file:
+            file.read(15_000_000)
+            assert port.service.unread.held > 30_000_000
+
+
+def test_a_stalled_stream_is_reset_alone_however_busy_its_connection_is():
+    with toy_port(unread_bytes=4 * MIB, stall_s=0.2) as port, Peer(port.connect()) as peer:
+
+        def resets():
+            peer.send(frame(PING, 0, 0, bytes(8)) * 1000)
+            return [each.stream for each in peer.sync() if each.kind == RST_STREAM]
+
+        peer.send(call(1, "/toy/Hold", message(b"healthy")), headers(3, request("GET", "/bytes/3000000")))
+        assert eventually(resets) == [3]
+        peer.send(frame(WINDOW_UPDATE, 0, 0, 100))
+        port.release()
+        assert peer.response(1)[1] == message(b"healthy")
+
+
+def test_a_drain_waits_for_a_reply_that_is_still_in_the_kernel():
+    with toy_port(stall_s=0.2) as port, Peer(port.connect(4096), (WINDOW_SIZE, MIB)) as peer:
+        peer.send(frame(WINDOW_UPDATE, 0, 0, MIB), headers(1, request("GET", "/bytes/200000")))
+        peer.next(HEADERS)
+        assert not wait([port.stop()], timeout=0.6).done
+        peer.send(frame(WINDOW_UPDATE, 0, 0, 1))
+        assert len(peer.response(1)[1]) == 200_000
+
+
+def test_a_tiny_call_passes_when_requests_hold_the_limit_and_large_headers_do_not():
+    with toy_port(received_bytes=0) as port, grpc.insecure_channel(port.address) as channel:
+        echo = channel.unary_unary("/toy/Echo")
+        assert echo(b"a", PATIENCE_S) == b"a"
+        assert "retry later" in echo.future(b"a", PATIENCE_S, [("a", "b" * 5000)]).details()
+        refused = echo.future(b"a", PATIENCE_S, [(f"a{number}", "b") for number in range(101)])
+        assert (refused.code().name, "100 fields" in refused.details()) == ("RESOURCE_EXHAUSTED", True)
 
 
 def test_a_stream_makes_no_more_than_its_client_takes():

@@ -15,6 +15,8 @@ MAX_CONTROL_FRAMES = 10_000
 
 _CONTROL_PER_MESSAGE = 4
 """Each frame that does carry one excuses this many, as peers follow data with PING and WINDOW_UPDATE."""
+_MAX_REVISITED = 100_000
+"""Likewise, how many streams a change of the settings may make us look at."""
 _RENEWED_BYTES = 2**24
 _REMEMBERED_RESETS = 8192
 _TABLE_SIZE_0 = b"\x20"
@@ -46,6 +48,8 @@ class Stream:
         self.backlog: deque[memoryview] | None = None
         """What waits for a window."""
         self.backlog_bytes = 0
+        """All that the backlog has held since it was last empty, as its last byte keeps a message alive."""
+        self.backlog_sent = 0
         self.ending: bytes | None = None
         """What follows the backlog: a block of trailers, or an empty one to end without any."""
 
@@ -92,7 +96,7 @@ class Connection:
         self._blocked: OrderedDict[Stream, None] = OrderedDict()
         self._window = self._peer_window = f.FIRST_WINDOW
         self._peer_frame_bytes = f.FIRST_FRAME_SIZE
-        self._window_used = self._control_frames = 0
+        self._window_used = self._control_frames = self._revisited = 0
         self._table_update = _TABLE_SIZE_0  # once our table is empty, no setting of the peer's can shrink it
         announced = {
             f.MAX_CONCURRENT_STREAMS: settings.streams,
@@ -171,7 +175,7 @@ class Connection:
             self.output.append(frame(f.GOAWAY, 0, 0, payload))
 
     def forgive(self) -> None:
-        self._control_frames = 0
+        self._control_frames = self._revisited = 0
 
     def close(self) -> None:
         """Close every stream, and send nothing."""
@@ -185,9 +189,9 @@ class Connection:
         """Send as much of a backlog as both windows allow (6.9.1)."""
         if not (backlog := stream.backlog):
             return
-        room = sent = max(0, min(self._window, self._peer_window + stream.credit, stream.backlog_bytes))
+        room = allowed = max(0, min(self._window, self._peer_window + stream.credit))
         most, output = self._peer_frame_bytes, self.output
-        while room:
+        while room and backlog:
             if len(part := backlog.popleft()) > room:
                 backlog.appendleft(part[room:])
                 part = part[:room]
@@ -198,11 +202,13 @@ class Connection:
             flags = f.END_STREAM if stream.ending == b"" and not backlog else 0
             output += f.HEADER.pack((len(part) - last) << 8 | f.DATA, flags, stream.id), part[last:]
             self._control_frames -= _CONTROL_PER_MESSAGE * (1 + last // most)
+        sent = allowed - room
         self._window -= sent
-        self.backlog_bytes -= sent
         stream.credit -= sent
-        stream.backlog_bytes -= sent
+        stream.backlog_sent += sent
         if not backlog:
+            self.backlog_bytes -= stream.backlog_bytes
+            stream.backlog_bytes = 0
             stream.on_drained()
             if stream.ending is not None:
                 self._sent_all(stream)
@@ -420,7 +426,9 @@ class Connection:
                     raise ProtocolError(f"SETTINGS_MAX_FRAME_SIZE is {value}")
                 self._peer_frame_bytes = value
         streams = list(self.streams.values()) if widest > before else []
-        self._control_frames += len(streams) // 16
+        self._revisited += len(streams)
+        if self._revisited > _MAX_REVISITED:
+            raise ProtocolError("the windows' size changes too often", ErrorCode.ENHANCE_YOUR_CALM)
         if widest + max([0, *(stream.credit for stream in streams)]) > LARGEST:  # 6.9.2
             raise ProtocolError("SETTINGS_INITIAL_WINDOW_SIZE is too large", ErrorCode.FLOW_CONTROL_ERROR)
         self.output.append(frame(f.SETTINGS, f.ACK, 0))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import cast
 
 import hpack
@@ -40,7 +41,9 @@ class Head:
     status: int = 0
     is_trailers: bool = False
     length: int | None = None
+    size: int = 0
     too_large: bool = False
+    """Then it counts as a request, of which only the content type is kept."""
 
 
 _MALFORMED = Head({})
@@ -68,7 +71,15 @@ class Decoder:
         indexes = found[0] if (found := _INDEXES.match(block)) else b""
         listed = [table.get_by_index(index & 0x7F) for index in indexes]
         listed += cast(list[Field], self._hpack.decode(block[len(indexes) :], raw=True))
-        head = _interpret(listed, self._max_bytes)
+        size = sum(map(len, chain.from_iterable(listed)))
+        # Only by naming one entry again and again could a block expand to more than this.
+        if (
+            size > min(self._max_bytes, 2 * len(block) + 2 * table.DEFAULT_SIZE)
+            or len(listed) > MAX_FIELDS + 4
+        ):
+            head = Head({b"content-type": dict(listed).get(b"content-type", b"")}, "POST", too_large=True)
+        else:
+            head = _interpret(listed, size)
         changed = shape != (len(entries), table.maxsize) or (entries and entries[0] is not newest)
         if changed or len(self._known) == _MAX_REMEMBERED:
             self._known.clear()
@@ -83,12 +94,10 @@ def encode(fields: Iterable[Field]) -> bytes:
     return hpack.Encoder().encode([(name, value, True) for name, value in fields], huffman=False)
 
 
-def _interpret(listed: list[Field], max_bytes: int) -> Head:
+def _interpret(listed: list[Field], size: int) -> Head:
     pseudo: dict[bytes, bytes] = {}
     fields: dict[bytes, bytes] = {}
-    size = 0
     for name, value in listed:
-        size += len(name) + len(value) + 32
         if not (_NAME.fullmatch(name) and _VALUE.fullmatch(value)) or name in _OF_HTTP_1:  # 8.2
             return _MALFORMED
         if name.startswith(b":"):
@@ -99,12 +108,12 @@ def _interpret(listed: list[Field], max_bytes: int) -> Head:
             fields[name] += (b"; " if name == b"cookie" else b", ") + value  # 8.2.3
         else:
             fields[name] = value
-    digits, count = fields.get(b"content-length"), len(listed) - len(pseudo)
+    digits = fields.get(b"content-length")
     if digits is not None and not (digits.isdigit() and len(digits) < 20):
         return _MALFORMED
     if fields.get(b"te", b"trailers").lower() != b"trailers":  # 8.2.2
         return _MALFORMED
-    length, too_large = None if digits is None else int(digits), size > max_bytes or count > MAX_FIELDS
+    length = None if digits is None else int(digits)
     if not pseudo:
         return Head(fields, is_trailers=True)
     if status := pseudo.get(b":status"):  # 8.3.2
@@ -114,7 +123,7 @@ def _interpret(listed: list[Field], max_bytes: int) -> Head:
         return _MALFORMED
     if b":authority" in pseudo:
         fields[b"host"] = pseudo[b":authority"]
-    return Head(fields, pseudo[b":method"].decode(), pseudo.get(b":path", b""), 0, False, length, too_large)
+    return Head(fields, pseudo[b":method"].decode(), pseudo.get(b":path", b""), 0, False, length, size)
 
 
 def _is_request(pseudo: dict[bytes, bytes]) -> bool:

@@ -1,11 +1,13 @@
 """What HTTP/1.1 and HTTP/2 share: running a connection's calls, writing, time limits and closing."""
 
 import asyncio
+import fcntl
 import logging
-import select
+import sys
+import termios
 from collections import OrderedDict, deque
 from collections.abc import Coroutine, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, cast
@@ -44,6 +46,10 @@ class Service:
     """Each read is dealt with before the next, so one is enough."""
     date: bytes = b""
     draining: bool = False
+
+    def must_drop(self, stalled_s: float) -> bool:
+        """Whether a reply that has not been read for so long must make room for others."""
+        return stalled_s > self.limits.stall_s and self.unread.held > self.unread.limit / 2
 
 
 class Exchange:
@@ -126,7 +132,7 @@ class Patience:
     _seconds, _mark = 0.0, 0
 
     def spent(self, step: float, waiting: bool, progress: int, least: int = PROGRESS_BYTES) -> float:
-        if waiting and progress - self._mark < least:
+        if waiting and abs(progress - self._mark) < least:
             self._seconds += step
         else:
             self._seconds, self._mark = 0.0, progress
@@ -152,7 +158,10 @@ class Connection(asyncio.BufferedProtocol):
         self.received = 0
         self._loop = asyncio.get_running_loop()
         self._unsent: deque[Buffer] = deque()
-        self._queued = self._written = self._unread = self._answered = 0
+        self._batches: deque[tuple[int, int]] = deque()
+        """For each flush that has not all gone, where it ends in the output, and the memory that it holds."""
+        self._queued = self._written = self._answered = 0
+        self._unread = self._in_batches = self._backlog = 0
         self._paused = self._due = self._lingers = self._shut = False
         self._reading = True
         self._idle, self._trickle, self._stall, self._linger = (Patience() for _ in range(4))
@@ -259,17 +268,22 @@ class Connection(asyncio.BufferedProtocol):
         if self._shut or transport.is_closing():
             output.clear()
             return
-        size = sum(map(len, output))
-        self._queued += size
+        size, backlog = sum(map(len, output)), self.backlog_bytes()
+        if size:  # views of a reply keep all of it alive, also those that have just left a backlog
+            self._queued += size
+            self._batches.append((self._queued, weight := max(size, self._backlog - backlog)))
+            self._in_batches += weight
         if self._paused or self._unsent or size > self._write_bytes:
             self._unsent += output
             self._write_unsent()
         elif size:
             self._write(output, size)
         output.clear()
-        unread = self.backlog_bytes() + self._queued - self._written + transport.get_write_buffer_size()
-        self.service.unread.held += unread - self._unread
-        self._unread = unread
+        sent, self._backlog = self._written - transport.get_write_buffer_size(), backlog
+        while self._batches and self._batches[0][0] <= sent:
+            self._in_batches -= self._batches.popleft()[1]
+        self.service.unread.held += backlog + self._in_batches - self._unread
+        self._unread = backlog + self._in_batches
 
     def flush_reply(self, size: int) -> None:
         """A large reply must be counted now. Small ones cost less written together, after their burst."""
@@ -280,18 +294,18 @@ class Connection(asyncio.BufferedProtocol):
 
     def sweep(self, step: float) -> None:
         """Apply the time limits. `step` seconds have passed since the last call."""
-        limits, unread = self.service.limits, self.service.unread
+        limits = self.service.limits
         if self._unread:
             self.flush()
-        sent = self._written - self.transport.get_write_buffer_size()
-        answered, is_owed = self._answered * PROGRESS_BYTES, self._reading and self.is_awaiting()
-        stalled_s = self._stall.spent(step, self._unread > _BURST_BYTES, sent)
+        undelivered = self._undelivered() if self._unread or self._shut else 0
+        sent, answered = self._written - undelivered, self._answered * PROGRESS_BYTES
+        is_owed = self._reading and self.is_awaiting()
+        stalled_s = self._stall.spent(step, self._in_batches > _BURST_BYTES, sent)
         idle_s = self._idle.spent(step, not self.working, sent + answered)
-        is_in_the_way = stalled_s > limits.stall_s and unread.held > unread.limit / 2
-        if is_in_the_way or idle_s > limits.idle_s + limits.trickle_s:
+        if self.service.must_drop(stalled_s) or idle_s > limits.idle_s + limits.trickle_s:
             self.abort()
         elif self._shut:
-            if self._linger.spent(step, not self._is_sending(), self.received, 1) > step:
+            if self._linger.spent(step, not undelivered, self.received, 1) > step:
                 self.abort()
         elif idle_s > limits.idle_s:
             self.retire()
@@ -344,13 +358,13 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self.transport.writelines(parts)
 
-    def _is_sending(self) -> bool:
-        """Asks the socket, since TLS does not show what it has encrypted and not yet sent."""
-        if (socket := self.transport.get_extra_info("socket")) is None or socket.fileno() < 0:
-            return False
-        poll = select.poll()
-        poll.register(socket.fileno(), select.POLLOUT)
-        return not poll.poll(0)
+    def _undelivered(self) -> int:
+        """What was written and has not reached the client. Only Linux tells how much of that it holds."""
+        size = self.transport.get_write_buffer_size()
+        with suppress(OSError, TypeError, ValueError):
+            queue = fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+            size += int.from_bytes(queue, sys.byteorder)
+        return size
 
     def _forget_output(self) -> None:
         self._shut = True

@@ -117,6 +117,10 @@ def status_header(message: str) -> bytes:
     return quote(text.strip(), _PRINTABLE).encode()
 
 
+def trailers_only(error: Error) -> bytes:
+    return _HEAD + _status(error)
+
+
 def _status(error: Error) -> bytes:
     return encode(
         (

@@ -1,5 +1,6 @@
 """HTTP/1.1 (RFC 9112), parsed by httptools. A connection answers its requests one at a time, in order."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,6 +17,9 @@ from tensorgate.server.inbox import Inbox
 MAX_TARGET_BYTES = 2**14
 MAX_SKIPPED_BYTES = 2**20
 """If a request is answered before its body is here, a longer body costs the client its connection."""
+
+_HOST = re.compile(rb"[^\s/?#@]*")
+"""Two of them are joined with a space."""
 
 
 class _Refusal(Exception):
@@ -104,7 +108,7 @@ class Http1(Connection):
         return not self.waiting
 
     def is_awaiting(self) -> bool:
-        return bool(self._parser and (self._unparsed or self._target or self._arriving))
+        return bool(self._parser and (self._target or self._arriving))
 
     def time_out(self) -> None:
         self._refuse(408, "the request arrived too slowly")
@@ -209,15 +213,16 @@ def _interpret(method: bytes, target: bytes, version: str, fields: Sequence[Fiel
         headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
     if version not in ("1.0", "1.1"):
         raise _Refusal(505, f"HTTP/{version} is not served in this form")
-    if b"," in headers.get(b"host", b"" if version == "1.0" else b","):
-        raise _Refusal(400, "a request needs exactly one Host header")
+    if not _HOST.fullmatch(headers.get(b"host", b"" if version == "1.0" else b" ")):
+        raise _Refusal(400, "a request needs one valid Host header")
     coding = headers.get(b"transfer-encoding")
     if coding is not None and (coding.lower() != b"chunked" or version == "1.0"):
         raise _Refusal(400, "the only Transfer-Encoding is chunked, over HTTP/1.1")
     length = None if coding else int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
-    if not target.startswith(b"/") and b"://" in target:  # the absolute form
-        target = b"/" + target.partition(b"://")[2].partition(b"/")[2]
-    return _Head(method.decode(), target.partition(b"?")[0], headers, length, version == "1.0")
+    path = target.partition(b"?")[0]
+    if not path.startswith(b"/") and b"://" in path:  # the absolute form
+        path = b"/" + path.partition(b"://")[2].partition(b"/")[2]
+    return _Head(method.decode(), path, headers, length, version == "1.0")
 
 
 def _too_large(limit: int) -> _Refusal:

@@ -4,15 +4,21 @@ import asyncio
 import random
 from collections.abc import Coroutine, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from tensorgate.errors import TooLarge
 from tensorgate.http2 import connection as protocol
 from tensorgate.http2.fields import MAX_FIELDS, Head, encode
 from tensorgate.http2.frames import LARGEST, ErrorCode, ProtocolError
 from tensorgate.protocols.endpoints import Parts, json_response
 from tensorgate.server.connection import Connection, Exchange, Patience, Service
-from tensorgate.server.grpc import is_grpc
+from tensorgate.server.grpc import is_grpc, trailers_only
 from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
+
+_ORDINARY_HEAD_BYTES = 4096
+_NO_HEAD = Head({})
+_CONTENT_LENGTH = b"\x0f\x0d%c%b"
+"""A literal for the name that is 28th in HPACK's static table."""
 
 
 class Http2(Connection):
@@ -75,10 +81,7 @@ class Http2(Connection):
         elif self._life_s <= 0:
             self.retire()
         for stream in list(self.protocol.streams.values()):
-            if isinstance(stream, _Stream) and not stream.sending:
-                if stream.outstayed:
-                    self.protocol.reset(stream.id, ErrorCode.NO_ERROR)
-                stream.outstayed = True
+            cast(_Stream, stream).sweep(step)
         if self.output:
             self.wake()
 
@@ -89,8 +92,8 @@ class _Stream(Exchange, protocol.Stream):
     def __init__(self, connection: Http2) -> None:
         Exchange.__init__(self, connection)
         protocol.Stream.__init__(self)
-        self.outstayed = False
-        """A client that has its whole answer and goes on sending is told to stop after a sweep or two."""
+        self._outstayed = False
+        self._stall: Patience | None = None
         self._drained: asyncio.Future[None] | None = None
 
     def on_head(self, head: Head) -> None:
@@ -100,6 +103,8 @@ class _Stream(Exchange, protocol.Stream):
             self.inbox = Messages(connection.service.received, self._invite_data)
         else:
             self.inbox = Inbox(connection.service.received, self._invite_data, head.length)
+        if head.size > _ORDINARY_HEAD_BYTES:
+            self.inbox.admit(head.size)
         connection.waiting[self] = True
 
     def on_data(self, data: memoryview) -> bool:
@@ -124,6 +129,8 @@ class _Stream(Exchange, protocol.Stream):
     def send(self, head: bytes, parts: Parts, ending: bytes | None) -> None:
         connection = self.connection
         connection.protocol.send(self, head, parts, ending)
+        if ending is not None:
+            self._head = _NO_HEAD  # the reply may wait for long
         if ending is not None and len(connection.working) == 1 and connection.retired_s is None:
             connection.flush()  # no other reply is coming to share the write
             return
@@ -146,11 +153,28 @@ class _Stream(Exchange, protocol.Stream):
             self.connection.protocol.reset(self.id, code)
             self.connection.wake()
 
+    def sweep(self, step: float) -> None:
+        connection = self.connection
+        if self.backlog:
+            self._stall = self._stall or Patience()
+            if connection.service.must_drop(self._stall.spent(step, True, self.backlog_sent)):
+                connection.protocol.reset(self.id, ErrorCode.ENHANCE_YOUR_CALM)
+                connection.flush()
+        elif self._outstayed:  # it has had its whole answer for a step, and has not finished its request
+            connection.protocol.reset(self.id, ErrorCode.NO_ERROR)
+        else:
+            self._stall, self._outstayed = None, not self.sending
+
     async def _answer_rest(self) -> None:
         head, service = self._head, self.connection.service
         if head.too_large:
-            limits = f"{service.limits.head_bytes} bytes and {MAX_FIELDS} fields"
-            response = json_response({"error": f"the limits on headers are {limits}"}, 431)
+            error = TooLarge(
+                f"the limits on headers are {service.limits.head_bytes} bytes and {MAX_FIELDS} fields"
+            )
+            if is_grpc(head.fields[b"content-type"]):
+                self.send(trailers_only(error), (), b"")
+                return
+            response = json_response({"error": str(error)}, 431)
         elif service.only_grpc:
             response = json_response({"error": "this port serves only gRPC"}, 415)
         else:
@@ -169,12 +193,8 @@ class _Stream(Exchange, protocol.Stream):
             await self.stream(response, has_body)
 
     def _invite_data(self) -> None:
-        if self.expects_continue(self._head.fields):
+        if not isinstance(self.inbox, Messages) and self.expects_continue(self._head.fields):
             self.send(encode(((b":status", b"100"),)), (), None)
         self.connection.protocol.renew(self)
         if self.connection.output:
             self.connection.wake()
-
-
-_CONTENT_LENGTH = b"\x0f\x0d%c%b"
-"""A literal for the name that is 28th in HPACK's static table."""

@@ -16,6 +16,8 @@ PREFIX = struct.Struct(">BI")
 SMALL_BYTES = 16 * 1024
 
 _ALIGNMENT = 16
+_ALWAYS_ADMITTED_BYTES = 1024
+"""So that health checks pass."""
 _TRUST = 64
 """Room is reserved for an announced size only up to this multiple of what has really come."""
 _MESSAGE_COST = 128
@@ -61,12 +63,11 @@ class Inbox:
 
     def feed(self, data: Buffer) -> bool:
         """Returns whether the client should go on sending."""
-        try:
-            if not self._closed:
-                self.hold(len(data))
+        if self.admit(len(data)):
+            try:
                 self._append(data)
-        except (Overloaded, MemoryError) as error:
-            self._fail(error)
+            except MemoryError as error:
+                self._fail(error)
         return True
 
     def end(self) -> None:
@@ -82,10 +83,19 @@ class Inbox:
 
     def hold(self, size: int) -> None:
         budget = self._budget
-        if size > 0 and budget.held + size > budget.limit:
+        if budget.held + size > budget.limit and size > 0 and self._held + size > _ALWAYS_ADMITTED_BYTES:
             raise Overloaded(f"requests in progress hold the limit of {budget.limit} bytes; retry later")
         budget.held += size
         self._held += size
+
+    def admit(self, size: int) -> bool:
+        """Like `hold`, but a refusal goes to the reader."""
+        try:
+            if not self._closed:
+                self.hold(size)
+        except Overloaded as error:
+            self._fail(error)
+        return not self._closed
 
     def close(self) -> None:
         """Free everything, and drop whatever else arrives."""

@@ -67,6 +67,8 @@ class Port:
         self.sockets = []
         self._closers.close()
         service.draining = True
+        for _ in range(5 if service.connections else 0):  # requests that were sent before now are read first
+            await asyncio.sleep(0.01)
         for connection in list(service.connections):
             connection.retire()
         give_up = self._loop.time() + drain_s

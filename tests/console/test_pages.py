@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import re
 import signal
+import sys
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +15,7 @@ from playwright.sync_api import expect
 
 from tests.support import hub_models, ir_models, pipelines
 from tests.support.graphs import python_graph
+from tests.support.handlers import declare_backend
 from tests.support.models import FLOAT, add, identity, onnx_model, write
 from tests.support.server import eventually, serve
 
@@ -21,6 +24,20 @@ pytestmark = pytest.mark.system
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HOSTILE = "<img src=x onerror=alert(1)> \"'&+%41#?é"
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3, 1], "data": [1, 2, 3]}]}
+DOUBLER = """
+from tensorgate import backends
+
+class Doubler(backends.Runner):
+    description = backends.Description.of_tasks("doubler", backends.Task("double", int, int))
+
+    def __init__(self, file, context):
+        pass
+
+    def run(self, request, call):
+        return 2 * request
+
+BACKEND = backends.Backend("doubler", backends.by_suffix(".twice"), Doubler)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -139,6 +156,16 @@ def test_streams_graphs_and_stateful_models_can_be_tried(visit, server):
         expect(page.get_by_label("Shape")).to_have_value("1")
         for value in ("3.0", "4.0"):
             expect(run(page, values=value).locator("pre")).to_have_text(value)
+
+
+def test_a_backends_own_task_can_be_tried(visit, tmp_path):
+    write(tmp_path / "own.py", DOUBLER)
+    declare_backend(tmp_path, "own:BACKEND")
+    write(tmp_path / "models/a b/1/model.twice", "x")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with serve(tmp_path / "models", env=environment) as server, visit(server, "a%20b") as page:
+        page.get_by_label("Request").fill("21")
+        expect(run(page).locator("pre")).to_have_text("42")
 
 
 def test_it_works_under_a_proxys_prefix(visit, server):

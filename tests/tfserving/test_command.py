@@ -90,6 +90,7 @@ def test_serve_answers_this_api_on_its_one_port_for_every_kind_of_servable(base)
             assert '"x"' in api.http.get(f"/v1/models/{name}/metadata").text
 
 
+@pytest.mark.system
 def test_the_switches_take_effect(repository, tmp_path):
     flags = [
         *("--rest_api_enable_cors_support", "--enable_serialization_as_tensor_content=true"),
@@ -229,6 +230,7 @@ def test_ssl_guards_grpc_and_leaves_no_way_round(base):
         assert server.http.get("/v1/models/m").status_code == 200
 
 
+@pytest.mark.system
 def test_warm_up_records_run_before_the_first_request(repository, tmp_path):
     write_warmup(
         shutil.copytree(repository / "plus/0001", tmp_path / "m/1"), *[predict_log({"x": [1.0]})] * 2

@@ -1,5 +1,6 @@
 """A graph that counts its own runs shows how many a MultiInference call takes."""
 
+import pytest
 import tensorflow as tf
 from tensorflow_serving.apis.inference_pb2 import MultiInferenceRequest
 
@@ -7,6 +8,7 @@ from tests.support.tf_models import REGRESS, signature, tf1, v1
 from tests.support.tfserving import connected, example_input, model_spec, tfserving
 
 
+@pytest.mark.system
 def test_tasks_that_read_one_tensor_share_one_run(tmp_path):
     with tf1(tmp_path / "1") as signatures:
         runs = v1.assign_add(v1.Variable(0.0, use_resource=False), 1.0)

@@ -12,7 +12,10 @@ from tests.support.tfserving import config_text, connected, example_input, model
 FOLDER = Path(__file__).parents[3] / "shared/models/tfs"
 SAVED = ["cpu", "2_versions", "tf2_cpu"]
 
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="TensorFlow Serving's test models are absent")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(not FOLDER.is_dir(), reason="TensorFlow Serving's test models are absent"),
+]
 
 
 @pytest.fixture(scope="module")

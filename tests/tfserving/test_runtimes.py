@@ -91,6 +91,7 @@ def test_signatures_can_be_called_over_kserve(api, transport):
     assert result.as_numpy("id").tolist() == [1]
 
 
+@pytest.mark.system
 def test_a_saved_model_answers_the_same_from_a_process_of_its_own(repository):
     with connected(serve(repository / "module", "--isolation", "process")) as api:
         assert api.predict("module", {"x": [1.0]}) == {"y": [13], "negated": [-1]}

@@ -14,7 +14,7 @@ from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, run_blocking
 from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from tensorgate.isolation.link import WINDOW
-from tensorgate.isolation.remote import RemoteState, Report, Request, ServableHost, open_reply
+from tensorgate.isolation.remote import RemoteCall, RemoteState, Report, ServableHost, open_reply
 from tests.support.counting import ASK, COUNT, Count, Counting
 from tests.support.server import eventually
 
@@ -92,7 +92,9 @@ def test_a_servable_that_says_it_hangs_is_replaced(remote):
 def test_a_deadline_and_a_runs_time_survive_a_host_with_another_clock(skew):
     host, stats, theirs = ServableHost(), new_stats(), monotonic() + skew
     key = host.add(Counting(stats), stats)
-    reply = run_blocking(host.infer(Request(key, "deadline", Call(task=ASK, deadline=theirs + 500), theirs)))
+    reply = run_blocking(
+        host.infer(RemoteCall(key, "deadline", Call(task=ASK, deadline=theirs + 500), theirs))
+    )
     call, sent = Call(), monotonic() - 100
     assert 400 < open_reply(reply, call, sent) <= 500.001
     arrived, started, finished = call.ran
@@ -108,7 +110,7 @@ def test_a_host_keeps_its_servables_apart_and_refuses_one_that_has_gone():
     assert [(report.description, report.counts) for report in host.report().values()] == [(None, {})] * 2
     assert host.remove(keys[0]).stats is one
     with pytest.raises(Unavailable, match="has been unloaded"):
-        run_blocking(host.infer(Request(keys[0], "pid", Call(task=ASK), monotonic())))
+        run_blocking(host.infer(RemoteCall(keys[0], "pid", Call(task=ASK), monotonic())))
 
 
 def test_the_levels_of_copies_add_up_and_leave_with_them():

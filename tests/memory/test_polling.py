@@ -9,7 +9,7 @@ import pytest
 
 from tensorgate.core.servable import Call, run_blocking
 from tensorgate.engine import ServerCore
-from tensorgate.repository import changes, stores
+from tensorgate.repository import disk
 from tests.support.models import add, write
 from tests.support.ovms import write_config
 from tests.support.server import eventually
@@ -19,7 +19,7 @@ MODELS = 150
 
 @pytest.fixture(autouse=True)
 def files_count_as_old(monkeypatch):
-    monkeypatch.setattr(changes, "COARSE_CLOCK_S", 0)
+    monkeypatch.setattr(disk, "COARSE_CLOCK_S", 0)
 
 
 @pytest.fixture
@@ -43,17 +43,17 @@ def test_a_poll_examines_only_a_few_unchanged_models_and_each_in_its_turn(tmp_pa
         write(tmp_path / f"m{number}/1/model.onnx", add())
     with dormant(tmp_path) as engine:
         seen = set()
-        for _ in range(-(-MODELS // changes.RESCANS_PER_POLL)):
+        for _ in range(-(-MODELS // disk.RESCANS_PER_POLL)):
             listings.clear()
             poll(engine)
             versions = {folder for folder in listings if folder.endswith("/1")}
-            assert len(versions) == changes.RESCANS_PER_POLL
+            assert len(versions) == disk.RESCANS_PER_POLL
             seen |= versions
         assert len(seen) == MODELS
 
 
 def test_a_folder_of_model_files_is_not_listed_once_for_each(tmp_path, listings, monkeypatch):
-    monkeypatch.setattr(stores, "CROWDED_LISTING_S", 1e6)
+    monkeypatch.setattr(disk, "CROWDED_LISTING_S", 1e6)
     for number in range(MODELS):
         write(tmp_path / f"m{number}.onnx", add())
     with dormant(tmp_path) as engine:
@@ -84,7 +84,7 @@ def test_a_change_is_seen_without_waiting_for_a_turn(tmp_path, monkeypatch, chan
         with engine.lease("m", None, Call(blocking=True)) as model:
             return run_blocking(model.infer({"x": np.zeros((1, 1), np.float32)}))["y"].item()
 
-    monkeypatch.setattr(changes, "RESCANS_PER_POLL", 0)
+    monkeypatch.setattr(disk, "RESCANS_PER_POLL", 0)
     os.utime(write(tmp_path / ".old/1/model.onnx", add(1)), (1, 1))
     (tmp_path / "m").symlink_to(".old")
     write_config(tmp_path / "config.json", {"name": "m", "base_path": "m"})
@@ -95,9 +95,9 @@ def test_a_change_is_seen_without_waiting_for_a_turn(tmp_path, monkeypatch, chan
 
 
 def test_a_file_changed_just_now_proves_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(changes, "COARSE_CLOCK_S", 1e6)
-    monkeypatch.setattr(changes, "RESCANS_PER_POLL", 0)
-    file, seen = write(tmp_path / "m.onnx", add()), stores.Disk().changes
+    monkeypatch.setattr(disk, "COARSE_CLOCK_S", 1e6)
+    monkeypatch.setattr(disk, "RESCANS_PER_POLL", 0)
+    file, seen = write(tmp_path / "m.onnx", add()), disk.Disk().changes
     first = seen.mark(str(file))
     seen.next_poll()
     assert seen.mark(str(file)) is not first

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorgate.engine import ServerCore
 from tensorgate.repository.disk import Disk
 from tests.support import models
 from tests.support.server import eventually, infer, serve
@@ -144,6 +145,22 @@ def test_a_lone_file_follows_the_weights_that_it_names(server, root, name, locat
     eventually(lambda: answer(server, name) == (1, 6))
     (root / location).write_bytes(np.float32(7).tobytes())
     eventually(lambda: answer(server, name) == (1, 7))
+
+
+def test_a_load_that_panics_fails_only_its_version(tmp_path):
+    class PanicException(BaseException):
+        """As a Rust library raises."""
+
+    def build_elsewhere(spec, path, stats):
+        if spec.name == "panics":
+            raise PanicException("in native code")
+
+    for name in ("panics", "sound"):
+        models.write(tmp_path / name / "1/model.onnx", models.add())
+    with ServerCore(tmp_path, elsewhere=build_elsewhere) as core:
+        [problem] = core.repository.problems()
+        assert "in native code" in str(problem)
+        assert core.catalog.find("sound", 1)
 
 
 def test_a_folder_whose_name_is_not_text_is_ignored(server, root):

@@ -27,7 +27,7 @@ from tensorgate.core.scheduling.sequences import Sequences
 from tensorgate.core.scheduling.streams import Stepper, Streams
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
-from tensorgate.errors import ConfigError, Error, Unavailable
+from tensorgate.errors import ConfigError, Error, Internal, Unavailable
 from tensorgate.repository.snapshots import Snapshot, detach_mappings, snapshot
 
 WarmUp = Callable[[Spec, Path | None, Servable, Stats], None]
@@ -62,7 +62,14 @@ class Builder:
         self._warm_up = warm_up
 
     def __call__(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
-        servable = self._assemble(spec, path, stats)
+        try:
+            servable = self._assemble(spec, path, stats)
+        except (Exception, KeyboardInterrupt):
+            raise
+        except (
+            BaseException
+        ) as error:  # such as a panic in a Rust library, which would end the thread unheard
+            raise Internal(repr(error)) from error
         with ExitStack() as on_failure:
             on_failure.callback(servable.close)
             if self._warm_up:
@@ -72,8 +79,8 @@ class Builder:
 
     def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
         spec, path = underlying(spec, path)
-        if self._elsewhere and (stand_in := self._elsewhere(spec, path, stats)):
-            return stand_in
+        if self._elsewhere and (remote := self._elsewhere(spec, path, stats)):
+            return remote
         chosen = choose_backend(spec, path)
         in_child = spec.isolation == "process" or (chosen and chosen.backend.own_process)
         return (_spawn if in_child else _build)(spec, path, chosen, stats, self._pool, self._lease)

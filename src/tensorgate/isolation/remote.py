@@ -30,7 +30,7 @@ Reply = tuple[Any, float | None, Any, int | str | None]
 """A result, and what the servable wrote into its call: the time of its run, its reply, its sequence's id."""
 
 
-class Request(NamedTuple):
+class RemoteCall(NamedTuple):
     key: int
     """Which of the host's servables it is for."""
     content: Any
@@ -88,21 +88,21 @@ class ServableHost(Resident):
         """The caller closes it."""
         return self._hosted.pop(key).servable
 
-    async def infer(self, request: Request) -> Reply:
+    async def infer(self, request: RemoteCall) -> Reply:
         servable, content, call = self._accept(request)
         result = await servable.infer(content, call)
         if call.outputs and servable.description.signature(call.signature).typed:  # the rest need not cross
             result = {name: array for name, array in result.items() if name in call.outputs}
         return make_reply(result, call)
 
-    async def stream(self, request: Request) -> AsyncGenerator[Reply]:
+    async def stream(self, request: RemoteCall) -> AsyncGenerator[Reply]:
         servable, content, call = self._accept(request)
         async with aclosing(servable.stream(content, call)) as results:
             async for result in results:
                 yield make_reply(result, call)
 
     def session(
-        self, request: Request, messages: AsyncIterator[Message | Error]
+        self, request: RemoteCall, messages: AsyncIterator[Message | Error]
     ) -> AsyncGenerator[Message | Error]:
         servable, _, call = self._accept(request)
         return servable.session(messages, call)
@@ -129,7 +129,7 @@ class ServableHost(Resident):
             raise Unavailable("this copy of the model has been unloaded; retry")
         return hosted.servable
 
-    def _accept(self, request: Request) -> tuple[Servable, Any, Call]:
+    def _accept(self, request: RemoteCall) -> tuple[Servable, Any, Call]:
         """Puts the call's times on this clock, and this process's defaults into its tensors."""
         key, content, call, sent = request
         servable, offset = self._servable(key), monotonic() - sent
@@ -243,13 +243,13 @@ class RemoteServable(Servable):
         self._release()
         self._state.update()
 
-    def _request(self, content: Any, call: Call) -> Request:
+    def _request(self, content: Any, call: Call) -> RemoteCall:
         if call.task is TENSORS:  # the host has its own defaults, which a runtime may know by identity
             specs = self.description.signature(call.signature).inputs
             content = {
                 name: x for name, x in content.items() if name not in specs or x is not specs[name].default
             }
-        return Request(self._key, content, portable(call), monotonic())
+        return RemoteCall(self._key, content, portable(call), monotonic())
 
 
 def connect(link: Link, key: int, stats: Stats) -> Servable:

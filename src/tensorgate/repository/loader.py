@@ -12,7 +12,7 @@ from tensorgate.core.servable import Servable
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.catalog import Catalog, Entry, Loaded
 from tensorgate.repository.disk import Disk
-from tensorgate.repository.rollouts.checks import Pair, RunCall
+from tensorgate.repository.rollouts.checks import Checker, RunCall
 from tensorgate.repository.rollouts.samples import Samples
 from tensorgate.repository.rollouts.traffic import Sampler, TrialRouter
 from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
@@ -131,8 +131,8 @@ class Loader:
                 break
             if old.pin(calls=0):
                 try:
-                    pair = Pair(new, old, settings, self._run_call)
-                    return pair.check(self._samples.of(name), for_trial=is_higher and settings.tries)
+                    checker = Checker(new, old, settings, self._run_call)
+                    return checker.check(self._samples.of(name), for_trial=is_higher and settings.tries)
                 finally:
                     old.release(calls=0)
         return LoadReport()

@@ -18,7 +18,15 @@ from tensorgate.errors import ConfigError, Error, FailedPrecondition, Internal, 
 from tensorgate.repository.plan import Plan, plan
 from tensorgate.repository.rollouts.rollout import Rollout
 from tensorgate.repository.stores import Stores, find_versions
-from tensorgate.repository.versions import Copy, Failure, LoadReport, Recipe, Replicas, Routing, TrialReport
+from tensorgate.repository.versions import (
+    Copy,
+    LoadFailure,
+    LoadReport,
+    Recipe,
+    Replicas,
+    Routing,
+    TrialReport,
+)
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +35,7 @@ _serials = itertools.count()
 
 
 class _Failed(NamedTuple):
-    failure: Failure
+    failure: LoadFailure
     recipe: Recipe
     attempts: int
 
@@ -364,4 +372,4 @@ def _failed(raised: Exception, recipe: Recipe, version: int, previous: _Failed |
     delay = min(2 ** min(attempts - 1, 16), MAX_BACKOFF_S) if passing else math.inf
     if retries := recipe.spec.retries:
         delay = retries.interval_s if attempts <= retries.count else math.inf
-    return _Failed(Failure(error, monotonic() + delay), recipe, attempts)
+    return _Failed(LoadFailure(error, monotonic() + delay), recipe, attempts)

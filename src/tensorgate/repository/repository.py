@@ -72,7 +72,7 @@ class Controller(Protocol):
 
 
 @dataclass(eq=False)
-class _Feed:
+class _SourceState:
     """A source, and its last answer."""
 
     source: Source
@@ -99,7 +99,7 @@ class Repository(Controller):
     """
 
     def __init__(self, sources: Sequence[Source], stores: Stores, replicas: Replicas, poll_s: float) -> None:
-        self._feeds = [_Feed(source) for source in sources]
+        self._sources = [_SourceState(source) for source in sources]
         self._stores = stores
         self._replicas = replicas
         self._poll_s = poll_s
@@ -115,7 +115,7 @@ class Repository(Controller):
         self._logged: set[str] = set()
 
     def start(self) -> None:
-        _finish(self._in_turn(_Feed.read, self._feeds))
+        _finish(self._in_turn(_SourceState.read, self._sources))
         self._update_names()
         if problems := self._source_problems():
             raise problems[0]
@@ -125,7 +125,7 @@ class Repository(Controller):
     def poll(self) -> list[Future[None]]:
         """Look for changes, and return the threads that still work on them."""
         self._stores.disk.changes.next_poll()
-        self._in_turn(partial(_Feed.read, wait=False), self._feeds)
+        self._in_turn(partial(_SourceState.read, wait=False), self._sources)
         self._update_names()
         self._log_source_problems()
         free = (r for r in self._names.values() if (not r.offer if r.busy_since else r not in self._queued))
@@ -135,12 +135,14 @@ class Repository(Controller):
         if retry:
             self._stores.refresh()
         self._stores.disk.changes.forget()
-        known = {feed.source: feed for feed in self._feeds}
-        feeds = self._feeds if sources is None else [known.get(each) or _Feed(each) for each in sources]
-        reading = self._in_turn(_Feed.read, feeds)
+        known = {state.source: state for state in self._sources}
+        states = (
+            self._sources if sources is None else [known.get(each) or _SourceState(each) for each in sources]
+        )
+        reading = self._in_turn(_SourceState.read, states)
         if sources is not None:
             _finish(reading)
-            self._feeds = feeds
+            self._sources = states
         slow_source = not all(thread.done() for thread in reading)
         self._update_names()
         working = self._reconcile(self._names.values(), retry, wait=True)
@@ -152,15 +154,15 @@ class Repository(Controller):
         return self._log_source_problems() + self.problems()
 
     def only_source(self, kind: type[S]) -> S | None:
-        feeds = self._feeds
-        return source if len(feeds) == 1 and isinstance(source := feeds[0].source, kind) else None
+        states = self._sources
+        return source if len(states) == 1 and isinstance(source := states[0].source, kind) else None
 
     def load(self, name: str) -> None:
         self._unloaded.discard(name)
         self._stores.refresh()
         self._stores.disk.changes.forget()
-        own = [feed for feed in self._feeds if any(spec.name == name for spec in feed.specs)]
-        reading = self._in_turn(_Feed.read, own or self._feeds)
+        own = [state for state in self._sources if any(spec.name == name for spec in state.specs)]
+        reading = self._in_turn(_SourceState.read, own or self._sources)
         changed = self._update_names()
         if own or name not in self._names:
             _finish(reading)
@@ -245,7 +247,7 @@ class Repository(Controller):
         with self._lock:
             if self._closing.is_set():
                 raise Unavailable("the engine is closed")
-            specs, self._conflicts = _by_name(spec for feed in self._feeds for spec in feed.specs)
+            specs, self._conflicts = _by_name(spec for state in self._sources for spec in state.specs)
             new = {
                 name: Reconciler(spec, self._replicas, self._stores, self._routing_of)
                 for name, spec in specs.items()
@@ -343,7 +345,7 @@ class Repository(Controller):
         return thread
 
     def _source_problems(self) -> list[Error]:
-        return [feed.problem for feed in self._feeds if feed.problem] + self._conflicts
+        return [state.problem for state in self._sources if state.problem] + self._conflicts
 
     def _log_source_problems(self) -> list[Error]:
         problems = self._source_problems()

@@ -70,9 +70,8 @@ def find_versions(store: Store, location: str) -> Mapping[int, str | Error]:
         return {1: location}
     folders = {folder: f"{location.rstrip('/')}/{folder}" for folder in version_folders(listing)}
     # Beside a model, a numbered folder that holds none is something else, such as a year's pictures.
-    if find_models(listing) and not any(
-        find_models(each) for each in map(store.list, folders.values()) if each
-    ):
+    holds_model = (listing.files or len(listing.folders) > len(folders)) and find_models(listing)
+    if holds_model and not any(find_models(each) for each in map(store.list, folders.values()) if each):
         return {1: location}
     versions: dict[int, str | Error] = {}
     for folder, path in folders.items():

@@ -46,7 +46,7 @@ class HeldBack(ConfigError):
     """A version may not serve, although it might load."""
 
 
-class Failure(NamedTuple):
+class LoadFailure(NamedTuple):
     """Why a version does not serve from its present files."""
 
     error: Error
@@ -75,7 +75,7 @@ class Routing:
     trial: Trial | None = None
     labels: Mapping[str, int] = field(default_factory=dict)
     loading: frozenset[int] = frozenset()
-    failures: Mapping[int, Failure] = field(default_factory=dict)
+    failures: Mapping[int, LoadFailure] = field(default_factory=dict)
     problem: Error | None = None
     """What is wrong with its settings or its location."""
     scanned: bool = False

@@ -13,7 +13,7 @@ from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object, download
 from tensorgate.repository.buckets.listings import CachedListing, Folder, find, visible, walk
-from tensorgate.repository.buckets.locations import Address, Key, is_plain, parse
+from tensorgate.repository.buckets.locations import BucketAddress, Key, is_plain, parse
 from tensorgate.repository.disk import MAX_FILES, belongs_to
 from tensorgate.repository.snapshots import private_folder
 
@@ -45,8 +45,8 @@ class Buckets:
     """A `Store` in which one listing of a location answers for everything under it."""
 
     def __init__(self) -> None:
-        self._buckets: dict[Address, Bucket] = {}
-        self._listings: dict[tuple[Address, Key], CachedListing] = {}
+        self._buckets: dict[BucketAddress, Bucket] = {}
+        self._listings: dict[tuple[BucketAddress, Key], CachedListing] = {}
         self._referred: dict[str, _Referred] = {}
         self._swept_at = time.monotonic()
         self._lock = threading.Lock()
@@ -133,7 +133,7 @@ class Buckets:
             raise NotFound(f"{location!r} does not exist")
         return _Found(cached, key, node, top)
 
-    def _cached_listing(self, address: Address, key: Key) -> CachedListing:
+    def _cached_listing(self, address: BucketAddress, key: Key) -> CachedListing:
         now = time.monotonic()
         if now - self._swept_at > FORGET_AFTER_S:
             self._listings = {

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from tensorgate.config.files import plain_copy, read_text
 from tensorgate.errors import ConfigError, Unavailable
-from tensorgate.repository.buckets.locations import Address
+from tensorgate.repository.buckets.locations import BucketAddress
 
 CONNECT_TIMEOUT = timedelta(seconds=3)
 SILENCE_TIMEOUT = timedelta(seconds=5)
@@ -32,7 +32,7 @@ _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::\d{1,5})?(?:/[\w
 Options = dict[str, Any]
 
 
-def connect(address: Address) -> Any:
+def connect(address: BucketAddress) -> Any:
     """An obstore store. Nothing is sent to the bucket yet."""
     kind, settings = _KINDS[address.scheme]
     store = getattr(_library("obstore.store"), kind)
@@ -65,7 +65,7 @@ def _client_options(plain_http: bool, ca_bundle: str | None) -> Options:
     return client
 
 
-def _s3_options(address: Address, copies: ExitStack) -> Options:
+def _s3_options(address: BucketAddress, copies: ExitStack) -> Options:
     if bool(_variable("AWS_ACCESS_KEY_ID")) != bool(_variable("AWS_SECRET_ACCESS_KEY")):
         raise ConfigError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
     session = _library("botocore.session").Session()
@@ -95,7 +95,7 @@ def _s3_options(address: Address, copies: ExitStack) -> Options:
     return options | _s3_endpoint(session, address) | {"ca_bundle": session.get_config_variable("ca_bundle")}
 
 
-def _s3_endpoint(session: Any, address: Address) -> Options:
+def _s3_endpoint(session: Any, address: BucketAddress) -> Options:
     setting = session.get_config_variable
     named = _variable("S3_ENDPOINT") or address.host
     if not named and not setting("ignore_configured_endpoint_urls"):
@@ -135,7 +135,7 @@ def _aws_signing(credentials: Any) -> Options:
     return {"credential_provider": current}
 
 
-def _gcs_options(_: Address, copies: ExitStack) -> Options:
+def _gcs_options(_: BucketAddress, copies: ExitStack) -> Options:
     emulator, file = _variable("STORAGE_EMULATOR_HOST"), _variable("GOOGLE_APPLICATION_CREDENTIALS")
     login = f"{_variable('CLOUDSDK_CONFIG') or '~/.config/gcloud'}/application_default_credentials.json"
     key = Path(file) if file else None if emulator else _readable(login)
@@ -145,7 +145,7 @@ def _gcs_options(_: Address, copies: ExitStack) -> Options:
     return options
 
 
-def _azure_options(_address: Address, _copies: ExitStack) -> Options:
+def _azure_options(_address: BucketAddress, _copies: ExitStack) -> Options:
     pairs = (part.partition("=") for part in _variable(_AZURE).strip("\"'").split(";"))
     fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
     if fields.get("usedevelopmentstorage", "").lower() == "true":

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
 from tensorgate.repository.buckets.accounts import HINTS, connect
-from tensorgate.repository.buckets.locations import Address, Key, is_plain
+from tensorgate.repository.buckets.locations import BucketAddress, Key, is_plain
 
 MAX_OBJECTS = 100_000
 """Under one location, all of which is listed to notice changes."""
@@ -54,7 +54,7 @@ class Bucket:
     fail at once for `OUTAGE_S`.
     """
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: BucketAddress) -> None:
         self.address = address
         self._client: Any = None
         self._outage = ("", 0.0)
@@ -153,7 +153,7 @@ def _etag(meta: Any) -> str:
     return str(meta["e_tag"] or "").strip('"')
 
 
-def _explain(raised: Exception, address: Address, key: Key) -> Error:
+def _explain(raised: Exception, address: BucketAddress, key: Key) -> Error:
     """The library's text quotes signed URLs and whole replies, so only harmless parts are picked out."""
     text, url, hint = str(raised), repr(address.url(key)), HINTS[address.scheme]
     if path := re.search(r'Path "(.*?)" contained empty|Error parsing Path "(.*?)"', text):

@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from pathlib import PurePosixPath
 from typing import TypeAlias, TypeVar
 
+from tensorgate.core.scheduling.threads import in_background
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.buckets.bucket import Bucket, Object
 from tensorgate.repository.buckets.locations import Key
@@ -78,8 +79,7 @@ class CachedListing:
             self._latest, self._pending, self._due = None, None, 0.0
 
     def _begin(self) -> None:
-        self._pending = Future()
-        threading.Thread(target=self._list, args=[self._pending], name="tensorgate-list", daemon=True).start()
+        self._pending = in_background(self._list, "tensorgate-list")
         timeout = FIRST_WAIT_S if self._latest is None else POLL_WAIT_S
         self._awaited_until = 0.0 if isinstance(self._latest, Error) else time.monotonic() + timeout
 
@@ -100,20 +100,18 @@ class CachedListing:
                 if isinstance(content, bytes) and find(top, item.key) == item
             }
 
-    def _list(self, result: Future[Folder]) -> None:
+    def _list(self) -> Folder:
         key = self._key
         try:
-            objects = self.bucket.below(key)
-            if objects or not key:
-                result.set_result(arrange(objects, key))
-            else:  # it may be a file, whose weights lie beside it
-                may_be_file = PurePosixPath(key[-1]).suffix
-                result.set_result(arrange(self.bucket.inside(key[:-1]) if may_be_file else ()))
-        except Error as error:
-            result.set_exception(error)
+            if (objects := self.bucket.below(key)) or not key:
+                return arrange(objects, key)
+            may_be_file = PurePosixPath(key[-1]).suffix  # whose weights lie beside it
+            return arrange(self.bucket.inside(key[:-1]) if may_be_file else ())
+        except Error:
+            raise
         except BaseException as error:  # a panic in the library is no Exception
             url = self.bucket.address.url(key)
-            result.set_exception(Unavailable(f"listing {url!r} failed ({type(error).__name__})"))
+            raise Unavailable(f"listing {url!r} failed ({type(error).__name__})") from None
 
 
 def arrange(objects: Iterable[Object], known_folder: Key = ()) -> Folder:

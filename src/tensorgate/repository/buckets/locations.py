@@ -26,7 +26,7 @@ Key = tuple[str, ...]
 """The names that lead from the top of a bucket to a file or a folder."""
 
 
-class Address(NamedTuple):
+class BucketAddress(NamedTuple):
     scheme: str
     host: str | None
     bucket: str
@@ -35,7 +35,7 @@ class Address(NamedTuple):
         return f"{self.scheme}://" + "/".join(filter(None, (self.host, self.bucket, *key)))
 
 
-def parse(location: str) -> tuple[Address, Key]:
+def parse(location: str) -> tuple[BucketAddress, Key]:
     scheme, _, rest = location.partition("://")
     scheme = scheme.lower()
     if scheme not in FORMS:
@@ -49,7 +49,7 @@ def parse(location: str) -> tuple[Address, Key]:
     key = tuple(filter(None, (match["key"] or "").split("/")))
     if not all(map(is_plain, key)):
         raise ConfigError(f"{brief(location, 200)} has '.', '..' or a control character in its path")
-    return Address(scheme, match["host"], match["bucket"]), key
+    return BucketAddress(scheme, match["host"], match["bucket"]), key
 
 
 def is_plain(name: str) -> bool:

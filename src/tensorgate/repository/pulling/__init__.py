@@ -20,7 +20,7 @@ from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting
 from tensorgate.repository.pulling.origins import HubCommit, LocalFolder, Origin
-from tensorgate.repository.pulling.selection import PullOptions, Selection, check_whole, select
+from tensorgate.repository.pulling.selection import PullOptions, SelectedFiles, check_whole, select
 from tensorgate.repository.pulling.staging import StagingArea, is_model_folder, staged
 
 __all__ = ["PullOptions", "Pulled", "pull"]
@@ -118,7 +118,7 @@ def _reuse(folder: Path, source: str, options: PullOptions) -> Pulled:
     return Pulled(folder, tasks.folder_task(folder))
 
 
-def _check_extras(name: str, selection: Selection, to_serve: bool) -> None:
+def _check_extras(name: str, selection: SelectedFiles, to_serve: bool) -> None:
     """Before anything large is downloaded."""
     library = "tokenizers" if selection.task in ("embeddings", "rerank") else "openvino_genai"
     extras = ["genai"] if to_serve and not find_spec(library) else []
@@ -129,7 +129,7 @@ def _check_extras(name: str, selection: Selection, to_serve: bool) -> None:
         raise ConfigError(f"{name!r} {need}; run: pip install 'tensorgate[{','.join(extras)}]'")
 
 
-def _build(origin: Origin, selection: Selection, options: PullOptions, stage: StagingArea) -> str | None:
+def _build(origin: Origin, selection: SelectedFiles, options: PullOptions, stage: StagingArea) -> str | None:
     """Fill `stage.result`. Returns the format that the weights were converted to, if they were."""
     downloads = stage.work / (origin.commit or "local")
     if origin.commit is None:  # the originals may have changed since an earlier attempt

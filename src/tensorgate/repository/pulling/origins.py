@@ -27,11 +27,9 @@ class Origin(Protocol):
 
     def path(self, file: str) -> Path:
         """Where a small file can be read."""
-        ...
 
     def fetch(self, file: str, folder: Path) -> None:
         """Put the file under `folder`, by its own name."""
-        ...
 
 
 class LocalFolder(Origin):

@@ -54,7 +54,7 @@ class PullOptions(NamedTuple):
         return bool(self.weight_format or self.export_arguments)
 
 
-class Selection(NamedTuple):
+class SelectedFiles(NamedTuple):
     """The files to fetch for a generative model. No script and no pickle is ever among them."""
 
     task: Task
@@ -76,7 +76,7 @@ class _ShardIndex(Struct):
     weight_map: dict[str, str]
 
 
-def select(origin: Origin, options: PullOptions) -> Selection | None:
+def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
     """None for a model with no generative task."""
     if any(argument.startswith("--tr") for argument in options.export_arguments):  # it may be abbreviated
         raise ConfigError("--trust-remote-code is refused: a repository's own code is never run")
@@ -93,13 +93,13 @@ def select(origin: Origin, options: PullOptions) -> Selection | None:
     settings = {file: file for file in (*filter(_SETTINGS.fullmatch, files), *_module_files(origin))}
     ready, missing = _ready_files(task, files)
     if ready and not options.converts:
-        return Selection(task, ready | settings)
+        return SelectedFiles(task, ready | settings)
     checkpoint = _checkpoint(origin, named_weights)
     if checkpoint and config.architectures:
         architecture = config.architectures[0]
         if task == "rerank" and not architecture.endswith("ForSequenceClassification"):
             raise ConfigError(f"{name!r} is a {architecture}, and has no weights for a reranker's classifier")
-        return Selection(task, settings, checkpoint, architecture)
+        return SelectedFiles(task, settings, checkpoint, architecture)
     if ready:
         raise ConfigError(f"{name!r} has no PyTorch weights to convert; leave the weight format unset")
     raise ConfigError(

@@ -24,7 +24,7 @@ from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.disk import Disk
 from tensorgate.repository.loader import Build, is_intact
-from tensorgate.repository.residency.budget import Budget, NoRoom
+from tensorgate.repository.residency.budget import MemoryBudget, NoRoom
 from tensorgate.repository.residency.on_demand import UNKNOWN, OnDemand, Unloadable
 from tensorgate.repository.versions import Copy
 
@@ -73,7 +73,7 @@ class Residency:
         self._build = build
         self._underlying = underlying
         self._withdraw = withdraw
-        self._budget = Budget(limit, lambda model: self._is_pinned(model.name))
+        self._budget = MemoryBudget(limit, lambda model: self._is_pinned(model.name))
         self._load_slots = threading.Semaphore(MAX_LOADS)
         self._threads: set[Future[None]] = set()
         self._closing = threading.Event()

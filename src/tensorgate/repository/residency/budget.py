@@ -10,7 +10,7 @@ from tensorgate.core import footprint
 from tensorgate.core.metrics.lifecycle import EVICTIONS, LOADS, REFUSALS
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Overloaded, Unavailable
-from tensorgate.repository.residency.on_demand import OnDemand, Refusal
+from tensorgate.repository.residency.on_demand import OnDemand, RecentRefusal
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ class NoRoom(Unavailable, Overloaded):
     """As with a full queue, the call never reached the model, so a rollout does not count it as a fault."""
 
 
-class Budget:
+class MemoryBudget:
     """A limit on the memory of this process, which loads models and evicts others to make room for them.
 
     It goes by what the process really holds. The sizes of models only say how much room to make first.
@@ -151,7 +151,7 @@ class Budget:
             + ("raise the budget or pin fewer models" if lasting else "retry later or raise the budget")
         )
         if lasting:
-            model.refusal = Refusal(reason, time.monotonic() + REFUSAL_S)
+            model.refusal = RecentRefusal(reason, time.monotonic() + REFUSAL_S)
             self._refused.add(model)
             log.error("%s", reason)
         return NoRoom(reason)

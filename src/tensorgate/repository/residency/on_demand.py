@@ -27,7 +27,7 @@ class Unloadable(Unavailable):
     """This copy will never load again. The repository is looking for one to take its place."""
 
 
-class Refusal(NamedTuple):
+class RecentRefusal(NamedTuple):
     reason: str
     until: float
 
@@ -69,7 +69,7 @@ class OnDemand(Servable):
         self.least = file_bytes
         """The memory that it is known to need."""
         self.used = 0.0
-        self.refusal: Refusal | None = None
+        self.refusal: RecentRefusal | None = None
         self.replaced: Future[None] = promise()
         self._request_load = request_load
         self._description: Description = UNKNOWN

@@ -52,8 +52,8 @@ class Expired(Exception):
     """The old version fails this request now, so it says nothing about the new one."""
 
 
-class Pair:
-    """A new version and the one that it would replace. Every method blocks."""
+class Checker:
+    """Checks a new version against the one that it would replace. Every method blocks."""
 
     def __init__(self, new: Loaded, old: Loaded, settings: RolloutSettings, run_call: RunCall) -> None:
         self._new = new

@@ -15,8 +15,8 @@ from tensorgate.repository.plan import Decisions, Hold, Plan
 from tensorgate.repository.rollouts.state_file import StateFile
 from tensorgate.repository.versions import (
     Copy,
-    Failure,
     HeldBack,
+    LoadFailure,
     LoadReport,
     Recipe,
     Routing,
@@ -221,9 +221,9 @@ class Rollout:
             labels[label] = version
         log.info("model %r: label %r now stands for version %s", name, label, version)
 
-    def held(self, versions: Iterable[int]) -> dict[int, Failure]:
+    def held(self, versions: Iterable[int]) -> dict[int, LoadFailure]:
         holds = self.decided.holds
-        return {n: Failure(holds[n].reason, holds[n].recheck_at) for n in versions if n in holds}
+        return {n: LoadFailure(holds[n].reason, holds[n].recheck_at) for n in versions if n in holds}
 
     def status(self, now: Routing, settling: list[int], samples: int) -> dict[str, Any]:
         """As `GET /v2/rollouts/NAME` shows it."""

@@ -16,7 +16,7 @@ from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Code, DeadlineExceeded, Overloaded, code_of
 from tensorgate.repository.catalog import Entry, Loaded, Routable
-from tensorgate.repository.rollouts.checks import Expired, Pair, RunCall
+from tensorgate.repository.rollouts.checks import Checker, Expired, RunCall
 from tensorgate.repository.rollouts.comparison import can_replay, compare, outputs_with_nan
 from tensorgate.repository.rollouts.samples import Sample, Samples, take_sample
 from tensorgate.repository.versions import Finding, Tally, Trial, TrialReport
@@ -192,7 +192,7 @@ class TrialRouter(Sampler):
                 if not loaded.pin(calls=0):
                     return
                 pins.callback(loaded.release, calls=0)
-            finding = Pair(self._candidate, self._default, self.settings, self._run_call).examine(sample)
+            finding = Checker(self._candidate, self._default, self.settings, self._run_call).examine(sample)
             if not finding or finding.cause != "unchecked":
                 self._count_finding(finding)
 

@@ -20,9 +20,9 @@ from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.errors import Aborted, Unavailable, brief
 from tensorgate.isolation.channel import Channel
-from tensorgate.isolation.remote import Report, Request
+from tensorgate.isolation.remote import RemoteCall, Report
 from tensorgate.scaling.ray import relay
-from tensorgate.scaling.ray.deployer import DEPLOYMENT, Health
+from tensorgate.scaling.ray.deployer import DEPLOYMENT, ApplicationStatus
 from tensorgate.scaling.ray.placement import USUAL_RETRIES, is_stateful
 from tensorgate.scaling.ray.relay import pack, unpack
 from tensorgate.scaling.ray.replica import Replica
@@ -62,7 +62,7 @@ class RayChannel(Channel):
         self._calls = [handle.options(method_name=Replica.call.__name__) for handle in self._handles]
         self._streams = self._handles[0].options(method_name=Replica.stream.__name__, stream=True)
 
-    def observe(self, health: Sequence[Health]) -> None:
+    def observe(self, health: Sequence[ApplicationStatus]) -> None:
         """An application that has scaled to zero is complete, and so is not down."""
         down = [shard for shard, state in enumerate(health) if not (state.running or state.complete)]
         was_broken, self.broken = self.broken, f"{self._model} has no running replica" if down else None
@@ -143,7 +143,7 @@ class RayChannel(Channel):
                         raise
 
     @contextmanager
-    def _admitted(self, request: Request | None, shard: int) -> Iterator[None]:
+    def _admitted(self, request: RemoteCall | None, shard: int) -> Iterator[None]:
         """Ray's own queue has no limit in bytes, so the model's limits hold here too."""
         since = self._down_since.get(shard)
         if since and (down_s := monotonic() - since) > OUTAGE_PATIENCE_S:
@@ -173,8 +173,8 @@ class _ReplicaLost(Unavailable):
     """The call may or may not have run."""
 
 
-def _request_in(arguments: tuple[Any, ...]) -> Request | None:
-    return arguments[0] if isinstance(arguments[0], Request) else None
+def _request_in(arguments: tuple[Any, ...]) -> RemoteCall | None:
+    return arguments[0] if isinstance(arguments[0], RemoteCall) else None
 
 
 def _packed(method: str, arguments: tuple[Any, ...]) -> relay.Packed:

@@ -32,7 +32,7 @@ class Application(NamedTuple):
     packed_spec: bytes
 
 
-class Health(NamedTuple):
+class ApplicationStatus(NamedTuple):
     running: int = 0
     """Replicas."""
     complete: bool = False
@@ -59,7 +59,7 @@ class Deployer:
         self._fresh_until = 0.0
         threading.Thread(target=self._sweep, daemon=True).start()
 
-    def want(self, front: str, wanted: dict[str, Application]) -> dict[str, Health]:
+    def want(self, front: str, wanted: dict[str, Application]) -> dict[str, ApplicationStatus]:
         with self._lock:
             self._fronts[front] = self._sweeps, wanted
             self._known |= wanted.keys()
@@ -92,13 +92,13 @@ class Deployer:
                 [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
             )
 
-    def _health(self, name: str, application: Any) -> Health:
+    def _health(self, name: str, application: Any) -> ApplicationStatus:
         if name in self._refusals:
-            return Health(failed=True, message=self._refusals[name])
+            return ApplicationStatus(failed=True, message=self._refusals[name])
         if application is None or application.status == "DELETING":
-            return Health(message="it is being deployed")
+            return ApplicationStatus(message="it is being deployed")
         deployment = application.deployments.get(DEPLOYMENT)
-        return Health(
+        return ApplicationStatus(
             deployment.replica_states.get("RUNNING", 0) if deployment else 0,
             application.status == "RUNNING",
             application.status == "DEPLOY_FAILED",

@@ -29,7 +29,7 @@ from tensorgate.errors import Unavailable
 from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost, is_streamed
 from tensorgate.scaling.ray import deployer, placement, relay
 from tensorgate.scaling.ray.channel import RayChannel
-from tensorgate.scaling.ray.deployer import Application, Health
+from tensorgate.scaling.ray.deployer import Application, ApplicationStatus
 from tensorgate.scaling.ray.replica import load_failure
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class _Deployment:
     """The applications of one version, by name, and what the deployer last said of them."""
 
     applications: dict[str, Application]
-    health: Sequence[Health] = (Health(),)
+    health: Sequence[ApplicationStatus] = (ApplicationStatus(),)
     channel: RayChannel | None = None
 
 
@@ -159,11 +159,15 @@ class Front:
             if not self._loads:
                 await asyncio.sleep(HEARTBEAT_S - LOADING_HEARTBEAT_S)
 
-    async def _tell_deployer(self, wanted: dict[str, Application], patience_s: float) -> dict[str, Health]:
+    async def _tell_deployer(
+        self, wanted: dict[str, Application], patience_s: float
+    ) -> dict[str, ApplicationStatus]:
         try:
             async with asyncio.timeout(patience_s):
                 self._deployer = self._deployer or await asyncio.to_thread(deployer.find)
-                return cast(dict[str, Health], await self._deployer.want.remote(self._name, wanted))
+                return cast(
+                    dict[str, ApplicationStatus], await self._deployer.want.remote(self._name, wanted)
+                )
         except RayError:
             self._deployer = None
             raise

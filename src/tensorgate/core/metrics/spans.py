@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 
@@ -14,7 +15,6 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from tensorgate import __version__
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.metrics.tracing import Ending
 from tensorgate.core.servable import Call
 from tensorgate.errors import code_of
 
@@ -35,7 +35,7 @@ class Spans:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(destination)))
         self._tracer = self._provider.get_tracer("tensorgate", __version__)
 
-    def begin(self, stats: Stats, call: Call) -> Ending:
+    def begin(self, stats: Stats, call: Call) -> Callable[[BaseException | None], None]:
         via, parent = call.via, call.trace
         if not (via.infers or parent):  # or every readiness probe would be a trace of its own
             return _nothing

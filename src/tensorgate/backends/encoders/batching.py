@@ -30,7 +30,7 @@ class _Progress:
 
 
 class LengthBatcher(Batcher):
-    """Turns a request's rows into an array with one vector for each, over as many runs as that takes.
+    """A batch policy that gives one vector for each of a request's rows, over as many runs as that takes.
 
     Requests of one priority take turns to start a batch, which fills up with anyone's rows of about the
     same length. A request stays in the queue until its last row is taken. With its padding, a batch has

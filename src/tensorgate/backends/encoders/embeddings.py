@@ -23,7 +23,7 @@ _OVMS_POOLINGS = {"CLS": "cls", "LAST": "lasttoken", "MEAN": "mean"}
 
 
 class Embedder(Encoder):
-    """Gives the vectors of `SentenceTransformer.encode`, or of OVMS for a model in one of its graphs."""
+    """An embedding model. Its vectors are those of `SentenceTransformer.encode`, or of OVMS in its graphs."""
 
     task = EMBED
 

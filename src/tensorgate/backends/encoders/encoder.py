@@ -78,7 +78,7 @@ class Encoder(ModelWrapper):
                     f"the model's inputs are {', '.join(self._inputs)}; expected some of {', '.join(_INPUTS)}"
                 )
             self._head = self._choose_head(signature.outputs)
-            self.width, batches = self._try(self._sample_rows(_SAMPLES))
+            self.width, batches = self._probe(self._sample_rows(_SAMPLES))
             on_failure.pop_all()
         max_tokens = (CPU_BATCH_TOKENS if runner.threads else DEVICE_BATCH_TOKENS) if batches else 0
         batcher = LengthBatcher(runner, self._run, self.width, max_tokens)
@@ -169,7 +169,7 @@ class Encoder(ModelWrapper):
             vectors.append(features[head.result])
         return np.stack(vectors).reshape(len(rows), -1)
 
-    def _try(self, samples: Sequence[Row]) -> tuple[int, bool]:
+    def _probe(self, samples: Sequence[Row]) -> tuple[int, bool]:
         """The size of a vector, and whether batches give the solo answers. Dynamic quantisation does not."""
         try:
             alone = np.concatenate([self._run([row]) for row in samples])

@@ -29,7 +29,7 @@ _IRRELEVANT = re.compile(r"(?:not?|non|false)(?:$|[ _-])|irrelevant|unrelated|ne
 
 
 class Reranker(Encoder):
-    """Gives the scores of `CrossEncoder.predict`, or of OVMS for a model in one of its graphs.
+    """A cross-encoder. Its scores are those of `CrossEncoder.predict`, or of OVMS in its graphs.
 
     The library cuts a long pair, and OVMS scores a long document in chunks. A model with two classes
     scores by the probability of the relevant one.

@@ -19,7 +19,7 @@ from tensorgate.errors import ConfigError, InvalidArgument
 
 
 class ChatTemplate:
-    """Turns a chat into a prompt as Transformers does, and refuses one that would lose its tools."""
+    """A model's template. It renders a chat as Transformers does, and refuses one that would lose tools."""
 
     def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
         """`embedded` is the tokenizer's own template, which any in the folder override."""

@@ -139,7 +139,7 @@ def _collect(generation: Generation, handle: Any) -> None:
             choice.end("length")
 
 
-class StepwiseRuns:
+class StepwiseDecoding:
     """The generations that GenAI would get wrong. They run on a second compiled copy, made on first use."""
 
     def __init__(self, compile_model: Callable[[], Any]) -> None:

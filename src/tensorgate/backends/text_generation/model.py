@@ -16,7 +16,7 @@ from tensorgate.backends.huggingface import special_tokens, tokenizer_config
 from tensorgate.backends.huggingface.chat_template import ChatTemplate
 from tensorgate.backends.huggingface.vocabulary import Vocabulary
 from tensorgate.backends.text_generation import grammars, limits, pipeline
-from tensorgate.backends.text_generation.batching import ContinuousBatch, Generation, StepwiseRuns
+from tensorgate.backends.text_generation.batching import ContinuousBatch, Generation, StepwiseDecoding
 from tensorgate.backends.text_generation.choice import Choice
 from tensorgate.backends.text_generation.parsing import THINK, Parser, Thinking, choose_parsers
 from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in
@@ -52,7 +52,7 @@ class LanguageModel(Servable):
         self._batch = ContinuousBatch(engine, stats)
         properties = pipeline.properties(spec, path, spec.device, threads) | spec.openvino.properties()
         compile_model = partial(ov.Core().compile_model, path / pipeline.MODEL_FILE, spec.device, properties)
-        self._stepwise = StepwiseRuns(compile_model) if path.is_dir() else None
+        self._stepwise = StepwiseDecoding(compile_model) if path.is_dir() else None
 
         tokenizer = engine.get_tokenizer()
         tokens = {"bos_token": tokenizer.get_bos_token(), "eos_token": tokenizer.get_eos_token()}

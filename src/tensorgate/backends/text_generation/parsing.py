@@ -40,7 +40,7 @@ def _chosen(option: str, name: str | None, known: list[str], detected: str | Non
 
 
 class Parser:
-    """Divides one answer into its parts, as its text is fed in.
+    """The parser of one answer, which gives out reasoning, content and tool calls as text is fed in.
 
     A call is given out once it is whole and well formed. Anything else is content, so no text is lost.
     """

@@ -201,7 +201,14 @@ def test_a_file_saved_on_windows_reads_the_same(file):
 
 @pytest.mark.parametrize(
     ("key", "meant"),
-    [("maen", "mean"), ("Scale", "scale"), ("scales", "scale"), ("colour_format", "color_format")],
+    [
+        ("maen", "mean"),
+        ("Scale", "scale"),
+        ("scales", "scale"),
+        ("colour_format", "color_format"),
+        ("Layuot", "layout"),
+        ("statefull", "stateful"),
+    ],
 )
 def test_a_misspelled_key_that_would_change_the_numbers_fails_its_entry(file, key, meant):
     spared = MODEL | {"name": "spared", f"_{meant}": 1, "meta": 1}
@@ -212,14 +219,12 @@ def test_a_misspelled_key_that_would_change_the_numbers_fails_its_entry(file, ke
 
 def test_an_unknown_key_warns_once_with_its_place(file, caplog):
     pipeline = PIPELINE | {"outputs": [{"y": {"node_name": "n", "data_item": "y", "note": 1}}]}
-    source = ConfigFile(
-        write_config(file, MODEL | {"Layuot": "NC"}, pipeline_config_list=[pipeline]), DEFAULTS
-    )
+    source = ConfigFile(write_config(file, MODEL | {"Thraeds": 2}, pipeline_config_list=[pipeline]), DEFAULTS)
     for _ in range(3):
-        assert source.specs()[0].openvino.layout is None
+        assert source.specs()[0].threads is None
     first, second = caplog.messages
-    assert "line 7, at model_config_list[0].config.Layuot" in first
-    assert first.endswith("did you mean 'layout'?")
+    assert "line 7, at model_config_list[0].config.Thraeds" in first
+    assert first.endswith("did you mean 'threads'?")
     assert "pipeline_config_list[0].outputs[0].y.note" in second
 
 

@@ -56,7 +56,7 @@ def test_flags_that_make_no_graph_write_none(tmp_path, arguments, message):
 
 @pytest.mark.parametrize("task", [[], ["--task=embeddings"]])
 @pytest.mark.parametrize(
-    ("given", "expected"), [([], (False, 2**53)), (["--full_precision", "--max_queue=7"], (True, 7))]
+    ("given", "expected"), [([], (False, 4096)), (["--full_precision", "--max_queue=7"], (True, 7))]
 )
 def test_the_model_of_a_graph_follows_the_flags_for_all_models(tmp_path, task, given, expected):
     configured(tmp_path, "--task=embeddings")

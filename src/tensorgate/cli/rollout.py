@@ -116,7 +116,8 @@ def _lines(state: dict[str, Any]) -> list[str]:
     default = (
         "no version serves" if state["default"] is None else f"version {state['default']} is the default"
     )
-    lines = [f"{state['name']}: {default}; serving {state['serving']}; {state['samples']} samples"]
+    samples = f"{state['samples']} sample{'s' * (state['samples'] != 1)}"
+    lines = [f"{state['name']}: {default}; serving {state['serving']}; {samples}"]
     lines += [f"version {version} is settling" for version in state["settling"]]
     if trial := state["trial"]:
         faults = trial["failed"] + trial["doubtful"]

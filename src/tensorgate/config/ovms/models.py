@@ -15,7 +15,17 @@ from tensorgate.config.rollouts import rollout_settings
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.scheduling.settings import Batching, SequenceLimits
 
-_PIXEL_KEYS = ("mean", "scale", "color_format")
+_ANSWER_KEYS = [
+    "mean",
+    "scale",
+    "color_format",
+    "layout",
+    "precision",
+    "shape",
+    "batch_size",
+    "stateful",
+    "model_version_policy",
+]
 _STATEFUL_KEYS = ("low_latency_transformation", "idle_sequence_cleanup", "max_sequence_number")
 
 
@@ -66,10 +76,10 @@ def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSp
 
 
 def refuse_misspellings(keys: Collection[str]) -> None:
-    """Most unknown keys only get a warning, but without one of these a model gives wrong numbers."""
+    """Most unknown keys only get a warning, but without one of these a model gives other answers."""
     for key in filter(lambda key: key[:1].isalpha() and key not in ModelEntry.__struct_fields__, keys):
         word = key[:100].lower()
-        for meant in _PIXEL_KEYS:
+        for meant in _ANSWER_KEYS:
             if meant not in keys and (
                 sorted(word) == sorted(meant) or get_close_matches(word, [meant], cutoff=0.8)
             ):

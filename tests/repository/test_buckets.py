@@ -75,7 +75,7 @@ def _cloud(scheme, request):
         )
 
 
-@pytest.fixture(params=["s3", "gs", "az"])
+@pytest.fixture(params=["s3", "gs", pytest.param("az", marks=pytest.mark.system)])
 def cloud(request):
     yield from _cloud(request.param, request)
 
@@ -137,6 +137,7 @@ def test_only_the_selected_version_is_kept_and_a_reload_sees_the_next_at_once(cl
     assert cloud.copies() == []
 
 
+@pytest.mark.system
 def test_an_outage_unloads_nothing_and_polling_recovers(cloud):
     cloud.put("m/1/model.onnx", models.add(1))
     with serve(f"{cloud.url}/m", env=cloud.env) as server:
@@ -148,6 +149,7 @@ def test_an_outage_unloads_nothing_and_polling_recovers(cloud):
         eventually(lambda: added(server) == 2)
 
 
+@pytest.mark.system
 def test_local_models_change_while_a_bucket_hangs(s3, tmp_path):
     s3.put("m/1/model.onnx", models.add(1))
     models.write(tmp_path / "local/1/model.onnx", models.add(10))
@@ -252,6 +254,7 @@ def test_failed_listings_are_repeated_ever_more_slowly(s3, opened, monkeypatch):
     assert asked == [0, 5, 15, 35, 75, 135, 195]
 
 
+@pytest.mark.system
 def test_the_models_of_a_silent_bucket_share_one_timeout(s3, opened, monkeypatch):
     monkeypatch.setattr(bucket, "OUTAGE_S", 1000)
     s3.relay.fault = "hang"
@@ -504,6 +507,7 @@ def test_the_login_of_gcloud_is_read_unless_there_is_an_emulator(gs, opened, tmp
         )
 
 
+@pytest.mark.system
 def test_azure_takes_a_shared_access_signature_or_no_secret(az, opened):
     def listed(secret):
         text = buckets.connection_string(az.relay.port, secret)

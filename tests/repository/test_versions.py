@@ -119,6 +119,7 @@ def test_a_source_that_vanishes_keeps_serving(tmp_path):
         assert answer(server, "kept") == (1, 1)
 
 
+@pytest.mark.system
 def test_a_load_that_never_ends_stops_no_other_update_nor_the_exit(tmp_path):
     models.write(tmp_path / "later/1/model.onnx", models.add())
     with serve(tmp_path) as server:

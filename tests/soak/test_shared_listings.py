@@ -30,7 +30,7 @@ class HeldBucket:
 def test_everyone_who_asks_during_the_first_listing_gets_it(monkeypatch, expires):
     bucket, waiting = HeldBucket(), threading.Semaphore(0)
     monkeypatch.setattr(listings, "wait", lambda *given: waiting.release() or wait(*given))
-    watch = listings.Watch(bucket, ("m",))
+    watch = listings.CachedListing(bucket, ("m",))
     with ThreadPoolExecutor(4) as pool:
         tops = [pool.submit(watch.top) for _ in range(4)]
         assert all(waiting.acquire(timeout=PATIENCE_S) for _ in tops)

@@ -17,6 +17,7 @@ from soak.verdicts import judge
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.system
 def test_every_answer_is_right_under_every_fault():
     command = [sys.executable, "-m", "soak", "--short"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

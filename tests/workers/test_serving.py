@@ -133,6 +133,7 @@ def test_admin_calls_reach_every_worker_and_a_broken_config_spares_a_successor(s
         assert [call(client, "spare", 1) for client in clients] == [2, 2]
 
 
+@pytest.mark.system
 def test_a_dead_workers_queue_is_answered_and_its_successor_waits_until_it_can_load_all(server, root):
     victim, survivor = workers(server)
     seen = len(server.lines)

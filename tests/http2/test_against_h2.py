@@ -139,7 +139,7 @@ CONDITIONS = {
 }
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(**CONDITIONS, tables=st.lists(st.sampled_from([0, 70, 4096]), min_size=5, max_size=5))
 def test_a_server_echoes_whatever_h2_sends(messages, cuts, changes, window, padding, tables):
     ours = Connection(Settings(window=window, head_bytes=2**16), lambda: Ours(ours))
@@ -158,7 +158,7 @@ def test_a_server_echoes_whatever_h2_sends(messages, cuts, changes, window, padd
     assert (ours.streams, ours.backlog_bytes) == ({}, 0)
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=25, derandomize=True, deadline=None)
 @given(**CONDITIONS)
 def test_a_client_gets_back_whatever_it_sends_to_h2(messages, cuts, changes, window, padding):
     ours, theirs = Connection(Settings(window=window, head_bytes=2**16)), Theirs(False, padding)

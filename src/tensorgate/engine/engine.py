@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Collection, Iterable
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,11 +13,12 @@ from tensorgate.core.metrics.tracing import Observer
 from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased, Servable
 from tensorgate.engine.lease import Lease, run_unrecorded
-from tensorgate.engine.loading import Builder, Elsewhere, WarmUp, underlying
+from tensorgate.engine.loading import Builder, Elsewhere, WarmUp
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
 from tensorgate.repository.catalog import Catalog, State, Status, StillLoading
-from tensorgate.repository.loader import Loader, build_intact
+from tensorgate.repository.loader import Loader
 from tensorgate.repository.repository import Controller, Repository
+from tensorgate.repository.snapshots import build_intact
 from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Copy, TrialReport
@@ -71,7 +73,7 @@ class ServerCore:
             from tensorgate.repository import residency
 
             self.residency = residency.Residency(
-                memory_budget, pinned, self.catalog, stores.disk, self._build, underlying, self._withdraw
+                memory_budget, pinned, self.catalog, stores.disk, self._build, self._withdraw
             )
         build = self.residency.build if self.residency else self._build
         self.loader = Loader(self.catalog, build, run_unrecorded, None if controller else self._count)
@@ -174,7 +176,8 @@ class ServerCore:
                     raise DeadlineExceeded(str(loading)) if limit < give_up else loading from None
 
     def _build(self, copy: Copy, stats: Stats) -> Servable:
-        return build_intact(copy, self._stores.disk, lambda: self.builder(copy.recipe.spec, copy.path, stats))
+        build = partial(self.builder, copy.recipe.spec, copy.path, stats)
+        return build_intact(copy.recipe.files, self._stores.disk, build)
 
     def _count(self, report: TrialReport) -> None:
         self.repository.count(report)

@@ -27,23 +27,15 @@ from tensorgate.core.scheduling.sequences import Sequences
 from tensorgate.core.scheduling.streams import Stepper, Streams
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
-from tensorgate.errors import ConfigError, Error, Internal, Unavailable
-from tensorgate.repository.snapshots import Snapshot, detach_mappings, snapshot
+from tensorgate.errors import ConfigError, Error, Internal
+from tensorgate.repository.disk import Disk
+from tensorgate.repository.snapshots import Snapshot, build_intact, detach_mappings, is_intact, snapshot
+from tensorgate.repository.sources import underlying
 
 WarmUp = Callable[[Spec, Path | None, Servable, Stats], None]
 """Runs on a servable that has just been built, and raises to fail its load."""
 Elsewhere = Callable[[Spec, Path | None, Stats], Servable | None]
 """Gives a remote servable for one that lives in another process, or None to have it built here."""
-
-
-def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
-    """A stock generative graph stands for a model with files of its own. Any other spec stands for itself."""
-    if isinstance(spec, GraphSpec):
-        from tensorgate.graphs.ovms_generative import translate
-
-        if generative := translate(spec):
-            return generative, Path(generative.location or "")
-    return spec, path
 
 
 class Builder:
@@ -178,11 +170,8 @@ def _build_approved(
     usercode.approved.update(code)
     if files is None:
         return build(path)
-    if code and files.original_is_intact():
-        servable = build(path)
-        if not files.original_is_intact():
-            raise Unavailable("its files changed while they were being read")
-        return servable
+    if code and is_intact(files.stamps, Disk()):
+        return build_intact(files.stamps, Disk(), partial(build, path))
     home, copy = files.original.parent, files.copy.parent
     usercode.approved.update({copy / file.relative_to(home): text for file, text in code.items()})
     try:

@@ -9,9 +9,7 @@ from time import monotonic
 from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
-from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.catalog import Catalog, Entry, Loaded
-from tensorgate.repository.disk import Disk
 from tensorgate.repository.rollouts.checks import Checker, RunCall
 from tensorgate.repository.rollouts.samples import Samples
 from tensorgate.repository.rollouts.traffic import Sampler, TrialRouter
@@ -136,21 +134,3 @@ class Loader:
                 finally:
                     old.release(calls=0)
         return LoadReport()
-
-
-def is_intact(copy: Copy, disk: Disk) -> bool:
-    """Whether its local files are still those that it was planned from. A download cannot change."""
-    try:
-        return all("://" in at or disk.stamp(at) == stamp for at, stamp in copy.recipe.files.items())
-    except Error:
-        return False
-
-
-def build_intact(copy: Copy, disk: Disk, build: Callable[[], Servable]) -> Servable:
-    """Other files than those that were planned must not answer under this copy's name."""
-    if is_intact(copy, disk):
-        servable = build()
-        if is_intact(copy, disk):
-            return servable
-        servable.close()
-    raise Unavailable("its files changed while they were being read")

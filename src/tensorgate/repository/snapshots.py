@@ -1,7 +1,8 @@
 """Keeps a loaded version as it was approved, whatever happens to its files afterwards.
 
-Most runtimes read their files whole. That leaves two dangers: a child process reads them again each time it
-starts, which `Snapshot` answers, and a library may map them into memory, which `detach_mappings` answers.
+Most runtimes read their files whole, and `build_intact` sees that those do not change meanwhile. That leaves
+two dangers: a child process reads them again each time it starts, which `Snapshot` answers, and a library may
+map them into memory, which `detach_mappings` answers.
 """
 
 import ctypes
@@ -11,12 +12,13 @@ import mmap
 import os
 import shutil
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
+from typing import NamedTuple
 
+from tensorgate.core.servable import Servable
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.disk import Disk
 
@@ -25,24 +27,36 @@ _MAP_FIXED = 0x10
 _PROTECTIONS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE}
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
     """A private copy of a model's file or folder."""
 
     original: Path
     copy: Path
-    stamp: Hashable
+    stamps: Mapping[str, Hashable]
 
-    def original_is_intact(self) -> bool:
-        with suppress(Error):
-            return Disk().stamp(str(self.original)) == self.stamp
+
+def is_intact(stamps: Mapping[str, Hashable], disk: Disk) -> bool:
+    """Whether each local place still has its stamp. A download cannot change."""
+    try:
+        return all("://" in at or disk.stamp(at) == stamp for at, stamp in stamps.items())
+    except Error:
         return False
+
+
+def build_intact(stamps: Mapping[str, Hashable], disk: Disk, build: Callable[[], Servable]) -> Servable:
+    """Build from exactly the files that were stamped, or raise."""
+    if is_intact(stamps, disk):
+        servable = build()
+        if is_intact(stamps, disk):
+            return servable
+        servable.close()
+    raise Unavailable("its files changed while they were being read")
 
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[Snapshot]:
     """The copy lasts until the block ends. It keeps the name of `path`, which backends may read."""
-    stamp = Disk().stamp(str(path))
+    stamps = {str(path): Disk().stamp(str(path))}
     with private_folder() as folder:
         try:
             for file in _files_of(path):
@@ -53,7 +67,7 @@ def snapshot(path: Path) -> Iterator[Snapshot]:
                 f"cannot keep a copy of {str(path)!r} in {gettempdir()!r}: {error.strerror}; "
                 "make room there, or set TMPDIR to a folder that has it"
             ) from None
-        yield Snapshot(path, folder / path.name, stamp)
+        yield Snapshot(path, folder / path.name, stamps)
 
 
 @contextmanager

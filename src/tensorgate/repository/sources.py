@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from tensorgate.backends import Listing
 from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named
-from tensorgate.config.graphs import GRAPH_FILE, graph_spec, is_graph
+from tensorgate.config.graphs import GRAPH_FILE, GraphSpec, graph_spec, is_graph
 from tensorgate.config.specs import Invalid, ModelSpec, Source, Spec
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.disk import Disk, Mark
@@ -197,6 +197,16 @@ def recognised_on_disk(model: Spec) -> Spec:
             if listing := Disk().list(model.location or ""):
                 return recognised(model, listing)
     return model
+
+
+def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
+    """A stock generative graph stands for a model with files of its own. Any other spec stands for itself."""
+    if isinstance(spec, GraphSpec):
+        from tensorgate.graphs.ovms_generative import translate
+
+        if generative := translate(spec):
+            return generative, Path(generative.location or "")
+    return spec, path
 
 
 def _loose_models(listing: Listing) -> list[Found]:

@@ -11,10 +11,8 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from time import monotonic
 
-from tensorgate.config.specs import Spec
 from tensorgate.core import footprint
 from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
@@ -23,9 +21,11 @@ from tensorgate.core.servable import Call, NotDescribed, Servable, Via, run_bloc
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.catalog import Catalog
 from tensorgate.repository.disk import Disk
-from tensorgate.repository.loader import Build, is_intact
+from tensorgate.repository.loader import Build
 from tensorgate.repository.residency.budget import MemoryBudget, NoRoom
 from tensorgate.repository.residency.on_demand import UNKNOWN, OnDemand, Unloadable
+from tensorgate.repository.snapshots import is_intact
+from tensorgate.repository.sources import underlying
 from tensorgate.repository.versions import Copy
 
 log = logging.getLogger(__name__)
@@ -36,9 +36,6 @@ ENFORCE_EVERY_S = 0.5
 KEPT_SHARE = 128
 """Each of the allocator's arenas may keep one part in this many of the budget, free but resident."""
 _METADATA = Via("Python", "in-process", "metadata", infers=False)
-
-Underlying = Callable[[Spec, Path | None], tuple[Spec, Path | None]]
-"""The model that a spec stands for, and its files."""
 
 
 class Residency:
@@ -55,7 +52,6 @@ class Residency:
         catalog: Catalog,
         disk: Disk,
         build: Build,
-        underlying: Underlying,
         withdraw: Callable[[Copy], None],
     ) -> None:
         if sys.platform != "linux":
@@ -71,7 +67,6 @@ class Residency:
         self._catalog = catalog
         self._disk = disk
         self._build = build
-        self._underlying = underlying
         self._withdraw = withdraw
         self._budget = MemoryBudget(limit, lambda model: self._is_pinned(model.name))
         self._load_slots = threading.Semaphore(MAX_LOADS)
@@ -90,13 +85,13 @@ class Residency:
         return not wait(self._threads.copy(), max(1.0, wait_s)).not_done
 
     def build(self, copy: Copy, stats: Stats) -> Servable:
-        spec, weights = self._underlying(copy.recipe.spec, copy.path)
+        spec, weights = underlying(copy.recipe.spec, copy.path)
         if weights is None:
             return self._build(copy, stats)
         model = OnDemand(
             spec,
             sum(status.st_size for status in self._disk.files(str(weights)).values()),
-            partial(is_intact, copy, self._disk),
+            partial(is_intact, copy.recipe.files, self._disk),
             stats,
             partial(self._build, copy, stats),
             lambda asked: self._spawn(partial(self._load, asked, copy)),

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background
-from tensorgate.engine.loading import choose_backend, underlying
+from tensorgate.engine.loading import choose_backend
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.remote import ServableHost
 from tensorgate.repository.loader import Loader
+from tensorgate.repository.sources import underlying
 from tensorgate.repository.versions import Copy, LoadReport, Replicas, Routing, TrialReport
 from tensorgate.scaling.workers.monitoring import PATIENCE_S
 from tensorgate.scaling.workers.worker import Worker

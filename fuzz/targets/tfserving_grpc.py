@@ -8,7 +8,7 @@ from fuzz.oracles import assert_same, unless_refused
 from fuzz.targets.kserve_grpc import taken_apart
 from tensorgate.core.tensors import Array
 from tensorgate.protocols.endpoints import parse_message
-from tensorgate.protocols.tfserving import grpc_codec, tensor_proto
+from tensorgate.protocols.tfserving import grpc_codec
 from tensorgate.protocols.tfserving.grpc_codec import pb
 
 ROOM = 2**14
@@ -54,7 +54,7 @@ def check(data: bytes) -> None:
 
 def check_values(tensor: Any, array: Array) -> None:
     """A typed list is cut to the shape, or its last value repeats."""
-    kind = tensor_proto.BY_NUMBER[tensor.dtype]
+    kind = grpc_codec.BY_NUMBER[tensor.dtype]
     assert (array.dtype, array.shape) == (kind.dtype, tuple(dim.size for dim in tensor.tensor_shape.dim))
     if tensor.tensor_content or kind.dtype.kind == "c" or not array.size:
         return

@@ -215,6 +215,7 @@ def test_a_copy_that_a_killed_server_left_is_swept_and_one_in_use_is_not(tmp_pat
         assert copies().isdisjoint(in_use)
 
 
+@pytest.mark.system
 def test_a_custom_node_keeps_its_build_until_the_new_one_is_loaded(tmp_path):
     source = (TESTS / "pipelines/counting.c").read_text()
     assert source.count("[i]++") == 1

@@ -30,6 +30,7 @@ PAST_FAULTS = {
 
 
 @pytest.mark.skipif(not find_spec("atheris"), reason="atheris has no build for this platform")
+@pytest.mark.system
 def test_a_short_run_finds_no_fault_in_any_parser(tmp_path):
     command = [
         sys.executable,
@@ -52,6 +53,7 @@ def test_a_short_run_finds_no_fault_in_any_parser(tmp_path):
     assert done.stdout.count(f": {RUNS} inputs") == len(targets.NAMES)
 
 
+@pytest.mark.system
 def test_the_rest_api_keeps_to_its_own_document(tmp_path):
     statuses = fuzz_rest(examples=5, seed=1, folder=tmp_path)
     assert statuses.keys() >= {200, 400}

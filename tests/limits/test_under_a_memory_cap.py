@@ -14,7 +14,10 @@ from fuzz.oversized import MIB, REQUESTS, Oversized
 from tests.support.models import write
 from tests.support.server import infer, serve
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a running process's data")
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a running process's data"),
+]
 
 
 @contextmanager

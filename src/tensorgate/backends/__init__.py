@@ -20,7 +20,7 @@ from tensorgate.core.tensors import ANY, BYTES, TensorSpec
 
 __all__ = [
     "ANY", "BYTES", "DEFAULT_SIGNATURE", "TENSORS", "Backend", "Call", "Context", "Description", "Listing",
-    "Match", "Runner", "Signature", "Task", "TensorSpec", "Traits", "by_suffix",
+    "Match", "Runner", "Servable", "Signature", "Task", "TensorSpec", "Traits", "by_suffix",
 ]  # fmt: skip
 
 

@@ -33,7 +33,7 @@ LOADING_WAIT_S = 10.0
 
 
 class ServerCore:
-    """All of a server but its protocols and its ports: it keeps models loaded, and hands out leases on them.
+    """The engine behind every protocol and API: it keeps models loaded, and hands out leases on them.
 
     It serves what its sources hold, from `start` until `close`. Its `repository` decides what that is, and
     its `catalog` shows the result. Any thread may call any method.

@@ -31,6 +31,8 @@ Reply = tuple[Any, float | None, Any, int | str | None]
 
 
 class RemoteCall(NamedTuple):
+    """A request as it crosses to a host."""
+
     key: int
     """Which of the host's servables it is for."""
     content: Any

@@ -134,7 +134,7 @@ async def keep_alive(
 
 
 class Backoff:
-    """The first restart is immediate, and the waits after it double."""
+    """The delay before each restart. The first is immediate, and the waits after it double."""
 
     def __init__(self) -> None:
         self._next_s = 0.0

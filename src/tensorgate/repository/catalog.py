@@ -19,7 +19,7 @@ REMEMBERED_VERSIONS = 100
 
 
 class State(IntEnum):
-    """Numbered as TensorFlow Serving and OVMS number them."""
+    """Where a version is in its life, numbered as in TensorFlow Serving and OVMS."""
 
     LOADING = 20
     AVAILABLE = 30

@@ -34,6 +34,8 @@ class Decisions:
 
 
 class Plan(NamedTuple):
+    """What should be loaded and called under one name, as things stand."""
+
     examine: list[int]
     """The versions whose files matter, highest first: those wanted, and the unusable ones above them."""
     load: frozenset[int]

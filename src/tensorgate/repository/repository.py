@@ -92,7 +92,7 @@ class _SourceState:
 
 
 class Repository(Controller):
-    """Decides what a server serves, and has its replicas carry that out.
+    """The one controller of a server. It decides what serves, and has its replicas carry that out.
 
     Any thread may call any method. Its one lock is never held while a source is read or a version loads, so
     work on one name does not wait for another, unless it is a pipeline and the other is one of its models.

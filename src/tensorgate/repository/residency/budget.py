@@ -22,7 +22,7 @@ REFUSAL_S = 30.0
 
 
 class NoRoom(Unavailable, Overloaded):
-    """As with a full queue, the call never reached the model, so a rollout does not count it as a fault."""
+    """A model does not fit the budget. The call never reached it, so a rollout counts no fault."""
 
 
 class MemoryBudget:

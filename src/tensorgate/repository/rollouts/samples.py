@@ -16,6 +16,8 @@ MAX_SAMPLED_STRINGS = 2**14
 
 
 class Sample(NamedTuple):
+    """A copy of one request, to replay on a new version."""
+
     inputs: Tensors
     signature: str
     outputs: tuple[str, ...] | None

@@ -76,7 +76,7 @@ class ParentApi(Protocol):
 
 
 class Worker(Resident):
-    """Serves requests, and obeys its parent, which calls its coroutines."""
+    """The server in one worker process. Its parent calls these coroutines to load and route versions."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import cycle
 
 from tensorgate.config.server import ConnectionLimits
-from tensorgate.server.port import Greeting
+from tensorgate.server.port import VersionDetector
 from tests.support.toy_port import Toy
 
 LIMITS = ConnectionLimits(streams=4, head_bytes=256, idle_s=3, trickle_s=1)
@@ -88,7 +88,7 @@ def converse(pieces: Iterable[bytes], ages: bool = False) -> bytes:
 
     async def main() -> bytes:
         toy = Toy(LIMITS, received_bytes=2000, heavy=False)
-        wire = Wire(Greeting(service := toy.service))
+        wire = Wire(VersionDetector(service := toy.service))
         for piece in pieces:
             if piece and wire.is_open and wire.reading:
                 wire.deliver(piece)

@@ -112,7 +112,7 @@ def converse(ours, theirs, cuts, changes, each_round):
             size = next(cuts) * (1 + len(data) // 500)
             ours.receive(memoryview(data[:size]))
             data = data[size:]
-        ours.forgive()
+        ours.reset_flood_count()
         output = b"".join(ours.output)
         ours.output.clear()
         theirs.receive(output)

@@ -11,7 +11,7 @@ from tensorgate.http2.fields import Decoder, Head
 from tensorgate.http2.frames import LARGEST, Buffer, ErrorCode, ProtocolError, check_size, frame
 
 MAX_CONTROL_FRAMES = 10_000
-"""How many more frames that carry no message may come between two calls of `forgive`."""
+"""How many more frames that carry no message may come between two calls of `reset_flood_count`."""
 
 _CONTROL_PER_MESSAGE = 4
 """Each frame that does carry one excuses this many, as peers follow data with PING and WINDOW_UPDATE."""
@@ -174,7 +174,7 @@ class Connection:
             payload = self.last_accepted.to_bytes(4) + code.to_bytes(4) + reason.encode()
             self.output.append(frame(f.GOAWAY, 0, 0, payload))
 
-    def forgive(self) -> None:
+    def reset_flood_count(self) -> None:
         self._control_frames = self._revisited = 0
 
     def close(self) -> None:

@@ -126,7 +126,7 @@ class Exchange:
         await self.connection.writable.wait()
 
 
-class Patience:
+class StallTimer:
     """Counts how long something has been waited for with too little progress."""
 
     _seconds, _mark = 0.0, 0
@@ -164,7 +164,7 @@ class Connection(asyncio.BufferedProtocol):
         self._unread = self._in_batches = self._backlog = 0
         self._paused = self._due = self._lingers = self._shut = False
         self._reading = True
-        self._idle, self._trickle, self._stall, self._linger = (Patience() for _ in range(4))
+        self._idle, self._trickle, self._stall, self._linger = (StallTimer() for _ in range(4))
 
     def receive(self, data: memoryview) -> None:
         raise NotImplementedError

@@ -40,6 +40,8 @@ class Wire(Protocol):
 
 
 class GrpcBinding:
+    """The gRPC methods of a server. `answer` serves one call, on its stream of HTTP/2."""
+
     def __init__(
         self,
         methods: Mapping[str, Method],

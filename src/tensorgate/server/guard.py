@@ -11,6 +11,8 @@ from tensorgate.protocols.endpoints import Access
 
 
 class Guard:
+    """A server's keys. Every call of every protocol passes `admit` before its body is read."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._api = _digest(keys.api.encode()) if keys.api else None

@@ -40,6 +40,8 @@ class _Head:
 
 
 class Http1(Connection):
+    """A connection that speaks HTTP/1.1. The `on_` methods are the parser's callbacks."""
+
     def __init__(self, service: Service) -> None:
         super().__init__(service)
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)

@@ -11,7 +11,7 @@ from tensorgate.http2 import connection as protocol
 from tensorgate.http2.fields import MAX_FIELDS, Head, encode
 from tensorgate.http2.frames import LARGEST, ErrorCode, ProtocolError
 from tensorgate.protocols.endpoints import Parts, json_response
-from tensorgate.server.connection import Connection, Exchange, Patience, Service
+from tensorgate.server.connection import Connection, Exchange, Service, StallTimer
 from tensorgate.server.grpc import is_grpc, trailers_only
 from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
 
@@ -22,6 +22,8 @@ _CONTENT_LENGTH = b"\x0f\x0d%c%b"
 
 
 class Http2(Connection):
+    """A connection that speaks HTTP/2. It feeds the framing module, and makes an exchange of each stream."""
+
     def __init__(self, service: Service) -> None:
         limits = service.limits
         super().__init__(service, limits.streams)
@@ -30,7 +32,7 @@ class Http2(Connection):
         self.output = self.protocol.output
         self._life_s = limits.age_s * random.uniform(0.9, 1.1)  # or clients would all return together
         self.retired_s: float | None = None
-        self._silence = Patience()
+        self._silence = StallTimer()
         self._pinged = False
 
     def backlog_bytes(self) -> int:
@@ -62,7 +64,7 @@ class Http2(Connection):
         if self.closing:
             return
         limits = self.service.limits
-        self.protocol.forgive()
+        self.protocol.reset_flood_count()
         self._life_s -= step
         silent_s = self._silence.spent(step, self.writable.is_set(), self.received, 1)
         if (
@@ -92,8 +94,8 @@ class _Stream(Exchange, protocol.Stream):
     def __init__(self, connection: Http2) -> None:
         Exchange.__init__(self, connection)
         protocol.Stream.__init__(self)
-        self._outstayed = False
-        self._stall: Patience | None = None
+        self._overdue = False
+        self._stall: StallTimer | None = None
         self._drained: asyncio.Future[None] | None = None
 
     def on_head(self, head: Head) -> None:
@@ -156,14 +158,14 @@ class _Stream(Exchange, protocol.Stream):
     def sweep(self, step: float) -> None:
         connection = self.connection
         if self.backlog:
-            self._stall = self._stall or Patience()
+            self._stall = self._stall or StallTimer()
             if connection.service.must_drop(self._stall.spent(step, True, self.backlog_sent)):
                 connection.protocol.reset(self.id, ErrorCode.ENHANCE_YOUR_CALM)
                 connection.flush()
-        elif self._outstayed:  # it has had its whole answer for a step, and has not finished its request
+        elif self._overdue:  # it has had its whole answer for a step, and has not finished its request
             connection.protocol.reset(self.id, ErrorCode.NO_ERROR)
         else:
-            self._stall, self._outstayed = None, not self.sending
+            self._stall, self._overdue = None, not self.sending
 
     async def _answer_rest(self) -> None:
         head, service = self._head, self.connection.service

@@ -151,7 +151,10 @@ class Port:
         patience_s = 2 * self._service.limits.greeting_s if self._tls else None
         with suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: Greeting(self._service), accepted, ssl=self._tls, ssl_handshake_timeout=patience_s
+                lambda: VersionDetector(self._service),
+                accepted,
+                ssl=self._tls,
+                ssl_handshake_timeout=patience_s,
             )
 
     def _sweep(self) -> None:
@@ -168,7 +171,7 @@ class Port:
             self._refused = 0
 
 
-class Greeting(Connection):
+class VersionDetector(Connection):
     """A connection until its first bytes, or TLS, show which version of HTTP it speaks."""
 
     _start = b""

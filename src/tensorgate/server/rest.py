@@ -32,6 +32,8 @@ class _WrongMethod(Exception):
 
 
 class RestBinding:
+    """The REST routes of a server, for HTTP/1.1, HTTP/2 and ASGI alike."""
+
     def __init__(
         self, routes: Sequence[Route], guard: Guard, unread: Budget, settings: ServerSettings
     ) -> None:

@@ -126,7 +126,7 @@ class Rollout:
         verdict = judge(tally, self._settings.max_error_rate, self._settings.promote_after)
         if verdict == "roll back":
             reason = f"it failed {tally.failed + tally.doubtful} of {tally.calls} calls on trial"
-            self._bar(version, Hold("trial", HeldBack(f"rolled back: {reason}"), serving[version].recipe))
+            self._hold(version, Hold("trial", HeldBack(f"rolled back: {reason}"), serving[version].recipe))
         elif verdict == "promote" and not report.stuck:
             self._make_default(version, f"after {tally.calls} calls on trial")
         else:
@@ -289,9 +289,9 @@ class Rollout:
         hold = Hold("operator", HeldBack(f"rolled back: the operator went back to version {to}"))
         for version in sorted({*offered, *now.copies}):
             if version > to and (version not in self.decided.holds or version in now.copies):
-                self._bar(version, hold)
+                self._hold(version, hold)
 
-    def _bar(self, version: int, hold: Hold) -> None:
+    def _hold(self, version: int, hold: Hold) -> None:
         self.decided.holds[version] = hold
         self._note(version, "rolled_back", str(hold.reason), logging.WARNING)
 

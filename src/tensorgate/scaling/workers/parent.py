@@ -76,7 +76,7 @@ class Parent(ParentApi):
         self._repository: Repository = Repository(sources, stores, self._pool, settings.poll_seconds)
         self._metrics = MetricsCollector(engine.catalog)
         self._log = LogMerger()
-        self._alive: dict[Process, ports.Deposit] = {}
+        self._alive: dict[Process, ports.SpareSockets] = {}
         self._relays: set[asyncio.Task[None]] = set()
         self._announced = False
         self._loaded = asyncio.Event()
@@ -118,8 +118,8 @@ class Parent(ParentApi):
 
     async def _decide(self) -> None:
         await on_own_thread(self._repository.start)
-        if self._pool.uneven:
-            raise self._pool.uneven[0]
+        if self._pool.disagreements:
+            raise self._pool.disagreements[0]
         self._loaded.set()
         await self._pool.follow_trials()
 
@@ -158,7 +158,7 @@ class Parent(ParentApi):
                 relay.add_done_callback(self._relays.discard)
 
     def _spawn(self, number: int) -> Process:
-        settings, deposit = self._settings, ports.Deposit()
+        settings, deposit = self._settings, ports.SpareSockets()
         if self._announced:  # the others can answer, so it takes no connection until it can too
             settings = replace(settings, server=replace(settings.server, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)

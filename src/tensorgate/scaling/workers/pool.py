@@ -37,7 +37,7 @@ class WorkerPool(Replicas):
 
     def __init__(self, size: int, loader: Loader, on_report: Callable[[TrialReport], None]) -> None:
         self.host = ServableHost()
-        self.uneven: list[Error] = []
+        self.disagreements: list[Error] = []
         """The first load that worked in only some of the workers."""
         self._size = size
         self._loader = loader
@@ -149,7 +149,9 @@ class WorkerPool(Replicas):
         if errors and reports and not isinstance(errors[0], Unavailable):
             why = f"loaded in another worker, but each needs a copy: {errors[0]}"
             why += "; make room for them, or lower --workers"
-            self.uneven = self.uneven or [ConfigError(f"model {copy.name!r} version {copy.version} {why}")]
+            self.disagreements = self.disagreements or [
+                ConfigError(f"model {copy.name!r} version {copy.version} {why}")
+            ]
             raise ConfigError(f"it {why}")
         if errors:
             raise errors[0]

@@ -41,12 +41,12 @@ def _reserve(address: str, until: ExitStack) -> str:
 
 
 def deposit_listeners(descriptor: int, listening: Sequence[int]) -> None:
-    """In a worker: put the sockets that it listens on in its `Deposit`."""
+    """In a worker: put the sockets that it listens on in its `SpareSockets`."""
     with socket.socket(fileno=descriptor) as slot, suppress(ConnectionError):  # the parent is stopping
         socket.send_fds(slot, [b"\0"], listening)
 
 
-class Deposit:
+class SpareSockets:
     """Keeps a worker's listening sockets open past its death, which would reset every connection in them."""
 
     def __init__(self) -> None:

@@ -109,7 +109,7 @@ class Http2(Connection):
             connection.receive(memoryview(data))
         except ValueError as error:
             raise ValueError(f"{error}; is this port for REST or TLS?") from None
-        connection.forgive()
+        connection.reset_flood_count()
         self._reading = True  # so that the calls which follow these replies leave in one write
         if connection.peer_goaway:
             self._move_on(*connection.peer_goaway)

@@ -17,8 +17,9 @@ from tensorgate.backends.openvino.ports import TYPES
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import BF16, DTYPES
 from tensorgate.errors import ConfigError, InvalidArgument, TooLarge
+from tests.support import ir_models, models
 from tests.support import ir_models as ir
-from tests.support import models
+from tests.support.server import PATIENCE_S
 
 LARGE = runner_module.LARGE_OUTPUT_BYTES
 
@@ -304,3 +305,27 @@ def test_a_model_that_cannot_be_loaded_says_why(tmp_path):
     with pytest.raises(ConfigError, match=r"rank of input 'x'.*set its shape"):
         ir.load(any_rank)
     assert ir.load(any_rank, shape="(-1)").run({"x": np.ones(1, np.float32)}, Call())["y"] == 1
+
+
+TOGETHER = """
+import sys, threading
+import tensorgate.backends.openvino
+import openvino
+model = openvino.Core().read_model(sys.argv[1])
+[constant] = [op for op in model.get_ops() if op.get_type_name() == "Constant"]
+sys.setswitchinterval(1e-6)
+started = False
+def read():
+    while not started:
+        pass
+    constant.data
+for _ in range(4):
+    threading.Thread(target=read).start()
+started = True
+"""
+
+
+def test_the_first_models_may_load_at_the_same_time(tmp_path):
+    """Reading a constant is a load's first use of NumPy through OpenVINO, and two at once would deadlock."""
+    file = ir_models.save(tmp_path, ir_models.add())
+    assert subprocess.run([sys.executable, "-c", TOGETHER, file], timeout=PATIENCE_S).returncode == 0

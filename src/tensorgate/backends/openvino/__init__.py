@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import openvino as ov
+
 from tensorgate.backends import Context
 from tensorgate.backends.mapping import read_mapping
 from tensorgate.backends.openvino.adapting import AdaptingRunner
@@ -10,6 +12,10 @@ from tensorgate.backends.openvino.editing import apply_settings
 from tensorgate.backends.openvino.runner import OpenVINORunner
 from tensorgate.core.servable import Runner
 from tensorgate.errors import ConfigError
+
+# OpenVINO builds its table of NumPy types on first use, and lets go of the GIL halfway. A second thread that
+# needs the table then waits for it with the GIL held, and the process freezes. So it is built here.
+ov.Type.f32.to_dtype()
 
 
 def load(file: Path, context: Context) -> Runner:

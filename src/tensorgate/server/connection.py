@@ -46,6 +46,13 @@ class Service:
     """Each read is dealt with before the next, so one is enough."""
     date: bytes = b""
     draining: bool = False
+    to_flush: list["Connection"] = field(default_factory=list)
+
+    def flush(self) -> None:
+        """Write the small replies of one turn of the loop."""
+        due, self.to_flush = self.to_flush, []
+        for connection in due:
+            connection.flush()
 
     def must_drop(self, stalled_s: float) -> bool:
         """Whether a reply that has not been read for so long must make room for others."""
@@ -269,6 +276,14 @@ class Connection(asyncio.BufferedProtocol):
             output.clear()
             return
         size, backlog = sum(map(len, output)), self.backlog_bytes()
+        if size <= _BURST_BYTES and not (backlog or self._unread or self._paused):
+            transport.write(b"".join(output))
+            output.clear()
+            self._queued = self._written = self._written + size
+            if not transport.get_write_buffer_size():  # as is usual, so there is nothing to count
+                return
+            self._batches.append((self._queued, size))
+            self._in_batches, size = size, 0
         if size:  # views of a reply keep all of it alive, also those that have just left a backlog
             self._queued += size
             self._batches.append((self._queued, weight := max(size, self._backlog - backlog)))
@@ -290,7 +305,9 @@ class Connection(asyncio.BufferedProtocol):
         if size > SMALL_BYTES:
             self.flush()
         else:
-            self._loop.call_soon(self.flush)
+            if not (due := self.service.to_flush):
+                self._loop.call_soon(self.service.flush)
+            due.append(self)
 
     def sweep(self, step: float) -> None:
         """Apply the time limits. `step` seconds have passed since the last call."""

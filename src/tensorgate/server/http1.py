@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from http import HTTPStatus
+from types import SimpleNamespace
 from typing import cast
 
 import httptools
@@ -12,7 +14,7 @@ import httptools
 from tensorgate.http2.fields import MAX_FIELDS, Field
 from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.server.connection import Connection, Exchange, Service
-from tensorgate.server.inbox import Inbox
+from tensorgate.server.inbox import SMALL_BYTES, Inbox
 
 MAX_TARGET_BYTES = 2**14
 MAX_SKIPPED_BYTES = 2**20
@@ -52,8 +54,18 @@ class Http1(Connection):
         self._unparsed = 0
         """The bytes since the last head, piece of a body or end, which the parser may be holding."""
         self._upgrading = self._is_http = False
+        self._is_between = False
+        """Whether the parser has just ended a request, so that a whole one may go past it."""
 
     def receive(self, data: memoryview) -> None:
+        if self._is_between and len(data) <= SMALL_BYTES:
+            start, end, body = bytes(data).partition(b"\r\n\r\n")
+            head = _plain_head(start + end, self.service.limits.head_bytes)
+            if head and head.length == len(body):
+                self.waiting[exchange := _Exchange(self, head, False)] = True
+                exchange.inbox.feed(body)
+                exchange.inbox.end()
+                return
         self._unparsed += len(data)
         try:
             while self._parser:
@@ -76,6 +88,9 @@ class Http1(Connection):
                 self._refuse(400, f"the request is not valid HTTP/1.1: {error}")
             else:  # it could not read our answer either
                 self.close(linger=True)
+
+    def on_message_begin(self) -> None:
+        self._is_between = False
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -103,6 +118,7 @@ class Http1(Connection):
     def on_message_complete(self) -> None:
         if self._arriving and not self._upgrading:
             self._arriving.inbox.end()
+            self._is_between = not self._arriving.is_last
             self._arriving, self._unparsed = None, 0
             self._fields.clear()  # of trailers
 
@@ -135,7 +151,7 @@ class Http1(Connection):
         self._parser.feed_data(b"POST / HTTP/1.1\r\n%b\r\n\r\n" % framing)
 
     def _refuse(self, status: int, reason: str) -> None:
-        broken, self._parser, self._arriving = self._arriving, None, None
+        broken, self._parser, self._arriving, self._is_between = self._arriving, None, None, False
         if broken and broken.is_answered:
             self.close(linger=True)
             return
@@ -203,6 +219,25 @@ class _Exchange(Exchange):
     def _invite_body(self) -> None:
         if self.expects_continue(self.head.headers) and not self.head.is_old:
             self._write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+@lru_cache(256)
+def _plain_head(text: bytes, limit: int) -> _Head | None:
+    """A whole, valid head that keeps its connection, or None. Clients repeat theirs, so it is remembered."""
+    target: list[bytes] = []
+    fields: list[Field] = []
+    parser = httptools.HttpRequestParser(
+        SimpleNamespace(
+            on_url=target.append,
+            on_header=lambda *field: fields.append(field),
+            on_headers_complete=lambda: target.append(b"" if parser.should_keep_alive() else b"close"),
+        )
+    )
+    with suppress(httptools.HttpParserError, httptools.HttpParserUpgrade, _Refusal):
+        parser.feed_data(text)
+        if target[1:] == [b""]:
+            return _interpret(parser.get_method(), target[0], parser.get_http_version(), tuple(fields), limit)
+    return None
 
 
 @lru_cache(256)

@@ -8,7 +8,9 @@ import h11
 from fuzz.wire import converse, cut
 
 _POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
+_WHOLE = _POST + b"Content-Length: 2\r\n\r\nab"
 SEEDS = [
+    bytes([len(_WHOLE)] * 3) + _WHOLE * 3,  # one to a read, which takes the way past the parser
     b"\0\0\0" + _POST + b"Content-Length: 2\r\n\r\nab" + b"GET /pieces HTTP/1.1\r\nHost: a\r\n\r\n",
     b"\7\1\30"
     + _POST

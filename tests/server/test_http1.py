@@ -127,6 +127,32 @@ def test_a_refusal_comes_in_its_turn_and_nothing_after_it_is_served(wire, sent, 
     assert [each[0] for each in responses(wire)] == [200, status]
 
 
+@pytest.mark.parametrize(("sent", "expected"), ACCEPTED.values(), ids=ACCEPTED)
+def test_a_request_means_the_same_each_time_that_it_comes_alone(wire, sent, expected):
+    """After the first, a whole request in one read has its head looked up and not parsed."""
+    replies = responses(wire)
+    for _ in range(3):
+        wire.sendall(sent)
+        assert next(replies) == expected
+
+
+@pytest.mark.parametrize(("sent", "status"), REFUSED.values(), ids=REFUSED)
+def test_a_request_that_comes_alone_after_another_is_refused_all_the_same(wire, sent, status):
+    replies = responses(wire)
+    wire.sendall(head())
+    assert next(replies) == HELLO
+    wire.sendall(sent)
+    assert [each[0] for each in replies] == [status]
+
+
+def test_a_body_that_looks_like_a_request_stays_a_body(wire):
+    replies = responses(wire)
+    wire.sendall(head() + post(f"Content-Length: {len(head())}"))
+    assert next(replies) == HELLO
+    wire.sendall(head())
+    assert next(replies) == (200, head())
+
+
 def test_pipelined_requests_are_answered_in_order():
     with toy_port() as port, port.connect() as wire:
         sizes = range(600)

@@ -226,7 +226,7 @@ def _plain_head(text: bytes, limit: int) -> _Head | None:
     """A whole, valid head that keeps its connection, or None. Clients repeat theirs, so it is remembered."""
     target: list[bytes] = []
     fields: list[Field] = []
-    parser = httptools.HttpRequestParser(
+    parser: httptools.HttpRequestParser = httptools.HttpRequestParser(
         SimpleNamespace(
             on_url=target.append,
             on_header=lambda *field: fields.append(field),

@@ -1,15 +1,19 @@
-"""How much memory this process holds, and getting the allocator to hand back what has been freed."""
+"""How much memory this process holds and could still take, and having the allocator hand some back."""
 
 import ctypes
 import mmap
+import os
 import platform
+import re
+import resource
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakSet
 
 if TYPE_CHECKING:
@@ -43,6 +47,109 @@ def _living_children() -> list[int]:
 def _pages(process: int | str) -> tuple[int, int]:
     _, resident, shared, *_ = Path(f"/proc/{process}/statm").read_bytes().split()
     return int(resident), int(shared)
+
+
+def available_bytes() -> int:
+    """How much more this process and its children could take before the host or a control group runs out.
+
+    Cached files count as free, and swap does not. Where there is no /proc, this is all of the host's memory.
+    """
+    return _system().available_bytes()
+
+
+def total_bytes() -> int:
+    """The host's memory, or the limit of a control group if that is less."""
+    return _system().total_bytes()
+
+
+def addressable_bytes() -> int:
+    """How much more this process may reserve under `ulimit -v` and `-d`, which count untouched pages too."""
+    room = sys.maxsize
+    for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            with suppress(OSError):
+                pages = int(Path("/proc/self/statm").read_bytes().split()[column])
+                room = min(room, limit - pages * mmap.PAGESIZE)
+    return max(0, room)
+
+
+class SystemMemory:
+    """The memory of the host and of the control groups around this process, from the files under `root`.
+
+    The groups are found once. Their limits are read each time, since a container can be resized.
+    """
+
+    def __init__(self, root: Path = Path("/")) -> None:
+        self._meminfo = root / "proc/meminfo"
+        self._host = _field(_read(self._meminfo), b"MemTotal:") * 1024
+        self._host = self._host or os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+        self._groups = list(_control_groups(root))
+
+    def total_bytes(self) -> int:
+        return min([self._host, *(limit for limit, _ in self._limits())])
+
+    def available_bytes(self) -> int:
+        room = _field(_read(self._meminfo), b"MemAvailable:", self._host // 1024) * 1024
+        for limit, (_, usage, stat, prefix) in self._limits():
+            counts = _read(stat)
+            cached = _field(counts, prefix + b"active_file") + _field(counts, prefix + b"inactive_file")
+            room = min(room, limit - max(0, int(_read(usage) or 0) - cached))
+        return max(0, room)
+
+    def _limits(self) -> Iterator[tuple[int, "_Group"]]:
+        for group in self._groups:
+            if (limit := _read(group.limit).strip()).isdigit() and int(limit) < self._host:
+                yield int(limit), group
+
+
+_system = cache(SystemMemory)
+
+
+class _Group(NamedTuple):
+    """The files of one control group."""
+
+    limit: Path
+    usage: Path
+    stat: Path
+    prefix: bytes
+    """Of the counts in `stat` that include the groups within this one."""
+
+
+def _control_groups(root: Path) -> Iterator[_Group]:
+    """The groups, of version 1 or 2, that this process is in, and those above them."""
+    memberships = os.fsdecode(_read(root / "proc/self/cgroup"))
+    mounts = os.fsdecode(_read(root / "proc/self/mountinfo"))
+    for membership, kind, files, prefix in (
+        (
+            r"\d+:[^:]*\bmemory\b[^:]*",
+            r"cgroup .*\bmemory\b",
+            ("limit_in_bytes", "usage_in_bytes"),
+            b"total_",
+        ),
+        ("0:", "cgroup2 ", ("max", "current"), b""),
+    ):
+        own = re.search(rf"^{membership}:(.*)", memberships, re.MULTILINE)
+        mount = re.search(rf"^\S+ \S+ \S+ (\S+) /(\S*) .* - {kind}", mounts, re.MULTILINE)
+        if own and mount:
+            # A container may see only its own group, mounted at the top, and yet be told the host's path.
+            inside = Path(own[1]).relative_to(mount[1]) if Path(own[1]).is_relative_to(mount[1]) else Path()
+            for folder in (inside, *inside.parents):
+                limit, usage, stat = (root / mount[2] / folder / f"memory.{end}" for end in (*files, "stat"))
+                if _read(limit):
+                    yield _Group(limit, usage, stat, prefix)
+
+
+def _read(file: Path) -> bytes:
+    try:
+        with file.open("rb", buffering=0) as opened:
+            return opened.readall()
+    except OSError:
+        return b""
+
+
+def _field(text: bytes, name: bytes, default: int = 0) -> int:
+    found = re.search(rb"^%b +(\d+)" % name, text, re.MULTILINE)
+    return int(found[1]) if found else default
 
 
 @cache

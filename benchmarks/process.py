@@ -59,8 +59,12 @@ class Server:
             self._process = subprocess.Popen(
                 [str(word) for word in self.launch.command],
                 cwd=folder,
-                # Without its cached bytecode, a Python server would compile itself at every start.
-                env={**os.environ, "PYTHONDONTWRITEBYTECODE": "", **self.launch.env},
+                env={
+                    **os.environ,
+                    "PYTHONDONTWRITEBYTECODE": "",  # or a Python server would compile itself at every start
+                    "XDG_STATE_HOME": str(folder / ".state"),
+                    **self.launch.env,
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -119,6 +119,7 @@ def _small_disk_prefix(folder: Path) -> list[str]:
 def _environment(site: Site, cache: Path) -> dict[str, str]:
     """With no real account, proxy or metadata service in reach."""
     return {name: value for name, value in os.environ.items() if not _CLOUD_VARIABLE.fullmatch(name)} | {
+        "XDG_STATE_HOME": str(site.folder / ".state"),
         "S3_ENDPOINT": f"{HOST}:{site.store.port}",
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",

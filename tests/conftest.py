@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 
@@ -11,6 +12,27 @@ sys.modules["openvino_telemetry"] = None
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+
+def _private_state(scope):
+    """Servers keep their decisions under XDG_STATE_HOME. Each test, and each wider fixture, gets its own."""
+
+    @pytest.fixture(scope=scope, autouse=True)
+    def state_home(_state_homes):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_STATE_HOME", str(folder := next(_state_homes)))
+            yield folder
+
+    return state_home
+
+
+@pytest.fixture(scope="session")
+def _state_homes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("state")
+    return (root / str(number) for number in itertools.count())
+
+
+_session_state, _module_state, state_home = map(_private_state, ("session", "module", "function"))
 
 
 @pytest.fixture(params=["http", "grpc", "grpc-port"])

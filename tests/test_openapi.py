@@ -147,3 +147,4 @@ def test_a_body_may_have_a_byte_order_mark(server, encoding):
 
 def test_a_task_that_the_model_lacks_is_documented(server):
     call(server, f"{MODEL}/tasks/{{task}}", {}, 400, task="solve")
+    assert "/v2/models/add/infer" in call(server, f"{MODEL}/predict", {}, 400)["error"]

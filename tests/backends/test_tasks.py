@@ -12,6 +12,7 @@ from tests.support.models import write
 from tests.support.server import eventually, serve
 
 PACKAGE = """
+import json
 import os
 from dataclasses import dataclass
 import numpy as np
@@ -54,12 +55,20 @@ class Repeater(backends.Runner):
     def run(self, request, call):
         return os.getpid() if call.task == PID else ({"y": request["x"] * n} for n in (1, 2))
 
+class Echo(backends.Runner):
+    description = backends.Description.of_tasks("echo", backends.PREDICT)
+
+    def run(self, request, call):
+        said = request.json(list[str]) if request.is_json else len(request.body)
+        return json.dumps([request.media_type, said]).encode()
+
 def missing(file, context):
     import no_such_library
 
 COUNTER = backends.Backend("counter", backends.by_suffix(".count"), Counter, Options)
 APART = backends.Backend("apart", backends.by_suffix(".apart"), Counter, Options, own_process=True)
 REPEATER = backends.Backend("repeater", backends.by_suffix(".repeat"), lambda *_: Repeater())
+ECHO = backends.Backend("echo", backends.by_suffix(".echo"), lambda *_: Echo())
 MISSING = backends.Backend("missing", backends.by_suffix(".missing"), missing, extra="own[library]")
 """
 
@@ -69,12 +78,19 @@ def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("own")
     write(folder / "own.py", PACKAGE)
     declare_backend(
-        folder, "own:COUNTER", "own:APART", "own:REPEATER", "own:MISSING", "no_such_package:BACKEND"
+        folder,
+        "own:COUNTER",
+        "own:APART",
+        "own:REPEATER",
+        "own:ECHO",
+        "own:MISSING",
+        "no_such_package:BACKEND",
     )
     for file in ("m/1/start.COUNT", "apart/1/start.apart", "missing/1/start.missing", "renamed/1/a.repeat"):
         write(folder / file, "3")
+    write(folder / "echo/1/a.echo", "")
     write(folder / "renamed/1/mapping_config.json", '{"inputs": {"x": "a"}, "outputs": {"y": "b"}}')
-    entries = [{"name": name, "base_path": name} for name in ("m", "apart", "missing", "renamed")]
+    entries = [{"name": name, "base_path": name} for name in ("m", "apart", "missing", "renamed", "echo")]
     entries[0]["options"] = {"step": 2}
     config = write(
         folder / "config.json", json.dumps({"model_config_list": [{"config": e} for e in entries]})
@@ -111,6 +127,7 @@ def test_a_client_that_leaves_closes_the_generator(server):
         ("tasks/count", '{"limit": "a"}', "$.limit"),
         ("tasks/pid", "{", "not a request for pid"),
         ("tasks/other", "{}", "/v2/models/m/tasks/count"),
+        ("predict", "{}", "/v2/models/m/tasks/count or /v2/models/m/tasks/pid"),
         ("infer", '{"inputs": []}', "/v2/models/m/tasks/count"),
     ],
 )
@@ -123,6 +140,31 @@ def test_a_mistake_gets_a_400_that_names_it(server, path, body, words):
 def test_a_body_may_have_a_byte_order_mark(server, encoding):
     reply = server.http.post("/v2/models/m/tasks/count", content='{"limit": 4}'.encode(encoding))
     assert reply.text == "data: 3\n\n"
+
+
+@pytest.mark.parametrize(
+    ("media_type", "body", "answer"),
+    [
+        ("Application/JSON; charset=utf-16", '["é"]'.encode("utf-16"), ["application/json", ["é"]]),
+        ("application/x-www-form-urlencoded", b' ["a"]', ["application/x-www-form-urlencoded", ["a"]]),
+        ("text/plain", b"[sic]", ["text/plain", 5]),
+        ("image/jpeg", b"\xff\xd8\xff", ["image/jpeg", 3]),
+    ],
+)
+def test_predict_hands_the_body_to_the_backend(server, media_type, body, answer):
+    headers = {"content-type": media_type}
+    assert (
+        server.http.post("/v2/models/echo/versions/1/predict", content=body, headers=headers).json() == answer
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "size", "status", "words"),
+    [(b"[1]", 3, 400, "$[0]"), (b"[", 1, 400, "not valid JSON"), (b"[]", 2**25 + 1, 413, "33554432")],
+)
+def test_predict_refuses_a_bad_body(server, start, size, status, words):
+    reply = server.http.post("/v2/models/echo/predict", content=start.ljust(size))
+    assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
 
 
 def test_it_is_no_openai_model_and_the_console_knows_its_route(server):

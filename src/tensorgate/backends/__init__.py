@@ -16,11 +16,13 @@ from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Servable, Signature, Traits
 from tensorgate.core.tasks import TENSORS, Task
+from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.core.tensors import ANY, BYTES, TensorSpec
 
 __all__ = [
-    "ANY", "BYTES", "DEFAULT_SIGNATURE", "TENSORS", "Backend", "Call", "Context", "Description", "Listing",
-    "Match", "Runner", "Servable", "Signature", "Task", "TensorSpec", "Traits", "by_suffix",
+    "ANY", "BYTES", "DEFAULT_SIGNATURE", "PREDICT", "TENSORS", "Backend", "Call", "Context", "Description",
+    "Listing", "Match", "PredictRequest", "Runner", "Servable", "Signature", "Task", "TensorSpec", "Traits",
+    "by_suffix",
 ]  # fmt: skip
 
 

@@ -189,9 +189,9 @@ def _outcome(error: BaseException, call: Call) -> Code:
 
 
 def wrong_task(name: str, description: Description) -> InvalidArgument:
-    task = description.tasks[0]
+    task, routes = description.tasks[0], " or ".join(each.url_path(name) for each in description.tasks)
     does = f"model {name!r} takes tensors" if task is TENSORS else f"this model's task is {task.name}"
-    return InvalidArgument(f"{does}; call it at {task.url_path(name)}")
+    return InvalidArgument(f"{does}; call it at {routes}")
 
 
 def run_unrecorded(loaded: Loaded, inputs: Tensors, call: Call) -> Tensors:

@@ -1,4 +1,4 @@
-"""JSON in and JSON out, for any task that has no protocol of its own. A stream is server-sent events."""
+"""Plain JSON: `predict`, and any task that has no protocol of its own. A stream is server-sent events."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -10,20 +10,37 @@ import msgspec
 from tensorgate.config.server import ServerSettings
 from tensorgate.core.servable import Via
 from tensorgate.core.tasks import Task
+from tensorgate.core.tasks.prediction import MAX_PREDICT_BYTES, PREDICT, PredictRequest
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.lease import wrong_task
 from tensorgate.errors import InvalidArgument
-from tensorgate.protocols.bodies import read_json
+from tensorgate.protocols.bodies import check_size, read_json
 from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route
 from tensorgate.protocols.kserve.parameters import parse_version
 from tensorgate.protocols.server_events import event, event_response
 
 _VIA = Via("KServe", "REST", "Task")
+_PREDICT = Via("KServe", "REST", "Predict")
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
-    path = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?/tasks/(?P<task>[^/]+)"
-    return Endpoints([Route("POST", path, partial(_answer, engine))])
+    model = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?"
+    return Endpoints(
+        [
+            Route("POST", f"{model}/tasks/(?P<task>[^/]+)", partial(_answer, engine)),
+            Route("POST", f"{model}/predict", partial(_predict, engine)),
+        ]
+    )
+
+
+async def _predict(engine: ServerCore, request: Request) -> Response:
+    params, headers, body, call = request
+    call.via = _PREDICT
+    version = parse_version(params.get("version", ""))
+    with await engine.lease_when_loaded(params["name"], version, call) as lease:
+        check_size(body, MAX_PREDICT_BYTES)
+        media_type = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        return Response(await lease.run(PREDICT, PredictRequest(bytes(body), media_type.decode("latin-1"))))
 
 
 async def _answer(engine: ServerCore, request: Request) -> Response:

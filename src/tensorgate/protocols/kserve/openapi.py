@@ -1,4 +1,4 @@
-"""The OpenAPI document of the KServe REST routes, and of the one for a backend's own tasks."""
+"""The OpenAPI document of the KServe REST routes, of `predict`, and of a backend's own tasks."""
 
 import re
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from itertools import chain
 from typing import Any
 
 from tensorgate import __version__
+from tensorgate.core.tasks.prediction import MAX_PREDICT_BYTES
 from tensorgate.core.tensors import DTYPES, MAX_RANK
 
 Json = dict[str, Any]
@@ -79,6 +80,18 @@ def _model_paths() -> Iterator[Path]:
         result["content"]["text/event-stream"] = {}
         body = _json("The task's request, whose fields its backend defines.", {})
         yield _run(f"{model}/tasks/{{task}}", f"{kind}Task", "Run a task of its own", body, result)
+        yield _predict(f"{model}/predict", f"{kind}Predict")
+
+
+def _predict(path: str, identifier: str) -> Path:
+    body = _json(
+        "For a Hugging Face task, `inputs` and optionally `parameters`, or a picture's file. For a Python "
+        f"model, its arguments. The limit is {MAX_PREDICT_BYTES // 2**20} MiB.",
+        {},
+    )
+    body["content"]["image/*"] = {}
+    answer = _json("What the model's own library returns.", {})
+    return _run(path, identifier, "Run the model on plain JSON or a picture", body, answer)
 
 
 def _infer(path: str, identifier: str) -> Path:

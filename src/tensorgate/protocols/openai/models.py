@@ -5,6 +5,7 @@ from typing import Any
 
 from tensorgate.core.servable import Description, Via
 from tensorgate.core.tasks import TENSORS
+from tensorgate.core.tasks.prediction import PREDICT
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import wrong_task
 from tensorgate.errors import NotFound
@@ -31,12 +32,12 @@ async def retrieve(engine: ServerCore, request: Request) -> Response:
 def is_generative(engine: ServerCore, name: str) -> bool:
     entry = engine.catalog.entries.get(name)
     tasks = latest.servable.description.tasks if entry and (latest := entry.latest) else ()
-    return TENSORS not in tasks and any(task.route for task in tasks)
+    return TENSORS not in tasks and any(task.route and task != PREDICT for task in tasks)
 
 
 def _is_listed(description: Description) -> bool:
-    """No client of this API can call a model that has only the tasks of its own backend."""
-    return any(task.route for task in description.tasks)
+    """No client of this API can call a model that has only `predict`, or its backend's own tasks."""
+    return any(task.route and task != PREDICT for task in description.tasks)
 
 
 def _model(name: str) -> dict[str, Any]:

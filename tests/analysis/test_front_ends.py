@@ -23,7 +23,7 @@ from tests.analysis.graphs import (
 )
 
 ops = openvino.opset13
-QUALIFIES = Traits(mixes_rows=None, fixed_work=True)
+QUALIFIES = None, True
 both_front_ends = pytest.mark.parametrize("analyse", [through_onnx, through_openvino])
 
 
@@ -36,13 +36,17 @@ def saved(tmp_path):
     return save
 
 
+def verdict(traits):
+    return traits.mixes_rows, traits.fixed_work
+
+
 def minilm(file):
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"))
 
 
 @both_front_ends
 def test_minilm_qualifies(analyse):
-    assert analyse(minilm("model.onnx")) == QUALIFIES
+    assert verdict(analyse(minilm("model.onnx"))) == QUALIFIES
 
 
 @both_front_ends
@@ -65,7 +69,7 @@ def test_the_reason_names_the_node(analyse, saved):
 @pytest.mark.parametrize("shape", [(1, 6), (1, "n"), (), None])
 def test_an_input_needs_a_free_first_dimension(analyse, saved, shape):
     g = Builder(shape)
-    assert analyse(saved(g.model(g.Relu(g.x)))) == Traits("input 'x' has no free first dimension", True)
+    assert verdict(analyse(saved(g.model(g.Relu(g.x))))) == ("input 'x' has no free first dimension", True)
 
 
 @both_front_ends
@@ -79,7 +83,7 @@ def test_strings_have_no_fixed_work(analyse, saved):
     g = Builder()
     model = g.model(g.Transpose(g.x, perm=[0, 2, 1]))
     model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.STRING
-    assert analyse(saved(model)) == Traits(mixes_rows=None, fixed_work=False)
+    assert verdict(analyse(saved(model))) == (None, False)
 
 
 def test_a_deep_graph_in_any_order_qualifies(saved):
@@ -88,13 +92,13 @@ def test_a_deep_graph_in_any_order_qualifies(saved):
     for _ in range(3 * sys.getrecursionlimit()):
         y = g.Relu(y)
     g.nodes.reverse()
-    assert through_onnx(saved(g.model(y))) == QUALIFIES
+    assert verdict(through_onnx(saved(g.model(y)))) == QUALIFIES
 
 
 def test_a_known_name_in_another_domain_is_unknown(saved):
     g = Builder()
     traits = through_onnx(saved(g.model(g.Relu(g.x, domain="custom"))))
-    assert traits == Traits("Relu 'n0' is not an operator known to keep rows apart", False)
+    assert verdict(traits) == ("Relu 'n0' is not an operator known to keep rows apart", False)
 
 
 @pytest.mark.parametrize("place", ["initializer", "node", "external"])
@@ -107,7 +111,7 @@ def test_weights_are_not_read(saved, place):
     traits = through_onnx(path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert traits == QUALIFIES
+    assert verdict(traits) == QUALIFIES
     assert peak < weights.nbytes / 8
 
 
@@ -148,9 +152,9 @@ def test_preprocessing_and_ir_files_qualify(saved, tmp_path):
     image.preprocess().convert_element_type(openvino.Type.f32).reverse_channels().mean([1, 2, 3]).scale(2)
     image.preprocess().resize(openvino.preprocess.ResizeAlgorithm.RESIZE_LINEAR)
     model = steps.build()
-    assert openvino_graph.traits(model) == QUALIFIES
+    assert verdict(openvino_graph.traits(model)) == QUALIFIES
     openvino.save_model(model, tmp_path / "model.xml")
-    assert through_openvino(tmp_path / "model.xml") == QUALIFIES
+    assert verdict(through_openvino(tmp_path / "model.xml")) == QUALIFIES
 
 
 def strided(x, begin, end, stride=None, **masks):

@@ -100,6 +100,9 @@ class Backend:
     """Whether its models always run in a child process. All workers of a server then share that one copy."""
     tasks: tuple[Task[Any, Any], ...] = (TENSORS,)
     """What its models do, as far as that is known before one is loaded."""
+    analyse: Callable[[Path, ModelSpec], Traits] | None = None
+    """The traits of a small model under these settings, from its file alone. It is called in the server, so
+    it compiles and runs nothing. A file that it cannot read is a hazard, not an error."""
 
 
 def by_suffix(suffix: str, priority: int = 50) -> Callable[[Listing], list[Match]]:

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from pkgutil import resolve_name
 from typing import Any
 
 from msgspec import Struct
 
-from tensorgate.backends import Backend, Context, Listing, Match, by_suffix, huggingface
+from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface
 from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
 from tensorgate.config.graphs import GRAPH_FILE
-from tensorgate.core.servable import Runner, Servable
 from tensorgate.core.tasks import Task
 from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
 from tensorgate.core.tasks.generation import GENERATE
@@ -70,9 +69,9 @@ def _scripts(listing: Listing) -> list[Match]:
     return [Match(names["model.py"], -1)] if "model.py" in names and GRAPH_FILE not in names else []
 
 
-def _lazy(loader: str) -> Callable[[Path, Context], Runner | Servable]:
-    """The `load` at `module:name` in this package, which is imported when it is first called."""
-    return lambda path, context: resolve_name(f"{__package__}.{loader}")(path, context)
+def _lazy(function: str) -> Callable[..., Any]:
+    """The function at `module:name` in this package, which is imported when it is first called."""
+    return lambda *arguments: resolve_name(f"{__package__}.{function}")(*arguments)
 
 
 def _exported(
@@ -84,8 +83,20 @@ def _exported(
     return Backend(name, detect, load, options, extra, maps_files=False, own_process=own_process, tasks=tasks)
 
 
-ONNX_RUNTIME = Backend("onnxruntime", _onnx_runtime_files, _lazy("onnx_runtime:load"), maps_files=False)
-OPENVINO = Backend("openvino", _openvino_files, _lazy("openvino:load"), maps_files=False)
+ONNX_RUNTIME = Backend(
+    "onnxruntime",
+    _onnx_runtime_files,
+    _lazy("onnx_runtime:load"),
+    maps_files=False,
+    analyse=_lazy("analysis.onnx_graph:file_traits"),
+)
+OPENVINO = Backend(
+    "openvino",
+    _openvino_files,
+    _lazy("openvino:load"),
+    maps_files=False,
+    analyse=_lazy("openvino:file_traits"),
+)
 TENSORFLOW = Backend("tensorflow", _saved_models, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]")
 LITERT = Backend(
     "litert", by_suffix(".tflite", 40), _lazy("litert:load"), extra="tensorgate[litert]", maps_files=False

@@ -77,6 +77,11 @@ class OpenVINOOptions(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def edits(self) -> bool:
+        """Whether preprocessing or a change of layout is added to the graph."""
+        return bool(self.layout or self.color_format or self.precision or self.mean or self.scale)
+
+    @property
     def adapts(self) -> bool:
         """Whether the model is compiled again to fit a request."""
         return self.batch() == "auto" or "auto" in self.shapes().values()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -288,6 +288,13 @@ class Traits:
     """Why requests may not be joined along their first dimension, or None if they may."""
     fixed_work: bool
     """Whether the time of a run depends on the shapes of the inputs alone."""
+    hazard: str | None = "its graph is not analysed"
+    """Why a request could crash, hang or exhaust the process that runs the model, or None if none can."""
+    cost: Callable[[Mapping[str, tuple[int, ...]]], int | None] | None = field(
+        default=None, compare=False, repr=False
+    )
+    """Where there is no hazard: for these input shapes, at most how many bytes a run's tensors take. It
+    gives None for shapes that it cannot vouch for."""
 
 
 class Runner(ABC):

@@ -105,6 +105,15 @@ def scores(step: Step) -> list[Value]:
     return [Value((rows,)), Value((rows, unknown()))][-step.outputs :]
 
 
+def linear_scores(step: Step) -> list[Value]:
+    """The width of the scores is given only if the coefficients fit the features, which a kernel assumes."""
+    *labels, y = scores(step)
+    columns = step.get("targets") or len(step.get("intercepts", ())) or 1
+    if step[0].shape[1] * columns != step.get("coefficients"):
+        return [*labels, y]
+    return [*labels, y.resized({1: max(columns, 2) if labels else columns})]  # one class implies the other
+
+
 def batch_norm(step: Step) -> Value:
     if step.get("training_mode") or step.outputs > 1:
         raise Refusal("uses the statistics of the batch")

@@ -90,6 +90,13 @@ class Value:
     def resized(self, dims: Mapping[int, Dim]) -> "Value":
         return Value(tuple(dims.get(axis, dim) for axis, dim in enumerate(self.shape)))
 
+    def refined(self, declared: Declared) -> "Value":
+        """Adds the sizes that the runtime has inferred. Any disagreement with it voids the analysis."""
+        pairs = list(zip(self.shape, declared, strict=True))
+        if any(size not in (None, dim) and (isinstance(dim, int) or batched(dim)) for dim, size in pairs):
+            raise Refusal("has a fixed size that the analysis does not expect")
+        return replace(self, shape=tuple(dim if size is None else size for dim, size in pairs))
+
 
 def small(shape: Sequence[Dim]) -> bool:
     fixed = [dim for dim in shape if isinstance(dim, int) and dim <= MAX_ITEMS]
@@ -129,6 +136,10 @@ class Graph:
     has_strings: bool = False
     overridable: set[Hashable] = field(default_factory=set)
     """The constants that a request may replace. Such a request never shares a batch."""
+    floats: set[Hashable] = field(default_factory=set)
+    """The tensors that are known to hold floating-point numbers."""
+    hazard: str | None = None
+    """One that only the model's own format shows."""
 
 
 @dataclass(frozen=True, slots=True)

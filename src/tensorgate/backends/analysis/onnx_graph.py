@@ -3,18 +3,25 @@
 from collections.abc import Callable
 from graphlib import TopologicalSorter
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorgate.backends.analysis.graph import Graph, Node, Value, constant
-from tensorgate.backends.analysis.traits import analyse
+from tensorgate.backends.analysis.traits import analyse, unproved
+from tensorgate.backends.mapping import MAPPING_FILE
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.protos.onnx_outline import outline
 from tensorgate.core.servable import Traits
 
 DOMAINS = {"": "", "ai.onnx": "", "com.microsoft": "ms.", "ai.onnx.ml": "ml."}
 OLDEST_OPSET = 7  # earlier ones broadcast differently
 FIRST_OVERRIDING_IR = 4  # earlier ones had to list every constant as an input
 STRING = 8
+FLOATS = (1, 10, 11, 16)
+# The operators whose first output is not of their first operand's type.
+RETYPING = ("ArgMax", "ArgMin", "ConstantOfShape", "OneHot", "QuantizeLinear", "Shape", "Size")
 # The element types whose values are followed: the name in `sizes.convert`, the raw layout, the typed field.
 ELEMENTS = {
     1: ("f32", "<f4", "float_data"),
@@ -34,6 +41,15 @@ ATTRIBUTES: dict[int, Callable[[Any], Any]] = {
 
 def traits(model: Any) -> Traits:
     return analyse(_read, model)
+
+
+def file_traits(file: Path, spec: ModelSpec) -> Traits:
+    """On ONNX Runtime."""
+    if spec.device.upper() != "CPU":
+        return unproved("it runs on a device other than the CPU")
+    if file.with_name(MAPPING_FILE).exists():
+        return unproved("its tensors are renamed")
+    return traits(outline(file))
 
 
 def _read(model: Any) -> Graph:
@@ -62,7 +78,32 @@ def _read(model: Any) -> Graph:
         else:
             nodes.append(node)
     graph.nodes = _in_order(nodes)
+    _follow_types(model, graph)
+    if model.functions:
+        graph.hazard = "it defines functions of its own"
     return graph
+
+
+def _follow_types(model: Any, graph: Graph) -> None:
+    """Finds the tensors that are surely floats, and any strings. A file need only declare its inputs."""
+    types = {port.name: port.type.tensor_type.elem_type for port in model.graph.input}
+    types |= {tensor.name: tensor.data_type for tensor in model.graph.initializer}
+    for source in model.graph.node:
+        for attribute in source.attribute:
+            if attribute.strings and source.op_type != "ZipMap":
+                types |= dict.fromkeys(source.output[:1], STRING)
+            elif attribute.name == "to" or attribute.HasField("t"):
+                types |= dict.fromkeys(source.output[:1], attribute.t.data_type or attribute.i)
+    if STRING in types.values():
+        graph.hazard = "it works on strings"
+    graph.floats = {key for key, kind in types.items() if kind in FLOATS}
+    for node in graph.nodes:
+        data = node.inputs[1:] if node.op == "Where" else node.inputs[:1]
+        keeps_type = node.op not in (*RETYPING, "Cast") and not node.op.endswith(
+            ("Classifier", ".QuantizeLinear")
+        )
+        if keeps_type and not graph.floats.isdisjoint(data):
+            graph.floats.update(key for key in node.outputs[:1] if key)
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:
@@ -79,6 +120,8 @@ def _node(source: Any, opset: int) -> Node:
     while outputs and outputs[-1] is None:
         outputs.pop()
     attributes = {a.name: ATTRIBUTES[a.type](a) for a in source.attribute if a.type in ATTRIBUTES}
+    if "coefficients" in attributes:  # weights, of which only the number matters
+        attributes["coefficients"] = np.size(attributes["coefficients"])
     if op == "Cast":
         attributes["to"] = ELEMENTS.get(attributes.get("to", 0), [None])[0]
     elif op == "CastLike":

@@ -1,6 +1,7 @@
 """Reads the graph of an `openvino.Model`, and restates its operators as rows of the table."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,22 +56,29 @@ RETIRED = {
     ("Interpolate", "opset1"),
     ("MVN", "opset2"),
 }
-FOLLOWED = ("i32", "i64", "f16", "f32", "boolean")  # the types of constants whose values are read
+FOLLOWED = ("i32", "i64", "u64", "f16", "f32", "boolean")  # the types of constants whose values are read
+FLOATS = ("bf16", "f16", "f32", "f64")
 ATTRIBUTES = {"keep_dims": "keepdims", "transpose_a": "transA", "transpose_b": "transB"}
 
 
-def traits(model: Any) -> Traits:
-    return analyse(_read, model)
+def traits(model: Any, inputs: Sequence[str] = ()) -> Traits:
+    """`inputs` are the names under which they are served, if not their own."""
+    return analyse(partial(_read, inputs), model)
 
 
-def _read(model: Any) -> Graph:
+def _read(inputs: Sequence[str], model: Any) -> Graph:
     graph = Graph()
+    served = {port.node.get_instance_id(): name for port, name in zip(model.inputs, inputs, strict=False)}
     for source in model.get_ordered_ops():
         kind, key = source.get_type_info().name, (source.get_instance_id(), 0)
+        if source.get_output_size() and _element(source) in FLOATS:
+            graph.floats.add(key)
+        elif source.get_output_size() and _element(source) == "string":
+            graph.hazard = "it works on strings"
         if kind == "Constant":
             graph.constants[key] = _constant(source)
         elif kind == "Parameter":
-            graph.inputs[key] = (_name(source), _declared(source))
+            graph.inputs[key] = (served.get(key[0]) or _name(source), _declared(source))
             graph.has_strings |= _element(source) == "string"
         elif kind == "Result":
             graph.outputs.append((_name(source), _key(source.input_value(0))))

@@ -26,6 +26,10 @@ class Operator:
     random: bool = False  # its result varies from run to run, like an input
     per_row_sizes: bool = False  # the sizing operand has an entry for each row, which the rule checks
 
+    def results(self, step: Step) -> list[Value]:
+        result = self.rule(step)
+        return result[: step.outputs] if isinstance(result, list) else [result] * step.outputs
+
 
 def _refuse(reason: str) -> Rule:
     def rule(step: Step) -> Value:
@@ -59,7 +63,7 @@ _ROWS = {
     LessOrEqual Log Mean Min Mish Neg Not Or Pow PRelu Reciprocal Relu Selu Shrink Sigmoid Sign Sin Sinh
     Softplus Softsign Sqrt Sum Swish Tan Tanh ThresholdedRelu Xor tg.Elementwise ms.BiasAdd ms.BiasGelu
     ms.FastGelu ms.Gelu ms.QuickGelu ml.Binarizer""": Operator(compute.elementwise),
-    "Identity": Operator(layout.identity),
+    "Identity ml.ZipMap": Operator(layout.identity),
     "Ceil Floor Round": _arithmetic(sizes.rounded),
     "Abs": _arithmetic(sizes.absolute),
     "Add": Operator(compute.add),
@@ -113,8 +117,10 @@ _ROWS = {
     ),
     "DepthToSpace SpaceToDepth tg.PerSampleResized": Operator(compute.per_sample_resized),
     "ConvTranspose": Operator(compute.transposed_convolution),
-    """ml.LinearClassifier ml.LinearRegressor ml.SVMClassifier ml.SVMRegressor ml.TreeEnsembleClassifier
-    ml.TreeEnsembleRegressor""": Operator(compute.scores),
+    "ml.LinearClassifier ml.LinearRegressor": Operator(compute.linear_scores),
+    "ml.SVMClassifier ml.SVMRegressor ml.TreeEnsembleClassifier ml.TreeEnsembleRegressor": Operator(
+        compute.scores
+    ),
     "tg.PerSampleSized": Operator(compute.per_sample_resized, REST),
     "BatchNormalization": Operator(compute.batch_norm),
     "Conv ConvInteger ms.FusedConv": Operator(compute.convolution),

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tensorgate.backends.analysis.graph import SCRAMBLED, Declared, Graph, Node, Refusal, Step, Value
+from tensorgate.backends.analysis import hazards
+from tensorgate.backends.analysis.graph import SCRAMBLED, Graph, Node, Refusal, Step, Value
 from tensorgate.backends.analysis.operators import OPERATORS, UNKNOWN
 from tensorgate.backends.analysis.sizes import BATCH, LEAKED, Dim, batched, unknown
 from tensorgate.core.servable import Traits
+
+
+def unproved(reason: str) -> Traits:
+    return Traits(mixes_rows=reason, fixed_work=False, hazard=reason)
 
 
 def analyse(read: Callable[[Any], Graph], model: Any) -> Traits:
@@ -15,21 +21,25 @@ def analyse(read: Callable[[Any], Graph], model: Any) -> Traits:
     try:
         graph = read(model)
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        return Traits(mixes_rows=f"the graph cannot be analysed: {str(error)!r}", fixed_work=False)
-    return Traits(mixes_rows=_mixes_rows(graph), fixed_work=_fixed_work(graph))
-
-
-def _fixed_work(graph: Graph) -> bool:
-    """No input value reaches an operand that sets a size, so every shape follows from the input shapes."""
+        return unproved(f"the graph cannot be analysed: {str(error)!r}")
     varying: set[Hashable] = {*graph.inputs, *graph.overridable}
+    unfixed = _unfixed_work(graph, varying)
+    hazard = unfixed or hazards.hazard(graph, varying)
+    return Traits(_mixes_rows(graph), not unfixed, hazard, None if hazard else partial(hazards.cost, graph))
+
+
+def _unfixed_work(graph: Graph, varying: set[Hashable]) -> str | None:
+    """Why the work does not follow from the input shapes. Adds to `varying` all that is made from it."""
     for node in graph.nodes:
         operator = OPERATORS.get(node.op, UNKNOWN)
         positions = [position for position, key in enumerate(node.inputs) if key in varying]
+        if operator is UNKNOWN:
+            return f"{node.label} is not an operator that the analysis knows"
         if not operator.fixed_work or any(position in operator.sizing for position in positions):
-            return False
+            return f"{node.label} does work that depends on values"
         if operator.random or (positions and operator.reads_values):
             varying.update(key for key in node.outputs if key is not None)
-    return not graph.has_strings
+    return "it takes strings, sequences or maps" if graph.has_strings else None
 
 
 def _mixes_rows(graph: Graph) -> str | None:
@@ -59,8 +69,7 @@ def _mixes_rows(graph: Graph) -> str | None:
 
 def _apply(node: Node, operands: list[Value | None]) -> list[Value]:
     operator = OPERATORS.get(node.op, UNKNOWN)
-    result = operator.rule(Step(operands, node.attributes, len(node.outputs)))
-    results = result[: len(node.outputs)] if isinstance(result, list) else [result] * len(node.outputs)
+    results = operator.results(Step(operands, node.attributes, len(node.outputs)))
     if not operator.reads_values:
         return results
     followed = all(value.items is not None for value in results)
@@ -79,16 +88,8 @@ def _apply(node: Node, operands: list[Value | None]) -> list[Value]:
                 raise Refusal("takes a size from the values in the batch")
             folds.add((operand.shape[axis], operand.outer))
     if node.declared is not None:
-        results[0] = _refined(results[0], node.declared)
+        results[0] = results[0].refined(node.declared)
     return [_checked(value, folds) for value in results]
-
-
-def _refined(value: Value, declared: Declared) -> Value:
-    """Adds the sizes that the runtime has inferred. Any disagreement with it voids the analysis."""
-    pairs = list(zip(value.shape, declared, strict=True))
-    if any(size not in (None, dim) and (isinstance(dim, int) or batched(dim)) for dim, size in pairs):
-        raise Refusal("has a fixed size that the analysis does not expect")
-    return replace(value, shape=tuple(dim if size is None else size for dim, size in pairs))
 
 
 def _checked(value: Value, folds: set[tuple[Dim, Dim | None]]) -> Value:

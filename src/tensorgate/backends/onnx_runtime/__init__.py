@@ -2,7 +2,6 @@
 
 import ctypes
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from tensorgate.backends.onnx_runtime import editing
 from tensorgate.backends.onnx_runtime.ports import SHAPES, TENSOR_TYPES, Ports
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos.onnx_outline import external_files
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Traits
 from tensorgate.core.tensors import BF16, Array, Tensors, TensorSpec, buffer_misfit
 from tensorgate.errors import ConfigError, Error
 
@@ -38,7 +37,7 @@ def load(file: Path, context: Context) -> Runner:
     on_cpu = spec.device.upper() == "CPU"
     found = traits(model)
     runner = OnnxRunner(session, Ports(session, model, found.mixes_rows is None), classes)
-    runner.traits = replace(found, fixed_work=found.fixed_work and on_cpu)
+    runner.traits = found if on_cpu else Traits(found.mixes_rows, fixed_work=False)
     runner.slots, runner.threads = slots, threads if on_cpu else 0
     if runner.threads > 1 and runner.plain_types and worth_a_second_copy(file, spec):
         runner.lane_session = partial(open_session, 1), budget

@@ -5,13 +5,18 @@ from pathlib import Path
 import openvino as ov
 
 from tensorgate.backends import Context
+from tensorgate.backends.analysis import onnx_graph, openvino_graph
+from tensorgate.backends.analysis.hazards import MAX_LOAD_BYTES
+from tensorgate.backends.analysis.traits import unproved
 from tensorgate.backends.mapping import read_mapping
 from tensorgate.backends.openvino.adapting import AdaptingRunner
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.editing import apply_settings
 from tensorgate.backends.openvino.runner import OpenVINORunner
-from tensorgate.core.servable import Runner
-from tensorgate.errors import ConfigError
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.protos.onnx_outline import outline
+from tensorgate.core.servable import Runner, Traits
+from tensorgate.errors import ConfigError, Error
 
 # OpenVINO builds its table of NumPy types on first use, and lets go of the GIL halfway. A second thread that
 # needs the table then waits for it with the GIL held, and the process freezes. So it is built here.
@@ -28,3 +33,30 @@ def load(file: Path, context: Context) -> Runner:
     if options.adapts:
         return AdaptingRunner(model, names, compiler, options)
     return OpenVINORunner(model, names, compiler)
+
+
+def file_traits(file: Path, spec: ModelSpec) -> Traits:
+    options, kind, weights = spec.openvino, file.suffix.lower(), file.with_suffix(".bin")
+    if spec.device.upper() != "CPU":
+        return unproved("it runs on a device other than the CPU")
+    if (
+        options.edits
+        or options.adapts
+        or options.low_latency_transformation
+        or options.cpu_extension
+        or spec.sequences is not None
+    ):
+        return unproved("its settings add preprocessing, state, native code or a compilation for each shape")
+    if kind not in (".onnx", ".xml"):
+        return unproved("reading it takes a conversion")
+    try:
+        # OpenVINO computes some constants as it reads, so it gets only a file that looks harmless.
+        if kind == ".onnx" and (found := onnx_graph.traits(outline(file))).hazard:
+            return found
+        if weights.exists() and weights.stat().st_size > MAX_LOAD_BYTES // 8:
+            return unproved("its weights are large")
+        options.check()
+        model, names = apply_settings(Compiler(file, spec, 1).read(), options, read_mapping(file))
+    except (Error, OSError) as error:
+        return unproved(str(error))
+    return openvino_graph.traits(model, names.inputs)

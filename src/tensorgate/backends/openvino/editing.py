@@ -36,7 +36,7 @@ def apply_settings(model: Any, options: OpenVINOOptions, mapping: NameMapping) -
     names = ports.port_names(model, mapping)
     own_inputs, own_outputs = ports.own_names(model)
     _bypass_string_identities(model)
-    if options.layout or options.color_format or options.precision or options.mean or options.scale:
+    if options.edits:
         with _applying("the layout and preprocessing settings"):
             model = _preprocessed(model, names, options)
         if len(model.inputs) != len(names.inputs):  # a colour format with planes has an input for each

@@ -58,9 +58,9 @@ class OpenVINORunner(Runner):
 
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
         self.description = describe(model, names)
-        found = traits(model)
+        found = traits(model, names.inputs)
         compiled = compiler.compile(model)
-        self.traits = Traits(found.mixes_rows, found.fixed_work and compiled.threads > 0)
+        self.traits = found if compiled.threads else Traits(found.mixes_rows, fixed_work=False)
         self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
         if not compiled.full_precision:
             self.tolerance = REDUCED_TOLERANCE

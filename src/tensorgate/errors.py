@@ -66,6 +66,10 @@ class Unavailable(Error):
     code = Code.UNAVAILABLE
 
 
+class ProcessLost(Unavailable):
+    """The process that was running the call has ended, and the call may or may not be the cause."""
+
+
 class Overloaded(Error):
     """A queue is full."""
 

@@ -14,7 +14,16 @@ from msgspec import Struct
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Servable, Signature, Traits
+from tensorgate.core.servable import (
+    DEFAULT_SIGNATURE,
+    Call,
+    Description,
+    Leaser,
+    Runner,
+    Servable,
+    Signature,
+    Traits,
+)
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.core.tensors import ANY, BYTES, TensorSpec
@@ -70,6 +79,10 @@ class Context:
     stats: Stats
     options: Any = NoOptions()
     """The model's `options`, as the backend's own type."""
+    lease: Leaser | None = None
+    """How to call the server's other models, wherever this one is loaded. None outside a server."""
+    process: int = 0
+    """Which of the spec's `processes` this copy is."""
 
     @property
     def threads(self) -> int:
@@ -96,6 +109,10 @@ class Backend:
     """Whether loading runs code from the model's files. Such a model never loads from a hub or a bucket."""
     maps_files: bool = True
     """False promises that a loaded model holds no mapping of its files, which spares each load a search."""
+    pure: bool = False
+    """Whether a run has no side effects, so that one whose process dies can be made again."""
+    interpreter: Callable[[Path, ModelSpec], Path | None] | None = None
+    """The Python that a model's process must use, or None for the server's. It is asked in the server."""
     own_process: bool = False
     """Whether its models always run in a child process. All workers of a server then share that one copy."""
     tasks: tuple[Task[Any, Any], ...] = (TENSORS,)

@@ -93,6 +93,8 @@ class Renamed(Runner):
         self.traits, self.tolerance = runner.traits, runner.tolerance
         self.slots, self.threads = runner.slots, runner.threads
         self._runner = runner
+        self._own_calls: dict[int, Call] = {}
+        """What the runner was given in place of each call in progress."""
         self._served_outputs = outputs
         self._own_inputs = {served: own for own, served in inputs.items()}
         self._own_outputs = {served: own for own, served in outputs.items()}
@@ -102,15 +104,23 @@ class Renamed(Runner):
             return self._runner.run(inputs, call)
         own = self._own_outputs
         if call.outputs or call.out:
-            call = replace(
+            self._own_calls[id(call)] = replace(
                 call,
                 outputs=call.outputs and tuple(own[name] for name in call.outputs),
                 out=call.out and _renamed(call.out, own),
             )
-        result = self._runner.run(_renamed(inputs, self._own_inputs), call)
+        try:
+            result = self._runner.run(_renamed(inputs, self._own_inputs), self._own_calls.get(id(call), call))
+        finally:
+            self._own_calls.pop(id(call), None)
         if self.description.streams:
             return (_renamed(each, self._served_outputs) for each in result)
         return _renamed(result, self._served_outputs)
+
+    def interrupt(self, call: Call) -> None:
+        own = self._own_calls.get(id(call), call)
+        own.abandoned = True
+        self._runner.interrupt(own)
 
     def close(self) -> None:
         self._runner.close()

@@ -118,8 +118,10 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     queue: QueueLimits = QueueLimits()
     slots: int | None = None
     """Runs at the same time. None lets the runtime choose within the thread budget."""
+    processes: int = 1
+    """Copies that share the calls, each in a process of its own and each with `slots`. It needs isolation."""
     threads: int | None = None
-    """Threads for one run, likewise."""
+    """Threads for one run. None is as for `slots`."""
     full_precision: bool = True
     """False lets a device compute in a smaller type where that is its default."""
     sequences: SequenceLimits | None = None

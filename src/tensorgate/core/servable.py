@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -88,6 +88,8 @@ class Call:
     sequence: SequenceStep | None = None
     state: dict[str, Any] | None = None
     """A sequence's memory, which a stateful runtime reads before the run and rewrites after it."""
+    process: int | None = None
+    """Which of a model's `processes` must run it, from 0. None leaves the choice to the server."""
     blocking: bool = False
     """The caller has a thread and no event loop: block that thread rather than suspend."""
     task: Task[Any, Any] = TENSORS
@@ -98,6 +100,10 @@ class Call:
     """Set by a model that answered on the caller's event loop, with no queue and no other thread."""
     reply: Mapping[str, Parameter] | None = None
     """Set by a servable that has parameters for the response."""
+    suspect: bool = False
+    """Its first run ended with the death of a process, so it must now run with no other."""
+    abandoned: bool = field(default=False, init=False)
+    """Set once nobody waits for the answer. A long run may look at this, and stop."""
 
 
 class Message(NamedTuple):
@@ -315,6 +321,8 @@ class Runner(ABC):
     """If not 0, it can also do this many runs at once on one thread each, which gets more done under load."""
     in_lanes = False
     """Whether to run that way now. The scheduler sets it."""
+    takes_lists = 1
+    """How many waiting requests `run_each` may be given at once. Above 1, requests are never merged."""
     renames_itself = False
     """Whether it has applied `mapping_config.json`, because its settings go by the served names."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)
@@ -322,6 +330,17 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, request: Any, call: Call, /) -> Any: ...
+
+    def run_each(self, requests: Sequence[tuple[Any, Call]], /) -> Iterable[Any]:
+        """Run several requests on one slot. For each, in order, its result or the exception in its place."""
+        for request, call in requests:
+            try:
+                yield self.run(request, call)
+            except Exception as error:
+                yield error
+
+    def interrupt(self, call: Call) -> None:  # noqa: B027 - a run that cannot be stopped is waited for
+        """Ask this call's run, if it has one, to stop and raise. It is on another thread; do not block."""
 
     def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
         """Spend the memory that `lanes` take, where they pay."""

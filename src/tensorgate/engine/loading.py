@@ -93,7 +93,7 @@ def _build(
 ) -> Servable:
     match spec:
         case ModelSpec() if path and chosen:
-            return _model(spec, path, chosen, stats, pool)
+            return _model(spec, path, chosen, stats, pool, lease)
         case PipelineSpec():
             from tensorgate import pipelines
 
@@ -105,12 +105,14 @@ def _build(
     raise ConfigError(f"a {type(spec).__name__} cannot be served from {spec.location!r}")
 
 
-def _model(spec: ModelSpec, path: Path, chosen: Selection, stats: Stats, pool: ThreadPool) -> Servable:
+def _model(
+    spec: ModelSpec, path: Path, chosen: Selection, stats: Stats, pool: ThreadPool, lease: Leaser
+) -> Servable:
     if spec.tensorflow.batching_per_version:
         from tensorgate.config.tfserving import with_version_batching
 
         spec = with_version_batching(spec, path)
-    runner = registry.load(chosen, Context(spec, pool, stats))
+    runner = registry.load(chosen, Context(spec, pool, stats, lease=lease))
     if chosen.backend.maps_files:
         detach_mappings(path)
     if isinstance(runner, Servable):

@@ -13,7 +13,7 @@ from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Span, Tensors
-from tensorgate.errors import InvalidArgument
+from tensorgate.errors import Aborted, InvalidArgument, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,8 @@ class Batcher:
     def __init__(self, runner: Runner, status: str) -> None:
         self._runner = runner
         self.status = status
+        self._merged: dict[int, tuple[Call, list[Job]]] = {}
+        """The runs in progress that stand for other calls than their own."""
         self._extra_inputs = {n for each in runner.description.signatures.values() for n in each.extra_inputs}
 
     def job(self, inputs: Any, call: Call) -> Job:
@@ -54,27 +56,45 @@ class Batcher:
 
         A policy may instead return parts of jobs, whose `finish` completes the whole with its last part.
         """
-        jobs = queue.next_batch(self.max_rows, start)[0][:most]
+        if self.max_rows == 1 and not self.merges and (count := self._runner.takes_lists) > 1:
+            jobs = queue.next_list(count, start)[:most]
+        else:
+            jobs = queue.next_batch(self.max_rows, start)[0][:most]
         queue.remove(jobs)
         return jobs
 
     def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
         """A request's `Job.key` and `Job.rows`."""
         count = rows.row_count(inputs)
-        if not count or count >= self.max_rows or call.state is not None:
+        if not count or count >= self.max_rows or call.state is not None or call.suspect:
             return None, count or 1
         if self._extra_inputs and not self._extra_inputs.isdisjoint(inputs):  # they have no rows
             return None, count
-        return (call.signature, call.outputs, self._likeness(inputs)), count
+        return (call.signature, call.outputs, call.process, self._likeness(inputs)), count
 
     def run(self, jobs: list[Job]) -> list[Outcome]:
         """A result or an exception for each job."""
         if len(jobs) > 1:
+            if not self.merges:
+                return self._unmerged(jobs)
             try:
                 return list(self._together(jobs))
+            except Unavailable as error:  # its process has gone, and each request would find the same
+                return [error] * len(jobs)
             except Exception as error:
                 log.debug("a batch failed, so its requests run one by one: %r", error)
         return [self._alone(job) for job in jobs]
+
+    def abandon(self, call: Call) -> None:
+        """Nobody waits for this call any more. A run that is for such calls alone is asked to stop."""
+        call.abandoned = True
+        self._runner.interrupt(call)
+        for merged, jobs in self._merged.copy().values():
+            if not merged.abandoned and all(job.call.abandoned for job in jobs):
+                self.abandon(merged)
+
+    def _unmerged(self, jobs: list[Job]) -> list[Outcome]:
+        return list(self._runner.run_each([(job.inputs, job.call) for job in jobs]))
 
     def _likeness(self, inputs: Tensors) -> Hashable:
         return frozenset([(name, array.shape[1:]) for name, array in inputs.items()])
@@ -82,13 +102,20 @@ class Batcher:
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
         deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
         latest = max(deadlines) if len(deadlines) == len(jobs) else None
-        call = Call(signature=jobs[0].call.signature, outputs=jobs[0].call.outputs, deadline=latest)
-        outputs = self._runner.run(
-            rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths), call
-        )
+        first = jobs[0].call
+        call = Call(signature=first.signature, outputs=first.outputs, deadline=latest)
+        call.process, call.suspect = first.process, first.suspect
+        self._merged[id(call)] = call, jobs
+        try:
+            inputs = rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths)
+            outputs = self._runner.run(inputs, call)
+        finally:
+            del self._merged[id(call)]
         return rows.part(outputs, [job.rows for job in jobs], padded_rows)
 
     def _alone(self, job: Job) -> Outcome:
+        if job.call.abandoned:
+            return Aborted("nobody waits for this call any more")
         try:
             return self._runner.run(job.inputs, job.call)
         except Exception as error:
@@ -111,7 +138,7 @@ class ConfiguredBatcher(Batcher):
         super().__init__(runner, f"on as configured, up to {limits.max_size} rows")
         self._limits = limits
         self._pad_lengths = limits.pad_lengths
-        self.merges = True
+        self.merges = runner.takes_lists == 1
         self.max_rows = limits.max_size
         self.max_wait_s = limits.max_wait_s
         self.optional = not (limits.max_wait_s or limits.allowed_sizes or limits.max_request_size)
@@ -136,7 +163,7 @@ class ConfiguredBatcher(Batcher):
         return super()._together(jobs, min(allowed, default=0))
 
     def _alone(self, job: Job) -> Outcome:
-        if not self._limits.allowed_sizes or not rows.row_count(job.inputs):
+        if job.call.abandoned or not (self._limits.allowed_sizes and rows.row_count(job.inputs)):
             return super()._alone(job)
         try:
             return self._together([job])[0]
@@ -168,7 +195,9 @@ class CheckedBatcher(Batcher):
     def run(self, jobs: list[Job]) -> list[Outcome]:
         if len(jobs) == 1:
             return [self._alone(jobs[0])]
-        if not self.merges and self.max_rows > 1 and time.monotonic() >= self._next_trial:
+        if self.max_rows == 1 and not self.merges:
+            return self._unmerged(jobs)
+        if not self.merges and time.monotonic() >= self._next_trial:
             call = Call(outputs=jobs[0].call.outputs)
             if verdict := probe(self._runner, [job.inputs for job in jobs], call):
                 self._accept(verdict)
@@ -200,6 +229,8 @@ class CheckedBatcher(Batcher):
         if isinstance(merged, Exception):
             return True  # it has already been retried alone
         alone = self._alone(job)
+        if job.call.abandoned or isinstance(alone, Unavailable):
+            return True  # it says nothing about merging
         if isinstance(alone, Exception):
             reason = "a request that fails alone was answered in a batch"
         elif name := rows.difference(merged, alone, self._runner.tolerance):
@@ -218,6 +249,8 @@ def choose_batcher(name: str, runner: Runner, wanted: Literal["auto", "off"] | B
         return Batcher(runner, "off as configured")
     if isinstance(wanted, Batching):
         return ConfiguredBatcher(runner, wanted)
+    if runner.takes_lists > 1:
+        return Batcher(runner, f"lists of up to {runner.takes_lists} requests")
     if reason := runner.traits.mixes_rows:
         return Batcher(runner, f"off: {reason}")
     return CheckedBatcher(name, runner)

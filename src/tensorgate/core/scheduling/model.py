@@ -94,6 +94,8 @@ class Model(Servable):
                 self._queue.discard(job)
                 if call.deadline is not None:
                     self._behind_until = monotonic() + BEHIND_S
+            if job.admitted:
+                self._batcher.abandon(call)
             raise
         if isinstance(outcome, Exception):
             with self._lock:  # only a part of it may have run
@@ -162,6 +164,7 @@ class Model(Servable):
             ):
                 raise DeadlineExceeded(f"model {self._stats.name!r} is too far behind to meet the deadline")
             self._queue.add(job)
+            job.admitted = True
             self._choose_lanes()
             if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
                 self._changed.notify_all()

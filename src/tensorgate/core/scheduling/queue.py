@@ -16,6 +16,7 @@ from tensorgate.core.servable import Call
 from tensorgate.errors import DeadlineExceeded, Overloaded
 
 MAX_BATCH_BYTES = 64 * 2**20
+MAX_LIST_BYTES = 2**20
 LOOKAHEAD = 1024
 """How far down the queue to look for requests to join, which bounds the cost of one batch."""
 
@@ -37,6 +38,8 @@ class Job:
     key: Hashable | None = None
     """Jobs with equal keys can share a run. None runs alone."""
     finish: Callable[[Outcome], None] = lambda outcome: None
+    admitted: bool = False
+    """Whether a model has taken it on, so that it may be running."""
 
 
 class JobQueue:
@@ -123,6 +126,21 @@ class JobQueue:
                 rows += job.rows
                 size += job.size
         return batch, rows < max_rows
+
+    def next_list(self, count: int, start: int = 0) -> list[Job]:
+        """The job at `start` and those right behind it that may follow it on one slot, unmerged."""
+        jobs: list[Job] = []
+        size = 0
+        for job in self._jobs[start : start + count]:
+            size += job.size
+            if jobs and (
+                size > MAX_LIST_BYTES or job.call.suspect or job.call.process != jobs[0].call.process
+            ):
+                break
+            jobs.append(job)
+            if job.call.suspect:
+                break
+        return jobs
 
     def _full(self, limit: str) -> Overloaded:
         return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")

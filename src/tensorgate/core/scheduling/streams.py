@@ -69,6 +69,9 @@ class Stepper(Runner):
             return self._runner.run(request, call)
         return Cursor.of(call).step(lambda: self._runner.run(request, call))
 
+    def interrupt(self, call: Call) -> None:
+        self._runner.interrupt(call)
+
     def close(self) -> None:
         self._runner.close()
 

@@ -42,6 +42,7 @@ schema:
 
 protos: $(patsubst %.proto,%.binpb,$(wildcard $(PROTOS)/*.proto))
 
+$(PROTOS)/kserve.binpb: $(PROTOS)/triton_config.proto
 $(PROTOS)/tfserving.binpb: $(PROTOS)/tensorflow.proto
 $(PROTOS)/%.binpb: $(PROTOS)/%.proto
 	$(BIN)/python -m grpc_tools.protoc -I$(PROTOS) --include_imports --descriptor_set_out=$@ $*.proto

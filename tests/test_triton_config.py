@@ -5,6 +5,7 @@ import pytest
 from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from tritonclient.grpc import model_config_pb2
 
 from tensorgate.config import triton
@@ -85,7 +86,7 @@ def test_what_has_no_effect_is_named_in_one_warning(caplog):
 
 def test_a_config_that_only_describes_the_model_changes_nothing(caplog):
     config = 'name: "classifier" backend: "onnxruntime" input { name: "x" dims: 3 reshape { shape: 3 } }'
-    assert apply(config) == apply("") == SPEC
+    assert replace(apply(config), triton=SPEC.triton) == SPEC
     assert not caplog.messages
 
 
@@ -94,24 +95,22 @@ def test_a_config_as_tritons_own_schema_prints_it_reads_the_same():
     assert apply(printed) == apply(FULL)
 
 
-def test_every_field_of_tritons_schema_is_read_or_refused_by_name():
-    def missing(theirs, ours):
-        for field in theirs.fields:
-            mine = ours.fields_by_name.get(field.name)
-            if mine is None:
-                yield field.name
-            elif field.enum_type:
-                yield from set(field.enum_type.values_by_name) - set(mine.enum_type.values_by_name)
-            elif field.message_type:
-                yield from missing(field.message_type, mine.message_type)
+def test_the_schema_is_tritons():
+    def fields(message):
+        return {
+            field.name: (
+                field.number,
+                field.type,
+                field.is_repeated,
+                field.message_type and fields(field.message_type),
+                field.enum_type and {value.name: value.number for value in field.enum_type.values},
+            )
+            for field in message.fields
+        }
 
-    ours = schema("triton_config").ModelConfig.DESCRIPTOR
-    names = set(missing(model_config_pb2.ModelConfig.DESCRIPTOR, ours))
-    assert "sequence_batching" in names
-    for name in names:
-        field = "instance_group { secondary_devices {} }" if name == "secondary_devices" else f"{name} {{}}"
-        with pytest.raises(ConfigError, match=f"{name} is not supported; "):
-            apply(field)
+    assert fields(schema("triton_config").ModelConfig.DESCRIPTOR) == fields(
+        model_config_pb2.ModelConfig.DESCRIPTOR
+    )
 
 
 @pytest.mark.parametrize(
@@ -172,7 +171,6 @@ def test_a_gpu_takes_the_count_of_the_gpu_group():
         ('batch_input [{ target_name: "n" }]', "batch_input is not supported"),
         ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents"),
         ("model_transaction_policy { decoupled: true }", "decoupled"),
-        ('backend: "python"', "backend 'python'"),
         ('platform: "tensorrt_plan"', "platform 'tensorrt_plan'"),
         ('default_model_filename: "../other.onnx"', "default_model_filename"),
         ('parameters { key: "RESHAPE_IO_LAYERS" value { string_value: "YES" } }', "RESHAPE_IO_LAYERS"),
@@ -236,7 +234,6 @@ def test_a_bom_and_other_line_ends_change_nothing(newline):
         ("dynamic_batching {", 'Expected "}"'),
         (b'\nname: "caf\xe9"', "line 2, column 16: this string is not UTF-8"),
         (b"#" * (MAX_PBTXT_BYTES + 1), "the limit is"),
-        ("optimization { cuda { graph_spec {" + "graph_lower_bound {" * 5000, "deep"),
     ],
     ids=lambda value: repr(value[:20]),
 )

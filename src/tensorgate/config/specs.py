@@ -49,6 +49,13 @@ class TensorFlowOptions(Struct, frozen=True, kw_only=True):
     """Take the batching limits from `batching_params.pbtxt` in each version's folder."""
 
 
+class TritonOptions(Struct, frozen=True, kw_only=True):
+    """What a servable has from a Triton repository. `config.triton.model_config` reads it."""
+
+    config: bytes | None = None
+    """Its config.pbtxt as a serialised ModelConfig, less the name and the version policy."""
+
+
 class Spec(Struct, frozen=True, kw_only=True, tag=True):
     """The settings that every kind of servable has. A loaded version is loaded again when they change."""
 
@@ -70,6 +77,7 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     """Whether to answer as OVMS does, where that differs."""
     retries: Retries | None = None
     """None retries only the failures that may pass by themselves, and for ever."""
+    triton: TritonOptions = TritonOptions()
 
     @property
     def kind(self) -> str:

@@ -84,6 +84,8 @@ class TensorSpec:
     """Letters that name the dimensions as clients see them, such as `NHWC`."""
     default: Array | None = field(default=None, compare=False)
     """The value of an input that a caller leaves out."""
+    optional: bool = False
+    """Whether it may be absent altogether, from a request or from an answer."""
     _bounds: tuple[tuple[int, int, float], ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

@@ -36,6 +36,8 @@ def checked_inputs(description: Description, signature: Signature, inputs: Tenso
     for name, spec in (*specs.items(), *extra.items()):
         array = inputs.get(name, spec.default)
         if array is None:
+            if spec.optional:
+                continue
             raise InvalidArgument(f"input {name!r} is missing; expected {list(specs)}, got {list(inputs)}")
         if array.dtype != spec.dtype:
             if not np.can_cast(array.dtype, spec.dtype, "equiv"):
@@ -70,6 +72,8 @@ def checked_outputs(signature: Signature, outputs: Tensors, call: Call) -> Tenso
     for name in call.outputs or specs:
         array, spec = outputs.get(name), specs[name]
         if not isinstance(array, np.ndarray):
+            if array is None and spec.optional:
+                continue
             raise Internal(f"the model gave {type(array).__name__} for output {name!r}; it declares {spec}")
         if array.dtype != spec.dtype:
             found = TensorSpec(array.dtype, array.shape)

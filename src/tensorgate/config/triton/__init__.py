@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from tensorgate.config import pbtxt
 from tensorgate.config.files import parse_labels, prefixed
 from tensorgate.config.specs import ModelSpec, VersionPolicy
-from tensorgate.core.protos import schema
+from tensorgate.config.triton.model_config import ModelConfig
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError, brief
 
@@ -24,7 +24,7 @@ FILE_NAME = "config.pbtxt"
 MAX_INSTANCES = 256
 MAX_THREADS = 1024
 
-_BACKENDS = ("onnxruntime", "openvino")
+_BACKENDS = ("onnxruntime", "openvino", "python")
 _PLATFORMS = {"onnxruntime_onnx": "onnxruntime", "openvino": "openvino"}
 _THREADS = "intra_op_thread_count"
 
@@ -51,28 +51,31 @@ _IGNORED = {
         "metric_tags",
         "model_metrics",
     ),
-    "DynamicBatching": (  # preserve_ordering always holds: a stream is answered in order
+    "ModelDynamicBatching": (  # preserve_ordering always holds: a stream is answered in order
         "preferred_batch_size",
         "priority_levels",
         "default_priority_level",
         "priority_queue_policy",
     ),
-    "QueuePolicy": ("timeout_action", "default_timeout_microseconds"),
-    "Input": ("format", "optional"),
-    "InstanceGroup": ("passive", "gpus", "rate_limiter", "profile", "host_policy"),
+    "ModelQueuePolicy": ("timeout_action", "default_timeout_microseconds"),
+    "ModelInput": ("format", "optional"),
+    "ModelInstanceGroup": ("passive", "gpus", "rate_limiter", "profile", "host_policy"),
 }
 
 
 def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
     """`read` gives a file in the model's folder. Its own errors pass through: the file may yet arrive."""
-    config = pbtxt.parse(schema("triton_config").ModelConfig, read(FILE_NAME), FILE_NAME, _UNSUPPORTED)
+    config = pbtxt.parse(ModelConfig, read(FILE_NAME), FILE_NAME)
     with prefixed(repr(FILE_NAME)):
         if refusals := list(_refusals(config)):
             raise ConfigError(". ".join(refusals))
         queue_size = config.dynamic_batching.default_queue_policy.max_queue_size
         spec = replace(
             _with_batching(spec, config),
-            file=spec.file or config.default_model_filename or None,
+            file=spec.file
+            or config.default_model_filename
+            or ("model.py" if config.backend == "python" else None),
+            triton=replace(spec.triton, config=_kept(config)),
             policy=_policy(config.version_policy) or spec.policy,
             queue=replace(spec.queue, requests=queue_size or spec.queue.requests),
             runtime=spec.runtime or ("openvino" if _backend(config) == "openvino" else None),
@@ -86,6 +89,15 @@ def apply_config(spec: ModelSpec, read: Callable[[str], bytes]) -> ModelSpec:
     return spec
 
 
+def _kept(config: Any) -> bytes:
+    """Without what can change while a loaded version stays as it is."""
+    kept = ModelConfig()
+    kept.CopyFrom(config)
+    kept.ClearField("name")
+    kept.ClearField("version_policy")
+    return bytes(kept.SerializeToString(deterministic=True))
+
+
 def _backend(config: Any) -> str | None:
     return config.backend or _PLATFORMS.get(config.platform)
 
@@ -97,7 +109,11 @@ def _refusals(config: Any) -> Iterator[str]:
         yield f"platform {brief(config.platform)} is not supported; expected {' or '.join(_PLATFORMS)}"
     if (file := config.default_model_filename) != PureWindowsPath(file).name or file == "..":
         yield f"default_model_filename {brief(file)} must name a file directly in the version folder"
-    if config.model_transaction_policy.decoupled:
+    for message in (config, *config.instance_group):
+        for field, _ in message.ListFields():
+            if field.name in _UNSUPPORTED:
+                yield f"{field.name} is not supported; {_UNSUPPORTED[field.name]}"
+    if config.model_transaction_policy.decoupled and config.backend != "python":
         yield "model_transaction_policy.decoupled is not supported; a request gets one response"
     for side in ("input", "output"):
         for tensor in getattr(config, side):
@@ -113,7 +129,7 @@ def _refusals(config: Any) -> Iterator[str]:
 
 
 def _policy(policy: Any) -> VersionPolicy | None:
-    match policy.WhichOneof("choice"):
+    match policy.WhichOneof("policy_choice"):
         case "all":
             return VersionPolicy(latest=None)
         case "latest":
@@ -197,4 +213,5 @@ def _ignored(config: Any, spec: ModelSpec) -> Iterator[str]:
             for field, _ in message.ListFields():
                 if field.name in _IGNORED[message.DESCRIPTOR.name]:
                     yield f"{prefix}{field.name}"
-    yield from (f"parameter {brief(name)}" for name in sorted(config.parameters) if name != _THREADS)
+    if config.backend != "python":
+        yield from (f"parameter {brief(name)}" for name in sorted(config.parameters) if name != _THREADS)

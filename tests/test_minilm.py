@@ -31,7 +31,7 @@ def test_batched_embeddings_equal_those_of_onnx_runtime(runtime):
     from tokenizers import Tokenizer
 
     settings = json.loads(Path(hf_hub_download(REPOSITORY, "tokenizer.json")).read_bytes())
-    tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None})).compile()
+    tokenizer = Tokenizer.from_str(json.dumps(settings | {"padding": None}))
     requests = [
         {"input_ids": [each.ids], "attention_mask": [each.attention_mask], "token_type_ids": [each.type_ids]}
         for each in map(tokenizer.encode, SENTENCES)

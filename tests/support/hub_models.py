@@ -49,8 +49,9 @@ def converter_variables():
 def _export_python():
     """A Python with the `export` extra, for the OpenVINO that the tests run on."""
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    wanted = [*project["optional-dependencies"]["export"], TORCH, f"openvino=={version('openvino')}"]
-    # Nothing here needs torchvision, and it fails to import beside a CPU-only PyTorch.
+    # torchvision fails to import beside a CPU-only PyTorch, and timm needs it.
+    extra = [each for each in project["optional-dependencies"]["export"] if not each.startswith("timm")]
+    wanted = [*extra, TORCH, f"openvino=={version('openvino')}"]
     return python_with("export", wanted, without=["torchvision"])
 
 

@@ -78,7 +78,6 @@ class Tokenizer:
         self.named = special_tokens(config)
         self.truncation_side = _side(config, "truncation_side", settings.get("truncation"))
         self.padding_side = _side(config, "padding_side", settings.get("padding"))
-        self._options = {"encode_special_tokens": True} if config.get("split_special_tokens") else {}
         try:
             if stated and not generic:
                 _override(settings, config, kind.lower().replace("-", ""))
@@ -88,11 +87,7 @@ class Tokenizer:
             self._native = library.Tokenizer.from_str(unlimited.decode())
             added = self._added(folder, config, settings)
             self._native.add_tokens([library.AddedToken(**each) for each in added])
-            # Release 1.0 added this step, and the `export` extra holds the library below that.
-            if hasattr(self._native, "compile"):
-                self._native = self._native.compile()
-            else:
-                self._native.encode_special_tokens, self._options = bool(self._options), {}
+            self._native.encode_special_tokens = bool(config.get("split_special_tokens"))
         except Exception as error:
             raise ConfigError(f"the tokenizer in {str(folder)!r} cannot be used: {error}") from None
         self.added_ids = {each["id"] for each in settings.get("added_tokens", ())}
@@ -102,10 +97,10 @@ class Tokenizer:
         self.pad_token: int = max(0, model.get("pad_token_id") or 0) if pad_token is None else pad_token
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
-        options = {"add_special_tokens": add_special_tokens, **self._options}
+        options = {"add_special_tokens": add_special_tokens}
         if len(texts) == 1 and len(texts[0]) < 10_000:  # spares waking the library's threads
             return [self._native.encode(texts[0], **options).ids]
-        return [each.ids for each in self._native.encode_batch(list(texts), **options)]
+        return [each.ids for each in self._native.encode_batch_fast(list(texts), **options)]
 
     def cut(self, tokens: list[int], length: int | None, side: Side | None = None) -> list[int]:
         if length is None or len(tokens) <= length:

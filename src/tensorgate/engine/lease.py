@@ -70,14 +70,19 @@ class Lease:
         if call.began > self._loaded.route_after and not routed and (router := self._loaded.router):
             routed_outputs: Tensors = await router.run(self, inputs, call, self._stays())
             return routed_outputs
-        signature = self._admit(call)
-        if not validation.fits_as_it_is(signature, inputs):
-            fitting = self._fitted(signature, inputs, call)
-            inputs = await (fitting if call.blocking else self._by(call.deadline, fitting))
-        buffers = validation.take_buffers(self.description, inputs, call) if call.out else None
-        work = self.servable.infer(inputs, call)
-        outputs: Tensors = await (work if call.blocking else self._by(call.deadline, work))
-        outputs = validation.checked_outputs(signature, outputs, call)
+        try:
+            signature, fitted = self._admit(call), inputs
+            if not validation.fits_as_it_is(signature, inputs):
+                fitting = self._fitted(signature, inputs, call)
+                fitted = await (fitting if call.blocking else self._by(call.deadline, fitting))
+            buffers = validation.take_buffers(self.description, fitted, call) if call.out else None
+            work = self.servable.infer(fitted, call)
+            outputs: Tensors = await (work if call.blocking else self._by(call.deadline, work))
+            outputs = validation.checked_outputs(signature, outputs, call)
+        except Exception as error:
+            if routed or not (router := self._loaded.router):
+                raise
+            return await router.recover(self, inputs, call, self._stays(), error)
         if buffers:
             validation.fill_buffers(buffers, outputs)
         return outputs
@@ -109,12 +114,23 @@ class Lease:
                 yield reply
 
     def pin(self, loaded: Loaded) -> bool:
-        """This and the next two are for a rollout's router, which `Routable` describes."""
-        self._other = loaded if loaded.pin() else None
-        return self._other is not None
+        """This and the next three are for a rollout's router, which `Routable` describes."""
+        if loaded is self._loaded or loaded is self._other:
+            return True
+        if not loaded.pin():
+            return False
+        if self._other:
+            self._other.release()
+        self._other = loaded
+        return True
+
+    def move_to(self, loaded: Loaded) -> None:
+        if loaded is not self._loaded:
+            self._other, self._loaded, self.version = self._loaded, loaded, loaded.stats.version
+        self.servable, self.description = loaded.servable, loaded.servable.description
 
     async def run_on(self, loaded: Loaded, request: Any, call: Call) -> Any:
-        self._move_to(loaded)
+        self.move_to(loaded)
         if call.task is TENSORS:
             return await self.infer(request, routed=True)
         self._admit(call)
@@ -122,7 +138,7 @@ class Lease:
         return await (work if call.blocking else self._by(call.deadline, work))
 
     async def stream_on(self, loaded: Loaded, request: Any, call: Call) -> AsyncGenerator[Any]:
-        self._move_to(loaded)
+        self.move_to(loaded)
         signature, takes_tensors = self._admit(call), call.task is TENSORS
         if takes_tensors:
             request = await self._fitted(signature, request, call)
@@ -134,11 +150,6 @@ class Lease:
         """Whether the version is settled, by the request or by an earlier run. An absent 0 names none."""
         named, self._named = self._named, self.version
         return bool(named) or named == self.version
-
-    def _move_to(self, loaded: Loaded) -> None:
-        if loaded is not self._loaded:
-            self._other, self._loaded, self.version = self._loaded, loaded, loaded.stats.version
-        self.servable, self.description = loaded.servable, loaded.servable.description
 
     def _admit(self, call: Call) -> Signature:
         signature = self.description.signature(call.signature)

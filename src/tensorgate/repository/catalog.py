@@ -2,6 +2,7 @@
 
 import math
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background, promise
 from tensorgate.core.servable import Call, Servable
+from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.repository.versions import Copy, HeldBack, Routing
 
@@ -47,18 +49,29 @@ class Routable(Protocol):
     def pin(self, loaded: "Loaded") -> bool:
         """Hold another copy too until the lease ends. False if that one is retired."""
 
+    def move_to(self, loaded: "Loaded") -> None:
+        """Have the call count under a copy that it holds."""
+
     def run_on(self, loaded: "Loaded", request: Any, call: Call) -> Awaitable[Any]:
         """Answer with a copy that it holds, under whose version the call then counts."""
 
     def stream_on(self, loaded: "Loaded", request: Any, call: Call) -> AsyncGenerator[Any]: ...
 
 
-class Router(Protocol):
+class Router(ABC):
     """Chooses the copy that answers a call to the default version. `named` says that the call chose it."""
 
+    @abstractmethod
     def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Awaitable[Any]: ...
 
+    @abstractmethod
     def stream(self, lease: Routable, request: Any, call: Call, named: bool) -> AsyncGenerator[Any]: ...
+
+    async def recover(
+        self, lease: Routable, inputs: Tensors, call: Call, named: bool, error: Exception
+    ) -> Tensors:
+        """Answer a call that did not go by way of `run` and has failed, or raise its error."""
+        raise error
 
 
 @dataclass(slots=True, eq=False)

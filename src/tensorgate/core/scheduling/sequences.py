@@ -12,7 +12,7 @@ from typing import Any
 from tensorgate.core.scheduling.model import ModelWrapper
 from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import SequenceLimits
-from tensorgate.core.servable import Call, Description, SequenceStep, Servable
+from tensorgate.core.servable import Call, Description, SequenceStep, Servable, Via
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import (
     AlreadyExists,
@@ -24,6 +24,8 @@ from tensorgate.errors import (
 )
 
 MAX_ID_LENGTH = 1024
+INQUIRY = Via("Python", "in-process", "sequence inquiry", infers=False)
+"""A call that only asks whether a sequence is open. It reaches a model wherever a step would."""
 
 Turn = Future[None]
 
@@ -67,6 +69,8 @@ class Sequences(ModelWrapper):
         return self._description
 
     async def infer(self, inputs: Tensors, call: Call) -> Any:
+        if call.via == INQUIRY and call.sequence:
+            raise self._answer_inquiry(call.sequence.id)
         step = _checked_step(call)
         turn = Turn()
         with self._lock:
@@ -92,6 +96,13 @@ class Sequences(ModelWrapper):
     def close(self) -> None:
         self._open.clear()
         super().close()
+
+    def _answer_inquiry(self, sequence_id: int | str) -> AlreadyExists | NotFound:
+        """Either answer is an error, so that no wrapper takes the call for a step."""
+        with self._lock:
+            self._drop_idle()
+            found = sequence_id in self._open if sequence_id else bool(self._open)
+        return AlreadyExists("it is open") if found else NotFound("it is not open")
 
     def _start(self, step: SequenceStep) -> _Sequence:
         if len(self._open) >= self._limits.max_open:
@@ -143,6 +154,22 @@ class Sequences(ModelWrapper):
                 self._touch(oldest)
             else:
                 del self._open[oldest.id]
+
+
+async def is_open(model: Servable, sequence_id: int | str, deadline: float | None, blocking: bool) -> bool:
+    """Whether a stateful model, in any process, has this sequence open. 0 asks whether it has any.
+
+    It raises if the model cannot be reached.
+    """
+    if model.dormant:
+        return False
+    signature = next(iter(model.description.signatures))
+    call = Call(INQUIRY, deadline, signature=signature, sequence=SequenceStep(sequence_id), blocking=blocking)
+    try:
+        await model.infer({}, call)
+    except (AlreadyExists, NotFound) as answer:
+        return isinstance(answer, AlreadyExists)
+    return False
 
 
 def _checked_step(call: Call) -> SequenceStep:

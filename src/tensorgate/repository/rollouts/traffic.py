@@ -15,7 +15,7 @@ from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Code, DeadlineExceeded, Overloaded, code_of
-from tensorgate.repository.catalog import Entry, Loaded, Routable
+from tensorgate.repository.catalog import Entry, Loaded, Routable, Router
 from tensorgate.repository.rollouts.checks import Checker, Expired, RunCall
 from tensorgate.repository.rollouts.comparison import can_replay, compare, outputs_with_nan
 from tensorgate.repository.rollouts.samples import Sample, Samples, take_sample
@@ -30,7 +30,7 @@ MAX_LOGGED_FAILURES = 5
 _FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE, Code.DATA_LOSS)
 
 
-class Sampler:
+class Sampler(Router):
     """The router of a default version with no trial. It sees only the calls that may become samples."""
 
     def __init__(self, default: Loaded, settings: RolloutSettings, samples: Samples) -> None:

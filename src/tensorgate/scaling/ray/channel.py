@@ -17,8 +17,9 @@ from ray.serve.handle import DeploymentHandle
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue
+from tensorgate.core.scheduling.sequences import INQUIRY
 from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.errors import Aborted, Unavailable, brief
+from tensorgate.errors import Aborted, NotFound, Unavailable, brief
 from tensorgate.isolation.channel import Channel
 from tensorgate.isolation.remote import RemoteCall, Report
 from tensorgate.scaling.ray import relay
@@ -99,6 +100,11 @@ class RayChannel(Channel):
         if not (request and self._stateful and (step := request.call.sequence)):
             with self._admitted(request, 0):
                 return await self._send(0, method, arguments, None)
+        if request.call.via == INQUIRY and not step.id:  # about any sequence, so for every replica
+            for shard in range(1, len(self._calls)):
+                with suppress(NotFound):
+                    await self._send(shard, method, arguments, None)
+            return await self._send(0, method, arguments, None)
         while step.start and not step.id:
             step.id = secrets.randbits(53)
         with self._admitted(request, shard := zlib.crc32(ascii(step.id).encode()) % len(self._calls)):

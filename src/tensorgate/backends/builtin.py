@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface
+from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, pytorch
 from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.core.tasks import Task
@@ -100,6 +100,16 @@ OPENVINO = Backend(
 TENSORFLOW = Backend("tensorflow", _saved_models, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]")
 LITERT = Backend(
     "litert", by_suffix(".tflite", 40), _lazy("litert:load"), extra="tensorgate[litert]", maps_files=False
+)
+PYTORCH = Backend(
+    "pytorch",
+    pytorch.detect,
+    pytorch.load,
+    pytorch.TorchOptions,
+    "tensorgate[torch]",
+    runs_code=True,  # a .pt2 holds pickles, and TorchScript is a program that can reach files
+    maps_files=False,
+    pure=True,
 )
 PYTHON = Backend("python", _scripts, _lazy("python:load"), runs_code=True)
 TEXT_GENERATION = _exported(

@@ -30,6 +30,7 @@ NOT_RUN = {
     "docs/kubernetes.md#chart sh": "needs a cluster",
     "docs/kubernetes.md#kserve yaml": "needs a cluster with KServe",
     "docs/memory.md#what-clients-see text": "its sizes are one host's; tests/memory provokes the refusal",
+    "docs/models.md#pytorch json": "needs PyTorch; tests/pytorch serves such entries",
     "docs/observability.md#tensorgate-metrics promql": "needs Prometheus; its metrics' names are checked",
     "docs/observability.md#traces sh": "needs a collector; tests/ovms/test_tracing.py runs one",
     "docs/observability.md#traces text": "a drawing",

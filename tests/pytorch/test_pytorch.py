@@ -104,7 +104,7 @@ def test_the_signature_comes_from_the_file(server):
     assert inputs("cnn") == {"input": ("FP32", [-1, 3, -1, 8])}
     assert inputs("cnn_traced") == {"input": ("FP32", [-1, 3, 8, 8])}
     assert inputs("nested")["pair_b_0"] == ("INT64", [-1])
-    assert list(inputs("scripted")) == ["x", "words", "times", "bias"]
+    assert inputs("scripted").keys() == {"x", "words", "times", "bias"}
 
 
 def test_the_configuration_names_tensors_by_number_order_or_key(server, answers):

@@ -103,7 +103,9 @@ class FileSource:
         # Beside folders of models, a lone file is one model among them, and a model.py is a stray script.
         inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
         return not any(
-            version_folders(child) or find_models(child) or self._has_graph(child)
+            version_folders(child)
+            or any(match.priority >= 0 or not _may_be_weights(found) for found in find_models(child))
+            or self._has_graph(child)
             for child in inside
             if child
         )
@@ -207,6 +209,11 @@ def underlying(spec: Spec, path: Path | None) -> tuple[Spec, Path | None]:
         if generative := translate(spec):
             return generative, Path(generative.location or "")
     return spec, path
+
+
+def _may_be_weights(found: Found) -> bool:
+    """Whether it is a pickle or the like, which a model.py is apt to keep in a folder of its own."""
+    return found.backends[0].runs_code and not (found.match.file or "").lower().endswith(".py")
 
 
 def _loose_models(listing: Listing) -> list[Found]:

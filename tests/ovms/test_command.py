@@ -11,8 +11,9 @@ import pytest
 from tensorgate.cli import main
 from tensorgate.cli.ovms.flags import parse
 from tensorgate.cli.ovms.settings import server_settings, source_of
+from tensorgate.config.server import Cors
 from tensorgate.config.specs import VersionPolicy
-from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
 from tests.support import models
 from tests.support.ovms import LOOPBACK, ovms, ovms_flags, write_config
 from tests.support.server import Server, free_port, infer, run
@@ -70,7 +71,7 @@ def test_the_defaults_are_those_of_ovms():
     flags = parse(["--model_name=m", "--model_path=/models/m", "--port=9000"])
     [spec], settings = source_of(flags).specs(), server_settings(flags, None)
     assert (spec.runtime, spec.batching, spec.full_precision) == ("openvino", "off", False)
-    assert spec.queue.requests > 10**9
+    assert spec.queue == QueueLimits()
     assert (settings.grpc.addresses, settings.http) == (("0.0.0.0:9000",), None)
     assert (settings.drain_s, settings.metrics.path, settings.keys.api) == (5, None, None)
 
@@ -89,7 +90,7 @@ def test_flags_reach_the_spec_and_the_settings():
     assert spec.sequences == SequenceLimits(max_open=3, idle_s=120)
     assert settings.grpc.addresses == ("[::1]:9", "localhost:9")
     assert settings.grpc_options == (("grpc.a", 1), ("grpc.b", "x"))
-    assert (settings.shared_memory, settings.drain_s, len(settings.cors_headers)) == (True, 7, 3)
+    assert (settings.shared_memory, settings.drain_s, settings.cors) == (True, 7, Cors())
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +110,7 @@ def server(folder):
     words = (
         "--model_name m --model_path m --shape (1,2) --rest_bind_address 127.0.0.1,127.0.0.2 "
         "--allowed_origins https://app.example --allow_credentials --log_path logs/ovms.log "
+        "--api_key_scope generation "
         '--grpc_workers 2 --log_level TRACE --api_key_file key --model_version_policy {"all":{}}'
     )
     with ovms(*words.split(), cwd=folder) as running:
@@ -142,12 +144,26 @@ def test_metrics_are_off_unless_asked_for(server):
 def test_the_log_file_tells_of_idle_flags_and_of_what_the_key_leaves_open(server, folder):
     log = (folder / "logs/ovms.log").read_text()
     assert "have no effect here: --grpc_workers" in log
-    assert "the API key guards only the generative endpoints" in log
+    assert "inference, metadata and metrics need no key" in log
     assert server.http.post("/v1/config/reload").status_code == 200
+    assert server.http.post("/v2/repository/models/m/unload").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("addresses", "is_open"),
+    [
+        ("--port 9", False),
+        ("--port 9 --grpc_bind_address ::1,localhost", True),
+        ("--port 9 --grpc_bind_address ::1 --rest_port 10", False),
+    ],
+)
+def test_load_and_unload_are_open_only_on_loopback(addresses, is_open):
+    flags = parse(["--model_name=m", "--model_path=m", *addresses.split()])
+    assert server_settings(flags, None).keys.open_admin == is_open
 
 
 def test_the_key_can_come_from_the_environment_and_guard_everything(folder):
-    words = f"--model_name m --model_path m --rest_port {free_port()} --api_key_scope everything"
+    words = f"--model_name m --model_path m --rest_port {free_port()}"
     with Server("ovms", *LOOPBACK, *words.split(), cwd=folder, env=os.environ | {"API_KEY": "k"}) as server:
         assert server.grpc_address is None
         assert server.http.get("/v1/config").status_code == 401

@@ -1,7 +1,6 @@
 """The limits on a run and on a file reach every kind of servable, under every command."""
 
 import json
-import math
 import tracemalloc
 
 import pytest
@@ -39,9 +38,9 @@ def config(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("given", "hang_s", "give_up_s"), [([], math.inf, 60), (["--hang_seconds=900"], 900, 900)]
+    ("given", "hang_s", "waiting"), [([], 600, 4096), (["--hang_seconds=900", "--max_queue=7"], 900, 7)]
 )
-def test_the_stand_in_commands_limit_a_run_only_when_asked(config, given, hang_s, give_up_s):
+def test_the_stand_in_commands_limit_runs_and_queues(config, given, hang_s, waiting):
     task = ["--model_name", "m", "--model_path", str(config.parent), "--task", "embeddings"]
     one = parse(["--port=9", *task, *given])
     specs = [
@@ -49,7 +48,9 @@ def test_the_stand_in_commands_limit_a_run_only_when_asked(config, given, hang_s
         *source_of(one, generative.prepare(one)).specs(),
         tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(["--enable_batching", *given])),
     ]
-    assert [(spec.hang_s, spec.give_up_s) for spec in specs] == [(hang_s, give_up_s)] * 6
+    assert [spec.hang_s for spec in specs] == [hang_s] * 6
+    unbatched = tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(given))
+    assert (specs[0].queue.requests, unbatched.queue.requests) == (waiting, waiting)
 
 
 def test_the_isolation_flag_reaches_whatever_runs_code_of_its_own(config):

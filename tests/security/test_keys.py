@@ -121,14 +121,14 @@ def test_a_stream_with_the_key_is_served(server, transport):
 @pytest.mark.parametrize(
     ("keys", "with_no_key", "with_api_key"),
     [
-        (Keys(), "OPEN USE GENERATE ADMIN", "OPEN USE GENERATE ADMIN"),
-        (Keys(open_admin=False), "OPEN USE GENERATE", "OPEN USE GENERATE"),
-        (Keys("api"), "OPEN", "OPEN USE GENERATE ADMIN"),
-        (Keys("api", open_admin=False), "OPEN", "OPEN USE GENERATE"),
+        (Keys(open_admin=True), "OPEN USE GENERATE RELOAD ADMIN", "OPEN USE GENERATE RELOAD ADMIN"),
+        (Keys(), "OPEN USE GENERATE RELOAD", "OPEN USE GENERATE RELOAD"),
+        (Keys("api", open_admin=True), "OPEN", "OPEN USE GENERATE RELOAD ADMIN"),
+        (Keys("api"), "OPEN", "OPEN USE GENERATE RELOAD"),
         (Keys(admin="admin"), "OPEN USE GENERATE", "OPEN USE GENERATE"),
         (Keys("api", "admin"), "OPEN", "OPEN USE GENERATE"),
-        (Keys("api", api_guards="generation"), "OPEN USE ADMIN", "OPEN USE GENERATE ADMIN"),
-        (Keys("api", "admin", api_guards="generation"), "OPEN USE", "OPEN USE GENERATE"),
+        (Keys("api", None, "generation", True), "OPEN USE RELOAD", "OPEN USE GENERATE RELOAD ADMIN"),
+        (Keys("api", "admin", "generation"), "OPEN USE", "OPEN USE GENERATE"),
     ],
 )
 def test_what_each_key_opens(keys, with_no_key, with_api_key):
@@ -147,7 +147,7 @@ def test_what_each_key_opens(keys, with_no_key, with_api_key):
 
 
 def test_a_server_that_other_hosts_can_reach_takes_no_changes_without_an_admin_key():
-    app = App(ServerCore(), ServerSettings(None, keys=Keys(open_admin=False)))
+    app = App(ServerCore(), ServerSettings(None))
 
     async def post(path):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test") as client:

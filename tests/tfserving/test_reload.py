@@ -25,7 +25,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(root):
-    flags = ["--model_name=a", f"--model_base_path={root}/a", f"--admin_key_file={root.parent}/key"]
+    flags = ["--model_name=a", f"--model_base_path={root}/a"]
     with connected(tfserving(*flags)) as connection:
         yield connection
 
@@ -85,16 +85,20 @@ def test_a_new_model_that_does_not_load_is_the_calls_status(api, root, name, cod
 
 
 @pytest.mark.parametrize("path", ["-2/c", "/../models-2/c", "/link"])
-def test_a_path_outside_the_roots_needs_the_admin_key(api, root, path):
-    outside = config_text(c=f"{root}{path}")
+def test_with_no_admin_key_a_path_outside_the_roots_is_refused(api, root, path):
     with fails("PERMISSION_DENIED", "outside"):
-        api.reload(outside)
+        api.reload(config_text(c=f"{root}{path}"))
     assert api.states("a") == {1: "AVAILABLE"}
-    api.reload(outside, key="secret")
-    api.reload(outside)  # what is served may stay
-    assert api.predict("c", X) == {"y": [[4]]}
-    with fails("PERMISSION_DENIED"):
-        api.reload(config_text(d=f"{root}-2/d"))
+
+
+def test_once_there_is_an_admin_key_the_call_needs_it_and_may_name_any_path(root):
+    flags = ["--model_name=a", f"--model_base_path={root}/a", f"--admin_key_file={root.parent}/key"]
+    with connected(tfserving(*flags)) as api:
+        with fails("UNAUTHENTICATED", "admin key"):
+            api.reload(config_text(b=root / "b"))
+        assert api.states("a") == {1: "AVAILABLE"}
+        api.reload(config_text(c=f"{root}-2/c"), key="secret")
+        assert api.predict("c", X) == {"y": [[4]]}
 
 
 @pytest.mark.parametrize(

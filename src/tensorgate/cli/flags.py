@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 
 from tensorgate.backends.registry import runtime_names
 from tensorgate.config.files import plain_copy, read_text
-from tensorgate.config.server import ServerSettings, Tls
+from tensorgate.config.server import ServerSettings, Tls, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
 from tensorgate.errors import ConfigError, brief
 
 N = TypeVar("N", int, float)
+
+STAND_IN_HANG_S = 600.0
+"""The servers that we replace never give up on a run, so their users may have some that take minutes."""
 
 SOURCE_HELP = (
     "a model file; a folder holding a model, its numbered versions, or such folders; "
@@ -85,38 +88,38 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="a run this long is stuck: its model turns unready, or its child is killed (default: 60)",
     )
-    limits = QueueLimits()
-    add(
-        "--max-queue",
-        type=between(1),
-        default=limits.requests,
-        metavar="N",
-        help="default: %(default)s a model",
-    )
-    add(
-        "--max-queue-bytes", type=between(1), default=limits.bytes, metavar="N", help="default: 1 GiB a model"
-    )
+    _add_queue_flags(add, "--max-queue", "--max-queue-bytes")
 
 
-def add_opt_in_hang_flag(add: Callable[..., object]) -> None:
-    """For the commands that stand in for servers which never give up on a run."""
+def add_stand_in_limit_flags(add: Callable[..., object]) -> None:
+    """For the commands that stand in for other servers, whose flags have underscores."""
     add(
         "--hang_seconds",
         type=between(0.1, 1e6),
-        default=math.inf,
+        default=STAND_IN_HANG_S,
         metavar="S",
-        help="a run this long is stuck, and its model turns unready (default: no limit)",
+        help="a run this long is stuck (default: %(default)g)",
     )
+    _add_queue_flags(add, "--max_queue", "--max_queue_bytes")
+
+
+def _add_queue_flags(add: Callable[..., object], requests: str, size: str) -> None:
+    usual = QueueLimits()
+    add(requests, type=between(1), default=usual.requests, metavar="N", help="default: %(default)s a model")
+    add(size, type=between(1), default=usual.bytes, metavar="N", help="default: 1 GiB a model")
+
+
+def queue_limits(flags: argparse.Namespace) -> QueueLimits:
+    return QueueLimits(requests=flags.max_queue, bytes=flags.max_queue_bytes)
 
 
 def model_defaults(flags: argparse.Namespace) -> ModelSpec:
-    queue = QueueLimits(requests=flags.max_queue, bytes=flags.max_queue_bytes)
     return ModelSpec(
         name="",
         runtime=flags.runtime,
         device=flags.device,
         batching=flags.batching,
-        queue=queue,
+        queue=queue_limits(flags),
         isolation=flags.isolation,
         hang_s=flags.hang_seconds,
     )
@@ -161,10 +164,28 @@ def add_security_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("security").add_argument
     add("--api-key-file", type=Path, metavar="F", help="its first line is the key that clients must send")
     add("--admin-key-file", type=Path, metavar="F", help="likewise, for calls that change what is served")
+    add_origins_flag(add, "--allowed-origins")
     add("--tls-cert", type=Path, metavar="F", help="a PEM certificate chain")
     add("--tls-key", type=Path, metavar="F", help="its PEM private key")
     add("--tls-client-ca", type=Path, metavar="F", help="require client certificates signed by this CA")
     add("--shared-memory", action="store_true", help="let clients on this host pass tensors in shared memory")
+
+
+def add_origins_flag(add: Callable[..., object], *names: str) -> None:
+    def origins(text: str) -> tuple[str, ...]:
+        try:
+            return parse_origins(text)
+        except ConfigError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    add(
+        *names,
+        type=origins,
+        action="extend",
+        default=[],
+        metavar="ORIGIN,...",
+        help="web pages that may call the server, such as https://app.example, or * (default: only its own)",
+    )
 
 
 def read_key(file: Path | None) -> str | None:

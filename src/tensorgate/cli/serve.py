@@ -24,7 +24,15 @@ from tensorgate.cli.report import announce
 from tensorgate.config.cluster import MAX_REPLICAS, MAX_RETRIES, Placement
 from tensorgate.config.files import prefixed
 from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, RolloutSettings
-from tensorgate.config.server import Keys, Listener, MetricsSettings, ServerSettings, address, is_loopback
+from tensorgate.config.server import (
+    Cors,
+    Keys,
+    Listener,
+    MetricsSettings,
+    ServerSettings,
+    address,
+    is_loopback,
+)
 from tensorgate.config.specs import Source
 from tensorgate.engine import ServerCore
 from tensorgate.engine.loading import Elsewhere
@@ -112,6 +120,7 @@ def make_settings(flags: argparse.Namespace, sources: list[Source]) -> ServerSet
         keys=Keys(
             read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=is_loopback(flags.host)
         ),
+        cors=Cors(tuple(flags.allowed_origins)),
         metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,

@@ -7,16 +7,19 @@ from typing import Any, NoReturn
 from tensorgate import __version__
 from tensorgate.cli.flags import (
     SWITCH,
-    add_opt_in_hang_flag,
+    add_origins_flag,
+    add_stand_in_limit_flags,
     between,
     channel_arguments,
     optional_path,
+    queue_limits,
     read_key,
 )
 from tensorgate.cli.output import add_log_flags
 from tensorgate.config import pbtxt
 from tensorgate.config.files import read_bytes
 from tensorgate.config.server import (
+    Cors,
     Dialect,
     Keys,
     Listener,
@@ -50,11 +53,6 @@ REFUSED = {
     "mixed_precision": "set the rewrite options in --tensorflow_session_config_file instead",
     "platform_config_file": "use --saved_model_tags, --enable_batching and --tensorflow_session_config_file",
 }
-_CORS = (
-    ("Access-Control-Allow-Origin", "*"),
-    ("Access-Control-Allow-Methods", "POST, GET"),
-    ("Access-Control-Allow-Headers", "Content-Type"),
-)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,13 +82,14 @@ def parser() -> argparse.ArgumentParser:
     add("--enable_grpc_healthcheck_service", help="it is always on", **SWITCH)
     add("--rest_api_port", default=0, help="0 is off (default: 0)", **port)
     add("--rest_api_timeout_in_ms", default=30_000, help="default: %(default)s", **count)
-    add("--rest_api_enable_cors_support", **SWITCH)
+    add("--rest_api_enable_cors_support", help="let every web page call the server", **SWITCH)
+    add_origins_flag(add, "--allowed_origins", "--allowed-origins")
     add("--enable_signature_method_name_check", **SWITCH)
     add("--enable_serialization_as_tensor_content", **SWITCH)
     add("--monitoring_config_file", **file)
     add("--ssl_config_file", help="TLS for the gRPC port", **file)
     add("--api_key_file", help="its first line is the key that clients must send", **file)
-    add("--admin_key_file", help="likewise, for a reload call that names paths outside the roots", **file)
+    add("--admin_key_file", "--admin-key-file", help="likewise, for the reload call", **file)
 
     add = result.add_argument_group("models").add_argument
     add("--model_name", default="default", metavar="NAME", help="default: %(default)s")
@@ -109,7 +108,7 @@ def parser() -> argparse.ArgumentParser:
     add("--enable_per_model_batching_parameters", **SWITCH)
     add("--enable_model_warmup", default=True, help="default: true", **SWITCH)
     add("--num_request_iterations_for_warmup", default=0, **count)
-    add_opt_in_hang_flag(add)
+    add_stand_in_limit_flags(add)
 
     add = result.add_argument_group("runtimes").add_argument
     add("--saved_model_tags", default="serve", metavar="TAG,...", help="default: %(default)s")
@@ -158,8 +157,8 @@ def server_settings(flags: argparse.Namespace) -> ServerSettings:
         grpc_on_http=tls is None,
         grpc_options=flags.grpc_channel_arguments,
         dialect=Dialect.TFSERVING,
-        keys=Keys(read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=False),
-        cors_headers=_CORS if flags.rest_api_enable_cors_support else (),
+        keys=Keys(read_key(flags.api_key_file), read_key(flags.admin_key_file)),
+        cors=_cors(flags),
         metrics=read_monitoring(monitoring) if monitoring else MetricsSettings(path=None),
         tfserving=TFServingSettings(
             check_method_names=bool(flags.enable_signature_method_name_check),
@@ -169,6 +168,12 @@ def server_settings(flags: argparse.Namespace) -> ServerSettings:
         max_request_bytes=2**31 - 1,
         listen_before_ready=False,
     )
+
+
+def _cors(flags: argparse.Namespace) -> Cors:
+    if flags.rest_api_enable_cors_support and not flags.allowed_origins:
+        return Cors(("*",), "POST, GET", "Content-Type")
+    return Cors(tuple(flags.allowed_origins))
 
 
 def model_defaults(flags: argparse.Namespace) -> ModelSpec:
@@ -191,5 +196,12 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
         batching_per_version=bool(flags.enable_batching and flags.enable_per_model_batching_parameters),
     )
     retries = Retries(count=flags.max_num_load_retries, interval_s=flags.load_retry_interval_micros / 1e6)
-    spec = ModelSpec(name="", batching="off", hang_s=flags.hang_seconds, retries=retries, tensorflow=options)
+    spec = ModelSpec(
+        name="",
+        batching="off",
+        queue=queue_limits(flags),
+        hang_s=flags.hang_seconds,
+        retries=retries,
+        tensorflow=options,
+    )
     return with_batching(spec, flags.batching_parameters_file) if flags.enable_batching else spec

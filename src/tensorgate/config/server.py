@@ -3,12 +3,13 @@
 import ipaddress
 import logging
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, Self
 
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, brief
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +55,39 @@ class Keys:
     api: str | None = field(default=None, repr=False)
     admin: str | None = field(default=None, repr=False)
     api_guards: Literal["everything", "generation"] = "everything"
-    open_admin: bool = True
+    open_admin: bool = False
     """With no admin key, whether any client that may infer may also change what is served."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cors:
+    """The web pages, other than the server's own, that may call it, and what they may send."""
+
+    origins: tuple[str, ...] = ()
+    """As `parse_origins` gives them."""
+    methods: str = "*"
+    headers: str = "*"
+    credentials: bool = False
+
+
+def parse_origins(text: str) -> tuple[str, ...]:
+    """A list with commas or spaces between, spelled as browsers do. `*` stands for every page."""
+    origins = []
+    for given in text.replace(",", " ").split():
+        found = re.fullmatch(
+            r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?/?", given.lower(), re.ASCII
+        )
+        if given == "*":
+            origins.append(given)
+        elif found:
+            scheme, host, port = found.groups("")
+            is_usual = (scheme, port) in (("http", ":80"), ("https", ":443"))
+            origins.append(f"{scheme}://{host}{'' if is_usual else port}")
+        else:
+            raise ConfigError(
+                f"{brief(given)} is not an origin; expected * or SCHEME://HOST[:PORT], as in https://a.example"
+            )
+    return tuple(origins)
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,8 +187,7 @@ class ServerSettings:
     limits: ConnectionLimits = ConnectionLimits()
     dialect: Dialect = Dialect.TENSORGATE
     keys: Keys = Keys()
-    cors_headers: tuple[tuple[str, str], ...] = ()
-    """Sent with every REST reply."""
+    cors: Cors = Cors()
     metrics: MetricsSettings = MetricsSettings()
     tfserving: TFServingSettings = TFServingSettings()
     max_request_bytes: int = 2**30

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from tensorgate import engine
-from tensorgate.config.server import Keys, ServerSettings
+from tensorgate.config.server import Cors, Keys, ServerSettings, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.core.scheduling.settings import Batching
@@ -167,11 +167,17 @@ class Engine:
         """Apply changes to the sources now. Returns what is wrong; whatever served before still does."""
         return self._core.repository.sync(retry=True)
 
-    def asgi_app(self, api_key: str | None = None, admin_key: str | None = None) -> "App":
-        """Every REST API, to mount in your own server. Calls that change what is served need `admin_key`."""
+    def asgi_app(
+        self, api_key: str | None = None, admin_key: str | None = None, allowed_origins: str = ""
+    ) -> "App":
+        """Every REST API, to mount in your own server. Calls that change what is served need `admin_key`.
+
+        Pages of other origins than `allowed_origins`, which has commas between them, are refused.
+        """
         from tensorgate.server.app import App
 
-        return App(self._core, ServerSettings(None, keys=Keys(api_key, admin_key, open_admin=False)))
+        cors = Cors(parse_origins(allowed_origins))
+        return App(self._core, ServerSettings(None, keys=Keys(api_key, admin_key), cors=cors))
 
     def close(self, timeout: float = 30.0) -> None:
         """Unload everything and end every thread and child, giving calls in progress `timeout` seconds."""

@@ -18,7 +18,6 @@ from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos import Schema
-from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.errors import ConfigError
 from tensorgate.graphs import options
 
@@ -242,7 +241,7 @@ def translate(graph: GraphSpec) -> ModelSpec | None:
         options=msgspec.to_builtins(settings),
         device=given.get("device") or given.get("target_device") or graph.device,
         # Tensor models have no limit under `ovms`, but these requests hold much more.
-        queue=graph.queue if graph.queue.requests < 2**53 else QueueLimits(),
+        queue=graph.queue,
         openvino=OpenVINOOptions(plugin_config=given["plugin_config"]),
         full_precision=graph.full_precision,
         isolation=graph.isolation,

@@ -54,7 +54,9 @@ class AdminCalls:
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     calls = AdminCalls()
-    return Endpoints([*_metrics(engine, settings), *_config(engine, calls), *_rollouts(engine, calls)])
+    return Endpoints(
+        [*_metrics(engine, settings), *_config(engine, calls, settings), *_rollouts(engine, calls)]
+    )
 
 
 def _rollouts(engine: ServerCore, calls: AdminCalls) -> list[Route]:
@@ -85,7 +87,7 @@ def _rollouts(engine: ServerCore, calls: AdminCalls) -> list[Route]:
     ]
 
 
-def _config(engine: ServerCore, calls: AdminCalls) -> list[Route]:
+def _config(engine: ServerCore, calls: AdminCalls, settings: ServerSettings) -> list[Route]:
     """OVMS's configuration API: the state of every servable, and a reload on request."""
 
     async def config(request: Request) -> Response:
@@ -102,7 +104,8 @@ def _config(engine: ServerCore, calls: AdminCalls) -> list[Route]:
             raise ConfigError(f"{problems[0]}{more}")
         return await config(request)
 
-    return [Route("GET", "/v1/config", config), Route("POST", "/v1/config/reload", reload, Access.ADMIN)]
+    access = Access.RELOAD if settings.dialect is Dialect.OVMS else Access.ADMIN
+    return [Route("GET", "/v1/config", config), Route("POST", "/v1/config/reload", reload, access)]
 
 
 def _versions(engine: ServerCore, name: str) -> list[dict[str, Any]]:

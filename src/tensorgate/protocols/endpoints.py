@@ -28,6 +28,8 @@ class Access(Enum):
     OPEN = auto()
     USE = auto()
     GENERATE = auto()
+    RELOAD = auto()
+    """Needs the admin key once there is one. Until then any client may, as on the server that we replace."""
     ADMIN = auto()
 
 

@@ -21,6 +21,7 @@ from tensorgate.server.connection import Service
 from tensorgate.server.grpc import GrpcBinding
 from tensorgate.server.guard import Guard
 from tensorgate.server.inbox import Budget, Inbox
+from tensorgate.server.origins import OriginPolicy
 from tensorgate.server.port import Port
 from tensorgate.server.rest import RestBinding
 
@@ -48,7 +49,7 @@ class App:
         offered.append(introspection.endpoints(engine.can_answer, list(offered)))
         self.methods = {method.path: method for each in offered for method in each.methods}
         self._settings = settings
-        self._guard = Guard(settings.keys)
+        self._guard = Guard(settings.keys, OriginPolicy(settings.cors, settings.http or settings.grpc))
         self._received = Budget(max(2 * settings.max_request_bytes, 2**31))
         self._unread = Budget(settings.limits.unread_bytes)
         routes = [route for each in offered for route in each.routes]
@@ -77,6 +78,8 @@ class App:
         headers: dict[bytes, bytes] = {}
         for name, value in scope["headers"]:
             headers[name] = b"%b, %b" % (headers[name], value) if name in headers else value
+        if scope.get("scheme") == "https":  # to us, the server that we are mounted in is a proxy
+            headers.setdefault(b"x-forwarded-proto", b"https")
         path = scope["raw_path"].partition(b"?")[0].removeprefix(scope.get("root_path", "").encode())
         length, wanted = headers.get(b"content-length", b""), asyncio.Event()
         inbox = Inbox(self._received, wanted.set, int(length) if length.isdigit() else None)

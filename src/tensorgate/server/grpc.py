@@ -61,6 +61,7 @@ class GrpcBinding:
         head = _HEAD  # it waits for the first message: a client retries only a call that failed without one
         deadline = math.inf
         try:
+            self._guard.origins.admit("POST", headers)
             if (method := self._methods.get(path)) is None:
                 raise Unimplemented(f"there is no method {brief(path.decode(errors='replace'))}")
             call = self._guard.admit(method.access, headers)

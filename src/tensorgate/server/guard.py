@@ -4,28 +4,31 @@ from collections.abc import Mapping
 from hashlib import sha256
 from hmac import compare_digest
 
-from tensorgate.config.server import Keys
+from tensorgate.config.server import Cors, Keys
 from tensorgate.core.servable import Call
 from tensorgate.errors import PermissionDenied, Unauthenticated
 from tensorgate.protocols.endpoints import Access
+from tensorgate.server.origins import OriginPolicy
+
+_ADMIN = Access.ADMIN
 
 
 class Guard:
-    """A server's keys. Every call of every protocol passes `admit` before its body is read."""
+    """Who may call. Every call of every protocol passes `origins` and `admit` before its body is read."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: Keys, origins: OriginPolicy | None = None) -> None:
+        self.origins = origins or OriginPolicy(Cors())
         self._keys = keys
         self._api = _digest(keys.api.encode()) if keys.api else None
         self._admin = _digest(keys.admin.encode()) if keys.admin else None
-        guarded = {Access.GENERATE} if keys.api_guards == "generation" else set(Access) - {Access.OPEN}
-        self._need_api_key = guarded if keys.api else set()
-        self._needed = bool(keys.api or keys.admin or not keys.open_admin)
-        """False when `_check` lets everything through."""
+        unguarded = {Access.USE, Access.RELOAD} if keys.api_guards == "generation" else set()
+        self._need_api_key = set(Access) - {Access.OPEN} - unguarded if keys.api else set()
+        self._has_keys = bool(keys.api or keys.admin)
 
     def admit(self, access: Access, headers: Mapping[bytes, bytes]) -> Call:
         """The call that a request's headers describe, if its key lets it in."""
         call = Call()
-        if self._needed:
+        if self._has_keys or access is _ADMIN:
             call.admin = self._check(access, headers.get(b"authorization"))
         if trace := headers.get(b"traceparent"):
             call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
@@ -38,7 +41,7 @@ class Guard:
         is_user = self._api is not None and compare_digest(shown, self._api)
         if self._admin is not None and compare_digest(shown, self._admin):
             return True
-        if access is Access.ADMIN and self._admin:
+        if access in (Access.ADMIN, Access.RELOAD) and self._admin:
             refusal = PermissionDenied if is_user else Unauthenticated
             raise refusal("this call needs the admin key, as 'Authorization: Bearer KEY'")
         if access in self._need_api_key and not is_user:

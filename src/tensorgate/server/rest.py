@@ -22,6 +22,7 @@ from tensorgate.protocols.endpoints import (
 from tensorgate.protocols.failures import disclose
 from tensorgate.server.guard import Guard
 from tensorgate.server.inbox import SMALL_BYTES, Budget, Inbox
+from tensorgate.server.origins import Fields
 
 MIN_COMPRESSED_BYTES = 1024
 _OPEN = Access.OPEN
@@ -44,16 +45,17 @@ class RestBinding:
         self._guard = guard
         self._unread = unread
         self._limit = settings.max_request_bytes
-        self._cors = [(name.lower().encode(), value.encode()) for name, value in settings.cors_headers]
 
     async def respond(
         self, method: str, path: bytes, headers: Mapping[bytes, bytes], inbox: Inbox
     ) -> Response:
         """Raises nothing but a cancellation. `path` is as it was sent, without the query."""
         render_error = error_response
+        cors: Fields = ()
         try:
+            cors = self._guard.origins.admit(method, headers)
             if method == "OPTIONS":
-                return Response(headers=self._cors)
+                return Response(headers=cors)
             route, params = self._find(method, path)
             render_error = route.on_error  # type: ignore[assignment]
             call = self._guard.admit(route.access, headers)
@@ -76,7 +78,7 @@ class RestBinding:
             reply = render_error(disclose(error))
             if reply.status == 401:
                 reply = reply._replace(headers=[*reply.headers, (b"www-authenticate", b"Bearer")])
-        return reply._replace(headers=[*reply.headers, *self._cors]) if self._cors else reply
+        return reply._replace(headers=[*reply.headers, *cors]) if cors else reply
 
     def _search(self, method: str, raw_path: bytes) -> tuple[Route, Mapping[str, str]]:
         path = raw_path.decode(errors="replace")

@@ -9,7 +9,7 @@ from tensorgate.cli.ovms import flags as command_line
 from tensorgate.cli.ovms import generative, housekeeping
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.ovms import ConfigFile
-from tensorgate.config.server import Keys, ServerSettings
+from tensorgate.config.server import ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 
@@ -45,8 +45,8 @@ def assemble(flags: Namespace) -> tuple[ServerCore, ServerSettings]:
         log.warning("these flags have no effect here: %s", ", ".join(idle))
     source = source_of(flags, generative.prepare(flags))
     settings = server_settings(flags, source.metrics() if isinstance(source, ConfigFile) else None)
-    if settings.http or settings.grpc:
-        _state_what_is_open(settings.keys)
+    if settings.keys.api and settings.keys.api_guards == "generation":
+        log.warning("with --api_key_scope=generation, inference, metadata and metrics need no key")
     return ServerCore(
         source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads
     ), settings
@@ -67,13 +67,3 @@ def _serve(flags: Namespace) -> None:
         announce(engine, settings, bound)
 
     serve(engine, settings, on_ready)
-
-
-def _state_what_is_open(keys: Keys) -> None:
-    if not keys.admin:
-        log.info("any client that may infer may also unload and load models; --admin_key_file restricts that")
-    if keys.api and keys.api_guards == "generation":
-        log.warning(
-            "as in OVMS, the API key guards only the generative endpoints; "
-            "add --api_key_scope=everything to guard inference, metadata and metrics too"
-        )

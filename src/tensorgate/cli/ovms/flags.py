@@ -11,8 +11,8 @@ from tensorgate.backends.registry import runtime_names
 from tensorgate.cli.flags import (
     SWITCH,
     add_limit_flags,
-    add_opt_in_hang_flag,
     add_security_flags,
+    add_stand_in_limit_flags,
     between,
     channel_arguments,
     optional_path,
@@ -173,7 +173,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("--grpc_bind_address", "--rest_bind_address"):
         add(name, type=_hosts, default="0.0.0.0", metavar="HOST,...", help="default: %(default)s")
     add("--grpc_channel_arguments", type=channel_arguments, default=(), metavar="KEY=VALUE,...")
-    for name in ("--allowed_origins", "--allowed_methods", "--allowed_headers"):
+    for name in ("--allowed_methods", "--allowed_headers"):
         add(name, type=_header_value, default="*", metavar="LIST", help="for CORS (default: *)")
     add("--allow_credentials", **SWITCH, help="for CORS")
     add("--metrics_enable", **SWITCH, help="serve /metrics")
@@ -217,8 +217,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--api_key_scope",
         choices=("generation", "everything"),
-        default="generation",
-        help="what the API key guards (default: %(default)s, as in OVMS)",
+        help="what the API key guards: everything (the default), or generation, as in OVMS",
     )
     add(
         "--runtime",
@@ -230,8 +229,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--batching", type=str.lower, choices=("auto", "off"), default="off", help="default: off")
     add("--full_precision", **SWITCH, help="do not let a device compute in a smaller type")
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
-    add("--max_queue", type=between(1), default=2**53, metavar="N", help="for a model (default: no limit)")
-    add_opt_in_hang_flag(add)
+    add_stand_in_limit_flags(add)
     add_limit_flags(add, ServerSettings(None, drain_s=5.0))
     add("--log_format", type=str.lower, choices=FORMATS, default="text")
     add("--tensorgate_metrics", **SWITCH, help="add the tensorgate_* metrics to /metrics")

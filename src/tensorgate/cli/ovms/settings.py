@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.cli.flags import read_key, read_tls
+from tensorgate.cli.flags import queue_limits, read_key, read_tls
 from tensorgate.cli.ovms.flags import MODEL_FLAGS, UsageError
 from tensorgate.config.files import BadValue
 from tensorgate.config.graphs import GraphSpec
@@ -17,9 +17,18 @@ from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms import ConfigFile, SingleModel
 from tensorgate.config.ovms.document import Document
 from tensorgate.config.ovms.entries import ModelEntry, chosen_metrics
-from tensorgate.config.server import Dialect, Keys, Listener, MetricsSettings, ServerSettings, address
+from tensorgate.config.server import (
+    Cors,
+    Dialect,
+    Keys,
+    Listener,
+    MetricsSettings,
+    ServerSettings,
+    address,
+    is_loopback,
+)
 from tensorgate.config.specs import FixedSource, ModelSpec, Source
-from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
+from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.errors import ConfigError
 from tensorgate.repository.sources import recognised_on_disk
 
@@ -36,7 +45,7 @@ def source_of(flags: Namespace, graph: GraphSpec | None = None) -> Source:
         runtime=None if flags.runtime == "auto" else flags.runtime,
         batching=flags.batching,
         hang_s=flags.hang_seconds,
-        queue=QueueLimits(requests=flags.max_queue, bytes=2**53),
+        queue=queue_limits(flags),
         full_precision=bool(flags.full_precision),
         sequences=SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None),
         openvino=OpenVINOOptions(cache_dir=cache, cpu_extension=flags.cpu_extension or None),
@@ -80,19 +89,18 @@ def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> S
     def listener(hosts: list[str], port: int) -> Listener | None:
         return Listener(tuple(address(host, port) for host in hosts), tls) if port else None
 
-    cors = {
-        "Access-Control-Allow-Origin": flags.allowed_origins,
-        "Access-Control-Allow-Methods": flags.allowed_methods,
-        "Access-Control-Allow-Headers": flags.allowed_headers,
-        "Access-Control-Allow-Credentials": flags.allow_credentials and "true",
-    }
     return ServerSettings(
         http=listener(flags.rest_bind_address, flags.rest_port),
         grpc=listener(flags.grpc_bind_address, flags.port),
         grpc_options=flags.grpc_channel_arguments,
         dialect=Dialect.OVMS,
         keys=_keys(flags),
-        cors_headers=tuple((name, value) for name, value in cors.items() if value),
+        cors=Cors(
+            tuple(flags.allowed_origins),
+            flags.allowed_methods,
+            flags.allowed_headers,
+            bool(flags.allow_credentials),
+        ),
         metrics=_metrics(flags, file_metrics),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,
@@ -105,7 +113,12 @@ def _keys(flags: Namespace) -> Keys:
     api = read_key(flags.api_key_file) or os.environ.get("API_KEY", "").strip() or None
     if flags.api_key_scope == "everything" and not api:
         raise UsageError("--api_key_scope=everything needs --api_key_file, or the variable API_KEY")
-    return Keys(api, read_key(flags.admin_key_file), flags.api_key_scope)
+    hosts = [
+        *(flags.rest_bind_address if flags.rest_port else ()),
+        *(flags.grpc_bind_address if flags.port else ()),
+    ]
+    scope = flags.api_key_scope or "everything"
+    return Keys(api, read_key(flags.admin_key_file), scope, open_admin=all(map(is_loopback, hosts)))
 
 
 def _metrics(flags: Namespace, from_file: tuple[str, ...] | None) -> MetricsSettings:

@@ -24,8 +24,8 @@ class Reloader:
     def __init__(self, engine: ServerCore, dialect: Dialect) -> None:
         self._engine = engine
         self._ignores = dialect is Dialect.OVMS
-        # TensorFlow Serving's clients have no key to send, so there the roots are what limits them.
-        self.access = Access.ADMIN if dialect is Dialect.TENSORGATE else Access.USE
+        # TensorFlow Serving's clients have no key to send, so with no admin key the roots limit them.
+        self.access = Access.RELOAD if dialect in (Dialect.TFSERVING, Dialect.OVMS) else Access.ADMIN
         self._calls = AdminCalls()
         self._editing = threading.Lock()
 
@@ -56,7 +56,7 @@ class Reloader:
                 if spec.location and not admin and not models.may_name(spec.location):
                     raise PermissionDenied(
                         f"base_path {brief(spec.location)} is outside the server's model roots; "
-                        "move the model, or send the admin key"
+                        "move the model, or start the server with --admin-key-file and send that key"
                     )
             models.check_labels(specs, lambda name: available_versions(self._engine, name))
             models.current = specs

@@ -19,6 +19,10 @@ DEFAULT_SIGNATURE = "serving_default"
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 Parameter = bool | int | float | str
+FINAL = "triton_final_response"
+"""True in `Call.reply` with an answer of a stream that is known to be the last."""
+FAILED = "triton_failed_response"
+"""In `Call.reply`, the message of an error that an empty answer stands for. See `Call.survives_errors`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +71,19 @@ class SequenceStep:
     end: bool = False
 
 
+class Caller(NamedTuple):
+    """The model whose own code made a call."""
+
+    name: str
+    version: int
+    process: int
+    processes: int
+    waits: bool
+    """Whether that process can run nothing else until the call is answered."""
+    depth: int
+    """How many such calls led to this one, itself included."""
+
+
 @dataclass(slots=True)
 class Call:
     """Everything about one request except its content. Times are read from `time.monotonic`."""
@@ -100,6 +117,11 @@ class Call:
     """Set by a model that answered on the caller's event loop, with no queue and no other thread."""
     reply: Mapping[str, Parameter] | None = None
     """Set by a servable that has parameters for the response."""
+    id: str = ""
+    """The client's name for the request."""
+    caller: Caller | None = None
+    survives_errors: bool = False
+    """Whether the reader of its stream looks for `FAILED`. If not, the first error ends the stream."""
     suspect: bool = False
     """Its first run ended with the death of a process, so it must now run with no other."""
     abandoned: bool = field(default=False, init=False)
@@ -152,6 +174,10 @@ class Description:
     stateful: bool = False
     streams: bool = False
     """One request may have any number of answers, so it should go to `Servable.stream`."""
+    decoupled: bool = False
+    """The answers that it streams need not wait for those to earlier requests."""
+    reads_sequences: bool = False
+    """It takes `Call.sequence` although it is not stateful, as when it passes that on to another."""
     sessions: bool = False
     """The requests of one stream belong together, so they should go to `Servable.session`."""
     adapts_shape: bool = False
@@ -258,6 +284,8 @@ class Leased(Protocol):
 
     async def infer(self, inputs: Tensors) -> Tensors: ...
 
+    def stream(self, task: Task[Any, Any], request: Any) -> AsyncGenerator[Any]: ...
+
     def __enter__(self) -> Self: ...
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any, /) -> None: ...
@@ -267,6 +295,13 @@ class Leaser(Protocol):
     """How a servable that is made of others reaches them. With no call, nothing is counted."""
 
     def __call__(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased: ...
+
+
+class StillLoading(Unavailable):
+    def __init__(self, message: str, progress: Future[None]) -> None:
+        super().__init__(message)
+        self.progress = progress
+        """Completes when asking again is worthwhile."""
 
 
 class NotDescribed(Unavailable):

@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.metrics.tracing import Observer
+from tensorgate.core.peers import Peers
 from tensorgate.core.scheduling.threads import ThreadPool, core_budget
-from tensorgate.core.servable import Call, Leased, Servable
+from tensorgate.core.servable import Call, Leased, Servable, StillLoading
 from tensorgate.engine.lease import Lease, run_unrecorded
 from tensorgate.engine.loading import Builder, Elsewhere, WarmUp
 from tensorgate.errors import ConfigError, DeadlineExceeded, Error, Unavailable
-from tensorgate.repository.catalog import Catalog, State, Status, StillLoading
+from tensorgate.repository.catalog import Catalog, State, Status
 from tensorgate.repository.loader import Loader
 from tensorgate.repository.repository import Controller, Repository
 from tensorgate.repository.snapshots import build_intact
@@ -64,9 +65,13 @@ class ServerCore:
             for source in sources
         ]
         self._pool = ThreadPool(threads or core_budget())
-        self.builder = Builder(
-            self._pool, self.lease if memory_budget is None else self._lease_described, elsewhere, warm_up
+        self.peers = Peers(
+            self.lease if memory_budget is None else self._lease_described,
+            lambda name, version: self.health.is_ready(name, version),
+            lambda name: self.repository.load(name),
+            lambda name: self.repository.unload(name),
         )
+        self.builder = Builder(self._pool, self.peers, elsewhere, warm_up)
         self.catalog = Catalog()
         self.residency: Residency | None = None
         if memory_budget is not None:
@@ -134,7 +139,8 @@ class ServerCore:
     def process_metrics(self) -> "Iterable[Metric]":
         from tensorgate.core.metrics.prometheus import level_families, process_families
 
-        return [*process_families(), *(level_families(self.residency.levels()) if self.residency else ())]
+        levels = level_families(self.residency.levels()) if self.residency else ()
+        return [*process_families(), *levels, *self.peers.metrics.families()]
 
     def reload(self) -> list[Error]:
         """Apply every change now, try again what has failed, and return all that is wrong."""
@@ -200,6 +206,9 @@ class Health:
         copies = (loaded for entry in self._catalog.entries.values() for loaded in entry.serving.values())
         outages = (self.outage(loaded.servable) for loaded in copies)
         return bool(next(outages, None)) and all(outages)
+
+    def is_ready(self, name: str, version: int | None) -> bool:
+        return (loaded := self._catalog.find(name, version)) is not None and not self.outage(loaded.servable)
 
     def statuses(self, name: str) -> list[Status]:
         """The catalog's, except that a version with an outage shows as one that is yet to load."""

@@ -155,7 +155,7 @@ class Lease:
         signature = self.description.signature(call.signature)
         if call.task not in self.description.tasks:
             raise wrong_task(self._loaded.stats.name, self.description)
-        if call.sequence is not None and not (self.description.stateful or self.description.sessions):
+        if call.sequence is not None and not (call.caller or _takes_sequences(self.description)):
             raise InvalidArgument(
                 "this model is not stateful, so a request to it cannot be part of a sequence"
             )
@@ -189,6 +189,10 @@ class Lease:
                 raise
             name = self._loaded.stats.name
             raise DeadlineExceeded(f"the deadline passed before model {name!r} answered") from None
+
+
+def _takes_sequences(description: Description) -> bool:
+    return description.stateful or description.sessions or description.reads_sequences
 
 
 def _outcome(error: BaseException, call: Call) -> Code:

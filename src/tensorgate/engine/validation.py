@@ -75,7 +75,7 @@ def checked_outputs(signature: Signature, outputs: Tensors, call: Call) -> Tenso
             if array is None and spec.optional:
                 continue
             raise Internal(f"the model gave {type(array).__name__} for output {name!r}; it declares {spec}")
-        if array.dtype != spec.dtype:
+        if array.dtype != spec.dtype and not spec.optional:  # Triton's models may stray from their config
             found = TensorSpec(array.dtype, array.shape)
             raise Internal(f"the model gave {found} for output {name!r}; it declares {spec}")
         result[name] = array

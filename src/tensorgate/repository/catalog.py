@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background, promise
-from tensorgate.core.servable import Call, Servable
+from tensorgate.core.servable import Call, Servable, StillLoading
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.repository.versions import Copy, HeldBack, Routing
@@ -34,13 +34,6 @@ class Status(NamedTuple):
     state: State
     error: Error | None = None
     """Why the latest attempt to load it failed. It stays LOADING, or AVAILABLE if an earlier copy serves."""
-
-
-class StillLoading(Unavailable):
-    def __init__(self, message: str, progress: Future[None]) -> None:
-        super().__init__(message)
-        self.progress = progress
-        """Completes when asking again is worthwhile."""
 
 
 class Routable(Protocol):

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
-from tensorgate.core.servable import NOTHING, Call, Message, Via
+from tensorgate.core.servable import FAILED, FINAL, NOTHING, Call, Message, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.engine import Lease, ServerCore
@@ -18,7 +18,7 @@ from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
-from tensorgate.protocols.kserve.grpc_stream import in_order
+from tensorgate.protocols.kserve.grpc_stream import Turn, in_order
 from tensorgate.protocols.kserve.parameters import (
     WANTS_FINAL,
     Parameters,
@@ -33,8 +33,6 @@ from tensorgate.protocols.kserve.regions import Regions
 
 INFER = Via("KServe", "gRPC", "ModelInfer")
 STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")
-
-_NOT_FINAL = {"triton_final_response": False}
 
 
 class InferenceApi:
@@ -75,7 +73,7 @@ class InferenceApi:
         return in_order(messages, partial(self._answers, messages, call))
 
     async def _answers(
-        self, rest: AsyncIterator[Buffer], stream: Call, message: Buffer, admitted: asyncio.Event
+        self, rest: AsyncIterator[Buffer], stream: Call, message: Buffer, turn: Turn
     ) -> AsyncGenerator[Parts]:
         """The responses to one request. One for a graph takes the rest of the stream with it."""
         call, request_id = replace(stream, began=monotonic()), ""
@@ -84,16 +82,19 @@ class InferenceApi:
             request_id = request.id
             model = await self._engine.lease_when_loaded(*_target(request, call), call)
         except Exception as error:
-            admitted.set()
+            turn.admit()
             yield _last(_refusal(error, request_id), call)
             return
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
             first = grpc_codec.without_inputs(request)
-            answers = self._session(first, model, self._messages(first, model, message, rest), admitted)
+            answers = self._session(first, model, self._messages(first, model, message, rest), turn)
         else:
-            answers = self._responses(request, raw, len(message), model, call, admitted)
+            answers = self._responses(request, raw, len(message), model, call, turn)
         del request, raw, message  # a stream may last for days
+        if model.description.decoupled:
+            turn.leave_line(answers)
+            return
         async with aclosing(answers):
             async for answer in answers:
                 yield answer
@@ -105,7 +106,7 @@ class InferenceApi:
         size: int,
         model: Lease,
         call: Call,
-        admitted: asyncio.Event,
+        turn: Turn,
     ) -> AsyncGenerator[Parts]:
         """A model's failure is one more response, and the stream goes on."""
         encode = partial(self._encode, request.model_name, request.id, model)
@@ -114,24 +115,30 @@ class InferenceApi:
                 wanted = _wanted(request, call)
                 inputs = await self._decode(request, raw, size, model)
                 if not _must_not_be_overtaken(call, inputs):
-                    admitted.set()
+                    turn.admit()
                 if model.description.streams:
+                    call.survives_errors, final = True, False
                     async with aclosing(model.stream(TENSORS, inputs)) as items:
                         async for outputs in items:
-                            parameters = {**reply_parameters(call), **_NOT_FINAL}
-                            yield grpc_codec.stream_reply(await encode(outputs, wanted, parameters))
-                    last = await encode({}, NOTHING, NOTHING) if _wants_final(call) else None
+                            turn.admit()
+                            parameters = {FINAL: False, **reply_parameters(call)}
+                            final = bool(parameters[FINAL])
+                            if FAILED in parameters:
+                                yield grpc_codec.stream_error(str(parameters[FAILED]), request.id)
+                            else:
+                                yield grpc_codec.stream_reply(await encode(outputs, wanted, parameters))
+                    last = await encode({}, NOTHING, NOTHING) if _wants_final(call) and not final else None
                 else:
                     last = await encode(await model.infer(inputs), wanted, reply_parameters(call))
             reply = last and grpc_codec.stream_reply(last)
         except Exception as error:
             reply = _refusal(error, request.id)
-        admitted.set()
+        turn.admit()
         if reply:
             yield _last(reply, call)
 
     async def _session(
-        self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], admitted: asyncio.Event
+        self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], turn: Turn
     ) -> AsyncGenerator[Parts]:
         """A bad message gets a response, but a graph's failure ends the call."""
         with graph:
@@ -146,7 +153,7 @@ class InferenceApi:
                         yield grpc_codec.stream_reply(
                             await self._encode(first.model_name, "", graph, answer.tensors, wanted, stamp)
                         )
-        admitted.set()
+        turn.admit()
 
     async def _messages(
         self, first: Any, graph: Lease, message: Buffer | None, rest: AsyncIterator[Buffer]
@@ -195,6 +202,7 @@ class InferenceApi:
 
 def _target(request: Any, call: Call) -> tuple[str, int | str | None]:
     """The name and version that a request is for. Its parameters, which may set a deadline, go in `call`."""
+    call.id = request.id
     if request.parameters:
         apply_parameters(grpc_codec.decode_parameters(request.parameters), call)
     return request.model_name, parse_version(request.model_version)

@@ -65,6 +65,7 @@ class InferRequest(msgspec.Struct):
 
     def apply(self, call: Call) -> Mapping[str, Parameters]:
         """Put what it asks for in `call`. Returns the parameters of each output that it lists."""
+        call.id = self.id or ""
         if self.parameters:
             apply_parameters(self.parameters, call)
         if not self.outputs:

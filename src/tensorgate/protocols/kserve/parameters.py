@@ -134,7 +134,8 @@ def is_plain(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
 
 def reply_parameters(call: Call) -> Parameters:
     """A client that let the server choose its sequence's id learns it here."""
-    return {"sequence_id": call.sequence.id} if call.sequence else call.reply or NOTHING
+    reply = call.reply or NOTHING
+    return {"sequence_id": call.sequence.id, **reply} if call.sequence else reply
 
 
 def reply_size(outputs: Tensors) -> int:

@@ -104,7 +104,7 @@ class KServeRest:
             else:
                 place = mostly_native if header_length is None else sized
                 parsed, inputs = await place(len(body), json_codec.decode_request, *parts)
-            wanted = parsed.apply(call) if parsed.parameters or parsed.outputs else NOTHING
+            wanted = parsed.apply(call) if parsed.parameters or parsed.outputs or parsed.id else NOTHING
             outputs = await model.infer(inputs)
             size = reply_size(outputs)
             if parsed.id is None and not (parsed.parameters or parsed.outputs or call.reply):

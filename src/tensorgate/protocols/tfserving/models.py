@@ -9,12 +9,19 @@ import numpy as np
 
 from tensorgate.config.server import Dialect
 from tensorgate.core.protos import schema
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, SequenceStep, Signature
+from tensorgate.core.servable import (
+    DEFAULT_SIGNATURE,
+    Call,
+    Description,
+    SequenceStep,
+    Signature,
+    StillLoading,
+)
 from tensorgate.core.tensors import DTYPES, Tensors, TensorSpec, with_text_rows
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable, brief
 from tensorgate.protocols.tfserving.grpc_codec import BY_DTYPE
-from tensorgate.repository.catalog import State, Status, StillLoading
+from tensorgate.repository.catalog import State, Status
 
 pb = schema("tfserving")
 SignatureDef = pb.message("tensorflow.SignatureDef")

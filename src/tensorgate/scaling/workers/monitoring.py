@@ -12,6 +12,7 @@ from time import thread_time
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
+from tensorgate.core.metrics.custom import CustomMetrics
 from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import on_own_thread
@@ -49,8 +50,9 @@ class MetricsCollector:
     statistics of that version. It belongs to the event loop, and workers call its coroutines.
     """
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, custom: CustomMetrics) -> None:
         self.serving: set[int] = set()
+        self._custom = custom
         self._catalog = catalog
         self._workers: dict[int, Callable[[str | None], Awaitable[Levels | None]]] = {}
         self._readings: WeakKeyDictionary[Stats, dict[int, Reading]] = WeakKeyDictionary()
@@ -116,6 +118,7 @@ class MetricsCollector:
             families += level_families(Levels(*map(sum, zip(*self._memory.values(), strict=True))))
         return [
             *families,
+            *self._custom.families(),
             GaugeMetricFamily("tensorgate_workers", "Worker processes that serve.", len(self.serving)),
             CounterMetricFamily("tensorgate_worker_restarts", "Workers that died or hung.", self._deaths),
         ]

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import math
+import random
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,9 +14,11 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.config.specs import Source
-from tensorgate.core.scheduling.threads import in_background, on_own_thread
+from tensorgate.core.scheduling.threads import in_background, on_own_thread, promise
+from tensorgate.core.servable import Call, Leased, StillLoading
 from tensorgate.engine import ServerCore
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, Unavailable
+from tensorgate.isolation.leases import LeaseService, RemoteLeaser
 from tensorgate.isolation.supervisor import Process, keep_alive
 from tensorgate.repository.repository import Repository
 from tensorgate.repository.stores import Stores
@@ -74,7 +78,14 @@ class Parent(ParentApi):
             settings.workers, engine.loader, lambda report: self._repository.count(report)
         )
         self._repository: Repository = Repository(sources, stores, self._pool, settings.poll_seconds)
-        self._metrics = MetricsCollector(engine.catalog)
+        self._metrics = MetricsCollector(engine.catalog, engine.peers.metrics)
+        self._leasers: dict[Process, RemoteLeaser] = {}
+        self._first_worker: Future[None] = promise()
+        engine.peers.lease = self._lease
+        engine.peers.is_ready = lambda *model: self._leaser().link.call_blocking(
+            LeaseService.is_ready, *model
+        )
+        engine.peers.load, engine.peers.unload = self._repository.load, self._repository.unload
         self._log = LogMerger()
         self._alive: dict[Process, ports.SpareSockets] = {}
         self._relays: set[asyncio.Task[None]] = set()
@@ -102,7 +113,12 @@ class Parent(ParentApi):
         return closed
 
     async def join(self, pid: int) -> list[str]:
-        lacking = await self._pool.join(next(process.link for process in self._alive if process.pid == pid))
+        process = next(each for each in self._alive if each.pid == pid)
+        if not (lacking := await self._pool.join(process.link)):
+            self._leasers = {each: leaser for each, leaser in self._leasers.items() if each in self._alive}
+            self._leasers[process] = RemoteLeaser(process.link)
+            if not self._first_worker.done():
+                self._first_worker.set_result(None)
         for copy in filter(self._pool.is_lost, lacking):  # or no worker could ever join again
             log.error("model %r version %d was lost with the workers that had it", copy.name, copy.version)
             in_background(partial(self._repository.withdraw, copy), "tensorgate-repository")
@@ -115,6 +131,17 @@ class Parent(ParentApi):
         self, method: Callable[..., R], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> R:
         return await on_own_thread(partial(method, self._repository, *args, **kwargs))
+
+    def _lease(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased:
+        return self._leaser()(name, version, call)
+
+    def _leaser(self) -> RemoteLeaser:
+        """A shared model calls others by way of a worker, since only those have them all."""
+        if leasers := [each for each in self._leasers.copy().values() if not each.link.broken]:
+            return random.choice(leasers)
+        if self._first_worker.done():
+            raise Unavailable("no worker is running; retry once one has restarted")
+        raise StillLoading("the workers are still starting", self._first_worker)
 
     async def _decide(self) -> None:
         await on_own_thread(self._repository.start)

@@ -17,6 +17,7 @@ from tensorgate.core.scheduling.threads import core_budget, on_own_thread
 from tensorgate.core.servable import Servable
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, DeadlineExceeded, Unavailable
+from tensorgate.isolation.leases import LeaseService
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.remote import connect
 from tensorgate.isolation.resident import Resident
@@ -101,6 +102,7 @@ class Worker(Resident):
         except ConfigError as error:
             raise ConfigError(f"in each of the {settings.workers} workers, {error}") from None
         self._loader = self._engine.loader
+        link.serve(LeaseService(self._engine.peers))
         self._reporter = MetricsReporter(link, self._engine.catalog)
 
     async def start(self) -> None:

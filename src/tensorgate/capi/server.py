@@ -16,9 +16,9 @@ from tensorgate.capi.status import NOT_RUNNING, Status, StatusError
 from tensorgate.capi.tensors import RequestTensor, ResponseTensor, TensorMetadata, text
 from tensorgate.config.server import ServerSettings
 from tensorgate.core.metrics import tracing
+from tensorgate.core.scheduling.loop import BackgroundLoop
 from tensorgate.core.servable import Call, Signature, StillLoading, Via, run_blocking
 from tensorgate.core.tensors import Tensors
-from tensorgate.embedded.loop import BackgroundLoop
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.engine import LOADING_WAIT_S
 from tensorgate.errors import ConfigError, Error, Unimplemented, brief

@@ -169,6 +169,8 @@ class Description:
     """Descriptions in the model format's own encoding, for a protocol that shows them as stored."""
     class_labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The names of the classes that an output scores."""
+    schemas: Mapping[str, Any] = field(default_factory=dict)
+    """JSON Schemas of what `predict` takes and gives, as "request" and "response"."""
     output_ranks: Mapping[str, int] = field(default_factory=dict)
     """The rank of an output without its batch dimension, where a configuration states it."""
     stateful: bool = False

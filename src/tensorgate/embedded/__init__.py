@@ -10,6 +10,7 @@ from tensorgate import engine
 from tensorgate.config.server import Cors, Keys, ServerSettings, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.core.scheduling.loop import BackgroundLoop
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.core.servable import (
     DEFAULT_SIGNATURE,
@@ -23,7 +24,6 @@ from tensorgate.core.servable import (
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.embedded.arrays import as_tensors
-from tensorgate.embedded.loop import BackgroundLoop
 from tensorgate.errors import ConfigError, Error, Unavailable
 
 if TYPE_CHECKING:

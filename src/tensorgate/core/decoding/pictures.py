@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from tensorgate.core.tensors import Array, from_base64
 from tensorgate.errors import Error, InvalidArgument, TooLarge, Unimplemented, brief
@@ -74,6 +74,16 @@ class Picture:
                 else:
                     pixels = self._by_pillow(image, full_depth)
                 return _upright(pixels, image) if upright else pixels
+
+    def as_image(self) -> Image.Image:
+        """Pillow's own picture, upright and in the file's mode. Call it in place of `decode`."""
+        with self._reading():
+            if (image := self._image) is None:
+                return Image.fromarray(with_channels(self._by_opencv(full_depth=False), 3)[..., ::-1])
+            image.load()
+            with suppress(Exception):  # damaged EXIF
+                ImageOps.exif_transpose(image, in_place=True)
+            return image
 
     def _by_pillow(self, image: Image.Image, full_depth: bool) -> Array:
         image.load()

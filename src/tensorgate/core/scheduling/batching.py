@@ -65,7 +65,7 @@ class Batcher:
 
     def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
         """A request's `Job.key` and `Job.rows`."""
-        count = rows.row_count(inputs)
+        count = rows.row_count(inputs) if call.task is TENSORS else None
         if not count or count >= self.max_rows or call.state is not None or call.suspect:
             return None, count or 1
         if self._extra_inputs and not self._extra_inputs.isdisjoint(inputs):  # they have no rows
@@ -97,7 +97,7 @@ class Batcher:
         return list(self._runner.run_each([(job.inputs, job.call) for job in jobs]))
 
     def _likeness(self, inputs: Tensors) -> Hashable:
-        return frozenset([(name, array.shape[1:]) for name, array in inputs.items()])
+        return frozenset([(name, array.dtype, array.shape[1:]) for name, array in inputs.items()])
 
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
         deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
@@ -144,7 +144,7 @@ class ConfiguredBatcher(Batcher):
         self.optional = not (limits.max_wait_s or limits.allowed_sizes or limits.max_request_size)
 
     def classify(self, inputs: Tensors, call: Call) -> tuple[Hashable | None, int]:
-        if (limit := self._limits.max_request_size) is not None:
+        if (limit := self._limits.max_request_size) is not None and call.task is TENSORS:
             count = rows.row_count(inputs)
             if count is None:
                 raise InvalidArgument("this model is batched, so its inputs must share a first dimension")
@@ -154,7 +154,7 @@ class ConfiguredBatcher(Batcher):
 
     def _likeness(self, inputs: Tensors) -> Hashable:
         if self._pad_lengths:
-            return frozenset([(name, array.ndim) for name, array in inputs.items()])
+            return frozenset([(name, array.dtype, array.ndim) for name, array in inputs.items()])
         return super()._likeness(inputs)
 
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
@@ -163,7 +163,8 @@ class ConfiguredBatcher(Batcher):
         return super()._together(jobs, min(allowed, default=0))
 
     def _alone(self, job: Job) -> Outcome:
-        if job.call.abandoned or not (self._limits.allowed_sizes and rows.row_count(job.inputs)):
+        pads = self._limits.allowed_sizes and job.call.task is TENSORS and rows.row_count(job.inputs)
+        if job.call.abandoned or not pads:
             return super()._alone(job)
         try:
             return self._together([job])[0]
@@ -243,7 +244,7 @@ class CheckedBatcher(Batcher):
 
 
 def choose_batcher(name: str, runner: Runner, wanted: Literal["auto", "off"] | Batching) -> Batcher:
-    if runner.description.tasks != (TENSORS,):
+    if runner.description.tasks[0] is not TENSORS:
         return UnbatchedTasks(runner, "off: it has other tasks than tensors")
     if wanted == "off":
         return Batcher(runner, "off as configured")

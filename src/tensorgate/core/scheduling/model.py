@@ -17,6 +17,7 @@ from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Unavailable
 
@@ -76,7 +77,7 @@ class Model(Servable):
         return {"batching": self._batcher.status}
 
     async def infer(self, inputs: Any, call: Call) -> Any:
-        if self._batcher.optional:
+        if self._batcher.optional and call.task is TENSORS:
             direct = self._direct
             if call.blocking and call.deadline is None and self._claim_slot():
                 with self._runs:
@@ -199,7 +200,7 @@ class Model(Servable):
         cheap = self._batcher.optional and self._runner.traits.fixed_work and finished - started <= CHEAP_S
         for job, outcome in zip(jobs, outcomes, strict=True):
             job.call.ran = (job.arrived, started, finished)
-            if cheap and not isinstance(outcome, Exception):
+            if cheap and job.call.task is TENSORS and not isinstance(outcome, Exception):
                 self._direct.cheap.observe(shapes_of(job.inputs), finished - started)
             job.finish(outcome)
         if self._direct.cheap.demoted:

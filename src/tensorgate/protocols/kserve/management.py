@@ -163,6 +163,7 @@ class Management:
 def _properties(description: Description) -> dict[str, str]:
     """What the protocol has no field for, as lists in JSON."""
     lists: Document = {f"{name}.classes": labels for name, labels in description.class_labels.items()}
+    lists |= {f"{side}_schema": schema for side, schema in description.schemas.items()}
     if extra := description.main_signature.extra_inputs:
         lists["optional_inputs"] = _tensor_metadata(extra)
     return {key: json.dumps(value, ensure_ascii=False) for key, value in lists.items()}

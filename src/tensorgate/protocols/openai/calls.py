@@ -103,7 +103,7 @@ async def leased(engine: ServerCore, name: str, call: Call, method: str) -> Asyn
     """Pins the model, and counts the block's outcome under `method`, which ends in Stream for a stream."""
     call.via = Via("OpenAI", "REST", method)
     with await engine.lease_when_loaded(name, None, call) as lease:
-        if lease.description.tasks == (TENSORS,):
+        if lease.description.tasks[0] is TENSORS:
             raise BadField(str(wrong_task(name, lease.description)), "model")
         with _counted_as_a_graph(engine.catalog.entry(name).stats[lease.version], method.endswith("Stream")):
             yield lease

@@ -22,7 +22,7 @@ from tensorgate.errors import code_of
 from tensorgate.repository.rollouts.samples import Sample
 from tensorgate.repository.versions import Finding
 
-PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO")
+PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO", "pytorch_export")
 """Python code, a SavedModel or a TFLite model may keep state or have effects without saying so."""
 _SHAPING_FIELDS = ("location", "file", "runtime", "sequences", "openvino", "tensorflow")
 
@@ -35,7 +35,7 @@ def can_split(description: Description) -> bool:
 def can_replay(description: Description, replay: Replay) -> bool:
     """Whether a request may be run again, and gives one set of tensors that can be compared."""
     pure = replay == "always" or (replay == "auto" and description.platform in PURE_PLATFORMS)
-    return pure and can_split(description) and description.tasks == (TENSORS,) and not description.streams
+    return pure and can_split(description) and description.tasks[0] is TENSORS and not description.streams
 
 
 def reshapes(old: Spec, new: Spec) -> bool:

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
+from functools import partial
 from random import random
 from time import monotonic
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.core.metrics.lifecycle import count_rollout
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Code, DeadlineExceeded, Overloaded, code_of
 from tensorgate.repository.catalog import Entry, Loaded, Routable, Router
@@ -55,7 +57,8 @@ class Sampler(Router):
         default, settings = self._default, self.settings
         if call.began > self._sample_after and default.router:  # without one, its name may be forgotten
             self._sample_after = monotonic() + SAMPLE_EVERY_S
-            if settings.samples and can_replay(default.servable.description, settings.replay):
+            wanted = settings.samples and call.task is TENSORS
+            if wanted and can_replay(default.servable.description, settings.replay):
                 sample = take_sample(inputs, call, settings.sample_bytes)
                 if sample and self._samples.add(default.copy.name, sample, settings):
                     self._sample_after = 0.0
@@ -100,9 +103,9 @@ class TrialRouter(Sampler):
             try:
                 result = await lease.run_on(self._default, request, call)
             except Exception as error:
-                self._count_baseline(error)
+                self._count_baseline(call, error)
                 raise
-            self._count_baseline(None)
+            self._count_baseline(call, None)
             if chosen or self.trial.shadow:
                 self._shadow(request, call)
         self._sample(request, call)
@@ -113,12 +116,12 @@ class TrialRouter(Sampler):
 
     async def _split(self, lease: Routable, request: Any, call: Call) -> AsyncGenerator[Any]:
         """A stream is never run twice. One that its reader leaves counts by what it had done until then."""
-        if self._replays():  # it has a single result, so the baseline can still step in
+        if self._replays(call):  # it has a single result, so the baseline can still step in
             yield await self.run(lease, request, call, named=False)
             return
         chosen = random() * 100 < self.trial.percent and lease.pin(self._candidate)
         for loaded in (self._candidate, self._default) if chosen else (self._default,):
-            count = self._count_canary if loaded is self._candidate else self._count_baseline
+            count = self._count_canary if loaded is self._candidate else partial(self._count_baseline, call)
             answered = False
             try:
                 async with aclosing(lease.stream_on(loaded, request, call)) as results:
@@ -145,7 +148,7 @@ class TrialRouter(Sampler):
 
     async def _canary(self, lease: Routable, request: Any, call: Call) -> Any:
         """Where it is safe, the baseline answers what the candidate cannot, which shows who is at fault."""
-        replays = self._replays()
+        replays = self._replays(call)
         try:
             answer = await lease.run_on(self._candidate, request, call)
         except Overloaded:
@@ -164,7 +167,7 @@ class TrialRouter(Sampler):
 
     def _shadow(self, inputs: Tensors, call: Call) -> None:
         """Have the candidate run a copy of this call later. While it is behind, calls go by uncopied."""
-        if len(self._shadows) >= MAX_SHADOW_QUEUE or not self._replays():
+        if len(self._shadows) >= MAX_SHADOW_QUEUE or not self._replays(call):
             return
         if not (sample := take_sample(inputs, call, self.settings.sample_bytes - self._shadow_bytes)):
             return
@@ -196,9 +199,10 @@ class TrialRouter(Sampler):
             if not finding or finding.cause != "unchecked":
                 self._count_finding(finding)
 
-    def _replays(self) -> bool:
+    def _replays(self, call: Call) -> bool:
         both = (self._candidate, self._default)
-        return all(can_replay(loaded.servable.description, self.settings.replay) for loaded in both)
+        able = all(can_replay(loaded.servable.description, self.settings.replay) for loaded in both)
+        return able and call.task is TENSORS
 
     def _count_canary(self, error: Exception | None) -> None:
         """For a call that was not tried on the baseline."""
@@ -209,10 +213,10 @@ class TrialRouter(Sampler):
         elif code_of(error) in _FAULTS:  # the old version gets no calls, so there is no rate to compare with
             self._count("failed")
 
-    def _count_baseline(self, error: Exception | None) -> None:
+    def _count_baseline(self, call: Call, error: Exception | None) -> None:
         if error is None:
             self._add(Tally(baseline_answered=1))
-        elif isinstance(error, DeadlineExceeded) or (code_of(error) in _FAULTS and not self._replays()):
+        elif isinstance(error, DeadlineExceeded) or (code_of(error) in _FAULTS and not self._replays(call)):
             self._add(Tally(baseline_doubtful=1))
 
     def _count_finding(self, finding: Finding | None) -> None:

@@ -27,12 +27,17 @@ from tensorgate.core.servable import (
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.core.tensors import ANY, BYTES, TensorSpec
+from tensorgate.errors import ConfigError
 
 __all__ = [
     "ANY", "BYTES", "DEFAULT_SIGNATURE", "PREDICT", "TENSORS", "Backend", "Call", "Context", "Description",
     "Listing", "Match", "PredictRequest", "Runner", "Servable", "Signature", "Task", "TensorSpec", "Traits",
     "by_suffix",
 ]  # fmt: skip
+
+
+SIDE_FILE = -2
+"""The highest `Match.priority` of a file that is often a part of another model, as a pickle is."""
 
 
 class Listing(NamedTuple):
@@ -106,7 +111,7 @@ class Backend:
     extra: str | None = None
     """What to `pip install` if `load` cannot import its library."""
     runs_code: bool = False
-    """Whether loading runs code from the model's files. Such a model never loads from a hub or a bucket."""
+    """Whether loading runs code from the model's files. From a hub or a bucket, that must be allowed."""
     maps_files: bool = True
     """False promises that a loaded model holds no mapping of its files, which spares each load a search."""
     pure: bool = False
@@ -115,11 +120,25 @@ class Backend:
     """The Python that a model's process must use, or None for the server's. It is asked in the server."""
     own_process: bool = False
     """Whether its models always run in a child process. All workers of a server then share that one copy."""
+    own_runtime: bool = False
+    """Whether a `runtime` that names another backend is left to `load`, which ignores it or passes it on."""
     tasks: tuple[Task[Any, Any], ...] = (TENSORS,)
     """What its models do, as far as that is known before one is loaded."""
     analyse: Callable[[Path, ModelSpec], Traits] | None = None
     """The traits of a small model under these settings, from its file alone. It is called in the server, so
     it compiles and runs nothing. A file that it cannot read is a hazard, not an error."""
+
+
+def check_may_run_code(spec: ModelSpec, what: str) -> None:
+    """Call before running code from a model's files. `what` begins the sentence that refuses."""
+    if "://" in (spec.location or "") and not spec.allow_remote_code:
+        raise remote_code_refusal(what, spec.location or "")
+
+
+def remote_code_refusal(what: str, origin: str) -> ConfigError:
+    return ConfigError(
+        f"{what}, and code from {origin!r} is never run unasked; if you trust it, add --allow-remote-code"
+    )
 
 
 def by_suffix(suffix: str, priority: int = 50) -> Callable[[Listing], list[Match]]:

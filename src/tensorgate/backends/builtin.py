@@ -8,10 +8,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, pytorch
+from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, pytorch, tabular
+from tensorgate.backends.tabular import mlmodel
 from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
 from tensorgate.config.graphs import GRAPH_FILE
-from tensorgate.core.tasks import Task
+from tensorgate.core.tables import INVOKE
+from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
 from tensorgate.core.tasks.generation import GENERATE
 from tensorgate.core.tasks.speech import TRANSCRIBE
@@ -83,6 +85,20 @@ def _exported(
     return Backend(name, detect, load, options, extra, maps_files=False, own_process=own_process, tasks=tasks)
 
 
+def _tabular(name: str, loader: str, detect: Any = None, **more: Any) -> Backend:
+    detect, load = detect or tabular.detector(name), _lazy(f"tabular.{loader}")
+    return Backend(
+        name,
+        detect,
+        load,
+        tabular.TabularOptions,
+        "tensorgate[tabular]",
+        maps_files=False,
+        own_runtime=True,
+        **more,
+    )
+
+
 ONNX_RUNTIME = Backend(
     "onnxruntime",
     _onnx_runtime_files,
@@ -112,6 +128,21 @@ PYTORCH = Backend(
     pure=True,
 )
 PYTHON = Backend("python", _scripts, _lazy("python:load"), runs_code=True)
+SKLEARN = _tabular("sklearn", "files:load_pickle", runs_code=True)
+SKOPS = _tabular("skops", "files:load_skops")
+XGBOOST = _tabular("xgboost", "files:load_xgboost", pure=True)
+LIGHTGBM = _tabular("lightgbm", "files:load_lightgbm", pure=True)
+MLFLOW = _tabular("mlflow", "flavors:load", mlmodel.detector(native=True))
+# MLflow puts a model's code on sys.path, where another model or version would find it.
+PYFUNC = Backend(
+    "pyfunc",
+    mlmodel.detector(native=False),
+    _lazy("tabular.pyfunc:Pyfunc"),
+    extra="tensorgate[tabular]",
+    runs_code=True,
+    own_process=True,
+    tasks=(TENSORS, INVOKE),
+)
 TEXT_GENERATION = _exported(
     "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True
 )

@@ -84,12 +84,16 @@ class Renamed(Runner):
                 inputs=_renamed(signature.inputs, inputs),
                 outputs=_renamed(signature.outputs, outputs),
                 extra_inputs=_renamed(signature.extra_inputs, inputs),
+                table=signature.table and signature.table.renamed(inputs),
             )
             for key, signature in signatures.items()
         }
         labels = _renamed(runner.description.class_labels, outputs)
         # The format's own description would still show the old names.
         self.description = replace(runner.description, signatures=renamed, class_labels=labels, native={})
+        if (prediction := runner.description.prediction) and prediction.output in outputs:
+            served = prediction._replace(output=outputs[prediction.output])
+            self.description = replace(self.description, prediction=served)
         self.traits, self.tolerance = runner.traits, runner.tolerance
         self.slots, self.threads = runner.slots, runner.threads
         self._runner = runner
@@ -110,7 +114,8 @@ class Renamed(Runner):
                 out=call.out and _renamed(call.out, own),
             )
         try:
-            result = self._runner.run(_renamed(inputs, self._own_inputs), self._own_calls.get(id(call), call))
+            named = {self._own_inputs.get(name, name): array for name, array in inputs.items()}
+            result = self._runner.run(named, self._own_calls.get(id(call), call))
         finally:
             self._own_calls.pop(id(call), None)
         if self.description.streams:

@@ -1,7 +1,7 @@
 """Chooses among the installed backends: which files are models, which backend loads one, and the load."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from tensorgate.backends import Backend, Context, Listing, Match
+from tensorgate.backends import Backend, Context, Listing, Match, check_may_run_code, unservable
 from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.mapping import with_served_names
 from tensorgate.config.files import read_head
@@ -18,12 +18,13 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Runner, Servable
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, Error
 
 log = logging.getLogger(__name__)
 
 USUAL_STEMS = ("model", "openvino_model", "saved_model")
 """Of several models in a version's folder, one with such a name is served."""
+_MAX_EXPLAINED = 20
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -84,18 +85,31 @@ def find_models(listing: Listing) -> list[Found]:
     return list(by_stem.values())
 
 
-def find_named(file: str) -> Found:
+def find_named(file: str, read: Callable[[str, int | None], bytes] = read_head) -> Found:
     """The model in a file that the operator has named, by its path or URL."""
     folder, _, name = file.rpartition("/")
-    if found := find_models(Listing(folder, (), [name], read_head, named=True)):
+    if found := find_models(Listing(folder, (), [name], read, named=True)):
         return found[0]
-    raise ConfigError(f"{file!r} is not a model file; {_expected()}")
+    known = what_it_holds(Listing(folder, (), [name], read, named=True))
+    raise ConfigError(known or f"{file!r} is not a model file; {_expected()}")
+
+
+def what_it_holds(listing: Listing) -> str | None:
+    """For a listing that has no model, a sentence on the first file that seems to be one of another kind."""
+    for file in sorted(listing.files)[:_MAX_EXPLAINED]:
+        try:
+            head = listing.read(file, unservable.HEAD_BYTES)
+        except Error:
+            head = b""
+        if sentence := unservable.explain(file, head, models_only=not listing.named):
+            return sentence
+    return None
 
 
 def is_model_file(name: str) -> bool:
     """Whether a file is a model by its name alone. Code is not, so that no search of a hub picks it."""
-    found = find_models(Listing("", (), [PurePath(name).name], read_head, named=True))
-    return bool(found) and not found[0].backends[0].runs_code
+    found = find_models(Listing("", (), [PurePath(name).name], lambda *_: b"", named=True))
+    return bool(found) and not found[0].backends[0].runs_code and found[0].match.priority >= 0
 
 
 def local_listing(folder: Path) -> Listing:
@@ -121,6 +135,8 @@ def choose(path: Path, spec: ModelSpec) -> Selection:
         return choose(path / named, msgspec.structs.replace(spec, file=None))
     # Triton lets `model.onnx` be a folder that holds the file of that name with its external data.
     models = find_models(listing) or find_models(listing._replace(files=listing.folders))
+    if not models and (known := what_it_holds(listing)):
+        raise ConfigError(known)
     found = _the_model(models, spec)
     if (file := path / (found.match.file or "")) != path and file.is_dir():
         return choose(file, spec)
@@ -143,11 +159,8 @@ def load_runner(file: Path, spec: ModelSpec, threads: int) -> Runner:
 
 def _load_with(backend: Backend, path: Path, context: Context) -> Runner | Servable:
     spec = context.spec
-    if backend.runs_code and "://" in (spec.location or ""):
-        raise ConfigError(
-            f"{path.name!r} is code, and code from {spec.location!r} is never run; "
-            "if you trust it, copy it to the local disk"
-        )
+    if backend.runs_code:
+        check_may_run_code(spec, f"{path.name!r} is code")
     try:
         return backend.load(path, replace(context, options=options_of(backend, spec)))
     except Exception as error:
@@ -176,6 +189,8 @@ def _the_model(models: Sequence[Found], spec: ModelSpec) -> Found:
 
 def _backend_for(found: Found, spec: ModelSpec) -> Backend:
     usual, able, name = found.backends[0], {each.name: each for each in found.backends}, found.match.file
+    if usual.own_runtime and (usual.name == "mlflow" or not spec.openvino.needed):
+        return usual
     needs_openvino = spec.openvino.needed or (spec.sequences is not None and not usual.runs_code)
     if needs_openvino and "openvino" not in able:
         raise ConfigError(f"these settings need OpenVINO, which cannot run {name!r}; remove them")

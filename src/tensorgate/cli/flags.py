@@ -89,6 +89,15 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="a run this long is stuck: its model turns unready, or its child is killed (default: 60)",
     )
     _add_queue_flags(add, "--max-queue", "--max-queue-bytes")
+    add_remote_code_flag(add)
+
+
+def add_remote_code_flag(add: Callable[..., object]) -> None:
+    add(
+        "--allow-remote-code",
+        action="store_true",
+        help="take pickles and Python models from a hub or a bucket; loading one runs its author's code",
+    )
 
 
 def add_stand_in_limit_flags(add: Callable[..., object]) -> None:
@@ -117,6 +126,7 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
     return ModelSpec(
         name="",
         runtime=flags.runtime,
+        allow_remote_code=flags.allow_remote_code,
         device=flags.device,
         batching=flags.batching,
         queue=queue_limits(flags),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from tensorgate.backends.huggingface import MODEL_FILES
+from tensorgate.cli.flags import add_remote_code_flag
 from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.config.generative import Task
 from tensorgate.repository.pulling import PullOptions, pull
@@ -32,8 +33,10 @@ def main(arguments: list[str]) -> int:
         help="convert to this (default: convert only if needed; int8 for text generation, else fp32)",
     )
     add("--overwrite", action="store_true", help="replace what an earlier pull left")
+    add_remote_code_flag(add)
     add_log_flags(parser)
     flags = parser.parse_args(arguments)
     start_logging(flags.log_level, flags.log_format)
-    print(pull(flags.source, PullOptions(flags.task, flags.weight_format), flags.to, flags.overwrite).path)
+    options = PullOptions(flags.task, flags.weight_format, allow_remote_code=flags.allow_remote_code)
+    print(pull(flags.source, options, flags.to, flags.overwrite).path)
     return 0

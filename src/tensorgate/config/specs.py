@@ -121,6 +121,8 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     """For a folder that Hugging Face's tools wrote, what it is served for, which names its backend."""
     options: dict[str, Any] = {}
     """For the backend, which says what it takes."""
+    allow_remote_code: bool = False
+    """Whether a pickle or a Python model may load from a hub or a bucket."""
     device: str = "CPU"
     batching: Literal["auto", "off"] | Batching = "auto"
     queue: QueueLimits = QueueLimits()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
+from tensorgate.core.tables import Prediction, Table
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tensors import Tensors, TensorSpec
 from tensorgate.errors import Error, InvalidArgument, Unavailable, Unimplemented, brief
@@ -41,6 +42,8 @@ class Signature:
     """False where only the names are known, as for a graph. It checks its inputs, which may be opaque."""
     extra_inputs: Mapping[str, TensorSpec] = field(default_factory=dict)
     """Inputs that few callers give, such as weights to override. The runtime has its own value for each."""
+    table: Table | None = None
+    """For a model of rows and columns. It checks the inputs, which may have other forms than those shown."""
 
     def input(self, name: str) -> TensorSpec | None:
         return self.inputs.get(name) or self.extra_inputs.get(name)
@@ -171,6 +174,8 @@ class Description:
     """The names of the classes that an output scores."""
     schemas: Mapping[str, Any] = field(default_factory=dict)
     """JSON Schemas of what `predict` takes and gives, as "request" and "response"."""
+    prediction: Prediction | None = None
+    """None stands for the only output, or for all by name."""
     output_ranks: Mapping[str, int] = field(default_factory=dict)
     """The rank of an output without its batch dimension, where a configuration states it."""
     stateful: bool = False
@@ -202,6 +207,10 @@ class Description:
         return self.signatures.get(DEFAULT_SIGNATURE) or next(
             iter(self.signatures.values()), Signature({}, {})
         )
+
+    @property
+    def takes_table(self) -> bool:
+        return (main := self.signatures.get(DEFAULT_SIGNATURE)) is not None and main.table is not None
 
     def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
         try:

@@ -61,12 +61,19 @@ class Engine:
         batching: Literal["auto", "off"] | int = "auto",
         memory_budget: int | str | None = None,
         pin: str | Sequence[str] = (),
+        allow_remote_code: bool = False,
     ) -> None:
         """Load the sources. The arguments mean what `tensorgate serve`'s flags of those names do."""
         if batching not in ("auto", "off") and not (isinstance(batching, int) and batching > 0):
             raise ConfigError(f"batching is {batching!r}; expected 'auto', 'off' or a number of rows")
         limits = Batching(max_size=batching) if isinstance(batching, int) else batching
-        defaults = ModelSpec(name="", runtime=runtime, device=device.upper(), batching=limits)
+        defaults = ModelSpec(
+            name="",
+            runtime=runtime,
+            device=device.upper(),
+            batching=limits,
+            allow_remote_code=allow_remote_code,
+        )
         self._core = engine.ServerCore(
             *sources,
             poll_seconds=poll_seconds,

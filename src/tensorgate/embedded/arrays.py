@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.core.servable import Call, Description
+from tensorgate.core.tables import MISSING
 from tensorgate.core.tensors import Array, Tensors, from_strings, is_float, narrow
 from tensorgate.errors import InvalidArgument, brief
 
@@ -17,9 +18,34 @@ def as_tensors(inputs: Mapping[str, Any], description: Description, call: Call) 
         if type(value) is np.ndarray and value.dtype.kind not in "OSTU":
             tensors[name] = value
         else:
-            spec = description.signature(call.signature).input(name)
-            tensors[name] = _converted(name, value, spec.dtype if spec else None)
+            signature = description.signature(call.signature)
+            spec = signature.input(name)
+            if signature.table:
+                tensors[name] = _cells(name, value)
+            else:
+                tensors[name] = _converted(name, value, spec.dtype if spec else None)
     return tensors
+
+
+def _cells(name: str, value: Any) -> Array:
+    """For a table, in which None is a missing value and a row may hold both numbers and strings."""
+    if (
+        array := np.atleast_1d(np.asarray(value, None if hasattr(value, "shape") else object))
+    ).dtype.kind in "biuf":
+        return array
+    cells = [
+        None if cell is None or repr(cell) in ("nan", "<NA>") else cell for cell in array.ravel().tolist()
+    ]
+    if not any(isinstance(cell, str | bytes) for cell in cells):
+        if any(isinstance(cell, list | tuple) for cell in cells):
+            raise InvalidArgument(f"input {brief(name)} is ragged; its rows must have one length")
+        return _converted(name, [np.nan if cell is None else cell for cell in cells], None).reshape(
+            array.shape
+        )
+    texts = [
+        MISSING if cell is None else str(cell) if isinstance(cell, int | float) else cell for cell in cells
+    ]
+    return _strings(name, np.fromiter(texts, object, len(texts)).reshape(array.shape))
 
 
 def _converted(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:

@@ -17,6 +17,7 @@ from tensorgate.repository.catalog import Loaded
 
 T = TypeVar("T")
 _OK = Code.OK
+_CELLS_ON_LOOP = 2**14
 _END: Any = object()
 
 
@@ -166,6 +167,10 @@ class Lease:
         return signature
 
     async def _fitted(self, signature: Signature, inputs: Tensors, call: Call) -> Tensors:
+        if table := signature.table:
+            if call.blocking or sum(array.size for array in inputs.values()) <= _CELLS_ON_LOOP:
+                return table.fitted(inputs)
+            return await asyncio.to_thread(table.fitted, inputs)
         if not signature.typed:
             return inputs
         for name in validation.encoded_inputs(signature, inputs):

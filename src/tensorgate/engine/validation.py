@@ -10,7 +10,7 @@ from tensorgate.errors import Internal, InvalidArgument, brief
 def fits_as_it_is(signature: Signature, inputs: Tensors) -> bool:
     """The quick answer for the usual request. When it is no, `checked_inputs` says why."""
     specs = signature.inputs
-    if len(inputs) != len(specs):
+    if len(inputs) != len(specs) or signature.table:
         return False
     for name, array in inputs.items():
         spec = specs.get(name)

@@ -152,7 +152,11 @@ def _unfit(description: Description) -> str | None:
     if DEFAULT_SIGNATURE not in description.signatures:
         return f"has no signature {DEFAULT_SIGNATURE!r}"
     if not description.signature().typed:
-        return "is a graph, whose tensors have no declared types"
+        return (
+            "is a graph, whose tensors have no declared types"
+            if description.sessions
+            else "declares no types"
+        )
     if description.streams:
         return "may give several answers to one request"
     if description.stateful:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from tensorgate.config.pipelines import LinkEntry, NodeEntry, PipelineEntry, SourceEntry
 from tensorgate.core.servable import Signature
+from tensorgate.core.tables import Table
 from tensorgate.core.tensors import ANY, Dim, Span, TensorSpec
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Level, Step, Topology
 
 MAX_NESTED_SHARDS = 1_000_000
@@ -79,6 +80,13 @@ class _TopologyBuilder:
     def _node_links(self, node: NodeEntry) -> list[_Link]:
         links = self._resolved(node.name, node.inputs)
         inputs = self._signatures[node.name].inputs
+        if table := self._signatures[node.name].table:
+            if table.columns and (len(links) != 1 or (table.named and links[0].name in table.names)):
+                try:
+                    table.match([link.name for link in links])
+                except InvalidArgument as error:
+                    raise self._error(node.name, str(error)) from None
+            return links
         for link in links:
             if link.name not in inputs:
                 raise self._error(
@@ -214,7 +222,8 @@ class _TopologyBuilder:
             for link in self._links[name]:
                 if link.node != REQUEST:
                     continue
-                taken = self._signatures[name].inputs[link.name]
+                signature = self._signatures[name]
+                taken = signature.inputs.get(link.name) or (signature.table or Table()).matrix_spec()
                 count = self._splits[REQUEST] if self._gathered(name, link) else None
                 if (spec := taken if count is None else one_shard(taken, count)) is None:
                     raise self._error(
@@ -238,7 +247,7 @@ class _TopologyBuilder:
             gathers = self._gathered(name, link)
             shard = request[link.output] if link.node == REQUEST else self._output_shard(link)
             spec = given = stacked(shard, [self._splits[split] for split in gathers])
-            if name != RESPONSE:
+            if name != RESPONSE and not self._signatures[name].table:  # a table converts what it gets
                 taken = self._signatures[name].inputs[link.name]
                 if (common := common_spec(given, taken)) is None:
                     how = (

@@ -35,6 +35,10 @@ _USUAL_FILES = (
     "saved_model.pb",
 )
 """In order of preference. Their variants, such as `model_quantized.onnx`, give other answers."""
+_OTHER_MODELS = re.compile(
+    r"((?:.*/)?MLmodel)|(.*\.skops)|(.*\.ubj|(?:.*/)?xgboost\.(?:json|model))|(.*\.(?:joblib|pkl|pickle))"
+)
+_ONLY_IF_NAMED = (".json", ".txt", ".model", ".bst", ".sav", ".py")
 _SHOWN_FILES = 20
 
 
@@ -79,7 +83,9 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
     for name in _candidates(ref):
         if name in files:
             return name
-    models = _models(files)
+    if ref.path in files and (_OTHER_MODELS.fullmatch(ref.path) or ref.path.endswith(_ONLY_IF_NAMED)):
+        return ref.path
+    models = _models(files) or _other_models(files)
     inside = [name for name in models if PurePosixPath(name).is_relative_to(ref.path)]
     if len(inside) == 1:
         return inside[0]
@@ -221,6 +227,13 @@ def _models(files: Collection[str]) -> list[str]:
         if is_model_file(name) and not (kind == ".pb" and name != saved and saved in files):
             models.append(name)
     return models
+
+
+def _other_models(files: Collection[str]) -> list[str]:
+    """The tabular ones of the safest format. Beside a network, such a file is only a part of that."""
+    found = [(match.lastindex, name) for name in sorted(files) if (match := _OTHER_MODELS.fullmatch(name))]
+    best = min((rank or 0 for rank, _ in found), default=0)
+    return [name for rank, name in found if rank == best]
 
 
 def _url(ref: HubRef, path: str) -> str:

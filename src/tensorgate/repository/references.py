@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from tensorgate.backends.tabular.mlmodel import MLMODEL
 from tensorgate.core.protos import wire
 from tensorgate.core.protos.onnx_outline import external_files, outline
 from tensorgate.errors import ConfigError, InvalidArgument, brief
@@ -25,6 +26,8 @@ def named_by(file: Path) -> set[str]:
         return {file.with_suffix(WEIGHTS_SUFFIX[kind]).name}
     if kind == ".onnx":
         return set(external_files(outline(file)))
+    if file.name == MLMODEL:
+        return files_under(file.parent) - {MLMODEL}
     if file.stem != "saved_model":
         return set()
     data = file.read_bytes()
@@ -37,6 +40,9 @@ def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
 
     Raises `ConfigError` if the model needs a file that is not among them.
     """
+    if file.name == MLMODEL or file.suffix == ".py":  # it may use anything in its folder
+        folder = name.removesuffix(file.name)
+        return sorted(other for other in files if other.startswith(folder) and other != name)
     wanted = named_by(file)
     if file.stem == "saved_model":
         folder = name.removesuffix(file.name)

@@ -1,5 +1,6 @@
 """Turns a `[NAME=]SOURCE` into specs, and notices when its contents change."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -8,14 +9,16 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from tensorgate.backends import Listing
+from tensorgate.backends import SIDE_FILE, Listing, tabular
 from tensorgate.backends.huggingface import MODEL_FILES
-from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named
+from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named, what_it_holds
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec, graph_spec, is_graph
 from tensorgate.config.specs import Invalid, ModelSpec, Source, Spec
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.disk import Disk, Mark
-from tensorgate.repository.stores import Store, Stores, version_folders
+from tensorgate.repository.stores import Store, Stores, holds_rival, version_folders
+
+log = logging.getLogger(__name__)
 
 TRITON_CONFIG = "config.pbtxt"
 _NAMED = re.compile(r"(?P<name>[^=/:]+(?:/[^=/:]+)?)=(?P<location>.+)")
@@ -30,7 +33,7 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
         return HubSource(location, name, defaults)
     if "://" not in location:
         location = os.path.expanduser(location)  # noqa: PTH111 - a shell leaves the ~ in NAME=~/model alone
-    if location.lower().endswith(".json"):
+    if location.lower().endswith(".json") and not _is_booster(location, stores):
         from tensorgate.config.ovms import ConfigFile
 
         if name or "://" in location:
@@ -39,6 +42,16 @@ def open_source(source: str | os.PathLike[str], stores: Stores, defaults: ModelS
             Path(location), defaults, mark=stores.disk.changes.mark, recognise=recognised_on_disk
         )
     return FileSource(stores[location], location, name, defaults)
+
+
+def _is_booster(file: str, stores: Stores) -> bool:
+    """XGBoost saves models as JSON too. A config file is never in a bucket, whatever one there holds."""
+    if "://" in file:
+        return PurePosixPath(file).name.lower() != "config.json"
+    with suppress(Error):
+        if Path(file).is_file():  # a pipe can be read only once
+            return bool(tabular.booster_format(stores.disk.read(file, tabular.HEAD_BYTES)))
+    return False
 
 
 class FileSource:
@@ -50,7 +63,8 @@ class FileSource:
         self._name = name
         self._defaults = defaults
         self._is_repository: bool | None = False if name else None
-        self._held_files = False
+        self._held_files = self._is_model_file = False
+        self._explained: Sequence[str] = ()
         self._triton: dict[str, tuple[dict[str, bytes], Spec]] = {}
         """The files that each Triton configuration was read from, its labels among them, and the result."""
         self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
@@ -63,7 +77,10 @@ class FileSource:
         path = PurePosixPath(self._location)
         listing = self._store.list(self._location)
         if listing is None:
-            find_named(self._location)
+            if (
+                not self._is_model_file
+            ):  # once it has been one, a half-written update is for its load to refuse
+                self._is_model_file = bool(find_named(self._location, self._store.read))
             return [self._model(self._name or path.stem, self._location)]
 
         # Decided once, so that adding a file later cannot rename what clients already call.
@@ -73,6 +90,9 @@ class FileSource:
             elif _loose_models(listing) or listing.folders:
                 self._is_repository = True
             else:
+                if listing.files != self._explained and (known := what_it_holds(listing)):
+                    log.warning("%r has no model to serve: %s", self._location, known)
+                self._explained = listing.files
                 return []
         elif not (listing.folders or listing.files) and self._held_files:
             raise Unavailable(f"{self._location!r} is now empty, as if unmounted; what it held keeps serving")
@@ -98,13 +118,16 @@ class FileSource:
         if len(models) != 1:
             return False
         match, stem = models[0].match, models[0].stem.lower()
-        if match.file is None or (stem in USUAL_STEMS and match.priority >= 0):
+        if match.file is None or match.whole_folder or (stem in USUAL_STEMS and match.priority >= 0):
             return True
         # Beside folders of models, a lone file is one model among them, and a model.py is a stray script.
         inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
         return not any(
             version_folders(child)
-            or any(match.priority >= 0 or not _may_be_weights(found) for found in find_models(child))
+            or (
+                holds_rival(child, models)
+                and any(match.priority != -1 or not _may_be_weights(found) for found in find_models(child))
+            )
             or self._has_graph(child)
             for child in inside
             if child
@@ -174,7 +197,9 @@ class HubSource:
         if not self._specs:
             from tensorgate.repository.pulling import PullOptions, pull
 
-            path, task = pull(self._url, PullOptions(to_serve=True))
+            path, task = pull(
+                self._url, PullOptions(to_serve=True, allow_remote_code=self._model.allow_remote_code)
+            )
             model = replace(self._model, location=str(path))
             self._specs = [replace(model, task=task)]
         return self._specs
@@ -217,8 +242,19 @@ def _may_be_weights(found: Found) -> bool:
 
 
 def _loose_models(listing: Listing) -> list[Found]:
-    """The files in a repository's own folder that are models. No script runs there."""
-    return [found for found in find_models(listing) if found.match.file and found.match.priority >= 0]
+    """The files in a repository's own folder that are models.
+
+    No script runs there. Nor does a pickle beside folders or networks, whose scaler or labels it may be.
+    """
+    models = [found for found in find_models(listing) if found.match.file and found.match.priority >= 0]
+    stems = {"model.py", *(found.stem for found in models)}
+    rest = [file for file in listing.files if stems.isdisjoint((file.lower(), PurePosixPath(file).stem))]
+    return models + [
+        found
+        for found in find_models(listing._replace(files=rest))
+        if found.match.priority <= SIDE_FILE
+        if not (found.backends[0].runs_code and (models or listing.folders))
+    ]
 
 
 def _configured(spec: ModelSpec, read: Callable[[str], bytes]) -> Spec:

@@ -1,13 +1,13 @@
 """Where models are kept, on the local disk or in a bucket, and where their versions lie there."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from tensorgate.backends import Listing
-from tensorgate.backends.registry import find_models
+from tensorgate.backends import SIDE_FILE, Listing
+from tensorgate.backends.registry import Found, find_models
 from tensorgate.errors import ConfigError, Error
 from tensorgate.repository.disk import Disk
 
@@ -63,6 +63,12 @@ def version_folders(listing: Listing) -> list[str]:
     return sorted(name for name in listing.folders if _NUMBER.fullmatch(name) and int(name) <= MAX_VERSION)
 
 
+def holds_rival(child: Listing, beside: Sequence[Found]) -> bool:
+    """Whether a folder holds a model of its own, and not just a part of the one `beside` it."""
+    found = find_models(child)
+    return bool(found) and (found[0].match.priority > SIDE_FILE or beside[0].match.priority <= SIDE_FILE)
+
+
 def find_versions(store: Store, location: str) -> Mapping[int, str | Error]:
     """Each version's location, or why it has none. A file, or a folder holding a model, is version 1."""
     listing = store.list(location)
@@ -71,7 +77,9 @@ def find_versions(store: Store, location: str) -> Mapping[int, str | Error]:
     folders = {folder: f"{location.rstrip('/')}/{folder}" for folder in version_folders(listing)}
     # Beside a model, a numbered folder that holds none is something else, such as a year's pictures.
     holds_model = (listing.files or len(listing.folders) > len(folders)) and find_models(listing)
-    if holds_model and not any(find_models(each) for each in map(store.list, folders.values()) if each):
+    if holds_model and not any(
+        holds_rival(each, holds_model) for each in map(store.list, folders.values()) if each
+    ):
         return {1: location}
     versions: dict[int, str | Error] = {}
     for folder, path in folders.items():

@@ -13,6 +13,7 @@ from tensorgate.protocols import (
     graphs,
     introspection,
     kserve,
+    mlflow,
     openai,
     tasks,
     tfserving,
@@ -31,6 +32,7 @@ Send = Callable[[Message], Awaitable[None]]
 
 PROTOCOLS = (
     tasks.endpoints,
+    mlflow.endpoints,
     kserve.endpoints,
     admin.endpoints,
     tfserving.endpoints,

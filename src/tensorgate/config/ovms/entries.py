@@ -112,6 +112,7 @@ class ModelEntry(GraphEntry, kw_only=True):
     queue: QueueEntry | None = None
     version_labels: dict[str, Positive] = {}
     full_precision: bool | None = None
+    allow_remote_code: bool | None = None
     rollout: RolloutEntry | bool | None = None
 
 

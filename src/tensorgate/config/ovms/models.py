@@ -64,6 +64,7 @@ def model_spec(entry: ModelEntry, location: str, defaults: ModelSpec) -> ModelSp
         task=entry.task,
         options=entry.options,
         full_precision=entry.full_precision,
+        allow_remote_code=entry.allow_remote_code,
         openvino=_openvino(entry, defaults.openvino),
     )
     runtime = (entry.runtime or "").strip().lower()

@@ -73,6 +73,9 @@ def _time_merging(runner: Runner, requests: Sequence[Tensors], call: Call, count
 
 def made_up_requests(signature: Signature) -> Iterator[list[Tensors]]:
     """Sets of one-row requests to probe with at load. A model may well refuse some of them."""
+    if signature.table:
+        yield from signature.table.made_up()
+        return
     random = np.random.default_rng(0)
     tried = []
     for length in _MADE_UP_LENGTHS:

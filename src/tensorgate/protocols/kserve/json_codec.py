@@ -23,7 +23,7 @@ from tensorgate.core.tensors import (
     to_buffer,
 )
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.protocols import json_tensors
+from tensorgate.protocols import json_tables, json_tensors
 from tensorgate.protocols.endpoints import Response
 from tensorgate.protocols.kserve.parameters import (
     REGION,
@@ -77,7 +77,7 @@ _DECODE = msgspec.json.Decoder(InferRequest).decode
 
 
 def decode_request(
-    body: Buffer, header_length: bytes | None, regions: Regions, typed: bool = True
+    body: Buffer, header_length: bytes | None, regions: Regions, typed: bool = True, table: bool = False
 ) -> tuple[InferRequest, Tensors]:
     binary: Buffer = b""
     if header_length is not None:
@@ -89,6 +89,7 @@ def decode_request(
         view = memoryview(body)
         body, binary = view[: int(header_length)], view[int(header_length) :]
     request = _parse(body)
+    read = json_tables.with_missing if table else json_tensors.flat_array
     inputs: Tensors = {}
     for tensor in request.inputs:
         name, parameters = tensor.name, tensor.parameters or NOTHING
@@ -100,7 +101,7 @@ def decode_request(
                 raise InvalidArgument(
                     f"input {brief(name)} has data, and parameters that point to more; send one"
                 )
-            inputs[name] = shaped(name, json_tensors.flat_array(name, tensor.data, dtype), tensor.shape)
+            inputs[name] = shaped(name, read(name, tensor.data, dtype), tensor.shape)
         elif REGION in parameters:
             inputs[name] = decode_raw(
                 name, regions.read(name, parameters), tensor.datatype, tensor.shape, typed
@@ -251,11 +252,11 @@ def decode_generate(body: Buffer, description: Description, call: Call) -> Tenso
     for name, value in document.items():
         if (spec := signature.input(name)) is None:
             raise InvalidArgument(f"there is no input {brief(name)}; expected {list(signature.inputs)}")
-        inputs[name] = _nested_array(name, value, spec)
+        inputs[name] = nested_array(name, value, spec)
     return inputs
 
 
-def _nested_array(name: str, value: Any, spec: TensorSpec) -> Array:
+def nested_array(name: str, value: Any, spec: TensorSpec) -> Array:
     shape: list[int] = []
     level = [value]
     while level and len(shape) <= MAX_RANK and any(map(_is_array, level)):

@@ -166,6 +166,8 @@ def _properties(description: Description) -> dict[str, str]:
     lists |= {f"{side}_schema": schema for side, schema in description.schemas.items()}
     if extra := description.main_signature.extra_inputs:
         lists["optional_inputs"] = _tensor_metadata(extra)
+    if (table := description.main_signature.table) and table.named:
+        lists["columns"] = list(table.names)
     return {key: json.dumps(value, ensure_ascii=False) for key, value in lists.items()}
 
 

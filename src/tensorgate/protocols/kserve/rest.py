@@ -98,7 +98,8 @@ class KServeRest:
         version = parse_version(params["version"]) if "version" in params else None
         with await self._engine.lease_when_loaded(name, version, call) as model:
             header_length = headers.get(json_codec.HEADER_LENGTH)
-            parts = (body, header_length, self._regions, not model.description.sessions)
+            description = model.description
+            parts = (body, header_length, self._regions, not description.sessions, description.takes_table)
             if len(body) <= LARGE_BYTES:
                 parsed, inputs = json_codec.decode_request(*parts)
             else:
@@ -126,6 +127,7 @@ class KServeRest:
                 headers.get(json_codec.HEADER_LENGTH),
                 self._regions,
                 not model.description.sessions,
+                model.description.takes_table,
             )
             parsed, inputs = await sized(len(body), json_codec.decode_request, *parts)
             wanted = parsed.apply(call)

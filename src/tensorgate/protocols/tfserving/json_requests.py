@@ -26,7 +26,7 @@ from tensorgate.core.tensors import (
     from_strings,
 )
 from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
-from tensorgate.protocols import json_tensors
+from tensorgate.protocols import json_tables, json_tensors
 from tensorgate.protocols.json_tensors import as_bytes
 from tensorgate.protocols.tfserving import examples
 from tensorgate.protocols.tfserving.models import SEQUENCE_INPUTS
@@ -74,6 +74,8 @@ def decode_inputs(body: Body, signature: Signature, stateful: bool, extras: bool
     if not specs:
         raise InvalidArgument("this signature takes no tensors, so REST predict cannot call it")
     in_rows = "instances" in fields
+    if signature.table:
+        return json_tables.decode(fields["instances" if in_rows else "inputs"], signature.table)
     given = _columns(fields["instances"]) if in_rows else fields["inputs"]
     if not _is_named(given):
         required = [name for name, spec in specs.items() if spec.default is None] or list(specs)

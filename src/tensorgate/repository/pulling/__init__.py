@@ -12,7 +12,10 @@ from urllib.parse import quote
 import msgspec
 
 from tensorgate.backends import huggingface as tasks
+from tensorgate.backends import remote_code_refusal
 from tensorgate.backends.huggingface import RECEIPT, Receipt
+from tensorgate.backends.tabular.mlmodel import MLMODEL
+from tensorgate.backends.tabular.trust import code_in
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.core.protos.onnx_outline import outline
@@ -53,13 +56,13 @@ def pull(source: str, options: PullOptions, folder: Path | None = None, overwrit
     if ref and ref.path:
         if options.task or options.converts:
             raise ConfigError(f"{source!r} is taken as it is; to convert it or give it a task, drop the path")
-        return _tensor_model(source, folder and target, overwrite)
+        return _tensor_model(source, options, folder and target, overwrite)
     try:
         origin: Origin = HubCommit(ref) if ref else LocalFolder(Path(source))
     except Unavailable:
         if options.task or options.converts or overwrite or (ref and _looks_generative(ref)):
             raise
-        return _tensor_model(source, folder and target, overwrite)  # the Hub's own cache may have it
+        return _tensor_model(source, options, folder and target, overwrite)  # the Hub's cache may have it
     if selection := select(origin, options):
         _check_extras(origin.name, selection, options.to_serve)
         with staged(target, overwrite) as stage:
@@ -71,7 +74,7 @@ def pull(source: str, options: PullOptions, folder: Path | None = None, overwrit
                 _finish(stage.result, receipt)
         return _reuse(target, source, options)
     if ref and not options.converts:
-        return _tensor_model(source, folder and target, overwrite)
+        return _tensor_model(source, options, folder and target, overwrite)
     raise ConfigError(
         f"cannot tell the task of {origin.name!r}; give --task, one of {', '.join(tasks.MODEL_FILES)}"
     )
@@ -156,21 +159,24 @@ def _build(origin: Origin, selection: SelectedFiles, options: PullOptions, stage
     return weight_format
 
 
-def _tensor_model(url: str, folder: Path | None, overwrite: bool) -> Pulled:
+def _tensor_model(url: str, options: PullOptions, folder: Path | None, overwrite: bool) -> Pulled:
+    """Code is refused here, since what has been pulled counts as local."""
     file = hub.download(url)
+    if not options.allow_remote_code and (code := code_in(file)):
+        raise remote_code_refusal(code, url)
     if folder is None:
-        return Pulled(file, None)
+        return Pulled(file.parent if file.name == MLMODEL else file, None)
     with staged(folder, overwrite) as stage:
         if stage:
             for name in (file.name, *references.parts_beside(file)):
-                shutil.copyfile(file.parent / name, _new_file(stage.result, name))
+                shutil.copyfile(file.parent / name, _new_file(stage.result, name, options.allow_remote_code))
             _finish(stage.result, Receipt(source=url))
     return Pulled(folder, None)
 
 
-def _new_file(folder: Path, name: str) -> Path:
+def _new_file(folder: Path, name: str, trusted: bool = False) -> Path:
     """A repository chooses the names that its model refers to, and must not reach the server through them."""
-    if _OBEYED.fullmatch(name) and not name.startswith("assets"):
+    if _OBEYED.fullmatch(name) and not (trusted or name.startswith("assets")):
         raise ConfigError(f"the model refers to {name!r}, which a server would take for its own; rename it")
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     return folder / name

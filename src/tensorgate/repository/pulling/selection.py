@@ -48,6 +48,7 @@ class PullOptions(NamedTuple):
     """For a conversion that was not asked for. None is int8 for a language model, and fp32 for the rest."""
     to_serve: bool = False
     """Whether this installation must be able to run the model too."""
+    allow_remote_code: bool = False
 
     @property
     def converts(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from tensorgate.config.rollouts import Replay
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.servable import Description
+from tensorgate.core.tables import Table
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import (
     BYTES,
@@ -18,11 +19,11 @@ from tensorgate.core.tensors import (
     format_shape,
     is_float,
 )
-from tensorgate.errors import code_of
+from tensorgate.errors import InvalidArgument, code_of
 from tensorgate.repository.rollouts.samples import Sample
 from tensorgate.repository.versions import Finding
 
-PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO", "pytorch_export")
+PURE_PLATFORMS = ("onnxruntime_onnx", "OpenVINO", "pytorch_export", "sklearn", "xgboost", "lightgbm")
 """Python code, a SavedModel or a TFLite model may keep state or have effects without saying so."""
 _SHAPING_FIELDS = ("location", "file", "runtime", "sequences", "openvino", "tensorflow")
 
@@ -52,6 +53,8 @@ def breaking_change(old: Description, new: Description, *, shapes: bool) -> str 
     for key, before in old.signatures.items():
         if (after := new.signatures.get(key)) is None:
             return f"signature {key!r} is gone"
+        if before.table and after.table and _reorders(before.table, after.table):
+            return "its columns are in another order, which changes what a matrix means"
         for role, was, now in (
             ("input", before.inputs, after.inputs),
             ("output", before.outputs, after.outputs),
@@ -72,15 +75,26 @@ def breaking_change(old: Description, new: Description, *, shapes: bool) -> str 
     return None
 
 
+def _reorders(old: Table, new: Table) -> bool:
+    return old.names.keys() == new.names.keys() and list(old.names) != list(new.names)
+
+
 def misfit(description: Description, sample: Sample) -> str | None:
     """Why the signature rules this request out, whatever values it holds."""
     if (signature := description.signatures.get(sample.signature)) is None:
         return f"there is no signature {sample.signature!r}"
     required = {name for name, spec in signature.inputs.items() if spec.default is None}
-    if not required <= sample.inputs.keys() <= {*signature.inputs, *signature.extra_inputs}:
+    if signature.table:
+        try:
+            signature.table.fitted(sample.inputs)
+        except InvalidArgument as error:
+            return str(error)
+    elif not required <= sample.inputs.keys() <= {*signature.inputs, *signature.extra_inputs}:
         return f"its inputs are {list(signature.inputs)}"
     if not signature.outputs.keys() >= set(sample.outputs or ()):
         return f"its outputs are {list(signature.outputs)}"
+    if signature.table:
+        return None
     any_shape = description.adapts_shape or not signature.strict
     for name, array in sample.inputs.items():
         spec = signature.inputs.get(name) or signature.extra_inputs[name]

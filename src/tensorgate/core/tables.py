@@ -130,7 +130,7 @@ class Table:
         for low in (0, -1) if self.columns else ():
             vectors = {}
             for name, dtype, _, known in self.columns:
-                values = random.uniform(low, 1, _MADE_UP_ROWS) * scales
+                values: Array = random.uniform(low, 1, _MADE_UP_ROWS) * scales
                 if known:
                     values = np.array([known[i] for i in random.integers(len(known), size=_MADE_UP_ROWS)])
                 elif dtype is not None and dtype.kind != "f":

@@ -38,7 +38,7 @@ _USUAL_FILES = (
 _OTHER_MODELS = re.compile(
     r"((?:.*/)?MLmodel)|(.*\.skops)|(.*\.ubj|(?:.*/)?xgboost\.(?:json|model))|(.*\.(?:joblib|pkl|pickle))"
 )
-_ONLY_IF_NAMED = (".json", ".txt", ".model", ".bst", ".sav", ".py")
+_ONLY_IF_NAMED = re.compile(r"(?!.*config\.json).*\.(?:json|txt|model|bst|sav|py)")
 _SHOWN_FILES = 20
 
 
@@ -83,7 +83,7 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
     for name in _candidates(ref):
         if name in files:
             return name
-    if ref.path in files and (_OTHER_MODELS.fullmatch(ref.path) or ref.path.endswith(_ONLY_IF_NAMED)):
+    if ref.path in files and (_OTHER_MODELS.fullmatch(ref.path) or _ONLY_IF_NAMED.fullmatch(ref.path)):
         return ref.path
     models = _models(files) or _other_models(files)
     inside = [name for name in models if PurePosixPath(name).is_relative_to(ref.path)]

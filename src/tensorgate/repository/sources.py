@@ -90,8 +90,8 @@ class FileSource:
             elif _loose_models(listing) or listing.folders:
                 self._is_repository = True
             else:
-                if listing.files != self._explained and (known := what_it_holds(listing)):
-                    log.warning("%r has no model to serve: %s", self._location, known)
+                if listing.files != self._explained and (sentence := what_it_holds(listing)):
+                    log.warning("%r has no model to serve: %s", self._location, sentence)
                 self._explained = listing.files
                 return []
         elif not (listing.folders or listing.files) and self._held_files:

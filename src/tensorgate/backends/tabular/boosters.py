@@ -209,7 +209,7 @@ def _places(model: str, stored: Sequence[Sequence[Any]]) -> list[int]:
     """
     if not stored:
         return []
-    infos = re.findall(r"^feature_infos=(.*)", model, re.MULTILINE)[0].split()
+    infos: list[str] = re.findall(r"^feature_infos=(.*)", model, re.MULTILINE)[0].split()
     listed = "".join(re.findall(r"^\[categorical_feature: ([\d,]*)\]", model, re.MULTILINE))
     marked = {int(place) for place in listed.split(",") if place}
     marked |= {place for place, info in enumerate(infos) if info[0] not in "[n"}

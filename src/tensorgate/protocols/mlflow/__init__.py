@@ -46,8 +46,9 @@ async def _invoke(engine: ServerCore, request: Request) -> Response:
         if INVOKE in description.tasks:
             return Response(await model.run(INVOKE, await sized(len(body), codec.as_json, *parts)))
         inputs, is_frame = await sized(len(body), codec.decode, *parts)
-        if (prediction := description.prediction) and prediction.output in description.signature().outputs:
-            call.outputs = (prediction.output,)
+        output = description.prediction.output if description.prediction else None
+        if output and output in description.signature().outputs:
+            call.outputs = (output,)
         outputs = await model.infer(inputs)
         return Response(await sized(reply_size(outputs), codec.encode, outputs, model.description, is_frame))
 

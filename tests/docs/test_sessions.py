@@ -254,8 +254,14 @@ def test_what_tune_writes_is_served(blocks, terminal):
 def test_a_function_answers_and_a_generator_streams(blocks, terminal):
     code, call, stream = blocks
     models.write(terminal.folder / "softmax.py", code.text)
-    assert outputs(*terminal.type(call)) == {"output": [0.5, 0.5]}
+    as_tensors, as_json = terminal.type(call)
+    assert outputs(as_tensors) == {"output": json.loads(as_json)} == {"output": [0.5, 0.5]}
     assert terminal.type(stream)[0].count("data: ") == 5
+
+
+@runs("docs/python-models.md#plain-json sh")
+def test_a_function_of_records_takes_plain_json(blocks, terminal):
+    assert terminal.type(blocks[0]) == ['[{"species":"setosa"}]']
 
 
 @runs("examples/python/README.md sh", "examples/python/README.md sh 2")

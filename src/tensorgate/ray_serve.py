@@ -17,7 +17,6 @@ from tensorgate.core.metrics import tracing
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
-from tensorgate.repository.stores import Stores
 from tensorgate.scaling.ray.connection import confine_replica
 from tensorgate.scaling.ray.front import Front
 from tensorgate.server.app import App
@@ -68,7 +67,7 @@ class Ingress:
         confine_replica()
         flags = _parse(arguments)
         start_logging(flags.log_level, flags.log_format)
-        sources = command.open_sources(flags, stores := Stores())
+        sources = command.open_sources(flags, stores := command.open_stores(flags))
         settings = command.make_settings(flags, sources)
         # Nothing here says who can reach the proxy.
         settings = replace(settings, http=None, keys=replace(settings.keys, open_admin=False))

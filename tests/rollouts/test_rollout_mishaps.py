@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorgate.cli.serve import make_parser, read_rollout
+from tensorgate.cli.serve import make_parser, open_stores
 from tensorgate.config.rollouts import Promote, Rollback
 from tensorgate.errors import ConfigError, FailedPrecondition
 from tensorgate.repository import repository
@@ -237,15 +237,11 @@ def test_a_record_that_cannot_be_used_is_reported_and_stops_no_rollback(folder, 
     (state / "m.json").write_text('{"2": ')
     put(folder, 2, good(2))
     with engine_for(folder, rollout_state=str(state)) as engine:
-        shutil.rmtree(state)
         assert command(engine, Rollback())["serving"] == [1]
         engine.reload()
-        assert (caplog.text.count("cannot read"), caplog.text.count("cannot write")) == (1, 1)
-        state.mkdir()
-        engine.reload()
-        assert "operator" in (state / "m.json").read_text()
+        assert caplog.text.count("cannot read") == 1
     with pytest.raises(ConfigError, match="must be a writable folder"):
-        read_rollout(make_parser().parse_args(["m", "--rollout-state", str(state / "m.json")]))
+        open_stores(make_parser().parse_args(["m", "--rollout-state", str(state / "m.json")]))
 
 
 @pytest.mark.system

@@ -1,13 +1,15 @@
 """Models that go wrong in known ways, and an engine in which to roll them out."""
 
 import asyncio
+from pathlib import Path
 
 import numpy as np
 
-from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.rollouts import RolloutSettings, state_folder
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
 from tensorgate.engine import ServerCore
+from tensorgate.repository.stores import Stores
 from tests.support.models import write
 from tests.support.pipelines import onnx_text
 
@@ -50,10 +52,11 @@ def put(folder, version, model):
     write(folder / str(version) / ("model.py" if isinstance(model, str) else "model.onnx"), model)
 
 
-def engine_for(source, **settings):
+def engine_for(source, rollout_state=None, **settings):
     """It never polls, so a test says when it looks: `reload` at once, or `repository.sync` as a poll does."""
     defaults = ModelSpec(name="", rollout=RolloutSettings(**settings))
-    return ServerCore(source, poll_seconds=0, threads=2, defaults=defaults)
+    stores = Stores(Path(rollout_state) if rollout_state else state_folder())
+    return ServerCore(source, poll_seconds=0, threads=2, defaults=defaults, stores=stores)
 
 
 def ask(engine, x, name="m", version=None, key="x", **options):

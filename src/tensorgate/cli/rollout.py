@@ -131,6 +131,15 @@ def _lines(state: dict[str, Any]) -> list[str]:
         )
         if not (trial["percent"] or trial["shadow"]):
             lines.append("it gets no calls, so it waits for `rollout canary`, `promote` or `rollback`")
+    if watch := state["watch"]:
+        lines.append(
+            f"version {watch['version']} is watched for {watch['seconds_left']} s more, "
+            f"with version {watch['previous']} standing by: {watch['failed']} failed"
+        )
+    lines += [f"an old copy of version {version} is finishing its sequences" for version in state["draining"]]
     lines += [f"version {held['version']} is {held['reason']}" for held in state["held"]]
     lines += [f"label {label} is version {version}" for label, version in sorted(state["labels"].items())]
+    if not state["durable"]:
+        why = state["storage_error"] or "it is being stored"
+        lines.append(f"this is in force but not yet durable, so a restart would forget it: {why}")
     return lines

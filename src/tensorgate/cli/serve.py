@@ -23,7 +23,7 @@ from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.cli.report import announce
 from tensorgate.config.cluster import MAX_REPLICAS, MAX_RETRIES, Placement
 from tensorgate.config.files import prefixed
-from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, RolloutSettings
+from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, MAX_SAMPLES, Replay, RolloutSettings, state_folder
 from tensorgate.config.server import (
     Cors,
     Keys,
@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> int:
     flags = make_parser().parse_intermixed_args(arguments)
     start_logging(flags.log_level, flags.log_format)
     replicas = placement(flags, on_ray=flags.ray is not None)
-    stores = Stores()
+    stores = open_stores(flags)
     sources = open_sources(flags, stores)
     settings = make_settings(flags, sources)
     on_ready = partial(_on_ready, settings)
@@ -71,6 +71,16 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+def open_stores(flags: argparse.Namespace) -> Stores:
+    """A state folder that was asked for must work. The usual one need not, until something is decided."""
+    if (folder := flags.rollout_state) is None:
+        return Stores(state_folder())
+    with prefixed(f"--rollout-state {folder!r} must be a writable folder", OSError):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    return Stores(Path(folder).absolute())
+
+
 def open_sources(flags: argparse.Namespace, stores: Stores) -> list[Source]:
     defaults = replace(model_defaults(flags), rollout=read_rollout(flags))
     return [open_source(source, stores, defaults) for source in flags.sources]
@@ -87,7 +97,7 @@ def core_options(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _on_ready(settings: ServerSettings, engine: ServerCore, bound: Bound) -> None:
-    engine.check_usable()
+    engine.check_usable(patient=True)
     announce(engine, settings, bound)
 
 
@@ -172,7 +182,15 @@ def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
         help=f"roll back a trial that fails more than this share of calls (default: {usual.max_error_rate})",
     )
     add(
-        "--rollout-state", metavar="DIR", help="keep holds and rollbacks here, so that they outlast a restart"
+        "--watch-seconds",
+        type=between(0.0, 1e6),
+        metavar="S",
+        help=f"after a promotion, roll back on failures for this long (default: {usual.watch_seconds:g})",
+    )
+    add(
+        "--rollout-state",
+        metavar="DIR",
+        help="where decisions outlast a restart (default: $XDG_STATE_HOME/tensorgate/rollouts)",
     )
     parser.set_defaults(**{name: getattr(usual, name) for name in usual.__struct_fields__})
 
@@ -181,10 +199,6 @@ def read_rollout(flags: argparse.Namespace) -> RolloutSettings | None:
     settings = RolloutSettings(**{name: getattr(flags, name) for name in RolloutSettings.__struct_fields__})
     if flags.no_rollout_checks and settings != RolloutSettings():
         raise ConfigError("--no-rollout-checks turns off what the other rollout flags set; give only one")
-    if folder := settings.rollout_state:
-        with prefixed(f"--rollout-state {folder!r} must be a writable folder", OSError):
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            TemporaryFile(dir=folder).close()
     return None if flags.no_rollout_checks else settings
 
 

@@ -13,6 +13,7 @@ from tensorgate.cli import tfserving_flags
 from tensorgate.cli.output import start_logging, tell
 from tensorgate.cli.report import announce
 from tensorgate.config.files import prefixed
+from tensorgate.config.rollouts import state_folder
 from tensorgate.config.specs import Spec
 from tensorgate.config.tfserving import ModelList, read_message, specs_of, unavailable_label
 from tensorgate.core.protos import schema
@@ -20,6 +21,7 @@ from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, Error, InvalidArgument
 from tensorgate.protocols.tfserving import warmup
 from tensorgate.protocols.tfserving.reload import available_versions
+from tensorgate.repository.stores import Stores
 from tensorgate.server.lifecycle import serve
 
 log = logging.getLogger(__name__)
@@ -63,6 +65,7 @@ class TfServingCore(ServerCore):
         warm_up = partial(warmup.replay_file, repeats=flags.num_request_iterations_for_warmup or 1)
         super().__init__(
             self._models,
+            stores=Stores(state_folder()),
             poll_seconds=max(0, flags.file_system_poll_wait_seconds),
             warm_up=warm_up if flags.enable_model_warmup else None,
         )

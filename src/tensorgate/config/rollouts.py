@@ -1,5 +1,7 @@
 """How a new version earns its traffic, and the commands with which an operator overrides that."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
@@ -32,8 +34,8 @@ class RolloutSettings(Struct, frozen=True, kw_only=True):
     promote_after: int = 1000
     """Calls that a version on trial must take. 0 leaves its promotion to the operator."""
     max_error_rate: float = 0.01
-    rollout_state: str | None = None
-    """The folder in which holds and rollbacks outlast a restart. Only the command line gives it."""
+    watch_seconds: float = 300.0
+    """How long the old copy stands by after a promotion, to answer what the new one fails."""
 
     @property
     def tries(self) -> bool:
@@ -55,6 +57,7 @@ class RolloutEntry(Struct, kw_only=True):
     shadow: bool | None = None
     promote_after: Annotated[int, Meta(ge=0, le=2**53)] | None = None
     max_error_rate: Annotated[float, Meta(ge=0, le=1)] | None = None
+    watch_seconds: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
 
 class Promote(Struct, forbid_unknown_fields=True):
@@ -84,6 +87,14 @@ class Label(Struct, forbid_unknown_fields=True):
 
 
 Command = Promote | Rollback | Steer | Label
+
+
+def state_folder() -> Path | None:
+    """Where this user's servers keep their decisions. None for a user with no home."""
+    for base in (os.environ.get("XDG_STATE_HOME", ""), os.path.expanduser("~/.local/state")):  # noqa: PTH111 - Path's raises
+        if Path(base).is_absolute():
+            return Path(base, "tensorgate", "rollouts")
+    return None
 
 
 def rollout_settings(

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, Unpack
 
 from tensorgate import engine
+from tensorgate.config.rollouts import state_folder
 from tensorgate.config.server import Cors, Keys, ServerSettings, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec, Source
@@ -25,6 +26,7 @@ from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.embedded.arrays import as_tensors
 from tensorgate.errors import ConfigError, Error, Unavailable
+from tensorgate.repository.stores import Stores
 
 if TYPE_CHECKING:
     from tensorgate.server.app import App
@@ -79,6 +81,7 @@ class Engine:
             poll_seconds=poll_seconds,
             threads=threads,
             defaults=defaults,
+            stores=Stores(state_folder()),
             memory_budget=None if memory_budget is None else parse_size(memory_budget),
             pinned=[pin] if isinstance(pin, str) else pin,
         )

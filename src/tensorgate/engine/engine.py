@@ -104,10 +104,10 @@ class ServerCore:
         self._unready_for_good = True
         self.ready = False
 
-    def check_usable(self) -> None:
-        """Raise if there were servables to load and not one of them did."""
-        problems = self.repository.problems()
-        if problems and not any(entry.serving for entry in self.catalog.entries.values()):
+    def check_usable(self, patient: bool = False) -> None:
+        """Raise if there were servables to load and not one of them did, or if `patient`, may yet do."""
+        problems, entries = self.repository.problems(), self.catalog.entries.values()
+        if problems and not any(entry.serving or (patient and entry.awaited) for entry in entries):
             raise ConfigError(f"nothing could be loaded; {problems[0]}")
 
     def close(self, wait_s: float = 30.0) -> bool:
@@ -202,10 +202,12 @@ class Health:
         self._catalog = catalog
 
     def all_down(self) -> bool:
-        """Whether there are loaded servables, and not one of them can answer."""
+        """Whether there are servables, loaded or awaited, and not one of them can answer."""
         copies = (loaded for entry in self._catalog.entries.values() for loaded in entry.serving.values())
         outages = (self.outage(loaded.servable) for loaded in copies)
-        return bool(next(outages, None)) and all(outages)
+        if (first := next(outages, False)) is False:
+            return any(entry.awaited for entry in self._catalog.entries.values())
+        return bool(first) and all(outages)
 
     def is_ready(self, name: str, version: int | None) -> bool:
         return (loaded := self._catalog.find(name, version)) is not None and not self.outage(loaded.servable)

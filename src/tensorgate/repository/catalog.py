@@ -14,7 +14,7 @@ from tensorgate.core.scheduling.threads import in_background, promise
 from tensorgate.core.servable import Call, Servable, StillLoading
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error, InvalidArgument, NotFound, Unavailable, brief
-from tensorgate.repository.versions import Copy, HeldBack, Routing
+from tensorgate.repository.versions import Copy, HeldBack, Routing, Unfinished
 
 REMEMBERED_VERSIONS = 100
 """For each name, how many versions that no longer serve keep their status and their metrics."""
@@ -79,6 +79,8 @@ class Loaded:
     retired: bool = False
     on_idle: Callable[[], None] | None = None
     router: Router | None = None
+    slots: tuple[int, int] = (0, 0)
+    """The slots and streams that `stats` showed when it last served."""
     route_after: float = math.inf
     """Calls that begin after this time go by way of `router`. The others pay only for that test."""
 
@@ -119,6 +121,10 @@ class Entry(Routing):
     """The copy of the default version."""
     stats: Mapping[int, Stats] = field(default_factory=dict)
     """For every version that has been tried, oldest first."""
+    previous: Loaded | None = None
+    """The copy of `standby`."""
+    earlier: tuple[Loaded, ...] = ()
+    """The copies of `draining`."""
 
     def select(self, version: int | str | None) -> Loaded | None:
         """The serving version with this number or label. None means the default; so does an absent 0."""
@@ -129,6 +135,10 @@ class Entry(Routing):
         if self.spec.location is None:  # it has one version, and answers to any number
             return self.latest
         return self.serving.get(version) or (None if version else self.latest)
+
+    def finishing(self, version: int | str | None) -> Loaded | None:
+        """A retired version, which still takes the steps of its open sequences."""
+        return next((loaded for loaded in self.earlier if loaded.copy.version == version), None)
 
     def why_not(self, version: int | str | None, progress: Future[None]) -> Error:
         """Why `select` found nothing."""
@@ -143,6 +153,10 @@ class Entry(Routing):
             return Unavailable(
                 f"model {name} does not serve version {version}; the repository index says why"
             )
+        if any(
+            isinstance(each.error, Unfinished) for n, each in self.failures.items() if version in (n, None)
+        ):
+            return Unavailable(f"the files of model {name} are unfinished; the repository index says which")
         if version in self.failures or (self.spec.location is None and self.failures):
             return Unavailable(f"model {name} failed to load; the repository index gives the reason")
         if version and self.serving:
@@ -179,7 +193,7 @@ class Catalog:
         while True:
             progress = self._progress  # read first, so that no later change can be missed
             entry = self.entries.get(name) or self.entry(name)
-            if (loaded := entry.select(version)) is None:
+            if (loaded := entry.select(version) or entry.finishing(version)) is None:
                 raise entry.why_not(version, progress)
             with loaded.stats.lock:  # as in `pin`, which would cost every request one more call
                 if not loaded.retired:  # else its successor is already in a new entry
@@ -234,12 +248,22 @@ class Catalog:
 
     def _switched(self, old: Entry | None, routing: Routing, copies: Mapping[int, Loaded]) -> Entry:
         serving = {n: loaded for n, serial in routing.copies.items() if (loaded := copies.get(serial))}
+        previous = None if routing.standby is None else copies.get(routing.standby)
         for version, loaded in old.serving.items() if old else ():
-            if serving.get(version) is not loaded:
+            if serving.get(version) is not loaded and loaded is not previous:
                 self.unloading.add(loaded)
             if version not in serving:
-                loaded.stats.available, loaded.stats.slots, loaded.stats.streams = False, 0, 0
+                stats, loaded.slots = loaded.stats, (loaded.stats.slots, loaded.stats.streams)
+                stats.available, stats.slots, stats.streams = False, 0, 0
         for loaded in serving.values():
+            if old and loaded is old.previous and not loaded.stats.available:
+                loaded.stats.slots, loaded.stats.streams = loaded.slots
             loaded.stats.available = True
-        latest = None if routing.default is None else serving.get(routing.default)
-        return Entry(**vars(routing), serving=serving, latest=latest, stats=old.stats if old else {})
+        return Entry(
+            **vars(routing),
+            serving=serving,
+            latest=None if routing.default is None else serving.get(routing.default),
+            stats=old.stats if old else {},
+            previous=previous,
+            earlier=tuple(filter(None, map(copies.get, routing.draining))),
+        )

@@ -1,6 +1,8 @@
 """Models on the local disk: which files belong to one, and a cheap way to tell that none has changed."""
 
 import builtins
+import fcntl
+import hashlib
 import os
 import re
 import stat
@@ -19,6 +21,7 @@ from tensorgate.backends.mapping import MAPPING_FILE
 from tensorgate.config.files import MAX_JSON_BYTES, read_at_most, read_head
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
+from tensorgate.repository.versions import Identity
 
 MAX_FILES = 20_000
 """In one version, which is looked over at every poll."""
@@ -31,6 +34,7 @@ MAX_PATHS = 64
 """A model with more files and folders than this is always examined in full."""
 COARSE_CLOCK_S = 2.0
 """File times may move in steps this long, so a change soon after another can leave them the same."""
+_FS_IOC_GETVERSION = 0x80087601
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 Stamp = tuple[int, int, int, int]
@@ -67,6 +71,17 @@ class Disk:
         except OSError as error:
             raise _unreadable(location, error) from None
         return frozenset((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode) for path, s in files.items())
+
+    def identify(self, location: str) -> Identity:
+        content = hashlib.sha256()
+        try:
+            for path in sorted(self.files(location)):
+                with Path(path).open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").digest()
+                content.update(os.fsencode(os.path.relpath(path, location)) + b"\0" + digest)
+            return Identity(content.hexdigest(), _incarnation(location))
+        except OSError as error:
+            raise _unreadable(location, error) from None
 
     def files(self, location: str) -> dict[str, os.stat_result]:
         """The files of the model at this location, by path."""
@@ -186,6 +201,17 @@ class Changes:
             return [os.path.dirname(file), *self._parts(file)]  # noqa: PTH120 - a Path costs more than a stat
         except (OSError, ConfigError):
             return []
+
+
+def _incarnation(path: str) -> str:
+    """The inode's number, and its generation, since a folder that is made anew often gets the same number."""
+    descriptor, generation = os.open(path, os.O_RDONLY), bytes(8)
+    try:
+        with suppress(OSError):
+            generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, generation)
+        return f"{os.fstat(descriptor).st_ino}:{generation.hex()}"
+    finally:
+        os.close(descriptor)
 
 
 def _stamp(path: str) -> Stamp | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorgate.config.specs import VersionPolicy
-from tensorgate.repository.versions import Cause, HeldBack, Recipe
+from tensorgate.repository.versions import Cause, HeldBack, Identity, Recipe
 
 
 class Hold(NamedTuple):
@@ -15,11 +15,14 @@ class Hold(NamedTuple):
     cause: Cause
     reason: HeldBack
     recipe: Recipe | None = None
-    """What it is about, so that other files or settings get a new chance. None covers any."""
+    """What it is about, so that other files or settings get a new chance. None until they are looked at."""
     recheck_at: float = math.inf
+    identity: Identity | None = None
+    stored: bool = True
+    """False for a hold on a change of settings, which says nothing against the files."""
 
     def covers(self, recipe: Recipe) -> bool:
-        return self.recipe is None or self.recipe == recipe
+        return self.cause == "operator" or self.recipe == recipe
 
 
 @dataclass
@@ -32,12 +35,19 @@ class Decisions:
     baseline: int | None = None
     """The version that stays the default while a higher one is on trial."""
 
+    def bars(self, version: int, recipe: Recipe) -> bool:
+        return version in self.holds and self.holds[version].covers(recipe)
+
 
 class Plan(NamedTuple):
     """What should be loaded and called under one name, as things stand."""
 
     examine: list[int]
-    """The versions whose files matter, highest first: those wanted, and the unusable ones above them."""
+    """The versions whose files matter: those wanted, and the unusable ones above them.
+
+    A baseline comes first, so that after a restart the version on trial is never the default. The others come
+    highest first.
+    """
     load: frozenset[int]
     """Those that are wanted and do not serve yet."""
     keep: Set[int]
@@ -62,6 +72,13 @@ def plan(
     held = {n for n, hold in decided.holds.items() if n not in serving or hold.covers(serving[n])}
     unusable = held | (unready - serving.keys())
     examine = _candidates(policy, offered, unusable)
+    top = max(set(examine) - unusable, default=-1)
+    named = {decided.baseline, *(offered & set(decided.labels.values()))}
+    allowed = offered if policy.specific is None else offered & set(policy.specific)
+    examine = sorted(
+        {*examine, *(n for n in allowed if n in named and n < top)},
+        key=lambda n: (n != decided.baseline, -n),
+    )
     wanted = set(examine) - unusable
     load = frozenset(wanted - serving.keys())
     fit = serving.keys() - held
@@ -71,13 +88,12 @@ def plan(
     elif load or not wanted:
         keep = fit or set(serving)  # a held version answers only while there is no other
     else:
-        named = {decided.baseline, *(offered & set(decided.labels.values()))}
-        keep = wanted | {n for n in fit if n in named and n < max(wanted)}
+        keep = wanted | {n for n in fit if n in named and n < top}
 
-    top = max(keep, default=None)
-    if decided.baseline in keep & fit and decided.baseline != top:
-        return Plan(examine, load, keep, default=decided.baseline, candidate=top)
-    return Plan(examine, load, keep, default=top, candidate=None)
+    highest = max(keep, default=None)
+    if decided.baseline in keep & fit and decided.baseline != highest:
+        return Plan(examine, load, keep, default=decided.baseline, candidate=highest)
+    return Plan(examine, load, keep, default=highest, candidate=None)
 
 
 def _candidates(policy: VersionPolicy, offered: Set[int], unusable: Set[int]) -> list[int]:

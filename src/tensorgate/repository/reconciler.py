@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent.futures import Future
@@ -12,25 +13,38 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from tensorgate.config.rollouts import Command, Label, Promote, Rollback, Steer
-from tensorgate.config.specs import Invalid, Spec
+from tensorgate.config.specs import Invalid, ModelSpec, Spec
+from tensorgate.core import footprint
 from tensorgate.core.scheduling.threads import promise
 from tensorgate.errors import ConfigError, Error, FailedPrecondition, Internal, Unavailable
 from tensorgate.repository.plan import Plan, plan
 from tensorgate.repository.rollouts.rollout import Rollout
+from tensorgate.repository.rollouts.state_file import StateFile
 from tensorgate.repository.stores import Stores, find_versions
+from tensorgate.repository.unfinished import check_finished
 from tensorgate.repository.versions import (
     Copy,
+    Identity,
     LoadFailure,
     LoadReport,
     Recipe,
     Replicas,
     Routing,
     TrialReport,
+    Unfinished,
 )
 
 log = logging.getLogger(__name__)
 
 MAX_BACKOFF_S = 60
+DRAIN_S = 3600.0
+"""How long a copy that has been replaced is kept for its open sequences, at most."""
+MAX_DRAINING = 4
+"""For one name. One more ends the sequences of the oldest."""
+START_GRACE_S = 1.0
+"""A start that was on its way to a copy as it was replaced has this long to arrive."""
+SPARE_MEMORY = 0.2
+"""No copy stands by while less than this share of the memory is free."""
 _serials = itertools.count()
 
 
@@ -79,6 +93,11 @@ class Reconciler:
         """Each version's files, and since when they have been as they are."""
         self._downloads: dict[int, ExitStack] = {}
         self._leaving: list[Copy] = []
+        """The copies that do not serve. Each is unloaded, unless it stands by or is draining."""
+        self._draining: dict[int, tuple[Copy, float]] = {}
+        """By serial, the stateful copies that have been replaced, and when. The oldest comes first."""
+        self._state: StateFile | None = None
+        self._state_for: str | None = None
         self._plan = Plan([], frozenset(), frozenset(), None, None)
 
     def reconcile(self, retry: bool = False, wait_s: float | None = 0) -> None:
@@ -122,14 +141,13 @@ class Reconciler:
                 case Label():
                     rollout.label(command, self._serving.keys())
                 case Promote():
-                    missing = rollout.promote(command.version, self.routing, self._settling.keys())
+                    waiting = {*self._settling, *(self._unfinished() & {command.version})}
+                    missing = rollout.promote(command.version, self.routing, waiting)
                 case Rollback():
                     missing = rollout.roll_back(command.to, self.routing, self._offered.keys())
         if missing is not None:
             try:
-                with self._loading(missing, self._recipe(missing, self._spec), check=False) as (copy, _):
-                    self._serve(copy)
-                    rollout.switch(command, missing, self.routing, self._offered.keys())
+                self._switch(command, missing)
             except Exception as error:
                 log.warning("model %r stays on version %s", self.name, self.routing.default)
                 raise FailedPrecondition(
@@ -138,33 +156,88 @@ class Reconciler:
         self._complete()
 
     def count(self, report: TrialReport) -> bool:
-        """Add to the trial's tally. True if that has ended the trial, so that a pass should follow."""
+        """Add to the tally of a trial or watch. True if that has ended it, so that a pass should follow."""
         with self._lock:
+            watch = self._rollout.watch
             if ended := self._rollout.count(report, self._serving):
+                if watch and watch.old in self._leaving:
+                    self._serve(watch.old)
                 self._publish()
         return ended
 
     def withdraw(self, copy: Copy) -> None:
         """Stop serving a copy that can no longer answer. The next pass loads what can."""
         with self._changing():
+            if copy.serial == self.routing.standby:
+                self._rollout.watch = None
             if (current := self._serving.get(copy.version)) and current.serial == copy.serial:
                 self._leaving.append(self._serving.pop(copy.version))
 
     def status(self, samples: int) -> dict[str, Any]:
         with self._lock:
-            return self._rollout.status(self.routing, sorted(self._settling), samples)
+            status = self._rollout.status(self.routing, sorted(self._settling), samples)
+            unstored = self._state if self._state and not self._state.durable else None
+            return status | {
+                "draining": [copy.version for copy, _ in self._draining.values()],
+                "durable": not unstored,
+                "storage_error": unstored and unstored.problem,
+            }
+
+    @property
+    def needs_tending(self) -> bool:
+        return bool(self._draining or self._rollout.watch or (self._state and not self._state.durable))
+
+    def tend(self) -> None:
+        """Do what only time brings about: let old copies go, and try again to store decisions."""
+        with self._lock:
+            old = [(copy, monotonic() - since) for copy, since in self._draining.values()]
+        old = [(copy, age) for copy, age in old if age > START_GRACE_S]
+        busy = [copy for copy, _ in old if self._replicas.has_sequences(copy)]
+        spared = [copy for copy, age in old if copy in busy and age < DRAIN_S][-MAX_DRAINING:]
+        with self._changing():
+            for copy, _ in old:
+                if copy not in spared:
+                    self._draining.pop(copy.serial, None)
+                    if copy in busy:
+                        log.warning("model %r version %d ends with sequences open", self.name, copy.version)
+            if (watch := self._rollout.watch) and monotonic() > watch.until:
+                self._rollout.watch = None
+        self._complete()
+
+    def _switch(self, command: Command, version: int) -> None:
+        """Bring in the version that a command needs. One that stands by needs no load."""
+        recipe = self._recipe(version, self._spec)
+        with self._changing():
+            watch = self._rollout.watch
+            if watch and watch.old.recipe == recipe and watch.old in self._leaving:
+                self._serve(watch.old)
+                self._rollout.switch(command, version, self.routing, self._offered.keys())
+                return
+        self._check_finished(recipe, forced=isinstance(command, Promote))
+        with self._loading(version, recipe, check=False) as (copy, _):
+            self._serve(copy)
+            self._failed.pop(version, None)
+            self._rollout.switch(command, version, self.routing, self._offered.keys())
 
     def _pass(self, spec: Spec, retry: bool) -> None:
         seen, self._last_seen = self._look(spec), None
         if self._scan(spec):
-            examined: set[int] = set()
-            while left := [version for version in self._plan.examine if version not in examined]:
-                examined.add(left[0])
-                self._examine(left[0], spec, retry)
-            self._tried |= bool(examined)
+            self._examine_all(spec, retry)
+            with self._changing():
+                if waived := not self._serving and self._rollout.waive(self._plan.examine):
+                    self._note_decisions(news=False)  # other servers may have a version to serve
+            if waived:
+                self._examine_all(spec, retry)
+            self._tried |= bool(self._plan.examine)
         self._follow_dependencies()
         self._complete()
         self._last_seen = seen
+
+    def _examine_all(self, spec: Spec, retry: bool) -> None:
+        examined: set[int] = set()
+        while left := [version for version in self._plan.examine if version not in examined]:
+            examined.add(left[0])
+            self._examine(left[0], spec, retry)
 
     def _is_settled(self) -> bool:
         """Whether only a change to the spec or the files can give a pass something to do."""
@@ -173,10 +246,10 @@ class Reconciler:
         return bool(now.copies) and now is self._flushed and not (retries or now.problem or now.loading)
 
     def _look(self, spec: Spec) -> object:
-        """A value that stays equal for as long as the spec and its files do, if that is cheap to know."""
+        """A value that stays equal while the spec, files and state file do, if that is cheap to know."""
         if not spec.location or "://" in spec.location or spec.watches:
             return object()
-        return spec, self._stores.disk.changes.mark(spec.location)
+        return spec, self._stores.disk.changes.mark(spec.location), self._state and self._state.mark()
 
     def _scan(self, spec: Spec) -> bool:
         """Find the versions on offer. If that fails, the last spec and versions stand, and go on serving."""
@@ -193,29 +266,88 @@ class Reconciler:
                     self._problem = problem
                     log.error("model %r: %s", self.name, problem, exc_info=not isinstance(error, Error))
             return False
+        state = self._state_file(spec)
         with self._changing():
             if not self.offer:  # withdrawn during a slow listing
                 return False
+            if self._state and spec.location != self._state_for:  # decisions belong to their source
+                self._rollout.forget()
+            self._state, self._state_for = state, spec.location
             self._spec, self._offered, self._problem, self._scanned = spec, offered, None, True
             self._rollout.configure(spec.rollout, offered.keys(), self.routing)
+            self._adopt_news()
         return True
+
+    def _state_file(self, spec: Spec) -> StateFile:
+        """That of the spec's source, which has been read. Decisions follow a link that is swapped."""
+        source = (spec.location or f"name:{spec.name}").rstrip("/")
+        if spec.location and "://" not in source:
+            source = os.path.realpath(source)
+        if isinstance(spec, ModelSpec) and spec.file:
+            source += f"#{spec.file}"
+        if self._state and self._state.source == source:
+            return self._state
+        state = StateFile(self._stores.state, source, self.name)
+        state.exchange()
+        return state
+
+    def _adopt_news(self) -> None:
+        """With the lock held."""
+        self._note_decisions()
+        if self._state and (news := self._state.take_news()):
+            self._rollout.adopt(news)
+            self._note_decisions(news=False)
+
+    def _note_decisions(self, news: bool = True) -> None:
+        if self._state:
+            self._state.note(self._rollout.record(), news)
 
     def _examine(self, version: int, spec: Spec, retry: bool) -> None:
         """Load and check one version, if it is due."""
         recipe = Recipe(spec.for_loading(), None, {}, ())
         try:
             recipe = self._recipe(version, spec)
+            self._identify(version, recipe)
             with self._changing():
                 if not self._is_due(version, recipe, retry):
                     return
+            self._check_finished(recipe)
             with self._loading(version, recipe, check=True) as (copy, report):
                 self._failed.pop(version, None)
-                # A command may have loaded the same files meanwhile.
-                if not self._serves(version, recipe) and self._rollout.admit(copy, report, self.routing):
+                if self._serves(version, recipe):  # a command has loaded the same files meanwhile
+                    return
+                if self._rollout.admit(copy, report, self.routing, self._serving):
                     self._serve(copy)
+            self._identify(version, recipe)
         except Exception as error:
             with self._changing():
+                self._rollout.end_excuse(version)
                 self._failed[version] = _failed(error, recipe, version, self._failed.get(version))
+
+    def _identify(self, version: int, recipe: Recipe) -> None:
+        """If the version is held, find out whether these are the files that the hold is about."""
+        if not self._rollout.needs_identity(version, recipe):
+            return
+        self._check_finished(recipe, forced=True)  # or a long copy would be read at every poll
+        parts = [self._stores[place].identify(place) for place in recipe.files]
+        identity = Identity("+".join(part.content for part in parts), parts[0].folder if parts else "")
+        if any(self._stamp(place) != stamp for place, stamp in recipe.files.items()):
+            raise Unfinished("its files changed while they were being read")
+        with self._changing():
+            self._rollout.identify(version, recipe, identity)
+
+    def _check_finished(self, recipe: Recipe, forced: bool = False) -> None:
+        """An object appears in a bucket whole or not at all."""
+        for place in recipe.files:
+            if "://" not in place:
+                can_wait = self._tried and self._has_fit_copy()
+                check_finished(place, self._stores.disk.files(place), can_wait, forced)
+
+    def _unfinished(self) -> set[int]:
+        return {n for n, each in self._failed.items() if isinstance(each.failure.error, Unfinished)}
+
+    def _has_fit_copy(self) -> bool:
+        return any(not self._rollout.decided.bars(n, copy.recipe) for n, copy in self._serving.copy().items())
 
     def _is_due(self, version: int, recipe: Recipe, retry: bool) -> bool:
         """Not if these very files are held, serve, or have failed, nor while they are still changing."""
@@ -224,11 +356,14 @@ class Reconciler:
         seen_before = any(each and each.recipe and each.recipe.files == recipe.files for each in records)
         if self._rollout.holds(version, recipe, retry) or self._serves(version, recipe):
             self._failed.pop(version, None)
+            self._rollout.end_excuse(version)
             return False
         if failed and failed.recipe == recipe:
             return retry or monotonic() >= failed.failure.retry_at
         settings = self._spec.rollout
-        if retry or seen_before or not (settings and self._serving) or settings.settle_seconds == 0:
+        if retry or seen_before or not settings or settings.settle_seconds == 0:
+            return True
+        if not (self._tried and self._has_fit_copy()):
             return True
         if not settling or settling[0] != recipe.files:
             settling = recipe.files, monotonic()
@@ -240,6 +375,10 @@ class Reconciler:
     @contextmanager
     def _loading(self, version: int, recipe: Recipe, check: bool) -> Iterator[tuple[Copy, LoadReport]]:
         """Load a copy, and run the block as a change. The copy is unloaded unless the block serves it."""
+        if (watch := self._rollout.watch) and watch.old in self._leaving:  # room for two copies must do
+            with self._changing():
+                self._rollout.watch = None
+            self._complete()
         began, location = monotonic(), recipe.location
         stats = self._replicas.stats_for(self.name, version)
         stats.location = location
@@ -325,31 +464,73 @@ class Reconciler:
         self._settling = {version: each for version, each in self._settling.items() if version in now.examine}
 
         copies = {version: copy.serial for version, copy in sorted(self._serving.items())}
+        labels = spec.labels | rollout.decided.labels
+        trial = rollout.follow(now, self._serving, self._leaving)
+        self._limit_watch()
+        self._follow_sequences(now.default, labels)
+        self._note_decisions()
         routing = Routing(
             spec,
             copies,
             now.default,
-            rollout.follow(now, copies),
-            labels=spec.labels | rollout.decided.labels,
+            trial,
+            labels=labels,
             loading=frozenset() if self._problem else now.load.union(self._settling),
             failures=rollout.held(now.examine) | {n: each.failure for n, each in self._failed.items()},
             problem=self._problem,
             scanned=self._scanned or not self.offer,
+            standby=rollout.watch.old.serial if rollout.watch else None,
+            draining=tuple(reversed(self._draining)),
         )
+        rollout.show_levels(now.default, not self._state or self._state.durable or not self._state.problem)
         if routing != self.routing:
             self._replicas.publish({self.name: routing})
             self.routing = routing
 
+    def _limit_watch(self) -> None:
+        """Keep no copy standing by that the policy rules out, or that there is no memory for."""
+        if (watch := self._rollout.watch) is None:
+            return
+        if (specific := self._spec.policy.specific) is not None and watch.old.version not in specific:
+            self._rollout.watch = None
+        elif (
+            watch.old in self._leaving
+            and footprint.available_bytes() < SPARE_MEMORY * footprint.total_bytes()
+        ):
+            log.warning(
+                "model %r version %d is not watched, as memory is short", self.name, watch.new.version
+            )
+            self._rollout.watch = None
+
+    def _follow_sequences(self, default: int | None, labels: Mapping[str, int]) -> None:
+        """A stateful copy drains from when it retires, or the default or a label moves away from it."""
+        if default is None or not (current := self._serving[default]).stateful:
+            self._draining = {}
+            return
+        before = self.routing
+        left = {n for label, n in before.labels.items() if labels.get(label) != n} | {before.default}
+        for copy in (*self._leaving, *(copy for n, copy in self._serving.items() if n in left)):
+            if copy.stateful and before.copies.get(copy.version) == copy.serial and copy is not current:
+                self._draining.pop(copy.serial, None)
+                self._draining[copy.serial] = copy, monotonic()
+
     def _complete(self) -> None:
         """The part of a change that blocks: see it in force, store the decisions, and unload what left."""
         with self._lock:
-            routing, leaving, self._leaving = self.routing, self._leaving, []
+            routing = self.routing
+            kept = {routing.standby, *routing.draining}
+            leaving = [copy for copy in self._leaving if copy.serial not in kept]
+            self._leaving = [copy for copy in self._leaving if copy.serial in kept]
         if self._flushed is not routing:
             self._replicas.flush()
             self._flushed = routing
-        self._rollout.store()
         for copy in leaving:
             self._track(self._replicas.unload(copy, self._downloads.pop(copy.serial).close))
+        if state := self._state:
+            problem = state.problem
+            if state.exchange() or state.problem != problem:
+                with self._changing():
+                    self._adopt_news()
 
     def _track(self, work: Future[None]) -> Future[None]:
         self.work.add(work)
@@ -364,6 +545,11 @@ def _plain(error: Exception) -> Error:
 
 def _failed(raised: Exception, recipe: Recipe, version: int, previous: _Failed | None) -> _Failed:
     error, name = _plain(raised), recipe.spec.name
+    if isinstance(error, Unfinished):  # it is looked at again at every poll, and is no attempt
+        if previous and str(previous.failure.error) == str(error):
+            return previous._replace(recipe=recipe)
+        log.warning("model %r version %d is not loaded yet: %s", name, version, error)
+        return _Failed(LoadFailure(error, retry_at=0.0), recipe, attempts=0)
     attempts = previous.attempts + 1 if previous and previous.recipe == recipe else 1
     if not previous or str(previous.failure.error) != str(error):
         unexpected = not isinstance(raised, Error)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tensorgate.backends.tabular.mlmodel import MLMODEL
 from tensorgate.core.protos import wire
-from tensorgate.core.protos.onnx_outline import external_files, outline
+from tensorgate.core.protos.onnx_outline import external_files, external_tensors, outline
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 
 WEIGHTS_SUFFIX = {".xml": ".bin", ".pdmodel": ".pdiparams"}
@@ -16,6 +16,7 @@ WEIGHTS_SUFFIX = {".xml": ".bin", ".pdmodel": ".pdiparams"}
 
 SAVED_MODEL_FOLDERS = ("variables/", "assets/", "assets.extra/")
 _ASSET_NAME_FIELDS = (2, 6, 2)  # SavedModel.meta_graphs, MetaGraphDef.asset_file_def, AssetFileDef.filename
+_IR_CONSTANT = re.compile(rb'offset="(\d{1,20})"\s+size="(\d{1,20})"')
 _SHARD = re.compile(r"(variables/variables\.data)-\d{5}-of-(\d{5})")
 
 
@@ -33,6 +34,22 @@ def named_by(file: Path) -> set[str]:
     data = file.read_bytes()
     variables = {"variables/variables.index"} if re.search(rb"VarHandleOp|VariableV2", data) else set()
     return variables | {f"assets/{name}" for name in _asset_names(data)}
+
+
+def spans_in(weights: Path, file: Path) -> list[tuple[int, int]]:
+    """Where the tensors of the model in `file` begin and end in `weights`, if it says so."""
+    kind, places = file.suffix.lower(), []
+    if kind == ".xml" and file.with_suffix(".bin") == weights:
+        places = _IR_CONSTANT.findall(file.read_bytes())
+    elif kind == ".onnx" and file != weights:
+        inside = (
+            t for t in external_tensors(outline(file)) if file.parent / str(t.get("location")) == weights
+        )
+        places = [(tensor.get("offset", "0"), tensor.get("length", "")) for tensor in inside]
+    numbers = (
+        map(int, place) for place in places if all(each.isdigit() and each.isascii() for each in place)
+    )
+    return [(start, start + size) for start, size in numbers]
 
 
 def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:

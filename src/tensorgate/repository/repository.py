@@ -31,6 +31,7 @@ SLOW_LOAD_S = 2.0
 MAX_SLOW_LOADS = 8
 STUCK_LOAD_S = 60.0
 """A load that has lasted this long no longer counts against that limit."""
+TEND_EVERY_S = 1.0
 FORGET_AFTER_S = 60.0
 """How long a name that no source offers keeps its status, and its metrics for a last scrape."""
 
@@ -62,7 +63,7 @@ class Controller(Protocol):
     def problems(self, name: str | None = None) -> list[Error]: ...
 
     def count(self, report: TrialReport) -> None:
-        """Judge a trial on more of its calls."""
+        """Judge a trial or a watch on more of its calls."""
 
     def withdraw(self, copy: Copy) -> None:
         """Replace a copy that can no longer answer."""
@@ -231,16 +232,29 @@ class Repository(Controller):
 
     def _watch(self) -> None:
         due = monotonic() + (self._poll_s or math.inf)
-        while not self._closing.wait(min(due - monotonic(), FORGET_AFTER_S / 4)):
+        tend_at, tending = 0.0, None
+        while not self._closing.wait(min(due - monotonic(), TEND_EVERY_S)):
             try:
                 if monotonic() >= due:
                     due = math.inf
                     self.poll()
                 self._forget_removed()
+                if monotonic() >= tend_at and (tending is None or tending.done()):
+                    tend_at = monotonic() + TEND_EVERY_S / 2
+                    if needy := [each for each in self._names.values() if each.needs_tending]:
+                        tending = self._spawn(partial(self._tend, needy))
             except Exception:
                 if not self._closing.is_set():
                     log.exception("looking for changed models failed")
             due = min(due, monotonic() + (self._poll_s or math.inf))
+
+    def _tend(self, reconcilers: Iterable[Reconciler]) -> None:
+        for reconciler in reconcilers:
+            try:
+                reconciler.tend()
+            except Exception:
+                if not self._closing.is_set():
+                    log.exception("model %r: letting go of old copies failed", reconciler.name)
 
     def _update_names(self) -> list[Reconciler]:
         """Give each reconciler what the sources last said, and return those for which that is news."""

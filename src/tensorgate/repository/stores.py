@@ -10,6 +10,7 @@ from tensorgate.backends import SIDE_FILE, Listing
 from tensorgate.backends.registry import Found, find_models
 from tensorgate.errors import ConfigError, Error
 from tensorgate.repository.disk import Disk
+from tensorgate.repository.versions import Identity
 
 if TYPE_CHECKING:
     from tensorgate.repository.buckets import Buckets
@@ -30,6 +31,9 @@ class Store(Protocol):
     def stamp(self, location: str) -> Hashable:
         """A value that changes when the files of the model at this location do."""
 
+    def identify(self, location: str) -> Identity:
+        """It may read all of the model's files."""
+
     def fetch(self, location: str) -> AbstractContextManager[Path]:
         """The model's file or folder on the local disk, whole, until the block ends."""
 
@@ -40,7 +44,9 @@ class Store(Protocol):
 class Stores:
     """The stores of one engine. Bucket support is imported when a location first needs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: Path | None = None) -> None:
+        self.state = state
+        """The folder in which decisions about versions are kept. None keeps them in memory only."""
         self.disk = Disk()
         self._buckets: Buckets | None = None
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 from tensorgate.config.rollouts import Replay
-from tensorgate.config.specs import Spec
+from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.errors import ConfigError, Error
+from tensorgate.errors import ConfigError, Error, Unavailable
 
-Cause = Literal["errors", "nan", "signature", "drift", "latency", "unchecked", "trial", "operator"]
+Cause = Literal["errors", "nan", "signature", "drift", "latency", "unchecked", "trial", "watch", "operator"]
 
 
 class Recipe(NamedTuple):
@@ -24,6 +24,15 @@ class Recipe(NamedTuple):
     """The stamp of each place that it is read from."""
     uses: tuple[int, ...]
     """The serials of the copies that it calls."""
+
+
+class Identity(NamedTuple):
+    """What a version's files are, in a form that outlasts a restart."""
+
+    content: str
+    """A digest, which is the same for any copy of them."""
+    folder: str
+    """Differs once their folder has been removed and made anew. Empty in a bucket, which has none."""
 
 
 class Copy(NamedTuple):
@@ -41,9 +50,17 @@ class Copy(NamedTuple):
     def name(self) -> str:
         return self.recipe.spec.name
 
+    @property
+    def stateful(self) -> bool:
+        return isinstance(spec := self.recipe.spec, ModelSpec) and spec.sequences is not None
+
 
 class HeldBack(ConfigError):
     """A version may not serve, although it might load."""
+
+
+class Unfinished(Unavailable):
+    """A version's files are still being written."""
 
 
 class LoadFailure(NamedTuple):
@@ -80,6 +97,15 @@ class Routing:
     """What is wrong with its settings or its location."""
     scanned: bool = False
     """Whether its location has been looked at yet."""
+    standby: int | None = None
+    """The serial of the copy that the default replaced, for as long as the default is watched."""
+    draining: tuple[int, ...] = ()
+    """The serials of replaced copies that may still have open sequences, newest first."""
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a version would serve if only its writer finished, or the operator promoted it."""
+        return any(isinstance(each.error, HeldBack | Unfinished) for each in self.failures.values())
 
     def problems(self) -> list[Error]:
         about = f"model {self.spec.name!r}"
@@ -133,7 +159,7 @@ class Tally(NamedTuple):
 
 
 class TrialReport(NamedTuple):
-    """What has happened in a trial since its last report."""
+    """What has happened in a trial, or a watch, since its last report."""
 
     name: str
     serials: tuple[int, int]
@@ -159,6 +185,9 @@ class Replicas(Protocol):
 
     def unload(self, copy: Copy, then: Callable[[], object]) -> Future[None]:
         """Close a copy once its calls have ended, and call `then`. The future runs while that is done."""
+
+    def has_sequences(self, copy: Copy) -> bool:
+        """Whether a stateful copy has any that are open."""
 
     def stats_for(self, name: str, version: int) -> Stats:
         """Where to count what happens once in the server, however many processes it has."""

@@ -9,9 +9,11 @@ from tensorgate.cli.ovms import flags as command_line
 from tensorgate.cli.ovms import generative, housekeeping
 from tensorgate.cli.ovms.settings import server_settings, source_of
 from tensorgate.config.ovms import ConfigFile
+from tensorgate.config.rollouts import state_folder
 from tensorgate.config.server import ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
+from tensorgate.repository.stores import Stores
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,10 @@ def assemble(flags: Namespace) -> tuple[ServerCore, ServerSettings]:
     if settings.keys.api and settings.keys.api_guards == "generation":
         log.warning("with --api_key_scope=generation, inference, metadata and metrics need no key")
     return ServerCore(
-        source, poll_seconds=flags.file_system_poll_wait_seconds, threads=flags.threads
+        source,
+        stores=Stores(state_folder()),
+        poll_seconds=flags.file_system_poll_wait_seconds,
+        threads=flags.threads,
     ), settings
 
 
@@ -61,7 +66,9 @@ def _serve(flags: Namespace) -> None:
 
     def on_ready(bound: Bound) -> None:
         # One model is all there is to serve, unless its versions have yet to arrive.
-        if flags.model_name and not engine.catalog.entry(flags.model_name).serving:
+        if flags.model_name and not (
+            (entry := engine.catalog.entry(flags.model_name)).serving or entry.awaited
+        ):
             for problem in engine.repository.problems():
                 raise ConfigError(str(problem))
         announce(engine, settings, bound)

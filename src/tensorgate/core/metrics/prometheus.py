@@ -148,6 +148,9 @@ _ALWAYS = {
         "counter", "rollout_trial_calls", "outcome", "Canary and shadow calls that a version on trial took."
     ),
     **_labelled("gauge", "rollout_held", "cause", "1 while a version is held back or rolled back."),
+    **_labelled(
+        "gauge", "rollout_not_durable", "", "1 while a decision about the model could not be stored."
+    ),
     **_labelled("gauge", "rollout_on_trial", "", "1 while a version is on trial."),
     **_labelled(
         "gauge", "rollout_canary_percent", "", "The share of calls that a version on trial is given."

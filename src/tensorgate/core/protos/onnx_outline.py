@@ -1,5 +1,6 @@
 """Reads an ONNX file without its weights, with a small schema of our own in place of the `onnx` package."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -28,18 +29,21 @@ def outline(path: Path) -> Any:
 
 def external_files(model: Any) -> list[str]:
     """The files that hold weights of an outline, its subgraphs and its functions, as it names them."""
-    names = set()
+    names = {entries.get("location") for entries in external_tensors(model)}
+    return sorted(name for name in names if isinstance(name, str))  # bytes, where it is not UTF-8
+
+
+def external_tensors(model: Any) -> Iterator[dict[str, Any]]:
+    """The `location`, and perhaps the `offset` and `length`, of each tensor that lies in another file."""
     parts = [model] if model else []
     for part in parts:  # grows as more are found
         if part.DESCRIPTOR.name == "Tensor":
-            names |= {
-                entry.value for entry in part.external_data if entry.key == "location" and part.data_location
-            }
+            if part.data_location:
+                yield {entry.key: entry.value for entry in part.external_data}
             continue
         for field, value in part.ListFields():
             if field.message_type and field.message_type.name != "Port":
                 parts += [value] if isinstance(value, Message) else value
-    return sorted(name for name in names if isinstance(name, str))  # bytes, where it is not UTF-8
 
 
 def _merge_without_weights(message: Any, file: BinaryIO, end: int) -> None:

@@ -1,5 +1,6 @@
 """Models in S3, Google Cloud Storage and Azure Blob Storage."""
 
+import hashlib
 import posixpath
 import threading
 import time
@@ -16,6 +17,7 @@ from tensorgate.repository.buckets.listings import CachedListing, Folder, find, 
 from tensorgate.repository.buckets.locations import BucketAddress, Key, is_plain, parse
 from tensorgate.repository.disk import MAX_FILES, belongs_to
 from tensorgate.repository.snapshots import private_folder
+from tensorgate.repository.versions import Identity
 
 MAX_SMALL_FILE_BYTES = 16 << 20
 """For settings and labels, which are kept in memory."""
@@ -65,6 +67,10 @@ class Buckets:
         if (referred := self._referred.get(location)) and referred.model == files:
             return files | (referred.objects ^ self._beside(found, referred.names))
         return files
+
+    def identify(self, location: str) -> Identity:
+        objects = sorted((item.key, item.size, item.etag) for item in _files(self._find(location)))
+        return Identity(hashlib.sha256(ascii(objects).encode()).hexdigest(), "")
 
     @contextmanager
     def fetch(self, location: str) -> Iterator[Path]:

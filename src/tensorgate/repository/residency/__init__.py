@@ -68,7 +68,9 @@ class Residency:
         self._disk = disk
         self._build = build
         self._withdraw = withdraw
-        self._budget = MemoryBudget(limit, lambda model: self._is_pinned(model.name))
+        self._budget = MemoryBudget(
+            limit, lambda model: self._is_pinned(model.name) and not self._stands_by(model)
+        )
         self._load_slots = threading.Semaphore(MAX_LOADS)
         self._threads: set[Future[None]] = set()
         self._closing = threading.Event()
@@ -88,10 +90,10 @@ class Residency:
         spec, weights = underlying(copy.recipe.spec, copy.path)
         if weights is None:
             return self._build(copy, stats)
-        model = OnDemand(
+        model: OnDemand = OnDemand(
             spec,
             sum(status.st_size for status in self._disk.files(str(weights)).values()),
-            partial(is_intact, copy.recipe.files, self._disk),
+            lambda: self._stands_by(model) or is_intact(copy.recipe.files, self._disk),
             stats,
             partial(self._build, copy, stats),
             lambda asked: self._spawn(partial(self._load, asked, copy)),
@@ -141,6 +143,14 @@ class Residency:
     def _versions(self, name: str) -> list[OnDemand]:
         serving = entry.serving.values() if (entry := self._catalog.entries.get(name)) else ()
         return [loaded.servable for loaded in serving if isinstance(loaded.servable, OnDemand)]
+
+    def _stands_by(self, model: OnDemand) -> bool:
+        """Such a copy may always go, whatever has become of its files."""
+        entry = self._catalog.entries.get(model.name)
+        previous = entry and entry.previous
+        return bool(
+            entry and previous and previous.servable is model and previous not in entry.serving.values()
+        )
 
     def _is_pinned(self, name: str) -> bool:
         return name in self._pinned or bool((entry := self._catalog.entries.get(name)) and entry.spec.pinned)

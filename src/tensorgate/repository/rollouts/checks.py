@@ -78,12 +78,12 @@ class Checker:
                 return _unchecked(f"version {self._old.stats.version} could not be loaded beside it", error)
         before, after, stats = self._old.servable.description, self._new.servable.description, self._new.stats
         samples = [sample for sample in samples if not misfit(before, sample)]
-        if samples or (for_trial and can_split(before) and can_split(after)):
-            misfits = filter(None, (misfit(after, sample) for sample in samples))
-            self._change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
         meant = self._settings.allow_signature_change or reshapes(
             self._old.copy.recipe.spec, self._new.copy.recipe.spec
         )
+        if samples or meant or (for_trial and can_split(before) and can_split(after)):
+            misfits = filter(None, (misfit(after, sample) for sample in samples))
+            self._change = breaking_change(before, after, shapes=not samples) or next(misfits, None)
         if self._change and not meant:
             command = shlex.join(["tensorgate", "rollout", "promote", stats.name, str(stats.version)])
             text = f"its signature has changed: {self._change}; if that is meant, run: {command}"

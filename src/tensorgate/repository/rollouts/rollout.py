@@ -1,21 +1,25 @@
-"""The decisions about one name's versions: holds, the trial and its verdict, and the operator's commands."""
+"""The decisions about one name's versions: holds, the trial, the watch after it, and commands."""
 
 import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from time import monotonic
-from typing import Any, Literal
+from typing import Any
+
+from msgspec import structs
 
 from tensorgate.config.rollouts import Command, Label, Promote, Replay, RolloutSettings, Steer
 from tensorgate.core.metrics.lifecycle import count_rollout, set_rollout_levels
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.errors import FailedPrecondition, InvalidArgument, NotFound, brief
 from tensorgate.repository.plan import Decisions, Hold, Plan
-from tensorgate.repository.rollouts.state_file import StateFile
+from tensorgate.repository.rollouts.state_file import Changes, Entry, Held, OnTrial, Promoted, Record
+from tensorgate.repository.rollouts.verdicts import Watch, judge
 from tensorgate.repository.versions import (
     Copy,
     HeldBack,
+    Identity,
     LoadFailure,
     LoadReport,
     Recipe,
@@ -29,27 +33,34 @@ log = logging.getLogger(__name__)
 
 RECHECK_S = 30.0
 """After a check that could not be completed."""
-MIN_FAULTS = 5
-"""Fewer are not yet a pattern, whatever their share."""
 MAX_LABELS = 64
 _LABEL = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
-_Z = 4.0
-"""Standard errors of margin. A trial is judged after every call, so chance has many tries."""
+_FAULTS = ("errors", "nan", "trial", "watch")
+"""A version that is held for one of these does not serve even where there is no other."""
 
 
 class Rollout:
     """Makes the `Decisions` of one name, from the reports of checks and trials and from commands.
 
     It loads and routes nothing: its reconciler plans anew after each call. That one holds a lock around every
-    method but `store`. The `now` of a method is the routing in force.
+    method, and stores the `record`. The `now` of a method is the routing in force.
     """
 
     def __init__(self, name: str, stats_for: Callable[[int], Stats]) -> None:
         self.decided = Decisions()
+        self.watch: Watch | None = None
         self._name = name
         self._stats_for = stats_for
         self._settings: RolloutSettings | None = None
-        self._file: StateFile | None = None
+        self._known: Set[int] = frozenset()
+        """The versions that are on offer or serve. A stored decision may be about one that is yet to come."""
+        self._terms: dict[int, OnTrial] = {}
+        """Of the one trial that is decided on, even while its copies are not loaded."""
+        self._promoted: dict[int, Promoted] = {}
+        self._vouched_for: set[int] = set()
+        """Promoted by the operator through another server, so their next load here is not checked."""
+        self._to_watch: tuple[Copy, Copy] | None = None
+        """A copy that may be watched once it takes over, and the one that it was checked against."""
         self._trial: Trial | None = None
         self._tally = Tally()
         self._replays: Set[Replay] = frozenset()
@@ -63,62 +74,144 @@ class Rollout:
             self._change_settings(settings, now.default)
         if not offered:  # an empty folder may be a mount that has gone for a moment
             return
-        holds = self.decided.holds
-        if settings and settings.rollout_state and not self._file:
-            self._file = StateFile(settings.rollout_state, self._name)
-            for version, hold in self._file.read().items():
-                if version > min(offered):  # nothing could serve in place of the lowest
-                    recheck_s = RECHECK_S if hold.cause == "unchecked" else math.inf
-                    holds.setdefault(version, hold._replace(recheck_at=monotonic() + recheck_s))
+        known, lowest = {*offered, *now.copies}, min({*offered, *now.copies})
+        tables: tuple[dict[int, Any], ...] = self.decided.holds, self._terms, self._promoted
+        for table in tables:
+            for version in [n for n in table if n not in known and (n in self._known or n < lowest)]:
+                del table[version]
+        self._known = known
         self._proven &= offered
-        self.decided.holds = {n: hold for n, hold in holds.items() if n in offered or n in now.copies}
+        if self.watch and self.watch.old.version not in offered:
+            self.watch = None
+
+    def forget(self) -> None:
+        """Drop every decision, as when the name gets another source."""
+        self.decided = Decisions()
+        self._terms, self._promoted, self._vouched_for, self._known = {}, {}, set(), frozenset()
+
+    def record(self) -> Record:
+        """All that should outlast a restart."""
+        holds = self.decided.holds.items()
+        held = {n: Held(hold.cause, str(hold.reason), hold.identity) for n, hold in holds if hold.stored}
+        tables: tuple[Mapping[Any, Entry], ...] = self._promoted, self._terms, held, self.decided.labels
+        return {key: entry for table in tables for key, entry in table.items()}
+
+    def adopt(self, news: Changes) -> None:
+        """Take up what was decided before a restart, or by another server."""
+        for key, entry in news.items():
+            if isinstance(key, int):
+                self._adopt(key, entry)
+            elif isinstance(entry, int):
+                self.decided.labels[key] = entry
+            else:
+                self.decided.labels.pop(key, None)
+
+    def waive(self, versions: list[int]) -> bool:
+        """If all of these are held, let the lowest serve that is not held for a fault. True if one is."""
+        holds = self.decided.holds
+        harmless = [n for n in versions if n in holds and holds[n].cause not in _FAULTS]
+        if not (harmless and holds.keys() >= set(versions)):
+            return False
+        reason = holds.pop(version := min(harmless)).reason
+        log.warning(
+            "model %r has no other version, so %d serves though it was %s", self._name, version, reason
+        )
+        return True
+
+    def needs_identity(self, version: int, recipe: Recipe) -> bool:
+        """Whether it is held, and it is not known if for these files."""
+        if (hold := self.decided.holds.get(version)) is None or not hold.stored:
+            return False
+        return not (hold.identity and hold.recipe and hold.recipe.files == recipe.files)
+
+    def identify(self, version: int, recipe: Recipe, identity: Identity) -> None:
+        """A hold goes with the content of the files, through any copy or `touch`, and ends with it.
+
+        The operator's also passes to new files in the same folder.
+        """
+        if (hold := self.decided.holds.pop(version, None)) is None:
+            return
+        by_operator = hold.cause == "operator"
+        if was := hold.identity:
+            stands = was.content == identity.content or (by_operator and was.folder == identity.folder)
+        else:
+            stands = by_operator or hold.recipe is None or hold.recipe.files == recipe.files
+        if stands:
+            about = (hold.recipe or recipe)._replace(files=recipe.files)
+            self.decided.holds[version] = hold._replace(recipe=about, identity=identity)
 
     def holds(self, version: int, recipe: Recipe, retry: bool) -> bool:
-        """Whether these files stay held, with no new check. A hold on other files is lifted."""
-        holds = self.decided.holds
-        if (hold := holds.get(version)) is None:
+        """Whether these files stay held, with no new check. A hold on other files or settings is lifted."""
+        if (hold := self.decided.holds.get(version)) is None:
             return False
-        if hold.recipe is None and hold.cause != "operator":  # from the state file, so about these files
-            hold = holds[version] = hold._replace(recipe=recipe)
-        if not hold.covers(recipe):
-            del holds[version]
+        if hold.recipe and not hold.covers(recipe):
+            del self.decided.holds[version]
             return False
         return monotonic() < hold.recheck_at and not (retry and hold.cause == "unchecked")
 
-    def admit(self, copy: Copy, report: LoadReport, now: Routing) -> bool:
+    def admit(self, copy: Copy, report: LoadReport, now: Routing, serving: Mapping[int, Copy]) -> bool:
         """Whether a copy that has been checked may serve. A higher version may go on trial."""
-        version, decided = copy.version, self.decided
-        if (hold := decided.holds.get(version)) and hold.cause == "operator":  # given while it loaded
+        version, decided, settings = copy.version, self.decided, self._settings
+        vouched_for = version in self._vouched_for
+        self._vouched_for.discard(version)
+        hold = decided.holds.get(version)
+        if hold and (hold.cause == "operator" or hold.recipe is None):  # given while it loaded
             return False
-        if finding := report.finding:
+        if (finding := report.finding) and not vouched_for:
             recheck_at = monotonic() + (RECHECK_S if finding.cause == "unchecked" else math.inf)
+            new_files = version not in serving or serving[version].recipe.files != copy.recipe.files
             reason = HeldBack(f"held back: {finding.text}")
-            decided.holds[version] = Hold(finding.cause, reason, copy.recipe, recheck_at)
+            decided.holds[version] = Hold(finding.cause, reason, copy.recipe, recheck_at, stored=new_files)
+            self._promoted.pop(version, None)
             self._note(version, "held_back", f"held back: {finding.in_full()}", logging.ERROR)
             return False
         decided.holds.pop(version, None)
-        if now.default is not None and version > now.default:
-            tries = report.splits and self._settings and self._settings.tries
-            decided.baseline, self._replays = now.default if tries else None, report.replays
+        if now.default is None or version < now.default:
+            return True
+        if version > now.default:
+            tries = report.splits and settings and (settings.tries or self._terms)
+            decided.baseline = now.default if tries and version not in self._promoted else None
+            self._replays = report.replays
+        old = serving[now.default]
+        comparable = report.splits and settings and settings.replay in report.replays and not vouched_for
+        self._to_watch = (copy, old) if comparable and old.recipe.spec == copy.recipe.spec else None
         return True
 
-    def follow(self, plan: Plan, copies: Mapping[int, int]) -> Trial | None:
-        """Begin or end the trial as a new plan says, and return it."""
-        if plan.default is not None:
-            self._proven.add(plan.default)
-        if plan.candidate is None or plan.default is None or self._settings is None:
-            self._trial = self.decided.baseline = None
-        else:
-            serials = copies[plan.candidate], copies[plan.default]
+    def follow(self, plan: Plan, serving: Mapping[int, Copy], leaving: Iterable[Copy]) -> Trial | None:
+        """Begin or end the trial and the watch as a new plan says, and return the trial."""
+        default = None if plan.default is None else serving[plan.default]
+        if default:
+            self._proven.add(default.version)
+        if plan.candidate is not None and default and self._settings:
+            serials = serving[plan.candidate].serial, default.serial
             if not self._trial or self._trial.serials != serials:
-                self._begin_trial(serials, plan.candidate, self._settings)
-        self._show_levels()
-        if self._file and copies:  # files that were overwritten in place are all that a restart has
-            self._file.set({n: hold for n, hold in self.decided.holds.items() if n not in copies})
+                self._begin_trial(serials, plan.candidate, default.version, self._settings)
+        else:
+            self._trial = None
+            if default and not plan.load:  # else the trial may be one that waits for its copies
+                holds = self.decided.holds
+                self._terms = {n: t for n, t in self._terms.items() if n > default.version and n not in holds}
+                self.decided.baseline = self.decided.baseline if self._terms else None
+        self._follow_watch(default, [*serving.values(), *leaving])
         return self._trial
 
     def count(self, report: TrialReport, serving: Mapping[int, Copy]) -> bool:
-        """Add to the trial's tally, and say whether that has ended it."""
+        """Add to the tally of the trial or the watch, and say whether that has ended it."""
+        if (
+            (watch := self.watch)
+            and self._settings
+            and report.serials == (watch.new.serial, watch.old.serial)
+        ):
+            if not watch.condemns(report.tally, self._settings.max_error_rate):
+                return False
+            before = (
+                "the copy before it"
+                if watch.old.version == watch.new.version
+                else f"version {watch.old.version}"
+            )
+            reason = f"rolled back: after its promotion it failed {watch.failed} calls that {before} answered"
+            self._hold(watch.new.version, Hold("watch", HeldBack(reason), watch.new.recipe))
+            return True
         if not (self._trial and self._settings) or self._trial.serials != report.serials:
             return False
         self._tally = tally = self._tally.plus(report.tally)
@@ -128,7 +221,7 @@ class Rollout:
             reason = f"it failed {tally.failed + tally.doubtful} of {tally.calls} calls on trial"
             self._hold(version, Hold("trial", HeldBack(f"rolled back: {reason}"), serving[version].recipe))
         elif verdict == "promote" and not report.stuck:
-            self._make_default(version, f"after {tally.calls} calls on trial")
+            self._make_default(version, f"after {tally.calls} calls on trial", by_operator=False)
         else:
             return False
         return True
@@ -137,7 +230,7 @@ class Rollout:
         """Promote the copy on trial, whatever is on the disk by now. Any other is returned, to be loaded."""
         tried = [now.trial.version] if now.trial else []
         specific, lowest = now.spec.policy.specific, max(tried or [now.default or 0])
-        waiting = {n for n in (*tried, *self.decided.holds, *settling) if n >= lowest}
+        waiting = {n for n in (*tried, *self._holds(), *settling) if n >= lowest}
         waiting = waiting if specific is None else waiting & set(specific)
         if version is None:
             version = max(tried or waiting, default=None)
@@ -197,7 +290,7 @@ class Rollout:
             )
         percent = trial.percent if command.percent is None else command.percent
         shadow = trial.shadow if command.shadow is None else command.shadow
-        self._trial = trial._replace(percent=percent, shadow=shadow)
+        self._set_terms(trial.version, OnTrial(self.decided.baseline or 0, percent, shadow, steered=True))
         log.info(
             "model %r: the trial now has %g%% of the calls, and shadow is %s", self._name, percent, shadow
         )
@@ -221,6 +314,10 @@ class Rollout:
             labels[label] = version
         log.info("model %r: label %r now stands for version %s", name, label, version)
 
+    def end_excuse(self, version: int) -> None:
+        """A promotion that needed no load, or whose load failed, excuses no later files."""
+        self._vouched_for.discard(version)
+
     def held(self, versions: Iterable[int]) -> dict[int, LoadFailure]:
         holds = self.decided.holds
         return {n: LoadFailure(holds[n].reason, holds[n].recheck_at) for n in versions if n in holds}
@@ -237,6 +334,12 @@ class Rollout:
                 "promote_after": self._settings.promote_after,
                 **self._tally._asdict(),
             }
+        watch = self.watch and {
+            "version": self.watch.new.version,
+            "previous": self.watch.old.version,
+            "failed": self.watch.failed,
+            "seconds_left": max(0, math.ceil(self.watch.until - monotonic())),
+        }
         return {
             "name": self._name,
             "default": now.default,
@@ -245,16 +348,44 @@ class Rollout:
             "labels": now.labels,
             "samples": samples,
             "trial": trial,
+            "watch": watch,
             "held": [
                 {"version": version, "cause": hold.cause, "reason": str(hold.reason)}
-                for version, hold in sorted(self.decided.holds.items())
+                for version, hold in sorted(self._holds().items())
             ],
         }
 
-    def store(self) -> None:
-        """Write the decisions to the state file, if there is one. It blocks."""
-        if self._file:
-            self._file.store()
+    def show_levels(self, default: int | None, durable: bool) -> None:
+        levels = {version: {f"held {hold.cause}": 1.0} for version, hold in self._holds().items()}
+        if trial := self._trial:
+            levels.setdefault(trial.version, {}).update(on_trial=1, canary_percent=trial.percent)
+        if default is not None and not durable:
+            levels.setdefault(default, {}).update(not_durable=1)
+        for version in levels.keys() | self._levels.keys():
+            if levels.get(version) != self._levels.get(version):
+                set_rollout_levels(self._stats_for(version), levels.get(version, {}))
+        self._levels = levels
+
+    def _holds(self) -> dict[int, Hold]:
+        return {version: hold for version, hold in self.decided.holds.items() if version in self._known}
+
+    def _adopt(self, version: int, entry: Entry | None) -> None:
+        decided = self.decided
+        decided.holds.pop(version, None)
+        self._promoted.pop(version, None)
+        self._vouched_for.discard(version)
+        match entry:
+            case Held(cause, reason, identity):
+                recheck_at = monotonic() + (RECHECK_S if cause == "unchecked" else math.inf)
+                decided.holds[version] = Hold(cause, HeldBack(reason), None, recheck_at, identity)
+            case OnTrial() if self._settings:
+                self._set_terms(version, entry)
+            case Promoted():
+                self._promoted[version] = entry
+                if self._terms.pop(version, None):
+                    decided.baseline = None
+                elif entry.by_operator:
+                    self._vouched_for.add(version)
 
     def _change_settings(self, settings: RolloutSettings | None, default: int | None) -> None:
         """New limits get a new check. A fault gets none, since it could pass once its sample is gone."""
@@ -263,26 +394,54 @@ class Rollout:
         for version, hold in holds.items():
             if hold.cause in causes and default is not None and version >= default:
                 holds[version] = hold._replace(recheck_at=0.0)
-        if not (settings and settings.tries):
-            self.decided.baseline = None
-        elif self._trial:
-            self._trial = self._trial._replace(percent=settings.canary_percent, shadow=settings.shadow)
+        if not (settings and settings.watch_seconds and settings.replay != "never"):
+            self.watch = None
+        for version, terms in list(self._terms.items()):
+            if settings and settings.tries:
+                self._set_terms(version, OnTrial(terms.baseline, settings.canary_percent, settings.shadow))
+            elif default is not None:
+                self._make_default(version, "since the settings ask for no trial", by_operator=False)
 
-    def _begin_trial(self, serials: tuple[int, int], version: int, settings: RolloutSettings) -> None:
-        self._trial, self._tally = Trial(serials, version, settings.canary_percent, settings.shadow), Tally()
+    def _set_terms(self, version: int, terms: OnTrial) -> None:
+        self._terms, self.decided.baseline = {version: terms}, terms.baseline
+        if self._trial and self._trial.version == version:
+            self._trial = self._trial._replace(percent=terms.percent, shadow=terms.shadow)
+
+    def _begin_trial(
+        self, serials: tuple[int, int], version: int, baseline: int, settings: RolloutSettings
+    ) -> None:
+        """One that is taken up again keeps its share, if the operator set it or the settings give none."""
+        terms = OnTrial(baseline, settings.canary_percent, settings.shadow)
+        earlier = self._terms.get(version) or next(iter(self._terms.values()), None)
+        if earlier and ((earlier.steered and version in self._terms) or not settings.tries):
+            terms = structs.replace(earlier, baseline=baseline)
+        self._terms = {version: terms}
+        self._trial, self._tally = Trial(serials, version, terms.percent, terms.shadow), Tally()
         copies = ", and copies of the rest"
         if not self._can_replay():
             copies = "; it is not shadowed unless replay is 'always'"
         log.info(
             "model %r version %d is on trial beside version %d, with %g%% of the calls%s",
-            *(self._name, version, self.decided.baseline, settings.canary_percent, copies * settings.shadow),
+            *(self._name, version, baseline, terms.percent, copies * terms.shadow),
         )
+
+    def _follow_watch(self, default: Copy | None, still_open: list[Copy]) -> None:
+        if self._to_watch and self._to_watch[0] is default and self._settings:
+            (new, old), self._to_watch, seconds = self._to_watch, None, self._settings.watch_seconds
+            self.watch = (
+                Watch(new, old, monotonic() + seconds) if seconds and old.version in self._known else None
+            )
+        if watch := self.watch:
+            old, barred = watch.old, self.decided.bars(watch.old.version, watch.old.recipe)
+            if watch.new is not default or self._trial or barred or old not in still_open:
+                self.watch = None
 
     def _can_replay(self) -> bool:
         return self._settings is not None and self._settings.replay in self._replays
 
-    def _make_default(self, version: int, why: str) -> None:
-        self.decided.baseline = None
+    def _make_default(self, version: int, why: str, by_operator: bool = True) -> None:
+        self.decided.baseline, self._terms = None, {}
+        self._promoted[version] = Promoted(by_operator)
         self._note(version, "promoted", f"promoted {why}", logging.INFO)
 
     def _bar_above(self, to: int, now: Routing, offered: Set[int]) -> None:
@@ -293,44 +452,9 @@ class Rollout:
 
     def _hold(self, version: int, hold: Hold) -> None:
         self.decided.holds[version] = hold
+        self._promoted.pop(version, None)
         self._note(version, "rolled_back", str(hold.reason), logging.WARNING)
 
     def _note(self, version: int, decision: str, text: str, level: int) -> None:
         log.log(level, "model %r version %d is %s", self._name, version, text)
         count_rollout(self._stats_for(version), "decisions", decision)
-
-    def _show_levels(self) -> None:
-        levels = {version: {f"held {hold.cause}": 1.0} for version, hold in self.decided.holds.items()}
-        if trial := self._trial:
-            levels.setdefault(trial.version, {}).update(on_trial=1, canary_percent=trial.percent)
-        for version in levels.keys() | self._levels.keys():
-            if levels.get(version) != self._levels.get(version):
-                set_rollout_levels(self._stats_for(version), levels.get(version, {}))
-        self._levels = levels
-
-
-def judge(tally: Tally, max_error_rate: float, promote_after: int) -> Literal["promote", "roll back"] | None:
-    """None while the trial should go on. Doubtful calls count only where the baseline has clearly fewer."""
-    calls, usual_calls = tally.calls, tally.baseline_answered + tally.baseline_doubtful
-    pattern = MIN_FAULTS if max_error_rate else 1  # no number of later answers could make up for it
-    if tally.failed >= pattern and tally.failed > max_error_rate * calls:
-        return "roll back"
-    if tally.doubtful >= MIN_FAULTS:
-        at_least, _ = _rate_bounds(tally.doubtful, calls)
-        _, at_most = _rate_bounds(tally.baseline_doubtful, usual_calls)
-        if at_least > at_most + max_error_rate:
-            return "roll back"
-    if not promote_after or calls < promote_after:
-        return None
-    usual = tally.baseline_doubtful / usual_calls if usual_calls else 0.0
-    excess = tally.failed + max(0.0, tally.doubtful - usual * calls)
-    return "promote" if excess <= max_error_rate * calls else None
-
-
-def _rate_bounds(hits: int, tries: int) -> tuple[float, float]:
-    """Wilson's score interval."""
-    if not tries:
-        return 0.0, 1.0
-    middle = hits + _Z**2 / 2
-    margin = _Z * math.sqrt(hits * (tries - hits) / tries + _Z**2 / 4)
-    return (middle - margin) / (tries + _Z**2), (middle + margin) / (tries + _Z**2)

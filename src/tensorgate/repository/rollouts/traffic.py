@@ -1,4 +1,4 @@
-"""What a rollout does on the request path: it samples calls, and gives a version on trial its share."""
+"""What a rollout does on the request path: it samples calls, splits those of a trial, and keeps watch."""
 
 import logging
 import threading
@@ -7,16 +7,16 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, aclosing, suppress
 from functools import partial
 from random import random
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, Literal
 
-from tensorgate.config.rollouts import RolloutSettings
+from tensorgate.config.rollouts import MAX_SAMPLE_BYTES, RolloutSettings
 from tensorgate.core.metrics.lifecycle import count_rollout
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
-from tensorgate.errors import Code, DeadlineExceeded, Overloaded, code_of
+from tensorgate.errors import Code, DeadlineExceeded, Overloaded, Unavailable, code_of
 from tensorgate.repository.catalog import Entry, Loaded, Routable, Router
 from tensorgate.repository.rollouts.checks import Checker, Expired, RunCall
 from tensorgate.repository.rollouts.comparison import can_replay, compare, outputs_with_nan
@@ -29,6 +29,13 @@ SAMPLE_EVERY_S = 1.0
 """Once a model's samples are full."""
 MAX_SHADOW_QUEUE = 64
 MAX_LOGGED_FAILURES = 5
+LOOK_EVERY_S = 0.002
+"""A watched version's answers are searched for NaN no more often than this, until one is found."""
+WASTED_SHARE = 0.1
+WASTED_BURST_S = 1.0
+"""A watch may spend that share of the time, and this much at once, on calls that both versions fail."""
+CRASH_S = 30.0
+"""How long a model's process may take to come back, and how long one deadly request explains crashes."""
 _FAULTS = (Code.INTERNAL, Code.UNKNOWN, Code.UNAVAILABLE, Code.DATA_LOSS)
 
 
@@ -235,3 +242,148 @@ class TrialRouter(Sampler):
             self._tally = self._tally.plus(more)
         if self._on_report:
             self._on_report(self.report())
+
+
+class WatchRouter(Sampler):
+    """The router of a version that has just taken over, while the copy before it stands by.
+
+    It sees every call that fails, but few of the others, so those cost nothing more. The old copy runs each
+    that failed or gave NaN. Only if it does better does the call count, and then the client gets its answer.
+    """
+
+    def __init__(
+        self,
+        entry: Entry,
+        settings: RolloutSettings,
+        samples: Samples,
+        run_call: RunCall,
+        on_report: Callable[[TrialReport], None] | None,
+    ) -> None:
+        assert entry.latest
+        assert entry.previous
+        super().__init__(entry.latest, settings, samples)
+        self.previous = entry.previous
+        self._run_call = run_call
+        self._on_report = on_report
+        self._lock = threading.Lock()
+        self._answered = self._calls_answered()
+        self._failed = self._logged = self._unconfirmed = 0
+        self._seen_nan = False
+        self._wasted_until = self._deadly_until = 0.0
+
+    async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
+        try:
+            answer = await lease.run_on(self._default, request, call)
+        except Exception as error:
+            return await self.recover(lease, request, call, named, error)
+        self._sample(request, call)
+        began, has_nan = monotonic(), outputs_with_nan(answer)
+        now = monotonic()
+        look_after = 0.0 if self._seen_nan else now + max(LOOK_EVERY_S, 50 * (now - began))
+        with self._default.stats.lock:
+            if self._default.router is self:
+                self._default.route_after = min(self._sample_after, look_after)
+        better = await self._ask_previous(lease, request, call, answer) if has_nan and not named else None
+        return answer if better is None else better
+
+    async def recover(
+        self, lease: Routable, inputs: Tensors, call: Call, named: bool, error: Exception
+    ) -> Tensors:
+        if isinstance(error, Overloaded | DeadlineExceeded):
+            raise error
+        if isinstance(error, Unavailable) and monotonic() < self._deadly_until:
+            raise error
+        if named or (better := await self._ask_previous(lease, inputs, call, error)) is None:
+            raise error
+        return better
+
+    def report(self) -> TrialReport:
+        with self._lock:
+            before, self._answered = self._answered, self._calls_answered()
+            tally, self._failed = Tally(self._answered - before, self._failed), 0
+        copy = self._default.copy
+        return TrialReport(copy.name, (copy.serial, self.previous.copy.serial), tally, stuck=False)
+
+    async def _ask_previous(
+        self, lease: Routable, inputs: Tensors, call: Call, outcome: Tensors | Exception
+    ) -> Tensors | None:
+        """The old copy's answer, if it is better and may be given. A pipeline must not mix versions."""
+        began, finding = monotonic(), None
+        if call.out or self._wasted_until - began > WASTED_BURST_S / WASTED_SHARE:
+            return None
+        if not lease.pin(self.previous):
+            return None
+        try:
+            expected: Tensors = await lease.run_on(self.previous, inputs, call)
+            finding = compare(outcome, expected, self.previous.copy.version, None)
+        except Exception as error:
+            if isinstance(error, Unavailable):
+                self._deadly_until = monotonic() + CRASH_S
+        finally:
+            lease.move_to(self._default)
+        if finding is None:
+            self._wasted_until = max(self._wasted_until, began) + (monotonic() - began) / WASTED_SHARE
+            return None
+        if isinstance(outcome, Unavailable):
+            self._suspect(inputs, call)
+        else:
+            self._count(finding, 1)
+        if call.via.origin:
+            return None
+        lease.move_to(self.previous)
+        return expected
+
+    def _suspect(self, inputs: Tensors, call: Call) -> None:
+        """A call that found the model down may be a bystander. One at a time is tried again, to find out."""
+        with self._lock:
+            self._unconfirmed += 1
+            if self._unconfirmed > 1:
+                return
+        sample = take_sample(inputs, call, MAX_SAMPLE_BYTES)
+        in_background(lambda: self._confirm(sample), "tensorgate-watch")
+
+    def _confirm(self, sample: Sample | None) -> None:
+        finding = None
+        try:
+            finding = sample and self._fails_again(sample) and self._fails_again(sample)
+        finally:
+            with self._lock:
+                calls, self._unconfirmed = self._unconfirmed, 0
+        if finding and monotonic() > self._deadly_until:
+            self._count(finding, calls)
+
+    def _fails_again(self, sample: Sample) -> Finding | None:
+        give_up = monotonic() + CRASH_S
+        with ExitStack() as pins, suppress(Expired):
+            while self._default.router is self and self._default.servable.outage():
+                if monotonic() > give_up:
+                    return None
+                sleep(0.05)
+            for loaded in (self._default, self.previous):
+                if not loaded.pin(calls=0):
+                    return None
+                pins.callback(loaded.release, calls=0)
+            found = Checker(self._default, self.previous, self.settings, self._run_call).examine(sample)
+            if found and found.cause == "errors" and not isinstance(found.error, DeadlineExceeded):
+                return found
+        return None
+
+    def _count(self, finding: Finding, calls: int) -> None:
+        if finding.cause == "nan":
+            self._seen_nan, self._default.route_after = True, 0.0
+        if self._logged < MAX_LOGGED_FAILURES:
+            self._logged += 1
+            copy = self._default.copy
+            log.warning(
+                "model %r version %d, since its promotion: %s", copy.name, copy.version, finding.in_full()
+            )
+        if self._on_report:  # apart, since earlier answers make up for no later failure
+            self._on_report(self.report())
+        with self._lock:
+            self._failed += calls
+        if self._on_report:
+            self._on_report(self.report())
+
+    def _calls_answered(self) -> int:
+        outcomes = self._default.stats.snapshot().outcomes
+        return sum(count for (via, code), count in outcomes.items() if via.infers and code is Code.OK)

@@ -24,7 +24,7 @@ from tensorgate.scaling.workers.worker import Worker
 T = TypeVar("T")
 
 TRIAL_ROUND_S = 0.2
-"""How often the workers are asked for their counts during a trial."""
+"""How often the workers are asked for their counts during a trial or a watch."""
 
 
 class WorkerPool(Replicas):
@@ -75,6 +75,9 @@ class WorkerPool(Replicas):
     def unload(self, copy: Copy, then: Callable[[], object]) -> Future[None]:
         return in_background(partial(self._unload, copy, then), "tensorgate-unload")
 
+    def has_sequences(self, copy: Copy) -> bool:
+        return self._loader.has_sequences(copy)
+
     def stats_for(self, name: str, version: int) -> Stats:
         return self._loader.stats_for(name, version)
 
@@ -113,7 +116,10 @@ class WorkerPool(Replicas):
         return []
 
     def is_lost(self, copy: Copy) -> bool:
-        """Whether no worker has it any more."""
+        """Whether no worker has it any more, or it only stands by, and so must not keep a worker out."""
+        routing = (self._routings or {}).get(copy.name)
+        if routing and routing.standby == copy.serial and copy.serial not in routing.copies.values():
+            return True
         return not any(copy.serial in loaded for loaded in self._loaded.values())
 
     def remove(self, link: Link) -> None:
@@ -130,7 +136,7 @@ class WorkerPool(Replicas):
     async def follow_trials(self) -> None:
         while True:
             await asyncio.sleep(TRIAL_ROUND_S)
-            if any(routing.trial for routing in (self._routings or {}).values()):
+            if any(each.trial or each.standby is not None for each in (self._routings or {}).values()):
                 await self._observe()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:

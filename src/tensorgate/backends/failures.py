@@ -2,7 +2,8 @@
 
 import re
 
-from tensorgate.errors import Error, Internal, InvalidArgument
+from tensorgate.core.servable import Call
+from tensorgate.errors import Aborted, Error, Internal, InvalidArgument
 
 _ABOUT_THE_INPUTS = re.compile(
     r"broadcast|shape|dimension|\bdims?\b|\brank\b|\baxis\b|out of (?:data )?(?:bounds|range)|mismatch"
@@ -15,6 +16,12 @@ _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '.*?' failed at )?\S+\.
 def one_line(error: BaseException) -> str:
     """A native library's message, without its source locations."""
     return " ".join(_SOURCE_LOCATION.sub("", str(error)).split())[:1000]
+
+
+def check_wanted(call: Call) -> None:
+    """A run that was asked to stop has failed through no fault of the model's."""
+    if call.abandoned:
+        raise Aborted("nobody waits for this call any more") from None
 
 
 def run_failure(error: Exception) -> Error:

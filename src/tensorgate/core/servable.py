@@ -195,6 +195,8 @@ class Description:
     """The nodes of a pipeline or graph, for drawing."""
     tasks: tuple[Task[Any, Any], ...] = (TENSORS,)
     """What it can be asked to do, the main one first."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """What its backend decided at load, for `Servable.notes`."""
 
     @classmethod
     def of_tasks(cls, platform: str, *tasks: Task[Any, Any]) -> Self:

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from tensorgate.backends import Context
 from tensorgate.backends.analysis.onnx_graph import traits
 from tensorgate.backends.devices import arrange, cuda_number, worth_a_second_copy
-from tensorgate.backends.failures import one_line, run_failure
+from tensorgate.backends.failures import check_wanted, one_line, run_failure
 from tensorgate.backends.onnx_runtime import editing
 from tensorgate.backends.onnx_runtime.ports import SHAPES, TENSOR_TYPES, Ports
 from tensorgate.config.specs import ModelSpec
@@ -82,6 +82,8 @@ class OnnxRunner(Runner):
         self._session, self._ports = session, ports
         self._run = session._sess.run  # the wrapper around it repeats checks that the engine has made
         self._run_in_lane = self._run
+        self._running: dict[int, Any] = {}
+        """The options of each run in progress that can be stopped."""
         self._outputs = tuple(ports.signature.outputs)
         self._declared = {port.name: port.shape for port in (*session.get_inputs(), *session.get_outputs())}
         every = (*ports.inputs.values(), *ports.outputs.values())
@@ -107,20 +109,33 @@ class OnnxRunner(Runner):
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
         names = call.outputs or self._outputs
+        options = None
+        if self.traits.hazard:
+            self._running[id(call)] = options = ort.RunOptions()
+            if call.abandoned:
+                options.terminate = True
         try:
             if call.out and self._writes_in_place:
-                return self._run_into(call.out, names, inputs)
-            results = (self._run_in_lane if self.in_lanes else self._run)(names, inputs, None)
+                return self._run_into(call.out, names, inputs, options)
+            results = (self._run_in_lane if self.in_lanes else self._run)(names, inputs, options)
         except Error:
             raise
         except Exception as error:
+            check_wanted(call)
             raise run_failure(error) from None
+        finally:
+            if options:
+                del self._running[id(call)]
         return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
+
+    def interrupt(self, call: Call) -> None:
+        if options := self._running.get(id(call)):
+            options.terminate = True
 
     def close(self) -> None:
         del self._run, self._run_in_lane, self._session
 
-    def _run_into(self, buffers: Tensors, names: tuple[str, ...], inputs: Tensors) -> Tensors:
+    def _run_into(self, buffers: Tensors, names: tuple[str, ...], inputs: Tensors, options: Any) -> Tensors:
         # A dimension's name ties an output's size to an input's, so most misfits show before the run.
         sizes = {
             dim: size
@@ -142,11 +157,11 @@ class OnnxRunner(Runner):
                 binding.bind_output(name)
             else:
                 binding.bind_output(name, "cpu", 0, given.dtype, given.shape, given.ctypes.data)
-        self._session.run_with_iobinding(binding)
+        self._session.run_with_iobinding(binding, options)
         values = zip(names, binding.get_outputs(), strict=True)
         return {name: buffers[name] if name in buffers else value.numpy() for name, value in values}
 
-    def _run_converted(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+    def _run_converted(self, names: tuple[str, ...], inputs: Tensors, options: Any) -> list[Array]:
         takes, gives = self._ports.inputs, self._ports.outputs
         feed = {
             name: _as_value(array) if array.dtype == BF16 else takes[name].feed(array)
@@ -154,13 +169,13 @@ class OnnxRunner(Runner):
         }
         own = list(dict.fromkeys(name if name in gives else name.removesuffix(SHAPES) for name in names))
         outputs: Tensors = {}
-        for name, value in zip(own, self._session.run(own, feed), strict=True):
+        for name, value in zip(own, self._session.run(own, feed, options), strict=True):
             outputs |= gives[name].tensors(value)
         return [outputs[name] for name in names]
 
-    def _run_for_bf16(self, names: tuple[str, ...], inputs: Tensors, _: None) -> list[Array]:
+    def _run_for_bf16(self, names: tuple[str, ...], inputs: Tensors, options: Any) -> list[Array]:
         feed = {name: _as_value(array) for name, array in inputs.items()}
-        return [_from_value(value) for value in self._session.run_with_ort_values(names, feed)]
+        return [_from_value(value) for value in self._session.run_with_ort_values(names, feed, options)]
 
 
 def _has_few_shapes(model: Any) -> bool:

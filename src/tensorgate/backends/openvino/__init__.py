@@ -1,6 +1,9 @@
 """Models on OpenVINO: read the file, apply the settings to its graph, compile it for a device."""
 
+import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import openvino as ov
 
@@ -8,15 +11,19 @@ from tensorgate.backends import Context
 from tensorgate.backends.analysis import onnx_graph, openvino_graph
 from tensorgate.backends.analysis.hazards import MAX_LOAD_BYTES
 from tensorgate.backends.analysis.traits import unproved
+from tensorgate.backends.builtin import ONNX_RUNTIME
 from tensorgate.backends.mapping import read_mapping
 from tensorgate.backends.openvino.adapting import AdaptingRunner
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.editing import apply_settings
+from tensorgate.backends.openvino.guards import Target, guard
 from tensorgate.backends.openvino.runner import OpenVINORunner
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.protos.onnx_outline import outline
 from tensorgate.core.servable import Runner, Traits
 from tensorgate.errors import ConfigError, Error
+
+log = logging.getLogger(__name__)
 
 # OpenVINO builds its table of NumPy types on first use, and lets go of the GIL halfway. A second thread that
 # needs the table then waits for it with the GIL held, and the process freezes. So it is built here.
@@ -30,9 +37,30 @@ def load(file: Path, context: Context) -> Runner:
         raise ConfigError("a stateful model cannot have an auto shape or batch_size; give fixed sizes or -1")
     compiler = Compiler(file, spec, context.threads)
     model, names = apply_settings(compiler.read(), options, read_mapping(file))
+    if moved := _on_onnx_runtime(file, context, model):
+        return moved
     if options.adapts:
         return AdaptingRunner(model, names, compiler, options)
     return OpenVINORunner(model, names, compiler)
+
+
+def _on_onnx_runtime(file: Path, context: Context, model: Any) -> Runner | None:
+    """Where OpenVINO is merely the command's default, a model that it computes badly goes elsewhere."""
+    spec = context.spec
+    is_tied = spec.openvino.needed or spec.sequences is not None or spec.device.upper() != "CPU"
+    if not spec.ovms or is_tied or file.suffix.lower() != ".onnx":
+        return None
+    if not (reason := guard(model, Target()).better_elsewhere):
+        return None
+    try:
+        runner = ONNX_RUNTIME.load(file, context)
+    except ConfigError as error:
+        log.info("model %r stays on OpenVINO, with guards: %s", spec.name, error)
+        return None
+    assert isinstance(runner, Runner)
+    log.info("model %r runs on ONNX Runtime, because %s", spec.name, reason)
+    runner.description = replace(runner.description, notes={"runtime": f"onnxruntime, because {reason}"})
+    return runner
 
 
 def file_traits(file: Path, spec: ModelSpec) -> Traits:

@@ -71,6 +71,12 @@ class AdaptingRunner(Runner):
             self.description = replace(self.description, signatures=runner.description.signatures)
         return runner.run(inputs, call)
 
+    def interrupt(self, call: Call) -> None:
+        with self._lock:
+            futures = [each for each in self._alive.values() if each.done() and not each.cancelled()]
+        for runner in (self._configured, *(each.result() for each in futures if not each.exception())):
+            runner.interrupt(call)
+
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
         del self._kept, self._configured, self._model

@@ -9,6 +9,8 @@ import openvino as ov
 
 from tensorgate.backends.devices import arrange
 from tensorgate.backends.failures import one_line
+from tensorgate.backends.openvino.guards import Target
+from tensorgate.backends.openvino.ranges import all_nodes
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
 
@@ -39,6 +41,7 @@ class Compiler:
         self._budget = budget
         self._core = _core(spec.openvino.cpu_extension)
         self._device, self._members = self._find_device()
+        self.target = Target("CPU" in self._members, file.suffix.lower() in (".pb", ".pbtxt", ".tflite"))
         self._supported = {"CACHE_DIR", "CACHE_MODE"} | {
             key
             for device in self._members
@@ -75,6 +78,9 @@ class Compiler:
             raise ConfigError(
                 f"OpenVINO cannot read {self._file.name!r}: {one_line(error)}{advice}"
             ) from None
+        for node in all_nodes(model) if kind == ".onnx" else ():
+            if node.get_type_name() == "Divide":  # the reader makes it round down, where ONNX's truncates
+                node.set_attribute("m_pythondiv", False)
         return model
 
     def compile(self, model: Any) -> Compiled:

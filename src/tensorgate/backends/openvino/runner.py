@@ -2,6 +2,7 @@
 
 import math
 import threading
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,12 +12,15 @@ from openvino import Coordinate, Tensor, op
 from openvino._pyopenvino import CompiledModel
 
 from tensorgate.backends.analysis.openvino_graph import traits
-from tensorgate.backends.failures import run_failure
+from tensorgate.backends.failures import check_wanted, run_failure
 from tensorgate.backends.openvino.compiling import Compiler
+from tensorgate.backends.openvino.guards import ADVICE, InputLimit, guard
 from tensorgate.backends.openvino.ports import TYPES, Names, describe
+from tensorgate.backends.openvino.ranges import INT32, WIDE, type_of
+from tensorgate.backends.openvino.stopping import Stopper
 from tensorgate.core.servable import Call, Runner, Traits
 from tensorgate.core.tensors import BF16, BYTES, DTYPES, Array, Tensors, from_strings
-from tensorgate.errors import InvalidArgument, TooLarge
+from tensorgate.errors import ConfigError, Error, InvalidArgument, TooLarge
 
 REDUCED_TOLERANCE = (2e-2, 2e-2)
 """BF16 keeps 8 bits of a number."""
@@ -46,6 +50,10 @@ class _RequestPool:
             self.made += 1
             return CompiledModel.create_infer_request(self.model)
 
+    def drop(self) -> None:
+        """For a request that was taken, and will not come back."""
+        self.made -= 1
+
 
 class OpenVINORunner(Runner):
     """One model, compiled for one device, with an infer request for each run in progress.
@@ -57,9 +65,15 @@ class OpenVINORunner(Runner):
     renames_itself = True
 
     def __init__(self, model: Any, names: Names, compiler: Compiler) -> None:
-        self.description = describe(model, names)
         found = traits(model, names.inputs)
-        compiled = compiler.compile(model)
+        guarded = guard(model, compiler.target)
+        if guarded.fault:
+            raise ConfigError(f"{guarded.fault}; export the model without that, or {ADVICE}")
+        self.description = replace(
+            describe(model, names), notes={"guarding": guarded.note} if guarded.note else {}
+        )
+        self._stopper = Stopper(guarded.model) if found.hazard else None
+        compiled = compiler.compile(guarded.model)
         self.traits = found if compiled.threads else Traits(found.mixes_rows, fixed_work=False)
         self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
         if not compiled.full_precision:
@@ -70,7 +84,9 @@ class OpenVINORunner(Runner):
         # model and not in the request. Later runs, of any caller, would take them for their own.
         # An export is no way to a fresh copy, since one that came from the cache cannot be exported.
         on_cpu = "CPU" in str(compiled.model.get_property("EXECUTION_DEVICES"))
-        self._recompile = partial(compiler.compile, model) if on_cpu and model.is_dynamic() else None
+        self._recompile = (
+            partial(compiler.compile, guarded.model) if on_cpu and guarded.model.is_dynamic() else None
+        )
         self._recompiling = threading.Lock()
         # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
         # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
@@ -82,7 +98,10 @@ class OpenVINORunner(Runner):
 
         self._inputs = names.inputs
         self._outputs = {name: (index, specs[name].dtype) for index, name in enumerate(names.outputs)}
-        self._narrowed = _narrowed_inputs(model, names, compiled.model) if on_cpu else []
+        self._limits = guarded.limits + (
+            _narrowed_inputs(model, compiled.model, guarded.limits) if on_cpu else []
+        )
+        self._flags = list(guarded.flags.items())
         self._static = {
             name: tuple(spec.dims)
             for name, spec in specs.items()
@@ -95,8 +114,9 @@ class OpenVINORunner(Runner):
         ]
 
     def run(self, inputs: Tensors, call: Call) -> Tensors:
-        for name in self._narrowed:
-            _check_32_bits(name, inputs[name])
+        for limit in self._limits:
+            name = self._inputs[limit.position]
+            limit.check(name, inputs[name])
         # The request points into these tensors without owning them, so they must outlive the run.
         feed = {index: _tensor(name, inputs[name]) for index, name in enumerate(self._inputs)}
         pool = self._pool
@@ -105,7 +125,16 @@ class OpenVINORunner(Runner):
                 pool = self._recompiled()
             request = pool.take()
             try:  # a request that fails is dropped, with whatever it was left pointing at
-                outputs = self._run_request(request, feed, inputs, call)
+                if self._stopper:
+                    with self._stopper.watching(call, request, feed):
+                        outputs = self._run_request(request, feed, inputs, call)
+                else:
+                    outputs = self._run_request(request, feed, inputs, call)
+            except Error:  # the run itself went through
+                if pool.damaged and not call.abandoned:
+                    continue
+                pool.drop()
+                raise
             except Exception as error:
                 if self._recompile:
                     if pool.damaged:
@@ -115,12 +144,17 @@ class OpenVINORunner(Runner):
                         # Another run may have failed first, and not have said so yet. Try again alone.
                         pool = _RequestPool(self._recompile().model)
                         continue
+                check_wanted(call)
                 raise run_failure(error) from None
             if not pool.damaged:
                 if self._has_state and call.state is not None:
                     _save(request, call.state)
                 pool.idle.append(request)
                 return outputs
+
+    def interrupt(self, call: Call) -> None:
+        if self._stopper:  # a cancelled run counts as a failed one, and is not worth a new compilation
+            self._stopper.stop(call, cancel=self._recompile is None)
 
     def close(self) -> None:
         del self._pool, self._recompile
@@ -152,6 +186,9 @@ class OpenVINORunner(Runner):
             # `infer` ties each calling thread to one stream for good, so two of ours may queue for the same
             # one. `start_async` takes whichever is free, but its two thread hops outweigh a brief run.
             self._hand_off = perf_counter() - began > BRIEF_RUN_S
+        for index, messages in self._flags:
+            if np.count_nonzero(raised := results[index]):
+                raise InvalidArgument(f"the model cannot run on these inputs: {messages[raised.argmax()]}")
         return results
 
     def _run_in_place(self, request: Any, feed: dict[int, Any], inputs: Tensors, call: Call) -> Tensors:
@@ -200,30 +237,23 @@ class OpenVINORunner(Runner):
         return target
 
 
-def _narrowed_inputs(model: Any, names: Names, compiled: Any) -> list[str]:
+def _narrowed_inputs(model: Any, compiled: Any, limits: list[InputLimit]) -> list[InputLimit]:
     """The inputs whose integers the CPU plugin cuts to 32 bits, as the graph that it built shows."""
     wide = {
-        port.node.friendly_name: name
-        for name, port in zip(names.inputs, model.inputs, strict=True)
-        if port.element_type.get_type_name() in ("i64", "u64", "u32")
+        port.node.friendly_name: position
+        for position, port in enumerate(model.inputs)
+        if type_of(port) in WIDE and not any(limit.position == position for limit in limits)
     }
     return [
-        wide[node.friendly_name]
+        InputLimit(wide[node.friendly_name], INT32, "OpenVINO computes this model's integers in 32 bits")
         for node in (compiled.get_runtime_model().get_ops() if wide else ())
         if node.friendly_name in wide
         and any(
-            reader.get_node().get_output_element_type(0).get_type_name() == "i32"
+            type_of(port) == "i32"
             for reader in node.output(0).get_target_inputs()
+            for port in reader.get_node().outputs()
         )
     ]
-
-
-def _check_32_bits(name: str, array: Array) -> None:
-    lost = array.astype(np.int32) != array
-    if np.count_nonzero(lost):
-        raise InvalidArgument(
-            f"input {name!r} holds {array[lost][0]}, but OpenVINO computes this model's integers in 32 bits"
-        )
 
 
 def _can_hold(array: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:

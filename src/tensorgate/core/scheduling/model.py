@@ -74,7 +74,7 @@ class Model(Servable):
         return self._runs.outage()
 
     def notes(self) -> Mapping[str, str]:
-        return {"batching": self._batcher.status}
+        return {**self.description.notes, "batching": self._batcher.status}
 
     async def infer(self, inputs: Any, call: Call) -> Any:
         if self._batcher.optional and call.task is TENSORS:

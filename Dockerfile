@@ -18,9 +18,11 @@ RUN case ",$EXTRAS," in *,ray,* | *,all,*) \
         && ln --symbolic /opt/tensorgate/bin/ray /usr/local/bin/ray ;; \
     esac
 COPY --from=build /opt/tensorgate /opt/tensorgate
-# Downloads and caches go under HOME, so /tmp is the only folder that must be writable.
-ENV PATH=/opt/tensorgate/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
-RUN useradd --uid 10001 --no-log-init --no-create-home --home-dir /tmp tensorgate && mkdir /models
+# Downloads and caches go under HOME, and rollout decisions under XDG_STATE_HOME. Nothing else is written.
+ENV PATH=/opt/tensorgate/bin:$PATH HOME=/tmp XDG_STATE_HOME=/state PYTHONUNBUFFERED=1
+RUN useradd --uid 10001 --no-log-init --no-create-home --home-dir /tmp tensorgate \
+    && mkdir /models && install --directory --owner 10001 --group 0 --mode 0775 /state
+VOLUME /state
 USER 10001
 EXPOSE 8000
 ENTRYPOINT ["tensorgate"]

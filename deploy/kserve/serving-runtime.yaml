@@ -46,5 +46,8 @@ spec:
         capabilities: {drop: [ALL]}
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
+        - {name: state, mountPath: /state}
   volumes:
     - {name: scratch, emptyDir: {}}
+    # A ReadWriteMany claim in its place lets all pods share holds and rollbacks.
+    - {name: state, emptyDir: {}}

@@ -56,9 +56,12 @@ spec:
                   limits: {cpu: "2", memory: 4Gi}
                 volumeMounts: &mounts
                   - {name: models, mountPath: /models, readOnly: true}
+                  - {name: state, mountPath: /state}
             volumes: &volumes
               - name: models
                 persistentVolumeClaim: {claimName: models}
+              # A ReadWriteMany claim in its place lets all fronts share holds and rollbacks.
+              - {name: state, emptyDir: {}}
       - groupName: models
         replicas: 1
         minReplicas: 1

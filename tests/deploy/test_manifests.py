@@ -27,6 +27,7 @@ RUNTIME = yaml.safe_load((ROOT / "deploy/kserve/serving-runtime.yaml").read_text
 LEAST = {"image": {"repository": "registry.example.com/tensorgate"}}
 MOST = LEAST | {
     "modelsClaim": "models",
+    "stateClaim": "decisions",
     "keys": {"api": {"secret": "keys", "key": "api"}, "admin": {"secret": "keys", "key": "admin"}},
     "tlsSecret": "certificate",
     "extraArgs": ["--batching", "off"],
@@ -111,6 +112,11 @@ def test_chart_lints_and_fits_the_kubernetes_schemas(helm, render, values):
     assert objects["Service"]["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
     assert container["image"].endswith(f":{tensorgate.__version__}")
     assert container["securityContext"]["readOnlyRootFilesystem"]
+    state = re.search(r"XDG_STATE_HOME=(\S+)", DOCKERFILE)[1]
+    assert f"VOLUME {state}\n" in DOCKERFILE
+    assert {"name": "state", "mountPath": state} in container["volumeMounts"]
+    [volume] = (each for each in pod["spec"]["volumes"] if each["name"] == "state")
+    assert volume.get("persistentVolumeClaim", {}).get("claimName") == values.get("stateClaim")
     assert f"USER {pod['spec']['securityContext']['runAsUser']}\n" in DOCKERFILE
     assert ("replicas" in objects["Deployment"]["spec"]) != ("HorizontalPodAutoscaler" in objects)
     waits = re.findall(r"--(?:unready|drain)-seconds=(\d+)", " ".join(container["args"]))

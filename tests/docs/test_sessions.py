@@ -212,7 +212,7 @@ def test_only_the_pinned_model_loads_at_the_start(blocks, terminal):
     assert adds_one(terminal.server, "ranker")
 
 
-@runs("docs/rollouts.md console", "docs/rollouts.md#restarts sh")
+@runs("docs/rollouts.md console", "docs/rollouts.md#restarts-and-several-servers sh")
 def test_a_trial_is_shown_and_its_rollback_outlives_a_restart(blocks, terminal):
     def without_counts(text):
         return re.sub(r"\d+ (samples?|answered)", "", text).split()

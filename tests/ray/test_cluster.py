@@ -80,6 +80,7 @@ def config(tmp_path_factory):
     graphs.python_graph(folder / "tally", TALLY)
     entries = [{"name": name, "base_path": name, "ray": ray} for name, ray in PLACEMENTS.items()]
     entries[0]["batching"] = {"max_size": 8, "max_wait_s": 0.02}
+    entries[1]["rollout"] = {"watch_seconds": 2}
     entries[2]["stateful"] = True
     content = {
         "model_config_list": [{"config": entry} for entry in entries],
@@ -222,7 +223,7 @@ def test_a_checked_rollout_holds_back_a_version_that_answers_nan(server, cluster
     with under_load(server, "rolled", {1: 100, 2: 200}):
         bad = models.write(config.parent / "rolled/3/model.onnx", models.add(np.nan))
         eventually(lambda: "held back" in server.http.post("/v2/repository/index").text)
-    shutil.rmtree(bad.parent)  # a front that starts later has no version to compare it with
+    shutil.rmtree(bad.parent)  # a later test's front has a state folder of its own
     eventually(lambda: not any(name.startswith("tensorgate:rolled:3:") for name in cluster.applications()))
 
 
@@ -258,8 +259,20 @@ def test_steps_that_are_sent_together_run_in_order(server):
             request = graphs.request("horner", x=floats([number % 2]))
             request.parameters["sequence_id"].string_param = "hasty"
             request.parameters["sequence_start"].bool_param = number == 0
+            request.parameters["sequence_end"].bool_param = number == 19
             stream.send(request)
         assert graphs.packet(stream.rest()[-1])[2] == [int("01" * 10, 2)]
+
+
+def test_sequences_finish_on_their_replicas_after_a_new_version_takes_over(server, cluster, config):
+    with server.client() as client:
+        for number in range(101, 105):
+            step(client, number, 1, sequence_start=True)
+        shutil.copytree(config.parent / "horner/1", config.parent / "horner/2")
+        eventually(lambda: server.http.get("/v2/rollouts/horner").json()["serving"] == [2])
+        for number in range(101, 105):
+            assert step(client, number, 1, sequence_end=True) == 3
+    eventually(lambda: not any(name.startswith("tensorgate:horner:1:") for name in cluster.applications()))
 
 
 def test_a_sequence_reaches_its_own_state_or_is_told_that_it_is_lost(server, cluster):

@@ -10,6 +10,9 @@ image:
 sources: [/models]
 # A PersistentVolumeClaim to mount, read-only, at /models.
 modelsClaim: ""
+# A PersistentVolumeClaim for holds, rollbacks, labels and trials. With ReadWriteMany, all pods share them.
+# Without one, each pod keeps its own through restarts of its container, and a new pod starts with none.
+stateClaim: ""
 # More flags, such as [--batching, "off"].
 extraArgs: []
 env: []

@@ -88,6 +88,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: scratch, mountPath: /tmp}
+            - {name: state, mountPath: /state}
             {{- if .Values.modelsClaim }}
             - {name: models, mountPath: /models, readOnly: true}
             {{- end }}
@@ -105,6 +106,12 @@ spec:
       volumes:
         - name: scratch
           emptyDir: {sizeLimit: {{ quote .Values.scratchSize }}}
+        - name: state
+          {{- with .Values.stateClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
         {{- with .Values.modelsClaim }}
         - name: models
           persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: true}

@@ -46,7 +46,7 @@ export function rolloutPanel(name) {
   return {
     element: h("div", {}, element, failure),
     update({ rollout, versions }) {
-      const { trial, held, settling, default: usual } = rollout;
+      const { trial, watch, held, settling, storage_error: unstored, default: usual } = rollout;
       const isHeld = (version) => held.some((each) => each.version === version);
       const earlier = versions
         .filter(({ error }) => !error)
@@ -54,6 +54,8 @@ export function rolloutPanel(name) {
         .findLast((version) => version < usual && !isHeld(version));
       show(
         element,
+        unstored && problem(`A decision is in force but not yet durable, so a restart would forget it: ${unstored}`),
+        watch && line(`Version ${watch.version} is watched, and version ${watch.previous} stands by: ${number(watch.failed)} failed.`),
         settling.map((version) => line(`Version ${version} is loaded once its files stop changing.`)),
         trial && trialLine(trial),
         held.map(({ version, cause }) =>

@@ -37,6 +37,7 @@ NOT_RUN = {
     "docs/operations.md#the-soak sh": "takes minutes; tests/soak runs the short soak",
     "docs/pipelines.md#checking-and-reloading sh": "tests/pipelines/test_example.py runs the same",
     "docs/pipelines.md#checking-and-reloading text": "that test compares its output with this block",
+    "docs/python-models.md#requirements python": "needs an index; tests/python builds from local wheels",
     "docs/pull.md sh": "downloads and converts models, as tests/support/hub_models.py does once",
     "docs/ray.md sh": "needs a cluster; tests/cluster starts one",
     "docs/storage.md sh": "needs cloud accounts; tests/repository uses emulators",

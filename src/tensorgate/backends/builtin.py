@@ -127,7 +127,9 @@ PYTORCH = Backend(
     maps_files=False,
     pure=True,
 )
-PYTHON = Backend("python", _scripts, _lazy("python:load"), runs_code=True)
+PYTHON = Backend(
+    "python", _scripts, _lazy("python:load"), runs_code=True, interpreter=_lazy("environments:interpreter")
+)
 SKLEARN = _tabular("sklearn", "files:load_pickle", runs_code=True)
 SKOPS = _tabular("skops", "files:load_skops")
 XGBOOST = _tabular("xgboost", "files:load_xgboost", pure=True)

@@ -219,11 +219,10 @@ def _build(wanted: Requirements, folder: Path, lock: int) -> None:
         sys.executable if suits else f"{wanted.python},{OLDEST_PYTHON}",
         folder,
     )
-    (folder / "overrides.txt").write_text("tensorgate ; sys_platform == 'never'\n")
-    uv(
-        *("pip", "install", "--python", folder / "bin/python", "--overrides", folder / "overrides.txt"),
-        *("--requirements", wanted.file.absolute(), *(() if suits else COMPILED_NEEDS)),
-    )
+    python, overrides = folder / "bin/python", folder / "overrides.txt"
+    overrides.write_text("tensorgate ; sys_platform == 'never'\n")
+    needs = () if suits else COMPILED_NEEDS
+    uv("pip", "install", "--python", python, "--overrides", overrides, "-r", wanted.file.absolute(), *needs)
 
 
 def _without_secrets(text: str) -> str:

@@ -253,11 +253,11 @@ def _steps(location: tuple[int | str, ...]) -> str:
 
 
 def _each(step: Prepare, form: type, value: Any, path: str, spent: _Spent) -> Any:
-    if not isinstance(value, form):
-        raise _misfit(path, f"expected {'an object' if form is dict else 'an array'}, got {brief(value)}")
-    if isinstance(value, dict):
+    if form is dict and isinstance(value, dict):
         return {key: step(item, f"{path}.{key}", spent) for key, item in value.items()}
-    return [step(item, f"{path}[{index}]", spent) for index, item in enumerate(value)]  # type: ignore[arg-type]
+    if form is list and isinstance(value, list):
+        return [step(item, f"{path}[{index}]", spent) for index, item in enumerate(value)]
+    raise _misfit(path, f"expected {'an object' if form is dict else 'an array'}, got {brief(value)}")
 
 
 def _in_turn(steps: list[Prepare | None], value: Any, path: str, spent: _Spent) -> Any:

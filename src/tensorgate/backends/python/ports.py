@@ -5,7 +5,6 @@ picture is its file, and anything else is JSON, both as BYTES.
 """
 
 import datetime
-import enum
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ def port_for(hint: Any, *, column: bool = False) -> Port:
             hint, column = item, True
     kind = hints.bare(hint)
     is_text = inspect.isclass(kind) and issubclass(kind, _WRITTEN_AS_TEXT)
-    is_text |= isinstance(kind, enum.EnumType) and all(isinstance(each.value, str) for each in kind)
+    is_text |= hints.extends(kind, "enum", "Enum") and all(isinstance(each.value, str) for each in kind)
     content: Any = "picture" if hints.is_picture(kind) else "text" if is_text else "json"
     return EncodedType(TensorSpec(BYTES, (ANY if column else 1,)), "list" if column else "single", content)
 

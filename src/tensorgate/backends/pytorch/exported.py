@@ -97,6 +97,7 @@ def _leaves(node: dict[str, Any], tuples: dict[str, list[str]]) -> Iterator[tupl
     if kind is None:
         yield ()
         return
+    keys: Any
     if kind == "collections.namedtuple":
         keys = tuples[context]
         stand_in = collections.namedtuple("StandIn", keys, rename=True)  # type: ignore[misc]

@@ -243,7 +243,8 @@ def _places(side: str, names: Iterable[str], own: Sequence[str]) -> dict[str, st
 def _spec(name: str, declared: Declared) -> TensorSpec:
     if declared.datatype not in DTYPES:
         raise ConfigError(f"{name!r} has datatype {brief(declared.datatype)}; expected one of {list(DTYPES)}")
-    shape = declared.shape and tuple(ANY if size < 0 else size for size in declared.shape)
+    sizes = declared.shape
+    shape = None if sizes is None else tuple(ANY if size < 0 else size for size in sizes)
     return TensorSpec(DTYPES[declared.datatype], shape)
 
 

@@ -111,8 +111,7 @@ def test_bad_text_is_the_clients_mistake(runner, sent, message):
     [
         ("def f(x) -> int: ...", "parameter 'x': it has no annotation"),
         ("def f(x: threading.Thread) -> int: ...", "parameter 'x': Thread does not say what to expect"),
-        ("def f(x: np.ndarray) -> int: ...", r"parameter 'x'.*NDArray\[np.float32\]"),
-        ("def f(x: NDArray) -> int: ...", r"parameter 'x'.*NDArray\[np.float32\]"),
+        ("def f(x: NDArray[np.floating]) -> int: ...", r"parameter 'x'.*NDArray\[np.float32\]"),
         ("def f(x: 'Missing') -> int: ...", "NameError.*Missing"),
         ("def f(x: Annotated[Floats, (-2,)]) -> int: ...", "-2 is not a dimension"),
         ("def f(x: int = 'a') -> int: ...", "its default is not INT64"),

@@ -64,6 +64,11 @@ MODELS = {
             return Seen(picture.size, picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT))
     """,
     "loose": "def predict(payload: dict): return {'got': payload, 'mean': np.float32(0.1), 'x': np.eye(1)}",
+    "any": """
+        import pandas as pd
+        def predict(x: np.ndarray, more: NDArray | None = None) -> pd.Series:
+            return pd.Series(x + (x if more is None else more))
+    """,
     "waiting": """
         import asyncio
         class Model:
@@ -147,6 +152,8 @@ def outputs(server, model, **inputs):
             [{"name": None, "age": 2}, {"name": "A", "age": None}],
         ),
         ("loose", {"payload": 1}, {"got": {"payload": 1}, "mean": 0.1, "x": [[1]]}),
+        ("any", {"x": [1, 2], "more": [0.5, 0]}, [1.5, 2]),
+        ("any", ["a"], ["aa"]),
         ("waiting", {"do": ""}, True),
     ],
 )
@@ -214,6 +221,8 @@ def test_over_kserve_a_field_or_a_column_is_a_tensor(server):
         "name": [b"A", b"B"],
         "age": [2, 4],
     }
+    assert outputs(server, "any", x=np.uint8([129])) == {"output": [2]}
+    assert outputs(server, "any", x=text("a"), more=text("é")) == {"output": ["aé".encode()]}
     assert json.loads(outputs(server, "loose", payload=text('{"a": 1}'))["output"][0])["got"] == {"a": 1}
 
 

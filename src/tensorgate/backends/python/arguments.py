@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorgate.backends.python import hints
 from tensorgate.backends.python.json_types import JsonType, read_csv
-from tensorgate.backends.python.ports import Port, frame_from, port_for, rows_of
+from tensorgate.backends.python.ports import AnyArray, Port, frame_from, port_for, rows_of
 from tensorgate.backends.python.tensor_types import TensorType
 from tensorgate.core.tasks.prediction import PredictRequest
 from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec
@@ -210,7 +210,8 @@ class Arguments:
         for name, port in self.ports.items():
             if (array := inputs.get(name, port.spec.default)) is None:
                 raise InvalidArgument(f"input {name!r} is missing; expected {list(self.ports)}")
-            if array.dtype != port.spec.dtype or not port.spec.fits(array.shape):
+            fits = array.dtype == port.spec.dtype and port.spec.fits(array.shape)
+            if not (fits or isinstance(port, AnyArray)):
                 found = TensorSpec(array.dtype, array.shape)
                 raise InvalidArgument(f"input {name!r} is {found}; expected {port.spec}")
 
@@ -222,7 +223,7 @@ def _optional(port: Port, default: Any) -> Port:
         shape = (
             [0] if spec.shape is None else [dim if isinstance(dim, int) else dim.low for dim in spec.shape]
         )
-        array = np.full(shape, b"" if spec.dtype == BYTES else 0, spec.dtype)
+        array = np.full(shape, b"", BYTES) if spec.dtype == BYTES else np.zeros(shape, spec.dtype)
     else:
         try:
             array = port.to_tensor(default)

@@ -21,6 +21,7 @@ from typing import (
 )
 
 import msgspec
+import numpy as np
 
 
 class Field(NamedTuple):
@@ -66,6 +67,15 @@ def is_picture(hint: Any) -> bool:
 
 def is_frame(hint: Any) -> bool:
     return extends(bare(hint), "pandas", "DataFrame")
+
+
+def is_any_array(hint: Any) -> bool:
+    """An array that names no type for its elements, or a pandas Series."""
+    hint = plain(hint)
+    if (get_origin(hint) or hint) is np.ndarray:
+        element = get_args(get_args(hint)[-1]) if get_args(hint) else ()
+        return not (element and inspect.isclass(element[0]) and element[0] is not Any)
+    return extends(hint, "pandas", "Series")
 
 
 def is_pydantic_model(hint: Any) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from tensorgate.backends.python.arguments import Arguments
 from tensorgate.backends.python.hints import plain
+from tensorgate.backends.python.ports import AnyArray
 from tensorgate.backends.python.results import Results
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Signature
 from tensorgate.core.tasks import TENSORS
@@ -47,7 +48,9 @@ class Interface:
             kind = "AsyncIterator" if self.is_async else "Iterator"
             raise ConfigError(f"it yields, so annotate its result as `{kind}[...]` of what it yields")
         self._results = Results(result, function)
-        self._typed = not (self._arguments.takes_columns or self._results.gives_columns)
+        ports = (*self._arguments.ports.values(), *self._results.ports.values())
+        has_columns = self._arguments.takes_columns or self._results.gives_columns
+        self._typed = not (has_columns or any(isinstance(port, AnyArray) for port in ports))
         signature = Signature(
             {name: port.spec for name, port in self._arguments.ports.items()},
             {name: port.spec for name, port in self._results.ports.items()},

@@ -28,6 +28,7 @@ MAX_PIXELS = 2**28
 MAX_CELLS = 2**25
 """In a data frame. Rows that each have keys of their own would make a huge one from a small body."""
 _MAX_PROBLEMS = 5
+_TABLE_WRAPPERS = ("dataframe_records", "dataframe_split", "instances")
 
 
 @dataclass(slots=True)
@@ -120,6 +121,8 @@ class JsonType:
             self._has_objects = True
             if hints.is_picture(kind):
                 return _picture
+            if hints.is_any_array(kind):
+                return partial(_any_array, kind)
             return _frame if hints.is_frame(kind) else partial(_array, tensor_type(hint))
         if (fields := hints.fields_of(kind)) is not None:
             return self._record(kind, fields)
@@ -232,7 +235,7 @@ def _is_object(hint: Any) -> bool:
     is_numpy = hints.extends(get_origin(kind) or kind, "numpy", "ndarray") or hints.extends(
         kind, "numpy", "generic"
     )
-    return is_numpy or hints.is_picture(kind) or hints.is_frame(kind)
+    return is_numpy or hints.is_any_array(kind) or hints.is_picture(kind) or hints.is_frame(kind)
 
 
 def _object_schema(kind: Any) -> dict[str, Any]:
@@ -273,15 +276,34 @@ def _array(kind: TensorType, value: Any, path: str, spent: _Spent) -> Any:
     try:
         if kind.element in (bytes, np.bytes_):
             value = np.frompyfunc(lambda text: from_base64(text.encode()), 1, 1)(np.asarray(value, object))
-        elif kind.spec.dtype != BYTES:  # as objects, one long text does not set the size of every element
-            items = np.asarray(value, object)
-            if odd := [item for item in items.flat if not isinstance(item, int | float)][:1]:
-                raise ValueError(
-                    "its rows differ in length" if isinstance(odd[0], list) else f"it holds {brief(odd[0])}"
-                )
+        elif kind.spec.dtype != BYTES:
+            value = _numbers(value)
         return kind.from_tensor(path, kind.to_tensor(value))
     except (AttributeError, ValueError) as error:
         raise _misfit(path, f"expected {kind.spec}, but {error}") from None
+
+
+def _any_array(kind: Any, value: Any, path: str, spent: _Spent) -> Any:
+    if not isinstance(value, np.ndarray):
+        items = np.asarray(value, object)
+        try:
+            value = items if items.size and set(map(type, items.flat)) == {str} else _numbers(value)
+        except ValueError as error:
+            raise _misfit(path, f"expected an array of numbers or of strings, but {error}") from None
+    if not hints.extends(kind, "pandas", "Series"):
+        return value
+    if value.ndim != 1:
+        raise _misfit(path, f"expected one dimension, but it has shape {list(value.shape)}")
+    return kind(value)
+
+
+def _numbers(value: Any) -> Any:
+    """They are looked at as objects first, where one long text does not set the size of every element."""
+    items = np.asarray(value, object).ravel()
+    if not set(map(type, items)) <= {int, float, bool}:
+        odd = next(item for item in items if not isinstance(item, int | float))
+        raise ValueError("its rows differ in length" if isinstance(odd, list) else f"it holds {brief(odd)}")
+    return np.asarray(value)
 
 
 def _picture(value: Any, path: str, spent: _Spent) -> Any:
@@ -304,7 +326,7 @@ def _frame(value: Any, path: str, spent: _Spent) -> Any:
     if isinstance(value, pd.DataFrame):
         return value
     if isinstance(value, dict) and len(value) == 1:
-        value = value.get("dataframe_records", value.get("dataframe_split", value))
+        value = next((value[key] for key in _TABLE_WRAPPERS if key in value), value)
     if isinstance(value, dict) and {"columns", "data"} <= value.keys() <= {"columns", "data", "index"}:
         names, rows = value["columns"], value["data"]
         if not (isinstance(names, list) and isinstance(rows, list)):

@@ -50,11 +50,29 @@ class EncodedType:
         return tensors.from_strings([write(item) for item in items], [len(items)])
 
 
-Port = TensorType | EncodedType
+@dataclass(frozen=True, slots=True)
+class AnyArray:
+    """A tensor of whatever type it comes in, which leaves the signature without types."""
+
+    spec: TensorSpec = TensorSpec(np.dtype(np.void), None)
+
+    def from_tensor(self, name: str, array: Array) -> Array:
+        return decoded(name, array) if array.dtype == BYTES else array.copy()
+
+    def to_tensor(self, value: Any) -> Array:
+        array = np.array(value, order="C")
+        if array.dtype in DTYPE_NAMES and array.dtype != BYTES:
+            return array
+        return tensors.from_strings([_as_text(item) for item in array.flat], array.shape)
+
+
+Port = TensorType | EncodedType | AnyArray
 
 
 def port_for(hint: Any, *, column: bool = False) -> Port:
     """For one value of this type, or for a `column` of them."""
+    if hints.is_any_array(hint) and not column:
+        return AnyArray()
     try:
         return tensor_type(list[hint] if column else hint)
     except NotATensor:

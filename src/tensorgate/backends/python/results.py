@@ -8,7 +8,7 @@ import numpy as np
 from tensorgate.backends.python import hints
 from tensorgate.backends.python.arguments import about
 from tensorgate.backends.python.json_types import JsonType, encode
-from tensorgate.backends.python.ports import EncodedType, Port, columns_of, port_for
+from tensorgate.backends.python.ports import Port, columns_of, port_for
 from tensorgate.backends.python.tensor_types import TensorType, decoded
 from tensorgate.core.tensors import Array, Tensors
 from tensorgate.errors import Internal, brief
@@ -47,7 +47,11 @@ class Results:
             if not hints.is_frame(type(result)):
                 raise Internal(f"the result is declared as a DataFrame, but is {brief(result)}")
             return columns_of(result)
-        parts = self._parts(self._json.plain(result) if self._is_pydantic else result)
+        if self._is_pydantic:
+            result = self._json.plain(result)
+        if self._layout == "whole":
+            return {SOLE_OUTPUT: self._tensor(SOLE_OUTPUT, result)}
+        parts = self._parts(result)
         return {name: self._tensor(name, parts[name]) for name in self.ports}
 
     def to_json(self, result: Any) -> bytes:
@@ -76,7 +80,7 @@ class Results:
     def _json_value(self, name: str, value: Any) -> Any:
         """JSON's arrays may be ragged, so a list is not made a tensor."""
         port = self.ports[name]
-        if isinstance(port, EncodedType) or port.form == "list":
+        if not isinstance(port, TensorType) or port.form == "list":
             return value
         array = self._tensor(name, value)
         if port.element in (str, np.str_):

@@ -28,8 +28,8 @@ class TritonPythonModel:
 
 
 @contextmanager
-def triton(folder):
-    """Serves each config.pbtxt in `folder/models` with a model that gives every input xNAME back as yNAME.
+def triton(folder, flags=("--allow-metrics=false", "--disable-auto-complete-config")):
+    """Serves `folder/models`. One with no model.py gets one that gives every input xNAME back as yNAME.
 
     Yields a client for each of "http" and "grpc".
     """
@@ -41,9 +41,10 @@ def triton(folder):
     for file in [*home.glob("backends/python/*.*"), *home.glob(f"python_backend_stubs/{PYTHON}/*")]:
         (backend / file.name).symlink_to(file)
     for model in (folder / "models").iterdir():
-        (model / "1").mkdir()
+        (model / "1").mkdir(exist_ok=True)
+        code = file.read_text() if (file := model / "1/model.py").exists() else ECHO
         # The backend's embedded interpreter knows no virtual environment.
-        (model / "1/model.py").write_text(f"import sys; sys.path.insert(0, {str(packages)!r}){ECHO}")
+        file.write_text(f"import sys; sys.path.insert(0, {str(packages)!r})\n{code}")
     ports = {"http": free_port(), "grpc": free_port()}
     command = [
         *(home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={backend.parent}"),
@@ -52,7 +53,7 @@ def triton(folder):
             for kind, port in ports.items()
             for flag in ("address=127.0.0.1", f"port={port}")
         ),
-        *("--allow-metrics=false", "--disable-auto-complete-config", "--exit-timeout-secs=0"),
+        *(*flags, "--exit-timeout-secs=0"),
     ]
     libraries = f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}"
     variables = {**os.environ, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import PurePath
 from pkgutil import resolve_name
 from typing import Any
@@ -20,6 +21,8 @@ from tensorgate.core.tasks.speech import TRANSCRIBE
 from tensorgate.errors import Error
 
 _XML_ROOT = re.compile(rb"(?:\s|\xef\xbb\xbf|<\?.*?\?>|<!--.*?-->|<!.*?>)*+<([\w:.-]+)[\s/>]", re.DOTALL)
+_TRITON_CLASS = re.compile(rb"^[^#\n]*\bTritonPythonModel\b", re.MULTILINE)
+_DEFINITION = re.compile(rb"^(?:def|class)\s", re.MULTILINE)
 _STARTS_WITH_A_NUMBER = (b"\x08", b"\x10")
 """As ONNX's test tensors and TensorFlow's fingerprints do, and no graph does."""
 
@@ -68,7 +71,17 @@ def _scripts(listing: Listing) -> list[Match]:
     if listing.named:
         return by_suffix(".py")(listing)
     names = {file.lower(): file for file in sorted(listing.files)}
-    return [Match(names["model.py"], -1)] if "model.py" in names and GRAPH_FILE not in names else []
+    return [Match(names["model.py"], -2)] if "model.py" in names and GRAPH_FILE not in names else []
+
+
+def _triton_scripts(listing: Listing) -> Iterator[Match]:
+    """The scripts that name Triton's class, or that only import everything from some other module."""
+    for match in _scripts(listing):
+        with suppress(Error):
+            if _TRITON_CLASS.search(text := listing.read(match.file or "", 2**22)) or (
+                b"import *" in text and not _DEFINITION.search(text)
+            ):
+                yield match._replace(priority=match.priority + 1)
 
 
 def _lazy(function: str) -> Callable[..., Any]:
@@ -144,6 +157,14 @@ PYFUNC = Backend(
     runs_code=True,
     own_process=True,
     tasks=(TENSORS, INVOKE),
+)
+TRITON_PYTHON = Backend(
+    "triton_python",
+    _triton_scripts,
+    _lazy("triton_python.serving:load"),
+    runs_code=True,
+    interpreter=PYTHON.interpreter,
+    own_process=True,
 )
 TEXT_GENERATION = _exported(
     "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True

@@ -390,6 +390,10 @@ class Runner(ABC):
     def interrupt(self, call: Call) -> None:  # noqa: B027 - a run that cannot be stopped is waited for
         """Ask this call's run, if it has one, to stop and raise. It is on another thread; do not block."""
 
+    def outage(self) -> str | None:
+        """Why the model itself says that it cannot answer just now. It must not block."""
+        return None
+
     def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
         """Spend the memory that `lanes` take, where they pay."""
 

@@ -71,7 +71,7 @@ class Model(Servable):
         return self._batcher.proven
 
     def outage(self) -> str | None:
-        return self._runs.outage()
+        return self._runs.outage() or self._runner.outage()
 
     def notes(self) -> Mapping[str, str]:
         return {**self.description.notes, "batching": self._batcher.status}

@@ -119,6 +119,8 @@ def _load_function(name: str, file: Path, node: NodeEntry) -> Runner:
         if runner.description.streams:
             raise ConfigError("a node gives one answer, so its function cannot be a generator")
         signature = runner.description.signature()
+        if not signature.typed:
+            raise ConfigError("a node's tensors need declared types, such as NDArray[np.float32]")
         inputs = dict(signature.inputs)
         for key, text in node.params.items():
             if key not in inputs:

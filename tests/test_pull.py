@@ -126,7 +126,12 @@ def contents(folder):
         ("mpnet", {"architectures": ["MPNetForMaskedLM"]}, "modules.json", "embeddings"),
         ("bge", {"architectures": ["BertModel"]}, "", "embeddings"),
         ("marco", {"architectures": ["BertForSequenceClassification"], "id2label": {"0": ""}}, "", "rerank"),
-        ("sst", {"architectures": ["BertForSequenceClassification"], "id2label": {"0": 0, "1": 1}}, "", None),
+        (
+            "sst",
+            {"architectures": ["BertForSequenceClassification"], "id2label": {"0": 0, "1": 1}},
+            "",
+            "text_classification",
+        ),
         ("bert", {"architectures": ["BertForMaskedLM"]}, "", None),
         ("clip", {"architectures": ["CLIPModel"], "vision_config": {"size": 1}}, "", None),
         ("whisper", {"model_type": "whisper"}, "", "speech2text"),

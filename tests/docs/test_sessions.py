@@ -14,7 +14,16 @@ import trustme
 from tests.docs.pages import ROOT, runs
 from tests.support import ir_models, models
 from tests.support.handlers import declare_backend
-from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, RERANKER, SMOLLM2, WHISPER, pulled
+from tests.support.hub_models import (
+    DINOV2,
+    FIRST_PULL_S,
+    MINILM_ONNX,
+    RERANKER,
+    SENTIMENT,
+    SMOLLM2,
+    WHISPER,
+    pulled,
+)
 from tests.support.ovms import write_config
 from tests.support.server import eventually, infer, serve, triton_inputs
 
@@ -311,6 +320,23 @@ def test_embeddings_speech_and_rerank_answer(blocks, terminal):
     assert len(results["vector"]) == 384
     assert "una casa" in results["text"]
     assert [each["index"] for each in json.loads(*terminal.type(rerank))["results"]] == [1]
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/tasks.md sh", "examples/classifier/README.md sh", "examples/classifier/README.md sh 2")
+def test_a_classifier_from_the_hub_answers(blocks, terminal):
+    copies = {f"hf://{SENTIMENT}": pulled(SENTIMENT)}
+    one, two, printed = (reply for block in blocks for reply in terminal.type(block, copies))
+    assert json.loads(one) == [{"label": "POSITIVE", "score": pytest.approx(0.9998, abs=1e-4)}]
+    assert len(json.loads(two)) == 2
+    assert re.findall(r"[A-Z]{8}", printed) == ["POSITIVE", "NEGATIVE"]
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/tasks.md#pictures sh")
+def test_a_picture_is_embedded(blocks, terminal):
+    (reply,) = terminal.type(*blocks, {f"hf://{DINOV2}": pulled(DINOV2)})
+    assert np.shape(json.loads(reply)) == (1, 257, 384)
 
 
 @runs("docs/memory.md python")

@@ -19,6 +19,8 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-tiny"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DINOV2 = "facebook/dinov2-small"
 MINILM_ONNX = "Xenova/all-MiniLM-L6-v2"
 
 FIRST_PULL_S = 900

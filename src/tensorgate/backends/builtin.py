@@ -17,6 +17,7 @@ from tensorgate.core.tables import INVOKE
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
 from tensorgate.core.tasks.generation import GENERATE
+from tensorgate.core.tasks.prediction import PREDICT
 from tensorgate.core.tasks.speech import TRANSCRIBE
 from tensorgate.errors import Error
 
@@ -112,6 +113,12 @@ def _tabular(name: str, loader: str, detect: Any = None, **more: Any) -> Backend
     )
 
 
+def _predictor(task: str, loader: str) -> Backend:
+    """For a task of `transformers.pipeline`."""
+    detect, load = huggingface.detector(task), _lazy(f"predictors.{loader}")
+    return Backend(task, detect, load, maps_files=False, pure=True, tasks=(PREDICT, TENSORS))
+
+
 ONNX_RUNTIME = Backend(
     "onnxruntime",
     _onnx_runtime_files,
@@ -172,3 +179,10 @@ TEXT_GENERATION = _exported(
 EMBEDDINGS = _exported("encoders.embeddings:Embedder", EmbeddingOptions, EMBED, TOKENIZE)
 RERANKING = _exported("encoders.rerank:Reranker", RerankOptions, RERANK, TOKENIZE)
 SPEECH = _exported("speech.model:SpeechModel", SpeechOptions, TRANSCRIBE, own_process=True)
+TEXT_CLASSIFICATION = _predictor("text_classification", "classification:TextClassifier")
+ZERO_SHOT_CLASSIFICATION = _predictor("zero_shot_classification", "classification:ZeroShotClassifier")
+TOKEN_CLASSIFICATION = _predictor("token_classification", "entities:TokenClassifier")
+QUESTION_ANSWERING = _predictor("question_answering", "answers:QuestionAnswerer")
+IMAGE_CLASSIFICATION = _predictor("image_classification", "images:ImageClassifier")
+OBJECT_DETECTION = _predictor("object_detection", "images:ObjectDetector")
+IMAGE_EMBEDDINGS = _predictor("image_embeddings", "images:ImageEmbedder")

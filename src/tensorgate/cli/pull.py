@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
     add("--to", type=Path, metavar="FOLDER", help="default: the cache, where `serve hf://...` finds it")
     add(
         "--task",
-        type=str.lower,
+        type=lambda task: task.lower().replace("-", "_"),
         choices=get_args(Task),
         metavar="TASK",
         help=f"{', '.join(MODEL_FILES)} (default: recognised from the model's files)",

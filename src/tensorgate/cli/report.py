@@ -4,9 +4,11 @@ import json
 import math
 import shlex
 from collections.abc import Mapping
+from typing import get_args
 from urllib.parse import quote
 
 from tensorgate.cli import output
+from tensorgate.config.generative import ImageTask
 from tensorgate.config.server import Keys, ServerSettings
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
 from tensorgate.core.tasks import TENSORS
@@ -20,6 +22,12 @@ _EXAMPLE_BY_TASK: dict[str, dict[str, object]] = {
     "text_generation": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50},
     "embeddings": {"input": "Hello"},
     "rerank": {"query": "cats", "documents": ["a dog", "a cat"]},
+}
+_PREDICTION_BY_PLATFORM: dict[str, dict[str, object]] = {
+    "text_classification": {"inputs": "What a fine day"},
+    "token_classification": {"inputs": "It rains in Paris", "parameters": {"aggregation_strategy": "simple"}},
+    "question_answering": {"inputs": {"question": "Where does it rain?", "context": "It rains in Paris."}},
+    "zero_shot_classification": {"inputs": "It rains", "parameters": {"candidate_labels": "weather, sport"}},
 }
 
 
@@ -74,6 +82,10 @@ def _curl_line(engine: ServerCore, url: str, keys: Keys) -> str:
     }
     paths = {name: f"{url}/v2/models/{quote(name, safe='')}" for name in serving}
     for name, servable in serving.items():
+        if prediction := _PREDICTION_BY_PLATFORM.get(servable.description.platform):
+            return f"{curl} {shlex.quote(paths[name] + '/predict')} -d {shlex.quote(json.dumps(prediction))}"
+        if servable.description.platform in get_args(ImageTask):
+            return f"{curl} {shlex.quote(paths[name] + '/predict')} --data-binary @picture.jpg"
         if (task := servable.description.tasks[0]) is not TENSORS:
             if fields := _EXAMPLE_BY_TASK.get(task.name):
                 route, example = url + task.url_path(name), json.dumps({"model": name, **fields})

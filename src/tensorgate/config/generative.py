@@ -4,7 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-Task = Literal["text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation"]
+TextTask = Literal[
+    "text_classification", "token_classification", "question_answering", "zero_shot_classification"
+]
+ImageTask = Literal["image_classification", "object_detection", "image_embeddings"]
+Task = Literal[
+    "text_generation", "embeddings", "rerank", "speech2text", "text2speech", "image_generation",
+    TextTask, ImageTask,
+]  # fmt: skip
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Gigabytes = Annotated[int, Meta(ge=0, le=2**16)]

@@ -85,7 +85,7 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
             return name
     if ref.path in files and (_OTHER_MODELS.fullmatch(ref.path) or _ONLY_IF_NAMED.fullmatch(ref.path)):
         return ref.path
-    models = _models(files) or _other_models(files)
+    models = model_files(files) or _other_models(files)
     inside = [name for name in models if PurePosixPath(name).is_relative_to(ref.path)]
     if len(inside) == 1:
         return inside[0]
@@ -97,7 +97,7 @@ def choose(ref: HubRef, files: Collection[str]) -> str:
     if models:
         raise ConfigError(f"{ref.name!r} has no model at {ref.path!r}; its models are {_show(models)}")
     raise ConfigError(
-        f"{ref.name!r} holds no model in a format that can be served; "
+        f"{ref.name!r} holds no model in a format that can be served, and has no task that is converted; "
         "use a repository with an ONNX or OpenVINO export of it, or export it yourself"
     )
 
@@ -215,7 +215,7 @@ def _candidates(ref: HubRef) -> list[str]:
     return named + [posixpath.join(ref.path, usual) for usual in _USUAL_FILES]
 
 
-def _models(files: Collection[str]) -> list[str]:
+def model_files(files: Collection[str]) -> list[str]:
     """Other things end in .xml and .pb too, so those need their weights, or no SavedModel beside them."""
     models = []
     for name in sorted(files):

@@ -40,16 +40,19 @@ class LengthBatcher(Batcher):
     optional = False
 
     def __init__(
-        self, runner: Runner, encode: Callable[[Sequence[Row]], Array], width: int, max_tokens: int
+        self, runner: Runner, encode: Callable[[Sequence[Row]], Array], width: int | None, max_tokens: int
     ) -> None:
-        """`encode` makes one run, and gives a vector of `width` numbers for each row."""
+        """`encode` makes one run, and gives `width` numbers for each row, or with None an object."""
         super().__init__(runner, "by length" if max_tokens else "off, since it would change the answers")
         self._encode = encode
         self._width = width
         self._max_tokens = max_tokens
 
     def job(self, inputs: Sequence[Row], call: Call) -> Job:
-        progress = _Progress(inputs, np.empty((len(inputs), self._width), np.float32))
+        count, width = len(inputs), self._width
+        progress = _Progress(
+            inputs, np.empty((count, width), np.float32) if width else np.empty(count, object)
+        )
         for place, row in enumerate(inputs):
             progress.waiting.setdefault(len(row.ids), []).append(place)
         size = progress.vectors.nbytes + 48 * sum(len(row.ids) for row in inputs)  # Python's integers

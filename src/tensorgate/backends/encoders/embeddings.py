@@ -10,6 +10,7 @@ from tensorgate.backends import Context
 from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.modules import SENTENCE, TOKENS, Layer, Pooling, load_module, normalized
+from tensorgate.backends.encoders.network import read_texts
 from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.config.generative import EmbeddingOptions
 from tensorgate.core.servable import Call
@@ -47,7 +48,7 @@ class Embedder(Encoder):
         if request.normalize is False and self._normalize and self._head.feature == SENTENCE:
             raise InvalidArgument("this model's file does its own pooling, so normalising cannot be left out")
         prompts = [self._role_and_prompt(request)[1]] * len(request.inputs)
-        rows = await self._read([*request.inputs, *prompts], call, lambda: self._rows(request))
+        rows = await read_texts([*request.inputs, *prompts], call, lambda: self._rows(request))
         vectors = await self._vectors(rows, call)
         dimensions = request.dimensions or self._folder.library.truncate_dim
         if request.dimensions or request.normalize is not None:

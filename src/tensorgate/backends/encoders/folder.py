@@ -29,6 +29,8 @@ class EncoderConfig(ModelConfig, frozen=True):
 
     vocab_size: int | None = None
     pad_token_id: int | None = None
+    eos_token_id: Any = None
+    is_encoder_decoder: bool | None = False
     is_causal: bool | None = True
     problem_type: str | None = None
     sentence_transformers: dict[str, Any] = {}

@@ -11,6 +11,7 @@ from tensorgate.backends.encoders.encoder import Encoder, Head, token_output
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.messages import MessageReader
 from tensorgate.backends.encoders.modules import SCORES, TOKENS, activation, load_module, sigmoid
+from tensorgate.backends.encoders.network import read_texts
 from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.config.generative import RerankOptions
 from tensorgate.core.servable import Call
@@ -59,7 +60,7 @@ class Reranker(Encoder):
         """A template reads the prompt and the query again for each document."""
         repeats = len(request.documents) if self._template else 1
         texts = [*request.documents, *[self._prompt(request.text), request.query] * repeats]
-        chunks = await self._read(texts, call, lambda: self._chunks(request))
+        chunks = await read_texts(texts, call, lambda: self._chunks(request))
         rows = [row for rows in chunks for row in rows]
         starts = np.cumsum([0, *map(len, chunks[:-1])])
         scores = np.maximum.reduceat(self._logits(await self._vectors(rows, call)), starts)
@@ -109,16 +110,11 @@ class Reranker(Encoder):
     def _pair(
         self, place: int, query: list[int], document: list[int], limit: int, settings: TextSettings
     ) -> Row:
-        """The longer text is cut first. If both must be, the shorter gets half of the room."""
         tokenizer, side = self._tokenizer, settings.truncation_side
         room = tokenizer.pair.room(limit, 2)
         if not self._truncates(settings):
             _check_length(place, len(query) + len(document) + tokenizer.pair.size, limit)
-        shorter = min(len(query), len(document), room // 2)
-        for_query = room - shorter if len(query) > len(document) else shorter
-        return tokenizer.pair.around(
-            tokenizer.cut(query, for_query, side), tokenizer.cut(document, room - for_query, side)
-        )
+        return tokenizer.pair.around(*tokenizer.cut_pair(query, document, room, side))
 
     def _split(
         self, query: list[int], documents: list[list[int]], limit: int, request: RerankRequest

@@ -1,17 +1,18 @@
 """The folders that Hugging Face's tools write: which task their model has, and how their JSON files are read.
 
-Encoders, language models and Whisper share the modules in this package, which turn texts into tokens.
+The backends of all those tasks share the modules in this package, most of which turn texts into tokens.
 """
 
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from msgspec import Struct
 
 from tensorgate.backends import Listing, Match
+from tensorgate.backends.huggingface.image_processors import DEFAULTS, DETECTORS, PREPROCESSOR, family_of
 from tensorgate.config.files import parse_json, read_bytes, read_json
-from tensorgate.config.generative import Task
+from tensorgate.config.generative import ImageTask, Task, TextTask
 from tensorgate.errors import ConfigError
 
 T = TypeVar("T")
@@ -21,15 +22,21 @@ RECEIPT = "tensorgate.json"
 _LIBRARY = "config_sentence_transformers.json"
 
 ENCODER_FILES = ("model.onnx", "openvino_model.xml")
-"""Of embedding and reranking models, in order of preference."""
+"""Of the models that are one graph, in order of preference."""
+TEXT_TASKS: tuple[str, ...] = get_args(TextTask)
+PIPELINE_TASKS: tuple[str, ...] = (*TEXT_TASKS, *get_args(ImageTask))
+"""Those that answer as `transformers.pipeline` does."""
 MODEL_FILES: dict[str, tuple[str, ...]] = {
     "text_generation": ("openvino_model.xml",),
     "embeddings": ENCODER_FILES,
     "rerank": ENCODER_FILES,
     "speech2text": ("openvino_encoder_model.xml",),
+    **dict.fromkeys(PIPELINE_TASKS, ENCODER_FILES),
 }
 """By supported task."""
 _TOKENIZER_FILES = {"tokenizer.json", "openvino_tokenizer.xml", "vocab.txt", "vocab.json"}
+_DOCUMENT_MODELS = ("Bros", "LayoutLM", "Lilt", "MarkupLM", "Tapas")
+"""They read boxes or tables beside the text."""
 
 
 class Receipt(Struct, frozen=True, kw_only=True):
@@ -50,24 +57,32 @@ class ModelConfig(Struct, frozen=True):
     id2label: dict[str, Any] | None = None
     vision_config: Any = None
     sentence_transformers: Any = None
+    pretrained_cfg: Any = None
+    """Only timm writes this, and `num_classes`."""
+    num_classes: Any = None
 
 
 def task_of(
     config: ModelConfig, name: str, files: Collection[str], read: Callable[[str], bytes]
 ) -> Task | None:
-    """None for a model that should simply take tensors, such as a classifier."""
+    """None for a model that should simply take tensors."""
     architecture, name = next(iter(config.architectures or ()), ""), name.lower()
     if config.model_type == "whisper":
         return "speech2text"
     if architecture.endswith("ForTextToSpeech"):
         return "text2speech"
+    if task := _image_task(config, architecture, files, read):
+        return task
     if not architecture or config.vision_config or _TOKENIZER_FILES.isdisjoint(files):
         return None
     saved = parse_json(read(_LIBRARY), dict[str, Any], _LIBRARY) if _LIBRARY in files else {}
     cross_encoder = saved.get("model_type") == "CrossEncoder" or config.sentence_transformers
     if architecture.endswith("ForSequenceClassification"):
         classes = len(config.id2label or "01")
-        return "rerank" if classes == 1 or "rerank" in name or (cross_encoder and classes == 2) else None
+        if classes == 1 or "rerank" in name or (cross_encoder and classes == 2):
+            return "rerank"
+    if architecture.endswith(("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")):
+        return _text_task(config, architecture, files)
     causal = architecture.endswith(("ForCausalLM", "LMHeadModel"))
     if cross_encoder or (causal and "rerank" in name):
         return "rerank"
@@ -76,6 +91,35 @@ def task_of(
     if causal:
         return "embeddings" if "embed" in name else "text_generation"
     return "embeddings" if architecture.endswith("Model") else None
+
+
+def _text_task(config: ModelConfig, architecture: str, files: Collection[str]) -> TextTask | None:
+    if PREPROCESSOR in files or architecture.startswith(_DOCUMENT_MODELS):
+        return None
+    if architecture.endswith("ForSequenceClassification"):
+        entails = any(str(label).lower().startswith("entail") for label in (config.id2label or {}).values())
+        return "zero_shot_classification" if entails else "text_classification"
+    return "token_classification" if architecture.endswith("Classification") else "question_answering"
+
+
+def _image_task(
+    config: ModelConfig, architecture: str, files: Collection[str], read: Callable[[str], bytes]
+) -> ImageTask | None:
+    """A model whose preprocessing we cannot follow has none."""
+    if config.pretrained_cfg:
+        # timm's own exports lack the names of the classes, and name their ports freely.
+        usable = config.model_type == "timm_wrapper" or set(ENCODER_FILES).isdisjoint(files)
+        return ("image_classification" if config.num_classes else "image_embeddings") if usable else None
+    if PREPROCESSOR not in files:
+        return None
+    if (family := family_of(parse_json(read(PREPROCESSOR), dict[str, Any], PREPROCESSOR))) not in DEFAULTS:
+        return None
+    if "ForImageClassification" in architecture:
+        return "image_classification"
+    if architecture.endswith("ForObjectDetection") and family in DETECTORS:
+        return "object_detection"
+    sees_only = not config.vision_config and _TOKENIZER_FILES.isdisjoint(files)
+    return "image_embeddings" if architecture.endswith("Model") and sees_only else None
 
 
 def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -> Task | None:
@@ -104,7 +148,7 @@ def detector(task: str) -> Callable[[Listing], list[Match]]:
         if not listing.unversioned or recognise(name, files, listing.read) != task:
             return []
         if any(file in files for file in MODEL_FILES[task]):
-            return [Match(None, 100)]
+            return [] if task in TEXT_TASKS and "tokenizer.json" not in files else [Match(None, 100)]
         suffixes = {PurePosixPath(file).suffix for file in files}
         if ".safetensors" in suffixes and suffixes.isdisjoint((".onnx", ".xml")):
             advice = f"convert it with: tensorgate pull {listing.location} --to FOLDER"

@@ -1,4 +1,4 @@
-"""Makes rows of tokens from texts, as Transformers' tokenizer does when sentence-transformers calls it."""
+"""Makes rows of tokens from texts, as Transformers' tokenizer does, and finds the tokens in the texts."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -93,14 +93,41 @@ class Tokenizer:
         self.added_ids = {each["id"] for each in settings.get("added_tokens", ())}
         self.size: int = self._native.get_vocab_size()
         self.special_ids = {self._native.token_to_id(token) for token in self.named.values()}
-        pad_token = self._native.token_to_id(self.named.get("pad_token", ""))
-        self.pad_token: int = max(0, model.get("pad_token_id") or 0) if pad_token is None else pad_token
+        pad_token = self.named_id("pad_token")
+        self.pad_token: int = max(0, model.get("pad_token_id") or 0) if pad_token < 0 else pad_token
+        self.marks_subwords = bool(getattr(self._native.model, "continuing_subword_prefix", None))
+        """Whether the tokens within a word have a prefix, such as ##."""
+        self.unknown_token = self.named.get("unk_token") or settings["model"].get("unk_token") or "<unk>"
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = False) -> list[list[int]]:
         options = {"add_special_tokens": add_special_tokens}
         if len(texts) == 1 and len(texts[0]) < 10_000:  # spares waking the library's threads
             return [self._native.encode(texts[0], **options).ids]
         return [each.ids for each in self._native.encode_batch_fast(list(texts), **options)]
+
+    def locate(self, text: str | list[str]) -> Any:
+        """The library's encoding of a text or a list of words, with `ids`, `offsets` and `word_ids`."""
+        split = isinstance(text, list)
+        return self._native.encode_batch([text], is_pretokenized=split, add_special_tokens=False)[0]
+
+    def token(self, token_id: int) -> str:
+        return str(self._native.id_to_token(token_id))
+
+    def named_id(self, role: str) -> int:
+        """The id of a token such as `cls_token`, or -1."""
+        found = self._native.token_to_id(self.named.get(role, ""))
+        return -1 if found is None else int(found)
+
+    def join(self, tokens: list[str]) -> str:
+        return str(decoder.decode(tokens)) if (decoder := self._native.decoder) else " ".join(tokens)
+
+    def cut_pair(
+        self, first: list[int], second: list[int], room: int, side: Side | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The longer text is cut first. If both must be, the shorter gets half of the room."""
+        shorter = min(len(first), len(second), room // 2)
+        for_first = room - shorter if len(first) > len(second) else shorter
+        return self.cut(first, for_first, side), self.cut(second, room - for_first, side)
 
     def cut(self, tokens: list[int], length: int | None, side: Side | None = None) -> list[int]:
         if length is None or len(tokens) <= length:

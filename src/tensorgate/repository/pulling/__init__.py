@@ -23,7 +23,13 @@ from tensorgate.errors import ConfigError, Unavailable
 from tensorgate.repository import hub, references
 from tensorgate.repository.pulling import converting
 from tensorgate.repository.pulling.origins import HubCommit, LocalFolder, Origin
-from tensorgate.repository.pulling.selection import PullOptions, SelectedFiles, check_whole, select
+from tensorgate.repository.pulling.selection import (
+    ALSO_NEEDED,
+    PullOptions,
+    SelectedFiles,
+    check_whole,
+    select,
+)
 from tensorgate.repository.pulling.staging import StagingArea, is_model_folder, staged
 
 __all__ = ["PullOptions", "Pulled", "pull"]
@@ -123,12 +129,13 @@ def _reuse(folder: Path, source: str, options: PullOptions) -> Pulled:
 
 def _check_extras(name: str, selection: SelectedFiles, to_serve: bool) -> None:
     """Before anything large is downloaded."""
-    library = "tokenizers" if selection.task in ("embeddings", "rerank") else "openvino_genai"
-    extras = ["genai"] if to_serve and not find_spec(library) else []
+    needs = ALSO_NEEDED.get(selection.task, ())
+    library = "tokenizers" if "tokenizer.json" in needs else "openvino_genai"
+    extras = ["genai"] if to_serve and needs and not find_spec(library) else []
     if selection.checkpoint and not converting.can_convert(name, selection.architecture):
         extras.append("export")
     if extras:
-        need = "must be converted to OpenVINO's format" if "export" in extras else "is a generative model"
+        need = "must be converted to OpenVINO's format" if "export" in extras else "needs a tokenizer"
         raise ConfigError(f"{name!r} {need}; run: pip install 'tensorgate[{','.join(extras)}]'")
 
 

@@ -1,4 +1,4 @@
-"""Runs optimum-intel in a child process, which may belong to another Python installation."""
+"""Converts a PyTorch model in a child process, which may belong to another Python installation."""
 
 import logging
 import os
@@ -45,10 +45,13 @@ def can_convert(name: str, architecture: str) -> bool:
 
 
 def convert(source: Path, result: Path, task: Task, weight_format: str, more: Sequence[str]) -> None:
-    command = _command(
-        *("export", "openvino", "--model", str(source), "--library", "transformers"),
-        *("--task", _OPTIMUM_TASKS[task], "--weight-format", weight_format, *more, str(result)),
-    )
+    if task in _OPTIMUM_TASKS:
+        command = _command(
+            *("export", "openvino", "--model", str(source), "--library", "transformers"),
+            *("--task", _OPTIMUM_TASKS[task], "--weight-format", weight_format, *more, str(result)),
+        )
+    else:
+        command = _command("trace", str(source), str(result), task, weight_format)
     record, began = result.with_name("convert.log"), time.monotonic()
     with (
         record.open("w") as output,

@@ -1,17 +1,21 @@
 """The child process of a conversion. It imports nothing of Tensorgate, which its Python may not have.
 
-`check ARCHITECTURE` prints ready, missing or unknown. Other arguments are those of `optimum-cli`.
+`check ARCHITECTURE` prints ready, missing or unknown. `trace` takes the arguments of `tracer.convert`.
+Other arguments are those of `optimum-cli`.
 """
 
 import os
+import runpy
 import sys
 import threading
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 
 def check(architecture: str) -> str:
-    if not all(map(find_spec, ("optimum", "optimum.intel", "torch", "nncf", "openvino_tokenizers"))):
+    needed = ["optimum", "optimum.intel", "torch", "nncf", "openvino_tokenizers"]
+    if not all(map(find_spec, needed + ["timm"] * architecture.startswith("Timm"))):
         return "missing"
     # Without its own code, a model may load as a stock one with weights left random, and answer nonsense.
     return "ready" if architecture in dir(import_module("transformers")) else "unknown"
@@ -19,7 +23,10 @@ def check(architecture: str) -> str:
 
 def export() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    import_module("optimum.commands.optimum_cli").main()
+    if sys.argv[1] == "trace":
+        runpy.run_path(str(Path(__file__).with_name("tracer.py")))["convert"](*sys.argv[2:])
+    else:
+        import_module("optimum.commands.optimum_cli").main()
 
 
 def _end_with_parent() -> None:

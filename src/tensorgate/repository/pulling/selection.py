@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from tensorgate.backends import huggingface as tasks
-from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, ModelConfig
+from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, PIPELINE_TASKS, TEXT_TASKS, ModelConfig
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
-from tensorgate.repository import references
+from tensorgate.repository import hub, references
 from tensorgate.repository.pulling.origins import Origin
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4")
@@ -20,12 +20,12 @@ WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4")
 TOKENIZERS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 ALSO_NEEDED: dict[str, tuple[str, ...]] = {
     "text_generation": TOKENIZERS,
-    "embeddings": ("tokenizer.json",),
-    "rerank": ("tokenizer.json",),
+    **dict.fromkeys(("embeddings", "rerank", *TEXT_TASKS), ("tokenizer.json",)),
     "speech2text": (*TOKENIZERS, "openvino_decoder_model.xml", "generation_config.json"),
 }
 """By task, the files that its runtime opens beside one of `MODEL_FILES`."""
 
+_TRACED_FORMATS = (None, "fp32", "fp16", "int8")
 _OPTIONAL_GRAPHS = (*TOKENIZERS, "openvino_decoder_with_past_model.xml")
 _SETTINGS = re.compile(
     r"(?!subconfig\.json|tensorgate\.json|.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model|codes|spm|tiktoken)"
@@ -56,7 +56,7 @@ class PullOptions(NamedTuple):
 
 
 class SelectedFiles(NamedTuple):
-    """The files to fetch for a generative model. No script and no pickle is ever among them."""
+    """The files to fetch for a model with a task. No script and no pickle is ever among them."""
 
     task: Task
     files: dict[str, str]
@@ -78,7 +78,7 @@ class _ShardIndex(Struct):
 
 
 def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
-    """None for a model with no generative task."""
+    """None for a model with no task, which takes tensors."""
     if any(argument.startswith("--tr") for argument in options.export_arguments):  # it may be abbreviated
         raise ConfigError("--trust-remote-code is refused: a repository's own code is never run")
     name, files = origin.name, origin.files
@@ -93,16 +93,26 @@ def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
         raise ConfigError(f"{name!r} has the task {task}, which is not supported")
     settings = {file: file for file in (*filter(_SETTINGS.fullmatch, files), *_module_files(origin))}
     ready, missing = _ready_files(task, files)
+    if config.pretrained_cfg and config.model_type != "timm_wrapper":  # only a conversion names its classes
+        ready = {}
     if ready and not options.converts:
         return SelectedFiles(task, ready | settings)
     checkpoint = _checkpoint(origin, named_weights)
-    if checkpoint and config.architectures:
-        architecture = config.architectures[0]
+    architecture = "TimmWrapperModel" if config.pretrained_cfg else next(iter(config.architectures or ()), "")
+    if checkpoint and architecture:
+        if task in PIPELINE_TASKS and (
+            options.export_arguments or options.weight_format not in _TRACED_FORMATS
+        ):
+            raise ConfigError(
+                f"a model for {task} is converted to fp32, fp16 or int8, with no other settings"
+            )
         if task == "rerank" and not architecture.endswith("ForSequenceClassification"):
             raise ConfigError(f"{name!r} is a {architecture}, and has no weights for a reranker's classifier")
         return SelectedFiles(task, settings, checkpoint, architecture)
     if ready:
         raise ConfigError(f"{name!r} has no PyTorch weights to convert; leave the weight format unset")
+    if task in PIPELINE_TASKS and not (options.task or options.converts) and hub.model_files(files):
+        return None  # an export that lacks something for the task still serves tensors
     raise ConfigError(
         f"{name!r} has neither {' and '.join(missing)}, nor {CONFIG} with safetensors weights to convert; "
         "GGUF and pickled weights are not read"
@@ -167,7 +177,7 @@ def _ready_files(task: Task, files: Collection[str]) -> tuple[dict[str, str], li
             # An export in a subfolder may rely on the tokenizer at the top, or bring its own.
             there = {file: file for file in files if "/" not in file}
             there |= {file.removeprefix(folder): file for file in files if file.startswith(folder)}
-            needed = [model, *ALSO_NEEDED[task]]
+            needed = [model, *ALSO_NEEDED.get(task, ())]
             needed += [name.removesuffix(".xml") + ".bin" for name in needed if name.endswith(".xml")]
             if not (missing := [name for name in needed if name not in there]):
                 kept = [*needed, *filter(_SETTINGS.fullmatch, there), *(() if is_onnx else _OPTIONAL_GRAPHS)]

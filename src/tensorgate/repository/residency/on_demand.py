@@ -17,6 +17,7 @@ from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.threads import promise
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Message, Servable, Signature
+from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import DeadlineExceeded, Error, Unavailable
 
 CLAIM_S = 1.0
@@ -73,8 +74,11 @@ class OnDemand(Servable):
         self.replaced: Future[None] = promise()
         self._request_load = request_load
         self._description: Description = UNKNOWN
-        if isinstance(spec, ModelSpec) and spec.task:  # it takes no tensors, so there is nothing to find out
-            self._description = Description.of_tasks(spec.task, *registry.installed()[spec.task].tasks)
+        task = spec.task if isinstance(spec, ModelSpec) else None
+        if task and TENSORS not in (
+            tasks := registry.installed()[task].tasks
+        ):  # there is nothing to find out
+            self._description = Description.of_tasks(task, *tasks)
         limits = spec.sequences if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf
         self._waiting = WaitQueue(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())

@@ -1,0 +1,228 @@
+"""Hugging Face's tasks on ONNX folders so small that a test can work out their answers.
+
+tests/oracles compares the tasks with Transformers. These are about the routes, the refusals and the limits.
+"""
+
+import base64
+import io
+import json
+import math
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+import tensorgate
+from tensorgate.backends.huggingface import folder_task
+from tests.support.server import infer, serve
+from tests.support.toy_encoders import toy_embedder, write_files
+
+SUMS = "[b, 2] logits", "logits = ReduceSum<keepdims = 0>(plain, along)"
+"""The logits of a row are the sum of its tokens, and their count."""
+MEANS = """
+    <ir_version: 9, opset_import: ["" : 17]>
+    means (float[b, 3, h, w] pixel_values) => (float[b, 3] {output}) {{
+        {output} = ReduceMean<axes = [2, 3], keepdims = 0>(pixel_values)
+    }}"""
+PROCESSOR = {"image_processor_type": "BitImageProcessor", "size": 8, "crop_size": 8, "do_normalize": False}
+
+
+def text_model(folder, architecture, labels, output, body):
+    config = {"architectures": [f"BertFor{architecture}"], "id2label": dict(enumerate(labels))}
+    return toy_embedder(folder, {"config.json": config}, body, output)
+
+
+def image_model(folder, architecture, output, processor=PROCESSOR):
+    """Its output is the mean of each colour."""
+    config = {"architectures": [architecture], "id2label": dict(enumerate(["red", "green", "blue"]))}
+    write_files(folder, {"config.json": config, "preprocessor_config.json": processor})
+    onnx.save(onnx.parser.parse_model(MEANS.format(output=output)), folder / "model.onnx")
+    return folder
+
+
+def png(colour, size=(12, 10)):
+    Image.new("RGB", size, colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def text_of(file):
+    return base64.b64encode(file).decode()
+
+
+def strings(*items):
+    return np.array(items, object)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tasks")
+    text_model(root / "classes", "SequenceClassification", ["sum", "count"], *SUMS)
+    text_model(root / "nli", "SequenceClassification", ["ENTAILMENT", "other"], *SUMS)
+    text_model(
+        root / "ner", "TokenClassification", ["B-X", "O"], "[b, n, 2] logits", "logits = Identity(plain)"
+    )
+    both = "start_logits = Identity(ids) end_logits = Identity(ids)"
+    text_model(root / "qa", "QuestionAnswering", [], "[b, n] start_logits, float[b, n] end_logits", both)
+    text_model(root / "mislabelled", "SequenceClassification", "abc", *SUMS)
+    image_model(root / "colours", "BitForImageClassification", "logits")
+    image_model(root / "vectors", "BitModel", "last_hidden_state")
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with serve(root) as running:
+        yield running
+
+
+def predict(server, name, inputs, **parameters):
+    return server.http.post(f"/v2/models/{name}/predict", json={"inputs": inputs, "parameters": parameters})
+
+
+def test_a_text_is_json_or_the_body(server):
+    expected = [{"label": "sum", "score": pytest.approx(1 / (1 + math.exp(3 - 7)))}]
+    assert predict(server, "classes", "a").json() == expected
+    plain = {"content-type": "text/plain"}
+    assert server.http.post("/v2/models/classes/predict", content="\ufeffa", headers=plain).json() == expected
+    assert predict(server, "classes", []).json() == []
+    assert server.wait_for(r"Try: curl \S+/classes/predict -d .*inputs")
+
+
+def test_a_long_text_is_cut_by_default(server):
+    ranking = predict(server, "classes", "a " * 99, top_k=None, function_to_apply="none").json()
+    assert ranking == [{"label": "sum", "score": 43}, {"label": "count", "score": 12}]
+
+
+@pytest.mark.parametrize("media_type", ["image/png", "application/x-www-form-urlencoded"])
+def test_a_picture_is_the_body_or_base64(server, media_type):
+    reply = server.http.post(
+        "/v2/models/colours/predict", content=png("blue"), headers={"content-type": media_type}
+    )
+    assert [each["label"] for each in reply.json()] == ["blue", "red", "green"]
+    assert predict(server, "colours", [f"data:image/png;base64,{text_of(png('blue'))}"]).json() == [
+        reply.json()
+    ]
+
+
+def test_kserve_takes_texts_and_parameters(client):
+    texts = {"text": strings(["a"], ["b"]), "text_pair": strings([""], ["c"])}
+    result = infer(
+        client, "classes", texts, parameters={"top_k": "null", "function_to_apply": "none", "own": 1}
+    )
+    assert result.as_numpy("label").tolist() == [[b"sum", b"count"]] * 2
+    assert result.as_numpy("score").tolist() == [[7, 3], [16, 5]]
+
+    result = infer(client, "nli", {"text": strings("a")}, parameters={"candidate_labels": '["b", "f"]'})
+    assert result.as_numpy("label").tolist() == [[b"f", b"b"]]
+
+    [entities] = infer(client, "ner", {"text": strings("a  b")}).as_numpy("result")
+    assert [(each["word"], each["start"]) for each in json.loads(entities)] == [("a", 0), ("b", 3)]
+
+    [answer] = infer(client, "qa", {"question": strings("a"), "context": strings("b f c")}).as_numpy("result")
+    assert json.loads(answer)["answer"] == "f"
+
+
+def test_kserve_takes_pictures(client):
+    pictures = {"image": strings(png("red"), png("lime", (9, 30)))}
+    assert infer(client, "colours", pictures).as_numpy("label")[:, 0].tolist() == [b"red", b"green"]
+    np.testing.assert_allclose(
+        infer(client, "vectors", pictures).as_numpy("embedding"), np.eye(3)[:2], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("arrays", "parameters", "words"),
+    [
+        ({"text": strings(b"\xff")}, {}, "not UTF-8"),
+        ({"text": strings("a", "b"), "text_pair": strings("a")}, {}, "as many elements"),
+        ({"text": strings("a")}, {"top_k": 0}, "top_k"),
+        ({"text": strings("a")}, {"return_all_scores": True}, "not supported"),
+    ],
+)
+def test_kserve_names_a_mistake(server, arrays, parameters, words):
+    with server.client() as client, pytest.raises(Exception, match=f"INVALID_ARGUMENT.*{words}"):
+        infer(client, "classes", arrays, parameters=parameters)
+
+
+QUESTION = {"question": "a", "context": "b " * 30}
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "parameters", "status", "words"),
+    [
+        ("classes", 5, {}, 400, "$.inputs"),
+        ("classes", "a", {"topk": 2}, 400, "unknown field `topk`"),
+        ("classes", ["a", "a " * 11], {"truncation": False}, 400, "input 1: it has 13 tokens"),
+        ("classes", "a " * 30, {"max_length": 20}, 400, "takes 12 tokens"),
+        ("classes", "a " * 30, {"truncation": "only_second"}, 400, "cannot make up"),
+        ("classes", ["a"] * 10_001, {}, 413, "limit for one request is 10000"),
+        ("nli", "a", {}, 400, "candidate_labels"),
+        ("nli", "a", {"candidate_labels": "b", "top_k": 1}, 400, "top_k does not go with"),
+        (
+            "nli",
+            "a",
+            {"candidate_labels": "b", "hypothesis_template": "{0.__class__}"},
+            400,
+            "expected one {}",
+        ),
+        (
+            "nli",
+            "a",
+            {"candidate_labels": "b", "hypothesis_template": "{:>9999999999}"},
+            400,
+            "expected one {}",
+        ),
+        ("nli", "a", {"candidate_labels": "b " * 12}, 400, "fewer than 9 tokens"),
+        ("nli", ["a"] * 101, {"candidate_labels": ["b"] * 100}, 413, "10100 rows"),
+        ("ner", "a " * 30, {"stride": 10}, 400, "stride must be less"),
+        ("ner", "a " * 10_020, {"stride": 9}, 413, "10011 rows"),
+        ("ner", [["a"]], {}, 400, "is_split_into_words"),
+        ("ner", "a", {"is_split_into_words": True}, 400, "lists of words"),
+        ("qa", QUESTION | {"context": ""}, {}, 400, "empty"),
+        ("qa", QUESTION | {"question": "a b c"}, {"max_question_len": 2}, 400, "the question has 3 tokens"),
+        ("qa", QUESTION, {"max_seq_len": 13}, 400, "takes 12 tokens"),
+        ("colours", "http://127.0.0.1:9/cat.jpg", {}, 400, "never opened"),
+        ("colours", __file__.replace(".py", ".png"), {}, 400, "never opened"),
+        ("colours", text_of(png("red")[:50]), {}, 400, "picture 0 is damaged"),
+        ("colours", text_of(png("red", (1, 2_000_000))), {}, 400, "too narrow"),
+        ("colours", [""] * 257, {}, 413, "limit is 256"),
+        ("vectors", text_of(png("red")), {"pool": True}, 400, "no pooler"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_mistake_is_named(server, name, inputs, parameters, status, words):
+    reply = predict(server, name, inputs, **parameters)
+    assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
+
+
+def test_an_entailment_model_also_classifies_pairs(server):
+    assert predict(server, "nli", {"text": "a", "text_pair": "b"}).json()["label"] == "ENTAILMENT"
+
+
+def test_labels_that_do_not_fit_fail_the_load(server):
+    assert server.wait_for("scores 2 classes, and its config.json names 3")
+
+
+def test_the_engine_runs_a_task_in_its_own_process(root):
+    with tensorgate.Engine(root / "classes") as engine:
+        assert engine.infer("classes", {"text": ["a"]})["label"].tolist() == [[b"sum"]]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "processor", "task"),
+    [
+        ("DeiTForImageClassificationWithTeacher", "DeiTFeatureExtractor", "image_classification"),
+        ("YolosForObjectDetection", "YolosImageProcessorFast", "object_detection"),
+        ("Dinov2Model", "BitImageProcessor", "image_embeddings"),
+        ("PerceiverForImageClassificationLearned", "PerceiverImageProcessor", None),
+        ("SegformerForSemanticSegmentation", "SegformerImageProcessor", None),
+        ("Wav2Vec2Model", "Wav2Vec2FeatureExtractor", None),
+    ],
+)
+def test_a_model_of_pictures_has_a_task_only_if_its_processor_is_known(
+    tmp_path, architecture, processor, task
+):
+    assert (
+        folder_task(image_model(tmp_path, architecture, "y", {"feature_extractor_type": processor})) == task
+    )

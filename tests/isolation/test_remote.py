@@ -7,14 +7,16 @@ from time import monotonic
 
 import pytest
 
-from tensorgate import isolation
-from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
-from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.scheduling.queue import WaitQueue
+from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.servable import Call, run_blocking
 from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from tensorgate.isolation.contained import Copies, HostedServable
 from tensorgate.isolation.link import WINDOW
+from tensorgate.isolation.pool import RunnerPool
 from tensorgate.isolation.remote import RemoteCall, RemoteState, Report, ServableHost, open_reply
+from tensorgate.isolation.runner_process import HostedModel, RunnerKind
 from tests.support.counting import ASK, COUNT, Count, Counting
 from tests.support.server import eventually
 
@@ -30,9 +32,9 @@ def stats():
 
 @pytest.fixture(scope="module")
 def remote(stats):
-    spec = ModelSpec(name="counter")
-    with closing(isolation.spawn(Counting, spec, stats, ThreadPool(1), None, ExitStack())) as made:
-        yield made
+    model = HostedModel(("counter", 1, "ModelSpec"), Counting, RunnerKind("counting", 60, False), "never")
+    with closing(RunnerPool(1, None)) as pool:
+        yield HostedServable(Copies(pool, [model], ExitStack()), stats, WaitQueue("counter", QueueLimits()))
 
 
 def ask(remote, question, **fields):
@@ -84,7 +86,6 @@ def test_a_servable_that_says_it_hangs_is_replaced(remote):
     ask(remote, "hang")
     with pytest.raises(Unavailable, match="spent over 60 s on one run"):
         ask(remote, "closed stream")
-    eventually(lambda: remote.outage() is None)
     assert ask(remote, "pid") != before
 
 

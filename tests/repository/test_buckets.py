@@ -71,7 +71,7 @@ def _cloud(scheme, request):
             relay=relay,
             url=f"{scheme}://{store.name}",
             env=environment(TMPDIR=scratch, **variables),
-            copies=lambda: sorted(path.name for path in scratch.glob("tensorgate-model-*/[!.]*")),
+            copies=lambda: sorted(path.name for path in scratch.glob("tensorgate-model-*/*/*")),
         )
 
 

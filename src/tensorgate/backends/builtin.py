@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PurePath
 from pkgutil import resolve_name
 from typing import Any
@@ -96,7 +97,8 @@ def _exported(
     """For the folders that Hugging Face's tools write. It is named for its main task."""
     name, extra = tasks[0].name, "tensorgate[genai]"
     detect, load = huggingface.detector(name), _lazy(loader)
-    return Backend(name, detect, load, options, extra, maps_files=False, own_process=own_process, tasks=tasks)
+    backend = Backend(name, detect, load, options, extra, maps_files=False, tasks=tasks)
+    return replace(backend, own_process=own_process, pure=not own_process)
 
 
 def _tabular(name: str, loader: str, detect: Any = None, **more: Any) -> Backend:
@@ -108,6 +110,7 @@ def _tabular(name: str, loader: str, detect: Any = None, **more: Any) -> Backend
         tabular.TabularOptions,
         "tensorgate[tabular]",
         maps_files=False,
+        pure=True,
         own_runtime=True,
         **more,
     )
@@ -124,6 +127,7 @@ ONNX_RUNTIME = Backend(
     _onnx_runtime_files,
     _lazy("onnx_runtime:load"),
     maps_files=False,
+    pure=True,
     analyse=_lazy("analysis.onnx_graph:file_traits"),
 )
 OPENVINO = Backend(
@@ -131,6 +135,7 @@ OPENVINO = Backend(
     _openvino_files,
     _lazy("openvino:load"),
     maps_files=False,
+    pure=True,
     analyse=_lazy("openvino:file_traits"),
 )
 TENSORFLOW = Backend("tensorflow", _saved_models, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]")
@@ -152,8 +157,8 @@ PYTHON = Backend(
 )
 SKLEARN = _tabular("sklearn", "files:load_pickle", runs_code=True)
 SKOPS = _tabular("skops", "files:load_skops")
-XGBOOST = _tabular("xgboost", "files:load_xgboost", pure=True)
-LIGHTGBM = _tabular("lightgbm", "files:load_lightgbm", pure=True)
+XGBOOST = _tabular("xgboost", "files:load_xgboost")
+LIGHTGBM = _tabular("lightgbm", "files:load_lightgbm")
 MLFLOW = _tabular("mlflow", "flavors:load", mlmodel.detector(native=True))
 # MLflow puts a model's code on sys.path, where another model or version would find it.
 PYFUNC = Backend(

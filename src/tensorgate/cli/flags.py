@@ -78,9 +78,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for all models together (default: the usable cores)",
     )
-    add(
-        "--isolation", choices=("none", "process"), default="none", help="process: each in a child of its own"
-    )
+    add_isolation_flag(add)
     add(
         "--hang-seconds",
         type=between(0.1, 1e6),
@@ -120,6 +118,16 @@ def _add_queue_flags(add: Callable[..., object], requests: str, size: str) -> No
 
 def queue_limits(flags: argparse.Namespace) -> QueueLimits:
     return QueueLimits(requests=flags.max_queue, bytes=flags.max_queue_bytes)
+
+
+def add_isolation_flag(add: Callable[..., object]) -> None:
+    add(
+        "--isolation",
+        choices=("auto", "process", "none"),
+        default="auto",
+        help="auto: models that could crash or hang the server run in shared processes (default); "
+        "process: each in one of its own; none: all in the server",
+    )
 
 
 def model_defaults(flags: argparse.Namespace) -> ModelSpec:

@@ -8,6 +8,7 @@ from tensorgate import __version__
 from tensorgate.cli.flags import (
     SWITCH,
     add_origins_flag,
+    add_isolation_flag,
     add_stand_in_limit_flags,
     between,
     channel_arguments,
@@ -109,6 +110,7 @@ def parser() -> argparse.ArgumentParser:
     add("--enable_model_warmup", default=True, help="default: true", **SWITCH)
     add("--num_request_iterations_for_warmup", default=0, **count)
     add_stand_in_limit_flags(add)
+    add_isolation_flag(add)
 
     add = result.add_argument_group("runtimes").add_argument
     add("--saved_model_tags", default="serve", metavar="TAG,...", help="default: %(default)s")
@@ -201,6 +203,7 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
         batching="off",
         queue=queue_limits(flags),
         hang_s=flags.hang_seconds,
+        isolation=flags.isolation,
         retries=retries,
         tensorflow=options,
     )

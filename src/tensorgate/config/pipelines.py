@@ -54,7 +54,7 @@ class PipelineEntry(Struct, frozen=True, kw_only=True):
     nodes: tuple[NodeEntry, ...]
     outputs: tuple[LinkEntry, ...]
     demultiply_count: SplitCount | None = None
-    isolation: Literal["none", "process"] | None = None
+    isolation: Literal["auto", "none", "process"] | None = None
     hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
 
 
@@ -100,7 +100,7 @@ def pipeline_spec(
         entry=entry,
         code=code,
         ovms=usual.ovms,
-        isolation=entry.isolation or (usual.isolation if code else "none"),  # models are isolated themselves
+        isolation=entry.isolation or (usual.isolation if code else "none"),  # its models are contained anyway
         hang_s=entry.hang_seconds or usual.hang_s,
     )
 

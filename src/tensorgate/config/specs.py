@@ -67,7 +67,8 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     """Other names for versions."""
     rollout: RolloutSettings | None = None
     """None lets any version that loads take over at once."""
-    isolation: Literal["none", "process"] = "none"
+    isolation: Literal["auto", "none", "process"] = "none"
+    """The commands default to `auto`: all but harmless small models run in shared runner processes."""
     hang_s: float = HANG_S
     """A run that takes this long is stuck: the servable turns unready, and is killed if it is isolated."""
     ray: Placement = Placement()

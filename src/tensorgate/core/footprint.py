@@ -38,6 +38,23 @@ def held() -> int:
     return pages * mmap.PAGESIZE
 
 
+def resident_bytes(process: int | str = "self") -> int:
+    """This and `reserved_bytes` are 0 where there is no /proc, or no such process."""
+    return _statm(process, 1)
+
+
+def reserved_bytes() -> int:
+    """What `ulimit -d` counts."""
+    return _statm("self", 5)
+
+
+def _statm(process: int | str, column: int) -> int:
+    try:
+        return int(Path(f"/proc/{process}/statm").read_bytes().split()[column]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
 def _living_children() -> list[int]:
     while True:
         with suppress(RuntimeError):  # another thread has just started one

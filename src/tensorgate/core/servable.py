@@ -44,6 +44,12 @@ class Signature:
     """Inputs that few callers give, such as weights to override. The runtime has its own value for each."""
     table: Table | None = None
     """For a model of rows and columns. It checks the inputs, which may have other forms than those shown."""
+    defaults: Tensors = field(init=False, repr=False, compare=False)
+    """The values of the inputs that a caller may leave out."""
+
+    def __post_init__(self) -> None:
+        defaults = {name: spec.default for name, spec in self.inputs.items() if spec.default is not None}
+        object.__setattr__(self, "defaults", defaults)
 
     def input(self, name: str) -> TensorSpec | None:
         return self.inputs.get(name) or self.extra_inputs.get(name)
@@ -393,6 +399,10 @@ class Runner(ABC):
     def outage(self) -> str | None:
         """Why the model itself says that it cannot answer just now. It must not block."""
         return None
+
+    def notes(self) -> Mapping[str, str]:
+        """As for a `Servable`, where they can change. Others belong in the description."""
+        return NOTHING
 
     def open_lanes(self) -> None:  # noqa: B027 - few runtimes have them
         """Spend the memory that `lanes` take, where they pay."""

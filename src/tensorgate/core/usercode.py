@@ -14,11 +14,12 @@ import threading
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import _bootstrap, import_module, machinery
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from io import StringIO
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, MappingProxyType, ModuleType
 from typing import Any, Self
 
 from tensorgate.errors import ConfigError, Error
@@ -26,8 +27,7 @@ from tensorgate.errors import ConfigError, Error
 _PREFIX = "_tensorgate_user_"
 _numbers = itertools.count(1)
 _loaded: dict[str, "UserCode"] = {}
-approved: dict[Path, bytes] = {}
-"""In a child process, the code that its parent first started it with. It counts instead of the disk's."""
+approved: ContextVar[Mapping[Path, bytes]] = ContextVar("approved", default=MappingProxyType({}))
 _importing = threading.RLock()
 _find_and_load = vars(_bootstrap)["_find_and_load"]
 
@@ -40,9 +40,10 @@ class UserCode:
 
     def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None) -> None:
         self.file = file.absolute()
-        if self.file not in approved and not self.file.is_file():
+        sources = approved.get()
+        if self.file not in sources and not self.file.is_file():
             raise ConfigError(f"there is no Python file {str(file)!r}")
-        self._sources = approved if self.file in approved else read_sources(self.file)
+        self._sources = sources if self.file in sources else read_sources(self.file)
         self._folder = self.file.parent
         self._provided = dict(provide or {})
         self._is_own: dict[str, bool] = {}
@@ -153,6 +154,16 @@ class UserCode:
         incidental = (self._folder, Path.cwd())
         path = [entry for entry in sys.path if Path(entry).absolute() not in incidental]
         return name in sys.stdlib_module_names or bool(machinery.PathFinder.find_spec(name, path))
+
+
+@contextmanager
+def approving(sources: Mapping[Path, bytes]) -> Iterator[None]:
+    """Code that the block loads comes from these, in place of the disk, which may have changed since."""
+    token = approved.set(sources)
+    try:
+        yield
+    finally:
+        approved.reset(token)
 
 
 def read_sources(file: Path) -> dict[Path, bytes]:

@@ -117,6 +117,7 @@ class ServerCore:
         unloaded = self.repository.close(wait_s)
         if self.residency:
             unloaded &= self.residency.close(give_up - monotonic())
+        self.builder.close()
         return self._pool.close(max(1.0, give_up - monotonic())) and unloaded
 
     def __enter__(self) -> Self:

@@ -22,7 +22,7 @@ from tensorgate.isolation.channel import LARGE_BYTES
 ALIGNMENT = 64
 _HEADER = struct.Struct("=BQII")
 """The kind, the number, the length of what follows, and how many parts lie in shared memory instead."""
-_QUIETLY = socket.MSG_NOSIGNAL
+QUIETLY = socket.MSG_NOSIGNAL
 """A program that embeds the server may not ignore SIGPIPE, which a write to a dead child raises."""
 
 # Python's mmap keeps a file descriptor open for each mapping, and a full queue would use them all up.
@@ -68,7 +68,7 @@ class FrameSocket:
                 return
             if isinstance(item, bytes) and not self._waiting:
                 with suppress(OSError):
-                    item = item[self._socket.send(item, socket.MSG_DONTWAIT | _QUIETLY) :]
+                    item = item[self._socket.send(item, socket.MSG_DONTWAIT | QUIETLY) :]
                 if not item:
                     return
             self._waiting.append(item)
@@ -128,7 +128,7 @@ class FrameSocket:
                 return False
             item = self._waiting[0]  # left in place, so that nothing overtakes it
         if isinstance(item, bytes):
-            self._socket.sendall(item, _QUIETLY)
+            self._socket.sendall(item, QUIETLY)
         else:
             self._write_shared(item)
         with self._changed:
@@ -140,15 +140,15 @@ class FrameSocket:
         sizes = [part.nbytes for part in frame.parts]
         body = struct.pack(f"={len(sizes)}Q", *sizes)
         data = _HEADER.pack(frame.kind, frame.number, len(body), len(sizes)) + body
-        with _anonymous_file() as file:
+        with anonymous_file() as file:
             for part, start in zip(frame.parts, _starts(sizes), strict=False):
                 file.seek(start)
                 file.write(part)
             file.flush()
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", file.fileno()))
-            sent = self._socket.sendmsg([data], [rights], _QUIETLY)  # `send_fds` drops its flags
+            sent = self._socket.sendmsg([data], [rights], QUIETLY)  # `send_fds` drops its flags
         if sent < len(data):
-            self._socket.sendall(data[sent:], _QUIETLY)
+            self._socket.sendall(data[sent:], QUIETLY)
 
 
 def _whole_frames(pending: bytearray, descriptors: deque[int]) -> Iterator[Frame]:
@@ -188,7 +188,7 @@ def _starts(sizes: Sequence[int]) -> list[int]:
     return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
 
 
-def _anonymous_file() -> BinaryIO:
+def anonymous_file() -> BinaryIO:
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("tensorgate"), "wb")
     return tempfile.TemporaryFile()

@@ -10,7 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from tensorgate.errors import Overloaded, Unavailable
+from tensorgate.errors import Overloaded, ProcessLost, Unavailable
 from tensorgate.isolation.channel import A, Channel, Dispatcher, dump, load, name_of
 from tensorgate.isolation.frames import Frame, FrameSocket
 
@@ -58,6 +58,11 @@ class Link(Channel, Dispatcher):
         self._callers: dict[int, Callable[[_Reply], object]] = {}
         self._handlers: dict[int, _Handler] = {}
 
+    @property
+    def open_calls(self) -> int:
+        """The calls and streams of this end that the other has yet to finish."""
+        return len(self._callers)
+
     def post(self, method: Callable[[Any, *A], Awaitable[object]], *arguments: *A) -> None:
         """Like `call`, for when nobody waits for the outcome."""
         self._send(_CALL, next(self._numbers), (name_of(method), arguments, None))
@@ -79,7 +84,7 @@ class Link(Channel, Dispatcher):
             self.broken = reason
             callers, self._callers = self._callers, {}
         for deliver in callers.values():
-            deliver((_FAILURE, Unavailable(reason)))
+            deliver((_FAILURE, ProcessLost(reason)))
         for handler in list(self._handlers.values()):
             _soon(handler.loop, handler.cancel)
 
@@ -126,7 +131,7 @@ class Link(Channel, Dispatcher):
     def _expecting(self, number: int, deliver: Callable[[_Reply], object]) -> Iterator[None]:
         with self._lock:
             if self.broken:
-                raise Unavailable(self.broken)
+                raise ProcessLost(self.broken)
             self._callers[number] = deliver
         try:
             yield

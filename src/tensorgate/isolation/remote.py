@@ -79,11 +79,12 @@ class ServableHost(Resident):
     def of(cls, build: Build, stats: Stats, threads: int, lease: Leaser) -> Self:
         """A host that builds one servable, on threads that it watches for hangs."""
         host = cls()
-        host.add(build(stats, _WatchedPool(threads), lease), stats)
+        host.add(build(stats, WatchedPool(threads), lease), stats)
         return host
 
-    def add(self, servable: Servable, stats: Stats) -> int:
-        self._hosted[key := next(self._keys)] = _Hosted(servable, stats)
+    def add(self, servable: Servable, stats: Stats, key: int | None = None) -> int:
+        key = next(self._keys) if key is None else key
+        self._hosted[key] = _Hosted(servable, stats)
         return key
 
     def remove(self, key: int) -> Servable:
@@ -118,8 +119,11 @@ class ServableHost(Resident):
         """By key. It takes the measurements out of the statistics, so each is reported once."""
         return {key: _take_report(hosted) for key, hosted in self._hosted.copy().items()}
 
+    def report_on(self, key: int) -> Report:
+        return _take_report(self._hosted[key])
+
     def busy_s(self) -> float:
-        on_threads = (monotonic() - began for began in _WatchedPool.running.copy().values())
+        on_threads = (monotonic() - began for began in WatchedPool.running.copy().values())
         return max([0.0, *on_threads, *(each.servable.busy_s() for each in self._hosted.copy().values())])
 
     def close(self) -> None:
@@ -138,12 +142,7 @@ class ServableHost(Resident):
         call.began += offset
         if call.deadline is not None:
             call.deadline += offset
-        if call.task is TENSORS:
-            specs = servable.description.signature(call.signature).inputs
-            content = {
-                name: spec.default for name, spec in specs.items() if spec.default is not None
-            } | content
-        return servable, content, call
+        return servable, with_defaults(servable.description, content, call), call
 
 
 class RemoteState:
@@ -246,11 +245,7 @@ class RemoteServable(Servable):
         self._state.update()
 
     def _request(self, content: Any, call: Call) -> RemoteCall:
-        if call.task is TENSORS:  # the host has its own defaults, which a runtime may know by identity
-            specs = self.description.signature(call.signature).inputs
-            content = {
-                name: x for name, x in content.items() if name not in specs or x is not specs[name].default
-            }
+        content = without_defaults(self.description, content, call)
         return RemoteCall(self._key, content, portable(call), monotonic())
 
 
@@ -271,6 +266,17 @@ def connect(link: Link, key: int, stats: Stats) -> Servable:
 
 def is_streamed(description: Description, task: Task[Any, Any]) -> bool:
     return task.streams or description.streams or description.sessions
+
+
+def without_defaults(description: Description, content: Any, call: Call) -> Any:
+    """The other process has its own defaults, which a runtime may know by identity."""
+    defaults = description.signature(call.signature).defaults if call.task is TENSORS else None
+    return {name: x for name, x in content.items() if x is not defaults.get(name)} if defaults else content
+
+
+def with_defaults(description: Description, content: Any, call: Call) -> Any:
+    defaults = description.signature(call.signature).defaults if call.task is TENSORS else None
+    return defaults | content if defaults else content
 
 
 def portable(call: Call) -> Call:
@@ -309,7 +315,9 @@ def _take_report(hosted: _Hosted) -> Report:
     return Report(*status, stats.busy_slots, open_runs, stats.gauges, *added)
 
 
-class _WatchedPool(ThreadPool):
+class WatchedPool(ThreadPool):
+    """A pool whose host can tell that a piece of its work has hung."""
+
     running: ClassVar[dict[object, float]] = {}
     """When each piece of work in progress began, in any pool of this class. A graph makes one of its own."""
 

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -165,8 +166,9 @@ class Process:
         on_report: Callable[[Any], None] = lambda report: None,
         on_log: Callable[[logging.LogRecord], None] = log_here,
         descriptors: Sequence[int] = (),
+        python: Path | None = None,
     ) -> None:
-        """The child inherits `descriptors`, under the same numbers."""
+        """The child inherits `descriptors`, under the same numbers. It runs on `python`, or on ours."""
         self._hang_s = hang_s
         self._on_log = on_log
         self._heartbeat_s = min(1.0, hang_s / 4)
@@ -177,11 +179,12 @@ class Process:
         self._failure: BaseException | None = None
         self._connected = True
         self._stopping = False
+        self._fate: str | None = None
         self._silent_s = 0.0
 
         ours, theirs = socket.socketpair()
         with theirs:
-            self._popen = _spawn(name, theirs.fileno(), descriptors)
+            self._popen = _spawn(name, theirs.fileno(), descriptors, python)
         self.pid = self._popen.pid
         footprint.children.add(self._popen)
         self.link = Link(ours, 0, self._loop)
@@ -197,7 +200,7 @@ class Process:
         while self._heartbeat is None:
             if self._failure:
                 raise self._failure
-            if self._stopping or self._silent_s > limit_s:
+            if self._stopping or self._fate or self._silent_s > limit_s:
                 raise ConfigError(f"its process was still loading after {self._silent_s:.0f} s")
             if not self._alive() and not await self._read_to_end():
                 raise ConfigError(f"its process {await self._exit_reason()} while loading")
@@ -206,6 +209,8 @@ class Process:
     async def watch(self) -> str:
         """Returns what ended the child's service."""
         while not self._stopping:
+            if self._fate:
+                return self._fate
             if not self._alive():
                 return await self._exit_reason()
             if self._silent_s > self._hang_s:
@@ -226,6 +231,14 @@ class Process:
         self._stop_wait_s = STOP_WAIT_S + extra_s
         self._stopping = True
         self._changed.set()
+
+    def end(self, fate: str) -> None:
+        """Have `watch` return this now, with no time for the child to close."""
+        self._fate = self._fate or fate
+        self._changed.set()
+
+    def print_stacks(self) -> None:
+        self._popen.send_signal(signal.SIGUSR1)
 
     async def kill(self, reason: str) -> None:
         """Kill whatever is left, with any processes that it started, and fail its calls."""
@@ -269,7 +282,7 @@ class Process:
         return f"died of signal {-code} ({signal.strsignal(-code)})"
 
     async def _hung(self, how: str) -> str:
-        self._popen.send_signal(signal.SIGUSR1)  # it prints the stack of every thread
+        self.print_stacks()
         await self._exit(0.1)
         return f"{how} and was killed"
 
@@ -292,11 +305,11 @@ class Process:
         self._loop.call_soon_threadsafe(self._changed.set)
 
 
-def _spawn(name: str, descriptor: int, others: Sequence[int]) -> subprocess.Popen[bytes]:
+def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | None) -> subprocess.Popen[bytes]:
     """In a session of its own, where a terminal's Ctrl-C does not reach it. `name` is there for `ps`."""
     path = os.pathsep.join(entry or os.curdir for entry in sys.path)
     return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-c", _PROGRAM, str(descriptor), name],
+        [python or sys.executable, "-P", "-u", "-c", _PROGRAM, str(descriptor), name],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor, *others],
         start_new_session=True,

@@ -151,7 +151,7 @@ def _open_copy(file: Path, content: bytes) -> ctypes.CDLL:
 
 def _open(file: Path) -> ctypes.CDLL:
     try:
-        library = _open_copy(file, usercode.approved.get(file) or file.read_bytes())
+        library = _open_copy(file, usercode.approved.get().get(file) or file.read_bytes())
     except OSError as error:
         raise ConfigError(f"cannot open the library: {error}") from None
     if missing := [name for name in _ARGUMENTS if not hasattr(library, name)]:

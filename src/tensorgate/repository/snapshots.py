@@ -11,16 +11,19 @@ import gc
 import mmap
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile, gettempdir
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from tensorgate.core.servable import Servable
+from tensorgate.core.servable import Runner, Servable
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.disk import Disk
+
+Built = TypeVar("Built", bound=Runner | Servable)
 
 _PREFIX = "tensorgate-model-"
 _MAP_FIXED = 0x10
@@ -43,7 +46,7 @@ def is_intact(stamps: Mapping[str, Hashable], disk: Disk) -> bool:
         return False
 
 
-def build_intact(stamps: Mapping[str, Hashable], disk: Disk, build: Callable[[], Servable]) -> Servable:
+def build_intact(stamps: Mapping[str, Hashable], disk: Disk, build: Callable[[], Built]) -> Built:
     """Build from exactly the files that were stamped, or raise."""
     if is_intact(stamps, disk):
         servable = build()
@@ -57,14 +60,15 @@ def build_intact(stamps: Mapping[str, Hashable], disk: Disk, build: Callable[[],
 def snapshot(path: Path) -> Iterator[Snapshot]:
     """The copy lasts until the block ends. It keeps the name of `path`, which backends may read."""
     stamps = {str(path): Disk().stamp(str(path))}
-    with private_folder() as folder:
+    with ExitStack() as kept:
         try:
+            folder = kept.enter_context(private_folder())
             for file in _files_of(path):
                 (copy := folder / file.relative_to(path.parent)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, copy)
         except OSError as error:
             raise Unavailable(
-                f"cannot keep a copy of {str(path)!r} in {gettempdir()!r}: {error.strerror}; "
+                f"cannot keep a copy of {str(path)!r} in $TMPDIR: {error.strerror}; "
                 "make room there, or set TMPDIR to a folder that has it"
             ) from None
         yield Snapshot(path, folder / path.name, stamps)
@@ -72,15 +76,47 @@ def snapshot(path: Path) -> Iterator[Snapshot]:
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
-    """A temporary folder for a model. It is locked while in use, so that one left by a crash can be swept."""
-    for left in Path(gettempdir()).glob(f"{_PREFIX}*/.lock"):
-        with suppress(OSError), left.open() as lock:
-            if left.stat().st_mtime < time.time() - 10:  # or its owner may be about to lock it
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(left.parent)
-    with TemporaryDirectory(prefix=_PREFIX) as name, Path(name, ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    """A temporary folder for a model."""
+    with _root.used() as root, TemporaryDirectory(dir=root) as name:
         yield Path(name)
+
+
+class _Root:
+    """The folder that holds this process's private ones, for as long as there are any.
+
+    It is locked meanwhile, so that one left by a crash can be swept.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._resources = ExitStack()
+
+    @contextmanager
+    def used(self) -> Iterator[Path]:
+        with self._lock:
+            if not self._users:
+                self._sweep()
+                self._path = Path(self._resources.enter_context(TemporaryDirectory(prefix=_PREFIX)))
+                fcntl.flock(self._resources.enter_context((self._path / ".lock").open("w")), fcntl.LOCK_EX)
+            self._users += 1
+        try:
+            yield self._path
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._resources.close()
+
+    def _sweep(self) -> None:
+        for left in Path(gettempdir()).glob(f"{_PREFIX}*/.lock"):
+            with suppress(OSError), left.open() as lock:
+                if left.stat().st_mtime < time.time() - 10:  # or its owner may be about to lock it
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(left.parent)
+
+
+_root = _Root()
 
 
 def detach_mappings(path: Path) -> None:

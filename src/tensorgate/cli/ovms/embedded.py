@@ -22,6 +22,7 @@ def new_server(built_for: str) -> CApiServer:
 def _configure(arguments: list[str]) -> tuple[ServerCore, ServerSettings]:
     try:
         flags = parse(arguments, needs_port=False)
+        flags.isolation = "none"  # the in-process APIs stay in process
         logging.basicConfig(handlers=[], force=True)  # an earlier start may have logged elsewhere
         start_log(flags)
     except ConfigError as error:

@@ -12,6 +12,7 @@ from tensorgate.cli.flags import (
     SWITCH,
     add_limit_flags,
     add_security_flags,
+    add_isolation_flag,
     add_stand_in_limit_flags,
     between,
     channel_arguments,
@@ -230,6 +231,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--full_precision", **SWITCH, help="do not let a device compute in a smaller type")
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
     add_stand_in_limit_flags(add)
+    add_isolation_flag(add)
     add_limit_flags(add, ServerSettings(None, drain_s=5.0))
     add("--log_format", type=str.lower, choices=FORMATS, default="text")
     add("--tensorgate_metrics", **SWITCH, help="add the tensorgate_* metrics to /metrics")

@@ -44,6 +44,7 @@ def source_of(flags: Namespace, graph: GraphSpec | None = None) -> Source:
         ovms=True,
         runtime=None if flags.runtime == "auto" else flags.runtime,
         batching=flags.batching,
+        isolation=flags.isolation,
         hang_s=flags.hang_seconds,
         queue=queue_limits(flags),
         full_precision=bool(flags.full_precision),

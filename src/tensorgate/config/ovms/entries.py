@@ -76,7 +76,7 @@ class GraphEntry(Struct, kw_only=True):
     base_path: str | None = None
     graph_path: str | None = None
     subconfig: str | None = None
-    isolation: Literal["none", "process"] | None = None
+    isolation: Literal["auto", "none", "process"] | None = None
     hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     ray: Placement | None = None
     pinned: bool = False

@@ -74,7 +74,7 @@ class Model(Servable):
         return self._runs.outage() or self._runner.outage()
 
     def notes(self) -> Mapping[str, str]:
-        return {**self.description.notes, "batching": self._batcher.status}
+        return {**self.description.notes, "batching": self._batcher.status, **self._runner.notes()}
 
     async def infer(self, inputs: Any, call: Call) -> Any:
         if self._batcher.optional and call.task is TENSORS:

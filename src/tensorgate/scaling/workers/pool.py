@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import in_background
-from tensorgate.engine.loading import choose_backend
+from tensorgate.engine.assembly import choose_backend
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.remote import ServableHost

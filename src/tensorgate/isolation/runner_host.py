@@ -1,0 +1,298 @@
+"""The inside of a runner process: it loads models when told to, runs their batches, and minds its memory."""
+
+import gc
+import logging
+import resource
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+from tensorgate.core import footprint
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.threads import ThreadPool, in_background, on_own_thread
+from tensorgate.core.servable import Call, Leaser, Runner, Servable
+from tensorgate.errors import Aborted, Internal, TooLarge
+from tensorgate.isolation.channel import dump
+from tensorgate.isolation.leases import RemoteLeaser
+from tensorgate.isolation.link import Link
+from tensorgate.isolation.pipe import Pipe
+from tensorgate.isolation.remote import Report, ServableHost, WatchedPool, with_defaults
+
+log = logging.getLogger(__name__)
+
+RUNNER_FACTS = ("description", "traits", "slots", "streams", "threads", "lanes", "takes_lists", "tolerance")
+"""The attributes of a `Runner` that its scheduler reads, in whichever process that is."""
+LARGE_BYTES = 128 * 2**20
+"""A result or a growth of this size is worth a look at the memory."""
+LONG_RUN_S = 0.02
+"""A shorter run cannot have touched that much memory."""
+QUIET_S = 2.0
+"""How long the memory of a large run is kept for another like it."""
+SHARE_OF_FREE_MEMORY = 3 / 4
+LEAST_ROOM_BYTES = 256 * 2**20
+
+Load = Callable[[Stats, ThreadPool, Leaser], Runner | Servable]
+
+
+class Batch(NamedTuple):
+    """Requests for one runner, as they cross in a pipe."""
+
+    key: int
+    number: int
+    """By which the server names it when it interrupts."""
+    in_lanes: bool
+    requests: list[tuple[Any, tuple[Any, ...]]]
+    """Each with the arguments of its `Call`."""
+
+
+class _LoadedRunner:
+    """A runner that can be replaced, or closed, while batches arrive for it."""
+
+    def __init__(self, runner: Runner, reload: Callable[[], Runner | Servable], load_s: float) -> None:
+        self.runner = runner
+        self.reload = reload
+        self.load_s = load_s
+        self._slots = max(runner.slots, runner.lanes)
+        self._free = threading.Semaphore(self._slots)
+        self._closed = False
+
+    def __enter__(self) -> Runner | None:
+        """Takes a slot. None if it has been closed."""
+        self._free.acquire()
+        return None if self._closed else self.runner
+
+    def __exit__(self, *_: object) -> None:
+        self._free.release()
+
+    def replace(self, fresh: Runner | None) -> None:
+        """Wait for the runs in progress, and close the runner. Later runs go to `fresh`."""
+        for _ in range(self._slots):
+            self._free.acquire()
+        old = fresh if self._closed else self.runner
+        if fresh and not self._closed:
+            self.runner = fresh
+        else:
+            self._closed = True
+        self._free.release(self._slots)
+        if old:
+            old.close()
+
+
+class _LongRun(NamedTuple):
+    key: int
+    seconds: float
+    ended: float
+
+
+class RunnerHost(ServableHost):
+    """Holds the models of one runner process, each under the key that the server gave it.
+
+    A `Runner` gets its batches from the server's scheduler through pipes, each served by a thread. A
+    `Servable` schedules its own work here, and gets its calls through the link.
+    """
+
+    def __init__(self, listener: int, threads: int, pure: bool, link: Link) -> None:
+        """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
+        super().__init__()
+        self._pool = WatchedPool(threads)
+        self._lease = RemoteLeaser(link)
+        self._pure = pure
+        self._runners: dict[int, _LoadedRunner] = {}
+        self._running: dict[int, tuple[Runner, list[Call]]] = {}
+        """By the number of the batch."""
+        self._long_run: _LongRun | None = None
+        """The longest of late, which is the likeliest cause of any growth."""
+        self._limit = _AllocationLimit(enabled=pure)
+        self._usual_bytes = 0
+        with suppress(OSError):  # if the kernel must kill for memory, let it take this and not the server
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        sys.setswitchinterval(0.001)
+        footprint.allocator.keep_buffers(LARGE_BYTES // 2)
+        in_background(lambda: self._accept_pipes(socket.socket(fileno=listener)), "tensorgate-pipes")
+        if sys.platform == "linux":
+            in_background(self._mind_memory, "tensorgate-memory")
+
+    async def load(self, key: int, load: Load, identity: tuple[str, int, str]) -> Report | dict[str, Any]:
+        """A servable's first report, or the `RUNNER_FACTS` of a runner."""
+        stats, began = Stats(*identity), monotonic()
+        loaded = await on_own_thread(self._load, load, stats)
+        if isinstance(loaded, Servable):
+            return self.report_on(self.add(loaded, stats, key))
+        self._runners[key] = _LoadedRunner(loaded, lambda: self._load(load, stats), monotonic() - began)
+        facts = {name: getattr(loaded, name) for name in RUNNER_FACTS}
+        # No run in another process is cheap enough for the server's event loop to wait for.
+        return facts | {"traits": replace(loaded.traits, fixed_work=False, cost=None)}
+
+    async def unload(self, key: int) -> None:
+        runner = self._runners.pop(key, None)
+        await on_own_thread(self._close, (lambda: runner.replace(None)) if runner else self.remove(key).close)
+
+    async def interrupt(self, number: int, place: int) -> None:
+        """Nobody waits for that request of that batch."""
+        if running := self._running.get(number):
+            runner, calls = running
+            calls[place].abandoned = True
+            runner.interrupt(calls[place])
+
+    def report(self) -> dict[int, Report]:
+        runners = self._runners.copy().items()
+        return super().report() | {key: Report(None, {}, each.runner.outage()) for key, each in runners}
+
+    def close(self) -> None:
+        super().close()
+        for runner in self._runners.values():
+            runner.replace(None)
+
+    def _load(self, load: Load, stats: Stats) -> Runner | Servable:
+        with self._limit.lifted(), footprint.returned():
+            try:
+                loaded = load(stats, self._pool, self._lease)
+            except (SystemExit, KeyboardInterrupt) as error:  # which would end the thread unheard
+                raise Internal(repr(error)) from error
+        self._usual_bytes = footprint.resident_bytes()
+        return loaded
+
+    def _close(self, close: Callable[[], None]) -> None:
+        with footprint.returned():
+            close()
+        self._usual_bytes = min(self._usual_bytes, footprint.resident_bytes())
+
+    def _accept_pipes(self, listener: socket.socket) -> None:
+        listener.set_inheritable(False)
+        while True:
+            arguments = (Pipe.accept(listener),)
+            threading.Thread(target=self._serve, args=arguments, name="tensorgate-run", daemon=True).start()
+            del arguments  # the pipe closes when its thread ends
+
+    def _serve(self, pipe: Pipe) -> None:
+        try:
+            while pipe.wait():
+                self._run(pipe, pipe.get_batch())
+                pipe.wake()
+        finally:
+            pipe.abort()
+
+    def _run(self, pipe: Pipe, batch: Batch) -> None:
+        if (loaded := self._runners.get(batch.key)) is None:
+            return  # it has moved, and the server will see that no request was started
+        with loaded as runner:
+            if runner is None:
+                return
+            calls = [Call(*arguments) for _, arguments in batch.requests]
+            requests = [
+                (with_defaults(runner.description, content, call), call)
+                for (content, _), call in zip(batch.requests, calls, strict=True)
+            ]
+            runner.in_lanes, began = batch.in_lanes, monotonic()
+            self._running[batch.number] = runner, calls
+            try:
+                for outcome, call in zip(_outcomes(runner, requests, pipe), calls, strict=True):
+                    _put_result(pipe, outcome, call)
+            finally:
+                del self._running[batch.number]
+        if (seconds := monotonic() - began) > LONG_RUN_S:
+            longest = self._long_run
+            if not longest or seconds > longest.seconds:
+                self._long_run = _LongRun(batch.key, seconds, monotonic())
+            elif longest.key == batch.key and seconds > longest.seconds / 2:
+                self._long_run = longest._replace(ended=monotonic())
+
+    def _mind_memory(self) -> None:
+        while True:
+            time.sleep(QUIET_S / 4)
+            self._limit.renew()
+            if run := self._long_run:
+                loaded = self._runners.get(run.key)
+                if monotonic() - run.ended > max(QUIET_S, 3 * loaded.load_s if loaded else 0):
+                    self._long_run = None
+                    try:
+                        self._shrink(loaded)
+                    except Exception:
+                        log.exception("the memory of a large run could not be returned")
+                del loaded
+
+    def _shrink(self, grown: _LoadedRunner | None) -> None:
+        """Runtimes keep the buffers of their largest run. The one way to free those of any is a new copy."""
+        if footprint.resident_bytes() - self._usual_bytes < LARGE_BYTES:
+            return
+        with footprint.returned():
+            gc.collect()
+        if grown and self._pure and footprint.resident_bytes() - self._usual_bytes >= LARGE_BYTES:
+            fresh = grown.reload()
+            assert isinstance(fresh, Runner)
+            with footprint.returned():
+                grown.replace(fresh)
+        self._usual_bytes = footprint.resident_bytes()
+
+
+def _outcomes(runner: Runner, requests: list[tuple[Any, Call]], pipe: Pipe) -> Iterable[Any]:
+    """The pipe shows the server which requests a crash or a hang belongs to."""
+    if runner.takes_lists > 1:
+        pipe.mark_started(len(requests))
+        try:
+            yield from runner.run_each(requests)
+        except BaseException as error:
+            yield from [error] * len(requests[pipe.running])
+        return
+    for count, (request, call) in enumerate(requests, 1):
+        pipe.mark_started(count)
+        try:
+            outcome = Aborted("nobody waits for this call") if call.abandoned else runner.run(request, call)
+        except BaseException as error:
+            outcome = error
+        yield outcome
+
+
+def _put_result(pipe: Pipe, outcome: Any, call: Call) -> None:
+    try:
+        if isinstance(outcome, MemoryError):
+            raise outcome
+        parts = dump((outcome, call.reply, call.state))
+        size = sum(part.nbytes for part in parts)
+        if size > LARGE_BYTES and 3 * size > footprint.available_bytes():  # the pipe, the server, the reply
+            raise TooLarge(f"the answer has {size} bytes, which the server has no room for; ask for less")
+        pipe.put_result(parts)
+    except Exception as error:
+        failure = error
+        if isinstance(error, MemoryError | OSError):
+            failure = TooLarge("the request needs more memory than there is; send a smaller one")
+        pipe.put_result(dump((failure, None, None)))
+
+
+class _AllocationLimit:
+    """Makes an allocation that the host cannot afford fail at once, before anything is killed for it.
+
+    It counts memory that is reserved and never touched, so it is not for loads, nor for users' code.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled and sys.platform == "linux"
+        self._inherited = resource.getrlimit(resource.RLIMIT_DATA)
+        self._lock = threading.Lock()
+        self._loads = 0
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        self.renew(+1)
+        try:
+            yield
+        finally:
+            self.renew(-1)
+
+    def renew(self, loads: int = 0) -> None:
+        with self._lock:
+            self._loads += loads
+            soft, hard = self._inherited
+            if self._enabled and not self._loads:
+                room = max(LEAST_ROOM_BYTES, int(footprint.available_bytes() * SHARE_OF_FREE_MEMORY))
+                wanted = footprint.reserved_bytes() + room
+                soft = wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)
+            if self._enabled:
+                resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

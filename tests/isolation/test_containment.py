@@ -1,0 +1,249 @@
+"""With no flags, a request that traps, spins or swells ends only itself."""
+
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from onnx import TensorProto, helper
+from tritonclient.utils import InferenceServerException
+
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core import footprint
+from tensorgate.core.servable import Call
+from tensorgate.engine import ServerCore
+from tensorgate.engine.lease import run_unrecorded
+from tensorgate.errors import Unavailable
+from tests.support import models
+from tests.support.handlers import handler, ints, text
+from tests.support.models import FLOAT, onnx_model, write
+from tests.support.ovms import ovms
+from tests.support.server import eventually, infer, serve
+from tests.support.tfserving import tfserving
+
+INT64, INT32 = TensorProto.INT64, TensorProto.INT32
+MIB = 2**20
+
+
+def divide(kind=INT64):
+    rows = (kind, ["n"])
+    return onnx_model([helper.make_node("Div", ["a", "b"], ["y"])], {"a": rows, "b": rows}, {"y": rows})
+
+
+def swell():
+    """y = the largest of `count` copies of x"""
+    nodes = [
+        helper.make_node("Expand", ["x", "count"], ["copies"]),
+        helper.make_node("ReduceMax", ["copies"], ["y"]),
+    ]
+    return onnx_model(nodes, {"x": (FLOAT, [1]), "count": (INT64, [1])}, {"y": (FLOAT, [1])})
+
+
+def outer_sum():
+    """Harmless on a few values, and the square of them in memory."""
+    nodes = [helper.make_node("Add", ["x", "z"], ["all"]), helper.make_node("ReduceMax", ["all"], ["y"])]
+    return onnx_model(nodes, {"x": (FLOAT, ["n", 1]), "z": (FLOAT, [1, "m"])}, {"y": (FLOAT, [1, 1])})
+
+
+COUNTER = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    def predict(do: str, log: str = "") -> int:
+        if log:
+            with open(log, "a") as file: print(do, file=file)
+        if do == "segfault": ctypes.string_at(0)
+        while do == "spin": pass
+        held = []
+        while do == "swell": held.append(np.ones(2**21)); time.sleep(0.01)
+        return os.getpid()
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("contained")
+    files = {"add": models.add(), "outer": outer_sum(), "swell": swell(), "slow": models.slow()}
+    files |= {name: divide() for name in ("divide", "neighbour", "victim", "killed")}
+    for name, content in (files | {"divide32": divide(INT32)}).items():
+        write(root / name / "1/model.onnx", content)
+    handler(root / "code/1/model.py", COUNTER)
+    with serve(root, "--threads", 2) as server:
+        yield server
+
+
+def call(server, model, **arrays):
+    with server.client() as client:
+        return infer(client, model, arrays).as_numpy("output" if model == "code" else "y")
+
+
+def quotient(server, model, a, b):
+    return int(call(server, model, a=ints(a), b=ints(b))[0])
+
+
+def isolation(server, model):
+    parameters = server.http.get(f"/v2/models/{model}/config").json()["parameters"]
+    return parameters["isolation"]["string_value"]
+
+
+def runners(server):
+    return psutil.Process(server.process.pid).children()
+
+
+def size(server):
+    return sum(each.memory_info().rss for each in runners(server))
+
+
+def test_only_a_harmless_model_stays_in_the_server_and_the_others_share_a_process(server):
+    assert isolation(server, "add").startswith("in the server")
+    assert {isolation(server, name) for name in ("divide", "swell", "slow")} == {"a shared process"}
+    assert isolation(server, "code") == "a process of its own"
+    assert len(runners(server)) == 2
+
+
+def test_a_harmless_model_leaves_the_server_for_a_request_that_makes_it_large(server):
+    before = psutil.Process(server.process.pid).memory_info().rss
+    for count in (3, 8000):
+        values = np.arange(count, dtype=np.float32)
+        assert call(server, "outer", x=values[:, None], z=values[None]) == 2 * (count - 1)
+    assert psutil.Process(server.process.pid).memory_info().rss < before + 8000**2 * 4 / 2
+
+
+@pytest.mark.parametrize(("model", "kind"), [("divide", np.int64), ("divide32", np.int32)])
+def test_a_request_that_traps_is_refused_and_its_like_are_not_run_again(server, model, kind):
+    deadly, lines = {"a": kind([np.iinfo(kind).min]), "b": kind([-1])}, len(server.lines)
+    for _ in range(3):
+        with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*crashes model.*signal 8"):
+            call(server, model, **deadly)
+    assert call(server, model, a=kind([42]), b=kind([-1])) == -42
+    eventually(lambda: isolation(server, model) == "a process of its own")
+    assert sum("ERROR" in line for line in server.lines[lines:]) == 1
+
+
+@pytest.mark.system
+def test_nobody_else_fails_while_a_client_sends_one_deadly_request_after_another(server):
+    done = threading.Event()
+
+    def bystander(model, base):
+        with server.client() as client:
+            count = 0
+            while not done.is_set():
+                count += 1
+                result = infer(client, model, {"a": ints(7 * (base + count)), "b": ints(7)})
+                assert result.as_numpy("y") == base + count
+            return count
+
+    with ThreadPoolExecutor(6) as pool:
+        counts = [
+            pool.submit(bystander, model, n * 10**9) for n, model in enumerate(["victim", "neighbour"] * 3)
+        ]
+        try:
+            for filler in range(2):
+                with pytest.raises(InferenceServerException, match="crashes model 'victim'"):
+                    call(server, "victim", a=ints(-(2**63), filler), b=ints(-1, 1))
+        finally:
+            done.set()
+    assert all(count.result() for count in counts)
+
+
+def test_a_runner_that_is_killed_from_outside_costs_no_call(server):
+    assert quotient(server, "killed", 6, 3) == 2
+    for runner in runners(server):
+        if "onnxruntime models" in runner.cmdline():
+            runner.kill()
+    assert quotient(server, "killed", 6, 2) == 3
+    assert isolation(server, "killed") == "a shared process"
+
+
+def test_an_allocation_that_the_host_cannot_afford_is_refused(server):
+    count = int(footprint.total_bytes() * 0.95) // 4
+    with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+        call(server, "swell", x=np.float32([5]), count=ints(count))
+    assert call(server, "swell", x=np.float32([5]), count=ints(3)) == 5
+
+
+@pytest.mark.system
+def test_the_memory_of_a_large_run_is_given_back(server):
+    before = size(server)
+    assert call(server, "swell", x=np.float32([5]), count=ints(200 * MIB)) == 5
+    eventually(
+        lambda: call(server, "swell", x=np.float32([1]), count=ints(3)) and size(server) < before + 200 * MIB
+    )
+
+
+def test_runs_that_nobody_waits_for_give_up_their_slots(server):
+    def endless(_):
+        with server.client() as client, pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            infer(client, "slow", {"x": np.float32([1]), "steps": np.int64(2**60)}, client_timeout=0.3)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(endless, range(2)))
+    with server.client() as client:  # long before the limit on a run
+        result = infer(client, "slow", {"x": np.float32([4]), "steps": np.int64(1)}, client_timeout=40)
+    assert result.as_numpy("y") == 4
+
+
+@pytest.mark.system
+def test_code_that_nobody_waits_for_ends_with_its_process(server):
+    before = call(server, "code", do=text(""))
+    with server.client() as client:
+        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+            infer(client, "code", {"do": text("spin")}, client_timeout=0.3)
+        assert infer(client, "code", {"do": text("")}, client_timeout=40).as_numpy("output") != before
+    eventually(lambda: not psutil.pid_exists(int(before[0])))
+
+
+def test_code_is_run_once_for_each_call_and_only_the_one_that_crashes_fails(server, tmp_path):
+    log = text(str(tmp_path / "log"))
+
+    def attempt(do):
+        try:
+            return call(server, "code", do=text(do), log=log) is not None
+        except InferenceServerException as error:
+            return str(error)
+
+    wanted = [*map(str, range(150)), "segfault", *map(str, range(150, 200))]
+    with ThreadPoolExecutor(16) as pool:
+        failures = {
+            do: said for do, said in zip(wanted, pool.map(attempt, wanted), strict=True) if said is not True
+        }
+    assert list(failures) == ["segfault"]
+    assert "UNAVAILABLE" in failures["segfault"]
+    assert sorted((tmp_path / "log").read_text().split()) == sorted(wanted)
+
+
+def test_the_kernel_would_kill_a_runner_before_the_server(server):
+    def score(pid):
+        return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
+
+    assert score(server.process.pid) < min(score(each.pid) for each in runners(server))
+
+
+def test_code_that_uses_up_the_hosts_memory_is_killed(tmp_path, monkeypatch):
+    """The host is made to seem to have 256 MiB free."""
+    with ServerCore(
+        handler(tmp_path / "code.py", COUNTER), defaults=ModelSpec(name="", isolation="auto")
+    ) as core:
+        held = footprint.held()
+        monkeypatch.setattr(footprint, "total_bytes", lambda: 1024 * MIB)
+        monkeypatch.setattr(footprint, "available_bytes", lambda: 256 * MIB + held - footprint.held())
+
+        def ask(do):
+            return run_unrecorded(core.catalog.find("code", None), {"do": text(do)}, Call())
+
+        with pytest.raises(Unavailable, match="ran out of memory"):
+            ask("swell")
+        assert ask("")["output"] != os.getpid()
+
+
+@pytest.mark.parametrize(("command", "path_flag"), [(ovms, "--model_path"), (tfserving, "--model_base_path")])
+def test_the_replacement_commands_contain_faults_too(tmp_path, command, path_flag):
+    handler(tmp_path / "1/model.py", COUNTER)
+    with command("--model_name=code", f"{path_flag}={tmp_path}") as server:
+        replies = [
+            server.http.post("/v1/models/code:predict", json={"instances": [{"do": do}]})
+            for do in ("segfault", "")
+        ]
+    assert [reply.status_code for reply in replies] == [503, 200]

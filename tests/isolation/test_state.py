@@ -2,23 +2,20 @@
 
 import os
 import signal
-from contextlib import suppress
 
 import numpy as np
 import psutil
-import pytest
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.core.servable import Call, SequenceStep, run_blocking
 from tensorgate.engine import ServerCore
-from tensorgate.errors import NotFound, Unavailable
 from tensorgate.isolation.leases import LeaseService
 from tests.support import ir_models, models
 from tests.support.server import eventually
 
 
-def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
+def test_a_sequence_outlives_the_process_of_its_model(tmp_path):
     file = ir_models.save(tmp_path, ir_models.horner())
     defaults = ModelSpec(name="", isolation="process", sequences=SequenceLimits())
     others = psutil.Process().children()
@@ -29,10 +26,6 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
             [total] = run_blocking(model.infer({name: np.full(spec.dims, value, spec.dtype)})).values()
         return total.item()
 
-    def answer_once_back():
-        with suppress(Unavailable):
-            return send(SequenceStep(first.id), 1)
-
     with ServerCore(f"m={file}", defaults=defaults) as engine:
         first = SequenceStep(0, start=True)
         assert send(first, 1) == 1
@@ -42,8 +35,7 @@ def test_sequences_cross_over_and_are_lost_with_a_clear_error(tmp_path):
         assert stats.snapshot().queue.count == 2
         [child] = set(psutil.Process().children()) - set(others)
         os.kill(child.pid, signal.SIGKILL)
-        with pytest.raises(NotFound, match="is not open"):
-            eventually(answer_once_back)
+        assert send(SequenceStep(first.id), 1) == 9
     assert psutil.Process().children() == others
 
 

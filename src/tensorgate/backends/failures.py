@@ -3,13 +3,14 @@
 import re
 
 from tensorgate.core.servable import Call
-from tensorgate.errors import Aborted, Error, Internal, InvalidArgument
+from tensorgate.errors import Aborted, Error, Internal, InvalidArgument, TooLarge
 
 _ABOUT_THE_INPUTS = re.compile(
     r"broadcast|shape|dimension|\bdims?\b|\brank\b|\baxis\b|out of (?:data )?(?:bounds|range)|mismatch"
     r"|by zero|size is zero|\bsto[dfilu]+\b",
     re.IGNORECASE,
 )
+_ABOUT_MEMORY = re.compile(r"bad.alloc|failed to allocate|out of memory|\bOOM\b", re.IGNORECASE)
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '.*?' failed at )?\S+\.(?:cc|cpp|h|hpp):\d+:?")
 
 
@@ -30,6 +31,8 @@ def run_failure(error: Exception) -> Error:
     The libraries have no error type for that, so their words are all there is to go by.
     """
     message = one_line(error)
+    if isinstance(error, MemoryError) or _ABOUT_MEMORY.search(message):
+        return TooLarge(f"the model needs more memory for these inputs than there is: {message}")
     if _ABOUT_THE_INPUTS.search(message):
         return InvalidArgument(f"the model cannot run on these inputs: {message}")
     return Internal(f"the model failed: {message}")

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 from tensorgate import __version__
 from tensorgate.cli.flags import (
     SWITCH,
-    add_origins_flag,
     add_isolation_flag,
+    add_origins_flag,
     add_stand_in_limit_flags,
     between,
     channel_arguments,

@@ -1,6 +1,5 @@
 """What to serve. A spec is plain data, so another process can build the same servable from it."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol, Self
 
@@ -84,11 +83,6 @@ class Spec(Struct, frozen=True, kw_only=True, tag=True):
     def kind(self) -> str:
         """It decides which of OVMS's metrics the servable has."""
         return type(self).__name__
-
-    @property
-    def give_up_s(self) -> float:
-        """How long to wait for a child process or a rollout's check, even where `hang_s` is infinite."""
-        return HANG_S if self.hang_s == math.inf else self.hang_s
 
     @property
     def uses(self) -> tuple[str, ...]:

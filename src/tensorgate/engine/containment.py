@@ -120,10 +120,8 @@ def _has_own_code(spec: Spec) -> bool:
 
 def _kind(spec: Spec, chosen: Selection | None, python: Path | None) -> RunnerKind:
     if isinstance(spec, ModelSpec) and chosen:
-        return RunnerKind(
-            chosen.backend.name, spec.give_up_s, chosen.backend.pure, spec.device.upper(), python
-        )
-    return RunnerKind("python", spec.give_up_s, pure=False)
+        return RunnerKind(chosen.backend.name, spec.hang_s, chosen.backend.pure, spec.device.upper(), python)
+    return RunnerKind("python", spec.hang_s, pure=False)
 
 
 def _is_harmless(spec: Spec, chosen: Selection | None, size: int) -> bool:

@@ -315,13 +315,16 @@ def _restore(request: Any, state: dict[str, Any] | None) -> None:
     """With no saved state a run starts afresh, so that no caller sees what another left behind."""
     for variable in request.query_state():
         if state:
-            variable.state = state[variable.name]
+            saved = state[variable.name]
+            value = Tensor(variable.state.element_type, saved.shape)
+            value.data[...] = saved
+            variable.state = value
         else:
             variable.reset()
 
 
 def _save(request: Any, state: dict[str, Any]) -> None:
+    """As arrays, since a sequence's state is kept in the server, which may be another process."""
     for variable in request.query_state():
-        live = variable.state
-        state[variable.name] = saved = Tensor(live.element_type, live.shape)
-        live.copy_to(saved)
+        live = variable.state  # held, since the array is only a view of it
+        state[variable.name] = live.data.copy()

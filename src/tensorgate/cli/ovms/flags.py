@@ -10,9 +10,9 @@ from tensorgate import __version__
 from tensorgate.backends.registry import runtime_names
 from tensorgate.cli.flags import (
     SWITCH,
+    add_isolation_flag,
     add_limit_flags,
     add_security_flags,
-    add_isolation_flag,
     add_stand_in_limit_flags,
     between,
     channel_arguments,

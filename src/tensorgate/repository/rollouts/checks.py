@@ -172,7 +172,7 @@ class Checker:
         running = in_background(
             partial(self._run_call, loaded, dict(sample.inputs), call), "tensorgate-replay"
         )
-        if not wait([running], patience := loaded.copy.recipe.spec.give_up_s).done:
+        if not wait([running], patience := loaded.copy.recipe.spec.hang_s).done:
             return Replayed(DeadlineExceeded(f"it gave no answer in {patience:g} s"), math.inf)
         if isinstance(error := running.exception(), Exception):
             return Replayed(error, math.inf)

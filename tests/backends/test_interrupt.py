@@ -26,18 +26,23 @@ ENDLESS = 2**31 - 1
 
 @pytest.mark.parametrize("node", [LOOP, IN_A_BRANCH], ids=["loop", "branch"])
 @pytest.mark.parametrize(
-    "settings",
-    [{}, {"runtime": "openvino"}, {"openvino": OpenVINOOptions(shape="auto")}],
-    ids=["onnxruntime", "openvino", "auto shape"],
+    ("runtime", "shape"), [("onnxruntime", None), ("openvino", None), ("openvino", "auto")]
 )
-def test_an_endless_loop_stops(tmp_path, node, settings):
+def test_an_endless_loop_stops(tmp_path, node, runtime, shape):
     text = f"""<ir_version: 10, opset_import: ["": 18]>
     count (int64 steps, float[1] x) => (float[1] y) <bool yes = {{1}}, int64 none = {{0}}> {{
         go = Greater(steps, none)
         y = {node}
     }}"""
     onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
-    runner = registry.load_runner(tmp_path / "model.onnx", ModelSpec(name="m", slots=2, **settings), 2)
+    spec = ModelSpec(
+        name="m",
+        slots=2,
+        runtime=runtime,
+        openvino=OpenVINOOptions(shape=shape, cache_dir=str(tmp_path / "cache")),
+    )
+    registry.load_runner(tmp_path / "model.onnx", spec, 2).close()  # which may fill the cache
+    runner = registry.load_runner(tmp_path / "model.onnx", spec, 2)
 
     def count(steps, call):
         return runner.run({"steps": np.array(steps), "x": np.ones(1, np.float32)}, call)["y"]

@@ -10,7 +10,7 @@ from onnx import helper
 from tensorgate.backends import registry
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.servable import Call
-from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.errors import ConfigError, InvalidArgument, TooLarge
 from tests.analysis.graphs import Builder, on_onnxruntime
 from tests.support import ir_models as ir
 from tests.support.ovms import ovms, write_config
@@ -280,6 +280,13 @@ def test_fp64_is_refused_at_load_unless_it_is_only_converted(tmp_path):
     assert answer(converting, x=[0.5]) == 1.5
     with pytest.raises(InvalidArgument, match="as FP32"):
         answer(converting, x=[1e300])
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "openvino"])
+def test_a_result_that_no_memory_holds_is_too_large(tmp_path, runtime):
+    file = saved(tmp_path, lambda g, a, b: g.Expand(1.0, g.Reshape(a, [2])), np.int64)
+    with pytest.raises(TooLarge):
+        answer(ir.load(file, 1, {"runtime": runtime}), a=[2**23, 2**23], b=[0])
 
 
 def as_ovms(file):

@@ -1,3 +1,4 @@
+import pickle
 import re
 import subprocess
 import sys
@@ -110,6 +111,13 @@ def test_a_run_changes_neither_its_input_nor_an_earlier_answer(tmp_path, shape):
     answers = [runner.run({"x": x}, Call())["y"] for x in sent]
     runner.close()
     assert [set(array) for array in sent + answers] == [{1}, {5}, {2}, {6}]
+
+
+def test_the_state_of_a_sequence_can_cross_to_another_process(tmp_path):
+    runner, state = ir.load(ir.save(tmp_path, ir.horner())), {}
+    for expected in (1, 3, 7):
+        assert runner.run({"x": np.ones(1, np.float32)}, Call(state=state))["y"] == expected
+        state = pickle.loads(pickle.dumps(state))
 
 
 def test_a_read_only_strided_input_is_read_in_order(tmp_path):

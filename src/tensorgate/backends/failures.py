@@ -10,7 +10,9 @@ _ABOUT_THE_INPUTS = re.compile(
     r"|by zero|size is zero|\bsto[dfilu]+\b",
     re.IGNORECASE,
 )
-_ABOUT_MEMORY = re.compile(r"bad.alloc|failed to allocate|out of memory|\bOOM\b", re.IGNORECASE)
+_ABOUT_MEMORY = re.compile(
+    r"bad.alloc|failed to allocate|out of memory|\bOOM\b|can not clone \w+MemoryDesc", re.IGNORECASE
+)
 _SOURCE_LOCATION = re.compile(r"(?:Exception from |Check '.*?' failed at )?\S+\.(?:cc|cpp|h|hpp):\d+:?")
 
 

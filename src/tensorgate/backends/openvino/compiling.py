@@ -83,15 +83,16 @@ class Compiler:
                 node.set_attribute("m_pythondiv", False)
         return model
 
-    def compile(self, model: Any) -> Compiled:
+    def compile(self, model: Any, *, cached: bool = True) -> Compiled:
         for port in model.inputs:
             if port.partial_shape.rank.is_dynamic:
                 raise ConfigError(
                     f"OpenVINO needs the rank of input {port.node.friendly_name!r}, which the model leaves "
                     "open; set its shape, with -1 for each size that may vary"
                 )
+        properties = {key: value for key, value in self._properties().items() if cached or key != "CACHE_DIR"}
         try:
-            compiled = self._core.compile_model(model, self._device, self._properties())
+            compiled = self._core.compile_model(model, self._device, properties)
         except Exception as error:
             raise ConfigError(
                 f"OpenVINO cannot compile {self._file.name!r} for {self._device}: {one_line(error)}"

@@ -26,7 +26,7 @@ TYPES = {
     "FP64": ov.Type.f64,
     "BYTES": ov.Type.string,
 }
-_DTYPES = {kind.get_type_name(): DTYPES[name] for name, kind in TYPES.items()}
+DTYPE_NAMED = {kind.get_type_name(): DTYPES[name] for name, kind in TYPES.items()}
 
 
 class Names(NamedTuple):
@@ -81,9 +81,9 @@ def _specs(side: str, names: list[str], ports: list[Any]) -> dict[str, TensorSpe
     specs = {}
     for name, port in zip(names, ports, strict=True):
         kind = port.element_type.get_type_name()
-        if kind not in _DTYPES:
+        if kind not in DTYPE_NAMED:
             raise ConfigError(f"{side} {name!r} has type {kind}, which no protocol can carry")
-        specs[name] = TensorSpec(_DTYPES[kind], shape_of(port), layout_of(port))
+        specs[name] = TensorSpec(DTYPE_NAMED[kind], shape_of(port), layout_of(port))
     return dict(sorted(specs.items()))
 
 

@@ -15,7 +15,7 @@ from tensorgate.backends.analysis.openvino_graph import traits
 from tensorgate.backends.failures import check_wanted, run_failure
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.guards import ADVICE, InputLimit, guard
-from tensorgate.backends.openvino.ports import TYPES, Names, describe
+from tensorgate.backends.openvino.ports import DTYPE_NAMED, TYPES, Names, describe
 from tensorgate.backends.openvino.ranges import INT32, WIDE, type_of
 from tensorgate.backends.openvino.stopping import Stopper
 from tensorgate.core.servable import Call, Runner, Traits
@@ -73,7 +73,11 @@ class OpenVINORunner(Runner):
             describe(model, names), notes={"guarding": guarded.note} if guarded.note else {}
         )
         self._stopper = Stopper(guarded.model) if found.hazard else None
-        compiled = compiler.compile(guarded.model)
+        # A model that comes from the cache has its own copy of the switches that stop loops.
+        compile_ = partial(
+            compiler.compile, guarded.model, cached=not (self._stopper and self._stopper.has_loops)
+        )
+        compiled = compile_()
         self.traits = found if compiled.threads else Traits(found.mixes_rows, fixed_work=False)
         self.slots, self.streams, self.threads = compiled.slots, compiled.streams, compiled.threads
         if not compiled.full_precision:
@@ -84,9 +88,7 @@ class OpenVINORunner(Runner):
         # model and not in the request. Later runs, of any caller, would take them for their own.
         # An export is no way to a fresh copy, since one that came from the cache cannot be exported.
         on_cpu = "CPU" in str(compiled.model.get_property("EXECUTION_DEVICES"))
-        self._recompile = (
-            partial(compiler.compile, guarded.model) if on_cpu and guarded.model.is_dynamic() else None
-        )
+        self._recompile = compile_ if on_cpu and guarded.model.is_dynamic() else None
         self._recompiling = threading.Lock()
         # On a CPU with one stream of one thread, `infer` swallows a failure, returns the last run's answer,
         # and later crashes. Another device may have such a CPU behind it. `start_async` is sound.
@@ -315,16 +317,14 @@ def _restore(request: Any, state: dict[str, Any] | None) -> None:
     """With no saved state a run starts afresh, so that no caller sees what another left behind."""
     for variable in request.query_state():
         if state:
-            saved = state[variable.name]
-            value = Tensor(variable.state.element_type, saved.shape)
-            value.data[...] = saved
-            variable.state = value
+            variable.state = _tensor(variable.name, state[variable.name])
         else:
             variable.reset()
 
 
 def _save(request: Any, state: dict[str, Any]) -> None:
-    """As arrays, since a sequence's state is kept in the server, which may be another process."""
+    """As arrays, which can be sent to another process."""
     for variable in request.query_state():
-        live = variable.state  # held, since the array is only a view of it
-        state[variable.name] = live.data.copy()
+        live = variable.state
+        saved, dtype = _view(live).copy(), DTYPE_NAMED[type_of(live)]
+        state[variable.name] = saved if dtype is BYTES else saved.view(dtype)

@@ -36,18 +36,18 @@ class Stopper:
         self._ticket = 0
         self._lock = threading.Lock()
         self._input = len(model.inputs)
-        self._has_loops = any(map(_may_loop, model.get_ordered_ops()))
-        if self._has_loops:
+        self.has_loops = any(map(_may_loop, model.get_ordered_ops()))
+        if self.has_loops:
             self._wire(model)
 
     @contextmanager
     def watching(self, call: Call, request: Any, feed: dict[int, Any]) -> Iterator[None]:
         """Around a run. It adds the extra input, if there is one, to `feed`."""
         with self._lock:
-            switch = self._free.pop() if self._has_loops and self._free else 0
+            switch = self._free.pop() if self.has_loops and self._free else 0
             self._ticket = ticket = self._ticket % INT32_MAX + 1
             self._runs[id(call)] = request, switch, ticket
-        if self._has_loops:
+        if self.has_loops:
             feed[self._input] = ov.Tensor(np.array([switch, ticket], np.int32))
         try:
             check_wanted(call)

@@ -102,7 +102,7 @@ MODELS = {
 PEOPLE = [{"name": "ANN", "age": 6}, {"name": "BO", "age": 8}]
 
 
-@pytest.fixture(scope="module", params=["none", pytest.param("process", marks=pytest.mark.system)])
+@pytest.fixture(scope="module", params=["none", pytest.param("auto", marks=pytest.mark.system)])
 def server(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     for name, body in MODELS.items():

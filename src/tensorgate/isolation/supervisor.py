@@ -33,6 +33,10 @@ STOP_WAIT_S = 10.0
 """How long a child has to close its resident."""
 _STEP_S = 0.01
 _PROGRAM = "from tensorgate.isolation.resident import main; main()"
+_BORROWING = (
+    "import os, pathlib, sys; sys.path += os.environ.pop('TENSORGATE_SERVER_PATH').split(os.pathsep); "
+    "sys.modules.setdefault('pathlib._local', pathlib); "  # where Python 3.13 alone pickles a Path from
+)
 
 
 class Supervisor:
@@ -307,11 +311,21 @@ class Process:
 
 def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | None) -> subprocess.Popen[bytes]:
     """In a session of its own, where a terminal's Ctrl-C does not reach it. `name` is there for `ps`."""
-    path = os.pathsep.join(entry or os.curdir for entry in sys.path)
+    path = [entry or os.curdir for entry in sys.path]
+    program, env = (
+        _PROGRAM,
+        os.environ | {"PYTHONPATH": os.pathsep.join(path), "HF_HUB_DISABLE_TELEMETRY": "1"},
+    )
+    if python:  # its own library and packages come first
+        library = Path(os.__file__).parent
+        packages = [each for each in path if Path(each) not in (library, library / "lib-dynload")]
+        program = _BORROWING + program
+        env |= {"TENSORGATE_SERVER_PATH": os.pathsep.join(packages), "PYTHONPATH": "", "PYTHONHOME": ""}
+        env["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
     return subprocess.Popen(
-        [python or sys.executable, "-P", "-u", "-c", _PROGRAM, str(descriptor), name],
+        [python or sys.executable, "-P", "-u", "-c", program, str(descriptor), name],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor, *others],
         start_new_session=True,
-        env=os.environ | {"PYTHONPATH": path, "HF_HUB_DISABLE_TELEMETRY": "1"},
+        env=env,
     )

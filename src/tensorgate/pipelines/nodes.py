@@ -155,7 +155,7 @@ def _unfit(description: Description) -> str | None:
         return f"has no signature {DEFAULT_SIGNATURE!r}"
     if not description.signature().typed:
         return (
-            "is a graph, whose tensors have no declared types"
+            "has tensors with no declared types, as a graph does"
             if description.sessions
             else "declares no types"
         )

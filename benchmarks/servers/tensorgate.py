@@ -22,3 +22,7 @@ def server(arguments: Callable[[Path], Sequence[str | Path]], name: str = "tenso
 
 def serve(*models: Model) -> Server:
     return server(lambda _: [f"{model.name}={model.path}" for model in models])
+
+
+def uncontained(model: Model) -> Server:
+    return server(lambda _: [f"{model.name}={model.path}", "--isolation", "none"], "uncontained")

@@ -14,13 +14,15 @@ def cases() -> Iterator[Case]:
     sentence = tokens(16)
     call = infer("grpc", MINILM, sentence)
     ours, plain = tensorgate.serve(MINILM), triton.serve(MINILM)
-    servers = [ours, plain, triton.serve_per_core(MINILM), triton.serve_batched(MINILM)]
+    uncontained = tensorgate.uncontained(MINILM)
+    servers = [ours, uncontained, plain, triton.serve_per_core(MINILM), triton.serve_batched(MINILM)]
     yield Case(
         "busy",
         "all-MiniLM-L6-v2, 16 tokens, gRPC, 32 in flight",
         [*(under_load(server, call, 32) for server in servers), best_batched(MINILM, sentence)],
         [
             Target("bare-runtime", at_least=0.92),
+            Target("uncontained", at_least=0.95),
             Target("triton-python", at_least=1.4),
             Target("triton-per-core"),
             Target("triton-batched", at_least=1),
@@ -29,6 +31,6 @@ def cases() -> Iterator[Case]:
     yield Case(
         "alone",
         "all-MiniLM-L6-v2, 16 tokens, gRPC, 1 in flight",
-        [under_load(ours, call, 1), under_load(plain, call, 1), best_alone(MINILM, sentence)],
-        [Target("bare-runtime", at_most=1.15, metric=P50)],
+        [under_load(ours, call, 1), under_load(uncontained, call, 1), best_alone(MINILM, sentence)],
+        [Target("bare-runtime", at_most=1.15, metric=P50), Target("uncontained", at_least=0.95)],
     )

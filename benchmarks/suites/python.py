@@ -1,4 +1,4 @@
-"""A Python function that adds one: in the server, in a process of its own, and on the peers."""
+"""A Python function that adds one: in a runner process as by default, in the server, and on the peers."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -60,14 +60,13 @@ def _mlserver_settings(folder: Path) -> dict:
 def cases() -> Iterator[Case]:
     servers = [
         _ours("tensorgate"),
-        _ours("tensorgate-isolated", "--isolation", "process"),
+        _ours("uncontained", "--isolation", "none"),
         triton.server("triton-python", lambda root: triton.add_model(root, NAME, TRITON_CONFIG, TRITON)),
         mlserver.server(NAME, _mlserver_settings),
     ]
-    isolated = Target("triton-python", subject="tensorgate-isolated")
     for name, count, in_flight, targets in [
-        ("small", 10, 32, [Target("triton-python", at_least=1), Target("mlserver", at_least=2)]),
-        ("large", 3 * 224 * 224, 4, [Target("triton-python"), Target("mlserver")]),
+        ("small", 10, 32, [Target("triton-python", at_least=1.3), Target("mlserver", at_least=2)]),
+        ("large", 3 * 224 * 224, 4, [Target("triton-python", at_least=1), Target("mlserver")]),
     ]:
         inputs = floats(count)
         call = kserve_grpc(NAME, inputs, lambda x=inputs["x"]: {"y": x + 1})
@@ -75,5 +74,5 @@ def cases() -> Iterator[Case]:
             name,
             f"Python function, gRPC, {count:,} floats, {in_flight} in flight",
             [under_load(server, call, in_flight) for server in servers],
-            [*targets, isolated],
+            [*targets, Target("uncontained")],
         )

@@ -23,6 +23,7 @@ def cases() -> Iterator[Case]:
     call = infer("grpc", RESNET, pixels)
     contenders = [
         under_load(tensorgate.serve(RESNET), call, 32),
+        under_load(tensorgate.uncontained(RESNET), call, 32),
         under_load(triton.serve_batched(RESNET), call, 32),
         best_batched(RESNET, pixels, batches=(1, 2, 4, 8)),
     ]
@@ -30,5 +31,9 @@ def cases() -> Iterator[Case]:
         "busy",
         "ResNet-50, one 224 x 224 picture, gRPC, 32 in flight",
         [stretched(contender) for contender in contenders],
-        [Target("bare-runtime", at_least=0.92), Target("triton-batched", at_least=1)],
+        [
+            Target("bare-runtime", at_least=0.92),
+            Target("uncontained", at_least=0.95),
+            Target("triton-batched", at_least=1),
+        ],
     )

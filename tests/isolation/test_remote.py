@@ -10,6 +10,7 @@ import pytest
 from tensorgate.core.metrics.stats import OPEN_RUNS, Stats
 from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, run_blocking
 from tensorgate.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from tensorgate.isolation.contained import Copies, HostedServable
@@ -33,7 +34,7 @@ def stats():
 @pytest.fixture(scope="module")
 def remote(stats):
     model = HostedModel(("counter", 1, "ModelSpec"), Counting, RunnerKind("counting", 60, False), "never")
-    with closing(RunnerPool(1, None)) as pool:
+    with closing(RunnerPool(ThreadPool(1), None)) as pool:
         yield HostedServable(Copies(pool, [model], ExitStack()), stats, WaitQueue("counter", QueueLimits()))
 
 

@@ -79,7 +79,7 @@ class Containment:
         self, approved: "_Approved", kind: RunnerKind, sharing: Sharing, stats: Stats, resources: ExitStack
     ) -> Copies:
         with self._lock:
-            self._runners = self._runners or RunnerPool(self._pool.budget, self._lease)
+            self._runners = self._runners or RunnerPool(self._pool, self._lease)
         count = approved.spec.processes if isinstance(approved.spec, ModelSpec) else 1
         identity = stats.name, stats.version, stats.kind
         models = [

@@ -10,12 +10,15 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
+import uvloop
+
 from tensorgate.core import footprint
-from tensorgate.core.scheduling.threads import promise
+from tensorgate.core.scheduling.threads import ThreadPool, promise
 from tensorgate.core.servable import Leaser
 from tensorgate.errors import ConfigError, Error, ProcessLost, Unavailable
+from tensorgate.isolation.frames import anonymous_file
 from tensorgate.isolation.remote import Report
-from tensorgate.isolation.runner_host import RunnerHost
+from tensorgate.isolation.runner_host import Cores, RunnerHost
 from tensorgate.isolation.runner_process import HostedModel, Run, RunnerProcess
 from tensorgate.isolation.supervisor import RELOAD_PATIENCE
 
@@ -28,6 +31,8 @@ MAX_FILE_BYTES = 2**30
 """A shared process takes models up to these limits, which bound the time that it needs to come back."""
 MAX_SPREAD = 16
 """Models that share reluctantly get this many processes of a kind before any two are put together."""
+MAX_COUNTED = 128
+"""The processes whose runs count against the thread budget."""
 MAX_QUARANTINED = 2
 QUARANTINE_IDLE_S = 10.0
 RELOAD_STEP_S = 0.05
@@ -46,8 +51,12 @@ class RunnerPool:
     A process is never restarted as such. When one is lost, each of its models is placed again.
     """
 
-    def __init__(self, threads: int, lease: Leaser) -> None:
-        self._threads = threads
+    def __init__(self, threads: ThreadPool, lease: Leaser) -> None:
+        self._counts_file = anonymous_file()
+        self._counts_file.truncate(2 * MAX_COUNTED)
+        self._cores = Cores(threads.budget, self._counts_file.fileno(), own=0)
+        self._cores.join(threads)
+        self._free_counts = list(range(1, MAX_COUNTED))
         self._lease = lease
         self._runners: set[RunnerProcess] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -60,7 +69,7 @@ class RunnerPool:
         """At the last tick, while memory is short."""
         self._watching: asyncio.Task[None] | None = None
         self._closed = False
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         # Linux kills a child when the thread that started it ends, so one thread starts them all.
         self._thread = threading.Thread(target=self._loop.run_forever, name="tensorgate-runners", daemon=True)
         self._thread.start()
@@ -106,6 +115,7 @@ class RunnerPool:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+            self._counts_file.close()
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if self._closed:
@@ -183,9 +193,11 @@ class RunnerPool:
         if self._closed:
             raise Unavailable("the server is stopping")
         try:
-            runner = RunnerProcess(name, model.kind, self._threads, self._lease)
+            cores = self._cores._replace(own=self._free_counts[-1] if self._free_counts else None)
+            runner = RunnerProcess(name, model.kind, cores, self._lease)
         except OSError as error:
             raise Unavailable(f"cannot start a process for {model}: {error}") from None
+        del self._free_counts[-1:]
         self._runners.add(runner)
         self._spawn(self._supervise(runner))
         if not self._watching or self._watching.done():
@@ -259,6 +271,9 @@ class RunnerPool:
             others = f" and {len(homeless) - 1} more" * (len(homeless) > 1)
             log.error("the process of %s%s %s; restarting it", homeless[0], others, fate)
         await runner.finish(fate)
+        if (own := runner.cores.own) is not None:
+            self._cores.mapped()[own] = 0
+            self._free_counts.append(own)
 
     def _retire(self, runner: RunnerProcess) -> None:
         """Move its models out, and kill it once its other work is done."""

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import mmap
 import resource
 import socket
 import sys
@@ -39,6 +40,23 @@ SHARE_OF_FREE_MEMORY = 3 / 4
 LEAST_ROOM_BYTES = 256 * 2**20
 
 Load = Callable[[Stats, ThreadPool, Leaser], Runner | Servable]
+
+
+class Cores(NamedTuple):
+    """A runner's part in the server's thread budget."""
+
+    budget: int
+    counts: int
+    """The descriptor of the memory in which each process keeps the number of cores that it is using."""
+    own: int | None
+    """None if there are more processes than counts."""
+
+    def join(self, pool: ThreadPool) -> None:
+        if self.own is not None:
+            pool.share_cores(self.mapped(), self.own)
+
+    def mapped(self) -> memoryview:
+        return memoryview(mmap.mmap(self.counts, 0)).cast("H")
 
 
 class Batch(NamedTuple):
@@ -98,10 +116,11 @@ class RunnerHost(ServableHost):
     `Servable` schedules its own work here, and gets its calls through the link.
     """
 
-    def __init__(self, listener: int, threads: int, pure: bool, link: Link) -> None:
+    def __init__(self, listener: int, cores: Cores, pure: bool, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
-        self._pool = WatchedPool(threads)
+        self._pool = WatchedPool(cores.budget)
+        cores.join(self._pool)
         self._lease = RemoteLeaser(link)
         self._pure = pure
         self._runners: dict[int, _LoadedRunner] = {}
@@ -116,8 +135,7 @@ class RunnerHost(ServableHost):
         sys.setswitchinterval(0.001)
         footprint.allocator.keep_buffers(LARGE_BYTES // 2)
         in_background(lambda: self._accept_pipes(socket.socket(fileno=listener)), "tensorgate-pipes")
-        if sys.platform == "linux":
-            in_background(self._mind_memory, "tensorgate-memory")
+        in_background(self._mind_memory, "tensorgate-memory")
 
     async def load(self, key: int, load: Load, identity: tuple[str, int, str]) -> Report | dict[str, Any]:
         """A servable's first report, or the `RUNNER_FACTS` of a runner."""
@@ -208,6 +226,7 @@ class RunnerHost(ServableHost):
         while True:
             time.sleep(QUIET_S / 4)
             self._limit.renew()
+            self._pool.drop_long_claims()
             if run := self._long_run:
                 loaded = self._runners.get(run.key)
                 if monotonic() - run.ended > max(QUIET_S, 3 * loaded.load_s if loaded else 0):

@@ -23,7 +23,7 @@ from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import LeaseService
 from tensorgate.isolation.pipe import Pipe
 from tensorgate.isolation.remote import Report, portable
-from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Load, RunnerHost
+from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost
 from tensorgate.isolation.supervisor import STOP_WAIT_S, Backoff, Process
 
 _ARGUMENTS_OF_CALL = attrgetter(*(each.name for each in fields(Call) if each.init))
@@ -94,8 +94,9 @@ class Run:
 class RunnerProcess:
     """A child that holds models of one kind. `run` is for any thread, and the rest for the pool's loop."""
 
-    def __init__(self, name: str, kind: RunnerKind, threads: int, lease: Leaser) -> None:
+    def __init__(self, name: str, kind: RunnerKind, cores: Cores, lease: Leaser) -> None:
         self.kind = kind
+        self.cores = cores
         self.models: dict[int, HostedModel] = {}
         self.shared = False
         """Whether more models may be placed here."""
@@ -113,14 +114,14 @@ class RunnerProcess:
         self._leases = LeaseService(lease)
         self._listener, theirs = socket.socketpair()
         with theirs:
-            build = partial(RunnerHost, theirs.fileno(), threads, kind.pure)
+            build = partial(RunnerHost, theirs.fileno(), cores, kind.pure)
             self.process = Process(
                 name,
                 build,
                 self._leases,
                 kind.hang_s,
                 self._on_reports,
-                descriptors=[theirs.fileno()],
+                descriptors=[theirs.fileno(), cores.counts],
                 python=kind.python,
             )
         self.link = self.process.link

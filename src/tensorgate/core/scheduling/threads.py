@@ -27,6 +27,8 @@ PATIENCE_S = 0.01
 """How long a run waits for cores before it shares them instead, so that a slow model stalls no other."""
 LONG_RUN_S = 1.0
 """A run that has lasted this long loses its claim on cores, or every other run would wait that out."""
+POLL_S = 0.0005
+"""How often a waiting run looks for cores that another process has freed."""
 
 
 class ThreadPool:
@@ -45,7 +47,9 @@ class ThreadPool:
         self._threads: list[threading.Thread] = []
         self._unfinished = 0
         self._closing = False
-        self._cores_in_use = 0
+        self._cores_in_use = memoryview(bytearray(2)).cast("H")
+        """By process, of which this pool's is `_own`."""
+        self._own = 0
         self._claims: dict[int, tuple[int, float]] = {}
         """By thread, the cores that it holds and since when."""
         self._cores_freed = threading.Condition(self._lock)
@@ -57,21 +61,31 @@ class ThreadPool:
             self._start_threads()
         self._pending.put(work)
 
+    def share_cores(self, counts: memoryview, own: int) -> None:
+        """Make the budget one with that of other processes, each of which keeps its count in `counts`."""
+        with self._lock:
+            counts[own] = self._cores_in_use[self._own]
+            self._cores_in_use, self._own = counts, own
+
+    def drop_long_claims(self) -> None:
+        with self._lock:
+            self._drop_long_claims()
+
     @contextmanager
     def cores(self, count: int) -> Iterator[None]:
         """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
         count, thread = min(count, self.budget), threading.get_ident()
         with self._lock:
-            if count and (self._core_queue or self._cores_in_use + count > self.budget):
+            if count and (self._core_queue or sum(self._cores_in_use) + count > self.budget):
                 self._wait_for(count)
-            self._cores_in_use += count
+            self._cores_in_use[self._own] += count
             self._claims[thread] = count, time.monotonic()
         try:
             yield
         finally:
             with self._lock:
                 if self._claims.pop(thread, None):
-                    self._cores_in_use -= count
+                    self._cores_in_use[self._own] -= count
                 if self._core_queue:
                     self._cores_freed.notify_all()
 
@@ -103,14 +117,20 @@ class ThreadPool:
             for _ in self._threads:
                 self._pending.put(None)
 
-    def _wait_for(self, count: int) -> None:
+    def _drop_long_claims(self) -> None:
         cutoff = time.monotonic() - LONG_RUN_S
         for thread in [thread for thread, (_, since) in self._claims.items() if since < cutoff]:
-            self._cores_in_use -= self._claims.pop(thread)[0]
+            self._cores_in_use[self._own] -= self._claims.pop(thread)[0]
+
+    def _wait_for(self, count: int) -> None:
+        self._drop_long_claims()
         self._core_queue.append(ticket := object())
-        self._cores_freed.wait_for(
-            lambda: self._core_queue[0] is ticket and self._cores_in_use + count <= self.budget, PATIENCE_S
-        )
+        give_up = time.monotonic() + PATIENCE_S
+        while self._core_queue[0] is not ticket or sum(self._cores_in_use) + count > self.budget:
+            if (left := give_up - time.monotonic()) <= 0:
+                break
+            elsewhere = sum(self._cores_in_use) > self._cores_in_use[self._own]
+            self._cores_freed.wait(min(left, POLL_S) if elsewhere else left)
         self._core_queue.remove(ticket)
         self._cores_freed.notify_all()
 

@@ -19,6 +19,7 @@ from tensorgate.core.protos import schema
 
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
 SEQUENCE_LENGTH = 5
+PROMPTS = ("Monday, Tuesday,", "1, 2, 3,", "January, February,", "a, b, c,")
 
 _sequence_ids = itertools.count(1)
 
@@ -117,16 +118,32 @@ def embed(client: openai.AsyncOpenAI, model: str) -> Send:
 
     async def send(number: int) -> Answer:
         text = " ".join(f"w{number // VOCABULARY**place % VOCABULARY}" for place in range(3))
-        try:
+        with _openai_errors():
             reply = await client.embeddings.create(model=model, input=text)
-        except openai.APIStatusError as error:
-            raise Refused(error.status_code, error.message) from None
-        except openai.APIConnectionError as error:
-            raise ConnectionError(repr(error.__cause__)) from None
         low, high = reply.data[0].embedding
         return Answer([low + high * VOCABULARY**2, 1], reply.model)
 
     return send
+
+
+def write(client: openai.AsyncOpenAI, model: str, expected: list[str]) -> Send:
+    """The number picks one of the prompts, whose streamed text must be the one in `expected`."""
+
+    async def send(number: int) -> Answer:
+        text = await complete(client, model, PROMPTS[place := number % len(PROMPTS)])
+        if text != expected[place]:
+            raise ValueError(f"it wrote {text!r}, and {expected[place]!r} on an idle server")
+        return Answer([number, 1])
+
+    return send
+
+
+async def complete(client: openai.AsyncOpenAI, model: str, prompt: str) -> str:
+    with _openai_errors():
+        chunks = await client.completions.create(
+            model=model, prompt=prompt, max_tokens=4, temperature=0, stream=True
+        )
+        return "".join([choice.text async for chunk in chunks for choice in chunk.choices])
 
 
 def _inputs(number: int, second: int = 0) -> list[InferInput]:
@@ -148,3 +165,13 @@ def _grpc_errors() -> Iterator[None]:
         if "DEADLINE_EXCEEDED" in text:  # the only deadline is our patience
             raise TimeoutError(text) from None
         raise Refused(503 if "UNAVAILABLE" in text else 500, text) from None
+
+
+@contextmanager
+def _openai_errors() -> Iterator[None]:
+    try:
+        yield
+    except openai.APIConnectionError as error:
+        raise ConnectionError(repr(error.__cause__)) from None
+    except openai.APIError as error:
+        raise Refused(getattr(error, "status_code", 500), error.message) from None

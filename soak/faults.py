@@ -22,7 +22,7 @@ Index = dict[int, dict[str, str]]
 class Faults:
     def __init__(self, site: Site, server: Server, ledger: Ledger) -> None:
         self._site = site
-        self._server = server
+        self.server = server
         self._ledger = ledger
         self._versions = itertools.count(2)
         self._good = {"swapped": [1], "isolated": [1]}
@@ -72,21 +72,33 @@ class Faults:
 
     async def break_the_config(self) -> None:
         """The mended file adds or drops a model, which shows that it was read."""
-        config, seen = self._site.config, len(self._server.log)
+        config, seen = self._site.config, len(self.server.log)
         config.write_bytes(config.read_bytes()[:-40])
-        await self._server.logged(f"ERROR.*{re.escape(config.name)}", seen)
+        await self.server.logged(f"ERROR.*{re.escape(config.name)}", seen)
         self._optional = not self._optional
         self._site.configure(self._optional)
         await self._until("optional", lambda index: bool(_ready(index)) == self._optional)
 
-    async def kill_a_child(self) -> None:
+    async def kill_a_runner(self) -> None:
+        """Its calls are run again, so none may fail."""
         started = r"model 'isolated' is running in process (\d+)"
-        pid, seen = int(re.findall(started, "".join(self._server.log))[-1]), len(self._server.log)
-        [child] = [child for child in self._server.children() if child.pid == pid]
-        with self._ledger.excusing("isolated", 503):
-            child.kill()
-            await self._server.logged(started, seen)
-            await self._until("isolated", _ready)
+        pid, seen = int(re.findall(started, "".join(self.server.log))[-1]), len(self.server.log)
+        [child] = [child for child in self.server.children() if child.pid == pid]
+        child.kill()
+        await self.server.logged(started, seen)
+        await self._until("isolated", _ready)
+
+    async def roll_back_and_hold(self) -> None:
+        """Leaves two versions on disk above the serving one. Neither may answer again, whatever happens."""
+        good, bad = self._good["swapped"][-1], next(self._versions)
+        self._ledger.allow("swapped", bad)
+        self._site.publish("swapped", bad, models.adder("swapped", bad))
+        await self._serving("swapped", bad)
+        self._ledger.allow("swapped", good)
+        await self.server.post("/v2/rollouts/swapped/rollback", to=good)
+        await self._serving("swapped", good)
+        self._site.publish("swapped", held := next(self._versions), models.spoiled())
+        await self._refused("swapped", held, "held back")
 
     async def take_the_store_away(self) -> None:
         self._site.store.away = True
@@ -99,10 +111,10 @@ class Faults:
 
     async def fill_the_cache_disk(self) -> None:
         """Where no small disk can be mounted, the store lists a version too large for the real one."""
-        store, disk, version = self._site.store, self._server.small_disk, self._upload()
+        store, disk, version = self._site.store, self.server.small_disk, self._upload()
         if disk:
             try:
-                (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).total + 1))
+                (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free + 2 * PADDING))
             except OSError as error:
                 if error.errno != errno.ENOSPC:
                     raise
@@ -150,8 +162,8 @@ class Faults:
     async def _until(self, model: str, condition: Callable[[Index], object]) -> None:
         """Workers change one by one, so enough new connections to have reached them all must agree."""
         give_up, agreeing = monotonic() + PATIENCE_S, 0
-        while agreeing < 1 + AGREEING_PER_WORKER * (self._server.workers - 1):
-            if condition(index := await self._server.index(model)):
+        while agreeing < 1 + AGREEING_PER_WORKER * (self.server.workers - 1):
+            if condition(index := await self.server.index(model)):
                 agreeing += 1
             elif monotonic() > give_up:
                 raise TimeoutError(f"the index ends with {list(index.values())[-3:]}")

@@ -11,6 +11,7 @@ from tritonclient.grpc.aio import InferenceServerClient
 
 from soak import clients
 from soak.ledger import PATIENCE_S, Ledger
+from soak.models import DEADLY
 from soak.rest import KServeBinary, KServeJson, Route, TFServing
 from soak.server import Server
 from soak.wire import HOST, Connection
@@ -20,6 +21,9 @@ CONNECTIONS = {"plain": 16, "swapped": 20, "remote": 4, "pipeline": 1, "isolated
 CLIENT_PAUSE_S = 0.05
 """A real client's call costs many times a raw one's, so they rest between calls."""
 FAILURE_PAUSE_S = 0.05
+SLOW_PAUSE_S = {"writer": 3.0}
+"""A few tokens take both cores for as long as thousands of other calls would."""
+BYSTANDER_PAUSE_S = 0.01
 
 Ask = Callable[[], Awaitable[bool]]
 
@@ -40,9 +44,10 @@ async def mixed_load(server: Server, ledger: Ledger) -> AsyncIterator[None]:
         for route in _routes():
             connection = await Connection.open(server.port)
             resources.callback(connection.close)
-            callers.create_task(repeat(partial(route.ask, connection, ledger)))
-        for ask in await _real_clients(server, ledger, resources):
-            callers.create_task(repeat(ask, CLIENT_PAUSE_S))
+            pause_s = BYSTANDER_PAUSE_S if route.model in DEADLY else 0.0
+            callers.create_task(repeat(partial(route.ask, connection, ledger), pause_s))
+        for model, ask in await _real_clients(server, ledger, resources):
+            callers.create_task(repeat(ask, SLOW_PAUSE_S.get(model, CLIENT_PAUSE_S)))
         try:
             yield
         finally:
@@ -52,10 +57,11 @@ async def mixed_load(server: Server, ledger: Ledger) -> AsyncIterator[None]:
 def _routes() -> list[Route]:
     kinds = (KServeJson, KServeBinary, TFServing)
     routes = [kind(model) for model, count in CONNECTIONS.items() for kind in kinds for _ in range(count)]
-    return [*routes, KServeJson("graph")]
+    bystanders = [kind(model) for model in DEADLY for kind in (KServeJson, KServeBinary)]
+    return [*routes, *bystanders, KServeJson("graph")]
 
 
-async def _real_clients(server: Server, ledger: Ledger, resources: AsyncExitStack) -> list[Ask]:
+async def _real_clients(server: Server, ledger: Ledger, resources: AsyncExitStack) -> list[tuple[str, Ask]]:
     enter = resources.enter_async_context
     shared, own = f"{HOST}:{server.port}", f"{HOST}:{server.grpc_port}"
     triton, triton_own = [
@@ -81,4 +87,9 @@ async def _real_clients(server: Server, ledger: Ledger, resources: AsyncExitStac
         ("TensorFlow Serving gRPC", "swapped", partial(clients.predict, channel)),
         ("OpenAI embeddings", "embedder", partial(clients.embed, api)),
     ]
-    return [partial(ledger.ask, route, model, sender(model)) for route, model, sender in callers]
+    if await server.index("writer"):
+        if not server.texts:
+            server.texts = [await clients.complete(api, "writer", prompt) for prompt in clients.PROMPTS]
+            assert len(set(server.texts)) == len(server.texts), "the texts would not tell callers apart"
+        callers += [("OpenAI completions", "writer", partial(clients.write, api, expected=server.texts))] * 2
+    return [(model, partial(ledger.ask, route, model, sender(model))) for route, model, sender in callers]

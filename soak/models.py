@@ -1,6 +1,7 @@
 """What the soak serves. An answer holds its request's number, its model's mark and its version."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,13 @@ import onnx
 from onnx import numpy_helper
 
 MARKS = {"plain": 1, "swapped": 2, "remote": 4, "isolated": 5, "heavy": 6, "neighbour": 7, "optional": 8}
+MARKS |= {"trapping": 9, "looping": 10, "swelling": 11, "crashing": 12}
 """Each model adds its mark to the first column of `x`, and its version to the second."""
 MEMBERS = {"pipeline": ("swapped", "plain"), "graph": ("swapped",)}
 """The models that these servables call in turn. Only the first ever changes its version."""
+DEADLY = {"trapping": -(2**31), "looping": 2**60, "swelling": 2**40, "crashing": 1}
+"""The second value that makes each of these trap, run for ever, take terabytes, or follow a null pointer."""
+_SECOND = "second = Gather<axis=1>(x, one) most = ReduceMax<keepdims=0>(second) count = Cast<to=7>(most)"
 VOCABULARY = 1000
 HEAVY_SIDE = 384
 
@@ -35,6 +40,50 @@ def worker(name: str, products: int) -> bytes:
         top = ReduceMax<keepdims=0>(x) m0 = Mul(w, top) {steps}
         zero = ReduceMin<keepdims=0>(m{products}) shift = Add(k, zero) y = Add(x, shift) }}"""
     return _parse(text, k=np.float32([MARKS[name], 1]), w=np.eye(HEAVY_SIDE, dtype="f")).SerializeToString()
+
+
+def trapping() -> bytes:
+    """This and the next three are version 1 of an adder, unless the second value is their `DEADLY` one."""
+    return _hazardous("trapping", "whole = Cast<to=6>(x) q = Div(whole, minus) last = Cast<to=1>(q)")
+
+
+def looping() -> bytes:
+    turn = "turn (int64 i, bool on, float[n,2] a) => (bool still, float[n,2] b) { still = Identity(on) b = Neg(a) }"
+    return _hazardous("looping", f"{_SECOND} last = Loop<body={turn}>(count, yes, x)")
+
+
+def swelling() -> bytes:
+    steps = "size = Add(count, one) all = Expand(zero, size) last = ReduceMax<keepdims=0>(all)"
+    return _hazardous("swelling", f"{_SECOND} {steps}")
+
+
+def crashing() -> bytes:
+    return f"""
+import ctypes, resource
+import numpy as np
+from numpy.typing import NDArray
+
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+def predict(x: NDArray[np.float32]) -> dict[str, NDArray[np.float32]]:
+    if x[0, 1]:
+        ctypes.string_at(0)
+    return {{"y": x + np.float32([{MARKS["crashing"]}, 1])}}
+""".encode()
+
+
+def _hazardous(name: str, steps: str) -> bytes:
+    """The steps make `last`, which counts for nothing in the answer."""
+    text = f"""(float[n,2] x) => (float[n,2] y) {{
+        {steps} nothing = Mul(last, zero) shift = Add(k, nothing) y = Add(x, shift) }}"""
+    constants = {
+        "minus": np.int32([-1, -1]),
+        "one": np.int64([1]),
+        "yes": np.array(True),
+        "zero": np.float32([0]),
+    }
+    used = {key: value for key, value in constants.items() if re.search(rf"\b{key}\b", text)}
+    return _parse(text, k=np.float32([MARKS[name], 1]), **used).SerializeToString()
 
 
 def accumulator() -> bytes:

@@ -34,11 +34,11 @@ class Route(ABC):
 class KServeJson(Route):
     label = "KServe REST, JSON"
 
-    def __init__(self, model: str, timeout_s: float | None = None) -> None:
+    def __init__(self, model: str, timeout_s: float | None = None, second: int = 0) -> None:
         super().__init__(model)
         parameters = f'"parameters":{{"timeout":{round(timeout_s * 1e6)}}},' if timeout_s else ""
         self._head = head(f"/v2/models/{model}/infer")
-        self._body = f'{{"id":"%d",{parameters}"inputs":[{{{_TENSOR},"data":[%d,0]}}]}}'.encode()
+        self._body = f'{{"id":"%d",{parameters}"inputs":[{{{_TENSOR},"data":[%d,{second}]}}]}}'.encode()
 
     def encode(self, number: int) -> bytes:
         body = self._body % (number, number)

@@ -1,4 +1,4 @@
-"""One soak from start to end: mixed load under every fault at once, and then overload."""
+"""One soak from start to end: mixed load under every fault at once, then overload, then restarts."""
 
 import asyncio
 from collections import Counter
@@ -12,12 +12,15 @@ from soak.ledger import Ledger, Outcome
 from soak.load import mixed_load
 from soak.overload import Overload, measure_overload
 from soak.rude import RudeClients
-from soak.server import Server, Usage, serving
+from soak.server import Usage, serving
 from soak.site import Site
 from soak.store import Store
+from tests.support.hub_models import SMOLLM2, pulled
 
-OVERTIME = 3
-"""On a slow machine the mixed load goes on for up to this many times its length, to reach its requests."""
+LEAST_RATE = 1000
+"""The mixed load goes on until it has its answers, unless they come slower than this many a second."""
+RESTARTED_S = 3.0
+"""Of load on a restarted server, whose ledger would show a version that was rolled back or held."""
 
 Fault = Callable[[], Awaitable[None]]
 
@@ -29,12 +32,14 @@ class Plan:
     requests: int = 1_000_000
     peak_s: float = 10
     flood_s: float = 20
+    text: bool = True
+    """Whether to serve a language model too, which has to be downloaded and converted once."""
     measures: bool = True
     """Whether to judge rates and resources, which takes a quiet machine."""
     server_flags: Sequence[str] = ()
 
 
-SHORT = Plan(seconds=10, requests=1000, peak_s=1, flood_s=1.5, measures=False)
+SHORT = Plan(seconds=10, requests=1000, peak_s=1, flood_s=1.5, text=False, measures=False)
 
 
 @dataclass
@@ -56,16 +61,25 @@ class Record:
 async def soak(plan: Plan, folder: Path) -> Record:
     record, store = Record(), Store()
     async with await store.start():
-        site = Site(folder, store)
+        site = Site(folder, store, pulled(SMOLLM2, "int8") if plan.text else None)
         async with serving(site, plan.server_flags) as server:
-            record.log, record.small_disk = server.log, bool(server.small_disk)
+            record.small_disk, faults = bool(server.small_disk), Faults(site, server, record.ledger)
             async with mixed_load(server, record.ledger):
-                await _under_faults(plan, site, server, record)
+                await _under_faults(plan, faults, record)
+                if not record.mishaps:
+                    await faults.roll_back_and_hold()
             if server.process.returncode is None:
                 record.overload = await measure_overload(
                     server.port, record.ledger, plan.peak_s, plan.flood_s
                 )
-    record.exit_code = server.process.returncode
+        record.log, record.exit_code = server.log, server.process.returncode
+        for ending in ("SIGTERM", "SIGKILL") if not record.mishaps else ():
+            async with serving(site, plan.server_flags) as server:
+                async with mixed_load(server, record.ledger):
+                    await asyncio.sleep(RESTARTED_S)
+                server.process.kill()
+            record.log += server.log
+            record.faults[f"restart after {ending}"] += 1
     return record
 
 
@@ -79,24 +93,32 @@ def _cycles(faults: Faults, rude: RudeClients) -> list[tuple[float, list[Fault]]
         faults.corrupt_the_serving_version,
         faults.delete_the_serving_version,
     ]
+    deadly = [
+        rude.send_a_request_that_traps,
+        rude.send_a_request_that_never_ends,
+        rude.send_a_request_that_takes_all_memory,
+        rude.send_a_request_that_crashes_code,
+    ]
     return [
         (0, versions),
         (2, [faults.break_the_config]),
-        (10, [faults.kill_a_child, faults.swap_isolated_version]),
+        (20, [faults.kill_a_runner, faults.swap_isolated_version]),
+        (20, deadly),
+        (10, [rude.cancel_in_a_storm]),
         (0, [faults.fill_the_cache_disk, faults.take_the_store_away]),
         (3, [rude.vanish_while_sending, rude.vanish_while_waiting, rude.cancel_grpc_calls]),
         (0, [rude.stall_while_sending, rude.stall_while_reading, rude.trickle_bytes]),
     ]
 
 
-async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) -> None:
-    began, enough = monotonic(), asyncio.Event()
+async def _under_faults(plan: Plan, faults: Faults, record: Record) -> None:
+    began, enough, server = monotonic(), asyncio.Event(), faults.server
 
-    async def cycle(pause_s: float, faults: list[Fault]) -> None:
-        names = [fault.__name__.replace("_", " ") for fault in faults]
+    async def cycle(pause_s: float, kinds: list[Fault]) -> None:
+        names = [fault.__name__.replace("_", " ") for fault in kinds]
         record.faults.update(dict.fromkeys(names, 0))
         while True:
-            for name, fault in zip(names, faults, strict=True):
+            for name, fault in zip(names, kinds, strict=True):
                 if enough.is_set() and record.faults[name]:
                     return
                 try:
@@ -109,15 +131,16 @@ async def _under_faults(plan: Plan, site: Site, server: Server, record: Record) 
 
     def done() -> bool:
         elapsed = monotonic() - began
-        sent_all = record.ledger.total(Outcome.RIGHT) >= plan.requests or elapsed > OVERTIME * plan.seconds
+        sent_all = (
+            record.ledger.total(Outcome.RIGHT) >= plan.requests
+            or elapsed > plan.seconds + plan.requests / LEAST_RATE
+        )
         return elapsed >= plan.seconds and sent_all
 
     async with asyncio.TaskGroup() as tasks:
         stopping = tasks.create_task(enough.wait())
-        for pause_s, faults in _cycles(
-            Faults(site, server, record.ledger), RudeClients(server, record.ledger)
-        ):
-            tasks.create_task(cycle(pause_s, faults))
+        for pause_s, kinds in _cycles(faults, RudeClients(server, record.ledger)):
+            tasks.create_task(cycle(pause_s, kinds))
         await asyncio.sleep(1)
         while not (done() or record.mishaps or server.process.returncode is not None):
             record.usage.append(server.usage())

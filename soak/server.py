@@ -6,9 +6,9 @@ import re
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 import psutil
@@ -18,7 +18,7 @@ from soak.site import Site
 from soak.wire import HOST, Connection, head
 
 POLL_S = 0.25
-CACHE_SIZE = "8m"
+CACHE_MIB = 8
 
 _CLOUD_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|S3|STORAGE)_.*|.*_proxy", re.IGNORECASE)
 
@@ -41,6 +41,8 @@ class Server:
         self.small_disk = small_disk
         """The server's folder for downloads, if that is a disk of its own."""
         self.log: list[str] = []
+        self.texts: list[str] = []
+        """What its language model wrote for each prompt before the load began."""
 
     async def logged(self, pattern: str, after: int) -> re.Match[str]:
         """The first match from line number `after` on, once there is one."""
@@ -53,12 +55,13 @@ class Server:
 
     async def index(self, model: str) -> dict[int, dict[str, str]]:
         """By version."""
-        connection = await Connection.open(self.port)
-        try:
-            rows = orjson.loads(await connection.ask(head("/v2/repository/index") % 0))
-        finally:
-            connection.close()
+        rows = await self.post("/v2/repository/index")
         return {int(row["version"] or 0): row for row in rows if row["name"] == model}
+
+    async def post(self, path: str, **fields: object) -> Any:
+        body = orjson.dumps(fields)
+        with closing(await Connection.open(self.port)) as connection:
+            return orjson.loads(await connection.ask(head(path) % len(body) + body))
 
     def children(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
@@ -73,8 +76,8 @@ class Server:
 
 @asynccontextmanager
 async def serving(site: Site, flags: Sequence[str]) -> AsyncIterator[Server]:
-    (cache := site.folder / "cache").mkdir()
-    prefix = _small_disk_prefix(cache)
+    (cache := site.folder / "cache").mkdir(exist_ok=True)
+    prefix = _small_disk_prefix(cache, CACHE_MIB + site.language_model_mib)
     process = await asyncio.create_subprocess_exec(
         *prefix,
         *(sys.executable, "-m", "tensorgate", "serve", site.config, "--host", HOST),
@@ -105,9 +108,9 @@ async def serving(site: Site, flags: Sequence[str]) -> AsyncIterator[Server]:
         reading.cancel()
 
 
-def _small_disk_prefix(folder: Path) -> list[str]:
+def _small_disk_prefix(folder: Path, size_mib: int) -> list[str]:
     """Gives a command a small tmpfs that only it sees, so no mount is left behind. Empty if not allowed."""
-    mount = f'mount -t tmpfs -o size={CACHE_SIZE} soak "$0" && exec "$@"'
+    mount = f'mount -t tmpfs -o size={size_mib}m soak "$0" && exec "$@"'
     as_user = ["--map-root-user"] if os.geteuid() else []
     prefix = ["unshare", *as_user, "--mount", "sh", "-c", mount, str(folder)]
     with suppress(OSError, subprocess.CalledProcessError):

@@ -1,10 +1,12 @@
 """The files that the server is started on."""
 
 import json
+import math
 from pathlib import Path
 
 from soak import models
 from soak.store import BUCKET, Store
+from tests.support.language import write_llm_graph
 
 PADDING = 256 * 1024
 """Of the versions that are copied in halves or downloaded."""
@@ -12,14 +14,22 @@ HEAVY_PRODUCTS = 24
 
 
 class Site:
-    def __init__(self, folder: Path, store: Store) -> None:
+    def __init__(self, folder: Path, store: Store, language_model: Path | None) -> None:
         self.folder = folder
         self.store = store
+        files = language_model.rglob("*") if language_model else ()
+        self.language_model_mib = math.ceil(sum(file.stat().st_size for file in files) / 2**20)
+        """The room that the server's copy of it takes."""
         self.config = folder / "config.json"
         for name in ("plain", "swapped", "isolated", "optional"):
             self.publish(name, 1, models.adder(name, 1))
         self.publish("heavy", 1, models.worker("heavy", HEAVY_PRODUCTS))
         self.publish("neighbour", 1, models.worker("neighbour", 1))
+        for make in (models.trapping, models.looping, models.swelling):
+            self.publish(make.__name__, 1, make())
+        _write(folder / "crashing/1/model.py", models.crashing())
+        if language_model:  # at a precision at which an answer does not depend on the load
+            write_llm_graph(folder / "writer", language_model, "cache_size: 1")
         store.objects[self.key(1)] = models.adder("remote", 1, PADDING)
         _write(folder / "sum/1/model.xml", models.accumulator())
         _write(folder / "graph/graph.pbtxt", models.calling_graph(*models.MEMBERS["graph"]).encode())
@@ -40,7 +50,8 @@ class Site:
 
     def configure(self, optional: bool) -> None:
         """With or without the model of that name."""
-        plain = ["plain", "swapped", "heavy", "neighbour", "graph", "embedder"] + ["optional"] * optional
+        plain = ["plain", "swapped", "heavy", "neighbour", "graph", "embedder", *models.DEADLY]
+        plain += ["optional"] * optional + ["writer"] * bool(self.language_model_mib)
         entries = {name: {} for name in plain} | {
             "sum": {"stateful": True},
             "isolated": {"isolation": "process"},

@@ -37,7 +37,7 @@ def _correctness(plan: Plan, record: Record) -> Iterator[Verdict]:
     for promise, outcome in {
         "No wrong or misrouted answer": Outcome.WRONG,
         "No request without a reply": Outcome.SILENT,
-        "No failure but for a killed child or a flood": Outcome.FAILED,
+        "No failure but for a deadly request or a flood": Outcome.FAILED,
     }.items():
         yield Verdict(promise, f"{ledger.total(outcome):,}", not ledger.total(outcome))
     seen = sum(map(bool, record.faults.values()))

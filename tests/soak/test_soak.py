@@ -22,7 +22,7 @@ def test_every_answer_is_right_under_every_fault():
     command = [sys.executable, "-m", "soak", "--short"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "17 of 17 kinds" in result.stdout
+    assert "24 of 24 kinds" in result.stdout
 
 
 def outcome_of(reply, model="swapped", ledger=None):

@@ -1,5 +1,6 @@
 """Decides which servables may stay in the server, and has the others loaded in runner processes."""
 
+import logging
 import threading
 from contextlib import ExitStack
 from functools import partial
@@ -22,7 +23,7 @@ from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Runner, Servable
 from tensorgate.engine import assembly
-from tensorgate.errors import Error
+from tensorgate.errors import Error, Unavailable
 from tensorgate.isolation.contained import Copies, HostedServable, RemoteRunner, SizeGuard
 from tensorgate.isolation.pool import RunnerPool
 from tensorgate.isolation.recovery import Recovery
@@ -30,6 +31,8 @@ from tensorgate.isolation.remote import Report
 from tensorgate.isolation.runner_process import HostedModel, RunnerKind, Sharing
 from tensorgate.repository.disk import Disk
 from tensorgate.repository.snapshots import Snapshot, build_intact, is_intact, snapshot
+
+log = logging.getLogger(__name__)
 
 MAX_LOCAL_FILE_BYTES = 2**20
 """A larger model's runs are long enough that crossing to another process costs them little."""
@@ -152,7 +155,7 @@ class _Approved(NamedTuple):
 
         if files is None:
             return load(self.path, self.code)
-        if self.runs_code and is_intact(files.stamps, Disk()):
+        if files.copy == files.original or (self.runs_code and is_intact(files.stamps, Disk())):
             return build_intact(files.stamps, Disk(), partial(load, self.path, self.code))
         home, copy = files.original.parent, files.copy.parent
         try:
@@ -169,7 +172,7 @@ def _approve(spec: Spec, path: Path | None, chosen: Selection | None, copies: Ex
     if path and chosen and isinstance(spec, ModelSpec):
         size = sum(status.st_size for status in Disk().files(str(path)).values())
         if "://" not in (spec.location or ""):  # a download is private already
-            files = copies.enter_context(snapshot(path))
+            files = _snapshot(spec, path, chosen, copies)
             scripts += [chosen.path] if chosen.path.suffix.lower() == ".py" else []
             if (
                 isinstance(options := registry.options_of(chosen.backend, spec), TextOptions)
@@ -180,3 +183,14 @@ def _approve(spec: Spec, path: Path | None, chosen: Selection | None, copies: Ex
                 spec = structs.replace(spec, options=options_there)
     code = {file: text for script in scripts for file, text in usercode.read_sources(script).items()}
     return _Approved(spec, path, files, code, size, bool(chosen and chosen.backend.runs_code))
+
+
+def _snapshot(spec: Spec, path: Path, chosen: Selection, copies: ExitStack) -> Snapshot:
+    """With no room for a copy, the originals stand in for as long as they are unchanged."""
+    try:
+        return copies.enter_context(snapshot(path))
+    except Unavailable as error:
+        if chosen.backend.own_process:  # language models map their files
+            raise
+        log.warning("model %r can be restarted only while its files stay as they are: %s", spec.name, error)
+        return Snapshot(path, path, {str(path): Disk().stamp(str(path))})

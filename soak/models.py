@@ -48,7 +48,8 @@ def trapping() -> bytes:
 
 
 def looping() -> bytes:
-    turn = "turn (int64 i, bool on, float[n,2] a) => (bool still, float[n,2] b) { still = Identity(on) b = Neg(a) }"
+    ports = "(int64 i, bool on, float[n,2] a) => (bool still, float[n,2] b)"
+    turn = f"turn {ports} {{ still = Identity(on) b = Neg(a) }}"
     return _hazardous("looping", f"{_SECOND} last = Loop<body={turn}>(count, yes, x)")
 
 

@@ -1,4 +1,4 @@
-"""Clients that vanish, stall, trickle, or send what kills a model. Those that stay to the end must get the right answer."""
+"""Clients that vanish, stall, trickle or kill a model. Those that do no harm must get the right answer."""
 
 import asyncio
 import itertools

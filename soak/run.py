@@ -61,7 +61,7 @@ class Record:
 async def soak(plan: Plan, folder: Path) -> Record:
     record, store = Record(), Store()
     async with await store.start():
-        site = Site(folder, store, pulled(SMOLLM2, "int8") if plan.text else None)
+        site = Site(folder, store, pulled(SMOLLM2) if plan.text else None)
         async with serving(site, plan.server_flags) as server:
             record.small_disk, faults = bool(server.small_disk), Faults(site, server, record.ledger)
             async with mixed_load(server, record.ledger):

@@ -157,7 +157,7 @@ def test_the_mounted_app_answers_at_the_path_shown(blocks, terminal):
     assert {output["name"]: output["data"] for output in reply.json()["outputs"]}["digit"] == [3]
 
 
-@runs("docs/python-models.md#supervising-other-objects python")
+@runs("docs/containment.md#supervising-other-objects python")
 def test_a_supervised_object_streams(blocks, tmp_path, monkeypatch, capsys):
     models.write(tmp_path / "counter.py", blocks[0].text)
     monkeypatch.syspath_prepend(tmp_path)

@@ -48,7 +48,7 @@ autoscaling:
 resources:
   requests: {cpu: 2, memory: 2Gi}
   limits: {cpu: 2, memory: 4Gi}
-# The size of /tmp, which holds downloaded models.
+# The size of /tmp, which holds a copy of each loaded model.
 scratchSize: 20Gi
 
 service:

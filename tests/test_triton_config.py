@@ -66,7 +66,8 @@ def test_a_full_config_gives_its_settings():
     assert spec.policy == VersionPolicy(latest=2)
     assert spec.batching == Batching(max_size=16, max_wait_s=0.0005)
     assert spec.class_labels == {"scores": ("cat", "dog", "guinea pig")}
-    assert (spec.slots, spec.threads, spec.queue.requests) == (2, 3, 64)
+    assert (spec.slots, spec.threads, spec.queue.priorities.policy.requests) == (2, 3, 64)
+    assert spec.queue.preferred_rows == {4, 8}
 
 
 def test_what_has_no_effect_is_named_in_one_warning(caplog):
@@ -77,9 +78,6 @@ def test_what_has_no_effect_is_named_in_one_warning(caplog):
         "instance_group.kind (the model runs on CPU)",
         "instance_group.gpus",
         "optimization",
-        "model_warmup",
-        "dynamic_batching.preferred_batch_size",
-        "input.format",
         "parameter 'execution_mode'",
     }
 
@@ -162,16 +160,32 @@ def test_a_gpu_takes_the_count_of_the_gpu_group():
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ('input { name: "x" dims: 1 reshape { shape: [] } }', "reshape of input 'x'"),
-        ('output { name: "y" dims: 4 reshape { shape: [2, 2] } }', "reshape of output 'y'"),
-        ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch of input 'x'"),
+        ('output { name: "y" dims: 4 reshape { shape: [2, 3] } }', "reshape of output 'y'"),
+        ('input { name: "x" dims: [-1, 4] reshape { shape: [4, -1] } }', "reshape of input 'x'"),
+        ('input [{ name: "x" }, { name: "x" }]', "input 'x' is declared 2 times"),
         ('input { name: "x" is_shape_tensor: true }', "is_shape_tensor"),
-        ("sequence_batching { oldest { max_candidate_sequences: 4 } }", "sequence_batching is not supported"),
-        ('platform: "ensemble" ensemble_scheduling { step [] }', "ensemble_scheduling is not supported"),
-        ('batch_input [{ target_name: "n" }]', "batch_input is not supported"),
+        (
+            'sequence_batching { control_input { name: "S" control {} } }',
+            "control_input 'S' needs two values",
+        ),
+        ("sequence_batching { oldest { max_candidate_sequences: 99999999 } }", "the limit is 65536"),
+        ('platform: "ensemble" ensemble_scheduling { step [] }', "at least one step"),
+        ('output { name: "y" } ensemble_scheduling { step { model_name: "m" } }', "ensemble tensor 'y'"),
+        ('batch_input [{ target_name: "n" }]', "batch_input ['n'] needs one source_input"),
+        ("dynamic_batching { priority_levels: 2 }", "priority level 0; expected 1 to 2"),
+        (
+            'model_warmup { inputs { key: "x" value { input_data_file: "../x" } } }',
+            "inside the model's folder",
+        ),
         ('model_repository_agents { agents { name: "checksum" } }', "model_repository_agents"),
-        ("model_transaction_policy { decoupled: true }", "decoupled"),
-        ('platform: "tensorrt_plan"', "platform 'tensorrt_plan'"),
+        ('backend: "onnxruntime" model_transaction_policy { decoupled: true }', "decoupled"),
+        ('platform: "tensorrt_plan"', "platform 'tensorrt_plan' is not supported; a TensorRT plan"),
+        ('backend: "dali"', "backend 'dali'"),
+        ('backend: "pytorch" runtime: "model.py"', "runtime 'model.py'"),
+        (
+            'backend: "fil" parameters { key: "model_type" value { string_value: "treelite_checkpoint" } }',
+            "treelite_checkpoint",
+        ),
         ('default_model_filename: "../other.onnx"', "default_model_filename"),
         ('parameters { key: "RESHAPE_IO_LAYERS" value { string_value: "YES" } }', "RESHAPE_IO_LAYERS"),
         ('parameters { key: "intra_op_thread_count" value { string_value: "-1" } }', "intra_op_thread_count"),

@@ -43,6 +43,10 @@ def _saved_models(listing: Listing) -> list[Match]:
     return [Match(file, 100, whole_folder=True) for file in found[:1]]
 
 
+def _tensorflow_files(listing: Listing) -> list[Match]:
+    return _saved_models(listing) or by_suffix(".graphdef", 60)(listing)
+
+
 def _openvino_files(listing: Listing) -> Iterator[Match]:
     """Many other things end in .xml and .pb, so their first bytes may rule them out."""
     files, saved = set(listing.files), _saved_models(listing)
@@ -56,7 +60,7 @@ def _openvino_files(listing: Listing) -> Iterator[Match]:
             yield Match(file, 70, weights=(f"{stem}.pdiparams",))
         elif suffix == ".pb" and not saved and not _head(listing, file).startswith(_STARTS_WITH_A_NUMBER):
             yield Match(file, 60)
-    for match in (*saved, *_onnx_files(listing), *LITERT.detect(listing)):
+    for match in (*_tensorflow_files(listing), *_onnx_files(listing), *LITERT.detect(listing)):
         yield match._replace(priority=10)  # only if it is asked to
 
 
@@ -138,7 +142,9 @@ OPENVINO = Backend(
     pure=True,
     analyse=_lazy("openvino:file_traits"),
 )
-TENSORFLOW = Backend("tensorflow", _saved_models, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]")
+TENSORFLOW = Backend(
+    "tensorflow", _tensorflow_files, _lazy("tensorflow:load"), extra="tensorgate[tensorflow]"
+)
 LITERT = Backend(
     "litert", by_suffix(".tflite", 40), _lazy("litert:load"), extra="tensorgate[litert]", maps_files=False
 )

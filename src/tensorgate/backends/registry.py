@@ -129,14 +129,17 @@ def choose(path: Path, spec: ModelSpec) -> Selection:
         return Selection(_backend_for(found, spec), path, found.match)
     tflite = "model.tflite" if spec.tensorflow.prefer_tflite and (path / "model.tflite").exists() else None
     listing = local_listing(path)
-    if named := tflite or spec.file:
-        if named not in (names := [*listing.files, *listing.folders]):
+    names = [*listing.files, *listing.folders]
+    if named := tflite or spec.file or (spec.triton.usual_file in names and spec.triton.usual_file):
+        if named not in names:
             raise ConfigError(f"the configuration names the model file {named!r}, and the folder has {names}")
         return choose(path / named, msgspec.structs.replace(spec, file=None))
     # Triton lets `model.onnx` be a folder that holds the file of that name with its external data.
     models = find_models(listing) or find_models(listing._replace(files=listing.folders))
     if not models and (known := what_it_holds(listing)):
         raise ConfigError(known)
+    if not models and "model.savedmodel" in listing.folders:
+        return choose(path / "model.savedmodel", spec)
     found = _the_model(models, spec)
     if (file := path / (found.match.file or "")) != path and file.is_dir():
         return choose(file, spec)
@@ -147,6 +150,10 @@ def load(chosen: Selection, context: Context) -> Runner | Servable:
     """Load the version for which `choose` gave this."""
     backend, file, match = chosen
     _refuse_lfs_pointers([file, *(file.with_name(name) for name in match.weights)])
+    if context.spec.triton.config is not None:
+        from tensorgate.backends import configured
+
+        backend = configured.adapt(backend, context.spec)
     return with_served_names(_load_with(backend, file, context), file)
 
 

@@ -66,11 +66,17 @@ class LibraryEntry(Struct, frozen=True, kw_only=True):
 
 
 class PipelineSpec(Spec, frozen=True, kw_only=True):
-    """A pipeline, by its entry. It is built again when one of its models or files changes."""
+    """A pipeline or a Triton ensemble. It is built again when one of its models or files changes."""
 
     entry: PipelineEntry
     code: dict[str, str] = {}
     """By node, the absolute path of its Python file, or of its library if that is declared."""
+    class_labels: dict[str, tuple[str, ...]] = {}
+    """An ensemble's own. Its other outputs have those of the models that give them."""
+
+    @property
+    def is_ensemble(self) -> bool:
+        return self.triton.config is not None
 
     @property
     def uses(self) -> tuple[str, ...]:

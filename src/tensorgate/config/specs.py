@@ -32,6 +32,8 @@ class TensorFlowOptions(Struct, frozen=True, kw_only=True):
 
     tags: tuple[str, ...] = ("serve",)
     """Which of a SavedModel's graphs to load."""
+    signature: str | None = None
+    """The signature to serve as the default one."""
     intra_op_threads: int = 0
     """0, here and below, leaves the choice to us."""
     inter_op_threads: int = 0
@@ -53,6 +55,16 @@ class TritonOptions(Struct, frozen=True, kw_only=True):
 
     config: bytes | None = None
     """Its config.pbtxt as a serialised ModelConfig, less the name and the version policy."""
+    data: dict[str, bytes] = {}
+    """The files of its warm-up and of its initial state, by their paths in the model's folder."""
+    usual_file: str | None = None
+    """What its backend's models are called. A version's file of that name is preferred to others."""
+    sequences: SequenceLimits | None = None
+    """Given under `sequence_batching`."""
+    strict: bool = False
+    """Hold requests to the config even where the model itself could take more."""
+    cache_bytes: int = 64 * 2**20
+    """For each version whose config enables the response cache. 0 turns it off."""
 
 
 class Spec(Struct, frozen=True, kw_only=True, tag=True):
@@ -136,6 +148,11 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     """The rank of one row of each output that a config.pbtxt describes."""
     openvino: OpenVINOOptions = OpenVINOOptions()
     tensorflow: TensorFlowOptions = TensorFlowOptions()
+
+    @property
+    def sequence_limits(self) -> SequenceLimits | None:
+        """Of either kind of stateful model."""
+        return self.sequences or self.triton.sequences
 
     @property
     def kind(self) -> str:

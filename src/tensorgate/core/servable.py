@@ -78,6 +78,16 @@ class SequenceStep:
     """0 with `start` asks the servable to choose an id, which it writes here."""
     start: bool = False
     end: bool = False
+    slot: int | None = None
+    """Its place among the sequences of one instance, for a model that keeps their state itself."""
+
+
+class Timeout(NamedTuple):
+    """The time that a request allows itself, which a model may take for its time in the queue alone."""
+
+    seconds: float
+    deadline: float | None
+    """The call's, without it."""
 
 
 class Caller(NamedTuple):
@@ -131,6 +141,7 @@ class Call:
     caller: Caller | None = None
     survives_errors: bool = False
     """Whether the reader of its stream looks for `FAILED`. If not, the first error ends the stream."""
+    timeout: Timeout | None = None
     suspect: bool = False
     """Its first run ended with the death of a process, so it must now run with no other."""
     abandoned: bool = field(default=False, init=False)
@@ -191,6 +202,8 @@ class Description:
     """The answers that it streams need not wait for those to earlier requests."""
     reads_sequences: bool = False
     """It takes `Call.sequence` although it is not stateful, as when it passes that on to another."""
+    queue_timeouts: bool = False
+    """A request's own timeout is not a deadline, and bounds at most its wait in the queue."""
     sessions: bool = False
     """The requests of one stream belong together, so they should go to `Servable.session`."""
     adapts_shape: bool = False

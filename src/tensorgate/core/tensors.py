@@ -118,6 +118,33 @@ class TensorSpec:
         return f"{dtype_name(self.dtype)} {format_shape(self.shape)}"
 
 
+def common_dim(first: Dim, second: Dim) -> Dim | None:
+    """The sizes that both allow, or None if there is none."""
+    spans = [Span(dim, dim) if isinstance(dim, int) else dim for dim in (first, second)]
+    low = max(span.low for span in spans)
+    high = min((span.high for span in spans if span.high is not None), default=None)
+    if high is not None and high <= low:
+        return low if high == low else None
+    return first if first == Span(low, high) else Span(low, high)
+
+
+def common_spec(first: TensorSpec, second: TensorSpec) -> TensorSpec | None:
+    """The tensors that fit both, or None if there is none. Layouts only describe, and are not compared."""
+    if first.dtype != second.dtype:
+        return None
+    layout = first.layout if names_every_axis(first.layout) else second.layout or first.layout
+    if first.shape is None or second.shape is None:
+        return TensorSpec(first.dtype, second.shape if first.shape is None else first.shape, layout)
+    if len(first.shape) != len(second.shape):
+        return None
+    dims = tuple(dim for dim in map(common_dim, first.shape, second.shape) if dim is not None)
+    return TensorSpec(first.dtype, dims, layout) if len(dims) == len(first.shape) else None
+
+
+def names_every_axis(layout: str | None) -> bool:
+    return layout is not None and layout.isalpha()
+
+
 def format_shape(shape: Iterable[Dim] | None) -> str:
     return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
 

@@ -19,7 +19,7 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core import usercode
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import WaitQueue
-from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.settings import Batching, QueueLimits
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Runner, Servable
 from tensorgate.engine import assembly
@@ -130,6 +130,10 @@ def _kind(spec: Spec, chosen: Selection | None, python: Path | None) -> RunnerKi
 def _is_harmless(spec: Spec, chosen: Selection | None, size: int) -> bool:
     """Whether it is small, and its graph shows that no request can make it trap, spin or swell."""
     if not (isinstance(spec, ModelSpec) and chosen and chosen.backend.analyse):
+        return False
+    if (
+        isinstance(spec.batching, Batching) and spec.batching.ragged
+    ):  # its runs have other shapes than requests
         return False
     return size <= MAX_LOCAL_FILE_BYTES and chosen.backend.analyse(chosen.path, spec).hazard is None
 

@@ -7,6 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, Self, TypeVar
 
+from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.tracing import Observer
 from tensorgate.core.servable import Call, Description, Message, Signature, run_blocking
 from tensorgate.core.tasks import TENSORS, Request, Result, Task
@@ -53,6 +54,11 @@ class Lease:
         self.version = loaded.stats.version
         self.servable = loaded.servable
         self.description = loaded.servable.description
+
+    @property
+    def spec(self) -> Spec:
+        """What this version was loaded with."""
+        return self._loaded.copy.recipe.spec
 
     def __enter__(self) -> Self:
         return self
@@ -162,6 +168,8 @@ class Lease:
             )
         if (call.outputs or call.out) and signature.typed:
             validation.check_wanted_outputs(signature, call)
+        if call.timeout and self.description.queue_timeouts:
+            call.deadline = call.timeout.deadline
         if call.deadline is not None and call.deadline <= monotonic():
             raise DeadlineExceeded("the deadline had passed before the request could be queued")
         return signature

@@ -10,6 +10,7 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
+from tensorgate.engine import triton
 from tensorgate.engine.containment import Containment
 from tensorgate.errors import Internal
 from tensorgate.repository.sources import underlying
@@ -60,7 +61,7 @@ class Builder:
             from tensorgate.config.tfserving import with_version_batching
 
             spec = with_version_batching(spec, path)
-        return self._containment.build(spec, path, stats)
+        return triton.configure(self._containment.build(spec, path, stats), spec, stats)
 
 
 def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:

@@ -26,7 +26,12 @@ def build(spec: PipelineSpec, stats: Stats, pool: ThreadPool, lease: Leaser) -> 
                 raise node_error(spec.name, entry.name, str(error)) from None
             resources.callback(node.close)
         signatures = {name: node.description.signature() for name, node in nodes.items()}
-        topology = wire(spec.entry, signatures)
+        if spec.is_ensemble:
+            from tensorgate.pipelines.ensembles import wire_ensemble
+
+            topology = wire_ensemble(spec, {name: node.description for name, node in nodes.items()})
+        else:
+            topology = wire(spec.entry, signatures)
         for entry in spec.entry.nodes:
             _warn_of_idle_aliases(spec.name, entry, signatures[entry.name])
         return Pipeline(spec, topology, nodes, resources.pop_all())

@@ -2,7 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner, Signature
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, from_strings, narrow
 from tensorgate.errors import ConfigError, Error, InvalidArgument, brief
 
@@ -38,6 +40,9 @@ class PipelineNode(ABC):
     @abstractmethod
     async def run(self, inputs: Tensors, call: Call) -> Tensors: ...
 
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        yield await self.run(inputs, call)
+
     def outage(self) -> str | None:
         """Of the pipeline's own code. The engine looks at the models that it calls."""
         return None
@@ -49,14 +54,14 @@ class PipelineNode(ABC):
 class ModelNode(PipelineNode):
     """Calls a model as any client does, so its runs are checked, batched and counted with all the others."""
 
-    def __init__(self, name: str, version: int | None, lease: Leaser) -> None:
+    def __init__(self, name: str, version: int | None, lease: Leaser, spec: PipelineSpec) -> None:
         self._name = self.model = name
         self._version = version
         self._lease = lease
         self.label = f"model {name}" + (f" version {version}" if version else "")
         with prefixed("its model is not available", Error), lease(name, version) as model:
             self.description = model.description
-        if reason := _unfit(self.description):
+        if reason := _unfit(self.description, spec) or _circle(spec.name, name, self.description, lease):
             raise ConfigError(f"{name!r} cannot be a node, since it {reason}")
 
     async def run(self, inputs: Tensors, call: Call) -> Tensors:
@@ -64,6 +69,12 @@ class ModelNode(PipelineNode):
             outputs = await model.infer(inputs)
         self.cheap = call.cheap
         return outputs
+
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        with self._lease(self._name, self._version, call) as model:
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
+                async for outputs in answers:
+                    yield outputs
 
 
 class CodeNode(PipelineNode):
@@ -97,7 +108,7 @@ class CodeNode(PipelineNode):
 
 def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leaser) -> PipelineNode:
     if node.model_name is not None:
-        return ModelNode(node.model_name, node.version, lease)
+        return ModelNode(node.model_name, node.version, lease, spec)
     if node.name not in spec.code:
         raise ConfigError(f"there is no library {node.library_name!r} in custom_node_library_config_list")
     name, file = f"{spec.name}/{node.name}", Path(spec.code[node.name])
@@ -148,9 +159,7 @@ def _constant(key: str, text: str, spec: TensorSpec) -> Array:
     raise ConfigError(f"param {key!r} is {brief(text)}; expected a value for {spec}")
 
 
-def _unfit(description: Description) -> str | None:
-    if description.platform == PLATFORM:
-        return "is a pipeline itself"
+def _unfit(description: Description, spec: PipelineSpec) -> str | None:
     if DEFAULT_SIGNATURE not in description.signatures:
         return f"has no signature {DEFAULT_SIGNATURE!r}"
     if not description.signature().typed:
@@ -159,6 +168,10 @@ def _unfit(description: Description) -> str | None:
             if description.sessions
             else "declares no types"
         )
+    if spec.is_ensemble:
+        return None
+    if description.platform == PLATFORM:
+        return "is a pipeline itself"
     if description.streams:
         return "may give several answers to one request"
     if description.stateful:
@@ -166,3 +179,12 @@ def _unfit(description: Description) -> str | None:
     if description.adapts_shape:
         return "has the shape or batch size 'auto'; give it -1 or a range instead"
     return None
+
+
+def _circle(pipeline: str, name: str, description: Description, lease: Leaser) -> str | None:
+    """An edit can close a circle, through the copies that were loaded before it."""
+    members = list(description.members)
+    for member in members:  # grows as their own are found
+        with suppress(Error), lease(*member) as model:
+            members += [each for each in model.description.members if each not in members]
+    return f"leads back to {pipeline!r}" if pipeline in (name, *dict(members)) else None

@@ -4,20 +4,42 @@ import asyncio
 import math
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from concurrent.futures import Future
+from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from tensorgate.config.pipelines import MAX_SHARDS, PipelineSpec
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Via
+from tensorgate.core.scheduling.queue import WaitQueue
+from tensorgate.core.scheduling.sequences import INQUIRY
+from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.servable import (
+    DEFAULT_SIGNATURE,
+    NOTHING,
+    Call,
+    Description,
+    SequenceStep,
+    Servable,
+    Via,
+)
 from tensorgate.core.tensors import Array, Tensors, TensorSpec, format_shape
-from tensorgate.errors import Error, InvalidArgument, NoResults, Overloaded
+from tensorgate.errors import Error, InvalidArgument, NoResults, NotFound, Overloaded, Unimplemented
 from tensorgate.pipelines.drawing import diagram
 from tensorgate.pipelines.nodes import PLATFORM, PipelineNode
-from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, ScheduledStep, Topology, schedule
+from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, ScheduledStep, Stage, Topology, schedule
 
 LOOP_COPY_BYTES = 4 * 2**20
 """A larger gather would hold the event loop for a millisecond or more, so it goes to a thread."""
@@ -26,6 +48,8 @@ MAX_WAITING_SHARDS = 2048
 """The shards that all requests to a pipeline may have waiting at once: half of a model's default queue."""
 FAIR_SHARE = 8
 """A wave takes at most one part in so many of the free room, so that requests even out."""
+
+_OF_SEQUENCES = ("sequence_id", "sequence_start", "sequence_end")
 
 
 @cache
@@ -48,6 +72,7 @@ class Pipeline(Servable):
         self.nodes = nodes
         self.throttle = ShardThrottle()
         self._resources = resources
+        self._order = SequenceOrder(spec.name)
         self._schedule = lru_cache(64)(partial(schedule, topology))
         self._all_outputs = tuple(topology.signature.outputs)
         labels = {
@@ -60,6 +85,9 @@ class Pipeline(Servable):
             {DEFAULT_SIGNATURE: topology.signature},
             PLATFORM,
             class_labels=labels,
+            stateful=any(node.description.stateful for node in nodes.values()),
+            streams=bool(topology.streaming),
+            decoupled=bool(topology.streaming),
             members=members,
             diagram=diagram(topology, nodes),
         )
@@ -69,16 +97,39 @@ class Pipeline(Servable):
         return self._description
 
     async def infer(self, inputs: Tensors, call: Call) -> Tensors:
+        if call.via == INQUIRY:
+            raise NotFound("its models keep the sequences")
+        if self.topology.streaming:
+            raise Unimplemented(
+                f"ensemble {self.spec.name!r} is decoupled, so it may give many responses; "
+                "call it with ModelStreamInfer"
+            )
+        if call.sequence and self._description.stateful:
+            async with self._order.turn(inputs, call):
+                return await self._answer(inputs, call)
+        return await self._answer(inputs, call)
+
+    async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
+        if not self.topology.streaming:
+            yield await self.infer(inputs, call)
+            return
         wanted = call.outputs or self._all_outputs
-        run = _Execution(self, call)
-        run.keep(REQUEST, [inputs])
+        async with self._order.turn(inputs, call) as end_turn:
+            run = _Execution(self, inputs, call)
+            async with aclosing(run.answers(self._schedule(wanted), wanted, end_turn)) as answers:
+                async for outputs in answers:
+                    yield outputs
+
+    async def _answer(self, inputs: Tensors, call: Call) -> Tensors:
+        wanted = call.outputs or self._all_outputs
+        run = _Execution(self, inputs, call)
         for stage in self._schedule(wanted):
             if len(stage.jobs) == 1:
                 await run.perform(stage.jobs[0])
             else:
                 await run.perform_together(stage.jobs)
             run.forget(stage.spent)
-        return {feed.name: await run.output(feed) for feed in self.topology.outputs if feed.name in wanted}
+        return await run.response(wanted)
 
     def outage(self) -> str | None:
         return next(filter(None, (node.outage() for node in self.nodes.values())), None)
@@ -90,15 +141,39 @@ class Pipeline(Servable):
 class _Execution:
     """One request's way through a pipeline."""
 
-    __slots__ = ("_call", "_counts", "_failed", "_pipeline", "_values")
+    __slots__ = ("_call", "_counts", "_failed", "_pipeline", "_sequence", "_values")
 
-    def __init__(self, pipeline: Pipeline, call: Call) -> None:
+    def __init__(self, pipeline: Pipeline, inputs: Tensors, call: Call) -> None:
         self._pipeline = pipeline
         self._call = call
         self._values: dict[str, list[Tensors]] = {}
         """Each node's outputs, shard by shard. The innermost split varies fastest."""
         self._counts: dict[str, int] = {}
         self._failed = False
+        self._sequence = call.sequence
+        self.keep(REQUEST, [inputs])
+
+    async def answers(
+        self, stages: Sequence[Stage], wanted: Sequence[str], on_stream: Callable[[], None]
+    ) -> AsyncGenerator[Tensors]:
+        """The stages after a streaming node run once for each of its answers, in turn."""
+        for number, stage in enumerate(stages):
+            job = stage.jobs[0]
+            if job.step.name not in self._pipeline.topology.streaming:
+                await self.perform_together(stage.jobs)
+                continue
+            node = self._pipeline.nodes[job.step.name]
+            inputs, call = await self._inputs(job, 0, 1), self._node_call(node, job)
+            on_stream()
+            async with aclosing(node.stream(inputs, call)) as items:
+                while (outputs := await self._next(items, job)) is not None:
+                    self._note_reply(call)
+                    self.keep(job.step.name, [outputs])
+                    async with aclosing(self.answers(stages[number + 1 :], wanted, on_stream)) as rest:
+                        async for answer in rest:
+                            yield answer
+            return
+        yield await self.response(wanted)
 
     async def perform(self, job: ScheduledStep) -> None:
         step = job.step
@@ -142,13 +217,40 @@ class _Execution:
         for name in names:
             del self._values[name]
 
-    async def output(self, feed: Feed) -> Array:
-        if not feed.gathers:
-            return self._values[feed.node][0][feed.output]
-        return await self._gather(RESPONSE, feed, 0, (self._call.out or {}).get(feed.name))
+    async def response(self, wanted: Sequence[str]) -> Tensors:
+        if self._pipeline.spec.is_ensemble:  # as Triton's do, even outside a sequence
+            step = self._sequence or SequenceStep(0)
+            self._call.reply = dict(zip(_OF_SEQUENCES, (step.id, step.start, step.end), strict=True))
+        outputs = {}
+        for feed in self._pipeline.topology.outputs:
+            if feed.name not in wanted:
+                continue
+            if feed.gathers:
+                outputs[feed.name] = await self._gather(
+                    RESPONSE, feed, 0, (self._call.out or {}).get(feed.name)
+                )
+            elif (array := self._values[feed.node][0].get(feed.output)) is not None:
+                outputs[feed.name] = _rebatched(array, feed) if feed.batch else array
+        return outputs
 
     async def _run_node(self, node: PipelineNode, job: ScheduledStep, index: int, runs: int) -> Tensors:
-        caller = self._call
+        inputs, call = await self._inputs(job, index, runs), self._node_call(node, job)
+        try:
+            outputs = await node.run(inputs, call)
+        except Error as error:
+            raise self._located(error, job, index) from error
+        if call.reply:
+            self._note_reply(call)
+        return outputs
+
+    async def _next(self, items: AsyncIterator[Tensors], job: ScheduledStep) -> Tensors | None:
+        try:
+            return await anext(items, None)
+        except Error as error:
+            raise self._located(error, job, 0) from error
+
+    def _node_call(self, node: PipelineNode, job: ScheduledStep) -> Call:
+        caller, sequence = self._call, self._sequence
         call = Call(
             _node_via(caller.via),
             caller.deadline,
@@ -156,22 +258,43 @@ class _Execution:
             outputs=job.outputs,
             priority=caller.priority,
             parameters=caller.parameters,
+            timeout=caller.timeout and caller.timeout._replace(deadline=caller.deadline),
+            id=caller.id,
+            caller=caller.caller,
         )
+        if sequence and (node.description.stateful or node.description.reads_sequences):
+            call.sequence = SequenceStep(sequence.id, sequence.start, sequence.end)
+        return call
+
+    def _note_reply(self, call: Call) -> None:
+        """In an ensemble, a response's parameters may say to which sequence the later steps belong."""
+        reply = call.reply or NOTHING
+        if self._pipeline.spec.is_ensemble and any(key in reply for key in _OF_SEQUENCES):
+            name, start, end = map(reply.get, _OF_SEQUENCES)
+            known = self._sequence.id if self._sequence else 0
+            self._sequence = SequenceStep(
+                name if isinstance(name, int | str) else known, bool(start), bool(end)
+            )
+
+    async def _inputs(self, job: ScheduledStep, index: int, runs: int) -> Tensors:
+        """An optional tensor that its source left out is left out here too."""
         inputs = {}
         for feed in job.step.feeds:
             if feed.gathers:
                 inputs[feed.name] = await self._gather(job.step.name, feed, index)
-            else:  # a source outside some of the splits has fewer shards, each shared by a row of runs
-                shards = self._values[feed.node]
-                inputs[feed.name] = shards[index * len(shards) // runs][feed.output]
-        try:
-            return await node.run(inputs, call)
-        except Error as error:
-            shard = f", shard {index}" if job.step.level else ""
-            # A copy, since the requests of one batch may share an error. Its constructor could take anything.
-            located = Error.__new__(type(error), f"{self._place(job.step.name)}{shard}: {error}")
-            vars(located).update(vars(error))
-            raise located from error
+                continue
+            # A source outside some of the splits has fewer shards, each shared by a row of runs.
+            shards = self._values[feed.node]
+            if (array := shards[index * len(shards) // runs].get(feed.output)) is not None:
+                inputs[feed.name] = _rebatched(array, feed) if feed.batch else array
+        return inputs
+
+    def _located(self, error: Error, job: ScheduledStep, index: int) -> Error:
+        """A copy, since the requests of one batch may share an error. Its constructor could take anything."""
+        shard = f", shard {index}" if job.step.level else ""
+        located = Error.__new__(type(error), f"{self._place(job.step.name)}{shard}: {error}")
+        vars(located).update(vars(error))
+        return located
 
     def _split(self, name: str, outputs: Tensors) -> list[Tensors]:
         """Each shard is a view."""
@@ -216,7 +339,18 @@ class _Execution:
         return (await asyncio.to_thread(np.stack, shards) if large else np.stack(shards)).reshape(whole)
 
     def _place(self, node: str) -> str:
-        return f"pipeline {self._pipeline.spec.name!r}, node {node!r}"
+        spec = self._pipeline.spec
+        return (
+            f"in ensemble {spec.name!r}, step {node!r}"
+            if spec.is_ensemble
+            else f"pipeline {spec.name!r}, node {node!r}"
+        )
+
+
+def _rebatched(array: Array, feed: Feed) -> Array:
+    if array.ndim + feed.batch != len(feed.spec.shape or ()):
+        return array
+    return array[None] if feed.batch > 0 else array[0, ...] if len(array) == 1 else array
 
 
 async def together(coroutines: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -276,3 +410,37 @@ class ShardThrottle:
         finally:
             with self._lock:
                 self._free += size
+
+
+class SequenceOrder:
+    """Keeps the steps of a sequence from overtaking each other on their way to a stateful node."""
+
+    def __init__(self, name: str) -> None:
+        self._lock = threading.Lock()
+        self._waiting = WaitQueue(name, QueueLimits())
+        self._lines: dict[int | str, deque[Future[None]]] = {}
+
+    @asynccontextmanager
+    async def turn(self, inputs: Tensors, call: Call) -> AsyncIterator[Callable[[], None]]:
+        """Gives a function that ends the turn early."""
+        key, own = call.sequence.id if call.sequence else 0, Future[None]()
+
+        def end() -> None:
+            with self._lock:
+                if own in line:
+                    line.remove(own)
+                    if not line:
+                        del self._lines[key]
+                    elif not line[0].done():
+                        line[0].set_result(None)
+
+        with self._lock:
+            line = self._lines.setdefault(key, deque())
+            line.append(own)
+            if len(line) == 1 or not key:
+                own.set_result(None)
+        try:
+            await self._waiting.until(own, call.task.size(inputs), call)
+            yield end
+        finally:
+            end()

@@ -27,6 +27,8 @@ class Feed:
     """The splits whose shards are stacked on the way, each adding a leading dimension."""
     spec: TensorSpec
     """What arrives."""
+    batch: int = 0
+    """1 if a tensor that lacks a first dimension gets one of size 1 on the way, and -1 for the reverse."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,8 @@ class Step:
     feeds: tuple[Feed, ...]
     level: Level
     """It runs once for each shard of these splits."""
+    streams_before: int = 0
+    """How many streaming nodes lead to its outputs, itself included. It runs for each answer of the last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,8 @@ class Topology:
     outputs: tuple[Feed, ...]
     splits: Mapping[str, Dim]
     """The number of shards that each splitting node makes: fixed, or a span if the tensor decides."""
+    streaming: frozenset[str] = frozenset()
+    """The nodes that give any number of answers. Each is downstream of the one before."""
 
 
 class ScheduledStep(NamedTuple):
@@ -79,21 +85,33 @@ def schedule(topology: Topology, wanted: Collection[str]) -> tuple[Stage, ...]:
             read.setdefault(feed.node, set()).add(feed.output)
 
     stages = []
-    for group in reversed(_series([step for step in topology.steps if step.name in read])):
+    for group in reversed(
+        _groups([step for step in topology.steps if step.name in read], topology.streaming)
+    ):
         sources = {feed.node for step in group for feed in step.feeds}
         jobs = tuple(ScheduledStep(step, tuple(sorted(read[step.name]))) for step in group)
-        stages.append(Stage(jobs, tuple(sources - still_read)))
+        stages.append(Stage(jobs, () if topology.streaming else tuple(sources - still_read)))
         still_read |= sources
     return tuple(reversed(stages))
 
 
+def _groups(steps: list[Step], streaming: Collection[str]) -> list[list[Step]]:
+    """A streaming step comes alone, after all those that do not depend on it."""
+    groups = []
+    for count in range(len(streaming) + 1):
+        alike = [step for step in steps if step.streams_before == count]
+        groups += [[step] for step in alike if step.name in streaming]
+        groups += _series([step for step in alike if step.name not in streaming])
+    return groups
+
+
 def _series(steps: list[Step]) -> list[list[Step]]:
     """Cut the steps wherever all those after the cut depend on all those before it."""
-    lineage = {REQUEST: 0}  # a bit for the position of a step and of each of its ancestors
+    lineage: dict[str, int] = {}  # a bit for the position of a step and of each of its ancestors
     for position, step in enumerate(steps):
         lineage[step.name] = 1 << position
         for feed in step.feeds:
-            lineage[step.name] |= lineage[feed.node]
+            lineage[step.name] |= lineage.get(feed.node, 0)
     groups, end, common = [], len(steps), -1
     for position in reversed(range(len(steps))):
         common &= lineage[steps[position].name]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tensorgate.config.pipelines import LinkEntry, NodeEntry, PipelineEntry, SourceEntry
 from tensorgate.core.servable import Signature
 from tensorgate.core.tables import Table
-from tensorgate.core.tensors import ANY, Dim, Span, TensorSpec
+from tensorgate.core.tensors import ANY, Dim, TensorSpec, common_dim, common_spec, names_every_axis
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Level, Step, Topology
 
@@ -32,10 +32,10 @@ def check_names(entry: PipelineEntry) -> None:
 
 def wire(entry: PipelineEntry, signatures: Mapping[str, Signature]) -> Topology:
     """`signatures` has the inputs and outputs of each node."""
-    return _TopologyBuilder(entry, signatures).topology()
+    return TopologyBuilder(entry, signatures).topology()
 
 
-class _Link(NamedTuple):
+class Link(NamedTuple):
     name: str
     node: str
     output: str
@@ -44,7 +44,7 @@ class _Link(NamedTuple):
         return f"{self.name!r} (from {self.output!r} of {self.node!r})"
 
 
-class _TopologyBuilder:
+class TopologyBuilder:
     """Resolves a pipeline's links, places each node among the splits, and checks the types between them."""
 
     def __init__(self, entry: PipelineEntry, signatures: Mapping[str, Signature]) -> None:
@@ -77,7 +77,7 @@ class _TopologyBuilder:
 
     # Links
 
-    def _node_links(self, node: NodeEntry) -> list[_Link]:
+    def _node_links(self, node: NodeEntry) -> list[Link]:
         links = self._resolved(node.name, node.inputs)
         inputs = self._signatures[node.name].inputs
         if table := self._signatures[node.name].table:
@@ -88,23 +88,23 @@ class _TopologyBuilder:
                     raise self._error(node.name, str(error)) from None
             return links
         for link in links:
-            if link.name not in inputs:
+            if not self._signatures[node.name].input(link.name):
                 raise self._error(
                     node.name, f"there is no input {link.name!r}; expected one of {list(inputs)}"
                 )
         fed = {link.name for link in links}
         for name, spec in inputs.items():
-            if name not in fed and spec.default is None:
+            if name not in fed and spec.default is None and not spec.optional:
                 raise self._error(node.name, f"nothing feeds input {name!r}; add a link for it")
         return links
 
-    def _resolved(self, target: str, entries: Iterable[LinkEntry]) -> list[_Link]:
-        links: dict[str, _Link] = {}
+    def _resolved(self, target: str, entries: Iterable[LinkEntry]) -> list[Link]:
+        links: dict[str, Link] = {}
         for entry in entries:
             for name, source in entry.items():
                 if name in links:
                     raise self._error(target, f"{name!r} is fed twice")
-                links[name] = _Link(name, source.node_name, self._real_output(target, name, source))
+                links[name] = Link(name, source.node_name, self._real_output(target, name, source))
         return list(links.values())
 
     def _real_output(self, target: str, name: str, source: SourceEntry) -> str:
@@ -206,11 +206,11 @@ class _TopologyBuilder:
             if self._leaves[link.node] != self._leaves[first.node]:
                 raise self._mixed(RESPONSE, first, link)
 
-    def _mixed(self, name: str, *links: _Link) -> ConfigError:
+    def _mixed(self, name: str, *links: Link) -> ConfigError:
         places = " and ".join(f"{link} is {_place(self._leaves[link.node])}" for link in links)
         return self._error(name, f"{places}; gather the shards in a node first")
 
-    def _gathered(self, name: str, link: _Link) -> Level:
+    def _gathered(self, name: str, link: Link) -> Level:
         return self._leaves[link.node][len(self._runs[name]) :]
 
     # Types and shapes
@@ -222,8 +222,7 @@ class _TopologyBuilder:
             for link in self._links[name]:
                 if link.node != REQUEST:
                     continue
-                signature = self._signatures[name]
-                taken = signature.inputs.get(link.name) or (signature.table or Table()).matrix_spec()
+                taken = self._taken(name, link)
                 count = self._splits[REQUEST] if self._gathered(name, link) else None
                 if (spec := taken if count is None else one_shard(taken, count)) is None:
                     raise self._error(
@@ -248,7 +247,7 @@ class _TopologyBuilder:
             shard = request[link.output] if link.node == REQUEST else self._output_shard(link)
             spec = given = stacked(shard, [self._splits[split] for split in gathers])
             if name != RESPONSE and not self._signatures[name].table:  # a table converts what it gets
-                taken = self._signatures[name].inputs[link.name]
+                taken = self._taken(name, link)
                 if (common := common_spec(given, taken)) is None:
                     how = (
                         " once gathered" if gathers else " in each shard" if link.node in self._splits else ""
@@ -258,7 +257,11 @@ class _TopologyBuilder:
             feeds.append(Feed(link.name, link.node, link.output, gathers, spec))
         return tuple(feeds)
 
-    def _output_shard(self, link: _Link) -> TensorSpec:
+    def _taken(self, name: str, link: Link) -> TensorSpec:
+        signature = self._signatures[name]
+        return signature.input(link.name) or (signature.table or Table()).matrix_spec()
+
+    def _output_shard(self, link: Link) -> TensorSpec:
         whole = self._signatures[link.node].outputs[link.output]
         if (count := self._splits.get(link.node)) is None:
             return whole
@@ -282,31 +285,10 @@ def _full(spec: TensorSpec) -> str:
     return f"{spec} {spec.layout}" if spec.layout else str(spec)
 
 
-def common_dim(first: Dim, second: Dim) -> Dim | None:
-    """The sizes that both allow, or None if there is none."""
-    spans = [Span(dim, dim) if isinstance(dim, int) else dim for dim in (first, second)]
-    low = max(span.low for span in spans)
-    high = min((span.high for span in spans if span.high is not None), default=None)
-    if high is not None and high <= low:
-        return low if high == low else None
-    return first if first == Span(low, high) else Span(low, high)
-
-
-def common_spec(first: TensorSpec, second: TensorSpec) -> TensorSpec | None:
-    """The tensors that fit both, or None if there is none. Layouts only describe, and are not compared."""
-    if first.dtype != second.dtype:
-        return None
-    layout = first.layout if _is_complete(first.layout) else second.layout or first.layout
-    if first.shape is None or second.shape is None:
-        return TensorSpec(first.dtype, second.shape if first.shape is None else first.shape, layout)
-    if len(first.shape) != len(second.shape):
-        return None
-    dims = tuple(dim for dim in map(common_dim, first.shape, second.shape) if dim is not None)
-    return TensorSpec(first.dtype, dims, layout) if len(dims) == len(first.shape) else None
-
-
 def layouts_clash(first: TensorSpec, second: TensorSpec) -> bool:
-    return _is_complete(first.layout) and _is_complete(second.layout) and first.layout != second.layout
+    return (
+        names_every_axis(first.layout) and names_every_axis(second.layout) and first.layout != second.layout
+    )
 
 
 def stacked(shard: TensorSpec, counts: Sequence[Dim]) -> TensorSpec:
@@ -325,7 +307,3 @@ def one_shard(whole: TensorSpec, count: Dim) -> TensorSpec | None:
     if not whole.shape or common_dim(whole.shape[0], count) is None:
         return None
     return TensorSpec(whole.dtype, whole.shape[1:])
-
-
-def _is_complete(layout: str | None) -> bool:
-    return layout is not None and layout.isalpha()

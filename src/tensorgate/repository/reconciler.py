@@ -247,7 +247,7 @@ class Reconciler:
 
     def _look(self, spec: Spec) -> object:
         """A value that stays equal while the spec, files and state file do, if that is cheap to know."""
-        if not spec.location or "://" in spec.location or spec.watches:
+        if not spec.location or "://" in spec.location or spec.watches or spec.uses:
             return object()
         return spec, self._stores.disk.changes.mark(spec.location), self._state and self._state.mark()
 

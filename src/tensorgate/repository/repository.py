@@ -171,7 +171,7 @@ class Repository(Controller):
         reconciler = self._names.get(name)
         spec, others = reconciler and reconciler.offer, [each for each in changed if each is not reconciler]
         # A graph does not say beforehand which models it calls, but those that come with it have changed too.
-        needed = others if isinstance(spec, GraphSpec) else self._named_by(spec.uses if spec else ())
+        needed = others if isinstance(spec, GraphSpec) else self._named_by(self._beneath(name))
         self._spawn(partial(self._reconcile, [r for r in others if r not in needed], False, False))
         if not (reconciler and spec):
             raise NotFound(f"no source offers a model named {brief(name)}")
@@ -293,8 +293,17 @@ class Repository(Controller):
         """Reconcile one name on this thread, and then the pipelines that use it."""
         reconciler.reconcile(retry, wait_s=None if wait else 0)
         name = reconciler.name
-        users = (r for r in self._names.values() if r.offer and name in (*r.offer.uses, *r.routing.spec.uses))
+        users = (r for r in self._names.values() if r.offer and name in self._beneath(r.name))
         _finish(self._reconcile(users, retry, wait=True))
+
+    def _beneath(self, name: str) -> list[str]:
+        """All that a pipeline uses or is about to use, also through the ensembles among them."""
+        names = [name]
+        for each in names:  # grows as they are found
+            if reconciler := self._names.get(each):
+                uses = (*(reconciler.offer.uses if reconciler.offer else ()), *reconciler.routing.spec.uses)
+                names += [used for used in dict.fromkeys(uses) if used not in names]
+        return names[1:]
 
     def _reconcile(self, chosen: Iterable[Reconciler], retry: bool, wait: bool) -> list[Future[None]]:
         """Give each a turn: models, then removed names, then pipelines, which must fit what remains.
@@ -303,9 +312,13 @@ class Repository(Controller):
         """
         queue = list(chosen)
         needs = {each: spec.uses for each in queue if (spec := each.offer) and spec.uses}
-        queue.sort(key=lambda each: 2 if each in needs else each.offer is None)
+        # An ensemble has more beneath it than any that it uses, unless they form a circle.
+        queue.sort(
+            key=lambda each: 2 + len(self._beneath(each.name)) if each in needs else each.offer is None
+        )
+        places = {each.name: place for place, each in enumerate(queue)}
         used = {name for names in needs.values() for name in names}
-        done = {each.name: threading.Event() for each in queue if each.name in used and each not in needs}
+        done = {each.name: threading.Event() for each in queue if each.name in used}
         for pipeline, names in list(needs.items()):  # a model that it drops serves until the new ones do
             for dropped in self._named_by(set(pipeline.routing.spec.uses) - used):
                 if not dropped.offer:
@@ -315,7 +328,7 @@ class Repository(Controller):
 
         def turn(reconciler: Reconciler) -> None:
             for name in needs.get(reconciler, ()):
-                if name in done:
+                if name in done and places[name] < places[reconciler.name]:
                     done[name].wait()
             patience = slow_at[reconciler] - monotonic() if reconciler in slow_at else None
             try:

@@ -13,6 +13,7 @@ from tensorgate.backends import SIDE_FILE, Listing, tabular
 from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named, what_it_holds
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec, graph_spec, is_graph
+from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import Invalid, ModelSpec, Source, Spec
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.repository.disk import Disk, Mark
@@ -146,7 +147,7 @@ class FileSource:
             specs = self._graph_or_model(name, location, self._store.list(location))
         except Error as error:
             return [Invalid(name=name, reason=str(error)), *self._subconfigs.get(name, (b"", ()))[1]]
-        if mark and isinstance(specs[-1], ModelSpec):  # a graph may be made of files elsewhere
+        if mark and isinstance(specs[-1], ModelSpec | PipelineSpec):  # a graph may be made of files elsewhere
             self._children[name] = mark, specs
         return specs
 
@@ -177,7 +178,9 @@ class FileSource:
             contents: dict[str, bytes] = {}
             configured = _configured(spec, lambda file: contents.setdefault(file, listing.read(file)))
             self._triton[name] = known = contents, configured
-        return known[1]
+        # An ensemble's version folders are empty, and git and buckets keep no empty folders.
+        is_bare = isinstance(known[1], PipelineSpec) and not version_folders(listing)
+        return replace(known[1], location=None) if is_bare else known[1]
 
     def _model(self, name: str, location: str) -> ModelSpec:
         return replace(self._defaults, name=name, location=location)

@@ -23,7 +23,7 @@ from tensorgate.backends.tensorflow.runner import INIT_SIGNATURE, TensorFlowRunn
 from tensorgate.backends.tensorflow.session import Session
 from tensorgate.config import pbtxt
 from tensorgate.config.specs import ModelSpec
-from tensorgate.core.servable import Runner
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Runner
 from tensorgate.errors import ConfigError
 
 _INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op")
@@ -32,7 +32,12 @@ _ASSET_COLLECTION = "saved_model_assets"
 
 def load(file: Path, context: Context) -> Runner:
     spec, budget = context.spec, context.threads
-    meta_graph = _meta_graph(file, spec.tensorflow.tags)
+    frozen = file.suffix.lower() == ".graphdef"
+    meta_graph = _frozen_graph(file, spec) if frozen else _meta_graph(file, spec.tensorflow.tags)
+    if name := spec.tensorflow.signature:
+        if name not in (signatures := meta_graph.signature_def):
+            raise ConfigError(f"{file.name!r} has no signature {name!r}; it has {sorted(signatures)}")
+        signatures[DEFAULT_SIGNATURE].CopyFrom(signatures[name])
     with ExitStack() as on_failure:
         try:
             session = Session(meta_graph.graph_def, _config(spec, budget))
@@ -64,6 +69,34 @@ def _meta_graph(file: Path, tags: tuple[str, ...]) -> Any:
             return meta_graph
     found = [list(meta_graph.meta_info_def.tags) for meta_graph in model.meta_graphs]
     raise ConfigError(f"{file.name!r} has no graph with the tags {list(tags)}; its graphs have {found}")
+
+
+def _frozen_graph(file: Path, spec: ModelSpec) -> Any:
+    """A GraphDef has no signature, so it gets the tensors that its config.pbtxt names."""
+    from tensorgate.config.triton.completion import model_side
+    from tensorgate.config.triton.model_config import stated_config
+
+    config, meta_graph = stated_config(spec), meta_graph_pb2.MetaGraphDef()
+    if not (config.input and config.output):
+        raise ConfigError(
+            f"{file.name!r} does not say what its inputs and outputs are; list them in config.pbtxt"
+        )
+    try:
+        meta_graph.graph_def.ParseFromString(file.read_bytes())
+    except DecodeError as error:
+        raise ConfigError(f"{file.name!r} is not a GraphDef: {one_line(error)}") from None
+    declared, signature = model_side(config), meta_graph.signature_def[DEFAULT_SIGNATURE]
+    made = [name for each in config.batch_input for name in each.target_name]
+    nodes = {node.name for node in meta_graph.graph_def.node}
+    for infos, names in (
+        (signature.inputs, [*declared.inputs, *made]),
+        (signature.outputs, declared.outputs),
+    ):
+        for name in names:
+            if name.partition(":")[0] not in nodes:
+                raise ConfigError(f"config.pbtxt names the tensor {name!r}, which {file.name!r} lacks")
+            infos[name].name, infos[name].tensor_shape.unknown_rank = name, True
+    return meta_graph
 
 
 def _config(spec: ModelSpec, budget: int) -> Any:

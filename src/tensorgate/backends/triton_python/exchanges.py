@@ -57,6 +57,22 @@ class Exchange(ABC):
         """`execute` has returned, although the model's other threads may go on."""
 
 
+class Idle(Exchange):
+    """Stands for a slot whose sequence has no request just now. Nobody waits for what the model says."""
+
+    def __init__(self, inputs: Tensors) -> None:
+        super().__init__(inputs, Call())
+
+    def send(self, response: InferenceResponse | None, final: bool) -> None:
+        pass
+
+    def fail(self, error: Error) -> None:
+        pass
+
+    def executed(self) -> None:
+        pass
+
+
 class Single(Exchange):
     """For a model that gives one response to each request."""
 

@@ -16,13 +16,21 @@ from typing import Any
 from google.protobuf import json_format
 
 from tensorgate.backends.triton_python import utils
-from tensorgate.backends.triton_python.exchanges import Exchange
+from tensorgate.backends.triton_python.exchanges import Exchange, Idle
 from tensorgate.backends.triton_python.host import Host, TritonModelException
 from tensorgate.backends.triton_python.requests import Received
 from tensorgate.backends.triton_python.responses import InferenceResponse, TritonError, for_client
-from tensorgate.config.triton.model_config import Config, ModelConfig, as_json, normalise
+from tensorgate.config.triton.model_config import (
+    Config,
+    ModelConfig,
+    as_json,
+    idle_inputs,
+    keeps_rows,
+    normalise,
+)
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.loop import BackgroundLoop
+from tensorgate.core.scheduling.slots import StartedSlots, in_rows
 from tensorgate.core.scheduling.threads import in_background, promise
 from tensorgate.core.usercode import UserCode
 from tensorgate.errors import Aborted, ConfigError, Error, Internal, Overloaded
@@ -100,6 +108,8 @@ class Instance:
                 self.config = _completed(self.config, kind.auto_complete_config)
             self._host.decoupled = self.config.model_transaction_policy.decoupled
             self._max_rows, self._outputs = self.max_rows, [output.name for output in self.config.output]
+            self._ragged = {each.name for each in self.config.input if each.allow_ragged_batch}
+            self._keeps_rows, self._started = keeps_rows(self.config), StartedSlots()
             self._model = kind()
             self._call("initialize", _arguments(self.config, home, self._host))
         if callable(getattr(self._model, "is_ready", None)):
@@ -125,24 +135,44 @@ class Instance:
                 request.exchange.executed()
 
     def _lists(self, waiting: Iterable[Exchange | Received]) -> Iterator[list[Received]]:
+        """The requests of one list are alike, but for their rows and their ragged inputs."""
         requests: list[Received] = []
-        total = 0
-        for each in waiting:
-            try:
-                request = each if isinstance(each, Received) else Received(each, self._outputs)
-            except MemoryError:
-                assert isinstance(each, Exchange)
-                each.fail(Overloaded("the model's process has too little free memory for this request"))
-                each.executed()
-                continue
-            count = (self._max_rows and rows.row_count(request.exchange.inputs)) or 1
-            if requests and total + count > self._max_rows:
-                yield requests
+        total, last = 0, None
+        for request in self._received(waiting):
+            inputs = request.exchange.inputs
+            count = (self._max_rows and rows.row_count(inputs)) or 1
+            shapes = self._max_rows and {n: n in self._ragged or x.shape[1:] for n, x in inputs.items()}
+            if requests and (total + count > self._max_rows or shapes != last):
+                yield from self._in_rows(requests)
                 requests, total = [], 0
             requests.append(request)
-            total += count
+            total, last = total + count, shapes
         if requests:
+            yield from self._in_rows(requests)
+
+    def _received(self, waiting: Iterable[Exchange | Received]) -> Iterator[Received]:
+        for each in waiting:
+            if isinstance(each, Received):
+                yield each
+                continue
+            refusal: Error | None = self._started.refusal(each.call.sequence)
+            try:
+                if not refusal:
+                    yield Received(each, self._outputs)
+            except MemoryError:
+                refusal = Overloaded("the model's process has too little free memory for this request")
+            if refusal:
+                each.fail(refusal)
+                each.executed()
+
+    def _in_rows(self, requests: list[Received]) -> Iterator[list[Received]]:
+        """Under the direct strategy a sequence has its own place in the list, and idle requests fill gaps."""
+        if not self._keeps_rows:
             yield requests
+            return
+        like = requests[0].exchange.inputs
+        for placed in in_rows((request, request.exchange.call.sequence) for request in requests):
+            yield [each or Received(Idle(idle_inputs(self.config, like)), ()) for each in placed]
 
     def _execute(self, requests: list[Received]) -> None:
         callers = (request.exchange.call.caller for request in requests)

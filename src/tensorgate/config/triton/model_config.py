@@ -1,6 +1,6 @@
 """Triton's ModelConfig as a protobuf message: with its defaults, as JSON, and as a signature."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tensorgate.config.specs import Spec
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import Signature
-from tensorgate.core.tensors import ANY, BYTES, DTYPES, Dim, TensorSpec
+from tensorgate.core.tensors import ANY, BYTES, DTYPES, Array, Dim, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, brief
 
 ModelConfig = schema("triton_config").ModelConfig
@@ -38,6 +38,11 @@ _FILES_WITHOUT_PLATFORM = {"openvino": "model.xml", "python": "model.py"}
 
 def model_config(spec: Spec) -> Config:
     """A new message with what the model's config.pbtxt says, if it has one, and Triton's defaults."""
+    return normalise(stated_config(spec))
+
+
+def stated_config(spec: Spec) -> Config:
+    """A new message with the name, the version policy, and only what the config.pbtxt says."""
     config = ModelConfig.FromString(spec.triton.config or b"")
     config.name = spec.name
     if spec.policy.specific is not None:
@@ -46,12 +51,12 @@ def model_config(spec: Spec) -> Config:
         config.version_policy.all.SetInParent()
     else:
         config.version_policy.latest.num_versions = spec.policy.latest
-    return normalise(config)
+    return config
 
 
 def normalise(config: Config) -> Config:
     """Fill in, in place, what Triton fills in. It may be called again after the message has changed."""
-    _name_backend(config)
+    name_backend(config)
     sequences = config.sequence_batching
     if config.HasField("sequence_batching") and not sequences.max_sequence_idle_microseconds:
         sequences.max_sequence_idle_microseconds = IDLE_MICROSECONDS
@@ -70,12 +75,16 @@ def normalise(config: Config) -> Config:
         group.name = group.name or f"{config.name}_{number}"
         group.kind = group.kind or group.KIND_CPU
         if group.count < 1:
-            doubled = group.kind == group.KIND_CPU and config.backend in ("onnxruntime", "tensorflow")
-            group.count = 2 if doubled else 1
+            group.count = default_count(config) if group.kind == group.KIND_CPU else 1
     return config
 
 
-def _name_backend(config: Config) -> None:
+def default_count(config: Config) -> int:
+    """Of the instances in a CPU's group."""
+    return 2 if config.backend in ("onnxruntime", "tensorflow") else 1
+
+
+def name_backend(config: Config) -> None:
     """Any of `platform`, `backend` and `default_model_filename` may imply the others."""
     file = config.default_model_filename
     for platform, (backend, usual) in PLATFORMS.items():
@@ -126,13 +135,18 @@ def dtype_of(tensor: Any, what: str = "tensor") -> np.dtype[Any]:
 
 def shape_of(config: Config, dims: Iterable[int]) -> tuple[Dim, ...]:
     """The whole shape for `dims`, which leave out the batch."""
-    return (ANY,) * (config.max_batch_size > 0) + tuple(ANY if size < 0 else size for size in dims)
+    return tuple(ANY if size < 0 else size for size in ((-1, *dims) if config.max_batch_size else dims))
 
 
 def signature_of(config: Config) -> Signature:
     """The tensors as clients see them, in the config's order. A model need not give every output."""
     inputs = {
-        each.name: TensorSpec(dtype_of(each, "input"), shape_of(config, each.dims), optional=each.optional)
+        each.name: TensorSpec(
+            dtype_of(each, "input"),
+            shape_of(config, each.dims),
+            _layout(config, each),
+            optional=each.optional,
+        )
         for each in config.input
     }
     outputs = {
@@ -140,3 +154,81 @@ def signature_of(config: Config) -> Signature:
         for each in config.output
     }
     return Signature(inputs, outputs)
+
+
+def _layout(config: Config, tensor: Config) -> str | None:
+    letters = {tensor.FORMAT_NHWC: "HWC", tensor.FORMAT_NCHW: "CHW"}.get(tensor.format)
+    return "N" * (config.max_batch_size > 0) + letters if letters and len(tensor.dims) == 3 else None
+
+
+def added_inputs(config: Config) -> dict[str, TensorSpec]:
+    """The controls and the state of a sequence, which the model takes and clients do not send."""
+    sequences = config.sequence_batching
+    controls = {
+        each.name: TensorSpec(control_values(each).dtype, shape_of(config, [1]))
+        for each in sequences.control_input
+    }
+    return controls | {each.input_name: _state(config, each) for each in sequences.state}
+
+
+def added_outputs(config: Config) -> dict[str, TensorSpec]:
+    return {each.output_name: _state(config, each) for each in config.sequence_batching.state}
+
+
+def _state(config: Config, state: Config) -> TensorSpec:
+    return TensorSpec(dtype_of(state, "state"), shape_of(config, state.dims))
+
+
+def control_values(control_input: Config) -> Array:
+    """What stands for false and for true. A sequence's id is 0, or empty, where there is none."""
+    control = control_input.control[0]
+    if control.kind != control.CONTROL_SEQUENCE_CORRID:
+        kinds = {"INT32": control.int32_false_true, "FP32": control.fp32_false_true}
+        datatype, values = next(
+            (pair for pair in kinds.items() if pair[1]), ("BOOL", control.bool_false_true)
+        )
+        return np.array(values, DTYPES[datatype])
+    dtype = _DTYPES.get(control.data_type)
+    if dtype is None or not (dtype == BYTES or (dtype.kind in "iu" and dtype.itemsize >= 4)):
+        raise ConfigError(
+            f"control_input {brief(control_input.name)} needs a data_type: "
+            "TYPE_STRING, or that of an integer of 32 or 64 bits"
+        )
+    return zeros([2], dtype)
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    return np.full(shape, b"", BYTES) if dtype == BYTES else np.zeros(shape, dtype)
+
+
+def slots_per_instance(config: Config) -> int:
+    """How many sequences one instance holds at a time."""
+    return int(max(1, config.sequence_batching.oldest.max_candidate_sequences or config.max_batch_size))
+
+
+def keeps_rows(config: Config) -> bool:
+    """Whether a sequence has the same place in every batch, as under the direct strategy."""
+    direct = config.HasField("sequence_batching") and not config.sequence_batching.HasField("oldest")
+    return bool(direct and config.max_batch_size > 1)
+
+
+def idle_inputs(config: Config, like: Tensors) -> Tensors:
+    """What fills such a place while it has no step: zeros, and controls that say so."""
+    inputs = {name: zeros(array.shape, array.dtype) for name, array in like.items()}
+    for each in config.sequence_batching.control_input:
+        inputs[each.name][...] = control_values(each)[0]
+    return inputs
+
+
+def is_ragged(config: Config) -> bool:
+    return bool(
+        config.batch_input or config.batch_output or any(each.allow_ragged_batch for each in config.input)
+    )
+
+
+def parameter(config: Config, name: str, default: str = "") -> str:
+    return str(config.parameters[name].string_value.strip()) if name in config.parameters else default
+
+
+def is_on(config: Config, name: str) -> bool:
+    return parameter(config, name).lower() not in ("", "no", "off", "false", "0")

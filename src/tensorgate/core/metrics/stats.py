@@ -21,6 +21,7 @@ MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
 SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
 ROW_BOUNDS = tuple(2**step for step in range(11))
 OPEN_RUNS = ("current_graphs", None)
+CACHE_HITS, CACHE_MISSES = ("cache_hits", None), ("cache_misses", None)
 """The one key of `Stats.counts` that is a level, and so must not outlive its process."""
 _BULK = 128
 _LEVELS = ("in_flight", "slots", "busy_slots", "streams")

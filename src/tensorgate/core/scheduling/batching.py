@@ -155,6 +155,8 @@ class ConfiguredBatcher(Batcher):
     def _likeness(self, inputs: Tensors) -> Hashable:
         if self._pad_lengths:
             return frozenset([(name, array.dtype, array.ndim) for name, array in inputs.items()])
+        if ragged := self._limits.ragged:
+            return frozenset([(name, name in ragged or array.shape[1:]) for name, array in inputs.items()])
         return super()._likeness(inputs)
 
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:

@@ -142,6 +142,9 @@ class Model(Servable):
 
         job.finish = finish
         self._enqueue(job)
+        if job.expires:  # a loop's timers may be a millisecond early
+            timer = loop.call_later(job.expires - monotonic() + 0.002, self._expire)
+            future.add_done_callback(lambda _: timer.cancel())
         return future
 
     def _block_on(self, job: Job) -> Outcome:
@@ -220,7 +223,15 @@ class Model(Servable):
                     return
                 self._changed.wait(left)
 
+    def _expire(self) -> None:
+        with self._lock:
+            jobs = self._queue.expire(monotonic())
+        for job in jobs:
+            job.finish(Unavailable(f"Request timeout expired in the queue of model {self._stats.name!r}"))
+
     def _take_batch(self) -> list[Job]:
+        if self._queue.next_expiry < math.inf:
+            self._expire()
         with self._lock:
             now = monotonic()
             start = self._queue.first_in_time(now + self._last_run_s) if now < self._behind_until else 0

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from bisect import insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -11,14 +11,15 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.scheduling.settings import Priorities, QueueLimits
 from tensorgate.core.servable import Call
-from tensorgate.errors import DeadlineExceeded, Overloaded
+from tensorgate.errors import Code, DeadlineExceeded, Overloaded
 
 MAX_BATCH_BYTES = 64 * 2**20
 MAX_LIST_BYTES = 2**20
 LOOKAHEAD = 1024
 """How far down the queue to look for requests to join, which bounds the cost of one batch."""
+_LAST = 2**64
 
 Outcome = Any
 """A result, or the exception that takes its place."""
@@ -40,6 +41,11 @@ class Job:
     finish: Callable[[Outcome], None] = lambda outcome: None
     admitted: bool = False
     """Whether a model has taken it on, so that it may be running."""
+    level: int = 0
+    """Set by the queue: its priority there."""
+    expires: float | None = None
+    """Set by the queue: when it will have waited too long."""
+    delayed: bool = False
 
 
 class JobQueue:
@@ -55,6 +61,7 @@ class JobQueue:
         self._unit = unit
         self._jobs: list[Job] = []
         self._bytes = 0
+        self.next_expiry = math.inf
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -64,8 +71,26 @@ class JobQueue:
             raise self._full(f"{self._limits.requests} {self._unit}")
         if self._jobs and self._bytes + job.size > self._limits.bytes:
             raise self._full(f"{self._limits.bytes} bytes")
+        job.level = job.call.priority
+        if self._limits.priorities:
+            self._apply_policy(job, self._limits.priorities)
         insort(self._jobs, job, key=rank)
         self._bytes += job.size
+
+    def expire(self, now: float) -> list[Job]:
+        """Delay those that have waited too long, or remove them. It returns the latter, to be refused."""
+        if now < self.next_expiry or not (priorities := self._limits.priorities):
+            return []
+        refused = []
+        for job in self._jobs:
+            if job.expires is not None and job.expires <= now:
+                job.expires = None
+                job.delayed = priorities.policies.get(job.level, priorities.policy).delays
+                refused += [] if job.delayed else [job]
+        self.remove(refused)
+        self._jobs.sort(key=rank)
+        self.next_expiry = min((job.expires for job in self._jobs if job.expires), default=math.inf)
+        return refused
 
     def discard(self, job: Job) -> None:
         if job in self._jobs:
@@ -96,7 +121,7 @@ class JobQueue:
         This is the oldest that would be answered in the first half of its time, or else the newest.
         """
         for place, job in enumerate(self._jobs):
-            if job.call.priority != self._jobs[0].call.priority:
+            if job.level != self._jobs[0].level:
                 return place - 1
             if job.call.deadline is None or ends <= (job.arrived + job.call.deadline) / 2:
                 return place
@@ -104,6 +129,7 @@ class JobQueue:
 
     def would_be_late(self, job: Job, run_s: float, jobs_per_run: int) -> bool:
         """Whether a newcomer would only be passed over, because of the jobs that are in time ahead of it."""
+        job.level = self._level(job.call)
         if job.call.deadline is None or not self._jobs or rank(job) < rank(self._jobs[-1]):
             return False
         runs_ahead = (len(self._jobs) - self.first_in_time(job.arrived + run_s)) // jobs_per_run
@@ -118,14 +144,21 @@ class JobQueue:
         batch, rows, size = [first], first.rows, first.size
         if first.key is None:
             return batch, False
+        preferred, has_room = self._limits.preferred_rows, True
+        enough = int(rows in preferred)
         for job in self._jobs[start + 1 : start + LOOKAHEAD]:
             if job.key == first.key:
                 if rows + job.rows > max_rows or size + job.size > MAX_BATCH_BYTES:
-                    return batch, False
+                    has_room = False
+                    break
                 batch.append(job)
                 rows += job.rows
                 size += job.size
-        return batch, rows < max_rows
+                if rows in preferred:
+                    enough = len(batch)
+        if enough and rows < max_rows:
+            return batch[:enough], False
+        return batch, has_room and rows < max_rows
 
     def next_list(self, count: int, start: int = 0) -> list[Job]:
         """The job at `start` and those right behind it that may follow it on one slot, unmerged."""
@@ -142,13 +175,32 @@ class JobQueue:
                 break
         return jobs
 
+    def _level(self, call: Call) -> int:
+        priorities = self._limits.priorities
+        return (
+            priorities.default if priorities and not 0 < call.priority <= priorities.levels else call.priority
+        )
+
+    def _apply_policy(self, job: Job, priorities: Priorities) -> None:
+        job.level = self._level(job.call)
+        policy, first = priorities.policies.get(job.level, priorities.policy), rank(job)
+        waiting = bisect_right(self._jobs, first + 1, key=rank) - bisect_left(self._jobs, first, key=rank)
+        if 0 < policy.requests <= waiting:
+            full = self._full(f"{policy.requests} {self._unit}")
+            full.code = Code.UNAVAILABLE  # as Triton, whose policy this is, answers
+            raise full
+        if policy.timeout_s:
+            own = job.call.timeout.seconds if job.call.timeout and policy.overridable else math.inf
+            job.expires = job.arrived + min(policy.timeout_s, own)
+            self.next_expiry = min(self.next_expiry, job.expires)
+
     def _full(self, limit: str) -> Overloaded:
         return Overloaded(f"the queue of model {self._name!r} is at its limit of {limit}; retry later")
 
 
-def rank(job: Job) -> float:
+def rank(job: Job) -> int:
     """Lower ranks are served first."""
-    return job.call.priority or math.inf
+    return 2 * (job.level or _LAST) + job.delayed
 
 
 class WaitQueue:
@@ -162,16 +214,24 @@ class WaitQueue:
         self._lock = threading.Lock()
         self._waiting = JobQueue(name, limits)
 
-    async def until(self, future: Future[Any], size: int, call: Call) -> None:
-        """Return when the future is done, or raise its error. A caller that leaves does not cancel it."""
+    async def until(self, future: Future[Any], size: int, call: Call, give_up: float | None = None) -> None:
+        """Return when the future is done, or raise its error. A caller that leaves does not cancel it.
+
+        `give_up` is a deadline for this wait alone.
+        """
         if not future.done():
             job = Job(None, call, size=size)
             with self._lock:
                 self._waiting.add(job)
             try:
-                if not call.blocking:
-                    await _event_for(future).wait()
-                elif not wait([future], call.deadline and max(0, call.deadline - monotonic())).done:
+                if call.blocking:
+                    limit = min(filter(None, (call.deadline, give_up)), default=None)
+                    wait([future], limit and min(max(0, limit - monotonic()), threading.TIMEOUT_MAX))
+                else:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(give_up and give_up - monotonic()):
+                            await _event_for(future).wait()
+                if not future.done():
                     raise DeadlineExceeded(f"the deadline passed before model {self._name!r} answered")
             finally:
                 with self._lock:

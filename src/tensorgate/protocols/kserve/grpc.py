@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from google.protobuf import json_format
+
 from tensorgate.core.servable import Call, Via
 from tensorgate.core.tensors import Buffer
 from tensorgate.engine import ServerCore
@@ -67,7 +69,8 @@ class KServeGrpc:
         return document
 
     async def config(self, request: Any, call: Call) -> Document:
-        return {"config": await self._management.config(request.name, request.version)}
+        document = await self._management.config(request.name, request.version)
+        return {"config": json_format.ParseDict(document, pb.ModelConfig())}
 
     async def statistics(self, request: Any, call: Call) -> Document:
         return await self._management.statistics(request.name, request.version)

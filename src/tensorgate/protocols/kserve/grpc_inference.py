@@ -9,10 +9,11 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
-from tensorgate.core.servable import FAILED, FINAL, NOTHING, Call, Message, Via
+from tensorgate.core.servable import FAILED, FINAL, NOTHING, Call, Description, Message, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer, Tensors
 from tensorgate.engine import Lease, ServerCore
+from tensorgate.engine.validation import encoded_inputs
 from tensorgate.errors import Error, InvalidArgument, brief
 from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, sized
 from tensorgate.protocols.failures import disclose
@@ -92,7 +93,7 @@ class InferenceApi:
         else:
             answers = self._responses(request, raw, len(message), model, call, turn)
         del request, raw, message  # a stream may last for days
-        if model.description.decoupled:
+        if _is_independent(call, model.description):
             turn.leave_line(answers)
             return
         async with aclosing(answers):
@@ -114,7 +115,7 @@ class InferenceApi:
             with model:
                 wanted = _wanted(request, call)
                 inputs = await self._decode(request, raw, size, model)
-                if not _must_not_be_overtaken(call, inputs):
+                if not _must_not_be_overtaken(call, inputs, model.description):
                     turn.admit()
                 if model.description.streams:
                     call.survives_errors, final = True, False
@@ -250,7 +251,17 @@ def _wants_final(call: Call) -> bool:
     return bool(call.parameters and call.parameters.get(WANTS_FINAL))
 
 
-def _must_not_be_overtaken(call: Call, inputs: Tensors) -> bool:
-    """A step that ends its sequence, or that has pictures to decode before it takes its place in it."""
-    step = call.sequence
-    return step is not None and (step.end or any(array.dtype.hasobject for array in inputs.values()))
+def _is_independent(call: Call, description: Description) -> bool:
+    """Whether later answers may overtake its own. A step in a backlog waits for later requests."""
+    return description.decoupled or bool(
+        call.sequence and description.stateful and description.reads_sequences
+    )
+
+
+def _must_not_be_overtaken(call: Call, inputs: Tensors, description: Description) -> bool:
+    """A step that has pictures to decode before it takes its place, or whose id is free only once it ends."""
+    if (step := call.sequence) is None:
+        return False
+    return (step.end and not description.reads_sequences) or bool(
+        encoded_inputs(description.main_signature, inputs)
+    )

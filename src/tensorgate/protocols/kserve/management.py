@@ -3,15 +3,17 @@
 import asyncio
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from tensorgate import __version__
 from tensorgate.config.server import Dialect, ServerSettings
-from tensorgate.config.specs import ModelSpec, VersionPolicy
-from tensorgate.core.metrics.stats import Stats, merged
-from tensorgate.core.scheduling.settings import Batching
+from tensorgate.config.triton.completion import reported
+from tensorgate.config.triton.model_config import NATIVE, Config, as_json, signature_of
+from tensorgate.core.metrics.stats import CACHE_HITS, CACHE_MISSES, Stats, merged
 from tensorgate.core.servable import Call, Description
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
@@ -69,14 +71,18 @@ class Management:
     async def metadata(self, name: str, version_text: str, call: Call) -> Document:
         with await self._described(name, version_text, call) as model:
             description = model.description
+            configured = model.spec.triton.config is not None or NATIVE in description.native
+            declared = _declared_metadata(self._config(name, model)) if configured else {}
         signature = description.main_signature
         document: Document = {
             "name": name,
             "versions": [str(version) for version in sorted(self._catalog.entry(name).serving)],
             "platform": "OpenVINO" if self._settings.dialect is Dialect.OVMS else description.platform,
-            "inputs": _tensor_metadata(signature.inputs),
-            "outputs": _tensor_metadata(signature.outputs),
+            "inputs": _tensor_metadata(sorted(signature.inputs.items())),
+            "outputs": _tensor_metadata(sorted(signature.outputs.items())),
         }
+        if self._settings.dialect is not Dialect.OVMS:
+            document |= declared
         if properties := _properties(description):
             document["properties"] = properties
         if description.info:
@@ -84,34 +90,17 @@ class Management:
         return document
 
     async def config(self, name: str, version_text: str) -> Document:
-        """As Triton's ModelConfig, in which a `max_batch_size` takes the first dimension out of `dims`."""
+        """As Triton would complete it. A model that is not held to its config also shows our decisions."""
         with await self._described(name, version_text, None) as model:
-            description, notes = model.description, model.servable.notes()
-        spec, signature = self._catalog.entry(name).spec, description.main_signature
-        config: Document = {
-            "name": name,
-            "platform": description.platform,
-            "backend": description.platform.partition("_")[0],
-            "version_policy": _version_policy(spec.policy),
-            "max_batch_size": 0,
-            "parameters": {
-                topic: {"string_value": note} for topic, note in {**notes, **_properties(description)}.items()
-            },
-        }
-        batching = spec.batching if isinstance(spec, ModelSpec) else None
-        if description.stateful:
-            config["sequence_batching"] = {}
-        elif isinstance(batching, Batching):
-            config["max_batch_size"] = batching.max_size
-            config["dynamic_batching"] = {"max_queue_delay_microseconds": round(batching.max_wait_s * 1e6)}
-        first = 1 if config["max_batch_size"] else 0
-        config["input"] = [
-            _tensor_config(key, tensor, first)
-            | {"format": "FORMAT_NONE", "optional": tensor.default is not None}
-            for key, tensor in signature.inputs.items()
-        ]
-        config["output"] = [_tensor_config(key, tensor, first) for key, tensor in signature.outputs.items()]
-        return config
+            config, description = self._config(name, model), model.description
+            if NATIVE not in description.native:
+                for topic, note in {**model.servable.notes(), **_properties(description)}.items():
+                    config.parameters[topic].string_value = note
+        return as_json(config)
+
+    def _config(self, name: str, model: Lease) -> Config:
+        """A version keeps the config that it was loaded with, but for the policy, which needs no load."""
+        return reported(replace(model.spec, policy=self._catalog.entry(name).spec.policy), model.description)
 
     async def _described(self, name: str, version_text: str, call: Call | None) -> Lease:
         return await self._engine.lease_when_loaded(name, parse_version(version_text), call, patient=False)
@@ -165,28 +154,26 @@ def _properties(description: Description) -> dict[str, str]:
     lists: Document = {f"{name}.classes": labels for name, labels in description.class_labels.items()}
     lists |= {f"{side}_schema": schema for side, schema in description.schemas.items()}
     if extra := description.main_signature.extra_inputs:
-        lists["optional_inputs"] = _tensor_metadata(extra)
+        lists["optional_inputs"] = _tensor_metadata(sorted(extra.items()))
     if (table := description.main_signature.table) and table.named:
         lists["columns"] = list(table.names)
     return {key: json.dumps(value, ensure_ascii=False) for key, value in lists.items()}
 
 
-def _tensor_metadata(specs: Mapping[str, TensorSpec]) -> list[Document]:
+def _tensor_metadata(specs: Iterable[tuple[str, TensorSpec]]) -> list[Document]:
     return [
         {"name": name, "datatype": DTYPE_NAMES.get(spec.dtype, "INVALID"), "shape": spec.dims}
-        for name, spec in sorted(specs.items())
+        for name, spec in specs
     ]
 
 
-def _tensor_config(name: str, spec: TensorSpec, first_dim: int) -> Document:
-    datatype = DTYPE_NAMES.get(spec.dtype, "INVALID").replace("BYTES", "STRING")
-    return {"name": name, "data_type": f"TYPE_{datatype}", "dims": spec.dims[first_dim:]}
-
-
-def _version_policy(policy: VersionPolicy) -> Document:
-    if policy.specific is not None:
-        return {"specific": {"versions": list(policy.specific)}}
-    return {"all": {}} if policy.latest is None else {"latest": {"num_versions": policy.latest}}
+def _declared_metadata(config: Config) -> Document:
+    signature = signature_of(config)
+    return {
+        "platform": config.platform or config.backend,
+        "inputs": _tensor_metadata(signature.inputs.items()),
+        "outputs": _tensor_metadata(signature.outputs.items()),
+    }
 
 
 def _index_row(name: str, status: Status, problem: str, remark: str) -> Document:
@@ -216,8 +203,8 @@ def _statistics(stats: Stats) -> Document:
             "compute_input": duration(inference.count),
             "compute_infer": duration(inference.count, inference.sum),
             "compute_output": duration(inference.count),
-            "cache_hit": duration(0),
-            "cache_miss": duration(0),
+            "cache_hit": duration(stats.counts.get(CACHE_HITS, 0)),
+            "cache_miss": duration(stats.counts.get(CACHE_MISSES, 0)),
         },
         "batch_stats": [],
     }

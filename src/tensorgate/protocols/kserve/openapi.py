@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+from google.protobuf import message_factory
+
 from tensorgate import __version__
+from tensorgate.config.triton.model_config import ModelConfig, as_json
 from tensorgate.core.tasks.prediction import MAX_PREDICT_BYTES
 from tensorgate.core.tensors import DTYPES, MAX_RANK
 
@@ -248,7 +251,7 @@ def _description_schemas() -> Json:
                 },
             },
         ),
-        "ModelConfig": _config_schema(dims),
+        "ModelConfig": _message_schema(ModelConfig.DESCRIPTOR),
         "Duration": _object({"count": _COUNT, "ns": _COUNT}),
         "Statistics": _object({"model_stats": _array(_object(statistics))}),
         "IndexEntry": _object(
@@ -262,33 +265,35 @@ def _description_schemas() -> Json:
     }
 
 
-def _config_schema(dims: Json) -> Json:
-    tensor = {"name": _TEXT, "data_type": {**_TEXT, "examples": ["TYPE_FP32"]}, "dims": dims}
-    policies = {
-        "latest": _object({"num_versions": _COUNT}),
-        "all": _object({}),
-        "specific": _object({"versions": _array(_COUNT)}),
-    }
-    return _object(
-        {
-            "name": _TEXT,
-            "platform": _TEXT,
-            "backend": _TEXT,
-            "version_policy": _object({}, policies),
-            "max_batch_size": {**_COUNT, "description": "Above 0, `dims` leave out the first dimension."},
-            "input": _array(_object({**tensor, "format": _TEXT, "optional": _FLAG})),
-            "output": _array(_object(tensor)),
-            "parameters": {
+def _message_schema(message: Any) -> Json:
+    """Of a protobuf message, in the JSON that Triton makes of it."""
+
+    def one(field: Any) -> Json:
+        if field.message_type:
+            return _message_schema(field.message_type)
+        if field.enum_type:
+            return {**_TEXT, "enum": list(field.enum_type.values_by_name)}
+        return (
+            _FLAG
+            if field.type == field.TYPE_BOOL
+            else _TEXT
+            if field.type == field.TYPE_STRING
+            else {"type": "number"}
+        )
+
+    empty = as_json(message_factory.GetMessageClass(message)())
+    always, sometimes = {}, {}
+    for field in message.fields:
+        if field.name not in empty:
+            sometimes[field.name] = one(field)
+        elif isinstance(empty[field.name], dict):
+            always[field.name] = {
                 "type": "object",
-                "description": "What the server decided about the model, by topic.",
-                "additionalProperties": _object({"string_value": _TEXT}),
-            },
-        },
-        {
-            "dynamic_batching": _object({"max_queue_delay_microseconds": _COUNT}),
-            "sequence_batching": _object({}),
-        },
-    )
+                "additionalProperties": one(field.message_type.fields_by_name["value"]),
+            }
+        else:
+            always[field.name] = _array(one(field)) if isinstance(empty[field.name], list) else one(field)
+    return _object(always, sometimes)
 
 
 def _operation(method: str, path: str, identifier: str, summary: str, responses: Json, **more: Any) -> Path:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorgate.core.servable import NOTHING, Call, Description, Parameter, SequenceStep
+from tensorgate.core.servable import NOTHING, Call, Description, Parameter, SequenceStep, Timeout
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -70,7 +70,8 @@ def apply_parameters(parameters: Parameters, call: Call) -> None:
     call.priority = option(parameters, "priority", 0)
     call.signature = option(parameters, "signature_name", call.signature)
     if microseconds := option(parameters, "timeout", 0):
-        deadline = call.began + microseconds / 1e6
+        call.timeout = Timeout(microseconds / 1e6, call.deadline)
+        deadline = call.began + call.timeout.seconds
         call.deadline = min(deadline, call.deadline or deadline)
 
     sequence_id: int | str
@@ -135,7 +136,7 @@ def is_plain(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bool:
 def reply_parameters(call: Call) -> Parameters:
     """A client that let the server choose its sequence's id learns it here."""
     reply = call.reply or NOTHING
-    return {"sequence_id": call.sequence.id, **reply} if call.sequence else reply
+    return {"sequence_id": call.sequence.id} if call.sequence and call.reply is None else reply
 
 
 def reply_size(outputs: Tensors) -> int:

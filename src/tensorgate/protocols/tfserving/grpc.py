@@ -175,7 +175,7 @@ class TfServingGrpc:
     async def _run_tasks(
         self, model: Lease, call: Call, tasks: list[tuple[Any, str]], given: Array
     ) -> list[Tensors]:
-        if self._models.as_ovms and not model.description.native:
+        if self._models.as_ovms and not model.description.native.keys() & model.description.signatures:
             raise Unimplemented("only a TensorFlow model takes examples; use Predict")
         methods = {spec.signature_name or DEFAULT_SIGNATURE: method for spec, method in tasks}
         try:

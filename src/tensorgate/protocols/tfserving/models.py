@@ -176,7 +176,7 @@ def _signature_map(description: Description, as_ovms: bool) -> Any:
     """A SignatureDefMap: the model's own if it stores one, and otherwise made from its description."""
     if as_ovms:  # its clients read this one key
         definitions = {DEFAULT_SIGNATURE: _definition(description.main_signature, method="")}
-    elif description.native:
+    elif description.native.keys() & description.signatures:
         definitions = {name: SignatureDef.FromString(stored) for name, stored in description.native.items()}
     else:
         definitions = {name: _definition(each, PREDICT) for name, each in description.signatures.items()}

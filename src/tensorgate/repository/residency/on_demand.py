@@ -79,7 +79,7 @@ class OnDemand(Servable):
             tasks := registry.installed()[task].tasks
         ):  # there is nothing to find out
             self._description = Description.of_tasks(task, *tasks)
-        limits = spec.sequences if isinstance(spec, ModelSpec) else None
+        limits = spec.sequence_limits if isinstance(spec, ModelSpec) else None
         self._idle_s = (limits and limits.idle_s) or math.inf
         self._waiting = WaitQueue(spec.name, spec.queue if isinstance(spec, ModelSpec) else QueueLimits())
         self._lock = threading.Lock()

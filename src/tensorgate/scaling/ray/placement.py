@@ -46,7 +46,7 @@ class ReplicaSpec(NamedTuple):
 
 
 def is_stateful(spec: Spec) -> bool:
-    return isinstance(spec, ModelSpec) and spec.sequences is not None
+    return isinstance(spec, ModelSpec) and spec.sequence_limits is not None
 
 
 def placement_for(spec: Spec, flags: Placement) -> Placement | None:

@@ -94,7 +94,7 @@ class WorkerPool(Replicas):
             link.post(Worker.publish, self._routings)
         while missing := [copy for copy in self._copies.values() if copy.serial not in loaded]:
             failed = []
-            for copy in sorted(missing, key=lambda each: bool(each.recipe.spec.uses)):
+            for copy in sorted(missing, key=lambda each: (bool(each.recipe.spec.uses), each.serial)):
                 try:
                     if copy.serial in self._copies:
                         await self._load_in(link, copy._replace(lazy=True), check=False)
@@ -225,7 +225,7 @@ class WorkerPool(Replicas):
 def _is_shared(copy: Copy) -> bool:
     """A sequence must find its state from any worker, and a language model is too large to have twice."""
     spec, path = underlying(copy.recipe.spec, copy.path)
-    if isinstance(spec, ModelSpec) and spec.sequences is not None:
+    if isinstance(spec, ModelSpec) and spec.sequence_limits is not None:
         return True
     chosen = choose_backend(spec, path)
     return chosen is not None and chosen.backend.own_process

@@ -141,7 +141,7 @@ def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
     if (
         not isinstance(spec, ModelSpec)
         or spec.task
-        or spec.sequences
+        or spec.sequence_limits
         or (spec.location or "").lower().endswith(".py")
     ):
         raise ConfigError(

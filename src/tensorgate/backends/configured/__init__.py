@@ -1,0 +1,73 @@
+"""Makes one of our backends stand in for the one that a Triton config names."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tensorgate.backends import Backend, Context
+from tensorgate.backends.configured.lists import Joined, Slotted
+from tensorgate.backends.mapping import NameMapping, Renamed
+from tensorgate.config.specs import ModelSpec
+from tensorgate.config.triton.backends import KEEP_STATE
+from tensorgate.config.triton.completion import model_side
+from tensorgate.config.triton.model_config import NATIVE, Config, dtype_of, is_ragged, model_config
+from tensorgate.core.servable import Runner, Servable
+from tensorgate.core.tensors import TensorSpec, dtype_name
+
+
+def adapt(backend: Backend, spec: ModelSpec) -> Backend:
+    return replace(backend, load=partial(_load, backend, model_config(spec)))
+
+
+def _load(backend: Backend, config: Config, file: Path, context: Context) -> Runner | Servable:
+    if config.backend == "fil":
+        from tensorgate.backends.configured.forests import Forest
+
+        return Forest(file, context, config)
+    if backend.name == "pytorch":
+        context = replace(context, options=_torch_options(context.options, config))
+    runner = backend.load(file, context)
+    if not isinstance(runner, Runner) or NATIVE in runner.description.native:  # it reads the config itself
+        return runner
+    with ExitStack() as on_failure:
+        on_failure.callback(runner.close)
+        if config.backend == "tensorflow" and backend.name == "openvino":
+            runner = _with_node_names(runner, config)
+        remembers = config.HasField("sequence_batching") and config.backend in KEEP_STATE
+        if is_ragged(config) or (remembers and config.max_batch_size > 1):
+            runner = Joined(runner, config)
+        if remembers:
+            runner = Slotted(runner, config)
+        on_failure.pop_all()
+    return runner
+
+
+def _torch_options(options: Any, config: Config) -> Any:
+    """TorchScript has no types or shapes of its own."""
+
+    def declared(tensors: Mapping[str, TensorSpec]) -> dict[str, Any]:
+        return {
+            name: {"datatype": dtype_name(each.dtype), "shape": None if is_ragged(config) else each.dims}
+            for name, each in tensors.items()
+        }
+
+    signature = model_side(config)
+    made = {
+        name: TensorSpec(dtype_of(each), None) for each in config.batch_input for name in each.target_name
+    }
+    tables = {"inputs": declared({**signature.inputs, **made}), "outputs": declared(signature.outputs)}
+    given = {key: value for key, value in msgspec.to_builtins(options).items() if value}
+    return msgspec.convert(tables | given, type(options))
+
+
+def _with_node_names(runner: Runner, config: Config) -> Runner:
+    """OpenVINO names a tensor of TensorFlow's `node:0`, where a config has `node`."""
+    own, declared = runner.description.main_signature, model_side(config)
+    inputs = {f"{name}:0": name for name in declared.inputs if f"{name}:0" in own.inputs}
+    outputs = {f"{name}:0": name for name in declared.outputs if f"{name}:0" in own.outputs}
+    return Renamed(runner, NameMapping(inputs, outputs)) if inputs or outputs else runner

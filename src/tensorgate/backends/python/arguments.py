@@ -14,7 +14,7 @@ from tensorgate.backends.python.json_types import JsonType, read_csv
 from tensorgate.backends.python.ports import AnyArray, Port, frame_from, port_for, rows_of
 from tensorgate.backends.python.tensor_types import TensorType
 from tensorgate.core.tasks.prediction import PredictRequest
-from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec
+from tensorgate.core.tensors import BYTES, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 
 
@@ -127,16 +127,17 @@ class Arguments:
             return {
                 name: port.from_tensor(name, array)
                 for name, port in self.ports.items()
-                if (array := inputs.get(name)) is not None and not _is_default(array, port.spec)
+                if (array := inputs.get(name, port.spec.default)) is not port.spec.default
             }
         arguments = {}
         for name, parameter in self._parameters.items():
             if parameter.layout == "frame":
                 given = {key: array for key, array in inputs.items() if key not in self.ports}
             else:
-                ports = parameter.ports.items()
                 given = {
-                    k: inputs[k] for k, port in ports if k in inputs and not _is_default(inputs[k], port.spec)
+                    key: array
+                    for key, port in parameter.ports.items()
+                    if (array := inputs.get(key, port.spec.default)) is not port.spec.default
                 }
             if given or parameter.required:
                 arguments[name] = parameter.from_tensors(given)
@@ -229,12 +230,4 @@ def _optional(port: Port, default: Any) -> Port:
             array = port.to_tensor(default)
         except ValueError as error:
             raise ConfigError(f"its default is not {spec}: {error}") from None
-    marked = array.astype(np.dtype(spec.dtype, metadata={"default": True}))
-    return replace(port, spec=replace(spec, default=marked))
-
-
-def _is_default(array: Array, spec: TensorSpec) -> bool:
-    """A mark on its dtype tells it from a caller's equal array, in any process. A batch of them is longer."""
-    if spec.default is None or not (marks := array.dtype.metadata):
-        return False
-    return "default" in marks and array.shape == spec.default.shape
+    return replace(port, spec=replace(spec, default=array))

@@ -125,7 +125,8 @@ def test_requirements_that_cannot_be_met_say_why(tmp_path, requirements, header,
         python_for(model(tmp_path / "m", requirements, header))
 
 
-@pytest.mark.parametrize("isolation", [(), pytest.param(("--isolation", "none"), marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("isolation", [(), ("--isolation", "none")])
 def test_two_models_have_two_versions_and_follow_their_requirements(tmp_path, isolation):
     def answer(name):
         return server.http.post(f"/v2/models/{name}/predict").json()

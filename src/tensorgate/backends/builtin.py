@@ -10,7 +10,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, pytorch, tabular
+from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, tabular
+from tensorgate.backends.pytorch import files as pytorch_files
 from tensorgate.backends.tabular import mlmodel
 from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
 from tensorgate.config.graphs import GRAPH_FILE
@@ -150,9 +151,9 @@ LITERT = Backend(
 )
 PYTORCH = Backend(
     "pytorch",
-    pytorch.detect,
-    pytorch.load,
-    pytorch.TorchOptions,
+    pytorch_files.detect,
+    _lazy("pytorch:load"),
+    pytorch_files.TorchOptions,
     "tensorgate[torch]",
     runs_code=True,  # a .pt2 holds pickles, and TorchScript is a program that can reach files
     maps_files=False,

@@ -71,7 +71,9 @@ class Parameter:
     def from_tensors(self, given: Tensors) -> Any:
         if self.layout == "frame":
             return frame_from(given)
-        values = {name: self.ports[name].from_tensor(name, array) for name, array in given.items()}
+        values: dict[str, Any] = {
+            name: self.ports[name].from_tensor(name, array) for name, array in given.items()
+        }
         if self.layout == "whole":
             return self.json.read(values[self.name], self.name, is_json=False)
         return self.json.read(rows_of(values) if self.layout == "rows" else values, "", is_json=False)
@@ -127,7 +129,7 @@ class Arguments:
             return {
                 name: port.from_tensor(name, array)
                 for name, port in self.ports.items()
-                if (array := inputs.get(name, port.spec.default)) is not port.spec.default
+                if (array := inputs.get(name)) is not None and array is not port.spec.default
             }
         arguments = {}
         for name, parameter in self._parameters.items():
@@ -137,7 +139,7 @@ class Arguments:
                 given = {
                     key: array
                     for key, port in parameter.ports.items()
-                    if (array := inputs.get(key, port.spec.default)) is not port.spec.default
+                    if (array := inputs.get(key)) is not None and array is not port.spec.default
                 }
             if given or parameter.required:
                 arguments[name] = parameter.from_tensors(given)

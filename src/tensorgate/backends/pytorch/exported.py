@@ -11,7 +11,7 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from tensorgate.backends.pytorch import GRAPH_MEMBERS
+from tensorgate.backends.pytorch.files import GRAPH_MEMBERS
 from tensorgate.backends.pytorch.rows import mixes_rows, named_arguments
 from tensorgate.backends.pytorch.runner import SINGLE, Input, Program, flat_name, numpy_type
 from tensorgate.core.servable import Traits

@@ -13,7 +13,7 @@ import torch
 
 from tensorgate.backends import Context
 from tensorgate.backends.devices import arrange, cuda_number
-from tensorgate.backends.pytorch import Declared
+from tensorgate.backends.pytorch.files import Declared
 from tensorgate.core import tensors
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tensors import ANY, BF16, BYTES, DTYPES, Array, Tensors, TensorSpec

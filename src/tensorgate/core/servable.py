@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
+from tensorgate.core.scheduling.threads import OwnThread
 from tensorgate.core.tables import Prediction, Table
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tensors import Tensors, TensorSpec
@@ -314,6 +315,9 @@ class Leased(Protocol):
     @property
     def description(self) -> Description: ...
 
+    @property
+    def can_block(self) -> bool: ...
+
     async def infer(self, inputs: Tensors) -> Tensors: ...
 
     def stream(self, task: Task[Any, Any], request: Any) -> AsyncGenerator[Any]: ...
@@ -390,6 +394,9 @@ class Runner(ABC):
     """Whether to run that way now. The scheduler sets it."""
     takes_lists = 1
     """How many waiting requests `run_each` may be given at once. Above 1, requests are never merged."""
+    thread: OwnThread | None = None
+    """The one thread on which its work must happen. `run` gets there by itself, but is spared that hop if it
+    is called there."""
     renames_itself = False
     """Whether it has applied `mapping_config.json`, because its settings go by the served names."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)

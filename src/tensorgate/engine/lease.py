@@ -60,6 +60,10 @@ class Lease:
         """What this version was loaded with."""
         return self._loaded.copy.recipe.spec
 
+    @property
+    def can_block(self) -> bool:
+        return self.servable.can_block
+
     def __enter__(self) -> Self:
         return self
 

@@ -2,23 +2,41 @@
 
 import asyncio
 import itertools
+import socket
+import threading
+from collections import deque
 from collections.abc import AsyncGenerator
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from contextlib import AbstractContextManager, aclosing, nullcontext, suppress
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
 from tensorgate.core.metrics.custom import Kind, Labels
 from tensorgate.core.peers import Peers
-from tensorgate.core.scheduling.threads import on_own_thread
-from tensorgate.core.servable import Call, Description, Leased, Leaser, StillLoading, lease_described
+from tensorgate.core.scheduling.threads import in_background, on_own_thread
+from tensorgate.core.servable import (
+    Call,
+    Description,
+    Leased,
+    Leaser,
+    StillLoading,
+    lease_described,
+    run_blocking,
+)
 from tensorgate.core.tasks import Task
 from tensorgate.core.tensors import Tensors
-from tensorgate.errors import Unavailable
+from tensorgate.errors import Error, Unavailable
+from tensorgate.isolation.channel import dump
 from tensorgate.isolation.link import Link
-from tensorgate.isolation.remote import Reply, make_reply, open_reply, portable
+from tensorgate.isolation.pipe import Pipe
+from tensorgate.isolation.remote import Reply, make_reply, open_reply, pack_call, portable, unpack_call
 
 LOADING_WAIT_S = 30.0
 """How long a model's own code waits for another that is being loaded, as it may from its own load."""
+
+IDLE_PIPES = 8
+"""How many a child keeps for its next calls. Each holds a thread of the parent."""
+IDLE_PIPE_BYTES = 64 * 2**20
 
 _Descriptions = dict[tuple[str, int | None], tuple[int, Description]]
 """By name and version, each with a serial number, so that it crosses only when it has changed."""
@@ -40,7 +58,9 @@ class LeaseService:
     A call names a lease that `acquire` gave, or says what it wants and has one for just that call.
     """
 
-    def __init__(self, lease: Leaser) -> None:
+    def __init__(self, lease: Leaser, pipes: socket.socket | None = None) -> None:
+        """`pipes` is where the child's `RemoteLeaser` connects its own."""
+        self._pipes = pipes
         self._peers = lease if isinstance(lease, Peers) else Peers(lease)
         self._numbers = itertools.count(1)
         self._held: dict[int, tuple[Leased, _Wanted]] = {}
@@ -85,6 +105,12 @@ class LeaseService:
         if held := self._held.pop(number, None):
             held[0].__exit__(error and type(error), error, None)
 
+    async def accept_pipe(self) -> None:
+        """Give a thread to the pipe that the child has just connected."""
+        assert self._pipes
+        serve = partial(self._serve, Pipe.accept(self._pipes), asyncio.get_running_loop())
+        in_background(serve, "tensorgate-lease")
+
     async def is_ready(self, name: str, version: int | None) -> bool:
         return await asyncio.to_thread(self._peers.is_ready, name, version)
 
@@ -105,6 +131,38 @@ class LeaseService:
 
     async def series_value(self, name: str, labels: Labels) -> float:
         return self._peers.metrics.value(name, labels)
+
+    def _serve(self, pipe: Pipe, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            while pipe.wait():
+                try:
+                    pipe.put_result(dump(self._infer_here(loop, *pipe.get_batch())))
+                except Exception as error:
+                    pipe.put_result(dump(error))
+                pipe.wake()
+        finally:
+            pipe.abort()
+
+    def _infer_here(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        model: tuple[Any, ...],
+        packed: list[Any],
+        inputs: Tensors,
+    ) -> tuple[Reply, _Found]:
+        """Like `infer`, but a model with a free slot is run from this thread, with no event loop between."""
+        name, version, serial = model
+        wanted = _Wanted(name, version, call := unpack_call(packed), serial)
+        try:
+            held = self._peers(name, version, call)
+        except Unavailable:  # it may be worth waiting for
+            held = asyncio.run_coroutine_threadsafe(self._take(wanted), loop).result()
+        with held as leased, self._waiting(leased, wanted):
+            call.blocking, work = leased.can_block, leased.infer(inputs)
+            outputs = (
+                run_blocking(work) if call.blocking else asyncio.run_coroutine_threadsafe(work, loop).result()
+            )
+            return make_reply(outputs, call), self._found(leased, wanted)
 
     async def _open(self, lease: int | _Wanted) -> tuple[AbstractContextManager[Leased], _Wanted]:
         if isinstance(lease, int):
@@ -142,9 +200,13 @@ class RemoteLeaser:
     error for a model that is not served comes from that use.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, pipes: socket.socket | None = None) -> None:
+        """With `pipes`, a call that blocks has a pipe to itself, which spares it four changes of thread."""
         self.link = link
+        self.pipes = pipes
         self.descriptions: _Descriptions = {}
+        self._idle: deque[Pipe] = deque(maxlen=IDLE_PIPES)
+        self._connecting = threading.Lock()
 
     def __call__(self, name: str, version: int | None = None, call: Call | None = None, /) -> Leased:
         lease = _RemoteLease(self, name, version, call)
@@ -152,14 +214,41 @@ class RemoteLeaser:
             lease.acquire()
         return lease
 
+    def infer_by_pipe(self, wanted: _Wanted, inputs: Tensors) -> tuple[Reply, _Found]:
+        name, version, call, serial = wanted
+        assert call
+        pipe = self._take_pipe()
+        pipe.put_batch(dump(((name, version, serial), pack_call(call), inputs)))
+        pipe.wake()
+        if not pipe.wait():
+            raise Unavailable("the server did not answer this call")
+        result: tuple[Reply, _Found] | Error = pipe.get_results(1)[0]
+        if pipe.size <= IDLE_PIPE_BYTES:
+            self._idle.append(pipe)
+        if isinstance(result, Error):
+            raise result
+        return result
+
+    def _take_pipe(self) -> Pipe:
+        with suppress(IndexError):
+            return self._idle.pop()
+        assert self.pipes
+        with self._connecting:
+            pipe = Pipe.connect(self.pipes)
+            self.link.call_blocking(LeaseService.accept_pipe)
+        return pipe
+
 
 class _RemoteLease:
+    can_block = True
+
     def __init__(self, leaser: RemoteLeaser, name: str, version: int | None, call: Call | None) -> None:
+        self._leaser = leaser
         self._link = leaser.link
         self._descriptions = leaser.descriptions
         self._call = call or Call()
         self._known = self._descriptions.get((name, version))
-        self._wanted = _Wanted(name, version, call and portable(call), self._known[0] if self._known else 0)
+        self._wanted = _Wanted(name, version, call, self._known[0] if self._known else 0)
         self._number: int | None = None
         self._leased: tuple[int, Description] | None = None
 
@@ -172,21 +261,25 @@ class _RemoteLease:
         return (self._leased or self.acquire())[1]
 
     def acquire(self) -> tuple[int, Description]:
-        self._number, found = self._link.call_blocking(LeaseService.acquire, *self._wanted)
+        self._number, found = self._link.call_blocking(LeaseService.acquire, *self._portable())
         return self._learn(found)
 
     async def infer(self, inputs: Tensors) -> Tensors:
-        sent, lease = monotonic(), self._number or self._wanted
-        if self._call.blocking:
-            reply, found = self._link.call_blocking(LeaseService.infer, lease, inputs)
+        sent = monotonic()
+        if self._call.blocking and self._leaser.pipes and not self._number:
+            reply, found = self._leaser.infer_by_pipe(self._wanted, inputs)
+        elif self._call.blocking:
+            reply, found = self._link.call_blocking(
+                LeaseService.infer, self._number or self._portable(), inputs
+            )
         else:
-            reply, found = await self._link.call(LeaseService.infer, lease, inputs)
+            reply, found = await self._link.call(LeaseService.infer, self._number or self._portable(), inputs)
         self._learn(found)
         outputs: Tensors = open_reply(reply, self._call, sent)
         return outputs
 
     async def stream(self, task: Task[Any, Any], request: Any) -> AsyncGenerator[Any]:
-        sent, lease = monotonic(), self._number or self._wanted
+        sent, lease = monotonic(), self._number or self._portable()
         async with aclosing(self._link.stream(LeaseService.stream, lease, task, request)) as items:
             async for reply, found in items:
                 if found:
@@ -201,6 +294,9 @@ class _RemoteLease:
         if self._number:
             cancelled = error is not None and not isinstance(error, Exception)
             self._link.post(LeaseService.release, self._number, None if cancelled else error, cancelled)
+
+    def _portable(self) -> _Wanted:
+        return self._wanted._replace(call=self._wanted.call and portable(self._wanted.call))
 
     def _learn(self, found: _Found) -> tuple[int, Description]:
         version, news = found

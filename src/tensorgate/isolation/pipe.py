@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import select
 import socket
 import struct
 import weakref
@@ -33,6 +34,8 @@ class Pipe:
         """It takes over the socket and the descriptor of the memory."""
         weakref.finalize(self, _close, connection, memory).atexit = False
         self._socket = connection
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
         self._memory = memory
         self._view = memoryview(mmap.mmap(memory, 0))
 
@@ -96,6 +99,10 @@ class Pipe:
             return bool(self._socket.recv(1))
         except ConnectionError:
             return False
+
+    def is_woken(self, wait_s: float) -> bool:
+        """Whether `wait` would return at once, now or within this time."""
+        return bool(self._poll.poll(wait_s * 1000))
 
     def abort(self) -> None:
         with suppress(OSError):

@@ -7,13 +7,15 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import lru_cache
+from operator import attrgetter
 from time import monotonic
 from typing import Any, ClassVar, NamedTuple, Self
 
 from tensorgate.core.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
 from tensorgate.core.scheduling.threads import ThreadPool, Work
-from tensorgate.core.servable import Call, Description, Leaser, Message, Servable, Via
+from tensorgate.core.servable import Call, Caller, Description, Leaser, Message, Servable, Via
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.errors import Error, Unavailable
 from tensorgate.isolation.channel import Channel
@@ -24,6 +26,11 @@ FOLLOW_S = 0.5
 """How often `connect` asks for a servable's status."""
 FIRST = 0
 """The key of a host's first servable."""
+
+_FIELDS = [each.name for each in fields(Call) if each.init]
+_VIA, _OUT, _BLOCKING, _TASK, _CALLER = map(_FIELDS.index, ("via", "out", "blocking", "task", "caller"))
+_values_of = attrgetter(*_FIELDS)
+_plain_via, _via = lru_cache(256)(tuple), lru_cache(256)(Via._make)
 
 Build = Callable[[Stats, ThreadPool, Leaser], Servable]
 Reply = tuple[Any, float | None, Any, int | str | None]
@@ -282,6 +289,21 @@ def with_defaults(description: Description, content: Any, call: Call) -> Any:
 def portable(call: Call) -> Call:
     """Without what only makes sense in the caller's process."""
     return replace(call, out=None, blocking=False) if call.out or call.blocking else call
+
+
+def pack_call(call: Call) -> list[Any]:
+    """The `portable` part of a call, with few classes in it, since each takes microseconds to pickle."""
+    values = list(_values_of(call))
+    values[_VIA], values[_OUT], values[_BLOCKING] = _plain_via(call.via), None, False
+    values[_TASK] = None if call.task is TENSORS else call.task
+    values[_CALLER] = call.caller and tuple(call.caller)
+    return values
+
+
+def unpack_call(values: list[Any]) -> Call:
+    values[_VIA], values[_TASK] = _via(values[_VIA]), values[_TASK] or TENSORS
+    values[_CALLER] = values[_CALLER] and Caller._make(values[_CALLER])
+    return Call(*values)
 
 
 def make_reply(result: Any, call: Call) -> Reply:

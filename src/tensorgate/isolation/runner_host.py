@@ -11,20 +11,21 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
 from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.threads import ThreadPool, in_background, on_own_thread
+from tensorgate.core.scheduling.threads import OwnThread, ThreadPool, in_background, on_own_thread
 from tensorgate.core.servable import Call, Leaser, Runner, Servable
 from tensorgate.errors import Aborted, Internal, TooLarge
 from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import RemoteLeaser
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.pipe import Pipe
-from tensorgate.isolation.remote import Report, ServableHost, WatchedPool, with_defaults
+from tensorgate.isolation.remote import Report, ServableHost, WatchedPool, unpack_call, with_defaults
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ LONG_RUN_S = 0.02
 """A shorter run cannot have touched that much memory."""
 QUIET_S = 2.0
 """How long the memory of a large run is kept for another like it."""
+LINGER_S = 0.005
 SHARE_OF_FREE_MEMORY = 3 / 4
 LEAST_ROOM_BYTES = 256 * 2**20
 
@@ -66,8 +68,8 @@ class Batch(NamedTuple):
     number: int
     """By which the server names it when it interrupts."""
     in_lanes: bool
-    requests: list[tuple[Any, tuple[Any, ...]]]
-    """Each with the arguments of its `Call`."""
+    requests: list[tuple[Any, list[Any]]]
+    """Each with its packed `Call`."""
 
 
 class _LoadedRunner:
@@ -121,7 +123,7 @@ class RunnerHost(ServableHost):
         super().__init__()
         self._pool = WatchedPool(cores.budget)
         cores.join(self._pool)
-        self._lease = RemoteLeaser(link)
+        self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))
         self._pure = pure
         self._runners: dict[int, _LoadedRunner] = {}
         self._running: dict[int, tuple[Runner, list[Call]]] = {}
@@ -134,7 +136,7 @@ class RunnerHost(ServableHost):
             Path("/proc/self/oom_score_adj").write_text("1000")
         sys.setswitchinterval(0.001)
         footprint.allocator.keep_buffers(LARGE_BYTES // 2)
-        in_background(lambda: self._accept_pipes(socket.socket(fileno=listener)), "tensorgate-pipes")
+        in_background(lambda: self._accept_pipes(pipes), "tensorgate-pipes")
         in_background(self._mind_memory, "tensorgate-memory")
 
     async def load(self, key: int, load: Load, identity: tuple[str, int, str]) -> Report | dict[str, Any]:
@@ -192,10 +194,24 @@ class RunnerHost(ServableHost):
     def _serve(self, pipe: Pipe) -> None:
         try:
             while pipe.wait():
-                self._run(pipe, pipe.get_batch())
-                pipe.wake()
+                loaded = self._runners.get((batch := Batch._make(pipe.get_batch())).key)
+                if thread := loaded and loaded.runner.thread:
+                    thread.submit(partial(self._linger, pipe, batch, thread)).result()
+                else:
+                    self._run(pipe, batch)
+                    pipe.wake()
+                del batch, loaded
         finally:
             pipe.abort()
+
+    def _linger(self, pipe: Pipe, batch: Batch, thread: OwnThread) -> None:
+        """On a runner's own thread, which serves the pipe itself while batches follow each other closely."""
+        while True:
+            self._run(pipe, batch)
+            pipe.wake()
+            if thread.is_wanted or not (pipe.is_woken(LINGER_S) and pipe.wait()):
+                return
+            batch = Batch._make(pipe.get_batch())
 
     def _run(self, pipe: Pipe, batch: Batch) -> None:
         if (loaded := self._runners.get(batch.key)) is None:
@@ -203,7 +219,7 @@ class RunnerHost(ServableHost):
         with loaded as runner:
             if runner is None:
                 return
-            calls = [Call(*arguments) for _, arguments in batch.requests]
+            calls = [unpack_call(packed) for _, packed in batch.requests]
             requests = [
                 (with_defaults(runner.description, content, call), call)
                 for (content, _), call in zip(batch.requests, calls, strict=True)

@@ -8,9 +8,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from time import monotonic
 from typing import Any, Literal, NamedTuple
@@ -22,12 +21,10 @@ from tensorgate.errors import Error, ProcessLost, TooLarge, Unavailable
 from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import LeaseService
 from tensorgate.isolation.pipe import Pipe
-from tensorgate.isolation.remote import Report, portable
+from tensorgate.isolation.remote import Report, pack_call
 from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost
 from tensorgate.isolation.supervisor import STOP_WAIT_S, Backoff, Process
 
-_ARGUMENTS_OF_CALL = attrgetter(*(each.name for each in fields(Call) if each.init))
-"""A tuple crosses in a third of the time that the dataclass takes."""
 _keys, _batch_numbers = itertools.count(), itertools.count()
 
 
@@ -111,8 +108,8 @@ class RunnerProcess:
         self._loads: dict[int, asyncio.Task[Any]] = {}
         self._loading = 0
         self._idle_pipes: deque[tuple[Pipe, float]] = deque()
-        self._leases = LeaseService(lease)
         self._listener, theirs = socket.socketpair()
+        self._leases = LeaseService(lease, self._listener)
         with theirs:
             build = partial(RunnerHost, theirs.fileno(), cores, kind.pure)
             self.process = Process(
@@ -177,8 +174,8 @@ class RunnerProcess:
     def run(self, model: HostedModel, requests: Sequence[tuple[Any, Call]], in_lanes: bool) -> list[Any]:
         """An outcome for each request that was started. If this process has ended, that may be none."""
         calls = [call for _, call in requests]
-        portables = [(content, _ARGUMENTS_OF_CALL(portable(call))) for content, call in requests]
-        parts = dump(Batch(model.key, number := next(_batch_numbers), in_lanes, portables))
+        portables = [(content, pack_call(call)) for content, call in requests]
+        parts = dump(tuple(Batch(model.key, number := next(_batch_numbers), in_lanes, portables)))
         try:
             pipe = self._take_pipe()
             pipe.put_batch(parts)

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextvars import copy_context
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -31,7 +32,7 @@ from tensorgate.config.triton.model_config import (
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.loop import BackgroundLoop
 from tensorgate.core.scheduling.slots import StartedSlots, in_rows
-from tensorgate.core.scheduling.threads import in_background, promise
+from tensorgate.core.scheduling.threads import OwnThread, in_background
 from tensorgate.core.usercode import UserCode
 from tensorgate.errors import Aborted, ConfigError, Error, Internal, Overloaded
 
@@ -57,12 +58,10 @@ class Instance:
         self._host = host
         self._loop = BackgroundLoop()
         self._background: set[Future[Any]] = set()
-        self._work: SimpleQueue[Sequence[Exchange] | None] = SimpleQueue()
         self._rescheduled: SimpleQueue[Received] = SimpleQueue()
         self._closing = threading.Event()
-        loaded: Future[None] = promise()
-        self._life = in_background(partial(self._live, file, home, complete, loaded), "tensorgate-model")
-        loaded.result()
+        self.thread = OwnThread("tensorgate-model")
+        self.thread.submit(partial(copy_context().run, self._load, file, home, complete)).result()
 
     @property
     def max_rows(self) -> int:
@@ -71,27 +70,18 @@ class Instance:
         return int(self.config.max_batch_size) if batches else 0
 
     def submit(self, exchanges: Sequence[Exchange]) -> None:
-        self._work.put(exchanges)
+        """On the model's own thread, this returns only once they have been executed."""
+        if not self.thread.is_current:
+            self.thread.submit(partial(self.submit, exchanges))
+            return
+        self._serve(exchanges)
+        while not (self._host.decoupled or self._rescheduled.empty()):
+            self._serve(())
 
     def close(self) -> None:
         self._closing.set()
-        self._work.put(None)
-        self._life.result()
-
-    def _live(self, file: Path, home: Path, complete: bool, loaded: Future[None]) -> None:
-        try:
-            self._load(file, home, complete)
-        except BaseException as error:
-            loaded.set_exception(error)
-            return
-        loaded.set_result(None)
-        while (exchanges := self._work.get()) is not None:
-            self._serve(exchanges)
-            del exchanges
-        try:
-            self._call("finalize")
-        except BaseException as error:
-            log.exception("`finalize` of model %r failed: %s", self._host.name, self._code.explain(error))
+        if error := self.thread.submit(partial(self._call, "finalize")).exception():
+            log.error("`finalize` of model %r failed: %s", self._host.name, self._code.explain(error))
 
     def _load(self, file: Path, home: Path, complete: bool) -> None:
         Host.current = self._host
@@ -212,7 +202,7 @@ class Instance:
         sequences = self.config.sequence_batching
         if not sequences.iterative_sequence:
             raise TritonModelException("rescheduling needs sequence_batching { iterative_sequence: true }")
-        if request.is_cancelled():
+        if request.is_cancelled() or self._closing.is_set():
             request.exchange.fail(Aborted("nobody waits for this call any more"))
             return
         request.restart(
@@ -224,8 +214,8 @@ class Instance:
             }
         )
         self._rescheduled.put(request)
-        if self._work.empty():
-            self._work.put(())
+        if self._host.decoupled and not self.thread.is_wanted:
+            self.thread.submit(partial(self._serve, ()))
 
     def _fail(self, requests: list[Received], cause: BaseException) -> None:
         """A TritonModelException is written for the client. Any other's text may hold secrets."""

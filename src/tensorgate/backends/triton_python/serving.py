@@ -81,6 +81,7 @@ class TritonRunner(Runner):
             reads_sequences=True,
         )
         self.takes_lists = max(1, instance.max_rows)
+        self.thread = instance.thread
         self._instance = instance
         self._running: list[Single] = []
 

@@ -151,6 +151,37 @@ class ThreadPool:
             del work  # an idle thread must not keep an unloaded model alive
 
 
+class OwnThread:
+    """One thread that does all that it is given, in order, for as long as the process lives."""
+
+    def __init__(self, name: str) -> None:
+        self._pending: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
+        self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() == self._thread.ident
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether more work waits for it."""
+        return not self._pending.empty()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        self._pending.put((work, done := promise()))
+        return done
+
+    def _loop(self) -> None:
+        while True:
+            work, done = self._pending.get()
+            try:
+                done.set_result(work())
+            except BaseException as error:
+                done.set_exception(error)
+            del work, done
+
+
 def core_budget() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = cgroup_quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))

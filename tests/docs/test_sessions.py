@@ -268,6 +268,12 @@ def test_a_function_answers_and_a_generator_streams(blocks, terminal):
     assert terminal.type(stream)[0].count("data: ") == 5
 
 
+@runs("docs/triton-python.md python", "docs/triton-python.md sh")
+def test_a_triton_model_streams_its_words(blocks, terminal):
+    models.write(terminal.folder / "models/repeat/1/model.py", blocks[0].text)
+    assert re.findall(r'"word":"(\w+)"', terminal.type(blocks[1])[0]) == ["one", "at", "a", "time"]
+
+
 @runs("docs/python-models.md#plain-json sh")
 def test_a_function_of_records_takes_plain_json(blocks, terminal):
     assert terminal.type(blocks[0]) == ['[{"species":"setosa"}]']

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
+from tests.support.environments import transformers_python
 from tests.support.puppets import DECOUPLED, PUPPET, add_puppet, run, streaming, value
 from tests.support.server import eventually, infer, serve
 
@@ -277,3 +278,28 @@ def test_under_workers_a_model_reaches_the_others_and_the_metrics(repository):
         test_a_stream_from_another_model_can_be_cancelled_and_read_again(server, client)
         value(client, "late", "pb.MetricFamily('own', '', pb.MetricFamily.GAUGE).Metric().value()")
         assert "\nown 0.0" in server.http.get("/metrics").text
+
+
+@pytest.mark.system
+def test_pytorch_keeps_its_settings_and_exchanges_tensors_by_dlpack(tmp_path):
+    (packages,) = transformers_python().parents[1].glob("lib/*/site-packages")
+    setup = "\n    def initialize(self, args):\n        torch.set_grad_enabled(False)"
+    add_puppet(
+        tmp_path, "m", code=f"import sys; sys.path.append({str(packages)!r}); import torch{PUPPET}{setup}"
+    )
+    before = """
+from torch.utils.dlpack import from_dlpack, to_dlpack
+x = torch.nn.Linear(1, 2)(torch.ones(1)) * 0 + torch.tensor([1, 2])
+strided = x.repeat_interleave(2)[::2]
+sources = [x, to_dlpack(x), x.bfloat16(), to_dlpack(x.bfloat16()), x > 1, x.long(), strided]
+tensors = [pb.Tensor.from_dlpack("x", each) for each in sources]
+back = [from_dlpack(each.to_dlpack()) for each in tensors]
+same = all(torch.equal(torch.from_dlpack(tensor), each) for tensor, each in zip(tensors, back))
+"""
+    with serve(tmp_path) as server, server.client() as client:
+        same, found = value(
+            client, "m", "same, [(str(each.dtype)[6:], each.tolist()) for each in back]", before
+        )
+    floats = [("float32", [1, 2])] * 2 + [("bfloat16", [1, 2])] * 2
+    assert same
+    assert found == [*floats, ("bool", [False, True]), ("int64", [1, 2]), floats[0]]

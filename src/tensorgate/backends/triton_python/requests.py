@@ -11,7 +11,7 @@ from tensorgate.backends.triton_python.exchanges import Exchange
 from tensorgate.backends.triton_python.host import Host, TritonModelException, as_text
 from tensorgate.backends.triton_python.responses import InferenceResponse, checked_parameters, parameters_json
 from tensorgate.backends.triton_python.tensors import Tensor, listed, received, to_send
-from tensorgate.core.servable import Call, Parameter, SequenceStep, Via
+from tensorgate.core.servable import Call, Parameter, SequenceStep, Timeout, Via
 from tensorgate.errors import Internal
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
@@ -112,8 +112,8 @@ class InferenceRequest:
         return asyncio.create_task((bls.ask_stream if decoupled else bls.ask)(self._question()))
 
     def _question(self) -> bls.Question:
-        parameters = {**self._parameters, "timeout": self._timeout} if self._timeout else self._parameters
-        call = Call(_BLS, trace=self._trace, parameters=parameters or None, id=self._id)
+        call = Call(_BLS, trace=self._trace, parameters=self._parameters or None, id=self._id)
+        call.timeout = Timeout(self._timeout / 1e6, None) if self._timeout else None
         call.outputs, call.caller = tuple(dict.fromkeys(self._outputs)) or None, Host.current.caller()
         if self._correlation_id or self._flags:
             start, end = bool(self._flags & SEQUENCE_START), bool(self._flags & SEQUENCE_END)
@@ -144,7 +144,7 @@ class Received(InferenceRequest):
 
     @property
     def _timeout(self) -> int:  # type: ignore[override]
-        return int(self._parameters.get("timeout", 0))
+        return round(timeout.seconds * 1e6) if (timeout := self.exchange.call.timeout) else 0
 
     def is_cancelled(self) -> bool:
         return self.exchange.cancelled

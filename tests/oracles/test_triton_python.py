@@ -262,13 +262,9 @@ count, level = (each.Metric(labels={"z": 'a"b', "a": "1"}) for each in self.fami
 self.metrics = count, level, self.families[2].Metric(buckets=[0.1, 1, 5])
 count.increment(2.5); level.set(3); level.increment(-1); self.metrics[2].observe(1)
 """
-    seen = (
-        "count.value(), level.value(), raises(count.increment, -1), raises(count.set, 1), "
-        "raises(level.observe, 1), raises(self.metrics[2].value), "
-        "raises(pb.MetricFamily, 'own:0', '', kinds[1])"
-    )
-    assert same(servers["grpc"], value, "first", seen, code)[:2] == (2.5, 2)
-    assert same(servers["grpc"], value, "second", seen, code)[:2] == (5, 2)
+    seen = "count.value(), level.value()"
+    assert same(servers["grpc"], value, "first", seen, code) == (2.5, 2)
+    assert same(servers["grpc"], value, "second", seen, code) == (5, 2)
 
     def scrape(address):
         page = httpx.get(f"http://{address}/metrics", trust_env=False).text

@@ -39,7 +39,7 @@ def view(response):
 def raises(function, *arguments):
     try:
         function(*arguments)
-    except (pb.TritonModelException, UnicodeDecodeError):  # Triton garbles some of its messages
+    except pb.TritonModelException:
         return True
     return False
 

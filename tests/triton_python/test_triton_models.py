@@ -210,6 +210,25 @@ def test_custom_metrics_are_shared_and_go_with_the_last_model_that_has_them(serv
     assert "takes only a name" in run(client, "early", "pb.load_model('late', config='{}')")[1]
 
 
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        ("counter.Metric().increment(-1)", "can only rise"),
+        ("counter.Metric().set(1)", "`set` is for a gauge"),
+        ("counter.Metric({'a b': ''})", "no name for a label"),
+        ("histogram.Metric()", "buckets go with a histogram"),
+        ("histogram.Metric(buckets=[2, 1])", "rising order"),
+        ("pb.MetricFamily('c', '', pb.MetricFamily.GAUGE)", "is a counter already"),
+        ("pb.MetricFamily('a\\nb', '', pb.MetricFamily.GAUGE)", "no name for a metric"),
+    ],
+)
+def test_misuse_of_a_metric_is_refused(client, misuse, message):
+    families = (
+        "counter, histogram = (pb.MetricFamily(kind[0], '', kind) for kind in ('counter', 'histogram'))"
+    )
+    assert message in run(client, "late", f"{families}\n{misuse}")[1]
+
+
 def test_a_model_says_whether_it_is_ready(client):
     value(client, "early", "self.gate.set()")
     eventually(lambda: not client.is_model_ready("early"))

@@ -162,7 +162,7 @@ REQUESTS = {
     "JSON depth": Oversized(REST_INFER, lambda: b'{"a":' * 1000 + b"0" + b"}" * 1000, 400, "than 100 deep"),
     "data depth": Oversized(REST_INFER, _data("FP32", b"[" * 33 + b"0" + b"]" * 33, 1), 400, "than 32 deep"),
     "malformed JSON": Oversized(REST_INFER, lambda: b"x" * (64 * MIB + 1), 413, _SLOW),
-    "JSON text": Oversized(REST_INFER, _data("BYTES", b'"%b"' % (b"a" * MIB), 64), 413, _SLOW),
+    "JSON text": Oversized(REST_INFER, _data("BYTES", b'["%b"]' % (b"a" * MIB), 64), 413, _SLOW),
     "JSON after an object": Oversized(REST_INFER, _data("FP32", b"0      ", 9 * MIB, b"{},"), 413, _SLOW),
     "JSON rows, together": Oversized(
         "/v1/models/flags:predict", _listed(b'{"instances":[%b]}', b'{"x":%b}' % _ROW, 17_000), 413, _SLOW),

@@ -125,7 +125,7 @@ def predict(array: Array, as_content: bool) -> Job:
 
 def predict_json(array: Array, named: bool) -> Job:
     rows = array.reshape(-1, 10)
-    body = json.dumps({"instances": [{"x": row} if named else row for row in rows.tolist()]}).encode()
+    body = json.dumps({"instances": [{"x": row} if named else row for row in map(listed, rows)]}).encode()
     signature = Signature({"x": TensorSpec(array.dtype, None)}, {})
 
     def work() -> Array:
@@ -189,6 +189,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "predict-strings": lambda times: predict(strings(3000 * times), as_content=True),
     "predict-json-rows": lambda times: predict_json(floats(20_000 * times), named=False),
     "predict-json-named": lambda times: predict_json(floats(20_000 * times), named=True),
+    "predict-json-strings": lambda times: predict_json(strings(10_000 * times), named=False),
     "examples-json": lambda times: examples(300 * times),
     "gzip": lambda times: compressed(100_000 * times),
     "more-pictures": lambda times: pictures(4 * times, 224),

@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 from tensorgate.core.protos import wire
 from tensorgate.core.tensors import BF16, BYTES, DTYPE_NAMES, DTYPES, from_strings
 from tensorgate.errors import Error
-from tensorgate.protocols import json_tensors
+from tensorgate.protocols import json_arrays, json_tensors
 from tensorgate.protocols.kserve import grpc_codec
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw
 from tensorgate.protocols.kserve.regions import Regions
@@ -23,7 +23,7 @@ NO_REGIONS = Regions(False, 0)
 
 
 def through_json(array):
-    text = json_tensors.dump_numbers(array)
+    text = json_arrays.dump_numbers(array)
     json.loads(text, parse_constant=pytest.fail)
     return json_tensors.flat_array("x", json_tensors.parse(text), array.dtype).reshape(array.shape)
 

@@ -1,16 +1,14 @@
 """With little memory to spare, each limit refuses in its own words, and the server goes on answering."""
 
-import resource
 import sys
-from contextlib import contextmanager
 from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
-import psutil
 import pytest
 
 from fuzz import oversized
 from fuzz.oversized import MIB, REQUESTS, Oversized
+from tests.support.memory import capped
 from tests.support.models import write
 from tests.support.server import infer, serve
 
@@ -18,15 +16,6 @@ pytestmark = [
     pytest.mark.system,
     pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps a running process's data"),
 ]
-
-
-@contextmanager
-def capped(server, room):
-    pid = server.process.pid
-    before = resource.prlimit(pid, resource.RLIMIT_DATA)
-    resource.prlimit(pid, resource.RLIMIT_DATA, (psutil.Process(pid).memory_info().data + room, before[1]))
-    yield
-    resource.prlimit(pid, resource.RLIMIT_DATA, before)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +44,7 @@ def test_a_request_past_a_limit_is_refused(server, limit):
 
 
 def test_a_refused_request_is_freed_at_once(server):
-    """Each takes over half of the room while it lasts."""
+    """Each asks for over half of the room."""
     request = REQUESTS["JSON text"]
     for body in [request.body()] * 3:
         request.send(server.address, body)

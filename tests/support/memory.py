@@ -2,9 +2,12 @@
 
 import asyncio
 import re
+import resource
+from contextlib import contextmanager
 
 import httpx
 import numpy as np
+import psutil
 from onnx import helper
 
 from tensorgate.core import footprint
@@ -69,6 +72,19 @@ def engine_with(room, *sources, **options):
         fetch(empty, "/metrics")
     footprint.allocator.trim()
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)
+
+
+@contextmanager
+def capped(server, room, kind=resource.RLIMIT_DATA):
+    """As under `ulimit -d` or `-v`, with `room` bytes above what the server has now."""
+    pid = server.process.pid
+    before, sizes = resource.prlimit(pid, kind), psutil.Process(pid).memory_info()
+    used = sizes.data if kind == resource.RLIMIT_DATA else sizes.vms
+    resource.prlimit(pid, kind, (used + room, before[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(pid, kind, before)
 
 
 def fetch_from(app, path, method="GET", **options):

@@ -1,6 +1,7 @@
 """Tensors are NumPy arrays. This module names their types and describes the shapes a servable takes."""
 
 import binascii
+import io
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -182,10 +184,13 @@ def from_buffer(name: str, data: Buffer, dtype: np.dtype[Any], shape: Sequence[i
             f"input {brief(name)} has {len(data)} bytes; "
             f"expected {expected} for {dtype_name(dtype)} {format_shape(shape)}"
         )
-    if dtype.kind == "b":  # native code may misread a boolean that is neither 0 nor 1
-        return np.ndarray(shape, np.uint8, data).astype(dtype)
     array: Array = np.ndarray(shape, dtype, data)
-    return array if array.flags.aligned else array.copy()
+    if array.flags.aligned and dtype.kind != "b":
+        return array
+    if expected > 4096:
+        headroom.take(expected)
+    # Native code may misread a boolean that is neither 0 nor 1.
+    return array.view(np.uint8).astype(dtype) if dtype.kind == "b" else array.copy()
 
 
 def to_buffer(array: Array) -> Buffer:
@@ -201,11 +206,14 @@ def from_strings(strings: Sequence[bytes], shape: Sequence[int]) -> Array:
 
 def pack_strings(strings: Iterable[bytes]) -> bytes:
     """The raw form of BYTES: each string after its length in 4 little-endian bytes."""
-    return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
+    packed = io.BytesIO()  # `join` would take 200 bytes for each string
+    packed.writelines(part for string in strings for part in (_LENGTH.pack(len(string)), string))
+    return packed.getvalue()
 
 
 def unpack_strings(data: Buffer, count: int) -> list[bytes] | None:
     """None unless the buffer holds exactly that many."""
+    headroom.take(STRING_BYTES * min(count, len(data) // _LENGTH.size) + len(data))
     strings: list[bytes] = []
     end = 0
     while len(strings) < count and (start := end + _LENGTH.size) <= len(data):
@@ -246,6 +254,8 @@ def label_of(array: Array) -> tuple[str, tuple[int, ...]] | None:
 
 MAX_STRINGS = 2**22
 """Each string is a Python object, which costs far more memory than its bytes on the wire."""
+STRING_BYTES = 72
+"""About that cost, with its places in a list and in an array."""
 
 
 def check_string_count(name: str, count: int) -> None:

@@ -1,14 +1,21 @@
 """What a protocol offers the server: REST routes and gRPC methods, with bytes in and bytes out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from dataclasses import dataclass
+import io
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+import numpy as np
 import orjson
 from google.protobuf.message import DecodeError
 
+from tensorgate.core import footprint
+from tensorgate.core.headroom import headroom
+from tensorgate.core.protos import wire
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
 from tensorgate.errors import Error, InvalidArgument
@@ -20,6 +27,7 @@ LARGE_BYTES = 256 * 1024
 """Work on more data than this leaves the event loop, unless it only takes views."""
 OPEN_BYTES = 64 * 1024
 """The most that a call which needs no key may send."""
+_SMALL_MESSAGE_BYTES = 4096
 
 
 class Access(Enum):
@@ -51,7 +59,39 @@ class Response(NamedTuple):
 
 
 def json_response(document: Any, status: int = 200) -> Response:
-    return Response(orjson.dumps(document), status)
+    return Response(orjson.dumps(admitted(document)), status)
+
+
+def admitted(document: T) -> T:
+    """The document, once it is known that orjson or msgspec will get the memory to write it.
+
+    They write less than the document already holds, but reserve far more, which matters under `ulimit`.
+    """
+    if footprint.addressable_bytes() == sys.maxsize:
+        return document
+    values, text_size, pending = 0, 0, list[Any]([document])
+    while pending:
+        values += 1
+        if isinstance(value := pending.pop(), str | bytes):
+            text_size += len(value)
+        elif isinstance(value, dict):
+            pending += (*value, *value.values())
+        elif isinstance(value, list | tuple):
+            pending += value
+        elif isinstance(value, np.ndarray):
+            text_size += 4 * value.size
+        elif isinstance(value, msgspec.Struct):
+            pending += msgspec.structs.astuple(value)
+        elif is_dataclass(value):
+            pending += (getattr(value, field.name) for field in fields(value))
+    if (size := json_reservation(values, text_size)) > LARGE_BYTES:  # a probe is answered whatever is left
+        headroom.take(0, size)
+    return document
+
+
+def json_reservation(values: int, text_size: int) -> int:
+    """orjson sets aside 256 bytes for each item of a list and 8 for each of a string, and may double that."""
+    return 512 * values + 16 * text_size
 
 
 def error_response(error: Error) -> Response:
@@ -106,7 +146,11 @@ class Endpoints(NamedTuple):
 
 def parse_message(kind: Any, data: Buffer) -> Any:
     try:
-        return kind.FromString(data)
+        if len(data) <= _SMALL_MESSAGE_BYTES:
+            return kind.FromString(data)
+        most = wire.MAX_GROWTH * len(data)
+        with headroom.claim(most if headroom.is_ample(most) else wire.parsed_size(kind.DESCRIPTOR, data)):
+            return kind.FromString(data)
     except DecodeError:
         raise InvalidArgument(f"the message is not a valid {kind.DESCRIPTOR.full_name}") from None
 
@@ -115,4 +159,26 @@ async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
     """Do `work` here if `size` bytes is little, and on a thread if not."""
     if size <= LARGE_BYTES:
         return work(*arguments)
-    return await asyncio.to_thread(work, *arguments)
+    return await asyncio.to_thread(claiming, work, *arguments)
+
+
+def claiming(work: Callable[..., T], *arguments: Any) -> T:
+    """Do `work`, and meanwhile keep others from the memory that it asks the headroom for."""
+    with headroom.claim():
+        return work(*arguments)
+
+
+def joined(parts: Parts) -> bytes:
+    if (size := sum(map(len, parts))) <= LARGE_BYTES:
+        return b"".join(parts)
+    with headroom.claim(size):
+        return b"".join(parts)
+
+
+def gathered(pieces: Iterable[Buffer]) -> bytes:
+    """Like `joined`, for pieces that are made one at a time, and so need not all be held beside the whole."""
+    text = io.BytesIO()
+    for piece in pieces:
+        headroom.take(len(piece), text.tell() // 8)  # it grows by an eighth
+        text.write(piece)
+    return text.getvalue()

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import simdjson
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tables import FP64, MISSING, Table
 from tensorgate.core.tensors import BYTES, Array, Tensors, check_string_count
 from tensorgate.errors import InvalidArgument, TooLarge, brief
@@ -80,6 +81,7 @@ def columns_of_records(records: Any) -> Columns:
         raise TooLarge(
             f"the table has {len(records)} rows of {len(names)} columns; the limit is {MAX_CELLS} cells"
         )
+    headroom.take(32 * len(names) * len(records))  # few keys in each record may still make many cells
     return {name: [record.get(name) for record in records] for name in names}
 
 

@@ -1,4 +1,4 @@
-"""Tensors in JSON, exactly and quickly. A large array of numbers never becomes a Python list."""
+"""Reads tensors from JSON, exactly and quickly. A large array of numbers never becomes a Python list."""
 
 import asyncio
 import json
@@ -7,8 +7,7 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import orjson
@@ -18,6 +17,8 @@ from tensorgate.core.tensors import (
     BYTES,
     DTYPES,
     MAX_RANK,
+    MAX_STRINGS,
+    STRING_BYTES,
     Array,
     Buffer,
     check_string_count,
@@ -27,7 +28,8 @@ from tensorgate.core.tensors import (
     narrow,
 )
 from tensorgate.errors import InvalidArgument, TooLarge, brief
-from tensorgate.protocols.endpoints import LARGE_BYTES
+from tensorgate.protocols.bodies import admit_json, too_many_strings
+from tensorgate.protocols.endpoints import LARGE_BYTES, claiming
 
 T = TypeVar("T")
 
@@ -40,7 +42,6 @@ MAX_ON_LOOP_BYTES = 4 * 2**20
 SMALL_BYTES = 4096
 _LONG_ARRAY = 128
 _MANY_KEYS = 64
-_N, _E = b"ne"  # as integers, which are quicker to look for
 _OBJECT_BYTES = 8
 """About the least text that an object, or a key with its value, takes."""
 _EXACT_FLOAT_LIMIT = 2**53
@@ -66,10 +67,10 @@ async def mostly_native(size: int, work: Callable[..., T], *arguments: Any) -> T
         token = _on_loop.set(True)
         try:
             with suppress(_NeedsThread):
-                return work(*arguments)
+                return claiming(work, *arguments)
         finally:
             _on_loop.reset(token)
-    return await asyncio.to_thread(work, *arguments)
+    return await asyncio.to_thread(claiming, work, *arguments)
 
 
 def going_slow(size: int) -> None:
@@ -78,15 +79,20 @@ def going_slow(size: int) -> None:
         raise _NeedsThread
 
 
-def parse(body: Buffer) -> Any:
-    """Python objects, except that a long array of numbers stays a `simdjson.Array`, for `flat_array`."""
+def parse(body: Buffer, keep_strings: bool = False) -> Any:
+    """Python objects, except that a long array of numbers stays a `simdjson.Array`, for `flat_array`.
+
+    With `keep_strings`, so does a long array of strings. This asks for the memory of the tensors too.
+    """
     try:
         if len(body) <= SMALL_BYTES:
             return orjson.loads(body)
-        return _Unwrapper(len(body)).unwrap(simdjson.Parser().parse(body))
+        admit_json(body, as_objects=False)
+        return _Unwrapper(len(body), keep_strings).unwrap(simdjson.Parser().parse(body))
     except (ValueError, RuntimeError):
         pass  # both refuse bare NaN and Infinity, which Python's own clients write
     _check_slow_size(len(body))
+    admit_json(body)
     try:
         return json.loads(bytes(body), parse_float=_finite_float)
     except RecursionError:
@@ -114,6 +120,10 @@ def flat_array(name: str, data: Any, dtype: np.dtype[Any]) -> Array:
                 return narrow(name, np.frombuffer(data.as_buffer(of_type=code), wide), dtype)
             except (TypeError, ValueError):
                 pass  # something other than a plain number; the slower path deals with it or names it
+        elif dtype == BYTES and len(data) <= MAX_STRINGS:
+            going_slow(STRING_BYTES * len(data))
+            with suppress(TypeError):  # likewise
+                return np.fromiter(map(str.encode, cast(Any, data)), dtype, len(data))
         data = opened([data])
     elif not isinstance(data, list):
         raise InvalidArgument(f"the data of input {brief(name)} is {brief(data)}; expected an array")
@@ -164,35 +174,23 @@ def opened(values: list[Any]) -> list[Any]:
     for value in values:
         if isinstance(value, simdjson.Array):
             _check_slow_size(size := size + len(text := value.mini))
-            value = orjson.loads(text)
+            value = _loads(text)
         items += value if isinstance(value, list) else (value,)
     return items
 
 
-def dump_numbers(array: Array, quote_non_finite: bool = True) -> bytes:
-    """A numeric or boolean array of rank 1 or more, with the shortest floats that read back the same."""
-    if array.itemsize == 2 and is_float(array.dtype):
-        array = array.astype(np.float32)
-    text = orjson.dumps(np.ascontiguousarray(array), option=orjson.OPT_SERIALIZE_NUMPY)
-    if array.dtype.kind != "f":
-        return text
-    if _N in text:  # orjson writes null for whatever is not finite
-        quote = b'"' if quote_non_finite else b""
-        going_slow(len(text))
-        special = array[~np.isfinite(array)].tolist()
-        words = (quote + json.dumps(value).encode() + quote for value in special)
-        text = b"".join(chain.from_iterable(zip(text.split(b"null"), chain(words, [b""]), strict=True)))
-    if array.itemsize == 4 and _E in text:
-        # The one float32 whose shortest form comes back as its neighbour when it is read as a double first.
-        text = text.replace(b"7.038531e-26", b"7.0385307e-26")
-    return text
+def _loads(text: Any) -> Any:
+    """`orjson.loads`, if there is the memory for it."""
+    admit_json(text)
+    return orjson.loads(text)
 
 
 class _Unwrapper:
     """Turns a parsed document into Python objects, leaving long arrays of numbers as they are."""
 
-    def __init__(self, body_size: int) -> None:
+    def __init__(self, body_size: int, keep_strings: bool) -> None:
         self._body_size = body_size
+        self._keep_strings = keep_strings
         self._converted = 0
 
     def unwrap(self, value: Any, depth: int = 0) -> Any:
@@ -214,14 +212,28 @@ class _Unwrapper:
             first = first[0]
         if count >= _LONG_ARRAY and type(first) in (int, float):
             return value
+        if isinstance(first, str) and first not in NON_FINITE:
+            if count > MAX_STRINGS:
+                raise too_many_strings()
+            if type(value[0]) is str and (strings := self._strings(value)) is not None:
+                return strings
         if isinstance(first, simdjson.Object):
             self._charge(_OBJECT_BYTES * len(value))
             return [self.unwrap(item, depth + 1) for item in value]
         return self._whole(value)
 
+    def _strings(self, array: Any) -> Any:
+        """None unless the array is flat. Item by item, strings take half the memory that `_whole` needs."""
+        if self._keep_strings and len(array) >= _LONG_ARRAY:
+            return array
+        self._charge(_OBJECT_BYTES * len(array))
+        going_slow(STRING_BYTES * len(array))
+        items = list(array)
+        return items if set(map(type, items)) == {str} else None
+
     def _whole(self, value: Any) -> Any:
         self._charge(len(text := value.mini))
-        return orjson.loads(text)  # see `opened`
+        return _loads(text)  # see `opened`
 
     def _charge(self, size: int) -> None:
         self._converted += size
@@ -286,6 +298,6 @@ def _check_slow_size(size: int) -> None:
     going_slow(size)
     if size > MAX_SLOW_BYTES:
         raise TooLarge(
-            f"{size} bytes of JSON that is malformed, or is not plain arrays of finite numbers, "
+            f"{size} bytes of JSON that is malformed, or is not plain arrays of numbers or strings, "
             f"is over the limit of {MAX_SLOW_BYTES}; send the tensors in binary form"
         )

@@ -6,7 +6,7 @@ from contextlib import aclosing
 import orjson
 
 from tensorgate.errors import Error
-from tensorgate.protocols.endpoints import Response
+from tensorgate.protocols.endpoints import Response, joined
 from tensorgate.protocols.failures import disclose
 
 _HEADERS = (
@@ -19,7 +19,7 @@ _HEADERS = (
 def event(data: bytes) -> bytes:
     """Any line ending inside `data` reaches the client as a newline, and cannot end the event."""
     lines = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-    return b"data: %s\n\n" % lines.replace(b"\n", b"\ndata: ")
+    return joined((b"data: ", lines.replace(b"\n", b"\ndata: "), b"\n\n"))
 
 
 async def event_response(

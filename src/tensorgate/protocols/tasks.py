@@ -15,7 +15,7 @@ from tensorgate.engine import Lease, ServerCore
 from tensorgate.engine.lease import wrong_task
 from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.bodies import check_size, read_json
-from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route
+from tensorgate.protocols.endpoints import MODEL_NAME, Endpoints, Request, Response, Route, admitted
 from tensorgate.protocols.kserve.parameters import parse_version
 from tensorgate.protocols.server_events import event, event_response
 
@@ -55,14 +55,14 @@ async def _answer(engine: ServerCore, request: Request) -> Response:
     with lease:
         if task is None:
             raise wrong_task(name, lease.description)
-        return Response(msgspec.json.encode(await lease.run(task, await _read(task, request))))
+        return Response(msgspec.json.encode(admitted(await lease.run(task, await _read(task, request)))))
 
 
 async def _events(lease: Lease, task: Task[Any, Any], request: Request) -> AsyncGenerator[bytes]:
     with lease:
         async with aclosing(lease.stream(task, await _read(task, request))) as results:
             async for result in results:
-                yield event(msgspec.json.encode(result))
+                yield event(msgspec.json.encode(admitted(result)))
 
 
 async def _read(task: Task[Any, Any], request: Request) -> Any:

@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from tensorgate.config.server import ConnectionLimits, Listener, ServerSettings
+from tensorgate.core import footprint
 from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
     admin,
@@ -53,7 +54,7 @@ class App:
         self._settings = settings
         self._guard = Guard(settings.keys, OriginPolicy(settings.cors, settings.http or settings.grpc))
         self._received = Budget(max(2 * settings.max_request_bytes, 2**31))
-        self._unread = Budget(settings.limits.unread_bytes)
+        self._unread = Budget(min(settings.limits.unread_bytes, footprint.total_bytes() // 4))
         routes = [route for each in offered for route in each.routes]
         self._rest = RestBinding(routes, self._guard, self._unread, settings)
 

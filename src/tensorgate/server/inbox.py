@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import Aborted, InvalidArgument, Overloaded, TooLarge
+from tensorgate.errors import Aborted, Error, InvalidArgument, Overloaded, TooLarge
 
 PREFIX = struct.Struct(">BI")
 """Whether a gRPC message is compressed, and its size."""
@@ -18,6 +19,7 @@ SMALL_BYTES = 16 * 1024
 _ALIGNMENT = 16
 _ALWAYS_ADMITTED_BYTES = 1024
 """So that health checks pass."""
+_READ_BYTES = 2**18
 _TRUST = 64
 """Room is reserved for an announced size only up to this multiple of what has really come."""
 _MESSAGE_COST = 128
@@ -66,7 +68,7 @@ class Inbox:
         if self.admit(len(data)):
             try:
                 self._append(data)
-            except MemoryError as error:
+            except (Error, MemoryError) as error:
                 self._fail(error)
         return True
 
@@ -83,8 +85,13 @@ class Inbox:
 
     def hold(self, size: int) -> None:
         budget = self._budget
-        if budget.held + size > budget.limit and size > 0 and self._held + size > _ALWAYS_ADMITTED_BYTES:
-            raise Overloaded(f"requests in progress hold the limit of {budget.limit} bytes; retry later")
+        if self._held + size > _ALWAYS_ADMITTED_BYTES and size > 0:
+            if budget.held + size > budget.limit:
+                raise Overloaded(f"requests in progress hold the limit of {budget.limit} bytes; retry later")
+            if self._filled + size > len(self._buffer):
+                headroom.take(min(size, _READ_BYTES))  # more than one read is in memory already
+            elif self._filled % _READ_BYTES + size >= _READ_BYTES:
+                headroom.fill(_READ_BYTES)
         budget.held += size
         self._held += size
 
@@ -93,7 +100,7 @@ class Inbox:
         try:
             if not self._closed:
                 self.hold(size)
-        except Overloaded as error:
+        except Error as error:
             self._fail(error)
         return not self._closed
 
@@ -116,6 +123,8 @@ class Inbox:
         elif data:
             if end > len(self._buffer):
                 room = min(size, _TRUST * end) if size else 2 * end
+                if room > SMALL_BYTES:
+                    headroom.take(size or room)  # all that is announced, so that a refusal comes at once
                 padding = -room % _ALIGNMENT  # tensors come last, and an aligned one needs no second copy
                 grown = np.empty(padding + room, np.uint8).data[padding:]
                 grown[:start] = self._buffer[:start]
@@ -149,6 +158,7 @@ class Inbox:
 
     def _fail(self, error: Exception) -> None:
         self._error, self._closed = error.with_traceback(None), True
+        self._buffer = b""  # at once, or the other requests of this turn would be refused too
         self._wake()
 
 
@@ -183,7 +193,7 @@ class Messages(Inbox):
                 self._add(bytes(data[PREFIX.size :]), False)
             else:
                 self._cut(data)
-        except (InvalidArgument, Overloaded, MemoryError) as error:
+        except (Error, MemoryError) as error:
             self._fail(error)
         return not self._whole
 

@@ -10,6 +10,7 @@ import av
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import Array
 from tensorgate.errors import InvalidArgument, TooLarge
 
@@ -20,6 +21,8 @@ MAX_SECONDS = 3600
 MAX_JOINED_FILES = 4096
 
 _SPAN = 400
+_BYTES_PER_SAMPLE = 24
+"""The most that the samples and their spectrogram take, with the copies made on the way."""
 _ID3 = re.compile(rb"ID3[\x02-\x04]\0[\0\x10\x20\x40\x80][\0-\x7f]{4}")
 _TAG_FRAME = 10 + 10 + 128
 """The header and footer of an ID3 tag, and one of the older kind."""
@@ -41,6 +44,7 @@ def decode(audio: bytes, max_seconds: float = MAX_SECONDS) -> Array:
         ) from None
     if not any(map(len, pieces)):
         raise InvalidArgument("the file holds no sound")
+    headroom.take(_BYTES_PER_SAMPLE * sum(map(len, pieces)))
     samples = np.concatenate(pieces)
     if not np.isfinite(samples).all():
         raise InvalidArgument("the file has samples that are not finite")
@@ -57,6 +61,8 @@ def _pieces(audio: bytes, max_seconds: float) -> Iterator[Array]:
             # Counted first, since at a low rate one small frame would be resampled into gigabytes.
             if frame and (seconds := seconds + Fraction(frame.samples, frame.sample_rate)) > max_seconds:
                 raise TooLarge(f"the recording is over {max_seconds:g} seconds long; send it in parts")
+            if frame:
+                headroom.take(8 * (frame.layout.nb_channels + 1) * frame.samples * RATE // frame.sample_rate)
             # Channels are averaged here, because FFmpeg's own mix of floats makes stereo louder.
             yield from (each.to_ndarray().mean(axis=0) for each in resampler.resample(frame))
 

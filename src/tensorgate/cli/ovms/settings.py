@@ -118,7 +118,7 @@ def _keys(flags: Namespace) -> Keys:
         *(flags.rest_bind_address if flags.rest_port else ()),
         *(flags.grpc_bind_address if flags.port else ()),
     ]
-    scope = flags.api_key_scope or "everything"
+    scope: Any = flags.api_key_scope or "everything"
     return Keys(api, read_key(flags.admin_key_file), scope, open_admin=all(map(is_loopback, hosts)))
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import ANY, Array, Dim, TensorSpec, dtype_name, format_shape
 from tensorgate.errors import InvalidArgument, TooLarge
 
@@ -11,6 +12,8 @@ MAX_DECODED_BYTES = 2**30
 MAX_PICTURES = 4096
 MAX_TOTAL_PIXELS = 2**30
 """In all the pictures of one input, before resizing. A small file can claim a great many."""
+_RESIZING_BYTES = 48
+"""For each value of the picture that is being resized."""
 
 
 def decode_bytes(name: str, encoded: Array, spec: TensorSpec, as_ovms: bool = False) -> Array:
@@ -31,9 +34,11 @@ def decode_bytes(name: str, encoded: Array, spec: TensorSpec, as_ovms: bool = Fa
             f"as BYTES it must be [N], with one {'string' if is_text else 'picture file'} for each row"
         )
     if is_text:
-        return _text_rows(name, encoded)
+        with headroom.claim():
+            return _text_rows(name, encoded)
     _check_layout(name, spec.layout or "N...", len(shape))
-    pictures = _pictures(name, encoded, spec, as_ovms, *shape[-3:])
+    with headroom.claim():
+        pictures = _pictures(name, encoded, spec, as_ovms, *shape[-3:])
     return pictures if len(shape) == 4 else pictures[:, None]
 
 
@@ -41,6 +46,7 @@ def _text_rows(name: str, strings: Array) -> Array:
     """Every row ends in at least one zero."""
     width = max(map(len, strings), default=0) + 1
     _check_size(name, (len(strings), width), 1)
+    headroom.take(len(strings) * width)
     return strings.astype(f"S{width}").view(np.uint8).reshape(len(strings), width)
 
 
@@ -74,6 +80,7 @@ def _pictures(
         if not index:
             shape = (len(pictures), *map(_nearest, (height, width, channels), own.shape))
             _check_size(name, shape, spec.dtype.itemsize)
+            headroom.take(math.prod(shape) * spec.dtype.itemsize + _RESIZING_BYTES * math.prod(shape[1:]))
             batch = np.empty(shape, spec.dtype)
         rows, columns, depth = batch.shape[1:]
         if as_ovms and own.shape[2] != depth:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import Array, from_base64
 from tensorgate.errors import Error, InvalidArgument, TooLarge, Unimplemented, brief
 
@@ -62,7 +63,7 @@ class Picture:
 
     def decode(self, *, upright: bool = True, full_depth: bool = False) -> Array:
         """The pixels, with the file's own channels, and in 8 bits unless `full_depth`. Call it once."""
-        with self._reading():
+        with self._reading(), headroom.claim(self.pixel_count * (32 if full_depth else 16)):
             if (image := self._image) is None:
                 return self._by_opencv(full_depth)
             with image:
@@ -115,7 +116,7 @@ class Picture:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except Error:
+        except (Error, MemoryError):
             raise
         except UnidentifiedImageError:
             raise InvalidArgument(

@@ -1,7 +1,10 @@
 """Just enough of protobuf's wire format to pass over large `bytes` fields without copying them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import Buffer
 from tensorgate.errors import InvalidArgument
 
@@ -9,6 +12,9 @@ VARINT, LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 MAX_FIELDS = 65_536
 """In one message that is taken apart here, a field at a time."""
+MAX_GROWTH = 128
+"""Parsed, the two bytes of an empty message can take this many times as much."""
+_SHORT_BYTES = 256
 
 
 def varint(value: int) -> bytes:
@@ -34,7 +40,35 @@ def split_field(message: Buffer, number: int) -> tuple[bytes, list[memoryview]]:
             values.append(view[value_start:end])
         else:
             rest.append(view[start:end])
+    if (size := sum(map(len, rest))) > _SHORT_BYTES:
+        headroom.take(size)
     return b"".join(rest), values
+
+
+def parsed_size(descriptor: Any, message: Buffer) -> int:
+    """The most memory that protobuf takes to parse a message. What is not looked into counts as the worst."""
+    pending, steps = [(descriptor, memoryview(message))], MAX_FIELDS
+    size = MAX_GROWTH * len(message)
+    while pending and steps > 0:
+        descriptor, view = pending.pop()
+        with suppress(InvalidArgument):
+            for tag, _, start, end in _fields(view):
+                steps -= 1
+                if tag & 7 != LENGTH_DELIMITED:
+                    continue
+                field = descriptor.fields_by_number.get(tag >> 3)
+                if field and field.message_type:
+                    if end - start > _SHORT_BYTES:
+                        pending.append((field.message_type, view[start:end]))
+                else:
+                    size -= (MAX_GROWTH - _growth(field)) * (end - start)
+    return size
+
+
+def _growth(field: Any) -> int:
+    """A list of varints doubles as it grows, and its old copies are not freed. Each byte may be 8."""
+    is_copied = not field or field.type in (field.TYPE_STRING, field.TYPE_BYTES)
+    return 2 if is_copied else 4 if field.type in (field.TYPE_FLOAT, field.TYPE_DOUBLE) else 32
 
 
 def field_spans(message: Buffer, number: int) -> list[tuple[int, int]]:

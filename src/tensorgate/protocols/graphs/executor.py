@@ -13,7 +13,7 @@ from tensorgate.core.tensors import BYTES, Buffer
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Error, InvalidArgument, TooLarge, brief
 from tensorgate.graphs.pyovms import Tensor
-from tensorgate.protocols.bodies import as_utf8, read_form
+from tensorgate.protocols.bodies import admit_json, as_utf8, read_form
 from tensorgate.protocols.endpoints import Request, Response, sized
 from tensorgate.protocols.server_events import event, event_response
 
@@ -53,6 +53,7 @@ class HttpRequest(Tensor):
             return None
         if self.nbytes > MAX_JSON_BYTES:
             raise TooLarge(f"the JSON has {self.nbytes} bytes; the limit is {MAX_JSON_BYTES}, so send a form")
+        admit_json(self.data)
         try:
             document = orjson.loads(as_utf8(self.data))
         except ValueError as error:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Description
 from tensorgate.core.tensors import Array, dtype_name, from_strings, is_float
 from tensorgate.errors import InvalidArgument
@@ -18,6 +19,7 @@ def top_classes(name: str, scores: Array, count: int, description: Description) 
         raise InvalidArgument(f"output {name!r} is {dtype_name(scores.dtype)}; classification needs numbers")
     batch = scores.shape[:1] if _has_rows(name, scores.ndim, description) else ()
     rows = scores.reshape(math.prod(batch), math.prod(scores.shape[len(batch) :]))
+    headroom.take(32 * rows.size + 256 * min(rows.size, len(rows) * count))
     if is_float(rows.dtype):
         rows = rows.astype(np.float64)
     keys, count = -rows if is_float(rows.dtype) else ~rows, min(count, rows.shape[1])

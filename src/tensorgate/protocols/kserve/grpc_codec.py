@@ -7,9 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import schema, wire
 from tensorgate.core.servable import NOTHING, Parameter
-from tensorgate.core.tensors import DTYPE_NAMES, Array, Buffer, Tensors, check_string_count, narrow, to_buffer
+from tensorgate.core.tensors import (
+    DTYPE_NAMES,
+    STRING_BYTES,
+    Array,
+    Buffer,
+    Tensors,
+    check_string_count,
+    narrow,
+    to_buffer,
+)
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols.endpoints import Parts, parse_message
 from tensorgate.protocols.kserve.parameters import REGION, Parameters, apply_input_parameters, is_plain
@@ -21,6 +31,7 @@ pb = schema("kserve")
 RAW_INPUT_FIELD = 7
 _RAW_OUTPUT_FIELD = 6
 _INFER_RESPONSE_FIELD = 2
+_ID_FIELD = 3
 MAX_TYPED_BYTES = 64 * 2**20
 """Parsed, typed contents can take twenty times their size."""
 _VIEW_BYTES = 16 * 1024
@@ -90,13 +101,13 @@ def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions, typed: 
             raise InvalidArgument(f"input {brief(name)} is given twice")
         datatype, shape = tensor.datatype, tensor.shape[:]
         if tensor.parameters and REGION in tensor.parameters:
-            if tensor.contents.ByteSize():
+            if tensor.contents.ListFields():
                 raise InvalidArgument(f"input {brief(name)} has contents, and a region with more; send one")
             data = regions.read(name, decode_parameters(tensor.parameters))
             inputs[name] = decode_raw(name, data, datatype, shape, typed)
         elif not raw:
             inputs[name] = shaped(name, _typed_values(tensor, input_dtype(name, datatype)), shape)
-        elif tensor.HasField("contents") and tensor.contents.ByteSize():
+        elif tensor.HasField("contents") and tensor.contents.ListFields():
             raise InvalidArgument(
                 f"input {brief(name)} has typed contents, but the request also has raw ones"
             )
@@ -124,6 +135,7 @@ def encode_response(
 ) -> Parts:
     parts: list[Buffer] = [_response_start(name, version)]
     if request_id or parameters:
+        headroom.take(8 * len(request_id))
         response = pb.ModelInferResponse(id=request_id, parameters=_encode_parameters(parameters))
         parts.append(response.SerializeToString())
     for output, array in outputs.items():
@@ -152,13 +164,14 @@ def stream_reply(response: Parts) -> Parts:
 
 
 def stream_error(message: str, request_id: str = "") -> Parts:
-    reply = pb.ModelStreamInferResponse(error_message=message, infer_response={"id": request_id})
-    return [reply.SerializeToString()]
+    """The id does not go through protobuf, since this may be the refusal for lack of memory."""
+    reply, text = pb.ModelStreamInferResponse(error_message=message), request_id.encode()
+    return [reply.SerializeToString(), *stream_reply([wire.field_header(_ID_FIELD, len(text)), text])]
 
 
 def _typed_values(tensor: Any, dtype: np.dtype[Any]) -> Array:
     if tensor.datatype not in _TYPED_FIELDS:
-        if tensor.contents.ByteSize() or 0 not in tensor.shape:
+        if tensor.contents.ListFields() or 0 not in tensor.shape:
             raise InvalidArgument(f"input {brief(tensor.name)} is {tensor.datatype}, which must be sent raw")
         return np.empty(0, dtype)
     field, wide = _TYPED_FIELDS[tensor.datatype]
@@ -170,6 +183,7 @@ def _typed_values(tensor: Any, dtype: np.dtype[Any]) -> Array:
     values = getattr(tensor.contents, field)
     if wide is object:
         check_string_count(tensor.name, len(values))
+    headroom.take(STRING_BYTES * len(values) + sum(map(len, values)) if wide is object else 16 * len(values))
     return narrow(tensor.name, np.fromiter(values, wide, len(values)), dtype)
 
 

@@ -1,6 +1,5 @@
 """ModelInfer and ModelStreamInfer."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -178,7 +177,7 @@ class InferenceApi:
         typed = not model.description.sessions
         if size <= LARGE_BYTES or grpc_codec.only_views(request, raw):
             return grpc_codec.decode_inputs(request, raw, self._regions, typed)
-        return await asyncio.to_thread(grpc_codec.decode_inputs, request, raw, self._regions, typed)
+        return await sized(size, grpc_codec.decode_inputs, request, raw, self._regions, typed)
 
     async def _encode(
         self,

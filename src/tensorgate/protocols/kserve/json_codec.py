@@ -24,7 +24,8 @@ from tensorgate.core.tensors import (
 )
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tables, json_tensors
-from tensorgate.protocols.endpoints import Response
+from tensorgate.protocols.endpoints import Response, admitted, joined
+from tensorgate.protocols.json_arrays import dump_numbers, dump_objects
 from tensorgate.protocols.kserve.parameters import (
     REGION,
     Parameters,
@@ -102,6 +103,7 @@ def decode_request(
                     f"input {brief(name)} has data, and parameters that point to more; send one"
                 )
             inputs[name] = shaped(name, read(name, tensor.data, dtype), tensor.shape)
+            tensor.data = None  # it holds the whole parsed document
         elif REGION in parameters:
             inputs[name] = decode_raw(
                 name, regions.read(name, parameters), tensor.datatype, tensor.shape, typed
@@ -129,7 +131,7 @@ def encode_response(
     all_binary = bool(request.parameters) and option(
         request.parameters or NOTHING, "binary_data_output", False
     )
-    entries, buffers = [], []
+    parts, buffers = [_response_start(name, version)], []
     for output, array in outputs.items():
         datatype, shape = output_label(output, array)
         entry: dict[str, Any] = {"name": output, "datatype": datatype, "shape": shape}
@@ -140,22 +142,23 @@ def encode_response(
             buffers.append(encode_raw(array))
             entry["parameters"] = {_BINARY_SIZE: len(buffers[-1])}
         else:
-            entry["data"] = _json_data(output, array)
-        entries.append(entry)
+            parts += (orjson.dumps(entry)[:-1], b',"data":', _json_data(output, array), b"}", b",")
+            continue
+        parts += (orjson.dumps(entry), b",")
+    if outputs:
+        parts.pop()
 
-    document: dict[str, Any] = {"model_name": name, "model_version": str(version), "outputs": entries}
-    if request.id is not None:
-        document["id"] = request.id
+    rest: dict[str, Any] = {} if request.id is None else {"id": request.id}
     if parameters:
-        document["parameters"] = parameters
+        rest["parameters"] = parameters
     try:
-        text = orjson.dumps(document)
+        parts.append(b"]," + orjson.dumps(admitted(rest))[1:] if rest else b"]}")
     except TypeError:
         raise InvalidArgument("the request's id is not valid Unicode") from None
     if not buffers:
-        return Response(text)
-    headers = ((b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(text)))
-    return Response(b"".join([text, *buffers]), 200, headers)
+        return Response(joined(parts))
+    headers = ((b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % sum(map(len, parts))))
+    return Response(joined([*parts, *buffers]), 200, headers)
 
 
 def plain_response(name: str, version: int, outputs: Tensors) -> Response | None:
@@ -165,9 +168,9 @@ def plain_response(name: str, version: int, outputs: Tensors) -> Response | None
         dtype = array.dtype
         if dtype.metadata or (start := _plain_start(output, dtype, array.shape)) is None:
             return None
-        parts += (start, json_tensors.dump_numbers(array.ravel()), b"},")
+        parts += (start, dump_numbers(array.ravel()), b"},")
     parts[-1] = b"}]}"
-    return Response(b"".join(parts)) if outputs else None
+    return Response(joined(parts)) if outputs else None
 
 
 def _parse(body: Buffer) -> InferRequest:
@@ -177,7 +180,7 @@ def _parse(body: Buffer) -> InferRequest:
         except (msgspec.DecodeError, RecursionError, UnicodeError):
             pass  # the general parser takes bare NaN, and words the errors
     try:
-        return msgspec.convert(json_tensors.parse(body), InferRequest)
+        return msgspec.convert(json_tensors.parse(body, keep_strings=True), InferRequest)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InvalidArgument(f"the body is not an inference request: {error}") from None
 
@@ -214,7 +217,7 @@ def _binary_size(tensor: Input, input_count: int, available: int) -> int:
     return size
 
 
-def _json_data(name: str, array: Array) -> Any:
+def _json_data(name: str, array: Array) -> bytes:
     if label := label_of(array):
         try:
             array = decode_raw(name, to_buffer(array), *label)
@@ -224,13 +227,17 @@ def _json_data(name: str, array: Array) -> Any:
                 "ask for it with 'binary_data': true"
             ) from None
     if array.dtype.kind != "O":
-        return orjson.Fragment(json_tensors.dump_numbers(array.reshape(-1)))
+        return dump_numbers(array.reshape(-1))
     try:
-        return [string.decode() for string in array.flat]
+        return _dump_strings(array)
     except UnicodeDecodeError:
         raise InvalidArgument(
             f"output {name!r} is not UTF-8 text; ask for it with 'binary_data': true"
         ) from None
+
+
+def _dump_strings(array: Array) -> bytes:
+    return dump_objects(array.reshape(-1), lambda piece: list(map(bytes.decode, piece)))
 
 
 def decode_generate(body: Buffer, description: Description, call: Call) -> Tensors:
@@ -277,15 +284,15 @@ def _is_array(value: Any) -> bool:
 
 
 def generated_event(model: str, version: int, outputs: Tensors) -> bytes:
-    document: dict[str, Any] = {"model_name": model, "model_version": str(version)}
+    fields: dict[str, Buffer] = {"model_name": orjson.dumps(model), "model_version": b'"%d"' % version}
     for name, array in outputs.items():
-        if array.dtype != BYTES:
-            text = json_tensors.dump_numbers(array.reshape(-1) if array.size == 1 else array)
-            document[name] = orjson.Fragment(text[1:-1] if array.size == 1 else text)
-            continue
         try:
-            strings = [string.decode() for string in array.flat]
+            if array.dtype == BYTES:
+                text = _dump_strings(array)
+            else:
+                text = dump_numbers(array.reshape(-1) if array.size == 1 else array)
         except UnicodeDecodeError:
             raise InvalidArgument(f"output {name!r} is not UTF-8 text; use a gRPC stream") from None
-        document[name] = strings[0] if array.size == 1 else strings
-    return event(orjson.dumps(document))
+        fields[name] = memoryview(text)[1:-1] if array.size == 1 else text
+    parts = [part for name, value in fields.items() for part in (b",", orjson.dumps(name), b":", value)]
+    return event(joined([b"{", *parts[1:], b"}"]))

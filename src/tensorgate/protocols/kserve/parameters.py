@@ -12,10 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import NOTHING, Call, Description, Parameter, SequenceStep, Timeout
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
+    STRING_BYTES,
     Array,
     Tensors,
     check_string_count,
@@ -157,6 +159,9 @@ def _check_place(parameters: Parameters, place: str) -> None:
 def _strings(name: str, array: Array) -> tuple[Iterable[bytes], tuple[int, ...]]:
     """The elements and the shape of a BYTES tensor, which for a graph may still be in its raw form."""
     if array.dtype == BYTES:
+        headroom.take(
+            STRING_BYTES * array.size + 2 * sum(map(len, array.flat))
+        )  # each is about to be recoded
         return array.flat, array.shape
     datatype, shape = label_of(array) or ("", ())
     if datatype == "BYTES":

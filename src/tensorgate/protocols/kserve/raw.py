@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -72,4 +73,5 @@ def decode_raw(name: str, data: Buffer, datatype: str, shape: Sequence[int], typ
 def encode_raw(array: Array) -> Buffer:
     if array.dtype.kind != "O":
         return to_buffer(array)
+    headroom.take(sum(map(len, array.flat)) + 4 * array.size)
     return pack_strings(array.flat)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from io import FileIO
 from typing import Any
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Parameter
 from tensorgate.core.tensors import Buffer
 from tensorgate.errors import (
@@ -92,6 +93,7 @@ class Regions:
         region, start, size = self._locate(tensor, parameters)
         if size > self._max_tensor_bytes:
             raise TooLarge(f"input {brief(tensor)} has {size} bytes; the limit is {self._max_tensor_bytes}")
+        headroom.take(size)
         data = os.pread(region.file.fileno(), size, start)
         if len(data) != size:
             raise _shrunk(region)

@@ -8,17 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Description, Signature
 from tensorgate.core.tables import Column, Prediction, Table
-from tensorgate.core.tensors import Array, Buffer, Tensors, is_float
+from tensorgate.core.tensors import Array, Buffer, Tensors, is_float, size_in_bytes
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import json_tables
-from tensorgate.protocols.bodies import as_utf8
+from tensorgate.protocols.bodies import admit_json, as_utf8
+from tensorgate.protocols.endpoints import admitted
+from tensorgate.protocols.json_arrays import weight
 from tensorgate.protocols.json_tables import Columns
 from tensorgate.protocols.kserve.json_codec import nested_array
 from tensorgate.protocols.mlflow import csv_tables
 
 FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
+_VALUE_BYTES = 160
+"""Each value of a reply becomes a Python object, often in a record."""
 _STARTS_AS_JSON = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[]")
 
 
@@ -78,6 +83,9 @@ def as_json(body: Buffer, csv: bool, signature: Signature) -> bytes:
 
 def encode(outputs: Tensors, description: Description, is_frame: bool) -> bytes:
     name, flat = description.prediction or Prediction(next(iter(outputs)) if len(outputs) == 1 else None)
+    headroom.take(
+        _VALUE_BYTES * sum(weight(array.shape) for array in outputs.values()) + 3 * size_in_bytes(outputs)
+    )
     predictions: Any
     if name in outputs:
         predictions = _values(outputs[name], flat)
@@ -88,10 +96,11 @@ def encode(outputs: Tensors, description: Description, is_frame: bool) -> bytes:
         predictions = [dict(zip(outputs, row, strict=True)) for row in zip(*columns, strict=True)]
     else:
         predictions = {key: _values(array, flat=False) for key, array in outputs.items()}
-    return orjson.dumps({"predictions": predictions}, default=_text)
+    return orjson.dumps(admitted({"predictions": predictions}), default=_text)
 
 
 def _form(body: Buffer) -> tuple[str, Any]:
+    admit_json(body)
     try:
         try:
             document = orjson.loads(body)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from tensorgate.config.files import OR_WINDOWS_1252, decode
+from tensorgate.core.headroom import headroom
 from tensorgate.core.tables import Column, Table
 from tensorgate.core.tensors import BYTES
 from tensorgate.errors import ConfigError, InvalidArgument, brief
@@ -31,6 +32,8 @@ Row = tuple[int, list[str]]
 
 
 def read(body: bytes, table: Table) -> Columns:
+    marks, lines = sum(map(body.count, SEPARATORS.encode())), max(map(body.count, b"\r\n"))
+    headroom.take(8 * len(body) + 160 * marks + 480 * lines)  # each becomes several Python objects
     try:
         text = decode(body, "the CSV", OR_WINDOWS_1252, newline="")
     except ConfigError as error:

@@ -23,7 +23,7 @@ from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import Lease, wrong_task
 from tensorgate.errors import Error, InvalidArgument, NotFound
 from tensorgate.protocols.bodies import read_json
-from tensorgate.protocols.endpoints import Request, Response, json_response
+from tensorgate.protocols.endpoints import Request, Response, admitted, json_response
 from tensorgate.protocols.failures import http_status
 
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -132,7 +132,7 @@ def _counted_as_a_graph(stats: Stats, streamed: bool) -> Iterator[None]:
 
 
 def event(document: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(document)
+    return b"data: %b\n\n" % msgspec.json.encode(admitted(document))
 
 
 def error_event(error: Error) -> bytes:

@@ -13,6 +13,7 @@ import orjson
 from msgspec import Meta
 
 from tensorgate.config.generative import Count
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.encoding import (
     EMBED,
@@ -138,6 +139,7 @@ def _inputs(body: EmbeddingBody) -> list[str | list[int]]:
 
 
 def _reply(body: EmbeddingBody, found: Embeddings) -> bytes:
+    headroom.take(16 * found.vectors.size, 64 * found.vectors.size)
     packed = body.encoding_format == "base64"
     data = [
         {"object": "embedding", "index": index, "embedding": b64encode(row.data).decode() if packed else row}
@@ -195,6 +197,7 @@ async def rerank(engine: ServerCore, request: Request) -> Response:
                 results[-1]["document"] = {"text": texts[index]} | (given if isinstance(given, dict) else {})
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         meta = {"tokens": {"input_tokens": tokens}}
+        headroom.take(8 * len(request.body) * bool(with_documents) + 128 * len(results))
         return Response(
             msgspec.json.encode(
                 {"id": str(uuid4()), "model": body.model, "results": results, "usage": usage, "meta": meta}

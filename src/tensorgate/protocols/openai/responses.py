@@ -12,7 +12,7 @@ from tensorgate.config.generative import Count
 from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import ServerCore
 from tensorgate.errors import brief
-from tensorgate.protocols.endpoints import Request, Response
+from tensorgate.protocols.endpoints import Request, Response, admitted
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import DONE, BadField, Fields, read, unsupported
 from tensorgate.protocols.openai.response_events import ResponseWriter
@@ -103,7 +103,8 @@ async def create(engine: ServerCore, request: Request) -> Response:
         return await event_response(events(), lambda error: writer.fail(error) + DONE)
     async for _ in events():
         pass
-    return Response(msgspec.json.encode(writer.response))  # orjson refuses a schema's integers over 64 bits
+    # orjson refuses a schema's integers over 64 bits.
+    return Response(msgspec.json.encode(admitted(writer.response)))
 
 
 def _messages(body: ResponseRequest) -> list[Json]:

@@ -1,17 +1,30 @@
 """Classify and Regress: tf.Examples in, and one result for each out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Call, Description, Leased
-from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, check_string_count, from_strings
+from tensorgate.core.tensors import (
+    BYTES,
+    STRING_BYTES,
+    Array,
+    Tensors,
+    TensorSpec,
+    check_string_count,
+    from_strings,
+    size_in_bytes,
+)
 from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
 from tensorgate.protocols.tfserving.models import CLASSIFY, REGRESS, check_method
 
 INPUT = "inputs"
 _FP32 = np.dtype(np.float32)
+_RESULT_BYTES = 400
+"""For each score, on its way to a reply."""
 
 
 class Classes(NamedTuple):
@@ -21,14 +34,16 @@ class Classes(NamedTuple):
     scores: Array
 
 
-def serialise(given: Any, limit: int) -> Array:
-    """The examples of an Input message as one tensor."""
+def serialise(given: Any, size: int, limit: int) -> Array:
+    """The examples of an Input message, which came in `size` bytes, as one tensor."""
+    headroom.take(4 * size, 4 * size)
     if given.HasField("example_list_with_context"):
         listed = given.example_list_with_context
         context = listed.context.SerializeToString()
     else:
         listed, context = given.example_list, b""
     check_string_count(INPUT, len(listed.examples))
+    headroom.take(STRING_BYTES * len(listed.examples) + 4 * size, 4 * size)
     return with_context([example.SerializeToString() for example in listed.examples], context, limit)
 
 
@@ -38,6 +53,7 @@ def with_context(examples: Sequence[bytes], context: bytes, limit: int) -> Array
         raise InvalidArgument("the request has no examples")
     if (size := len(context) * len(examples)) > limit:
         raise TooLarge(f"the context, repeated for each example, takes {size} bytes; the limit is {limit}")
+    headroom.take(size + sum(map(len, examples)) + STRING_BYTES * len(examples))
     return from_strings([context + example for example in examples], [len(examples)])
 
 
@@ -89,6 +105,7 @@ def classes(outputs: Tensors, count: int) -> Classes:
             raise _unfit(
                 name, array, f"{TensorSpec(dtype, None)} with {count} rows and a column for each class"
             )
+    headroom.take(_RESULT_BYTES * math.prod(shape) + 8 * size_in_bytes(outputs))
     if "classes" in outputs:
         labels = [[label.decode(errors="replace") for label in row] for row in outputs["classes"]]
     else:
@@ -106,6 +123,7 @@ def values(outputs: Tensors, count: int) -> Array:
 def result_message(method: str, outputs: Tensors, count: int) -> dict[str, Any]:
     """The fields of a ClassificationResult or a RegressionResult."""
     if method == REGRESS:
+        headroom.take(_RESULT_BYTES * count)
         return {"regressions": [{"value": value} for value in values(outputs, count).tolist()]}
     labels, scores = classes(outputs, count)
     rows = (zip(*row, strict=True) for row in zip(labels, scores.tolist(), strict=True))

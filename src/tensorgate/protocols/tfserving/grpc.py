@@ -18,7 +18,7 @@ from tensorgate.errors import (
     Unimplemented,
     brief,
 )
-from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, UnaryMethod, parse_message, sized
+from tensorgate.protocols.endpoints import LARGE_BYTES, Parts, UnaryMethod, claiming, parse_message, sized
 from tensorgate.protocols.tfserving import examples, grpc_codec
 from tensorgate.protocols.tfserving.models import (
     API,
@@ -83,7 +83,7 @@ class TfServingGrpc:
             inputs = self._quick_inputs(request, contents, len(message))
             if inputs is None:
                 inputs = await asyncio.to_thread(
-                    grpc_codec.decode_inputs, request, contents, self._limit, not models.as_ovms
+                    claiming, grpc_codec.decode_inputs, request, contents, self._limit, not models.as_ovms
                 )
             try:
                 outputs = await models.predict(model, inputs, call)
@@ -108,7 +108,7 @@ class TfServingGrpc:
         )
         spec = request.model_spec
         with await self._models.lease(spec.name, version_of(spec), call) as model:
-            given = await sized(len(message), examples.serialise, request.input, self._limit)
+            given = await sized(len(message), examples.serialise, request.input, len(message), self._limit)
             [outputs] = await self._run_tasks(model, call, [(spec, method)], given)
             kind = pb.ClassificationResponse if method == CLASSIFY else pb.RegressionResponse
 
@@ -123,7 +123,7 @@ class TfServingGrpc:
         request = parse_message(pb.MultiInferenceRequest, message)
         first = _check_tasks(request.tasks)
         with await self._models.lease(first.name, version_of(first), call) as model:
-            given = await sized(len(message), examples.serialise, request.input, self._limit)
+            given = await sized(len(message), examples.serialise, request.input, len(message), self._limit)
             self._models.count_examples(first.name, model.version, len(given))
             tasks = [(task.model_spec, task.method_name) for task in request.tasks]
             answers = await self._run_tasks(model, call, tasks, given)

@@ -1,18 +1,21 @@
 """PredictRequest in and PredictResponse out, with TensorProto in each of its encodings."""
 
-from collections.abc import Mapping
+import io
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import schema, wire
 from tensorgate.core.servable import NOTHING
 from tensorgate.core.tensors import (
     BYTES,
+    STRING_BYTES,
     Array,
     Buffer,
     Tensors,
@@ -27,7 +30,7 @@ from tensorgate.core.tensors import (
     to_buffer,
 )
 from tensorgate.errors import Internal, InvalidArgument, TooLarge, brief
-from tensorgate.protocols.endpoints import Parts, parse_message
+from tensorgate.protocols.endpoints import Parts, gathered, parse_message
 
 pb = schema("tfserving")
 TensorProto = pb.message("tensorflow.TensorProto")
@@ -42,6 +45,7 @@ _VIEW_BYTES = 32 * 1024
 """From this size, taking views of the tensors beats letting protobuf copy them."""
 _MAX_VIEWED_INPUTS = 16
 _LONG_LIST = 256
+_PIECE_VALUES = 2**16
 
 Contents = Mapping[str, Buffer]
 
@@ -194,10 +198,20 @@ def _encode_output(name: str, array: Array, as_content: bool) -> tuple[Buffer, B
         data = _join_strings(array) if kind.dtype is BYTES else to_buffer(array)
     else:
         field, values = 0, array.reshape(-1)
-        if kind.dtype is not BYTES:
-            values = values.view(kind.stored).astype(kind.wide, copy=False)
-        data = TensorProto(**{kind.field: values.tolist()}).SerializeToString()
+        data = gathered(_typed_pieces(kind, values))
     return _output_start(name, kind.number, array.shape, field, len(data)), data
+
+
+def _typed_pieces(kind: Type, values: Array) -> Iterator[bytes]:
+    """A repeated field may come in several runs, which a parser joins."""
+    for start in range(0, len(values), _PIECE_VALUES):
+        piece = values[start : start + _PIECE_VALUES]
+        if kind.dtype is BYTES:
+            text_size = sum(map(len, piece))
+        else:
+            text_size, piece = 0, piece.view(kind.stored).astype(kind.wide, copy=False)
+        headroom.take(96 * len(piece) + 3 * text_size, 4 * text_size)
+        yield TensorProto(**{kind.field: piece.tolist()}).SerializeToString()
 
 
 def is_view(array: Array, as_content: bool) -> bool:
@@ -221,13 +235,20 @@ def _typed_values(name: str, tensor: Any, kind: Type, count: int) -> Array:
     """The first `count` elements in the tensor's typed field."""
     field = getattr(tensor, kind.field)
     if kind.dtype is BYTES:
+        headroom.take(STRING_BYTES * count + sum(map(len, field)))
         return np.fromiter(field, BYTES, count)
     length = count * kind.dtype.itemsize // kind.stored.itemsize
     if length > _LONG_LIST and kind.field in _PLAIN_FIELDS:
         # However the client wrote them, protobuf packs the values, and far faster than Python reads them.
         tensor.DiscardUnknownFields()
+        for other, _ in tensor.ListFields():  # which would be written too, whatever their size
+            if other.name != kind.field:
+                tensor.ClearField(other.name)
+        headroom.take(3 * (size := len(field) * kind.wide.itemsize), 3 * size)
         packed = wire.split_field(tensor.SerializeToString(), _FIELD_NUMBERS[kind.field])[1][0]
         return from_buffer(name, packed[: count * kind.dtype.itemsize], kind.dtype, [count])
+    if length > _LONG_LIST:
+        headroom.take(16 * length)
     return narrow(name, np.fromiter(field, kind.wide, length), kind.stored).view(kind.dtype)
 
 
@@ -241,6 +262,7 @@ def _padded(name: str, values: Array, count: int, room: int) -> Array:
             f"input {brief(name)} has {len(values)} of its {count} {dtype_name(values.dtype)} values; "
             f"padded, it would take {size} bytes, and the request has {room} left of its limit"
         )
+    headroom.take(count * values.itemsize)
     whole = np.empty(count, values.dtype)
     whole[: len(values)] = values
     whole[len(values) :] = last
@@ -249,6 +271,7 @@ def _padded(name: str, values: Array, count: int, room: int) -> Array:
 
 def _split_strings(name: str, content: Buffer, count: int) -> list[bytes]:
     """All the lengths come first, as varints, and then all the bytes."""
+    headroom.take((STRING_BYTES + 16) * min(count, len(content)) + len(content))
     lengths: list[int] = []
     start = 0
     with suppress(InvalidArgument):
@@ -263,4 +286,7 @@ def _split_strings(name: str, content: Buffer, count: int) -> list[bytes]:
 
 
 def _join_strings(array: Array) -> bytes:
-    return b"".join([*(wire.varint(len(string)) for string in array.flat), *array.flat])
+    headroom.take(sum(map(len, array.flat)) + 4 * array.size)
+    content = io.BytesIO()
+    content.writelines(chain(map(wire.varint, map(len, array.flat)), array.flat))
+    return content.getvalue()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import simdjson
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import schema
 from tensorgate.core.servable import Signature
 from tensorgate.core.tensors import (
@@ -17,6 +18,7 @@ from tensorgate.core.tensors import (
     DTYPE_NAMES,
     DTYPES,
     MAX_RANK,
+    STRING_BYTES,
     Array,
     Buffer,
     Tensors,
@@ -107,6 +109,7 @@ def decode_examples(body: Body, limit: int) -> Array:
     if not isinstance(listed, list):
         raise InvalidArgument('the body needs "examples", a list of objects')
     check_string_count(examples.INPUT, len(listed))
+    headroom.take(6 * len(body.text) + STRING_BYTES * len(listed), 16 * len(body.text))
     context = _example(body.fields.get("context", {}))
     return examples.with_context([_example(features) for features in listed], context, limit)
 

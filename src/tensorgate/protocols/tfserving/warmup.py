@@ -80,7 +80,7 @@ async def _replay(servable: Servable, log: Any) -> None:
         tasks = [(task.model_spec, task.method_name) for task in request.tasks]
     else:
         tasks = [(request.model_spec, _METHODS[kind])]
-    given = examples.serialise(request.input, MAX_BYTES)
+    given = examples.serialise(request.input, request.input.ByteSize(), MAX_BYTES)
     for model_spec, method in tasks:
         signature = model_spec.signature_name or DEFAULT_SIGNATURE
         wanted = examples.wanted_outputs(servable.description, signature, method, check_name=False)

@@ -11,16 +11,21 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorgate.core.headroom import headroom
 from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
 from tensorgate.repository.buckets.accounts import HINTS, connect
 from tensorgate.repository.buckets.locations import BucketAddress, Key, is_plain
 
 MAX_OBJECTS = 100_000
 """Under one location, all of which is listed to notice changes."""
+MAX_SEGMENTS = 20 * MAX_OBJECTS
+"""In all their keys. Each may be a folder, which takes far more memory than its name."""
 OUTAGE_S = 2
 """After a request gets no answer, others fail at once for this long, so many models wait for one timeout."""
 
 _CHUNK_BYTES = 256 << 10
+_PAGE_BYTES = 24 << 20
+"""The most that one page of a listing takes."""
 _REASONS = {
     "timed out|TimedOut": "it did not answer in time",
     "refused": "the connection was refused",
@@ -63,8 +68,16 @@ class Bucket:
     def below(self, folder: Key) -> list[Object]:
         """Every object in a folder, at any depth."""
         found: list[Object] = []
+        segments = 0
         with self._requesting(folder) as client:
             for page in client.list("/".join(folder) or None, chunk_size=1000):
+                headroom.take(_PAGE_BYTES if len(page) == 1000 else 0)  # for the next
+                segments += sum(meta["path"].count("/") + 1 - len(folder) for meta in page)
+                if segments > MAX_SEGMENTS:
+                    raise ConfigError(
+                        f"the keys under {self.address.url(folder)!r} have over {MAX_SEGMENTS} segments; "
+                        "name a folder further down, or remove the deepest"
+                    )
                 found += map(_object, page)
                 if len(found) > MAX_OBJECTS:
                     raise ConfigError(

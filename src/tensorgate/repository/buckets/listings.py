@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from pathlib import PurePosixPath
 from typing import TypeAlias, TypeVar
 
+from tensorgate.core.headroom import headroom
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.errors import Error, Unavailable
 from tensorgate.repository.buckets.bucket import Bucket, Object
@@ -19,6 +20,7 @@ MAX_INTERVAL_S = 60
 POLL_WAIT_S = 0.5
 """A poll waits this long for a new listing, then goes on with the previous one."""
 FIRST_WAIT_S = 120
+_FOLDER_BYTES = 256
 
 Folder: TypeAlias = "dict[str, Folder | Object]"
 _T = TypeVar("_T")
@@ -66,6 +68,7 @@ class CachedListing:
         """A small file. It is asked for once, and after a failure once for each listing."""
         if (content := self._contents.get(item)) is None:
             try:
+                headroom.take(2 * item.size)
                 content = b"".join(self.bucket.read(item, 0, item.size)) if item.size else b""
             except Error as error:
                 content = error
@@ -122,6 +125,7 @@ def arrange(objects: Iterable[Object], known_folder: Key = ()) -> Folder:
         folder = top
         for name in key:
             if not isinstance(child := folder.get(name), dict):
+                headroom.take(_FOLDER_BYTES)
                 child = folder[name] = {}
             folder = child
         return folder

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.config.specs import Source
+from tensorgate.core.headroom import SLOT_BYTES
 from tensorgate.core.scheduling.threads import in_background, on_own_thread, promise
 from tensorgate.core.servable import Call, Leased, StillLoading
 from tensorgate.engine import ServerCore
@@ -89,6 +91,9 @@ class Parent(ParentApi):
         self._log = LogMerger()
         self._alive: dict[Process, ports.SpareSockets] = {}
         self._relays: set[asyncio.Task[None]] = set()
+        self._claims = os.memfd_create("tensorgate-claims")
+        """The memory that each worker is about to take, which the others must not count as free."""
+        os.ftruncate(self._claims, SLOT_BYTES * settings.workers)
         self._announced = False
         self._loaded = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -190,10 +195,15 @@ class Parent(ParentApi):
             settings = replace(settings, server=replace(settings.server, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
-            build = partial(Worker, settings, number, slot.fileno(), formatter)
+            build = partial(Worker, settings, number, slot.fileno(), self._claims, formatter)
             name, write = f"worker {number}", partial(self._log.write, number)
             process = Process(
-                name, build, self._pool.host, settings.hang_s, on_log=write, descriptors=[slot.fileno()]
+                name,
+                build,
+                self._pool.host,
+                settings.hang_s,
+                on_log=write,
+                descriptors=[slot.fileno(), self._claims],
             )
         process.link.serve(self._metrics, self)
         self._alive[process] = deposit

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, TypeVarTuple
 
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.headroom import headroom
 from tensorgate.core.metrics import tracing
 from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
@@ -84,11 +85,14 @@ class Worker(Resident):
         settings: WorkerSettings,
         number: int,
         deposit: int,
+        claims: int,
         formatter: logging.Formatter | None,
         link: Link,
     ) -> None:
-        """`deposit` is an inherited descriptor. `formatter` shows `on_ready` the form of the log."""
+        """`deposit` and `claims` are inherited descriptors. `formatter` shows `on_ready` the log's form."""
         os.set_inheritable(deposit, False)
+        headroom.share(claims, number - 1)
+        os.close(claims)
         logging.captureWarnings(True)
         logging.root.handlers[0].setFormatter(formatter)
         self._settings = settings

@@ -15,7 +15,7 @@ from tensorgate.cli.measuring.client import http1, http2
 from tensorgate.cli.measuring.client.connection import Connection, Reply, Request
 from tensorgate.core.tensors import ANY, BYTES, DTYPES, Tensors, TensorSpec
 from tensorgate.errors import InvalidArgument
-from tensorgate.protocols import json_tensors
+from tensorgate.protocols import json_arrays, json_tensors
 from tensorgate.protocols.endpoints import parse_message
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.grpc_codec import pb
@@ -100,7 +100,7 @@ class Rest(Dialect):
                 except UnicodeDecodeError:
                     raise InvalidArgument(f"input {name!r} is not text, so JSON cannot carry it") from None
             else:
-                entry["data"] = orjson.Fragment(json_tensors.dump_numbers(np.ravel(array), False))
+                entry["data"] = orjson.Fragment(json_arrays.dump_numbers(np.ravel(array), False))
         if self.binary:
             text = orjson.dumps({"inputs": entries, "parameters": {"binary_data_output": True}})
             own = {

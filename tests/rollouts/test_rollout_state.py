@@ -12,7 +12,7 @@ from tensorgate.cli import main
 from tensorgate.config.rollouts import Label, Promote, Rollback, Steer, state_folder
 from tensorgate.repository.rollouts.state_file import Held, OnTrial, Promoted, StateFile
 from tests.support import tfserving
-from tests.support.ovms import ovms
+from tests.support.ovms import ovms, write_config
 from tests.support.rollouts import ask, command, engine_for, good, held, nan_above_3, put, renamed, status
 from tests.support.server import eventually, serve
 
@@ -58,6 +58,21 @@ def test_another_source_of_the_same_name_shares_nothing(folder, tmp_path):
         hold_for_nan(engine, folder)
     with engine_for(shutil.copytree(folder, tmp_path / "other/m")) as engine:
         assert status(engine)["default"] == 2
+
+
+def test_a_rollback_stays_with_its_source_when_a_name_is_pointed_elsewhere(folder, tmp_path):
+    def point_at(path):
+        return write_config(tmp_path / "config.json", {"name": "m", "base_path": path})
+
+    put(folder, 2, good(2))
+    shutil.copytree(folder, tmp_path / "other")
+    (tmp_path / "link").symlink_to(folder)
+    with engine_for(point_at("m")) as engine:
+        command(engine, Rollback())
+        for path, version in (("link", 1), ("other", 2), ("m", 1)):
+            point_at(path)
+            engine.reload()
+            assert status(engine)["serving"] == [version]
 
 
 def test_a_rollback_passes_to_new_files_but_not_to_a_new_folder(folder):

@@ -98,6 +98,7 @@ class Reconciler:
         """By serial, the stateful copies that have been replaced, and when. The oldest comes first."""
         self._state: StateFile | None = None
         self._state_for: str | None = None
+        """The location that led to that file, before any links were resolved."""
         self._plan = Plan([], frozenset(), frozenset(), None, None)
 
     def reconcile(self, retry: bool = False, wait_s: float | None = 0) -> None:
@@ -270,7 +271,7 @@ class Reconciler:
         with self._changing():
             if not self.offer:  # withdrawn during a slow listing
                 return False
-            if self._state and spec.location != self._state_for:  # decisions belong to their source
+            if self._state not in (None, state) and spec.location != self._state_for:
                 self._rollout.forget()
             self._state, self._state_for = state, spec.location
             self._spec, self._offered, self._problem, self._scanned = spec, offered, None, True

@@ -168,7 +168,7 @@ def test_streams_that_nobody_reads_take_only_what_the_memory_holds(server):
         assert server.http.get("/v2/health/live").status_code == 200
         errors = [error for stream in streams for error in errors_of(stream)]
     assert "" in errors
-    assert all(SHORT in error for error in errors if error)
+    assert [error for error in errors if error and "memory" not in error] == []
 
 
 def errors_of(stream):

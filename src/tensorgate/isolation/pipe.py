@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorgate.core.headroom import headroom
 from tensorgate.isolation.channel import load
 from tensorgate.isolation.frames import QUIETLY, anonymous_file
 
@@ -84,6 +85,8 @@ class Pipe:
 
     def get_results(self, count: int) -> list[Any]:
         results, at = [], self._results_at
+        if (size := self._word(_END) - at) > _FIRST_SIZE:  # their copies, and the buffer's new mapping
+            headroom.take(2 * size, size)
         for _ in range(count):
             result, at = self._read(at)
             results.append(result)

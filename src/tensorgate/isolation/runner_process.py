@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from tensorgate.core import footprint
 from tensorgate.core.scheduling.threads import promise
 from tensorgate.core.servable import Call, Leaser
-from tensorgate.errors import Error, ProcessLost, TooLarge, Unavailable
+from tensorgate.errors import Error, Overloaded, ProcessLost, TooLarge, Unavailable
 from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import LeaseService
 from tensorgate.isolation.pipe import Pipe
@@ -235,6 +235,8 @@ class RunnerProcess:
 def _results(pipe: Pipe, count: int) -> list[Any]:
     try:
         return pipe.get_results(count)
+    except (Overloaded, TooLarge) as error:
+        return [(error.with_traceback(None), None, None)] * count
     except (MemoryError, OSError):
         return [(TooLarge("the server has no memory for the answer; ask for less"), None, None)] * count
 

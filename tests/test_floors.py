@@ -63,7 +63,9 @@ def test_each_dependency_is_installed_at_its_floor():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
     declared = project["dependencies"] + [
-        each for name in extras.keys() - {"all", "dev", "export", "ray", "torch"} for each in extras[name]
+        each
+        for name in extras.keys() - {"all", "dev", "export", "ray", "torch", "tabular", "tabular-no-xgboost"}
+        for each in extras[name]
     ]
     floors = {
         canonicalize_name(each.name): Version(bound.version)

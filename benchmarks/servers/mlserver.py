@@ -1,7 +1,7 @@
-"""MLServer, with inference in its main process (no queue to a worker) and its access log off."""
+"""MLServer, with its access log off. Unless given workers, it infers in its main process, with no queue."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.install import ONNXRUNTIME, environment
@@ -10,18 +10,29 @@ from benchmarks.process import HOST, Launch, Server, free_ports
 from benchmarks.servers import PROGRAMS, kserve_ready
 
 
-def server(model_name: str, model_settings: Callable[[Path], dict]) -> Server:
-    """`model_settings` may write a module to the folder that it gets, and returns the model's settings."""
+def server(
+    model_name: str,
+    model_settings: Callable[[Path], dict],
+    name: str = "mlserver",
+    workers: int = 0,
+    packages: Sequence[str] = ("mlserver", "httptools", ONNXRUNTIME),
+) -> Server:
+    """`model_settings` may write a module to the folder that it gets, and returns the model's settings.
+
+    `packages` is the name of the environment, and what it needs beside MLServer.
+    """
 
     def prepare(folder: Path) -> Launch:
-        program = environment("mlserver", "mlserver==1.7.1", "httptools", ONNXRUNTIME) / "bin/mlserver"
+        program = environment(packages[0], "mlserver==1.7.1", *packages[1:]) / "bin/mlserver"
         rest, grpc, metrics = free_ports(3)
         addresses = {"host": HOST, "http_port": rest, "grpc_port": grpc, "metrics_port": metrics}
-        (folder / "settings.json").write_text(json.dumps({"parallel_workers": 0, "debug": False} | addresses))
+        (folder / "settings.json").write_text(
+            json.dumps({"parallel_workers": workers, "debug": False} | addresses)
+        )
         (folder / "model-settings.json").write_text(json.dumps({"name": model_name} | model_settings(folder)))
         return Launch([program, "start", folder], rest, grpc, {"PYTHONPATH": str(PROGRAMS)})
 
-    return Server("mlserver", prepare, kserve_ready(model_name))
+    return Server(name, prepare, kserve_ready(model_name))
 
 
 def serve(model: Model) -> Server:

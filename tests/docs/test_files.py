@@ -11,6 +11,7 @@ import pytest
 from starlette.testclient import TestClient
 
 import tensorgate
+from tensorgate.backends import registry
 from tensorgate.config.graphs import graph_spec
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.specs import Invalid, ModelSpec
@@ -39,6 +40,12 @@ def test_a_models_entry_is_read_with_no_warning(blocks, tmp_path, caplog):
     assert on_ray.ray.max_replicas == 8
     assert rolled.rollout.shadow
     assert not caplog.messages
+
+
+@runs("docs/tabular.md#inputs json")
+def test_a_boosters_categories_are_read(blocks, tmp_path):
+    (spec,) = read_config(tmp_path, {"model_config_list": [blocks[0].json()]})
+    assert registry.options_of(registry.installed()["xgboost"], spec).categories["city"][0] == "京都"
 
 
 @runs("docs/configuration.md#mistakes text")

@@ -105,6 +105,20 @@ def test_the_tutorial_ends_on_the_first_version(blocks, terminal):
     assert answer(call) == ("1", [3])
 
 
+@runs(
+    "docs/tabular.md sh",
+    "examples/tabular/README.md sh",
+    "examples/tabular/README.md console",
+    "examples/tabular/README.md sh 2",
+)
+def test_the_wines_are_told_apart(blocks, terminal):
+    page, start, tables, tensors = blocks
+    assert json.loads(terminal.type(page)[-1]) == {"predictions": ["first", "second", "third"]}
+    assert [text for text, _ in start.commands()] == [text for text, _ in page.commands()[:3]]
+    terminal.type(tables)
+    assert outputs(terminal.type(tensors)[0])["predict"] == ["first"]
+
+
 @runs("docs/console.md sh", "docs/observability.md sh")
 def test_the_console_and_the_metrics_need_no_flag(blocks, terminal):
     (metrics,) = (output for block in blocks for output in terminal.type(block))

@@ -111,6 +111,8 @@ def _example_request(description: Description) -> str | None:
         if math.prod(shape) > _MAX_EXAMPLE_VALUES or is_picture or spec.dtype not in DTYPE_NAMES:
             return None
         value = {"b": True, "O": "a"}.get(spec.dtype.kind, 1)
+        if signature.table and (column := signature.table.names.get(name)) and column.known:
+            value = column.known[0]
         data = [value] * math.prod(shape)
         inputs.append({"name": name, "shape": shape, "datatype": DTYPE_NAMES[spec.dtype], "data": data})
     return json.dumps({"inputs": inputs}, separators=(",", ":"))

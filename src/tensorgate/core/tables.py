@@ -104,7 +104,7 @@ class Table:
             [(name, array)] = inputs.items()
             if array.ndim > 1 and array.shape[1:] != (1,):
                 return self._from_matrix(name, array)
-            if len(self.columns) == 1 and name == self.matrix:
+            if len(self.columns) == 1 and (array.ndim == 2 or name == self.matrix):
                 return self._from_matrix(name, _vector(name, array)[:, None])
         found = self.match(inputs)
         return self._from_vectors([(column, _vector(name, inputs[name])) for column, name in found])

@@ -33,9 +33,7 @@ def _cells(name: str, value: Any) -> Array:
         array := np.atleast_1d(np.asarray(value, None if hasattr(value, "shape") else object))
     ).dtype.kind in "biuf":
         return array
-    cells = [
-        None if cell is None or repr(cell) in ("nan", "<NA>") else cell for cell in array.ravel().tolist()
-    ]
+    cells = [None if _is_missing(cell) else cell for cell in array.ravel().tolist()]
     if not any(isinstance(cell, str | bytes) for cell in cells):
         if any(isinstance(cell, list | tuple) for cell in cells):
             raise InvalidArgument(f"input {brief(name)} is ragged; its rows must have one length")
@@ -46,6 +44,10 @@ def _cells(name: str, value: Any) -> Array:
         MISSING if cell is None else str(cell) if isinstance(cell, int | float) else cell for cell in cells
     ]
     return _strings(name, np.fromiter(texts, object, len(texts)).reshape(array.shape))
+
+
+def _is_missing(cell: Any) -> bool:
+    return cell is None or type(cell).__name__ == "NAType" or (isinstance(cell, float) and cell != cell)
 
 
 def _converted(name: str, value: Any, dtype: np.dtype[Any] | None) -> Array:

@@ -12,7 +12,7 @@ from tensorgate.core.tensors import BYTES, Array, Tensors, check_string_count
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols.json_tensors import as_bytes, flat_array, opened
 
-MAX_CELLS = 2**24
+MAX_CELLS = 2**23
 Columns = Mapping[str, Sequence[Any]]
 
 _NUMBERS = {int, float, type(None)}
@@ -57,7 +57,7 @@ def from_columns(columns: Columns, table: Table) -> Tensors:
         return {name: vector(name, values) for name, values in columns.items()}
     found = table.match(columns)
     if table.is_plain and (matrix := _numeric([columns[name] for _, name in found])) is not None:
-        return {table.matrix: matrix.T}
+        return dict(zip(table.names, matrix, strict=True))  # by name, since another version may answer
     return {column.name: vector(name, columns[name]) for column, name in found}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
 
-from tensorgate.backends import SIDE_FILE, Listing, tabular
+from tensorgate.backends import SIDE_FILE, Listing, tabular, unservable
 from tensorgate.backends.huggingface import MODEL_FILES
 from tensorgate.backends.registry import USUAL_STEMS, Found, find_models, find_named, what_it_holds
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec, graph_spec, is_graph
@@ -51,7 +51,8 @@ def _is_booster(file: str, stores: Stores) -> bool:
         return PurePosixPath(file).name.lower() != "config.json"
     with suppress(Error):
         if Path(file).is_file():  # a pipe can be read only once
-            return bool(tabular.booster_format(stores.disk.read(file, tabular.HEAD_BYTES)))
+            head = stores.disk.read(file, tabular.HEAD_BYTES)
+            return bool(tabular.booster_format(head) or unservable.explain(file, head))
     return False
 
 

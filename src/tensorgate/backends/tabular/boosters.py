@@ -47,6 +47,10 @@ class Booster(Predictor):
             rows = np.column_stack([self._numbers(*each) for each in enumerate(rows.values())])
         return self._predict(rows, methods)
 
+    def needs_codes(self, frame: Any) -> bool:
+        """Whether a DataFrame has plain values where the model was fitted on categories."""
+        return bool(self._codes) and all(dtype.name != "category" for dtype in frame.dtypes)
+
     @abstractmethod
     def _predict(self, matrix: Array, methods: Collection[str]) -> dict[str, Any]: ...
 
@@ -105,6 +109,13 @@ class XGBoost(Booster):
         self._cut_short: dict[int, list[tuple[bytes, int, int]]] = {}
         """By column, the categories whose names XGBoost cut: what is left, the length, and the code."""
         self._set_categories(self._stored_categories(categories), categories)
+        for place, kind in enumerate(booster.feature_types or ()):
+            if kind == "c" and self.table.named and place not in self._codes:
+                log.warning(
+                    "column %r takes codes, not categories; to change that, %s",
+                    self._names[place],
+                    _GIVE_CATEGORIES,
+                )
 
     def _predict(self, matrix: Array, methods: Collection[str]) -> dict[str, Any]:
         if self._estimator is not None and (

@@ -48,8 +48,9 @@ class Estimator(Predictor):
             data = step.transform(data)
         if self._forest and self._transformers and (answer := self._forest(data)):
             return answer
-        if self._booster and isinstance(data, pd.DataFrame) and self._booster.table.names.keys() == {*data}:
-            return self._booster({name: data[name].to_numpy() for name in self._booster.table.names}, methods)
+        if self._booster and isinstance(data, pd.DataFrame) and self._booster.needs_codes(data):
+            found = self._booster.table.match(list(data))
+            return self._booster({column.name: data[name].to_numpy() for column, name in found}, methods)
         if self._booster and isinstance(data, np.ndarray) and data.dtype.kind == "f":
             return self._booster(data, methods)
         if inspection.kind_of(self._last).endswith("KMeans"):  # it takes only the type that it was fitted on

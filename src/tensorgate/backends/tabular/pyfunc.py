@@ -15,12 +15,17 @@ from tensorgate.backends.tabular import mlmodel
 from tensorgate.backends.tabular.files import name_differences
 from tensorgate.backends.tabular.mlmodel import Field
 from tensorgate.backends.tabular.predictor import as_tensor, decoded
-from tensorgate.backends.tabular.runner import ThreadLimit, wanted
+from tensorgate.backends.tabular.runner import ThreadLimit, threads_for, wanted
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tables import INVOKE, Table
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import ANY, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error, Internal, InvalidArgument, brief
+
+_NETWORKS = ("pytorch", "tensorflow", "keras", "transformers", "sentence_transformers")
+"""Flavours whose runs are long enough to gain from every core."""
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "LOKY_MAX_CPU_COUNT", "TF_NUM_INTRAOP_THREADS")
+"""The process is this model's own, so these reach whatever libraries it goes on to import."""
 
 
 class Pyfunc(Runner):
@@ -35,7 +40,10 @@ class Pyfunc(Runner):
                 f"this MLflow model has only the flavours {', '.join(model.flavors)}; "
                 "log it again with a python_function flavour"
             )
-        os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        self.threads, self.slots = threads_for(context), context.spec.slots or 1
+        if not (context.spec.threads or model.flavors.keys().isdisjoint(_NETWORKS)):
+            self.threads = context.threads
+        os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(self.threads)), MLFLOW_DISABLE_TELEMETRY="true")
         from mlflow.exceptions import MlflowException
         from mlflow.pyfunc import load_model, scoring_server
 
@@ -49,8 +57,7 @@ class Pyfunc(Runner):
             ) from None
         self._refusal, self._scoring = MlflowException, scoring_server
         self._params, self._inputs = model.params, model.fields("inputs")
-        self._limit = ThreadLimit(context)
-        self.threads, self.slots = self._limit.threads, context.spec.slots or 1
+        self._limit = ThreadLimit(self.threads, self.threads)
         self._table = table = model.table() or Table()
         inputs = table.specs() if table.columns or not self._inputs else _specs(self._inputs, table.matrix)
         self._outputs = _specs(model.fields("outputs"), "predict")

@@ -28,20 +28,20 @@ def threads_for(context: Context) -> int:
 class ThreadLimit:
     """Holds the native libraries that are loaded by now to a model's share of the cores."""
 
-    def __init__(self, context: Context) -> None:
-        self.threads = threads_for(context)
+    def __init__(self, threads: int, budget: int) -> None:
+        self._threads = threads
         libraries = ThreadpoolController().lib_controllers
         self._openmp = [each for each in libraries if each.user_api == "openmp"]
         for blas in libraries:  # its one pool serves the whole process
-            if blas.user_api == "blas" and blas.get_num_threads() > context.threads:
-                blas.set_num_threads(context.threads)
+            if blas.user_api == "blas" and blas.get_num_threads() > budget:
+                blas.set_num_threads(budget)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         """OpenMP's limit belongs to the calling thread, which other models use too."""
         before = [(each, each.get_num_threads()) for each in self._openmp]
         for each in self._openmp:
-            each.set_num_threads(self.threads)
+            each.set_num_threads(self._threads)
         try:
             yield
         finally:
@@ -72,9 +72,9 @@ class TabularRunner(Runner):
         self._table = table = table or predictor.table
         self._places = places_in(table, predictor.table)
         self._missing = missing
-        self._limit = ThreadLimit(context)
         self._types: dict[str, np.dtype[Any]] = {}
-        self.threads, self.slots = self._limit.threads, context.spec.slots or 1
+        self.threads, self.slots = threads_for(context), context.spec.slots or 1
+        self._limit = ThreadLimit(self.threads, context.threads)
         self.traits = Traits(predictor.mixes_rows, fixed_work=False)
 
         method = method or predictor.methods[0]

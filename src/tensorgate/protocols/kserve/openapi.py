@@ -84,6 +84,10 @@ def _model_paths() -> Iterator[Path]:
         body = _json("The task's request, whose fields its backend defines.", {})
         yield _run(f"{model}/tasks/{{task}}", f"{kind}Task", "Run a task of its own", body, result)
         yield _predict(f"{model}/predict", f"{kind}Predict")
+        table = _json("One of MLflow's `dataframe_records`, `dataframe_split`, `instances` and `inputs`.", {})
+        table["content"]["text/csv"] = {}
+        answer = _json("The predictions.", _object({"predictions": {}}))
+        yield _run(f"{model}/invocations", f"{kind}Invocations", "Run the model on a table", table, answer)
 
 
 def _predict(path: str, identifier: str) -> Path:

@@ -11,8 +11,8 @@ from tensorgate.config.files import OR_WINDOWS_1252, decode
 from tensorgate.core.headroom import headroom
 from tensorgate.core.tables import Column, Table
 from tensorgate.core.tensors import BYTES
-from tensorgate.errors import ConfigError, InvalidArgument, brief
-from tensorgate.protocols.json_tables import Columns, columns_of_rows
+from tensorgate.errors import ConfigError, InvalidArgument, TooLarge, brief
+from tensorgate.protocols.json_tables import MAX_CELLS, Columns, columns_of_rows
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20
@@ -21,7 +21,7 @@ HEADER_WITHIN = 20
 _EMPTY = frozenset(("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"))
 _TRUTHS = {"true": True, "false": False}
 _NUMBER = re.compile(
-    r"[-+]?(?:(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?|inf(?:inity)?)", re.IGNORECASE | re.ASCII
+    r"[-+]?(?:(?:\d++[.,]?\d*+|[.,]\d++)(?:e[-+]?\d++)?|inf(?:inity)?)", re.IGNORECASE | re.ASCII
 )
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -44,6 +44,8 @@ def read(body: bytes, table: Table) -> Columns:
         separator, text = stated[1], "\n" + text[stated.end() :]
     else:
         separator = max(SEPARATORS, key=lambda each: _fit(text, each, table))
+    if (count := text.count(separator) + max(text.count("\n"), text.count("\r"))) > MAX_CELLS:
+        raise TooLarge(f"the CSV has about {count} cells; the limit is {MAX_CELLS}")
     names, rows = _header(list(_rows(text, separator)), table)
     for line, cells in rows:
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
@@ -93,12 +95,8 @@ def _header(rows: list[Row], table: Table) -> tuple[list[str], list[Row]]:
     known = [_known(cells, table) if table.named else 0 for _, cells in rows[:HEADER_WITHIN]]
     start = known.index(max(known))
     names = [cell if cell in table.names else cell.strip() for cell in rows[start][1]]
-    while (
-        len(names) > 1
-        and not names[-1]
-        and not any(len(row) >= len(names) and row[len(names) - 1].strip() for _, row in rows)
-    ):
-        names.pop()
+    width = max(place for _, cells in rows for place, cell in enumerate(cells) if not place or cell.strip())
+    del names[width + 1 :]  # a spreadsheet saves the columns that once held something
     positions = [str(place) for place in range(len(names))]
     is_data = any(names) and all(name in _EMPTY or _NUMBER.fullmatch(name) for name in names)
     if any(known) or not is_data or positions in (names, [*names[1:], positions[-1]]):

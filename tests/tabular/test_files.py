@@ -168,7 +168,9 @@ def test_code_from_a_bucket_must_be_allowed():
     with buckets.moto() as port:
         bucket = buckets.S3(port, "models")
         files = {"pickle/1/model.pkl": PICKLE, "code/1/model.skops": WITH_CODE, "script/1/model.py": SCRIPT}
-        for name, content in (files | {"data/1/model.skops": FOREST, "trees.json": XGBOOST}).items():
+        for name, content in (
+            files | {"data/1/model.skops": FOREST, "trees.json": XGBOOST + b" " * 2**24}
+        ).items():
             bucket.put(f"all/{name}", content)
         keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION": "us-east-1"}
         env = buckets.environment(S3_ENDPOINT=f"127.0.0.1:{port}", AWS_EC2_METADATA_DISABLED="true", **keys)

@@ -114,7 +114,7 @@ def test_every_body_gives_the_models_answer_with_columns_in_any_order(server):
         NEW.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode("utf-8-sig"),
         NEW.to_csv(index=False, sep="\t").encode("utf-16"),
         NEW.to_csv(index=False, decimal=",", na_rep="#N/A").replace("True", "TRUE").encode("cp1252"),
-        ("Customers,,,,,\n\n" + CSV.replace("\n", "\n,,,,,\n\n", 3)).encode(),
+        ("Customers,,,,,\n\n" + CSV.replace("\n", "\n,,,,,\n \n", 3).replace("age", "Age")).encode(),
         ("sep=|\n" + CSV.replace(",", "|")).encode(),
         CSV.replace(",", ", ").replace("\n", ",,\r").encode(),
     ],

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,8 +117,13 @@ class Table:
                 raise InvalidArgument(f"the request has {len(given)} columns; {self._expected()}")
             return list(zip(self.columns, _by_position(given), strict=True))
         names = {name: name for name in given}
-        if not names.keys() >= self.names.keys():  # LightGBM stores a name with underscores for its spaces
-            names = {name.replace(" ", "_"): name for name in given if name not in self.names} | names
+        if not names.keys() >= self.names.keys():
+            others = [name for name in given if name not in self.names]
+            counts = Counter(map(loosely, others))
+            alike = {loosely(name): name for name in others if counts[loosely(name)] == 1}
+            for name in self.names:
+                if name not in names and loosely(name) in alike:
+                    names[name] = alike.pop(loosely(name))
         if missing := [each.name for each in self.columns if each.required and each.name not in names]:
             lacks = f"column {missing[0]!r} is" if len(missing) == 1 else f"columns {_some(missing)} are"
             raise InvalidArgument(f"{lacks} missing; the request has {_some(list(given)) or 'none'}")
@@ -187,6 +193,11 @@ class Table:
     def _expected(self) -> str:
         names = f": {_some(list(self.names))}" if self.named else ""
         return f"the model takes rows of {len(self.columns)} columns{names}"
+
+
+def loosely(name: str) -> str:
+    """What two spellings of a column's name share. LightGBM stores its spaces as underscores."""
+    return name.replace(" ", "_").casefold()
 
 
 def _vector(name: str, array: Array) -> Array:

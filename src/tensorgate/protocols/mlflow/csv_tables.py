@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorgate.config.files import OR_WINDOWS_1252, decode
 from tensorgate.core.headroom import headroom
-from tensorgate.core.tables import Column, Table
+from tensorgate.core.tables import Column, Table, loosely
 from tensorgate.core.tensors import BYTES
 from tensorgate.errors import ConfigError, InvalidArgument, TooLarge, brief
 from tensorgate.protocols.json_tables import MAX_CELLS, Columns, columns_of_rows
@@ -60,10 +60,11 @@ def read(body: bytes, table: Table) -> Columns:
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
     """Without the empty ones. In a table of one column, `""` is a row with a missing value."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    lines = io.StringIO(text, newline="").readlines()
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) or cells == [""]:
+            if any(map(str.strip, cells)) or lines[reader.line_num - 1].strip() == '""':
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InvalidArgument(f"line {reader.line_num} of the CSV cannot be read: {error}") from None
@@ -84,8 +85,7 @@ def _fit(text: str, separator: str, table: Table) -> tuple[int, int]:
 
 
 def _known(cells: Sequence[str], table: Table) -> int:
-    names = {cell.strip() for cell in cells}
-    return len(table.names.keys() & (names | {*cells} | {name.replace(" ", "_") for name in names}))
+    return len({loosely(name.strip()) for name in table.names} & {loosely(cell.strip()) for cell in cells})
 
 
 def _header(rows: list[Row], table: Table) -> tuple[list[str], list[Row]]:

@@ -91,9 +91,9 @@ class Buckets:
 
     def read(self, location: str, size: int | None = None) -> bytes:
         cached, _, item, _ = self._find(location)
-        if not isinstance(item, Object) or item.size > MAX_SMALL_FILE_BYTES:
+        if not isinstance(item, Object) or (size or item.size) > MAX_SMALL_FILE_BYTES:
             raise ConfigError(f"{location!r} must be a file of at most {MAX_SMALL_FILE_BYTES >> 20} MiB")
-        return cached.read(item)[:size]
+        return cached.read(item, min(size or item.size, item.size))
 
     def refresh(self) -> None:
         """Have the next look at each location wait for a new listing."""

@@ -38,7 +38,7 @@ class CachedListing:
         self.asked_at = time.monotonic()
         self.has_worked = False
         self._key = key
-        self._contents: dict[Object, bytes | Error] = {}
+        self._contents: dict[tuple[Object, int], bytes | Error] = {}
         self._latest: Folder | Error | None = None
         self._pending: Future[Folder] | None = None
         self._awaited_until = 0.0
@@ -64,16 +64,16 @@ class CachedListing:
                 if pending and pending is self._pending:  # else it has expired meanwhile
                     raise Unavailable(f"{self.bucket.address.url(self._key)!r} is still being listed")
 
-    def read(self, item: Object) -> bytes:
-        """A small file. It is asked for once, and after a failure once for each listing."""
-        if (content := self._contents.get(item)) is None:
+    def read(self, item: Object, size: int) -> bytes:
+        """The start of a file. It is asked for once, and after a failure once for each listing."""
+        if (content := self._contents.get((item, size))) is None:
             try:
-                headroom.take(2 * item.size)
-                content = b"".join(self.bucket.read(item, 0, item.size)) if item.size else b""
+                headroom.take(2 * size)
+                content = b"".join(self.bucket.read(item, 0, size)) if size else b""
             except Error as error:
                 content = error
             with self._lock:
-                self._contents[item] = content
+                self._contents[item, size] = content
         return _unwrap(content)
 
     def expire(self) -> None:
@@ -98,8 +98,8 @@ class CachedListing:
             self._due = time.monotonic() + MIN_INTERVAL_S
             self._backoff_s, self.has_worked = MIN_INTERVAL_S, True
             self._contents = {
-                item: content
-                for item, content in self._contents.items()
+                (item, size): content
+                for (item, size), content in self._contents.items()
                 if isinstance(content, bytes) and find(top, item.key) == item
             }
 

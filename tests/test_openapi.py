@@ -9,7 +9,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
 
-from tensorgate.protocols import tasks
+from tensorgate.protocols import mlflow, tasks
 from tensorgate.protocols.kserve import openapi
 from tensorgate.protocols.kserve.rest import KServeRest
 from tests.support import models
@@ -74,6 +74,7 @@ def test_the_server_gives_a_valid_document(server):
 
 def test_documented_operations_and_routes_are_the_same():
     routes = [*tasks.endpoints(None, None).routes, *KServeRest(None, None, None).routes()]
+    routes += mlflow.endpoints(None, None).routes[:1]  # the others are MLflow's own, outside /v2
 
     def route_of(method, path):
         url = re.sub(r"{\w+}", "1", path)

@@ -174,9 +174,11 @@ def test_code_from_a_bucket_must_be_allowed():
             bucket.put(f"all/{name}", content)
         keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION": "us-east-1"}
         env = buckets.environment(S3_ENDPOINT=f"127.0.0.1:{port}", AWS_EC2_METADATA_DISABLED="true", **keys)
-        for flags in ([], ["--allow-remote-code"]):
-            with serve("s3://models/all", "named=s3://models/all/trees.json", *flags, env=env) as server:
-                names = ("pickle", "code", "script", "data", "trees", "named")
-                ready = [server.http.get(f"/v2/models/{name}/ready").is_success for name in names]
-                assert ready == [bool(flags)] * 3 + [True] * 3
-                assert ("add --allow-remote-code" in server.output) != bool(flags)
+        with serve("s3://models/all", "--isolation", "none", env=env) as server:
+            names = ("pickle", "code", "script", "data", "trees")
+            ready = [name for name in names if server.http.get(f"/v2/models/{name}/ready").is_success]
+            assert ready == ["data", "trees"]
+            assert server.output.count("add --allow-remote-code") >= 3
+        sources = ("s3://models/all/script", "s3://models/all/trees.json")
+        with serve(*sources, "--allow-remote-code", "--isolation", "none", env=env) as server:
+            assert all(server.http.get(f"/v2/models/{name}/ready").is_success for name in ("script", "trees"))

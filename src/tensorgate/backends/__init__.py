@@ -36,7 +36,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-SIDE_FILE = -2
+SIDE_FILE = -10
 """The highest `Match.priority` of a file that is often a part of another model, as a pickle is."""
 
 

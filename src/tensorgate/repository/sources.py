@@ -123,12 +123,13 @@ class FileSource:
         if match.file is None or match.whole_folder or (stem in USUAL_STEMS and match.priority >= 0):
             return True
         # Beside folders of models, a lone file is one model among them, and a model.py is a stray script.
+        is_script = SIDE_FILE < match.priority < 0
         inside = (self._store.list(f"{self._location}/{name}") for name in listing.folders)
         return not any(
             version_folders(child)
             or (
                 holds_rival(child, models)
-                and any(match.priority != -1 or not _may_be_weights(found) for found in find_models(child))
+                and not (is_script and all(map(_may_be_weights, find_models(child))))
             )
             or self._has_graph(child)
             for child in inside

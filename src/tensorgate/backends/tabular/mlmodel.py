@@ -145,7 +145,7 @@ def detector(native: bool) -> Callable[[Listing], list[Match]]:
         if bool(flavor) != native or ("model.py" in listing.files and not is_own_script):
             return []
         # Like a pickle, the folder may be a part of a model above it. It outranks only its own files.
-        priority = 110 if flavor == "onnx" else -1 if is_own_script else SIDE_FILE
+        priority = 110 if flavor == "onnx" or is_own_script else SIDE_FILE
         return [Match(MLMODEL, priority, whole_folder=True)]
 
     return detect

@@ -365,3 +365,9 @@ def test_an_engine_takes_a_budget(blocks, terminal):
     then = "print(engine.infer('ranker', {'x': [[1]]})['y']); engine.close()"
     models.write(terminal.folder / "budget.py", f"import tensorgate\n{blocks[0].text}{then}")
     assert terminal.enter("python budget.py") == "[[2.]]\n"
+
+
+@runs("examples/triton/README.md sh", "examples/triton/README.md console")
+def test_the_triton_ensemble_reads_a_three(blocks, terminal):
+    (printed,) = (output for block in blocks for output in terminal.type(block))
+    assert printed.startswith("3 (three")

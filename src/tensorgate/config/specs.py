@@ -63,6 +63,8 @@ class TritonOptions(Struct, frozen=True, kw_only=True):
     """Given under `sequence_batching`."""
     strict: bool = False
     """Hold requests to the config even where the model itself could take more."""
+    auto_complete: bool = True
+    """Whether a Python model's `auto_complete_config` is called."""
     cache_bytes: int = 64 * 2**20
     """For each version whose config enables the response cache. 0 turns it off."""
 

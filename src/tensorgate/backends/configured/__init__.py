@@ -11,7 +11,6 @@ import msgspec
 
 from tensorgate.backends import Backend, Context
 from tensorgate.backends.configured.lists import Joined, Slotted
-from tensorgate.backends.mapping import NameMapping, Renamed
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.triton.backends import KEEP_STATE
 from tensorgate.config.triton.completion import model_side
@@ -21,7 +20,9 @@ from tensorgate.core.tensors import TensorSpec, dtype_name
 
 
 def adapt(backend: Backend, spec: ModelSpec) -> Backend:
-    return replace(backend, load=partial(_load, backend, model_config(spec)))
+    config = model_config(spec)
+    config.backend = config.backend or backend.name
+    return replace(backend, load=partial(_load, backend, config))
 
 
 def _load(backend: Backend, config: Config, file: Path, context: Context) -> Runner | Servable:
@@ -36,8 +37,6 @@ def _load(backend: Backend, config: Config, file: Path, context: Context) -> Run
         return runner
     with ExitStack() as on_failure:
         on_failure.callback(runner.close)
-        if config.backend == "tensorflow" and backend.name == "openvino":
-            runner = _with_node_names(runner, config)
         remembers = config.HasField("sequence_batching") and config.backend in KEEP_STATE
         if is_ragged(config) or (remembers and config.max_batch_size > 1):
             runner = Joined(runner, config)
@@ -63,11 +62,3 @@ def _torch_options(options: Any, config: Config) -> Any:
     tables = {"inputs": declared({**signature.inputs, **made}), "outputs": declared(signature.outputs)}
     given = {key: value for key, value in msgspec.to_builtins(options).items() if value}
     return msgspec.convert(tables | given, type(options))
-
-
-def _with_node_names(runner: Runner, config: Config) -> Runner:
-    """OpenVINO names a tensor of TensorFlow's `node:0`, where a config has `node`."""
-    own, declared = runner.description.main_signature, model_side(config)
-    inputs = {f"{name}:0": name for name in declared.inputs if f"{name}:0" in own.inputs}
-    outputs = {f"{name}:0": name for name in declared.outputs if f"{name}:0" in own.outputs}
-    return Renamed(runner, NameMapping(inputs, outputs)) if inputs or outputs else runner

@@ -1,6 +1,7 @@
 """Models on OpenVINO: read the file, apply the settings to its graph, compile it for a device."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from tensorgate.backends.analysis import onnx_graph, openvino_graph
 from tensorgate.backends.analysis.hazards import MAX_LOAD_BYTES
 from tensorgate.backends.analysis.traits import unproved
 from tensorgate.backends.builtin import ONNX_RUNTIME
-from tensorgate.backends.mapping import read_mapping
+from tensorgate.backends.mapping import NameMapping, read_mapping
 from tensorgate.backends.openvino.adapting import AdaptingRunner
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.editing import apply_settings
 from tensorgate.backends.openvino.guards import Target, guard
+from tensorgate.backends.openvino.ports import Names, own_names
 from tensorgate.backends.openvino.runner import OpenVINORunner
 from tensorgate.config.specs import ModelSpec
+from tensorgate.config.triton.model_config import ModelConfig
 from tensorgate.core.protos.onnx_outline import outline
 from tensorgate.core.servable import Runner, Traits
 from tensorgate.errors import ConfigError, Error
@@ -36,12 +39,26 @@ def load(file: Path, context: Context) -> Runner:
     if options.adapts and spec.sequences is not None:
         raise ConfigError("a stateful model cannot have an auto shape or batch_size; give fixed sizes or -1")
     compiler = Compiler(file, spec, context.threads)
-    model, names = apply_settings(compiler.read(), options, read_mapping(file))
+    model, names = _edited(compiler.read(), file, spec)
     if moved := _on_onnx_runtime(file, context, model):
         return moved
     if options.adapts:
         return AdaptingRunner(model, names, compiler, options)
     return OpenVINORunner(model, names, compiler)
+
+
+def _edited(model: Any, file: Path, spec: ModelSpec) -> tuple[Any, Names]:
+    """A port may have several names. A config.pbtxt may use any, and leaves out TensorFlow's `:0`."""
+    mapping = read_mapping(file)
+    if spec.triton.config and mapping == NameMapping():
+        config = ModelConfig.FromString(spec.triton.config)
+        sides = zip(own_names(model), (config.input, config.output), strict=True)
+        mapping = NameMapping(*(_aliases(set().union(*ports), declared) for ports, declared in sides))
+    return apply_settings(model, spec.openvino, mapping)
+
+
+def _aliases(own: set[str], declared: Iterable[Any]) -> dict[str, str]:
+    return {name: each.name for each in declared for name in (f"{each.name}:0", each.name) if name in own}
 
 
 def _on_onnx_runtime(file: Path, context: Context, model: Any) -> Runner | None:
@@ -84,7 +101,7 @@ def file_traits(file: Path, spec: ModelSpec) -> Traits:
         if weights.exists() and weights.stat().st_size > MAX_LOAD_BYTES // 8:
             return unproved("its weights are large")
         options.check()
-        model, names = apply_settings(Compiler(file, spec, 1).read(), options, read_mapping(file))
+        model, names = _edited(Compiler(file, spec, 1).read(), file, spec)
     except (Error, OSError) as error:
         return unproved(str(error))
     return openvino_graph.traits(model, names.inputs)

@@ -41,7 +41,9 @@ class Compiler:
         self._budget = budget
         self._core = _core(spec.openvino.cpu_extension)
         self._device, self._members = self._find_device()
-        self.target = Target("CPU" in self._members, file.suffix.lower() in (".pb", ".pbtxt", ".tflite"))
+        self.target = Target(
+            "CPU" in self._members, file.suffix.lower() in (".pb", ".pbtxt", ".graphdef", ".tflite")
+        )
         self._supported = {"CACHE_DIR", "CACHE_MODE"} | {
             key
             for device in self._members

@@ -45,7 +45,7 @@ def load(file: Path, context: Context) -> Runner | Servable:
             "the parameter EXECUTION_ENV_PATH is not supported; list that environment's packages in a "
             "requirements.txt beside model.py, or install them where the server runs and remove the parameter"
         )
-    instance = Instance(file, home, normalise(config), True, host)
+    instance = Instance(file, home, normalise(config), spec.triton.auto_complete, host)
     try:
         if not (instance.config.input or instance.config.output):
             raise ConfigError(

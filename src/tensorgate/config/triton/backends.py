@@ -5,15 +5,17 @@ from importlib.util import find_spec
 from msgspec.structs import replace
 
 from tensorgate.config.specs import ModelSpec
-from tensorgate.config.triton.model_config import Config, parameter
+from tensorgate.config.triton.completion import model_side
+from tensorgate.config.triton.model_config import Config, is_on, parameter
 from tensorgate.errors import ConfigError, brief
 
 MAX_THREADS = 1024
 
+_RESHAPES = ("RESHAPE_IO_LAYERS", "ENABLE_BATCH_PADDING")
 OBEYED = {
     "": ("intra_op_thread_count",),
     "onnxruntime": ("intra_op_thread_count",),
-    "openvino": ("intra_op_thread_count", "INFERENCE_NUM_THREADS"),
+    "openvino": ("intra_op_thread_count", "INFERENCE_NUM_THREADS", *_RESHAPES),
     "tensorflow": ("TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS", "TF_GRAPH_TAG", "TF_SIGNATURE_DEF"),
     "pytorch": ("INTRA_OP_THREAD_COUNT",),
     "fil": ("model_type", "output_class", "is_classifier", "predict_proba", "threshold"),
@@ -41,12 +43,22 @@ def configure(spec: ModelSpec, config: Config) -> ModelSpec:
         case "python":
             spec = replace(spec, file=spec.file or usual, processes=max(spec.processes, spec.slots or 1))
         case "openvino":
-            spec = replace(spec, runtime=spec.runtime or "openvino")
+            spec = _openvino(spec, config)
         case "tensorflow":
             spec = _tensorflow(spec, config)
         case "fil":
             usual = FIL_FILES[parameter(config, "model_type", "xgboost")]
     return replace(spec, triton=replace(spec.triton, usual_file=usual or None))
+
+
+def _openvino(spec: ModelSpec, config: Config) -> ModelSpec:
+    """A model that has been given the config's shapes takes any batch, and so needs no padding."""
+    if any(is_on(config, name) for name in _RESHAPES) and not spec.openvino.shape:
+        shapes = {
+            name: f"({','.join(map(str, each.dims))})" for name, each in model_side(config).inputs.items()
+        }
+        spec = replace(spec, openvino=replace(spec.openvino, shape=shapes or None))
+    return replace(spec, runtime=spec.runtime or "openvino")
 
 
 def _tensorflow(spec: ModelSpec, config: Config) -> ModelSpec:

@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.triton.backends import FIL_FILES, OBEYED
-from tensorgate.config.triton.model_config import PLATFORMS, Config, is_on, parameter, slots_per_instance
+from tensorgate.config.triton.model_config import PLATFORMS, Config, parameter, slots_per_instance
 from tensorgate.errors import brief
 
 MAX_SLOTS = 2**16
@@ -29,7 +29,7 @@ _UNSUPPORTED = {
     "is_shape_tensor": "only TensorRT has them, so export the model with plain tensors",
     "is_non_linear_format_io": "only TensorRT has it, so export the model with plain tensors",
 }
-_UNSUPPORTED_PARAMETERS = ("RESHAPE_IO_LAYERS", "ENABLE_BATCH_PADDING", "CPU_EXTENSION_PATH")
+_UNSUPPORTED_PARAMETERS = {"openvino": "CPU_EXTENSION_PATH", "tensorflow": "TF_INIT_OPS_FILE"}
 _IGNORED = {
     "ModelConfig": ("optimization", "metric_tags", "model_metrics"),
     "ModelInstanceGroup": ("passive", "gpus", "rate_limiter", "profile", "host_policy"),
@@ -71,12 +71,8 @@ def _of_backend(config: Config) -> Iterator[str]:
         yield f"model_transaction_policy.decoupled needs the Python backend; {_AS_PYTHON}"
     elif backend == "fil" and (kind := parameter(config, "model_type", "xgboost")) not in FIL_FILES:
         yield f"model_type {brief(kind)} is not supported; save the model as one of {', '.join(FIL_FILES)}"
-    elif backend == "tensorflow" and parameter(config, "TF_INIT_OPS_FILE"):
-        yield "parameter TF_INIT_OPS_FILE is not supported; export a SavedModel that initialises itself"
-    elif backend != "python":
-        for name in _UNSUPPORTED_PARAMETERS:
-            if is_on(config, name):
-                yield f"parameter {name} is not supported; export a model that runs without it"
+    elif (name := _UNSUPPORTED_PARAMETERS.get(backend)) and parameter(config, name):
+        yield f"parameter {name} is not supported; export a model that runs without it"
 
 
 def _of_tensors(config: Config) -> Iterator[str]:

@@ -57,7 +57,7 @@ def completed(spec: Spec, description: Description) -> Config:
         return normalise(config)
     name_backend(config)
     if not (config.backend or config.platform):
-        backend = description.platform.partition("_")[0]
+        backend = description.platform.partition("_")[0].lower()
         config.backend = _BACKENDS.get(backend, backend)
         config.platform = "" if config.backend in ("openvino", "fil") else description.platform
     if description.stateful and not config.HasField("sequence_batching"):

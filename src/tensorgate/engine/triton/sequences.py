@@ -15,6 +15,7 @@ from tensorgate.core.scheduling.queue import WaitQueue
 from tensorgate.core.scheduling.sequences import INQUIRY, MAX_ID_LENGTH
 from tensorgate.core.scheduling.slots import Sequence, SequenceSlots, Turn
 from tensorgate.core.servable import Call, SequenceStep, Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import BYTES, Array, Tensors, dtype_name, from_strings
 from tensorgate.engine.triton.layers import Layer
 from tensorgate.engine.triton.warmup import from_file
@@ -41,7 +42,7 @@ class SequenceBatcher(Layer):
     """
 
     def __init__(self, inner: Servable, config: Config, spec: ModelSpec) -> None:
-        super().__init__(inner, stateful=True)
+        super().__init__(inner, stateful=True, tasks=(TENSORS,))
         assert spec.triton.sequences
         limits, rows, batched = spec.triton.sequences, slots_per_instance(config), config.max_batch_size > 0
         self._pinned = config.backend in KEEP_STATE
@@ -76,7 +77,7 @@ class SequenceBatcher(Layer):
 
     async def _stream(self, inputs: Any, call: Call) -> AsyncGenerator[Any]:
         """The next step may follow once the model has this one, whose answers may wait for later steps."""
-        sequence, turn, inputs = self._enter(inputs, call)
+        wanted, (sequence, turn, inputs) = call.outputs, self._enter(inputs, call)
         lost = True
         try:
             inputs = await self._ready(sequence, turn, inputs, call)
@@ -84,7 +85,7 @@ class SequenceBatcher(Layer):
                 self._slots.leave(sequence, turn)
             async with aclosing(self._inner.stream(inputs, call)) as answers:
                 async for outputs in answers:
-                    lost = False
+                    call.outputs, lost = wanted, False
                     yield self._keep_state(sequence, outputs)
             lost = False
         except Exception as error:

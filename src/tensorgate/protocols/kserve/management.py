@@ -72,7 +72,7 @@ class Management:
         with await self._described(name, version_text, call) as model:
             description = model.description
             configured = model.spec.triton.config is not None or NATIVE in description.native
-            declared = _declared_metadata(self._config(name, model)) if configured else {}
+            declared = _declared_metadata(self._config(name, model), description) if configured else {}
         signature = description.main_signature
         document: Document = {
             "name": name,
@@ -167,7 +167,11 @@ def _tensor_metadata(specs: Iterable[tuple[str, TensorSpec]]) -> list[Document]:
     ]
 
 
-def _declared_metadata(config: Config) -> Document:
+def _declared_metadata(config: Config, description: Description) -> Document:
+    """Nothing for a model that takes its own shapes where Triton would have made up a `reshape`."""
+    tensors = (*config.input, *config.output)
+    if NATIVE not in description.native and any(each.HasField("reshape") for each in tensors):
+        return {}
     signature = signature_of(config)
     return {
         "platform": config.platform or config.backend,

@@ -15,6 +15,7 @@ from tensorgate.core.protos import schema
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError, NotFound
 from tests.support import models
+from tests.support.repositories import parameters
 from tests.support.server import infer, serve
 
 SPEC = ModelSpec(name="classifier")
@@ -187,7 +188,7 @@ def test_a_gpu_takes_the_count_of_the_gpu_group():
             "treelite_checkpoint",
         ),
         ('default_model_filename: "../other.onnx"', "default_model_filename"),
-        ('parameters { key: "RESHAPE_IO_LAYERS" value { string_value: "YES" } }', "RESHAPE_IO_LAYERS"),
+        ('backend: "openvino"' + parameters(CPU_EXTENSION_PATH="x.so"), "CPU_EXTENSION_PATH"),
         ('parameters { key: "intra_op_thread_count" value { string_value: "-1" } }', "intra_op_thread_count"),
         ("max_batch_size: -1", "max_batch_size is -1"),
         ("instance_group { count: 100000 }", "the limit is 256"),

@@ -23,7 +23,7 @@ BUFFER_BYTES = 16 * 2**20
 RESPONSE_BYTES = 1024
 """What each counts for, besides its tensors."""
 READER_WAIT_S = 10.0
-"""A request is cancelled once `send` has been blocked this long, since that may hold up all the others."""
+"""If none is read for this long meanwhile, the request is cancelled, since it may hold up all others."""
 
 Item = tuple[Tensors, dict[str, Parameter] | None]
 """A response's outputs, and its `Call.reply`."""
@@ -119,7 +119,7 @@ class Stream(Exchange):
         self.returned = threading.Event()
         self._loop = asyncio.get_running_loop()
         self._room = threading.Condition()
-        self._items: deque[Item | Error] = deque()
+        self._items: deque[tuple[Item | Error, int]] = deque()
         self._bytes = 0
         self._reader: asyncio.Future[None] | None = None
         self._ended = False
@@ -134,31 +134,35 @@ class Stream(Exchange):
             raise TritonModelException("this request has had its final response, so it can have no more")
         item, size = (None, 0) if response is None else self._item(response, final)
         with self._room:
-            if self._bytes >= BUFFER_BYTES and not self._room.wait_for(self._has_room, READER_WAIT_S):
-                log.warning("a request was cancelled, since its client had stopped reading")
-                self._put(Overloaded(f"responses went unread for {READER_WAIT_S:g} s; read faster"), True)
-            self._bytes += size
-            self._put(item, final or isinstance(item, Error))
+            while size and self._bytes >= BUFFER_BYTES and not self._ended:
+                if not self._room.wait(READER_WAIT_S):
+                    log.warning("a request was cancelled, since its client had stopped reading")
+                    self._put(Overloaded(f"no response was read for {READER_WAIT_S:g} s"), 0, True)
+            self._put(item, size, final or isinstance(item, Error))
             self.closed = final
 
     def fail(self, error: Error) -> None:
         with self._room:
-            self._put(error, True)
+            self._put(error, 0, True)
             self.closed = True
 
     def executed(self) -> None:
         self.returned.set()
 
-    async def take(self) -> list[Item | Error]:
-        """All that has been sent since the last time, once there is something. Nothing means the end."""
+    async def take(self) -> Item | None:
+        """The next response, or None at the end. Raises the error that has ended the request."""
         while True:
             with self._room:
-                if self._items or self._ended:
-                    items = list(self._items)
-                    self._items.clear()
-                    self._bytes = 0
-                    self._room.notify_all()
-                    return items
+                if self._items:
+                    item, size = self._items.popleft()
+                    if self._bytes >= BUFFER_BYTES:
+                        self._room.notify_all()
+                    self._bytes -= size
+                    if isinstance(item, Error):
+                        raise item
+                    return item
+                if self._ended:
+                    return None
                 self._reader = reader = self._loop.create_future()
             await reader
 
@@ -169,9 +173,6 @@ class Stream(Exchange):
             self._items.clear()
             self._room.notify_all()
 
-    def _has_room(self) -> bool:
-        return self._ended or self._bytes < BUFFER_BYTES
-
     def _item(self, response: InferenceResponse, final: bool) -> tuple[Item | Error, int]:
         if error := response._error:
             if final or not self.call.survives_errors:
@@ -181,11 +182,12 @@ class Stream(Exchange):
         item = outputs, {**(reply or {}), FINAL: True} if final else reply
         return item, RESPONSE_BYTES + size_in_bytes(outputs)
 
-    def _put(self, item: Item | Error | None, last: bool) -> None:
+    def _put(self, item: Item | Error | None, size: int, last: bool) -> None:
         if self._ended:
             return
         if item is not None:
-            self._items.append(item)
+            self._items.append((item, size))
+            self._bytes += size
         self._ended = last
         if reader := self._reader:
             self._reader = None

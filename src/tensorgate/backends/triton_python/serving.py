@@ -156,12 +156,9 @@ class Decoupled(ModelWrapper):
         self._streams[id(call)] = stream = Stream(inputs, call)
         starting = asyncio.create_task(self._start(stream))
         try:
-            while items := await stream.take():
-                for item in items:
-                    if isinstance(item, Error):
-                        raise item
-                    outputs, call.reply = item
-                    yield outputs
+            while item := await stream.take():
+                outputs, call.reply = item
+                yield outputs
         finally:
             stream.leave()
             del self._streams[id(call)]

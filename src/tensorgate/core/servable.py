@@ -145,6 +145,8 @@ class Call:
     timeout: Timeout | None = None
     suspect: bool = False
     """Its first run ended with the death of a process, so it must now run with no other."""
+    more_ready: bool = field(default=False, init=False)
+    """Set with a small answer of a stream whose next follows at once, so that they may travel together."""
     abandoned: bool = field(default=False, init=False)
     """Set once nobody waits for the answer. A long run may look at this, and stop."""
 

@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, I
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, contextmanager
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from tensorgate.core.metrics.stats import Stats
@@ -102,14 +101,13 @@ class RemoteRunner(Runner):
         """Those that a process had not started when it was lost go to the next."""
         requests = [(without_defaults(self.description, content, call), call) for content, call in requests]
         outcomes: list[Any] = []
-        began = monotonic()
         while rest := requests[len(outcomes) :]:
             try:
                 outcomes += self._cross(rest)
             except Error as error:
                 outcomes += [error] * len(rest)
         if self._makes_lists and requests[0][1].via.infers:
-            seconds = (monotonic() - began) / len(requests)
+            seconds = self._copies.models[0].request_s
             self._request_s += (min(seconds, 10 * LIST_S) - self._request_s) / 8
             self.takes_lists = max(1, min(MAX_LIST, int(LIST_S / self._request_s)))
         return outcomes

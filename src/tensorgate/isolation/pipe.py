@@ -19,7 +19,7 @@ _FIRST_SIZE = 64 * 1024
 _SLOW_COPY_BYTES = 4 * 2**20
 """From this size a copy lets go of the GIL. For less, getting it back would take longer than the copy."""
 _WORD = struct.Struct("=Q")
-_END, _STARTED, _FINISHED, _FIRST_RECORD = range(0, 32, _WORD.size)
+_END, _STARTED, _FINISHED, _SPENT_NS, _FIRST_RECORD = range(0, 40, _WORD.size)
 
 
 class Pipe:
@@ -68,8 +68,16 @@ class Pipe:
         """Which requests of the batch have started and not finished."""
         return slice(self._word(_FINISHED), self._word(_STARTED))
 
+    @property
+    def spent_s(self) -> float:
+        """How long the runner itself took over the batch."""
+        return self._word(_SPENT_NS) / 1e9
+
+    def mark_spent(self, seconds: float) -> None:
+        _WORD.pack_into(self._view, _SPENT_NS, int(seconds * 1e9))
+
     def put_batch(self, parts: list[memoryview]) -> None:
-        struct.pack_into("=3Q", self._view, _END, _FIRST_RECORD, 0, 0)
+        struct.pack_into("=4Q", self._view, _END, _FIRST_RECORD, 0, 0, 0)
         self._append(parts)
         self._results_at = self._word(_END)
 

@@ -24,6 +24,8 @@ from tensorgate.isolation.resident import Resident
 
 FOLLOW_S = 0.5
 """How often `connect` asks for a servable's status."""
+MAX_TOGETHER = 32
+"""Answers of a stream that may cross as one item."""
 FIRST = 0
 """The key of a host's first servable."""
 
@@ -105,11 +107,15 @@ class ServableHost(Resident):
             result = {name: array for name, array in result.items() if name in call.outputs}
         return make_reply(result, call)
 
-    async def stream(self, request: RemoteCall) -> AsyncGenerator[Reply]:
+    async def stream(self, request: RemoteCall) -> AsyncGenerator[list[Reply]]:
         servable, content, call = self._accept(request)
         async with aclosing(servable.stream(content, call)) as results:
+            replies = []
             async for result in results:
-                yield make_reply(result, call)
+                replies.append(make_reply(result, call))
+                if not call.more_ready or len(replies) == MAX_TOGETHER:
+                    yield replies
+                    replies = []
 
     def session(
         self, request: RemoteCall, messages: AsyncIterator[Message | Error]
@@ -238,9 +244,10 @@ class RemoteServable(Servable):
             yield await self.infer(content, call)
             return
         request = self._request(content, call)
-        async with aclosing(self._channel().stream(ServableHost.stream, request)) as replies:
-            async for reply in replies:
-                yield open_reply(reply, call, request.sent)
+        async with aclosing(self._channel().stream(ServableHost.stream, request)) as items:
+            async for replies in items:
+                for reply in replies:
+                    yield open_reply(reply, call, request.sent)
 
     def session(
         self, messages: AsyncIterator[Message | Error], call: Call

@@ -231,7 +231,8 @@ class RunnerHost(ServableHost):
                     _put_result(pipe, outcome, call)
             finally:
                 del self._running[batch.number]
-        if (seconds := monotonic() - began) > LONG_RUN_S:
+        pipe.mark_spent(seconds := monotonic() - began)
+        if seconds > LONG_RUN_S:
             longest = self._long_run
             if not longest or seconds > longest.seconds:
                 self._long_run = _LongRun(batch.key, seconds, monotonic())

@@ -65,6 +65,9 @@ class HostedModel:
     load_s: float = 0.0
     """The time of its last load, with the start of the process."""
     longest_run_s: float = 0.0
+    request_s: float = math.inf
+    """What each request of its last batch took in the runner. Unlike the round trip, a busy server cannot
+    lengthen that."""
     calls: int = 0
     """How many it has in progress, roughly."""
 
@@ -196,6 +199,7 @@ class RunnerProcess:
         outcomes = [_opened(*pair) for pair in zip(_results(pipe, running.start), calls, strict=False)]
         if answered:
             model.longest_run_s = max(model.longest_run_s, (now := monotonic()) - run.began)
+            model.request_s = pipe.spent_s / len(calls)
             if reusable:
                 self._idle_pipes.append((pipe, now))
             return outcomes

@@ -22,6 +22,7 @@ BUFFER_BYTES = 16 * 2**20
 """Of responses to one request that wait for their reader. Beyond it, `send` blocks."""
 RESPONSE_BYTES = 1024
 """What each counts for, besides its tensors."""
+SMALL_BYTES = 16 * 1024
 READER_WAIT_S = 10.0
 """If none is read for this long meanwhile, the request is cancelled, since it may hold up all others."""
 
@@ -160,6 +161,8 @@ class Stream(Exchange):
                     self._bytes -= size
                     if isinstance(item, Error):
                         raise item
+                    follows = bool(self._items) and not isinstance(self._items[0][0], Error)
+                    self.call.more_ready = follows and size <= SMALL_BYTES
                     return item
                 if self._ended:
                     return None

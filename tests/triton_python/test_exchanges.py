@@ -7,6 +7,7 @@ import pytest
 
 from tensorgate.backends.triton_python import exchanges
 from tensorgate.backends.triton_python.utils import InferenceResponse, Tensor
+from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.core.servable import Call
 from tensorgate.errors import Overloaded
 
@@ -32,7 +33,7 @@ def test_a_reader_that_has_stopped_costs_its_own_request_and_frees_the_sender(mo
 def test_a_reader_that_leaves_frees_the_sender():
     async def main():
         stream = exchanges.Stream({}, Call())
-        sending = asyncio.create_task(asyncio.to_thread(lambda: [stream.send(HALF, False) for _ in range(9)]))
+        sending = on_own_thread(lambda: [stream.send(HALF, final=False) for _ in range(9)])
         assert await stream.take()
         stream.leave()
         await asyncio.wait_for(sending, exchanges.READER_WAIT_S / 2)

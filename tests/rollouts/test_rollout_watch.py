@@ -10,7 +10,7 @@ from tensorgate.core import footprint
 from tensorgate.errors import DeadlineExceeded, Error, Internal, InvalidArgument, Overloaded
 from tensorgate.repository.rollouts.verdicts import Watch
 from tensorgate.repository.versions import Tally
-from tests.support.pipelines import node, pipeline, write_config
+from tests.support.pipelines import node, onnx_text, pipeline, write_config
 from tests.support.rollouts import (
     ask,
     command,
@@ -178,3 +178,21 @@ def test_workers_keep_watch_together_and_the_old_copy_keeps_no_new_worker_out(fo
         eventually(lambda: state()["watch"])
         server.http.close()
         replace(server, workers(server)[0])
+
+
+@pytest.mark.system
+def test_a_request_that_kills_both_versions_rolls_nothing_back(tmp_path):
+    def predict(x):
+        return server.http.post("/v1/models/m:predict", json={"inputs": [x]})
+
+    def state():
+        return server.http.get("/v2/rollouts/m").json()
+
+    divide = onnx_text(f"(int32[n] x) => (int32[n] y) <int32 k = {{{-(2**31)}}}> {{ y = Div(k, x) }}")
+    put(tmp_path / "m", 1, divide)
+    with serve(tmp_path / "m") as server:
+        put(tmp_path / "m", 2, divide)
+        eventually(lambda: state()["watch"])
+        for _ in range(6):
+            assert (predict(-1).status_code, predict(2).json()) == (400, {"outputs": [-(2**30)]})
+        assert (state()["serving"], state()["watch"]["failed"]) == ([2], 0)

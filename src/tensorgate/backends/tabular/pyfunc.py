@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -44,6 +45,8 @@ class Pyfunc(Runner):
         if not (context.spec.threads or model.flavors.keys().isdisjoint(_NETWORKS)):
             self.threads = context.threads
         os.environ.update(dict.fromkeys(_THREAD_SETTINGS, str(self.threads)), MLFLOW_DISABLE_TELEMETRY="true")
+        self._scratch = TemporaryDirectory(prefix="tensorgate-mlflow-")
+        os.environ.setdefault("MLFLOW_TRACKING_URI", self._scratch.name)  # else a load may make ./mlruns
         from mlflow.exceptions import MlflowException
         from mlflow.pyfunc import load_model, scoring_server
 
@@ -83,6 +86,9 @@ class Pyfunc(Runner):
             raise InvalidArgument(" ".join(error.message.rpartition("Error: ")[2].split())[:500]) from None
         except BaseException as error:  # sys.exit() too, which would end a thread of the pool
             raise _failure(error) from error
+
+    def close(self) -> None:
+        self._scratch.cleanup()
 
     def _invoke(self, body: bytes) -> bytes:
         try:

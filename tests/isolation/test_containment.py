@@ -1,5 +1,6 @@
 """With no flags, a request that traps, spins or swells ends only itself."""
 
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from tensorgate.core import footprint
 from tensorgate.core.servable import Call
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import run_unrecorded
-from tensorgate.errors import Unavailable
+from tensorgate.errors import Internal, Unavailable
 from tests.support import models
 from tests.support.handlers import handler, ints, text
 from tests.support.models import FLOAT, onnx_model, write
@@ -66,7 +67,7 @@ COUNTER = """
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("contained")
     files = {"add": models.add(), "outer": outer_sum(), "swell": swell(), "slow": models.slow()}
-    files |= {name: divide() for name in ("divide", "neighbour", "victim", "killed")}
+    files |= {name: divide() for name in ("divide", "neighbour", "victim", "killed", "hasty")}
     for name, content in (files | {"divide32": divide(INT32)}).items():
         write(root / name / "1/model.onnx", content)
     handler(root / "code/1/model.py", COUNTER)
@@ -148,6 +149,21 @@ def test_nobody_else_fails_while_a_client_sends_one_deadly_request_after_another
     assert all(count.result() for count in counts)
 
 
+@pytest.mark.system
+def test_a_deadly_client_that_waits_for_no_verdict_is_kept_from_the_neighbours_and_then_refused(server):
+    def refused():
+        with pytest.raises(InferenceServerException) as error:
+            infer(client, "hasty", {"a": ints(-(2**63)), "b": ints(-1)}, client_timeout=next(waits))
+        return "crashes model" in str(error.value)
+
+    assert quotient(server, "hasty", 6, 3) == 2
+    lines, waits = len(server.lines), (0.2 + n / 50 for n in itertools.count())
+    with server.client() as client:
+        eventually(refused)
+    assert isolation(server, "hasty") == "a process of its own"
+    assert sum("ERROR" in line for line in server.lines[lines:]) == 1
+
+
 def test_a_runner_that_is_killed_from_outside_costs_no_call(server):
     assert quotient(server, "killed", 6, 3) == 2
     for runner in runners(server):
@@ -212,6 +228,24 @@ def test_code_is_run_once_for_each_call_and_only_the_one_that_crashes_fails(serv
     assert list(failures) == ["segfault"]
     assert "UNAVAILABLE" in failures["segfault"]
     assert sorted((tmp_path / "log").read_text().split()) == sorted(wanted)
+
+
+def test_a_request_that_its_runner_cannot_read_fails_alone(tmp_path):
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("unreadable",)
+
+    with ServerCore(
+        handler(tmp_path / "code.py", COUNTER), defaults=ModelSpec(name="", isolation="auto")
+    ) as core:
+
+        def ask(**fields):
+            return run_unrecorded(core.catalog.find("code", None), {"do": text("")}, Call(**fields))["output"]
+
+        pid = ask()
+        with pytest.raises(Internal, match="unreadable"):
+            ask(parameters={"p": Unreadable()})
+        assert ask() == pid
 
 
 def test_the_kernel_would_kill_a_runner_before_the_server(server):

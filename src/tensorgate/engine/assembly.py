@@ -64,10 +64,13 @@ def schedule(
     pool: ThreadPool,
     wrap: Callable[[Servable], Servable] = lambda model: model,
 ) -> Servable:
-    """`wrap` goes right around the queue, inside all else."""
+    """It takes the runner over. `wrap` goes right around the queue, inside all else."""
     assert isinstance(spec, ModelSpec)
-    # Probing or merging the calls of sequences would mix their states.
-    batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
+    try:  # probing or merging the calls of sequences would mix their states
+        batcher = choose_batcher(spec.name, runner, "off" if spec.sequences else spec.batching)
+    except BaseException:
+        runner.close()
+        raise
     stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
     model = wrap(Model(runner, batcher, pool, spec.queue, stats, spec.hang_s))
     if spec.sequences:

@@ -21,6 +21,8 @@ from tensorgate.isolation.runner_process import HostedModel, RunnerProcess
 LIST_S = 0.002
 """Requests that cannot be merged still cross together, as many as are likely to run in this time."""
 MAX_LIST = 64
+MAX_IDLE_CROSSINGS = 8
+"""How often a request may come back unstarted, which it would do for ever if its arrival were deadly."""
 MAX_LOCAL_BYTES = 16 * 2**20
 """The most memory that a run inside the server may touch."""
 
@@ -57,18 +59,19 @@ class Copies:
             return models[call.process]
         if call.sequence:
             return models[hash(call.sequence.id) % len(models)]
-        return min(models, key=lambda model: (not model.runner.done(), model.calls))
+        return min(models, key=lambda model: (not model.runner.done(), len(model.calls)))
 
     @contextmanager
     def runner_for(self, model: HostedModel, call: Call) -> Iterator[Future[RunnerProcess]]:
         """Where the call is to run, for as long as the block lasts."""
-        runner = self.pool.borrow(model) if call.suspect else self.pool.runner_of(model)
-        model.calls += 1
+        suspect = call.suspect  # which ends when its caller leaves
+        runner = self.pool.borrow(model) if suspect else self.pool.runner_of(model)
+        model.calls.append(runner)
         try:
             yield runner
         finally:
-            model.calls -= 1
-            if call.suspect:
+            model.calls.remove(runner)
+            if suspect:
                 self.pool.give_back(runner)
 
 
@@ -101,9 +104,12 @@ class RemoteRunner(Runner):
         """Those that a process had not started when it was lost go to the next."""
         requests = [(without_defaults(self.description, content, call), call) for content, call in requests]
         outcomes: list[Any] = []
+        idle = 0
         while rest := requests[len(outcomes) :]:
             try:
-                outcomes += self._cross(rest)
+                outcomes += (started := self._cross(rest))
+                if (idle := 0 if started else idle + 1) == MAX_IDLE_CROSSINGS:
+                    raise Unavailable("the model's process keeps ending before it can start this request")
             except Error as error:
                 outcomes += [error] * len(rest)
         if self._makes_lists and requests[0][1].via.infers:

@@ -20,7 +20,7 @@ from tensorgate.isolation.frames import anonymous_file
 from tensorgate.isolation.remote import Report
 from tensorgate.isolation.runner_host import Cores, RunnerHost
 from tensorgate.isolation.runner_process import HostedModel, Run, RunnerProcess
-from tensorgate.isolation.supervisor import RELOAD_PATIENCE
+from tensorgate.isolation.supervisor import RELOAD_PATIENCE, STOP_WAIT_S
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ MAX_COUNTED = 128
 """The processes whose runs count against the thread budget."""
 MAX_QUARANTINED = 2
 QUARANTINE_IDLE_S = 10.0
+MAX_CRASHES = 3
+"""A model that was at work beside others in this many crashes gets a process of its own."""
 RELOAD_STEP_S = 0.05
 """Between the reloads of a lost process's models. One that a call waits for goes at once."""
 UNREADY_AFTER_S = 5.0
@@ -100,13 +102,15 @@ class RunnerPool:
     def give_back(self, borrowed: Future[RunnerProcess]) -> None:
         def free(_: object) -> None:
             if not borrowed.exception():
-                self._loop.call_soon_threadsafe(self._free, borrowed.result())
+                with suppress(RuntimeError):  # the pool has closed
+                    self._loop.call_soon_threadsafe(self._free, borrowed.result())
 
         borrowed.add_done_callback(free)
 
     def isolate(self, model: HostedModel) -> None:
         """From now on it has a process of its own."""
-        self._submit(self._isolate(model))
+        with suppress(Unavailable):
+            self._submit(self._isolate(model))
 
     def close(self) -> None:
         """Kill the processes that are left."""
@@ -135,7 +139,8 @@ class RunnerPool:
         await asyncio.gather(*(asyncio.wrap_future(runner.ended) for runner in self._runners))
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:  # threads wait for those submitted
+            await asyncio.wait(others, timeout=STOP_WAIT_S)
         await self._loop.shutdown_default_executor()
 
     # Placing
@@ -148,6 +153,8 @@ class RunnerPool:
     async def _place(
         self, model: HostedModel, limit_s: float | None = None
     ) -> tuple[RunnerProcess, Report | dict[str, Any]]:
+        if model.closed:
+            raise Unavailable(f"{model} has been unloaded")
         began, runner = monotonic(), self._runner_for(model)
         crowded = bool(runner.models)
         try:
@@ -158,7 +165,9 @@ class RunnerPool:
         except ProcessLost as lost:
             if self._closed or not (crowded or len(runner.models) > 1):
                 raise ConfigError(f"its process {lost} while loading") from None
-            model.sharing = "never"  # which shows whether this load was the cause
+            model.crashes += 1
+            if not model.loaded_at or model.crashes >= MAX_CRASHES:
+                model.sharing = "never"  # which shows whether this load was the cause
             return await self._place(model, limit_s)
         except Exception:
             await self._unload(model, runner)
@@ -214,6 +223,7 @@ class RunnerPool:
         if runner.retired_at is None and runner.models.keys() <= {model.key}:
             runner.models.clear()
             runner.shared = False
+            self._idle_since.pop(runner, None)
             runner.process.stop()
             await asyncio.wrap_future(runner.ended)
             return
@@ -229,7 +239,7 @@ class RunnerPool:
             return
         model.sharing = "never"
         with suppress(Error):  # it is loaded again anyway, and now alone
-            old = await asyncio.wrap_future(model.runner)
+            old = await asyncio.wrap_future(former := model.runner)
             if len(old.models) == 1:
                 old.shared = False
                 return
@@ -237,6 +247,9 @@ class RunnerPool:
             if model.is_in(old) and not model.closed:
                 model.runner = promise()
                 model.runner.set_result(new)
+                await asyncio.sleep(TICK_S)
+                while former in model.calls and not old.ended.done():
+                    await asyncio.sleep(TICK_S)
                 await self._unload(model, old)
             else:
                 await self._unload(model, new)
@@ -244,10 +257,10 @@ class RunnerPool:
     async def _borrow(self, model: HostedModel) -> RunnerProcess:
         runner = await self._quarantines.get()
         try:
-            if runner and self._idle_since.pop(runner, None) and runner.kind != model.kind:
+            idle = runner and self._idle_since.pop(runner, None) and not runner.retired_at
+            if runner and idle and runner.kind != model.kind:
                 runner.process.stop()
-                runner = None
-            if runner is None or runner not in self._runners or runner.retired_at:
+            if not (runner and idle and runner.kind == model.kind):
                 runner = self._start(model, "a quarantine")
             await runner.load(model)
         except Exception as error:
@@ -256,8 +269,7 @@ class RunnerPool:
         return runner
 
     def _free(self, quarantine: RunnerProcess | None) -> None:
-        if quarantine in self._runners:
-            assert quarantine
+        if quarantine and quarantine.models and quarantine in self._runners:
             self._idle_since[quarantine] = monotonic()
         self._quarantines.put_nowait(quarantine)
 
@@ -267,6 +279,8 @@ class RunnerPool:
         fate = await runner.watch()
         self._runners.remove(runner)
         self._idle_since.pop(runner, None)
+        if is_own_fault(fate):
+            _blame(runner)
         if homeless := self._vacate(runner, fate, blameless=not runner.busy):
             others = f" and {len(homeless) - 1} more" * (len(homeless) > 1)
             log.error("the process of %s%s %s; restarting it", homeless[0], others, fate)
@@ -383,3 +397,19 @@ class RunnerPool:
         }
         if growth and growth[largest := max(growth, key=growth.__getitem__)] > reserve:
             largest.process.end(OUT_OF_MEMORY)
+
+
+def is_own_fault(fate: str) -> bool:
+    """Whether a process that ended so did that by itself, and was not killed for some other reason."""
+    return fate == OUT_OF_MEMORY or (fate.startswith(("died", "exited")) and "signal 9" not in fate)
+
+
+def _blame(crashed: RunnerProcess) -> None:
+    """Spare the neighbours the next crash, even if the caller does not stay for a run in quarantine."""
+    suspects = [
+        model for model in crashed.models.values() if model.is_in(crashed) and model.runner in model.calls
+    ]
+    for model in suspects:
+        model.crashes += 1
+        if model.crashes >= MAX_CRASHES or (len(suspects) == 1 and not crashed.loading):
+            model.sharing = "never"

@@ -77,7 +77,11 @@ def main() -> None:
     except BaseException as error:
         link.note(error)
     else:
-        link.loop.run_until_complete(_serve(link, resident, startup.heartbeat_s, notes.get))
+        try:
+            link.loop.run_until_complete(_serve(link, resident, startup.heartbeat_s, notes.get))
+        except BaseException:  # the interpreter would wait for its threads, and the parent for `hang_s`
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
     link.frames.flush(5)
     os._exit(0)  # threads that the resident started must not keep the process
 

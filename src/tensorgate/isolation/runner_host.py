@@ -38,6 +38,9 @@ LONG_RUN_S = 0.02
 QUIET_S = 2.0
 """How long the memory of a large run is kept for another like it."""
 LINGER_S = 0.005
+MAX_LIST_S = 0.05
+"""After this long, the rest of a list is left for the server to send again. That is before the server can
+have given up on the list, so it never sends to another process a request that this one goes on to run."""
 SHARE_OF_FREE_MEMORY = 3 / 4
 LEAST_ROOM_BYTES = 256 * 2**20
 
@@ -73,12 +76,18 @@ class Batch(NamedTuple):
 
 
 class _LoadedRunner:
-    """A runner that can be replaced, or closed, while batches arrive for it."""
+    """A runner that can be closed while batches arrive for it."""
 
-    def __init__(self, runner: Runner, reload: Callable[[], Runner | Servable], load_s: float) -> None:
+    def __init__(
+        self, runner: Runner, reload: Callable[[], "Servable | _LoadedRunner"], load_s: float
+    ) -> None:
         self.runner = runner
         self.reload = reload
         self.load_s = load_s
+        self.long_s = LONG_RUN_S
+        """Runs shorter than this are known not to make it grow."""
+        self.longest_s = self.quiet_from = 0.0
+        """The longest of its recent runs, if that was long, and when the last like it ended."""
         self._slots = max(runner.slots, runner.lanes)
         self._free = threading.Semaphore(self._slots)
         self._closed = False
@@ -91,24 +100,13 @@ class _LoadedRunner:
     def __exit__(self, *_: object) -> None:
         self._free.release()
 
-    def replace(self, fresh: Runner | None) -> None:
-        """Wait for the runs in progress, and close the runner. Later runs go to `fresh`."""
+    def close(self) -> None:
+        """Waits for the runs in progress."""
+        self._closed = True
         for _ in range(self._slots):
             self._free.acquire()
-        old = fresh if self._closed else self.runner
-        if fresh and not self._closed:
-            self.runner = fresh
-        else:
-            self._closed = True
         self._free.release(self._slots)
-        if old:
-            old.close()
-
-
-class _LongRun(NamedTuple):
-    key: int
-    seconds: float
-    ended: float
+        self.runner.close()
 
 
 class RunnerHost(ServableHost):
@@ -128,10 +126,9 @@ class RunnerHost(ServableHost):
         self._runners: dict[int, _LoadedRunner] = {}
         self._running: dict[int, tuple[Runner, list[Call]]] = {}
         """By the number of the batch."""
-        self._long_run: _LongRun | None = None
-        """The longest of late, which is the likeliest cause of any growth."""
+        self._replacing = threading.Lock()
         self._limit = _AllocationLimit(enabled=pure)
-        self._usual_bytes = 0
+        self._usual_bytes = footprint.resident_bytes()
         with suppress(OSError):  # if the kernel must kill for memory, let it take this and not the server
             Path("/proc/self/oom_score_adj").write_text("1000")
         sys.setswitchinterval(0.001)
@@ -141,18 +138,18 @@ class RunnerHost(ServableHost):
 
     async def load(self, key: int, load: Load, identity: tuple[str, int, str]) -> Report | dict[str, Any]:
         """A servable's first report, or the `RUNNER_FACTS` of a runner."""
-        stats, began = Stats(*identity), monotonic()
-        loaded = await on_own_thread(self._load, load, stats)
+        loaded = await on_own_thread(self._load, load, stats := Stats(*identity))
         if isinstance(loaded, Servable):
             return self.report_on(self.add(loaded, stats, key))
-        self._runners[key] = _LoadedRunner(loaded, lambda: self._load(load, stats), monotonic() - began)
-        facts = {name: getattr(loaded, name) for name in RUNNER_FACTS}
+        self._runners[key], runner = loaded, loaded.runner
+        facts = {name: getattr(runner, name) for name in RUNNER_FACTS}
         # No run in another process is cheap enough for the server's event loop to wait for.
-        return facts | {"traits": replace(loaded.traits, fixed_work=False, cost=None)}
+        return facts | {"traits": replace(runner.traits, fixed_work=False, cost=None)}
 
     async def unload(self, key: int) -> None:
-        runner = self._runners.pop(key, None)
-        await on_own_thread(self._close, (lambda: runner.replace(None)) if runner else self.remove(key).close)
+        with self._replacing:
+            loaded = self._runners.pop(key, None) or self.remove(key)
+        await on_own_thread(self._close, loaded.close)
 
     async def interrupt(self, number: int, place: int) -> None:
         """Nobody waits for that request of that batch."""
@@ -168,18 +165,22 @@ class RunnerHost(ServableHost):
     def close(self) -> None:
         super().close()
         for runner in self._runners.values():
-            runner.replace(None)
+            runner.close()
 
-    def _load(self, load: Load, stats: Stats) -> Runner | Servable:
+    def _load(self, load: Load, stats: Stats) -> Servable | _LoadedRunner:
+        before, began = footprint.resident_bytes(), monotonic()
         with self._limit.lifted(), footprint.returned():
             try:
                 loaded = load(stats, self._pool, self._lease)
             except (SystemExit, KeyboardInterrupt) as error:  # which would end the thread unheard
                 raise Internal(repr(error)) from error
-        self._usual_bytes = footprint.resident_bytes()
-        return loaded
+        after = footprint.resident_bytes()
+        self._usual_bytes = min(after, self._usual_bytes + max(0, after - before))
+        if isinstance(loaded, Servable):
+            return loaded
+        return _LoadedRunner(loaded, partial(self._load, load, stats), monotonic() - began)
 
-    def _close(self, close: Callable[[], None]) -> None:
+    def _close(self, close: Callable[[], object]) -> None:
         with footprint.returned():
             close()
         self._usual_bytes = min(self._usual_bytes, footprint.resident_bytes())
@@ -187,14 +188,20 @@ class RunnerHost(ServableHost):
     def _accept_pipes(self, listener: socket.socket) -> None:
         listener.set_inheritable(False)
         while True:
-            arguments = (Pipe.accept(listener),)
-            threading.Thread(target=self._serve, args=arguments, name="tensorgate-run", daemon=True).start()
-            del arguments  # the pipe closes when its thread ends
+            thread = partial(threading.Thread, target=self._serve, args=[Pipe.accept(listener)], daemon=True)
+            while True:
+                with suppress(RuntimeError):  # at a limit on threads or memory, until an idle pipe closes
+                    thread(name="tensorgate-run").start()
+                    break
+                time.sleep(QUIET_S / 20)
+            del thread  # the pipe closes when its thread ends
 
     def _serve(self, pipe: Pipe) -> None:
         try:
             while pipe.wait():
-                loaded = self._runners.get((batch := Batch._make(pipe.get_batch())).key)
+                if not (batch := _next_batch(pipe)):
+                    continue
+                loaded = self._runners.get(batch.key)
                 if thread := loaded and loaded.runner.thread:
                     thread.submit(partial(self._linger, pipe, batch, thread)).result()
                 else:
@@ -211,7 +218,9 @@ class RunnerHost(ServableHost):
             pipe.wake()
             if thread.is_wanted or not (pipe.is_woken(LINGER_S) and pipe.wait()):
                 return
-            batch = Batch._make(pipe.get_batch())
+            if not (following := _next_batch(pipe)):
+                return
+            batch = following
 
     def _run(self, pipe: Pipe, batch: Batch) -> None:
         if (loaded := self._runners.get(batch.key)) is None:
@@ -227,45 +236,60 @@ class RunnerHost(ServableHost):
             runner.in_lanes, began = batch.in_lanes, monotonic()
             self._running[batch.number] = runner, calls
             try:
-                for outcome, call in zip(_outcomes(runner, requests, pipe), calls, strict=True):
+                for outcome, call in zip(_outcomes(runner, requests, pipe), calls, strict=False):
                     _put_result(pipe, outcome, call)
             finally:
                 del self._running[batch.number]
         pipe.mark_spent(seconds := monotonic() - began)
-        if seconds > LONG_RUN_S:
-            longest = self._long_run
-            if not longest or seconds > longest.seconds:
-                self._long_run = _LongRun(batch.key, seconds, monotonic())
-            elif longest.key == batch.key and seconds > longest.seconds / 2:
-                self._long_run = longest._replace(ended=monotonic())
+        if seconds > loaded.long_s and seconds > loaded.longest_s / 2:
+            loaded.longest_s, loaded.quiet_from = max(seconds, loaded.longest_s), monotonic()
 
     def _mind_memory(self) -> None:
         while True:
             time.sleep(QUIET_S / 4)
             self._limit.renew()
             self._pool.drop_long_claims()
-            if run := self._long_run:
-                loaded = self._runners.get(run.key)
-                if monotonic() - run.ended > max(QUIET_S, 3 * loaded.load_s if loaded else 0):
-                    self._long_run = None
-                    try:
-                        self._shrink(loaded)
-                    except Exception:
-                        log.exception("the memory of a large run could not be returned")
-                del loaded
+            try:
+                self._shrink()
+            except Exception:
+                log.exception("the memory of a large run could not be returned")
 
-    def _shrink(self, grown: _LoadedRunner | None) -> None:
+    def _shrink(self) -> None:
         """Runtimes keep the buffers of their largest run. The one way to free those of any is a new copy."""
-        if footprint.resident_bytes() - self._usual_bytes < LARGE_BYTES:
-            return
-        with footprint.returned():
-            gc.collect()
-        if grown and self._pure and footprint.resident_bytes() - self._usual_bytes >= LARGE_BYTES:
-            fresh = grown.reload()
-            assert isinstance(fresh, Runner)
-            with footprint.returned():
-                grown.replace(fresh)
-        self._usual_bytes = footprint.resident_bytes()
+        for key, loaded in self._runners.copy().items():
+            if not loaded.longest_s or monotonic() - loaded.quiet_from < max(QUIET_S, 3 * loaded.load_s):
+                continue
+            longest_s, loaded.longest_s = loaded.longest_s, 0.0
+            if footprint.resident_bytes() - self._usual_bytes < LARGE_BYTES:
+                continue
+            self._close(gc.collect)
+            if not self._pure:  # what is left is the code's own
+                self._usual_bytes = footprint.resident_bytes()
+            elif (before := footprint.resident_bytes()) - self._usual_bytes >= LARGE_BYTES:
+                fresh = self._renew(key, loaded)
+                if before - footprint.resident_bytes() < LARGE_BYTES / 4:  # it was a neighbour that grew
+                    fresh.long_s = 2 * longest_s
+
+    def _renew(self, key: int, old: _LoadedRunner) -> _LoadedRunner:
+        usual, fresh = self._usual_bytes, old.reload()
+        assert isinstance(fresh, _LoadedRunner)
+        with self._replacing:
+            if wanted := self._runners.get(key) is old:
+                self._runners[key] = fresh
+        self._usual_bytes = usual
+        self._close((old if wanted else fresh).close)
+        return fresh
+
+
+def _next_batch(pipe: Pipe) -> Batch | None:
+    """None for one that cannot be read, whose first request is then refused."""
+    try:
+        return Batch._make(pipe.get_batch())
+    except Exception as error:
+        pipe.mark_started(1)
+        _put_result(pipe, error, Call())
+        pipe.wake()
+        return None
 
 
 def _outcomes(runner: Runner, requests: list[tuple[Any, Call]], pipe: Pipe) -> Iterable[Any]:
@@ -277,6 +301,7 @@ def _outcomes(runner: Runner, requests: list[tuple[Any, Call]], pipe: Pipe) -> I
         except BaseException as error:
             yield from [error] * len(requests[pipe.running])
         return
+    enough = monotonic() + MAX_LIST_S
     for count, (request, call) in enumerate(requests, 1):
         pipe.mark_started(count)
         try:
@@ -284,6 +309,8 @@ def _outcomes(runner: Runner, requests: list[tuple[Any, Call]], pipe: Pipe) -> I
         except BaseException as error:
             outcome = error
         yield outcome
+        if monotonic() > enough:
+            return
 
 
 def _put_result(pipe: Pipe, outcome: Any, call: Call) -> None:

@@ -68,8 +68,10 @@ class HostedModel:
     request_s: float = math.inf
     """What each request of its last batch took in the runner. Unlike the round trip, a busy server cannot
     lengthen that."""
-    calls: int = 0
-    """How many it has in progress, roughly."""
+    calls: "list[Future[RunnerProcess]]" = field(default_factory=list)
+    """For each call in progress, where it runs."""
+    crashes: int = 0
+    """How many it may have caused."""
 
     def __str__(self) -> str:
         return f"model {self.identity[0]!r}"

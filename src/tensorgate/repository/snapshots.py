@@ -99,6 +99,9 @@ class _Root:
                 self._sweep()
                 self._path = Path(self._resources.enter_context(TemporaryDirectory(prefix=_PREFIX)))
                 fcntl.flock(self._resources.enter_context((self._path / ".lock").open("w")), fcntl.LOCK_EX)
+                self._resources.callback(os.close, folder := os.open(self._path, os.O_RDONLY))
+                with suppress(OSError):  # systemd-tmpfiles deletes old files, but not from a locked folder
+                    fcntl.flock(folder, fcntl.LOCK_EX)
             self._users += 1
         try:
             yield self._path

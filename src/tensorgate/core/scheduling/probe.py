@@ -10,6 +10,7 @@ import numpy as np
 from tensorgate.core.scheduling import rows
 from tensorgate.core.servable import Call, Runner, Signature
 from tensorgate.core.tensors import BYTES, Array, Dim, Tensors, TensorSpec, is_float
+from tensorgate.errors import Unavailable
 
 MAX_ROWS = 64
 MAX_BATCH_S = 0.25
@@ -34,6 +35,13 @@ class Verdict(NamedTuple):
 
 def probe(runner: Runner, requests: Sequence[Tensors], call: Call) -> Verdict | None:
     """None when these requests prove nothing: they fail alone, or all get the same answer."""
+    try:
+        return _probe(runner, requests, call)
+    except Unavailable:  # the model's process has ended, perhaps by a neighbour's fault
+        return None
+
+
+def _probe(runner: Runner, requests: Sequence[Tensors], call: Call) -> Verdict | None:
     counts = [rows.row_count(request) or 0 for request in requests]
     try:
         alone = [runner.run(request, call) for request in requests]
@@ -43,6 +51,8 @@ def probe(runner: Runner, requests: Sequence[Tensors], call: Call) -> Verdict | 
         return None
     try:
         merged = rows.part(runner.run(rows.join(requests), call), counts)
+    except Unavailable:
+        raise
     except Exception as error:
         return Verdict(1, f"requests that work alone failed when merged: {str(error)[:200]!r}")
     for together, apart in zip(merged, alone, strict=True):

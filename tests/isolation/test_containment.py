@@ -2,8 +2,12 @@
 
 import itertools
 import os
+import socket
+import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +18,18 @@ from tritonclient.utils import InferenceServerException
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core import footprint
-from tensorgate.core.servable import Call
+from tensorgate.core.servable import Call, Runner
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import run_unrecorded
 from tensorgate.errors import Internal, Unavailable
+from tensorgate.isolation import runner_host
+from tensorgate.isolation.pipe import Pipe
+from tests.isolation.test_graphs import GRAPH, HANDLER
 from tests.support import models
-from tests.support.handlers import handler, ints, text
+from tests.support.handlers import handler, ints, streamed, text
 from tests.support.models import FLOAT, onnx_model, write
 from tests.support.ovms import ovms
-from tests.support.server import eventually, infer, serve
+from tests.support.server import PATIENCE_S, eventually, infer, serve, triton_inputs
 from tests.support.tfserving import tfserving
 
 INT64, INT32 = TensorProto.INT64, TensorProto.INT32
@@ -211,6 +218,33 @@ def test_code_that_nobody_waits_for_ends_with_its_process(server):
     eventually(lambda: not psutil.pid_exists(int(before[0])))
 
 
+@pytest.mark.system
+def test_hosted_code_that_nobody_waits_for_ends_with_its_process_too(tmp_path):
+    spin = 'def predict(do: str) -> %s:\n    while do == "spin": pass\n    %s os.getpid()'
+    handler(tmp_path / "generator/1/model.py", spin % ("Iterator[int]", "yield"))
+    handler(tmp_path / "coroutine/1/model.py", "async " + spin % ("int", "return"))
+    write(tmp_path / "graph/graph.pbtxt", GRAPH)
+    write(tmp_path / "graph/h.py", HANDLER)
+    requests = {name: ({"do": text("")}, {"do": text("spin")}) for name in ("generator", "coroutine")}
+    requests["graph"] = {"x": ints(1)}, {"x": ints(-1)}
+
+    def pid(model):
+        with streamed(server, model, requests[model][0]) as answer:
+            return int(answer().as_numpy("y" if model == "graph" else "output")[-1])
+
+    with serve(tmp_path) as server:
+        before = {model: pid(model) for model in requests}
+        for model, (_, endless) in requests.items():
+            with server.client() as client:
+                ended = threading.Event()
+                client.start_stream(lambda result, error, ended=ended: ended.set(), stream_timeout=1)
+                client.async_stream_infer(model, triton_inputs(client, endless))
+                assert ended.wait(PATIENCE_S)
+        eventually(lambda: not any(map(psutil.pid_exists, before.values())))
+        assert all(pid(model) != before[model] for model in requests)
+        assert server.output.count("to stop a run that nobody waits for") == len(requests)
+
+
 def test_code_is_run_once_for_each_call_and_only_the_one_that_crashes_fails(server, tmp_path):
     log = text(str(tmp_path / "log"))
 
@@ -230,22 +264,51 @@ def test_code_is_run_once_for_each_call_and_only_the_one_that_crashes_fails(serv
     assert sorted((tmp_path / "log").read_text().split()) == sorted(wanted)
 
 
+@contextmanager
+def embedded(tmp_path):
+    """A function that calls `COUNTER`, in an engine in this process."""
+    defaults = ModelSpec(name="", isolation="auto")
+    with ServerCore(handler(tmp_path / "code.py", COUNTER), defaults=defaults) as core:
+
+        def ask(do="", **fields):
+            return run_unrecorded(core.catalog.find("code", None), {"do": text(do)}, Call(**fields))["output"]
+
+        yield ask
+
+
 def test_a_request_that_its_runner_cannot_read_fails_alone(tmp_path):
     class Unreadable:
         def __reduce__(self):
             return int, ("unreadable",)
 
-    with ServerCore(
-        handler(tmp_path / "code.py", COUNTER), defaults=ModelSpec(name="", isolation="auto")
-    ) as core:
-
-        def ask(**fields):
-            return run_unrecorded(core.catalog.find("code", None), {"do": text("")}, Call(**fields))["output"]
-
-        pid = ask()
+    with embedded(tmp_path) as ask:
+        before = ask()
         with pytest.raises(Internal, match="unreadable"):
             ask(parameters={"p": Unreadable()})
-        assert ask() == pid
+        assert ask() == before
+
+
+def test_a_model_is_restarted_where_no_temporary_file_can_be_made(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(tempfile, "tempdir", "/proc/nowhere")
+    with embedded(tmp_path) as ask:
+        before = ask()
+        with pytest.raises(Unavailable, match="signal 11"):
+            ask("segfault")
+        assert ask() != before
+    assert "only while its files stay as they are" in caplog.text
+
+
+def test_a_runner_leaves_the_rest_of_a_slow_list_since_the_server_may_have_sent_it_elsewhere():
+    class Slow(Runner):
+        def run(self, request, call):
+            time.sleep(2 * runner_host.MAX_LIST_S)
+            return request
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        pipe = Pipe.connect(ours)
+        assert list(runner_host._outcomes(Slow(), [(1, Call()), (2, Call())], pipe)) == [1]
+        assert pipe.running.stop == 1
 
 
 def test_the_kernel_would_kill_a_runner_before_the_server(server):
@@ -257,19 +320,14 @@ def test_the_kernel_would_kill_a_runner_before_the_server(server):
 
 def test_code_that_uses_up_the_hosts_memory_is_killed(tmp_path, monkeypatch):
     """The host is made to seem to have 256 MiB free."""
-    with ServerCore(
-        handler(tmp_path / "code.py", COUNTER), defaults=ModelSpec(name="", isolation="auto")
-    ) as core:
+    with embedded(tmp_path) as ask:
         held = footprint.held()
         monkeypatch.setattr(footprint, "total_bytes", lambda: 1024 * MIB)
         monkeypatch.setattr(footprint, "available_bytes", lambda: 256 * MIB + held - footprint.held())
 
-        def ask(do):
-            return run_unrecorded(core.catalog.find("code", None), {"do": text(do)}, Call())
-
         with pytest.raises(Unavailable, match="ran out of memory"):
             ask("swell")
-        assert ask("")["output"] != os.getpid()
+        assert ask() != os.getpid()
 
 
 @pytest.mark.parametrize(("command", "path_flag"), [(ovms, "--model_path"), (tfserving, "--model_base_path")])

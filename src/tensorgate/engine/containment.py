@@ -74,6 +74,10 @@ class Containment:
             spec, RemoteRunner(copies), stats, self._pool, lambda model: Recovery(model, copies)
         )
 
+    def expect_close(self) -> None:
+        if self._runners:
+            self._runners.closing = True
+
     def close(self) -> None:
         if self._runners:
             self._runners.close()

@@ -114,6 +114,7 @@ class ServerCore:
         """Waits up to `wait_s` for work in progress. False if a load or a run is still going after that."""
         self.turn_unready()
         give_up = monotonic() + wait_s
+        self.builder.expect_close()
         unloaded = self.repository.close(wait_s)
         if self.residency:
             unloaded &= self.residency.close(give_up - monotonic())

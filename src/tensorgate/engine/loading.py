@@ -49,6 +49,10 @@ class Builder:
             on_failure.pop_all()
         return servable
 
+    def expect_close(self) -> None:
+        """Every servable is about to be closed, which is quicker than one by one."""
+        self._containment.expect_close()
+
     def close(self) -> None:
         """End the runner processes that are left."""
         self._containment.close()

@@ -61,7 +61,7 @@ class LoadedGraph:
 
     def process(self, context: Context) -> Error | None:
         try:
-            with self.runs:
+            with self.runs, self.pool.working_for([context.call]):
                 self.calculators[context.node].process(context)
         except BaseException as error:  # a handler's sys.exit() too
             return self.client_error(context, error)

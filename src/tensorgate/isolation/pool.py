@@ -18,7 +18,7 @@ from tensorgate.core.servable import Leaser
 from tensorgate.errors import ConfigError, Error, ProcessLost, Unavailable
 from tensorgate.isolation.frames import anonymous_file
 from tensorgate.isolation.remote import Report
-from tensorgate.isolation.runner_host import Cores, RunnerHost
+from tensorgate.isolation.runner_host import GRACE_S, Cores, RunnerHost
 from tensorgate.isolation.runner_process import HostedModel, Run, RunnerProcess
 from tensorgate.isolation.supervisor import RELOAD_PATIENCE, STOP_WAIT_S
 
@@ -41,9 +41,8 @@ RELOAD_STEP_S = 0.05
 """Between the reloads of a lost process's models. One that a call waits for goes at once."""
 UNREADY_AFTER_S = 5.0
 """Calls wait for a reload. Only one that takes this long is an outage."""
-GRACE_S = {True: 1.0, False: 5.0}
-"""By purity, the least time for which a run that nobody waits for may go on."""
 TICK_S = 0.05
+ABANDONED = "was killed to stop a run that nobody waits for"
 OUT_OF_MEMORY = "was killed as the host ran out of memory"
 
 
@@ -70,6 +69,8 @@ class RunnerPool:
         self._sizes: dict[RunnerProcess, int] = {}
         """At the last tick, while memory is short."""
         self._watching: asyncio.Task[None] | None = None
+        self.closing = False
+        """Whether all models are about to go, so that pure ones may as well close with their process."""
         self._closed = False
         self._loop = uvloop.new_event_loop()
         # Linux kills a child when the thread that started it ends, so one thread starts them all.
@@ -227,6 +228,9 @@ class RunnerPool:
             runner.process.stop()
             await asyncio.wrap_future(runner.ended)
             return
+        if self.closing and model.kind.pure:
+            runner.models.pop(model.key, None)
+            return
         try:
             await runner.unload(model, 0 if runner.retired_at else model.kind.hang_s)
         except TimeoutError:
@@ -281,19 +285,16 @@ class RunnerPool:
         self._idle_since.pop(runner, None)
         if is_own_fault(fate):
             _blame(runner)
-        if homeless := self._vacate(runner, fate, blameless=not runner.busy):
-            others = f" and {len(homeless) - 1} more" * (len(homeless) > 1)
-            log.error("the process of %s%s %s; restarting it", homeless[0], others, fate)
+        _log_restart(logging.ERROR, self._vacate(runner, fate, blameless=not runner.busy), fate)
         await runner.finish(fate)
         if (own := runner.cores.own) is not None:
             self._cores.mapped()[own] = 0
             self._free_counts.append(own)
 
-    def _retire(self, runner: RunnerProcess) -> None:
+    def _retire(self, runner: RunnerProcess) -> list[HostedModel]:
         """Move its models out, and kill it once its other work is done."""
-        if runner.retired_at is None:
-            runner.retired_at, runner.shared = monotonic(), False
-            self._vacate(runner, "was stuck", blameless=False)
+        runner.retired_at, runner.shared = runner.retired_at or monotonic(), False
+        return self._vacate(runner, "was stuck", blameless=False)
 
     def _vacate(self, runner: RunnerProcess, fate: str, blameless: bool) -> list[HostedModel]:
         """A process that dies with no call to blame may do so every time, so it comes back ever later."""
@@ -350,6 +351,8 @@ class RunnerPool:
                 runner.close_idle_pipes()
                 for run in list(runner.runs.values()):
                     self._check(runner, run, now)
+                if runner.stuck and not runner.retired_at:
+                    _log_restart(logging.WARNING, self._retire(runner), ABANDONED)
                 retired_s = now - (runner.retired_at or now)  # a tick lets it print its stacks
                 if retired_s > (runner.kind.hang_s if runner.busy else TICK_S):
                     runner.process.end("was killed, because another run in it was stuck")
@@ -371,7 +374,7 @@ class RunnerPool:
         if hung := now - run.began > model.kind.hang_s:
             fate = f"spent over {model.kind.hang_s:g} s on one run and was killed"
         elif run.abandoned_at and now - run.abandoned_at > grace_s:
-            fate = "was killed to stop a run that nobody waits for"
+            fate = ABANDONED
         else:
             return
         run.failure = Unavailable(f"the process of {model} {fate}")
@@ -402,6 +405,12 @@ class RunnerPool:
 def is_own_fault(fate: str) -> bool:
     """Whether a process that ended so did that by itself, and was not killed for some other reason."""
     return fate == OUT_OF_MEMORY or (fate.startswith(("died", "exited")) and "signal 9" not in fate)
+
+
+def _log_restart(level: int, models: list[HostedModel], fate: str) -> None:
+    if models:
+        others = f" and {len(models) - 1} more" * (len(models) > 1)
+        log.log(level, "the process of %s%s %s; restarting it", models[0], others, fate)
 
 
 def _blame(crashed: RunnerProcess) -> None:

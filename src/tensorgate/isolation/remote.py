@@ -5,8 +5,8 @@ Isolation, `--workers` and Ray all use these two, and differ only in the channel
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from operator import attrgetter
@@ -102,7 +102,8 @@ class ServableHost(Resident):
 
     async def infer(self, request: RemoteCall) -> Reply:
         servable, content, call = self._accept(request)
-        result = await servable.infer(content, call)
+        with _abandoning(call):
+            result = await servable.infer(content, call)
         if call.outputs and servable.description.signature(call.signature).typed:  # the rest need not cross
             result = {name: array for name, array in result.items() if name in call.outputs}
         return make_reply(result, call)
@@ -111,17 +112,21 @@ class ServableHost(Resident):
         servable, content, call = self._accept(request)
         async with aclosing(servable.stream(content, call)) as results:
             replies = []
-            async for result in results:
-                replies.append(make_reply(result, call))
-                if not call.more_ready or len(replies) == MAX_TOGETHER:
-                    yield replies
-                    replies = []
+            with _abandoning(call):
+                async for result in results:
+                    replies.append(make_reply(result, call))
+                    if not call.more_ready or len(replies) == MAX_TOGETHER:
+                        yield replies
+                        replies = []
 
-    def session(
+    async def session(
         self, request: RemoteCall, messages: AsyncIterator[Message | Error]
     ) -> AsyncGenerator[Message | Error]:
         servable, _, call = self._accept(request)
-        return servable.session(messages, call)
+        async with aclosing(servable.session(messages, call)) as replies:
+            with _abandoning(call):
+                async for reply in replies:
+                    yield reply
 
     async def status(self, key: int, describe: bool) -> Report:
         """A report with no measurements, for which any number of callers may ask."""
@@ -329,6 +334,15 @@ def open_reply(reply: Reply, call: Call, sent: float) -> Any:
     if call.sequence and sequence_id is not None:
         call.sequence.id = sequence_id
     return result
+
+
+@contextmanager
+def _abandoning(call: Call) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        call.abandoned = True
+        raise
 
 
 def _take_report(hosted: _Hosted) -> Report:

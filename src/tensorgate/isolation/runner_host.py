@@ -8,13 +8,14 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
@@ -38,6 +39,8 @@ LONG_RUN_S = 0.02
 QUIET_S = 2.0
 """How long the memory of a large run is kept for another like it."""
 LINGER_S = 0.005
+GRACE_S = {True: 1.0, False: 5.0}
+"""By purity, the least time for which a run that nobody waits for may go on."""
 MAX_LIST_S = 0.05
 """After this long, the rest of a list is left for the server to send again. That is before the server can
 have given up on the list, so it never sends to another process a request that this one goes on to run."""
@@ -109,6 +112,53 @@ class _LoadedRunner:
         self.runner.close()
 
 
+class Status(NamedTuple):
+    """What a runner process says with each heartbeat."""
+
+    reports: dict[int, Report]
+    stuck: bool
+    """Whether a hosted servable's run has long outlasted its callers."""
+
+
+@dataclass(slots=True, eq=False)
+class _HostedRun:
+    calls: list[Call]
+    on_stuck: Callable[[int, str], None] | None
+    abandoned_at: float | None = None
+
+
+class _HostedPool(WatchedPool):
+    """Knows whom the runs of hosted servables are for, in any pool of this class."""
+
+    runs: ClassVar[set[_HostedRun]] = set()
+    longest_s = 0.0
+
+    @contextmanager
+    def working_for(
+        self, calls: Iterable[Call], on_stuck: Callable[[int, str], None] | None = None
+    ) -> Iterator[None]:
+        began = monotonic()
+        self.runs.add(run := _HostedRun(list(calls), on_stuck))
+        try:
+            yield
+        finally:
+            self.runs.remove(run)
+            _HostedPool.longest_s = max(self.longest_s, monotonic() - began)
+
+    def find_stuck(self, grace_s: float) -> bool:
+        """Those that wait for the slots of such runs are failed, so that they can go to the next process."""
+        now, stuck = monotonic(), Counter[Callable[[int, str], None] | None]()
+        for run in self.runs.copy():
+            if run.calls and all(call.abandoned for call in run.calls):
+                run.abandoned_at = run.abandoned_at or now
+                if now - run.abandoned_at > max(grace_s, 2 * self.longest_s):
+                    stuck[run.on_stuck] += 1
+        for on_stuck, count in stuck.items():
+            if on_stuck:
+                on_stuck(count, "a run that nobody waits for does not stop")
+        return bool(stuck)
+
+
 class RunnerHost(ServableHost):
     """Holds the models of one runner process, each under the key that the server gave it.
 
@@ -119,10 +169,11 @@ class RunnerHost(ServableHost):
     def __init__(self, listener: int, cores: Cores, pure: bool, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
-        self._pool = WatchedPool(cores.budget)
+        self._pool = _HostedPool(cores.budget)
         cores.join(self._pool)
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))
         self._pure = pure
+        self._grace_s = GRACE_S[pure]
         self._runners: dict[int, _LoadedRunner] = {}
         self._running: dict[int, tuple[Runner, list[Call]]] = {}
         """By the number of the batch."""
@@ -158,9 +209,9 @@ class RunnerHost(ServableHost):
             calls[place].abandoned = True
             runner.interrupt(calls[place])
 
-    def report(self) -> dict[int, Report]:
-        runners = self._runners.copy().items()
-        return super().report() | {key: Report(None, {}, each.runner.outage()) for key, each in runners}
+    def report(self) -> Status:  # type: ignore[override]
+        runners = {key: Report(None, {}, each.runner.outage()) for key, each in self._runners.copy().items()}
+        return Status(super().report() | runners, self._pool.find_stuck(self._grace_s))
 
     def close(self) -> None:
         super().close()
@@ -177,6 +228,7 @@ class RunnerHost(ServableHost):
         after = footprint.resident_bytes()
         self._usual_bytes = min(after, self._usual_bytes + max(0, after - before))
         if isinstance(loaded, Servable):
+            self._grace_s = max(self._grace_s, monotonic() - began)
             return loaded
         return _LoadedRunner(loaded, partial(self._load, load, stats), monotonic() - began)
 

@@ -22,7 +22,7 @@ from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import LeaseService
 from tensorgate.isolation.pipe import Pipe
 from tensorgate.isolation.remote import Report, pack_call
-from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost
+from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost, Status
 from tensorgate.isolation.supervisor import STOP_WAIT_S, Backoff, Process
 
 _keys, _batch_numbers = itertools.count(), itertools.count()
@@ -108,6 +108,8 @@ class RunnerProcess:
         """By number. Whoever removes one owns its pipe."""
         self.ended: Future[str] = promise()
         """What ended it. By then its models have been told to find other places."""
+        self.stuck = False
+        """Whether a hosted servable's run has long outlasted its callers."""
         self.usual_bytes = 0
         """Its size after its last load."""
         self._loads: dict[int, asyncio.Task[Any]] = {}
@@ -201,7 +203,7 @@ class RunnerProcess:
         outcomes = [_opened(*pair) for pair in zip(_results(pipe, running.start), calls, strict=False)]
         if answered:
             model.longest_run_s = max(model.longest_run_s, (now := monotonic()) - run.began)
-            model.request_s = pipe.spent_s / len(calls)
+            model.request_s = pipe.spent_s / max(1, len(outcomes))
             if reusable:
                 self._idle_pipes.append((pipe, now))
             return outcomes
@@ -232,8 +234,9 @@ class RunnerProcess:
             if not self._loading:
                 self.process.limit_silence(self.kind.hang_s)
 
-    def _on_reports(self, reports: dict[int, Report]) -> None:
-        for key, report in reports.items():
+    def _on_reports(self, status: Status) -> None:
+        self.stuck = status.stuck
+        for key, report in status.reports.items():
             if (model := self.models.get(key)) and model.is_in(self):
                 model.on_report(report)
 

@@ -135,7 +135,7 @@ class AsyncModel(Servable):
     """
 
     def __init__(self, runner: PythonRunner, context: Context) -> None:
-        self._runner = runner
+        self._runner, self._pool = runner, context.pool
         self._name, self._hang_s = context.spec.name, context.spec.hang_s
         self._admission = Admission(context.stats, context.spec.queue, runner.slots)
         self._slots = asyncio.Semaphore(runner.slots)
@@ -157,7 +157,8 @@ class AsyncModel(Servable):
             async def answer() -> Any:
                 async with self._slots:
                     begin()
-                    return await self._runner.answer(request, call)
+                    with self._pool.working_for([call]):
+                        return await self._runner.answer(request, call)
 
             return await asyncio.wrap_future(self._runner.loop.submit(answer()))
 
@@ -177,11 +178,12 @@ class AsyncModel(Servable):
             nonlocal asked
             async with self._slots, aclosing(self._runner.answers(request, call)) as items:
                 begin()
-                async for item in items:
-                    asked = Future()
-                    waiting = asyncio.wrap_future(asked)
-                    send(item)
-                    await waiting
+                with self._pool.working_for([call]):
+                    async for item in items:
+                        asked = Future()
+                        waiting = asyncio.wrap_future(asked)
+                        send(item)
+                        await waiting
 
         with self._admitted(request, call) as begin:
             driver = self._runner.loop.submit(drive())

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
@@ -26,6 +27,8 @@ LINGER = 0.1
 BEHIND_S = 1.0
 """For this long after a request with a deadline went unanswered, those with time to spare go first,
 and newcomers that would have none are refused."""
+
+_CALL = attrgetter("call")
 
 
 class Model(Servable):
@@ -117,12 +120,12 @@ class Model(Servable):
             self._slots = 0
         self._runner.close()
 
-    def _fail_waiting(self, stuck_runs: int) -> None:
+    def _fail_waiting(self, stuck_runs: int, reason: str = "") -> None:
         """With every slot stuck, those who wait would never be answered. Another server may do better."""
         with self._lock:
             jobs = self._queue.clear() if stuck_runs >= self._slots else []
         for job in jobs:
-            job.finish(Unavailable(f"{self._runs.reason}, and holds up all others; retry later"))
+            job.finish(Unavailable(f"{reason or self._runs.reason}, and holds up all others; retry later"))
 
     def _release_slot(self, *rows_of_runs: int) -> None:
         with self._lock:
@@ -188,7 +191,8 @@ class Model(Servable):
             jobs = self._take_batch()
             started = monotonic()
             try:
-                outcomes = self._batcher.run(jobs) if jobs else []
+                with self._pool.working_for(map(_CALL, jobs), self._fail_waiting):
+                    outcomes = self._batcher.run(jobs) if jobs else []
             except Exception as error:  # a fault of ours must not leave the callers waiting
                 outcomes = [error] * len(jobs)
             finished = monotonic()

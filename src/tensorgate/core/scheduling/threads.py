@@ -7,15 +7,18 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensorgate.core.scheduling.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from tensorgate.core.servable import Call
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,8 @@ LONG_RUN_S = 1.0
 """A run that has lasted this long loses its claim on cores, or every other run would wait that out."""
 POLL_S = 0.0005
 """How often a waiting run looks for cores that another process has freed."""
+
+_UNWATCHED = nullcontext()
 
 
 class ThreadPool:
@@ -60,6 +65,15 @@ class ThreadPool:
             self._unfinished += 1
             self._start_threads()
         self._pending.put(work)
+
+    def working_for(
+        self, calls: Iterable["Call"], on_stuck: Callable[[int, str], None] | None = None
+    ) -> AbstractContextManager[None]:
+        """Around a run, so that a runner process can be replaced if it outlasts all its callers for long.
+
+        `on_stuck` is then told how many of its runs have done so, and the reason in words.
+        """
+        return _UNWATCHED
 
     def share_cores(self, counts: memoryview, own: int) -> None:
         """Make the budget one with that of other processes, each of which keeps its count in `counts`."""

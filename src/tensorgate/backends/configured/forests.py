@@ -37,7 +37,7 @@ class Forest(Runner):
                 self._classes = True
         booster = as_booster(model, self.threads, {})
         assert booster
-        self._booster, self._limit = booster, ThreadLimit(context)
+        self._booster, self._limit = booster, ThreadLimit(self.threads, context.threads)
         declared = {each.name: math.prod(each.dims) for each in (*config.input, *config.output)}
         # A config may declare more columns than the trees came to use, and one or two for two classes.
         self._columns, self._width = len(booster.table.columns), declared.get(OUTPUT, 2)

@@ -1,49 +1,41 @@
 """OpenAI's embeddings route on texts of mixed lengths, at full precision, beside Infinity."""
 
 import base64
-import http.client
 import json
-import threading
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from benchmarks import BenchmarkError
-from benchmarks.cases import Case, Contender, Sample, Target, timing
+from benchmarks.cases import Case, Target
 from benchmarks.install import environment
-from benchmarks.load import REPLY_TIMEOUT_S
+from benchmarks.mixed import IN_FLIGHT, Exchange, mixed_texts, under_mixed_load
 from benchmarks.models import MINILM
 from benchmarks.process import HOST, Launch, Server, free_ports
 from benchmarks.servers import tensorgate
 from tensorgate.backends.huggingface.tokenizer import Tokenizer
 
 ONNX, ORIGINAL = "Xenova/all-MiniLM-L6-v2", "sentence-transformers/all-MiniLM-L6-v2"
-IN_FLIGHT = 32
-TEXTS = 128
-JSON = {"Content-Type": "application/json"}
-WORDS = ("river", "city", "people", "write", "light", "small", "house", "before", "market", "history")
 
 
 @cache
-def texts() -> list[tuple[bytes, np.ndarray]]:
-    """Requests with their right answers. Lengths run from 4 to 250 words, evenly on a log scale."""
-    random, session = np.random.default_rng(0), MINILM.session(threads=0)
-    tokenizer = Tokenizer(Path(hf_hub_download(ONNX, "tokenizer.json")))
+def exchanges() -> list[Exchange]:
+    session, tokenizer = MINILM.session(threads=0), Tokenizer(Path(hf_hub_download(ONNX, "tokenizer.json")))
     found = []
-    for length in random.permutation(np.geomspace(4, 250, TEXTS).astype(int)):
-        text = " ".join(random.choice(WORDS, length))
+    for text in mixed_texts():
         ids = np.array(tokenizer.encode([text], add_special_tokens=True))
         feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = session.run(None, feed)[0][0].mean(axis=0)
         body = json.dumps({"model": "minilm", "input": [text], "encoding_format": "base64"})
-        found.append((body.encode(), mean / np.linalg.norm(mean)))
+        found.append(Exchange(body.encode(), partial(check, mean / np.linalg.norm(mean))))
     return found
+
+
+def check(expected: np.ndarray, reply: bytes) -> None:
+    vector = np.frombuffer(base64.b64decode(json.loads(reply)["data"][0]["embedding"]), np.float32)
+    np.testing.assert_allclose(vector, expected, rtol=1e-4, atol=1e-5)
 
 
 def infinity() -> Server:
@@ -63,58 +55,11 @@ def infinity() -> Server:
     return Server("infinity", prepare, ["/health"])
 
 
-def passes(until: float) -> Iterator[int]:
-    """Whole passes over the texts, so that every contender gets the same mix."""
-    while True:
-        yield from range(TEXTS)
-        if time.perf_counter() > until:
-            return
-
-
-def client(port: int, next_text: Callable[[], int | None]) -> list[tuple[int, bytes, float]]:
-    """Each call's text, reply and latency."""
-    calls = []
-    with closing(http.client.HTTPConnection(HOST, port, REPLY_TIMEOUT_S)) as connection:
-        while (number := next_text()) is not None:
-            began = time.perf_counter()
-            connection.request("POST", "/v1/embeddings", texts()[number][0], JSON)
-            response = connection.getresponse()
-            reply = response.read()
-            if response.status != 200:
-                raise BenchmarkError(f"/v1/embeddings answered {response.status}: {reply[:200]!r}")
-            calls.append((number, reply, time.perf_counter() - began))
-    return calls
-
-
-def under_mixed_load(server: Server) -> Contender:
-    """wrk repeats one body, so threads make these calls. Every reply is checked, after the run."""
-
-    def measure(seconds: float) -> Sample:
-        expected, lock = texts(), threading.Lock()
-        with server.turn() as launch, ThreadPoolExecutor(IN_FLIGHT) as pool:
-            began = time.perf_counter()
-            numbers = passes(began + seconds)
-
-            def next_text() -> int | None:
-                with lock:
-                    return next(numbers, None)
-
-            clients = [pool.submit(client, launch.rest_port, next_text) for _ in range(IN_FLIGHT)]
-            calls = [call for each in clients for call in each.result()]
-            elapsed, memory = time.perf_counter() - began, server.memory()
-        for number, reply, _ in calls:
-            vector = np.frombuffer(base64.b64decode(json.loads(reply)["data"][0]["embedding"]), np.float32)
-            np.testing.assert_allclose(vector, expected[number][1], rtol=1e-4, atol=1e-5)
-        return timing(len(calls) / elapsed, [latency for *_, latency in calls]) | memory
-
-    return Contender(server.name, measure, server.stop)
-
-
 def cases() -> Iterator[Case]:
     servers = [tensorgate.server(lambda _: [f"minilm=hf://{ONNX}"]), infinity()]
     yield Case(
         "mixed",
         f"all-MiniLM-L6-v2, 6 to 252 tokens, one text a request, {IN_FLIGHT} in flight",
-        [under_mixed_load(server) for server in servers],
+        [under_mixed_load(server, "/v1/embeddings", exchanges) for server in servers],
         [Target("infinity", at_least=1.3)],
     )

@@ -85,6 +85,10 @@ def answer(task, folder, inputs, parameters):
 
         made = AutoImageProcessor.from_pretrained(folder)(load_image(inputs), return_tensors="np")
         return np.savez(parameters, **made)
+    if task == "interpolate":  # which is all that torchvision's resize calls
+        pixels = torch.from_numpy(np.load(folder)).permute(2, 0, 1)[None]
+        resized = torch.nn.functional.interpolate(pixels, inputs[::-1], mode=parameters, antialias=True)
+        return resized[0].permute(1, 2, 0).tolist()
     return pipeline(task, folder)(inputs, **parameters)
 
 

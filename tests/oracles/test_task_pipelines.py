@@ -19,6 +19,7 @@ from PIL import Image
 
 from tensorgate.backends.huggingface.image_processors import DEFAULTS
 from tensorgate.backends.predictors.preprocessing import read_preprocessor
+from tensorgate.backends.predictors.resampling import resize_as_torchvision
 from tensorgate.core.decoding.pictures import Picture
 from tensorgate.repository import pulling
 from tests.support.environments import CACHE, locked
@@ -131,7 +132,7 @@ PROCESSORS = [
         "image_mean": [0.1, 0.2, 0.3],
     },
     {"feature_extractor_type": "DetrFeatureExtractor", "size": 80, "max_size": 100},
-    {"image_processor_type": "ConvNextImageProcessorFast", "size": {"shortest_edge": 50}, "crop_pct": 0.7},
+    {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 50}, "crop_pct": 0.7},
     {"image_processor_type": "BitImageProcessor", "size": 30, "crop_size": 45, "do_rescale": False},
     {"image_processor_type": "ViTImageProcessor", "do_resize": False, "do_normalize": False, "size": None},
     {"image_processor_type": "EfficientNetImageProcessor", "rescale_offset": True, "size": [30, 50]},
@@ -140,6 +141,12 @@ PROCESSORS = [
         "size": {"max_height": 64, "max_width": 64},
         "pad_size": {"height": 64, "width": 70},
     },
+]
+
+
+NOISE = np.random.default_rng(0).integers(0, 256, (70, 333, 3), np.uint8)
+RESIZES = [
+    (sides, mode) for sides in ((50, 31), (333, 101), (400, 70), (3, 1)) for mode in ("bilinear", "bicubic")
 ]
 
 
@@ -214,11 +221,15 @@ def expected(originals, processors, tmp_path_factory):
         for each in processors
         for n, file in enumerate((CAT, ODD_PICTURES[0]))
     ]
+    np.save(folder / "noise.npy", NOISE)
+    cases = {name: [(task, originals[name], *case) for case in CASES[task]] for name, task in TASKS.items()}
+    cases |= {"pixels": pixels, "resizes": [("interpolate", folder / "noise.npy", *each) for each in RESIZES]}
     for old in (False, True):
-        names = [name for name, task in TASKS.items() if (task == "question-answering") == old]
-        cases = [(TASKS[name], originals[name], *case) for name in names for case in CASES[TASKS[name]]]
-        found = iter(ask(cases, folder, transformers_4()) if old else ask(cases + pixels, folder))
-        answers |= {name: [next(found) for _ in CASES[TASKS[name]]] for name in names}
+        names = [name for name in cases if (TASKS.get(name) == "question-answering") == old]
+        found = iter(
+            ask([case for name in names for case in cases[name]], folder, transformers_4() if old else "")
+        )
+        answers |= {name: [next(found) for _ in cases[name]] for name in names}
     return answers
 
 
@@ -264,6 +275,12 @@ def test_a_picture_becomes_the_pixels_that_its_processor_makes(expected, process
         theirs = np.load(processors[place] / f"{n}.npz")
         np.testing.assert_allclose(pixels, theirs["pixel_values"][0], rtol=1e-5, atol=1e-5)
         assert (mask == theirs.get("pixel_mask", [True])[0]).all()
+
+
+def test_resizing_gives_the_bytes_that_torchvision_does(expected):
+    for (sides, mode), theirs in zip(RESIZES, expected["resizes"], strict=True):
+        ours = resize_as_torchvision(Image.fromarray(NOISE), sides, Image.Resampling[mode.upper()])
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_texts_of_mixed_lengths_share_runs_and_keep_their_own_answers(server):

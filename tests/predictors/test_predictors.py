@@ -84,7 +84,8 @@ def test_a_text_is_json_or_the_body(server):
     expected = [{"label": "sum", "score": pytest.approx(1 / (1 + math.exp(3 - 7)))}]
     assert predict(server, "classes", "a").json() == expected
     plain = {"content-type": "text/plain"}
-    assert server.http.post("/v2/models/classes/predict", content="\ufeffa", headers=plain).json() == expected
+    for body in ("\ufeffa", '{"inputs": "a"}'):
+        assert server.http.post("/v2/models/classes/predict", content=body, headers=plain).json() == expected
     assert predict(server, "classes", []).json() == []
     assert server.wait_for(r"Try: curl \S+/classes/predict -d .*inputs")
 
@@ -185,7 +186,7 @@ QUESTION = {"question": "a", "context": "b " * 30}
         ("colours", "http://127.0.0.1:9/cat.jpg", {}, 400, "never opened"),
         ("colours", __file__.replace(".py", ".png"), {}, 400, "never opened"),
         ("colours", text_of(png("red")[:50]), {}, 400, "picture 0 is damaged"),
-        ("colours", text_of(png("red", (1, 2_000_000))), {}, 400, "too narrow"),
+        ("colours", text_of(png("red", (1, 2_000_000))), {}, 400, "too long and narrow"),
         ("colours", [""] * 257, {}, 413, "limit is 256"),
         ("vectors", text_of(png("red")), {"pool": True}, 400, "no pooler"),
     ],

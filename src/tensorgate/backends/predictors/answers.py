@@ -27,7 +27,7 @@ class Question(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class AnswerParameters(Parameters, frozen=True):
-    top_k: Annotated[int, Meta(ge=1, le=1000)] = 1
+    top_k: Annotated[int, Meta(ge=1, le=100)] = 1
     doc_stride: Annotated[int, Meta(ge=0)] | None = None
     max_seq_len: Count | None = None
     max_answer_len: Count = 15

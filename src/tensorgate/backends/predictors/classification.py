@@ -4,7 +4,7 @@ from collections.abc import Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from string import Formatter
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import UNSET, Struct, UnsetType
@@ -46,7 +46,7 @@ class TextClassifier(TextPredictor):
     """Classifies texts or pairs of them. By default, one that is too long for the model is cut."""
 
     inputs_type = str | Pair | list[str | Pair]
-    parameters_type: Any = ClassifierParameters
+    parameters_type: ClassVar[type[Parameters]] = ClassifierParameters
     inputs = {"text": STRINGS, "text_pair": replace(STRINGS, optional=True)}
     outputs = RANKING
 

@@ -120,7 +120,7 @@ class Predictor(ModelWrapper):
         return {"result": from_strings(list(map(orjson.dumps, results)), (len(results),))}
 
     def _read_body(self, request: PredictRequest) -> tuple[Any, Any]:
-        body = request.json(self._body_type) if request.is_json else Body(self._bare(request))
+        body: Body[Any, Any] = request.json(self._body_type) if request.is_json else Body(self._bare(request))
         return body.inputs, body.parameters or self.parameters_type()
 
     def _read_parameters(self, given: Mapping[str, Any]) -> Any:

@@ -1,9 +1,9 @@
-"""Makes a model's input from a picture, as its image processor in Transformers, or timm, does with Pillow."""
+"""Makes a model's input from a picture, as its image processor in Transformers does, or timm."""
 
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -18,24 +18,19 @@ from tensorgate.backends.huggingface.image_processors import (
     PREPROCESSOR,
     family_of,
 )
+from tensorgate.backends.predictors.resampling import resize_as_torchvision
 from tensorgate.config.generative import Count
 from tensorgate.core.decoding.pictures import MAX_PIXELS
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError, InvalidArgument
 
+MAX_SIDE = 2**16
 MAX_INPUT_PIXELS = 2**22
 """Of what the model gets, where its size follows the picture's."""
 
 Sides = tuple[int, int]
 """The width and the height, in Pillow's order."""
 Share = Annotated[float, Meta(gt=0)]
-
-
-class Preprocessor(Protocol):
-    family: str
-
-    def __call__(self, image: Image.Image) -> tuple[Array, Array]:
-        """The `[3, height, width]` numbers for an RGB picture, and a mask that is false on their padding."""
 
 
 class Size(Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,6 +50,8 @@ class Settings(Struct, frozen=True):
     """preprocessor_config.json, over the defaults of its family."""
 
     family: str
+    image_processor_type: str = ""
+    """Transformers has each processor twice. The name of the one on torchvision ends in Fast."""
     do_resize: bool = True
     size: AnySize = 224
     max_size: Count | None = None
@@ -95,18 +92,17 @@ class Settings(Struct, frozen=True):
         return np.pad(pixels, ((0, 0), (0, below), (0, right))), np.pad(mask, ((0, below), (0, right)))
 
     def _shaped(self, image: Image.Image) -> Image.Image:
-        size = self.size
+        size, fast = self.size, self.image_processor_type.endswith("Fast")
+        resize, whole = (resize_as_torchvision, math.trunc) if fast else (Image.Image.resize, math.floor)
         if isinstance(size, int) and not self.default_to_square:
             size = Size(shortest_edge=size, longest_edge=self.max_size)
         if self.do_resize and self.family == "ConvNext" and isinstance(size, Size) and size.shortest_edge:
-            side = size.shortest_edge
-            wider = (
-                _with_shorter(image.size, int(side / (self.crop_pct or 1))) if side < 384 else (side, side)
-            )
-            image = _cropped(_resized(image, wider, self.resample), (side, side))
+            side, share = size.shortest_edge, self.crop_pct or 1
+            wider = _with_shorter(image.size, int(side / share)) if side < 384 else (side, side)
+            image = _cropped(resize(image, _checked(image, wider), self.resample), (side, side), whole)
         elif self.do_resize:
-            image = _resized(image, self._target(size, image.size), self.resample)
-        return _cropped(image, _sides(self.crop_size)) if self.do_center_crop else image
+            image = resize(image, _checked(image, self._target(size, image.size)), self.resample)
+        return _cropped(image, _sides(self.crop_size), whole) if self.do_center_crop else image
 
     def _target(self, size: AnySize, own: Sides) -> Sides:
         shorter = size.shortest_edge if isinstance(size, Size) else None
@@ -143,7 +139,7 @@ class TimmSettings(Struct, frozen=True):
             ratios = image.width / target[0], image.height / target[1]
             ratio = max(ratios) if self.crop_mode == "border" else min(ratios)
             target = round(image.width / ratio), round(image.height / ratio)
-        image = _resized(image, target, Image.Resampling[self.interpolation.upper()])
+        image = image.resize(_checked(image, target), Image.Resampling[self.interpolation.upper()])
         if image.width < width or image.height < height:
             fill = np.broadcast_to(self.mean if self.crop_mode == "border" else 0, 3)
             sides = max(width, image.width), max(height, image.height)
@@ -154,7 +150,8 @@ class TimmSettings(Struct, frozen=True):
         return pixels.transpose(2, 0, 1), np.ones((height, width), bool)
 
 
-def read_preprocessor(folder: Path) -> Preprocessor:
+def read_preprocessor(folder: Path) -> Settings | TimmSettings:
+    """Called with an RGB picture, it gives `[3, height, width]` numbers and a mask of what is not padding."""
     timm = read_object(folder / CONFIG).get("pretrained_cfg")
     stated = timm if isinstance(timm, dict) else read_object(folder / PREPROCESSOR)
     stated = {key: value for key, value in stated.items() if value is not None}
@@ -196,15 +193,14 @@ def _within(own: Sides, shorter: int, longer: int, in_patches: bool) -> Sides:
     return (width - width % 16, height - height % 16) if in_patches else (width, height)
 
 
-def _resized(image: Image.Image, sides: Sides, resample: int) -> Image.Image:
-    if not 0 < sides[0] * sides[1] <= MAX_PIXELS:
-        raise InvalidArgument(
-            f"is too narrow: the model's preprocessor would make it {sides[0]} x {sides[1]}"
-        )
-    return image.resize(sides, resample)
+def _checked(image: Image.Image, sides: Sides) -> Sides:
+    """The size that a picture is about to be given."""
+    if max(image.size) > MAX_SIDE or not 0 < sides[0] * sides[1] <= MAX_PIXELS:
+        raise InvalidArgument(f"is too long and narrow to be resized to {sides[0]} x {sides[1]}; crop it")
+    return sides
 
 
-def _cropped(image: Image.Image, sides: Sides, whole: Callable[[float], int] = math.floor) -> Image.Image:
+def _cropped(image: Image.Image, sides: Sides, whole: Callable[[float], int]) -> Image.Image:
     """The middle, with black around a picture that is smaller."""
     left, top = (whole((own - side) / 2) for own, side in zip(image.size, sides, strict=True))
     return image.crop((left, top, left + sides[0], top + sides[1]))

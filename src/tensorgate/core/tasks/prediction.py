@@ -23,11 +23,11 @@ class PredictRequest(NamedTuple):
 
     @property
     def is_json(self) -> bool:
-        """`curl -d` calls every body a form, so unless the type is JSON's or text's, the content decides."""
+        """`curl -d` calls every body a form, and `fetch` calls it text, so the content counts too."""
         if self.media_type.endswith(("/json", "+json")):
             return True
         start = self.body[:1024].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")
-        return self.media_type != "text/plain" and start.startswith(_JSON_STARTS)
+        return start.startswith(b"{" if self.media_type == "text/plain" else _JSON_STARTS)
 
     def json(self, kind: type[T] | Any = Any) -> T:
         """The body as `kind`, which msgspec must know. It may be in any of JSON's encodings."""

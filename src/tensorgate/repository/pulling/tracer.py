@@ -4,6 +4,7 @@ optimum-intel has no recipe for DETR, DINOv2, timm and many more, so the model i
 branches that its example took, so it is compared with PyTorch on inputs of other shapes before it is saved.
 """
 
+import json
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -45,7 +46,7 @@ class _Positional(torch.nn.Module):  # type: ignore[misc,name-defined]
 def convert(source: str, result: str, task: str, weight_format: str) -> None:
     model, wanted = _load(source, task)
     if model.main_input_name == "pixel_values":
-        example, *checks = _pictures(source)
+        example, *checks = _pictures(_image_processor(Path(source), Path(result)))
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         tokenizer.save_pretrained(result)  # which makes tokenizer.json from a vocabulary
@@ -85,10 +86,21 @@ def _texts(tokenizer: Any, config: Any) -> list[Inputs]:
     return [tokenizer(batch if pads else batch[:1], return_tensors="pt", **settings) for batch in batches]
 
 
-def _pictures(source: str) -> list[Inputs]:
+def _image_processor(source: Path, result: Path) -> Any:
+    """Transformers resizes with torchvision if it has that, and with Pillow if not. The result says which."""
+    auto = import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
+    processor, name = auto.from_pretrained(source, trust_remote_code=False), "preprocessor_config.json"
+    if (source / name).is_file():
+        kind = type(processor).__name__.removesuffix("Pil")
+        kind += "Fast" * (getattr(processor, "backend", None) == "torchvision")
+        settings = json.loads((source / name).read_bytes()) | {"image_processor_type": kind}
+        result.mkdir(exist_ok=True)
+        (result / name).write_text(json.dumps(settings, indent=2))
+    return processor
+
+
+def _pictures(processor: Any) -> list[Inputs]:
     """Two wide pictures to trace, then a tall one."""
-    processor = import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
-    processor = processor.from_pretrained(source, trust_remote_code=False)
     noise = np.random.default_rng(0).integers(0, 256, (2, 6, 6, 3), np.uint8)
     first, second = map(import_module("PIL.Image").fromarray, noise)
     batches = [first.resize((900, 300)), second.resize((900, 300))], [first.resize((330, 470))]

@@ -12,7 +12,7 @@ from tritonclient.utils import InferenceServerException
 
 from tests.support import models
 from tests.support.repositories import control, ensemble, tensor
-from tests.support.server import eventually, infer, serve, triton_inputs
+from tests.support.server import eventually, infer, run, serve, triton_inputs
 
 FLOAT, INT = TensorProto.FLOAT, TensorProto.INT32
 ONNX = 'platform: "onnxruntime_onnx" '
@@ -313,3 +313,23 @@ def test_nested_ensembles_follow_their_models_and_never_form_a_circle(tmp_path):
         )
         server.wait_for("leads back to 'chain'")
         assert answer(client, "a_nest", [[1]]) == [[45]]
+
+
+def test_a_sequence_ends_on_the_version_that_it_began_on(tmp_path):
+    for name in ("sums", "stateful"):
+        write(tmp_path, name)
+    models.write(tmp_path / "sums/initial_state/hundred", np.int32(100).tobytes())
+    with serve(tmp_path) as server, server.client() as client:
+        assert step(client, "stateful", 1, 1, start=True)[0] == 101
+        models.write(tmp_path / "sums/2/model.onnx", ACCUMULATOR)
+        server.wait_for("'sums' version 2 loaded")
+        assert step(client, "stateful", 1, 2)[0] == 103
+        assert step(client, "sums", 1, 3, end=True)[0] == 106
+
+
+def test_check_draws_an_ensemble(tmp_path):
+    for name in ("plain", "whole", "bare", "chain"):
+        write(tmp_path, name)
+    result = run("check", tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "y FP32 [-1, -1] <- bare.y" in result.stdout

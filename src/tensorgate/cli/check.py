@@ -13,6 +13,7 @@ from tensorgate.cli.output import start_logging
 from tensorgate.cli.report import print_servables
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.engine import ServerCore
+from tensorgate.engine.triton.layers import Layer
 from tensorgate.pipelines.drawing import as_mermaid, as_text
 from tensorgate.pipelines.pipeline import Pipeline
 
@@ -51,7 +52,8 @@ def _pipelines(engine: ServerCore) -> Iterator[Pipeline]:
     for loaded in filter(None, (entry.latest for entry in engine.catalog.entries.values())):
         if isinstance(loaded.servable, Pipeline):
             yield loaded.servable
-        elif isinstance(spec := loaded.copy.recipe.spec, PipelineSpec):  # its topology is in another process
-            with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as twin:
+        elif isinstance(spec := loaded.copy.recipe.spec, PipelineSpec):  # in a layer, or another process
+            with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as built:
+                twin = built.model if isinstance(built, Layer) else built
                 assert isinstance(twin, Pipeline)
                 yield twin

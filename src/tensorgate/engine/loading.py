@@ -10,7 +10,6 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable
-from tensorgate.engine import triton
 from tensorgate.engine.containment import Containment
 from tensorgate.errors import Internal
 from tensorgate.repository.sources import underlying
@@ -65,7 +64,12 @@ class Builder:
             from tensorgate.config.tfserving import with_version_batching
 
             spec = with_version_batching(spec, path)
-        return triton.configure(self._containment.build(spec, path, stats), spec, stats)
+        servable = self._containment.build(spec, path, stats)
+        if spec.triton.config is not None or spec.triton.strict or "triton" in servable.description.native:
+            from tensorgate.engine import triton
+
+            return triton.configure(servable, spec, stats)
+        return servable
 
 
 def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:

@@ -52,7 +52,7 @@ class Copy(NamedTuple):
 
     @property
     def stateful(self) -> bool:
-        return isinstance(spec := self.recipe.spec, ModelSpec) and spec.sequences is not None
+        return isinstance(spec := self.recipe.spec, ModelSpec) and spec.sequence_limits is not None
 
 
 class HeldBack(ConfigError):

@@ -27,6 +27,11 @@ class Layer(Servable):
     def description(self) -> Description:
         return self._description
 
+    @property
+    def model(self) -> Servable:
+        """What lies within all layers."""
+        return self._inner.model if isinstance(self._inner, Layer) else self._inner
+
     async def infer(self, request: Any, call: Call, /) -> Any:
         return await self._inner.infer(request, call)
 

@@ -260,11 +260,11 @@ def test_an_ensemble_goes_on_for_each_response_of_a_decoupled_step(servers):
 
 
 def test_priorities_timeouts_and_a_full_queue(servers):
-    """While one request holds the model, the others arrive in a known order, on one stream."""
+    """While one request holds the model, the others arrive in a known order."""
     arrivals = {
-        "holder": {"parameters": {"sleep_ms": 1500}},
+        "holder": {"parameters": {"sleep_ms": 2500}},
         "low": {"priority": 3},
-        "expired": {"priority": 3, "timeout": 200_000},
+        "expired": {"priority": 3, "timeout": 1_000_000},
         "refused": {"priority": 3},
         "default": {"priority": 9},
         "delayed": {"priority": 1, "timeout": 1000},
@@ -277,7 +277,7 @@ def test_priorities_timeouts_and_a_full_queue(servers):
         for name, options in arrivals.items():
             done = lambda result, error, name=name: arrived.put((name, error or result))  # noqa: E731
             client.async_infer("queued", inputs, done, **options)
-            time.sleep(0.03)  # nothing shows that a request has been queued
+            time.sleep(0.1)  # nothing shows that a request has been queued
         results = dict(arrived.get(timeout=PATIENCE_S) for _ in arrivals)
         failed = {name: each.status() for name, each in results.items() if isinstance(each, Exception)}
         return failed, sorted(

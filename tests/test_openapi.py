@@ -52,7 +52,7 @@ def check(value, described):
 
 def call(server, path, body=None, status=200, **names):
     """Make a documented call, and check both bodies against the document."""
-    ((method, operation),) = DOCUMENT["paths"][path].items()
+    method, operation = list(DOCUMENT["paths"][path].items())[0 if body is None else -1]
     if body is not None:
         check(body, operation["requestBody"])
     url = path.format(**{"name": "add", "version": 1, "region": "r"} | names)
@@ -73,7 +73,7 @@ def test_the_server_gives_a_valid_document(server):
 
 
 def test_documented_operations_and_routes_are_the_same():
-    routes = [*tasks.endpoints(None, None).routes, *KServeRest(None, None, None).routes()]
+    routes = [*tasks.endpoints(None, None).routes, *KServeRest(None, None, None, None).routes()]
     routes += mlflow.endpoints(None, None).routes[:1]  # the others are MLflow's own, outside /v2
 
     def route_of(method, path):

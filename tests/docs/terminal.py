@@ -10,6 +10,7 @@ from pathlib import Path
 from tests.docs.pages import words
 from tests.support.ovms import ovms_flags
 from tests.support.server import PATIENCE_S, Server, free_port
+from tests.support.triton import ON_LOOPBACK
 
 _USUAL_ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):(8000|8501)")
 _PRELUDE = f"""
@@ -19,6 +20,7 @@ curl() {{ command curl --silent --show-error --fail-with-body "$@"; }}
 _ON_LOOPBACK = {
     "serve": lambda: ("--host", "127.0.0.1", "--port", 0),
     "ovms": ovms_flags,
+    "triton": lambda: ON_LOOPBACK,
     "tfserving": lambda: ("--host=127.0.0.1", f"--port={free_port()}", f"--rest_api_port={free_port()}"),
 }
 

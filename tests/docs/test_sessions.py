@@ -162,7 +162,11 @@ def test_models_are_listed_added_and_removed(blocks, terminal):
     assert json.loads((terminal.folder / "config.json").read_text())["model_config_list"] == []
 
 
-@runs("docs/migrating.md#from-openvino-model-server sh", "docs/migrating.md#from-tensorflow-serving sh")
+@runs(
+    "docs/migrating.md#from-openvino-model-server sh",
+    "docs/migrating.md#from-tensorflow-serving sh",
+    "docs/migrating.md#from-triton sh",
+)
 def test_the_commands_that_replace_the_originals_serve(blocks, terminal):
     write_config(terminal.folder / "models/config.json", {"name": "model", "base_path": "model"})
     for block in blocks:

@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorgate.core.tensors import DTYPES
 from tests.support import models
 from tests.support.puppets import DECOUPLED, add_puppet, run, streaming, tensors_of, value
-from tests.support.server import free_port, infer, serve, triton_inputs
-from tests.support.triton import triton
+from tests.support.server import free_port, infer, triton_inputs
+from tests.support.triton import metrics_url, stand_in, triton
 
 pytestmark = pytest.mark.system
 
@@ -50,9 +50,9 @@ def servers(tmp_path_factory):
     shutil.copytree(ours, theirs / "models")
     port = free_port()
     flags = f"--metrics-port={port}", "--metrics-address=127.0.0.1", "--allow-gpu-metrics=false"
-    with triton(theirs, flags) as clients, serve(ours) as server:
+    with triton(theirs, flags) as clients, stand_in(ours) as server:
         pairs = {transport: (clients[transport], server.client(transport)) for transport in clients}
-        yield pairs | {"metrics": (f"127.0.0.1:{port}", server.address)}
+        yield pairs | {"metrics": (f"http://127.0.0.1:{port}/metrics", metrics_url(server))}
         for transport in clients:
             pairs[transport][1].close()
 
@@ -266,8 +266,8 @@ count.increment(2.5); level.set(3); level.increment(-1); self.metrics[2].observe
     assert same(servers["grpc"], value, "first", seen, code) == (2.5, 2)
     assert same(servers["grpc"], value, "second", seen, code) == (5, 2)
 
-    def scrape(address):
-        page = httpx.get(f"http://{address}/metrics", trust_env=False).text
+    def scrape(url):
+        page = httpx.get(url, trust_env=False).text
         own = "\n".join(line for line in page.splitlines() if "own:" in line)
         comments = sorted(line for line in own.splitlines() if line.startswith("#"))
         samples = [each for family in text_string_to_metric_families(own) for each in family.samples]

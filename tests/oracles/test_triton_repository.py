@@ -12,8 +12,8 @@ from tritonclient.utils import InferenceServerException
 from tests.support import models
 from tests.support.puppets import tensors_of
 from tests.support.repositories import control, ensemble, tensor
-from tests.support.server import PATIENCE_S, infer, serve, triton_inputs
-from tests.support.triton import triton
+from tests.support.server import PATIENCE_S, infer, triton_inputs
+from tests.support.triton import stand_in, triton
 
 pytestmark = pytest.mark.system
 
@@ -139,7 +139,7 @@ def servers(tmp_path_factory):
         if code:
             models.write(ours / name / "1/model.py", HEAD + code)
     shutil.copytree(ours, theirs / "models")
-    with triton(theirs) as clients, serve(ours) as server, ExitStack() as own:
+    with triton(theirs) as clients, stand_in(ours) as server, ExitStack() as own:
         yield {kind: (client, own.enter_context(server.client(kind))) for kind, client in clients.items()}
 
 

@@ -174,7 +174,7 @@ def test_unload_and_load_go_by_name_and_take_no_files(server, root, client):
     publish(server, root, "switched", 1)
     client.unload_model("switched")
     assert answer(server, "switched") == 404
-    with pytest.raises(Exception, match="takes only a name"):
+    with pytest.raises(Exception, match="no request may upload"):
         client.load_model("switched", config="{}", files={"file:1/model.onnx": models.add(5)})
     client.load_model("switched")
     assert answer(server, "switched") == (1, 1)

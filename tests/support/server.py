@@ -103,11 +103,13 @@ class Server:
         return self.process.returncode
 
     def client(self, transport="grpc"):
-        """tritonclient over "http", "grpc" (the shared port) or "grpc-port"."""
+        """tritonclient over "http", "grpc" (the shared port) or "grpc-port". `triton` shares none."""
         if transport == "http":
             return tritonclient.http.InferenceServerClient(self.address, network_timeout=PATIENCE_S)
         return tritonclient.grpc.InferenceServerClient(
-            self.address if transport == "grpc" else self.grpc_address
+            self.address
+            if transport == "grpc" and "triton" not in self.process.args[:4]
+            else self.grpc_address
         )
 
     def _read(self):

@@ -11,9 +11,12 @@ import tritonclient.grpc
 import tritonclient.http
 
 from tests.support.environments import python_with
-from tests.support.server import eventually, free_port
+from tests.support.server import Server, eventually, free_port
 
 PYTHON = sysconfig.get_python_version()
+ON_LOOPBACK = [
+    f"--{kind}-{flag}" for kind in ("http", "grpc", "metrics") for flag in ("address=127.0.0.1", "port=0")
+]
 ECHO = """
 import triton_python_backend_utils as utils
 
@@ -25,6 +28,15 @@ class TritonPythonModel:
             for each in requests
         ]
 """
+
+
+def stand_in(repository, *flags, **options):
+    """`tensorgate triton` on free ports of loopback."""
+    return Server("triton", f"--model-repository={repository}", *ON_LOOPBACK, *flags, **options)
+
+
+def metrics_url(server):
+    return server.wait_for("Metrics: ").split()[-1]
 
 
 @contextmanager
@@ -66,9 +78,10 @@ def triton(folder, flags=("--allow-metrics=false", "--disable-auto-complete-conf
     with subprocess.Popen(command, cwd=folder, env=variables) as process:
         try:
             eventually(is_ready)
-            yield {
-                "http": tritonclient.http.InferenceServerClient(f"127.0.0.1:{ports['http']}"),
-                "grpc": tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}"),
-            }
+            clients = {}
+            for kind, port in ports.items():
+                clients[kind] = getattr(tritonclient, kind).InferenceServerClient(f"127.0.0.1:{port}")
+                clients[kind].address = f"127.0.0.1:{port}"
+            yield clients
         finally:
             process.terminate()

@@ -207,7 +207,7 @@ def test_custom_metrics_are_shared_and_go_with_the_last_model_that_has_them(serv
     assert value(client, "early", "pb.unload_model('late'), pb.is_model_ready('late')") == (None, False)
     eventually(lambda: "own_total" not in server.http.get("/metrics").text)
     assert value(client, "early", "pb.load_model('late'), pb.is_model_ready('late')") == (None, True)
-    assert "takes only a name" in run(client, "early", "pb.load_model('late', config='{}')")[1]
+    assert "takes no `files`" in run(client, "early", "pb.load_model('late', files={'file:1/a': b''})")[1]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ COMMANDS = {
     "serve": "serve models over REST and gRPC",
     "ovms": "the same, with the flags and files of OpenVINO Model Server",
     "tfserving": "the same, with the flags and files of tensorflow_model_server",
+    "triton": "the same, with the flags and repositories of tritonserver",
     "pull": "download a model from the Hugging Face Hub, and convert it if needed",
     "check": "load models, and print their signatures and problems",
     "bench": "measure a model on any KServe server, or compare the answers of two",

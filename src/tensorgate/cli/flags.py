@@ -98,16 +98,16 @@ def add_remote_code_flag(add: Callable[..., object]) -> None:
     )
 
 
-def add_stand_in_limit_flags(add: Callable[..., object]) -> None:
-    """For the commands that stand in for other servers, whose flags have underscores."""
+def add_stand_in_limit_flags(add: Callable[..., object], joint: str = "_") -> None:
+    """For the commands that stand in for other servers, whose flags join their words with `joint`."""
     add(
-        "--hang_seconds",
+        f"--hang{joint}seconds",
         type=between(0.1, 1e6),
         default=STAND_IN_HANG_S,
         metavar="S",
         help="a run this long is stuck (default: %(default)g)",
     )
-    _add_queue_flags(add, "--max_queue", "--max_queue_bytes")
+    _add_queue_flags(add, f"--max{joint}queue", f"--max{joint}queue{joint}bytes")
 
 
 def _add_queue_flags(add: Callable[..., object], requests: str, size: str) -> None:
@@ -220,16 +220,18 @@ def read_tls(flags: argparse.Namespace) -> Tls | None:
         return None
     if not (flags.tls_cert and flags.tls_key):
         raise ConfigError("TLS needs both --tls-cert and --tls-key")
-    certificate, key = _pem(flags.tls_cert, "CERTIFICATE"), _pem(flags.tls_key, "PRIVATE KEY")
+    return load_tls(flags.tls_cert, flags.tls_key, flags.tls_client_ca)
+
+
+def load_tls(chain: Path, secret: Path, client_ca: Path | None) -> Tls:
+    certificate, key = _pem(chain, "CERTIFICATE"), _pem(secret, "PRIVATE KEY")
     if b"ENCRYPTED" in key:
-        raise ConfigError(f"{str(flags.tls_key)!r} has a passphrase; remove it with `openssl pkey`")
+        raise ConfigError(f"{str(secret)!r} has a passphrase; remove it with `openssl pkey`")
     try:
-        _load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), flags.tls_cert, flags.tls_key)
+        _load_identity(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), chain, secret)
     except ssl.SSLError as error:
-        raise ConfigError(
-            f"{str(flags.tls_key)!r} is not the key of {str(flags.tls_cert)!r} ({error.reason})"
-        ) from None
-    return Tls(certificate, key, flags.tls_client_ca and _pem(flags.tls_client_ca, "CERTIFICATE"))
+        raise ConfigError(f"{str(secret)!r} is not the key of {str(chain)!r} ({error.reason})") from None
+    return Tls(certificate, key, _pem(client_ca, "CERTIFICATE") if client_ca else None)
 
 
 def client_tls(ca: Path | None, certificate: Path | None = None, key: Path | None = None) -> ssl.SSLContext:

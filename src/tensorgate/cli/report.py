@@ -44,6 +44,8 @@ def announce(engine: ServerCore, settings: ServerSettings, bound: Bound) -> None
         print(f"\nTry: {_curl_line(engine, url, settings.keys)}\n")
         if settings.console:
             print(f"Console: {url}/ui")
+    for address in bound.metrics:
+        output.tell(f"Metrics: http://{address}{settings.metrics.path}")
     output.tell(f"Ready on {' and '.join(places)}")
 
 

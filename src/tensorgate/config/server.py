@@ -4,22 +4,24 @@ import ipaddress
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, Self
 
+from tensorgate.core.metrics.sampling import Traces
 from tensorgate.errors import ConfigError, brief
 
 log = logging.getLogger(__name__)
 
 
 class Dialect(Enum):
-    """Whose behaviour to follow where OVMS and TensorFlow Serving conflict."""
+    """Whose behaviour to follow where the servers that we replace conflict."""
 
     TENSORGATE = "tensorgate"
     OVMS = "ovms"
     TFSERVING = "tfserving"
+    TRITON = "triton"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,30 @@ class Keys:
     """With no admin key, whether any client that may infer may also change what is served."""
 
 
+Api = Literal[
+    "health",
+    "metadata",
+    "inference",
+    "shared-memory",
+    "model-config",
+    "model-repository",
+    "statistics",
+    "trace",
+    "logging",
+]
+"""The groups of calls that Triton can restrict."""
+
+
+@dataclass(frozen=True, slots=True)
+class HeaderRules:
+    """What Triton's flags make of the headers of one transport."""
+
+    restricted: Mapping[Api, tuple[str, str]] = field(default_factory=dict, repr=False)
+    """The header, in lower case, that a group's calls need, and its value."""
+    forwarded: re.Pattern[str] | None = None
+    """A header whose name holds a match becomes a parameter of the request."""
+
+
 @dataclass(frozen=True, slots=True)
 class Cors:
     """The web pages, other than the server's own, that may call it, and what they may send."""
@@ -91,6 +117,16 @@ def parse_origins(text: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, slots=True)
+class TritonMetrics:
+    counters: bool = True
+    """The times as counters."""
+    quantiles: tuple[float, ...] = ()
+    """With any, the times as summaries."""
+    host: bool = True
+    """The host's processors and memory."""
+
+
+@dataclass(frozen=True, slots=True)
 class MetricsSettings:
     path: str | None = "/metrics"
     """None turns the page off."""
@@ -100,6 +136,10 @@ class MetricsSettings:
     """The `ovms_*` metrics to export."""
     tfserving: bool = False
     """Export the `:tensorflow:*` metrics."""
+    triton: TritonMetrics | None = None
+    """Export the `nv_*` metrics."""
+    listener: Listener | None = None
+    """A port for the page alone, which the REST port then lacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,9 +226,15 @@ class ServerSettings:
     """Channel arguments for that port."""
     limits: ConnectionLimits = ConnectionLimits()
     dialect: Dialect = Dialect.TENSORGATE
+    name: str = "tensorgate"
+    """As the server's metadata gives it."""
     keys: Keys = Keys()
+    rest_headers: HeaderRules = HeaderRules()
+    grpc_headers: HeaderRules = HeaderRules()
     cors: Cors = Cors()
     metrics: MetricsSettings = MetricsSettings()
+    traces: Traces | None = None
+    """None traces every call, if the environment says where to."""
     tfserving: TFServingSettings = TFServingSettings()
     max_request_bytes: int = 2**30
     shared_memory: bool = False
@@ -199,3 +245,5 @@ class ServerSettings:
     unready_s: float = 0.0
     """How long to keep accepting requests after SIGTERM, while load balancers notice."""
     listen_before_ready: bool = True
+    one_of_several: bool = False
+    """Whether other processes answer on the same ports, so that no call can change the whole server."""

@@ -64,7 +64,11 @@ class TritonOptions(Struct, frozen=True, kw_only=True):
     strict: bool = False
     """Hold requests to the config even where the model itself could take more."""
     auto_complete: bool = True
-    """Whether a Python model's `auto_complete_config` is called."""
+    """False requires a config, and leaves a Python model's `auto_complete_config` uncalled."""
+    config_name: str = ""
+    """If given, a model's `configs/NAME.pbtxt` is preferred to its config.pbtxt."""
+    default_max_batch_sizes: dict[str, int] = {}
+    """By backend, or under "" for all, what completion gives a model that can take batches."""
     cache_bytes: int = 64 * 2**20
     """For each version whose config enables the response cache. 0 turns it off."""
 

@@ -12,7 +12,7 @@ from tensorgate.errors import Aborted, Error, Unimplemented
 Version = tuple[str, int]
 
 
-def _not_here(name: str) -> None:
+def _not_here(name: str, how: object) -> None:
     raise Unimplemented(f"model {name!r} cannot be loaded or unloaded by a model that runs here")
 
 
@@ -61,8 +61,8 @@ class Peers:
 
     lease: Leaser
     is_ready: Callable[[str, int | None], bool] = lambda name, version: False
-    load: Callable[[str], None] = _not_here
-    unload: Callable[[str], None] = _not_here
+    load: Callable[[str, str | None], None] = _not_here
+    unload: Callable[[str, bool], None] = _not_here
     metrics: CustomMetrics = field(default_factory=CustomMetrics)
     waits: WaitGraph = field(default_factory=WaitGraph)
 

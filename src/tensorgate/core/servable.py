@@ -68,6 +68,10 @@ class Via(NamedTuple):
     """For a call made by a pipeline, how the pipeline was called."""
 
 
+RESERVED_PARAMETERS = frozenset(
+    {"priority", "timeout", "signature_name", "sequence_id", "sequence_start", "sequence_end"}
+)
+"""Those of a request that the server itself acts on."""
 IN_PROCESS = Via("Python", "in-process", "infer")
 
 

@@ -8,8 +8,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.core.metrics.sampling import Observer
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.metrics.tracing import Observer
 from tensorgate.core.peers import Peers
 from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased, Servable, StillLoading
@@ -68,8 +68,8 @@ class ServerCore:
         self.peers = Peers(
             self.lease if memory_budget is None else self._lease_described,
             lambda name, version: self.health.is_ready(name, version),
-            lambda name: self.repository.load(name),
-            lambda name: self.repository.unload(name),
+            lambda name, config: self.repository.load(name, config),
+            lambda name, dependents: self.repository.unload(name, dependents),
         )
         self.builder = Builder(self._pool, self.peers, elsewhere, warm_up)
         self.catalog = Catalog()

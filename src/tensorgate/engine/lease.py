@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Self, TypeVar
 
 from tensorgate.config.specs import Spec
-from tensorgate.core.metrics.tracing import Observer
+from tensorgate.core.metrics.sampling import Observer
 from tensorgate.core.servable import Call, Description, Message, Signature, run_blocking
 from tensorgate.core.tasks import TENSORS, Request, Result, Task
 from tensorgate.core.tensors import Tensors

@@ -114,11 +114,11 @@ class LeaseService:
     async def is_ready(self, name: str, version: int | None) -> bool:
         return await asyncio.to_thread(self._peers.is_ready, name, version)
 
-    async def load(self, name: str) -> None:
-        await on_own_thread(self._peers.load, name)
+    async def load(self, name: str, config: str | None) -> None:
+        await on_own_thread(self._peers.load, name, config)
 
-    async def unload(self, name: str) -> None:
-        await on_own_thread(self._peers.unload, name)
+    async def unload(self, name: str, dependents: bool) -> None:
+        await on_own_thread(self._peers.unload, name, dependents)
 
     async def add_family(self, name: str, kind: Kind, meaning: str) -> None:
         self._peers.metrics.add_family(self, name, kind, meaning)

@@ -13,7 +13,7 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any, ClassVar, NamedTuple, Self
 
-from tensorgate.core.metrics.stats import OPEN_RUNS, ROW_BOUNDS, Histogram, Stats
+from tensorgate.core.metrics.stats import OPEN_RUNS, QUEUED_ELSEWHERE, ROW_BOUNDS, Histogram, Stats
 from tensorgate.core.scheduling.threads import ThreadPool, Work
 from tensorgate.core.servable import Call, Caller, Description, Leaser, Message, Servable, Via
 from tensorgate.core.tasks import TENSORS, Task
@@ -355,7 +355,8 @@ def _take_report(hosted: _Hosted) -> Report:
         stats.counts.clear()
         stats.histograms.clear()
         stats.counts[OPEN_RUNS], stats.batch_rows = open_runs, Histogram(ROW_BOUNDS)
-    return Report(*status, stats.busy_slots, open_runs, stats.gauges, *added)
+        gauges = stats.gauges | {QUEUED_ELSEWHERE: sum(map(len, stats.queues))}
+    return Report(*status, stats.busy_slots, open_runs, gauges, *added)
 
 
 class WatchedPool(ThreadPool):

@@ -40,7 +40,7 @@ class Resident:
 
 
 class Startup(NamedTuple):
-    """The parent's first note. Its next, whatever it holds, means stop."""
+    """The parent's first note. A later one holds new log levels, or else means stop."""
 
     build: Callable[[Link], Resident]
     heartbeat_s: float
@@ -66,12 +66,15 @@ def main() -> None:
 
     link = Link(socket.socket(fileno=descriptor), 1, uvloop.new_event_loop())
     notes: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_listen, args=(link, notes.put), name="tensorgate-reader", daemon=True).start()
+
+    def on_note(note: Any) -> None:
+        (_set_levels if isinstance(note, dict) else notes.put)(note)
+
+    threading.Thread(target=_listen, args=(link, on_note), name="tensorgate-reader", daemon=True).start()
     try:
         startup: Startup = notes.get()
         logging.getLogger().addHandler(_LogForwarder(link))
-        for name, level in startup.log_levels.items():
-            logging.getLogger(name).setLevel(level)
+        _set_levels(startup.log_levels)
         link.serve(resident := startup.build(link))
         link.note(Heartbeat(0, resident.report()))
     except BaseException as error:
@@ -84,6 +87,11 @@ def main() -> None:
             os._exit(1)
     link.frames.flush(5)
     os._exit(0)  # threads that the resident started must not keep the process
+
+
+def _set_levels(levels: dict[str, int]) -> None:
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
 
 
 async def _serve(

@@ -155,6 +155,19 @@ def log_here(record: logging.LogRecord) -> None:
     logging.getLogger(record.name).handle(record)
 
 
+def share_log_levels() -> None:
+    """Tell every child of a change to the loggers' levels."""
+    for process in _started.copy():
+        process.link.note(_log_levels())
+
+
+def _log_levels() -> dict[str, int]:
+    return {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "tensorgate")}
+
+
+_started: set["Process"] = set()
+
+
 class Process:
     """One child process, as its parent sees it: `start` it, `watch` it until it ends, and then `kill` it.
 
@@ -199,8 +212,8 @@ class Process:
 
     async def start(self, limit_s: float) -> None:
         """Returns once the resident is built, and raises if it cannot be."""
-        levels = {name: logging.getLogger(name).getEffectiveLevel() for name in ("", "tensorgate")}
-        self.link.note(Startup(self._build, self._heartbeat_s, levels))
+        self.link.note(Startup(self._build, self._heartbeat_s, _log_levels()))
+        _started.add(self)
         while self._heartbeat is None:
             if self._failure:
                 raise self._failure
@@ -246,6 +259,7 @@ class Process:
 
     async def kill(self, reason: str) -> None:
         """Kill whatever is left, with any processes that it started, and fail its calls."""
+        _started.discard(self)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
         await self._read_to_end()

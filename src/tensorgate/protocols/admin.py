@@ -3,8 +3,8 @@
 import asyncio
 import re
 from collections.abc import Callable, Coroutine, Hashable
-from functools import partial
-from typing import Any, TypeVar
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from tensorgate.config.rollouts import Command, Label, Promote, Rollback, Steer
@@ -23,6 +23,9 @@ from tensorgate.protocols.endpoints import (
     json_response,
 )
 from tensorgate.repository.catalog import State, Status
+
+if TYPE_CHECKING:
+    from tensorgate.core.metrics.prometheus import Families
 
 T = TypeVar("T")
 
@@ -54,9 +57,7 @@ class AdminCalls:
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     calls = AdminCalls()
-    return Endpoints(
-        [*_metrics(engine, settings), *_config(engine, calls, settings), *_rollouts(engine, calls)]
-    )
+    return Endpoints([*_config(engine, calls, settings), *_rollouts(engine, calls)])
 
 
 def _rollouts(engine: ServerCore, calls: AdminCalls) -> list[Route]:
@@ -124,7 +125,7 @@ def _version(status: Status, composed: bool) -> dict[str, Any]:
     }
 
 
-def _metrics(engine: ServerCore, settings: ServerSettings) -> list[Route]:
+def metrics_routes(engine: ServerCore, settings: ServerSettings) -> list[Route]:
     async def no_metrics(request: Request) -> Response:
         raise InvalidArgument("metrics are off; start with --metrics_enable, or enable them in config.json")
 
@@ -132,10 +133,15 @@ def _metrics(engine: ServerCore, settings: ServerSettings) -> list[Route]:
     if wanted.path is None:
         return [Route("GET", "/metrics", no_metrics)] if settings.dialect is Dialect.OVMS else []
 
-    def render() -> Response:
+    @cache
+    def chosen() -> "list[Families]":
         from tensorgate.core.metrics import prometheus
 
-        spellings: list[prometheus.Families] = []
+        spellings: list[Families] = []
+        if shown := wanted.triton:
+            from tensorgate.core.metrics import triton
+
+            spellings.append(triton.Exporter(shown.counters, shown.quantiles, shown.host).families)
         if wanted.own:
             spellings += [prometheus.own_families, lambda _: engine.process_metrics()]
         if wanted.ovms:
@@ -146,7 +152,12 @@ def _metrics(engine: ServerCore, settings: ServerSettings) -> list[Route]:
             from tensorgate.core.metrics import tfserving
 
             spellings.append(tfserving.families)
-        page = prometheus.render(engine.stats(), spellings)
+        return spellings
+
+    def render() -> Response:
+        from tensorgate.core.metrics import prometheus
+
+        page = prometheus.render(engine.stats(), chosen())
         return Response(page, 200, ((b"content-type", prometheus.CONTENT_TYPE),))
 
     return [Route("GET", re.escape(wanted.path), lambda request: asyncio.to_thread(render))]

@@ -13,6 +13,7 @@ import numpy as np
 import orjson
 from google.protobuf.message import DecodeError
 
+from tensorgate.config.server import Api
 from tensorgate.core import footprint
 from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import wire
@@ -28,6 +29,9 @@ LARGE_BYTES = 256 * 1024
 OPEN_BYTES = 64 * 1024
 """The most that a call which needs no key may send."""
 _SMALL_MESSAGE_BYTES = 4096
+NEEDS_ADMIN_KEY = (
+    "other hosts can reach this server, so this call needs an admin key; start it with --admin-key-file"
+)
 
 
 class Access(Enum):
@@ -108,6 +112,8 @@ class Route:
     handler: Callable[[Request], Coroutine[Any, Any, Response]]
     access: Access = Access.USE
     on_error: Callable[[Error], Response] = error_response
+    api: Api | None = None
+    """Its group. A call with none is restricted with every group, or if it is open, with `health`."""
 
 
 MODEL_NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"
@@ -123,6 +129,7 @@ class UnaryMethod:
     """`/package.Service/Method`."""
     handler: Callable[[Buffer, Call], Coroutine[Any, Any, Parts]]
     access: Access = Access.USE
+    api: Api | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -132,6 +139,7 @@ class StreamMethod:
     path: str
     handler: Callable[[AsyncIterator[Buffer], Call], AsyncGenerator[Parts]]
     access: Access = Access.USE
+    api: Api | None = None
 
 
 Method = UnaryMethod | StreamMethod

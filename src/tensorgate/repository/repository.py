@@ -3,10 +3,10 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for_all
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -18,8 +18,9 @@ from tensorgate.config.rollouts import Command
 from tensorgate.config.specs import Source, Spec
 from tensorgate.core.footprint import returned
 from tensorgate.core.scheduling.threads import in_background
-from tensorgate.errors import ConfigError, Error, NotFound, Unavailable, brief
+from tensorgate.errors import ConfigError, Error, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.repository.reconciler import Reconciler
+from tensorgate.repository.sources import FileSource, Override
 from tensorgate.repository.stores import Stores
 from tensorgate.repository.versions import Copy, Replicas, Routing, TrialReport
 
@@ -48,11 +49,19 @@ class Controller(Protocol):
     def only_source(self, kind: type[S]) -> S | None:
         """Its source, if it has just one and that is of this class."""
 
-    def load(self, name: str) -> None:
-        """Undo `unload`, or pick up a servable's changes now. The name must come from a source."""
+    def load(self, name: str, config: str | None = None) -> None:
+        """Undo `unload`, or pick up a servable's changes now. The name must come from a source.
 
-    def unload(self, name: str) -> None:
-        """Stop serving a name until `load`, or until the server restarts."""
+        `config` is Triton's ModelConfig in JSON. If the model loads with it, it stands in for the model's
+        own until that changes or the name is unloaded.
+        """
+
+    def unload(self, name: str, dependents: bool = False) -> None:
+        """Stop serving a name until `load` or a restart, and with `dependents`, all that it uses too."""
+
+    def unasked(self) -> Sequence[str]:
+        """The names that could be loaded, but are not offered until someone asks."""
+        return ()
 
     def command(self, name: str, command: Command) -> dict[str, Any]:
         """Carry out a rollout command, and return the name's state once it is in force."""
@@ -158,7 +167,44 @@ class Repository(Controller):
         states = self._sources
         return source if len(states) == 1 and isinstance(source := states[0].source, kind) else None
 
-    def load(self, name: str) -> None:
+    def load(self, name: str, config: str | None = None) -> None:
+        with self._overriding(name, config):
+            self._load(name)
+
+    @contextmanager
+    def _overriding(self, name: str, config: str | None) -> Iterator[None]:
+        """If the block fails, the name goes back to the config that it had."""
+        if config is None:
+            yield
+            return
+        from tensorgate.config.triton import from_json
+
+        override = Override(from_json(name, config))
+        self._stores.refresh()
+        if (
+            source := next((each for each in self._file_sources(name) if each.has_folder(name)), None)
+        ) is None:
+            raise InvalidArgument(
+                f"no repository has a folder named {brief(name)}, so it cannot be loaded with a config"
+            )
+        before, source.overrides[name] = source.overrides.get(name), override
+        try:
+            yield
+        except Error:
+            if source.overrides.get(name) is override:
+                del source.overrides[name]
+                source.overrides.update({name: before} if before else {})
+                self._restore(name)
+            raise
+
+    def _file_sources(self, name: str) -> list[FileSource]:
+        return [state.source for state in self._sources if isinstance(state.source, FileSource)]
+
+    def _restore(self, name: str) -> None:
+        with suppress(Error):
+            self._load(name)
+
+    def _load(self, name: str) -> None:
         self._unloaded.discard(name)
         self._stores.refresh()
         self._stores.disk.changes.forget()
@@ -182,12 +228,17 @@ class Repository(Controller):
         if not reconciler.routing.copies:
             raise NotFound(f"model {name!r} has no version to load")
 
-    def unload(self, name: str) -> None:
-        with self._lock:
-            reconciler = self._reconciler(name)
-            reconciler.offer = None
-            self._unloaded.add(name)
-        self._revisit(reconciler)
+    def unload(self, name: str, dependents: bool = False) -> None:
+        for reconciler in [
+            self._reconciler(name),
+            *self._named_by(self._beneath(name) if dependents else ()),
+        ]:
+            with self._lock:
+                reconciler.offer = None
+                self._unloaded.add(reconciler.name)
+            for source in self._file_sources(reconciler.name):
+                source.overrides.pop(reconciler.name, None)
+            self._revisit(reconciler)
 
     def command(self, name: str, command: Command) -> dict[str, Any]:
         reconciler = self._reconciler(name)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from msgspec.structs import replace
@@ -56,6 +57,15 @@ def _is_booster(file: str, stores: Stores) -> bool:
     return False
 
 
+@dataclass(slots=True, eq=False)
+class Override:
+    """A config.pbtxt that came with a load call."""
+
+    text: bytes
+    replaces: bytes | None = None
+    """The folder's own config when this was first used, or nothing if it had none."""
+
+
 class FileSource:
     """A model file, a folder holding a graph, a model or its versions, or a repository of any of those."""
 
@@ -74,6 +84,16 @@ class FileSource:
         """What each folder on the disk held when it last changed."""
         self._loose: tuple[Sequence[str], list[Spec]] = ([], [])
         """The files beside those folders, and the models among them."""
+        self.overrides: dict[str, Override] = {}
+        """By name. Any thread may set one, and each lapses when the config that it stands in for changes."""
+
+    def has_folder(self, name: str) -> bool:
+        """Whether that name is, or would be, served from a folder of its own."""
+        if (listing := self._store.list(self._location)) is None:
+            return False
+        if self._is_repository is False:
+            return name == (self._name or PurePosixPath(self._location).name)
+        return name in listing.folders
 
     def specs(self) -> Sequence[Spec]:
         path = PurePosixPath(self._location)
@@ -155,7 +175,8 @@ class FileSource:
 
     def _graph_or_model(self, name: str, location: str, listing: Listing | None) -> Sequence[Spec]:
         """A graph comes after the models of its subconfig. Graphs are read from the local disk only."""
-        found = None if "://" in location else graph_spec(name, Path(location), self._defaults)
+        may_be_graph = "://" not in location and name not in self.overrides
+        found = graph_spec(name, Path(location), self._defaults) if may_be_graph else None
         if found is None:
             return [self._folder(name, location, listing)]
         graph, subconfig = found
@@ -173,16 +194,41 @@ class FileSource:
         spec = self._model(name, location)
         if listing is None:
             return spec
-        if TRITON_CONFIG not in listing.files:
-            return recognised(spec, listing)
+        if (config := self._config(name, listing)) is None:
+            if spec.triton.auto_complete:
+                return recognised(spec, listing)
+            return Invalid(name=name, reason=f"it has no {TRITON_CONFIG}, and auto-completion is turned off")
+
+        def read(file: str) -> bytes:
+            return config if file == TRITON_CONFIG else listing.read(file)
+
         known = self._triton.get(name)
-        if not known or any(listing.read(file) != content for file, content in known[0].items()):
+        if not known or any(read(file) != content for file, content in known[0].items()):
             contents: dict[str, bytes] = {}
-            configured = _configured(spec, lambda file: contents.setdefault(file, listing.read(file)))
+            configured = _configured(spec, lambda file: contents.setdefault(file, read(file)))
             self._triton[name] = known = contents, configured
         # An ensemble's version folders are empty, and git and buckets keep no empty folders.
         is_bare = isinstance(known[1], PipelineSpec) and not version_folders(listing)
         return replace(known[1], location=None) if is_bare else known[1]
+
+    def _config(self, name: str, listing: Listing) -> bytes | None:
+        """The text of the Triton config that is in force."""
+        own, chosen = None, self._defaults.triton.config_name
+        others = (
+            self._store.list(f"{listing.location}/configs")
+            if chosen and "configs" in listing.folders
+            else None
+        )
+        if others and f"{chosen}.pbtxt" in others.files:
+            own = others.read(f"{chosen}.pbtxt")
+        elif TRITON_CONFIG in listing.files:
+            own = listing.read(TRITON_CONFIG)
+        if override := self.overrides.get(name):
+            if override.replaces in (None, own or b""):
+                override.replaces = own or b""
+                return override.text
+            self.overrides.pop(name, None)
+        return own
 
     def _model(self, name: str, location: str) -> ModelSpec:
         return replace(self._defaults, name=name, location=location)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import aclosing, suppress
 from typing import Any
 
-from tensorgate.config.server import ConnectionLimits, Listener, ServerSettings
+from tensorgate.config.server import ConnectionLimits, HeaderRules, Listener, ServerSettings
 from tensorgate.core import footprint
 from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
@@ -52,26 +52,39 @@ class App:
         offered.append(introspection.endpoints(engine.can_answer, list(offered)))
         self.methods = {method.path: method for each in offered for method in each.methods}
         self._settings = settings
-        self._guard = Guard(settings.keys, OriginPolicy(settings.cors, settings.http or settings.grpc))
+        self._origins = OriginPolicy(settings.cors, settings.http or settings.grpc)
         self._received = Budget(max(2 * settings.max_request_bytes, 2**31))
         self._unread = Budget(min(settings.limits.unread_bytes, footprint.total_bytes() // 4))
+        self._metrics = admin.metrics_routes(engine, settings)
         routes = [route for each in offered for route in each.routes]
-        self._rest = RestBinding(routes, self._guard, self._unread, settings)
+        routes = routes if settings.metrics.listener else self._metrics + routes
+        self._rest = RestBinding(routes, self._guard(settings.rest_headers), self._unread, settings)
 
-    def ports(self, shared: bool = False) -> tuple[Port | None, Port | None]:
-        """The port for HTTP and the one for gRPC alone. With `shared`, other processes listen there too."""
+    def ports(self, shared: bool = False) -> tuple[Port | None, Port | None, Port | None]:
+        """For HTTP, for gRPC alone and for metrics alone. With `shared`, other processes listen there too."""
         settings, together = self._settings, list[Port]()
 
-        def port(listener: Listener | None, limits: ConnectionLimits, only_grpc: bool) -> Port | None:
+        def port(
+            listener: Listener | None, limits: ConnectionLimits, rest: RestBinding, only_grpc: bool = False
+        ) -> Port | None:
             if listener is None:
                 return None
-            methods = self.methods if only_grpc or settings.grpc_on_http else {}
-            grpc = GrpcBinding(methods, self._guard, self._unread, settings.max_request_bytes, limits)
-            service = Service(self._rest, grpc, limits, self._received, self._unread, only_grpc)
+            methods = self.methods if only_grpc or (settings.grpc_on_http and rest is self._rest) else {}
+            guard = self._guard(settings.grpc_headers)
+            grpc = GrpcBinding(methods, guard, self._unread, settings.max_request_bytes, limits)
+            service = Service(rest, grpc, limits, self._received, self._unread, only_grpc)
             return Port(listener, service, together, shared or limits.reuse_port)
 
         own_limits = settings.limits.with_arguments(settings.grpc_options)
-        return port(settings.http, settings.limits, False), port(settings.grpc, own_limits, True)
+        page = RestBinding(self._metrics, self._guard(), self._unread, settings)
+        return (
+            port(settings.http, settings.limits, self._rest),
+            port(settings.grpc, own_limits, self._rest, only_grpc=True),
+            port(settings.metrics.listener, settings.limits, page),
+        )
+
+    def _guard(self, rules: HeaderRules | None = None) -> Guard:
+        return Guard(self._settings.keys, self._origins, rules)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -64,7 +64,7 @@ class GrpcBinding:
             self._guard.origins.admit("POST", headers)
             if (method := self._methods.get(path)) is None:
                 raise Unimplemented(f"there is no method {brief(path.decode(errors='replace'))}")
-            call = self._guard.admit(method.access, headers)
+            call = self._guard.admit(method.access, headers, method.api)
             if timeout := headers.get(b"grpc-timeout"):
                 call.deadline = deadline = call.began + parse_timeout(timeout)
                 wire.cancel_at(deadline)

@@ -33,6 +33,7 @@ class Bound(NamedTuple):
     grpc: list[str]
     descriptors: Sequence[int] = ()
     """Of the listening sockets."""
+    metrics: Sequence[str] = ()
 
 
 def serve(
@@ -51,7 +52,7 @@ def serve(
         tune_process()
 
     async def traced(stop: asyncio.Future[None]) -> None:
-        with tracing.from_environment() as engine.observer:
+        with tracing.from_environment(settings.traces) as engine.observer:
             await serve_until(engine, settings, announce, stop)
 
     with within or nullcontext():
@@ -132,11 +133,11 @@ async def serve_until(
     shared: bool = False,
 ) -> None:
     """Listen, load, serve and drain. With `shared`, other processes listen on the same ports."""
-    http, grpc = App(engine, settings).ports(shared)
+    ports = App(engine, settings).ports(shared)
     listening: list[Port] = []
 
     def listen() -> None:
-        for port in filter(None, (http, grpc)):
+        for port in filter(None, ports):
             port.start()
             listening.append(port)
 
@@ -150,7 +151,8 @@ async def serve_until(
             if not settings.listen_before_ready:
                 listen()
             descriptors = [each.fileno() for port in listening for each in port.sockets]
-            on_ready(Bound(http.addresses if http else [], grpc.addresses if grpc else [], descriptors))
+            http, grpc, metrics = (port.addresses if port else [] for port in ports)
+            on_ready(Bound(http, grpc, descriptors, metrics))
             ends = [stop, *(port.failure for port in listening)]
             for ended in (await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED))[0]:
                 ended.result()

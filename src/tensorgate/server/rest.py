@@ -58,7 +58,7 @@ class RestBinding:
                 return Response(headers=cors)
             route, params = self._find(method, path)
             render_error = route.on_error  # type: ignore[assignment]
-            call = self._guard.admit(route.access, headers)
+            call = self._guard.admit(route.access, headers, route.api)
             limit = OPEN_BYTES if route.access is _OPEN else self._limit
             body = await inbox.read(limit)
             if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
@@ -66,7 +66,9 @@ class RestBinding:
                 inbox.hold(len(body))
             reply = await route.handler(Request(params, headers, body, call))
             if isinstance(content := reply.body, bytes) and len(content) >= MIN_COMPRESSED_BYTES:
-                if accepted := _accepted_encoding(headers.get(b"accept-encoding", b"")):
+                # tritonclient.http.aio offers gzip on every call, and can undo it only for inference.
+                offers = headers.get(b"accept-encoding", b"") if route.api in (None, "inference") else b""
+                if accepted := _accepted_encoding(offers):
                     content = await _compressed(content, accepted)
                     added = (b"content-encoding", accepted), (b"vary", b"accept-encoding")
                     reply = Response(content, reply.status, [*reply.headers, *added])

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 
 from tensorgate.backends.triton_python import requests
 from tensorgate.backends.triton_python.configs import (
@@ -26,7 +25,6 @@ from tensorgate.backends.triton_python.requests import (
 from tensorgate.backends.triton_python.responses import InferenceResponse, TritonError
 from tensorgate.backends.triton_python.tensors import Tensor, to_send
 from tensorgate.core.tensors import Array, Buffer, from_strings, pack_strings
-from tensorgate.errors import Error
 from tensorgate.isolation.leases import LeaseService
 
 __all__ = [
@@ -112,22 +110,15 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
-    if config or files:
-        raise TritonModelException(
-            "load_model takes only a name here; write the `config` and `files` to the model's folder first"
-        )
+    if files:
+        raise TritonModelException("load_model takes no `files` here; write them to the model's folder first")
     if (name := as_text(model_name, "model_name")) == Host.current.name:
         raise TritonModelException(f"model {name!r} cannot load itself")
-    Host.current.ask(LeaseService.load, name)
+    Host.current.ask(LeaseService.load, name, as_text(config, "config") or None)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    name, members = as_text(model_name, "model_name"), []
-    if unload_dependents:
-        with suppress(Error), Host.current.lease(name) as model:
-            members = [member for member, _ in model.description.members]
-    for each in dict.fromkeys([name, *members]):
-        Host.current.ask(LeaseService.unload, each)
+    Host.current.ask(LeaseService.unload, as_text(model_name, "model_name"), bool(unload_dependents))
 
 
 def _named(tensors: list[Tensor], name: str) -> Tensor | None:

@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Iterator
 from pathlib import PureWindowsPath
 
+from google.protobuf import json_format, text_format
 from msgspec.structs import replace
 
 from tensorgate.config import pbtxt
-from tensorgate.config.files import parse_labels, prefixed
+from tensorgate.config.files import MAX_PBTXT_BYTES, parse_labels, prefixed
 from tensorgate.config.pipelines import AliasEntry, NodeEntry, PipelineEntry, PipelineSpec, SourceEntry
 from tensorgate.config.specs import ModelSpec, Spec, VersionPolicy
 from tensorgate.config.triton import backends, checks
@@ -25,7 +26,7 @@ from tensorgate.config.triton.model_config import (
     slots_per_instance,
 )
 from tensorgate.core.scheduling.settings import Batching, LevelPolicy, Priorities, QueueLimits, SequenceLimits
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import ConfigError, InvalidArgument, brief
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,20 @@ def apply_config(spec: ModelSpec, read: Read) -> Spec:
     if ignored := dict.fromkeys(checks.ignored(config, spec)):
         log.warning("%s of model %r: these have no effect here: %s", FILE_NAME, spec.name, ", ".join(ignored))
     return result
+
+
+def from_json(name: str, text: str) -> bytes:
+    """The config.pbtxt that a load call's config stands for."""
+    if len(text) > MAX_PBTXT_BYTES:
+        raise InvalidArgument(f"the config has {len(text)} characters; the limit is {MAX_PBTXT_BYTES}")
+    try:
+        config = json_format.Parse(text, ModelConfig())
+    except (json_format.ParseError, RecursionError) as error:
+        detail = brief(str(error).partition("\n")[0], 200)
+        raise InvalidArgument(f"the config is not a ModelConfig in JSON: {detail}") from None
+    if config.name not in ("", name):
+        raise InvalidArgument(f"the config is for model {brief(config.name)}; leave its name out")
+    return text_format.MessageToString(config).encode()
 
 
 def _kept(config: Config) -> bytes:

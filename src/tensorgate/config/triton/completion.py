@@ -100,10 +100,12 @@ def _choose_batching(config: Config, spec: Spec, signature: Signature) -> None:
     if not has_free_rows(signature) or config.HasField("sequence_batching"):
         return
     batching = spec.batching if isinstance(spec, ModelSpec) else "off"
-    config.max_batch_size = batching.max_size if isinstance(batching, Batching) else DEFAULT_MAX_BATCH_SIZE
+    sizes = spec.triton.default_max_batch_sizes
+    usual = sizes.get(config.backend, sizes.get("", DEFAULT_MAX_BATCH_SIZE))
+    config.max_batch_size = batching.max_size if isinstance(batching, Batching) else usual
     if isinstance(batching, Batching):
         config.dynamic_batching.max_queue_delay_microseconds = round(batching.max_wait_s * 1e6)
-    elif batching == "auto":
+    elif batching == "auto" and usual > 1:
         config.dynamic_batching.SetInParent()
 
 

@@ -6,10 +6,11 @@ import threading
 import time
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from itertools import accumulate, groupby
 from operator import add, itemgetter
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from tensorgate.core.servable import Call, Via
 from tensorgate.errors import Code
@@ -21,12 +22,17 @@ MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
 SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
 ROW_BOUNDS = tuple(2**step for step in range(11))
 OPEN_RUNS = ("current_graphs", None)
-CACHE_HITS, CACHE_MISSES = ("cache_hits", None), ("cache_misses", None)
 """The one key of `Stats.counts` that is a level, and so must not outlive its process."""
+CACHE_HITS, CACHE_MISSES = ("cache_hits", None), ("cache_misses", None)
+"""In `Stats.histograms`, the time that each took in the response cache."""
+ANSWERED_ROWS = ("answered_rows", None)
+"""In `Stats.counts`, for a servable whose Triton config says what a row is."""
+QUEUED_ELSEWHERE = "queued"
+"""In `Stats.gauges`, the requests that wait in another process."""
 _BULK = 128
-_LEVELS = ("in_flight", "slots", "busy_slots", "streams")
+_LEVELS = ("in_flight", "queued", "slots", "busy_slots", "streams")
 _HIGHEST = ("last_inference", "load_s", "available")
-_LOCAL = ("lock", "_uncounted")
+_LOCAL = ("lock", "_uncounted", "queues")
 _IDENTITY = ("name", "version", "kind", "location")
 
 
@@ -93,6 +99,10 @@ class Stats:
         self.load_s = 0.0
         self.available = False
         self.in_flight = 0
+        self.queues: WeakSet[Sized] = WeakSet()
+        """Those of its copies in this process."""
+        self.queued = 0
+        """In a snapshot, the requests in them."""
         self.slots = 0
         self.busy_slots = 0
         self.streams = 0
@@ -113,7 +123,24 @@ class Stats:
             result.total, result.inference = _copied(self.total), _copied(self.inference)
             result.histograms = _copied(self.histograms)
             result.queue, result.batch_rows = self.queue.copy(), self.batch_rows.copy()
+            result.queued = sum(map(len, self.queues))
         return result
+
+    def add_queue(self, queue: Sized) -> None:
+        with self.lock:
+            self.queues.add(queue)
+
+    def waiting(self) -> int:
+        """This and the next two are for a snapshot."""
+        return self.queued + round(self.gauges.get(QUEUED_ELSEWHERE, 0))
+
+    def inferences(self) -> int:
+        rows = self.counts.get(ANSWERED_ROWS)
+        return (round(self.batch_rows.sum) or self.executions()) if rows is None else rows
+
+    def executions(self) -> int:
+        """A servable that is made of others runs once for each call."""
+        return self.batch_rows.count or merged(self.total.values()).count
 
     def record(self, call: Call, code: Code) -> None:
         """Calls are noted as they end and counted in bulk, which is cheaper."""

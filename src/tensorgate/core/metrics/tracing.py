@@ -2,23 +2,22 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.servable import Call
+from tensorgate.core.metrics.sampling import EVERY_CALL, Sampler, TraceFile, Traces
 from tensorgate.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-Ending = Callable[[BaseException | None], None]
-Observer = Callable[[Stats, Call], Ending]
-"""Told of each call as it begins. What it returns is told how the call ended."""
-
 
 @contextmanager
-def from_environment() -> Iterator[Observer | None]:
-    """An observer if the environment asks for traces. Leaving the block sends the spans that remain."""
+def from_environment(traces: Traces | None = None) -> Iterator[Sampler | None]:
+    """An observer if the environment or `traces` has a place for them. Leaving sends what remains."""
+    if traces and traces.file:
+        with closing(TraceFile(traces.file)) as file:
+            yield Sampler(file, traces.sampling)
+        return
     if (destination := _destination()) is None:
         yield None
         return
@@ -34,7 +33,7 @@ def from_environment() -> Iterator[Observer | None]:
     except ValueError as error:
         raise ConfigError(f"an OTEL_* variable is malformed: {error}") from None
     try:
-        yield spans.begin
+        yield Sampler(spans.begin, traces.sampling if traces else EVERY_CALL)
     finally:
         spans.close()
 

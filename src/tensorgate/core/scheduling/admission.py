@@ -20,6 +20,7 @@ class Admission:
     def __init__(self, stats: Stats, limits: QueueLimits, slots: int) -> None:
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
+        stats.add_queue(self._queue)
         stats.slots, stats.streams = slots, 1
 
     @contextmanager

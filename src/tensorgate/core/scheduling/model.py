@@ -55,6 +55,7 @@ class Model(Servable):
         self._pool = pool
         self._stats = stats
         self._queue = JobQueue(stats.name, limits)
+        stats.add_queue(self._queue)
         self._direct = DirectRuns(runner, batcher, self._claim_slot, self._release_slot)
         self._runs = ActiveRuns(f"model {stats.name!r}", hang_s, pool.watchdog, self._fail_waiting)
         self._lock = stats.lock  # shared, so that a run is counted under the lock that frees its slot

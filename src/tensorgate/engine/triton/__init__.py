@@ -34,7 +34,7 @@ def configure(servable: Servable, spec: Spec, stats: Stats) -> Servable:
     with ExitStack() as on_failure, prefixed(repr(FILE_NAME)):
         on_failure.callback(servable.close)
         config = completed(spec, description)
-        servable = _declared(servable, config, spec)
+        servable = _declared(servable, config, spec, stats)
         remembers = servable.description.stateful or description.streams
         if config.response_cache.enable and spec.triton.cache_bytes and not remembers:
             servable = Cached(servable, spec.triton.cache_bytes, stats)
@@ -42,9 +42,9 @@ def configure(servable: Servable, spec: Spec, stats: Stats) -> Servable:
     return servable
 
 
-def _declared(model: Servable, config: Config, spec: Spec) -> Servable:
+def _declared(model: Servable, config: Config, spec: Spec, stats: Stats) -> Servable:
     if not isinstance(spec, ModelSpec):
-        return Declared(reshaped(model, config, None), config, spec, None)
+        return Declared(reshaped(model, config, None), config, spec, None, stats)
     # A Python model has no signature but its config, and that of a ragged model describes a whole batch.
     description = model.description
     own = None if NATIVE in description.native or is_ragged(config) else description.main_signature
@@ -63,7 +63,7 @@ def _declared(model: Servable, config: Config, spec: Spec) -> Servable:
         adapted = SequenceBatcher(adapted, config, spec)
     # Tensors that a config lists may differ from the model's with no `reshape`: a scalar has the dims [1].
     if binding or (adapted is not model and stated_config(spec).input):
-        return Declared(adapted, config, spec, own)
+        return Declared(adapted, config, spec, own, stats)
     return (
         Layer(model, queue_timeouts=True)
         if spec.queue.priorities and spec.queue.priorities.overridable

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
+from time import monotonic
 from typing import Any, NamedTuple
 
 from tensorgate.core.metrics.stats import CACHE_HITS, CACHE_MISSES, Stats
@@ -39,13 +40,14 @@ class Cached(Layer):
     async def infer(self, request: Any, call: Call, /) -> Any:
         if call.task is not TENSORS or call.sequence or not call.via.infers:
             return await self._inner.infer(request, call)
+        began = monotonic()
         on_thread = not call.blocking and size_in_bytes(request) > LOOP_HASH_BYTES
         key = await asyncio.to_thread(_key, request, call) if on_thread else _key(request, call)
         with self._lock:
             if entry := self._entries.get(key):
                 self._entries.move_to_end(key)
         with self._stats.lock:
-            self._stats.counts[CACHE_HITS if entry else CACHE_MISSES] += 1
+            self._stats.histograms[CACHE_HITS if entry else CACHE_MISSES].add(monotonic() - began)
         if entry:
             call.reply = entry.reply
             return _copies(entry.outputs)

@@ -9,6 +9,7 @@ from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.config.triton.completion import fitted, model_side
 from tensorgate.config.triton.model_config import NATIVE, Config, shape_of, signature_of
+from tensorgate.core.metrics.stats import ANSWERED_ROWS, Stats
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Signature
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Array, Dim, Tensors, common_spec, format_shape
@@ -54,7 +55,9 @@ class Layer(Servable):
 class Declared(Layer):
     """Shows clients the config's tensors in place of the model's, and holds them to its `max_batch_size`."""
 
-    def __init__(self, inner: Servable, config: Config, spec: Spec, own: Signature | None) -> None:
+    def __init__(
+        self, inner: Servable, config: Config, spec: Spec, own: Signature | None, stats: Stats
+    ) -> None:
         signature = signature_of(config)
         inputs = dict(signature.inputs)
         for each in config.input if own else ():
@@ -77,6 +80,9 @@ class Declared(Layer):
             reads_sequences=True,
             queue_timeouts=True,
         )
+        self._stats = stats
+        with stats.lock:
+            stats.counts.setdefault(ANSWERED_ROWS, 0)
         self._max_rows: int = config.max_batch_size
         self._outputs = (
             None
@@ -87,13 +93,21 @@ class Declared(Layer):
     async def infer(self, request: Any, call: Call, /) -> Any:
         self._admit(request, call)
         outputs = await self._inner.infer(request, call)
+        self._count(request, call)
         if call.sequence:  # the client chose its id, and is not told it again
             call.reply = call.reply or {}
         return outputs
 
     def _stream(self, request: Any, call: Call) -> AsyncGenerator[Any]:
         self._admit(request, call)
+        self._count(request, call)
         return self._inner.stream(request, call)
+
+    def _count(self, inputs: Tensors, call: Call) -> None:
+        if call.via.infers:
+            has_rows = self._max_rows and call.task is TENSORS and inputs
+            with self._stats.lock:
+                self._stats.counts[ANSWERED_ROWS] += len(next(iter(inputs.values()))) if has_rows else 1
 
     def _admit(self, inputs: Tensors, call: Call) -> None:
         if call.task is not TENSORS:

@@ -7,13 +7,14 @@ from tensorgate.protocols.kserve.grpc import KServeGrpc
 from tensorgate.protocols.kserve.management import Management
 from tensorgate.protocols.kserve.regions import Regions
 from tensorgate.protocols.kserve.rest import KServeRest
+from tensorgate.protocols.kserve.settings import Settings
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     regions = Regions(settings.shared_memory, settings.max_request_bytes)
-    management = Management(engine, settings)
+    management, adjustable = Management(engine, settings), Settings(engine, settings)
     return Endpoints(
-        KServeRest(engine, management, regions).routes(),
-        KServeGrpc(engine, management, regions).methods(),
+        KServeRest(engine, management, regions, adjustable).routes(),
+        KServeGrpc(engine, management, regions, adjustable).methods(),
         ["kserve"],
     )

@@ -37,7 +37,6 @@ from tensorgate.protocols.kserve.parameters import (
 )
 from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype, output_label, shaped
 from tensorgate.protocols.kserve.regions import Regions
-from tensorgate.protocols.server_events import event
 
 HEADER_LENGTH = b"inference-header-content-length"
 _BINARY_SIZE = "binary_data_size"
@@ -283,7 +282,7 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | dict)  # a list, or simdjson's
 
 
-def generated_event(model: str, version: int, outputs: Tensors) -> bytes:
+def generated(model: str, version: int, outputs: Tensors) -> bytes:
     fields: dict[str, Buffer] = {"model_name": orjson.dumps(model), "model_version": b'"%d"' % version}
     for name, array in outputs.items():
         try:
@@ -295,4 +294,4 @@ def generated_event(model: str, version: int, outputs: Tensors) -> bytes:
             raise InvalidArgument(f"output {name!r} is not UTF-8 text; use a gRPC stream") from None
         fields[name] = memoryview(text)[1:-1] if array.size == 1 else text
     parts = [part for name, value in fields.items() for part in (b",", orjson.dumps(name), b":", value)]
-    return event(joined([b"{", *parts[1:], b"}"]))
+    return joined([b"{", *parts[1:], b"}"])

@@ -3,8 +3,8 @@
 import asyncio
 import json
 import time
-from collections.abc import Collection, Iterable, Mapping
-from operator import attrgetter
+from collections.abc import Iterable, Mapping
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,15 +24,23 @@ from tensorgate.repository.catalog import State, Status
 
 Document = dict[str, Any]
 
+NO_UPLOADS = (
+    "a model's files can be code, so no request may upload them; "
+    "write them to the model's folder in the repository, and then load it by name"
+)
+
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "logging",
     "model_configuration",
     "model_repository",
+    "model_repository(unload_dependents)",
     "parameters",
     "schedule_policy",
     "sequence",
     "statistics",
+    "trace",
 ]
 _INDEX_STATES = {
     State.LOADING: "LOADING",
@@ -50,13 +58,17 @@ class Management:
         self._catalog = engine.catalog
         self._settings = settings
         self._admin = AdminCalls()
+        self.as_triton = settings.dialect is Dialect.TRITON
 
     def server_metadata(self) -> Document:
         extensions = _EXTENSIONS + ["system_shared_memory"] * self._settings.shared_memory
-        return {"name": "tensorgate", "version": __version__, "extensions": extensions}
+        return {"name": self._settings.name, "version": __version__, "extensions": extensions}
 
     def is_ready(self, name: str, version_text: str, call: Call) -> bool:
-        """False for a version that is known but not serving. Anything unknown is an error."""
+        """False for a version that is not serving. An unknown one is an error where the status says it.
+
+        That is over REST, where a client takes any failure for False, and under `ovms`.
+        """
         version = parse_version(version_text)
         try:
             with self._engine.lease(name, version, call) as model:
@@ -64,6 +76,10 @@ class Management:
         except Unavailable:
             return False
         except NotFound:
+            if self.as_triton or (
+                call.via.interface == "gRPC" and self._settings.dialect is not Dialect.OVMS
+            ):
+                return False
             if any(status.version == version for status in self._catalog.statuses(name)):
                 return False
             raise
@@ -108,8 +124,15 @@ class Management:
     async def statistics(self, name: str, version_text: str) -> Document:
         version = parse_version(version_text)
         if name:
-            with self._engine.lease(name, version) as model:
-                version = version and model.version
+            try:
+                with self._engine.lease(name, version) as model:
+                    version = version and model.version
+            except NotFound as error:
+                if self.as_triton:
+                    raise InvalidArgument(
+                        f"requested model {brief(name)} is not available: {error}"
+                    ) from None
+                raise
         snapshots = await asyncio.to_thread(self._engine.stats, name or None)
         return {
             "model_stats": [
@@ -119,7 +142,19 @@ class Management:
             ]
         }
 
-    def index(self, only_ready: bool) -> list[Document]:
+    async def index(self, only_ready: bool) -> list[Document]:
+        rows = [row for row in self._index() if row["state"] == "READY" or not only_ready]
+        if not self.as_triton:
+            return rows
+        if not only_ready:
+            unasked = await self._admin.run(None, self._engine.repository.unasked)
+            rows = [row for row in rows if row["version"] or row["name"] not in unasked]
+            rows += [{"name": name} for name in set(unasked).difference(row["name"] for row in rows)]
+        return [
+            {key: text for key, text in row.items() if text} for row in sorted(rows, key=itemgetter("name"))
+        ]
+
+    def _index(self) -> list[Document]:
         rows = []
         for name, entry in sorted(self._catalog.entries.items()):
             problem = str(entry.problem or "")
@@ -131,22 +166,22 @@ class Management:
                     ("UNAVAILABLE", problem or "no version found") if entry.scanned else ("LOADING", "")
                 )
                 rows.append({"name": name, "version": "", "state": state, "reason": reason})
-        return [row for row in rows if row["state"] == "READY" or not only_ready]
+        return rows
 
-    async def load(self, name: str, parameters: Collection[str]) -> None:
-        if parameters:
-            raise InvalidArgument(
-                f"load takes only a name, and {brief(sorted(parameters))} came with it; "
-                "put the model's files and configuration where the server reads them"
-            )
-        await self._admin.run(name, self._engine.repository.load, name)
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        if files := sorted(key for key in parameters if key.startswith("file:")):
+            raise InvalidArgument(f"failed to load {brief(name)} with {brief(files)}: {NO_UPLOADS}")
+        if unknown := sorted(parameters.keys() - {"config"}):
+            raise InvalidArgument(f"load takes only 'config', and {brief(unknown)} came with it")
+        await self._admin.run(
+            name, self._engine.repository.load, name, option(parameters, "config", "") or None
+        )
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
         if unknown := sorted(parameters.keys() - {"unload_dependents"}):
             raise InvalidArgument(f"unload takes only 'unload_dependents', and {brief(unknown)} came with it")
         dependents = option(parameters, "unload_dependents", False)
-        for each in (name, *(self._catalog.entry(name).spec.uses if dependents else ())):
-            await self._admin.run(each, self._engine.repository.unload, each)
+        await self._admin.run(name, self._engine.repository.unload, name, dependents)
 
 
 def _properties(description: Description) -> dict[str, str]:
@@ -192,14 +227,15 @@ def _statistics(stats: Stats) -> Document:
         return {"count": count, "ns": round(seconds * 1e9)}
 
     total, inference = merged(stats.total.values()), merged(stats.inference.values())
+    hits, misses = stats.histograms[CACHE_HITS], stats.histograms[CACHE_MISSES]
     failures = sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK)
     last = stats.last_inference and time.time() - (time.monotonic() - stats.last_inference)
     return {
         "name": stats.name,
         "version": str(stats.version),
         "last_inference": round(last * 1000),
-        "inference_count": round(stats.batch_rows.sum) or total.count,
-        "execution_count": stats.batch_rows.count or total.count,
+        "inference_count": stats.inferences(),
+        "execution_count": stats.executions(),
         "inference_stats": {
             "success": duration(total.count, total.sum),
             "fail": duration(failures, stats.failed_s),
@@ -207,8 +243,8 @@ def _statistics(stats: Stats) -> Document:
             "compute_input": duration(inference.count),
             "compute_infer": duration(inference.count, inference.sum),
             "compute_output": duration(inference.count),
-            "cache_hit": duration(stats.counts.get(CACHE_HITS, 0)),
-            "cache_miss": duration(stats.counts.get(CACHE_MISSES, 0)),
+            "cache_hit": duration(hits.count, hits.sum),
+            "cache_miss": duration(misses.count, misses.sum),
         },
         "batch_stats": [],
     }

@@ -33,13 +33,18 @@ _FAILURES = {
     409: "A region of that name is already registered.",
     413: "The body is over the size limit, before or after decompression.",
     429: "The model's queue is full.",
-    501: "Shared memory is off.",
+    501: "Shared memory is off, or is CUDA's.",
     503: "The model is not ready.",
     504: "The request's timeout passed.",
 }
 
 
 def document() -> Json:
+    paths: Json = {}
+    for path, item in chain(
+        _server_paths(), _model_paths(), _repository_paths(), _settings_paths(), _shared_memory_paths()
+    ):
+        paths.setdefault(path, {}).update(item)
     return {
         "openapi": "3.1.0",
         "info": {
@@ -48,7 +53,7 @@ def document() -> Json:
             "description": "The KServe v2 inference protocol, with the extensions that Triton's clients use.",
             "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
         },
-        "paths": dict(chain(_server_paths(), _model_paths(), _repository_paths(), _shared_memory_paths())),
+        "paths": paths,
         "components": {"schemas": _inference_schemas() | _description_schemas()},
     }
 
@@ -73,12 +78,11 @@ def _model_paths() -> Iterator[Path]:
         yield _operation("get", f"{model}/ready", f"{kind}Ready", "Tell whether it can take requests", ready)
         yield _infer(f"{model}/infer", f"{kind}Infer")
         yield _events(f"{model}/infer_stream", f"{kind}InferStream", _ref("InferRequest"), "an InferResponse")
-        yield _events(
-            f"{model}/generate_stream",
-            f"{kind}GenerateStream",
-            {"type": "object", "description": "A key for each input, and optionally `parameters`."},
-            "an object with `model_name`, `model_version` and a key for each output",
-        )
+        keyed = {"type": "object", "description": "A key for each input, and optionally `parameters`."}
+        reply = "an object with `model_name`, `model_version` and a key for each output"
+        both = _json("The inputs.", keyed), _json(f"It is {reply}.", {"type": "object"})
+        yield _run(f"{model}/generate", f"{kind}Generate", "Run the model on plain values", *both)
+        yield _events(f"{model}/generate_stream", f"{kind}GenerateStream", keyed, reply)
         result = _json("The result. A task that streams sends each of its results as an event.", {})
         result["content"]["text/event-stream"] = {}
         body = _json("The task's request, whose fields its backend defines.", {})
@@ -131,12 +135,31 @@ def _repository_paths() -> Iterator[Path]:
     yield _post("/v2/repository/index", "index", "List every version", index, _array(_ref("IndexEntry")), 400)
     dependents = {**_FLAG, "description": "Also unload the models that this one calls."}
     unload = _object({}, {"parameters": _parameters(unload_dependents=dependents)})
+    config = {**_TEXT, "description": "A ModelConfig in JSON, to stand in for the model's config.pbtxt."}
+    load = _object({}, {"parameters": _object({}, {"config": config})})
     for verb, summary, body in (
-        ("load", "Load a model from the server's sources; no files or configuration may be sent", None),
+        ("load", "Load a model from the server's sources; no files may be sent", load),
         ("unload", "Stop serving a model until it is loaded again", unload),
     ):
         reply = _object({"name": _TEXT, verb: _FLAG})
         yield _post(f"/v2/repository/models/{{name}}/{verb}", verb, summary, body, reply, 400, 404)
+
+
+def _settings_paths() -> Iterator[Path]:
+    logging: Json = dict.fromkeys(("log_info", "log_warning", "log_error"), _FLAG)
+    logging |= {"log_verbose_level": _COUNT, "log_format": {"enum": ["default", "ISO8601"]}}
+    tracing: Json = {
+        key: {"type": ["string", "null"]} for key in ("trace_rate", "trace_count", "log_frequency")
+    }
+    tracing["trace_level"] = {"type": ["array", "null"], "items": {"enum": ["OFF", "TIMESTAMPS"]}}
+    for path, name, changed, fixed in (
+        ("/v2/logging", "LogSettings", logging, ("log_file",)),
+        ("/v2/trace/setting", "TraceSettings", tracing, ("trace_file", "trace_mode")),
+        ("/v2/models/{name}/trace/setting", "ModelTraceSettings", tracing, ("trace_file", "trace_mode")),
+    ):
+        reply = _object(changed | dict.fromkeys(fixed, _TEXT))
+        yield _get(path, f"get{name}", "Show the settings", reply)
+        yield _post(path, f"update{name}", "Change some settings", _object({}, changed), reply, 400)
 
 
 def _shared_memory_paths() -> Iterator[Path]:
@@ -149,6 +172,10 @@ def _shared_memory_paths() -> Iterator[Path]:
     yield _post(f"{one}/register", "register", "Register a region", place, done, 400, 409, 501)
     yield _post(f"{one}/unregister", "unregister", "Forget a region", None, done)
     yield _post(f"{every}/unregister", "unregisterAll", "Forget every region", None, done)
+    every, one = every.replace("system", "cuda"), one.replace("system", "cuda")
+    yield _get(f"{every}/status", "allCudaRegions", "List none, as CUDA's regions are not supported", regions)
+    yield _operation("post", f"{one}/register", "registerCuda", "Always refused", _failures(501))
+    yield _post(f"{every}/unregister", "unregisterAllCuda", "Do nothing", None, done)
 
 
 def _inference_schemas() -> Json:

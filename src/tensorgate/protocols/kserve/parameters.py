@@ -13,7 +13,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorgate.core.headroom import headroom
-from tensorgate.core.servable import NOTHING, Call, Description, Parameter, SequenceStep, Timeout
+from tensorgate.core.servable import (
+    NOTHING,
+    RESERVED_PARAMETERS,
+    Call,
+    Description,
+    Parameter,
+    SequenceStep,
+    Timeout,
+)
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -36,12 +44,11 @@ Parameters = Mapping[str, Parameter]
 
 REGION, REGION_SIZE, REGION_OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
 WANTS_FINAL = "triton_enable_empty_final_response"
-_OF_REQUESTS = {"priority", "timeout", "signature_name", "sequence_id", "sequence_start", "sequence_end"}
 _OF_TENSORS = {REGION, REGION_SIZE, REGION_OFFSET}
 _MISPLACED = {
     "the request": {*_OF_TENSORS, "classification", "binary_data", "binary_data_size"},
-    "an input": {*_OF_REQUESTS, "classification", "binary_data_output"},
-    "an output": {*_OF_REQUESTS, "binary_data_output"},
+    "an input": {*RESERVED_PARAMETERS, "classification", "binary_data_output"},
+    "an output": {*RESERVED_PARAMETERS, "binary_data_output"},
 }
 _VERSION = re.compile(r"-?[0-9]{1,19}")
 _KINDS = {bool: "true or false", int: "an integer from 0 to 2^64-1", str: "a string"}
@@ -68,7 +75,7 @@ def option(parameters: Mapping[str, Any], key: str, default: T) -> T:
 
 def apply_parameters(parameters: Parameters, call: Call) -> None:
     _check_place(parameters, "the request")
-    call.parameters = parameters
+    call.parameters = {**parameters, **call.parameters} if call.parameters else parameters  # from headers
     call.priority = option(parameters, "priority", 0)
     call.signature = option(parameters, "signature_name", call.signature)
     if microseconds := option(parameters, "timeout", 0):

@@ -26,6 +26,8 @@ from tensorgate.errors import (
 from tensorgate.protocols.kserve.parameters import REGION, REGION_OFFSET, REGION_SIZE, Parameters, option
 
 MAX_REGIONS = 512
+NO_CUDA = "CUDA shared memory is not supported; use system shared memory"
+"""Its other calls succeed, since Triton's clients clear both kinds before they register a region."""
 
 
 @dataclass(frozen=True, slots=True)

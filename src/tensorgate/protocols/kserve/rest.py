@@ -2,15 +2,17 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 
+from tensorgate.config.server import Api
 from tensorgate.core.servable import NOTHING, Call, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.engine import Lease, ServerCore
-from tensorgate.errors import InvalidArgument
+from tensorgate.errors import InvalidArgument, NotFound, Unimplemented
 from tensorgate.protocols.bodies import read_json
 from tensorgate.protocols.endpoints import (
     LARGE_BYTES,
@@ -24,7 +26,7 @@ from tensorgate.protocols.endpoints import (
 )
 from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import json_codec, openapi
-from tensorgate.protocols.kserve.management import Management
+from tensorgate.protocols.kserve.management import NO_UPLOADS, Management
 from tensorgate.protocols.kserve.parameters import (
     Parameters,
     parse_version,
@@ -32,7 +34,8 @@ from tensorgate.protocols.kserve.parameters import (
     reply_parameters,
     reply_size,
 )
-from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.kserve.regions import NO_CUDA, Regions
+from tensorgate.protocols.kserve.settings import Settings
 from tensorgate.protocols.server_events import event, event_response
 
 T = TypeVar("T")
@@ -60,36 +63,60 @@ class RegisterBody(msgspec.Struct):
 class KServeRest:
     """The handlers of the routes under /v2. The two generators give server-sent events."""
 
-    def __init__(self, engine: ServerCore, management: Management, regions: Regions) -> None:
+    def __init__(
+        self, engine: ServerCore, management: Management, regions: Regions, settings: Settings
+    ) -> None:
         self._engine = engine
         self._management = management
         self._regions = regions
+        self._settings = settings
 
     def routes(self) -> list[Route]:
         model = rf"/v2/models/{MODEL_NAME}(?:/versions/(?P<version>[^/]+))?"
         region = r"/v2/systemsharedmemory(?:/region/(?P<region>[^/]+))?"
-        return [
-            Route("POST", f"{model}/infer", self.infer),
-            Route(
-                "POST", f"{model}/infer_stream", lambda request: event_response(self.infer_stream(request))
-            ),
-            Route("POST", f"{model}/generate_stream", lambda request: event_response(self.generate(request))),
-            Route("GET", "/v2/health/live", self.live, Access.OPEN),
-            Route("GET", "/v2/health/ready", self.ready, Access.OPEN),
-            Route("GET", "/v2/?", self.server_metadata),
-            Route("GET", "/v2/models/stats", self.statistics),
-            Route("GET", f"{model}/ready", self.model_ready, Access.OPEN),
-            Route("GET", f"{model}/config", self.config),
-            Route("GET", f"{model}/stats", self.statistics),
-            Route("GET", f"{model}/?", self.metadata),
-            Route("POST", "/v2/repository/index", self.index),
-            Route("POST", f"/v2/repository/models/{MODEL_NAME}/load", self.load, Access.ADMIN),
-            Route("POST", f"/v2/repository/models/{MODEL_NAME}/unload", self.unload, Access.ADMIN),
-            Route("GET", f"{region}/status", self.region_status),
-            Route("POST", f"{region}/register", self.register),
-            Route("POST", f"{region}/unregister", self.unregister),
-            Route("GET", r"/openapi\.json", self.openapi),
-        ]
+        cuda, control = region.replace("system", "cuda"), f"/v2/repository/models/{MODEL_NAME}"
+        groups: dict[Api, list[Route]] = {
+            "inference": [
+                Route("POST", f"{model}/infer", self.infer),
+                Route("POST", f"{model}/infer_stream", lambda each: event_response(self.infer_stream(each))),
+                Route("POST", f"{model}/generate", self.generate_once),
+                Route("POST", f"{model}/generate_stream", lambda each: event_response(self.generate(each))),
+            ],
+            "health": [
+                Route("GET", "/v2/health/live", self.live, Access.OPEN),
+                Route("GET", "/v2/health/ready", self.ready, Access.OPEN),
+                Route("GET", f"{model}/ready", self.model_ready, Access.OPEN),
+            ],
+            "model-config": [Route("GET", f"{model}/config", self.config)],
+            "statistics": [
+                Route("GET", "/v2/models/stats", self.statistics),
+                Route("GET", f"{model}/stats", self.statistics),
+            ],
+            "trace": [
+                Route(method, f"/v2(?:/models/{MODEL_NAME})?/trace/setting", self.trace_settings)
+                for method in ("GET", "POST")
+            ],
+            "logging": [Route(method, "/v2/logging", self.log_settings) for method in ("GET", "POST")],
+            "model-repository": [
+                Route("POST", "/v2/repository/index", self.index),
+                Route("POST", f"{control}/load", self.load, Access.ADMIN),
+                Route("POST", f"{control}/unload", self.unload, Access.ADMIN),
+            ],
+            "shared-memory": [
+                Route("GET", f"{region}/status", self.region_status),
+                Route("POST", f"{region}/register", self.register),
+                Route("POST", f"{region}/unregister", self.unregister),
+                Route("GET", f"{cuda}/status", self.cuda_status),
+                Route("POST", f"{cuda}/register", self.cuda_register),
+                Route("POST", f"{cuda}/unregister", self.cuda_unregister),
+            ],
+            "metadata": [  # last, since a name may hold a slash
+                Route("GET", "/v2/?", self.server_metadata),
+                Route("GET", f"{model}/?", self.metadata),
+                Route("GET", r"/openapi\.json", self.openapi),
+            ],
+        }
+        return [replace(route, api=api) for api, routes in groups.items() for route in routes]
 
     async def infer(self, request: Request) -> Response:
         params, headers, body, call = request
@@ -159,7 +186,25 @@ class KServeRest:
             async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
                     parts = (params["name"], model.version, outputs)
-                    yield await sized(reply_size(outputs), json_codec.generated_event, *parts)
+                    yield event(await sized(reply_size(outputs), json_codec.generated, *parts))
+
+    async def generate_once(self, request: Request) -> Response:
+        (name, version), call = _model(request), request.call
+        call.via = INFER
+        with await self._engine.lease_when_loaded(name, parse_version(version), call) as model:
+            body = request.body
+            inputs = await sized(len(body), json_codec.decode_generate, body, model.description, call)
+            async with aclosing(model.stream(TENSORS, inputs)) as answers:
+                filled = (outputs async for outputs in answers if outputs)
+                async with aclosing(filled):
+                    outputs, more = await anext(filled, None), await anext(filled, None)
+            if outputs is None or more:
+                raise InvalidArgument(
+                    f"generate expects the model to give exactly 1 response, and {name!r} gave "
+                    f"{'more' if more else 'none'}; call generate_stream"
+                )
+            parts = (name, model.version, outputs)
+            return Response(await sized(reply_size(outputs), json_codec.generated, *parts))
 
     async def _lease_stream(self, request: Request) -> Lease:
         (name, version), request.call.via = _model(request), STREAM
@@ -183,7 +228,7 @@ class KServeRest:
         return json_response({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return _readiness({}, self._engine.can_answer())
+        return self._readiness({}, self._engine.can_answer())
 
     async def server_metadata(self, request: Request) -> Response:
         return json_response(self._management.server_metadata())
@@ -191,7 +236,12 @@ class KServeRest:
     async def model_ready(self, request: Request) -> Response:
         request.call.via = READY
         name, version = _model(request)
-        return _readiness({"name": name}, self._management.is_ready(name, version, request.call))
+        return self._readiness({"name": name}, self._management.is_ready(name, version, request.call))
+
+    def _readiness(self, document: dict[str, Any], ready: bool) -> Response:
+        return json_response(
+            document | {"ready": ready}, 200 if ready else 400 if self._management.as_triton else 503
+        )
 
     async def metadata(self, request: Request) -> Response:
         request.call.via = METADATA
@@ -204,7 +254,7 @@ class KServeRest:
         return json_response(await self._management.statistics(*_model(request)))
 
     async def index(self, request: Request) -> Response:
-        return json_response(self._management.index((await _body(request, IndexBody)).ready))
+        return json_response(await self._management.index((await _body(request, IndexBody)).ready))
 
     async def load(self, request: Request) -> Response:
         name = request.params["name"]
@@ -228,6 +278,24 @@ class KServeRest:
         self._regions.unregister(request.params.get("region", ""))
         return json_response({})
 
+    async def cuda_status(self, request: Request) -> Response:
+        if "region" in request.params:
+            raise NotFound(NO_CUDA)
+        return json_response([])
+
+    async def cuda_register(self, request: Request) -> Response:
+        raise Unimplemented(NO_CUDA)
+
+    async def cuda_unregister(self, request: Request) -> Response:
+        return json_response({})
+
+    async def log_settings(self, request: Request) -> Response:
+        return json_response(self._settings.logging(await _body(request, dict[str, Any]), request.call))
+
+    async def trace_settings(self, request: Request) -> Response:
+        changes = await _body(request, dict[str, Any])
+        return json_response(self._settings.tracing(request.params.get("name", ""), changes, request.call))
+
     async def openapi(self, request: Request) -> Response:
         return json_response(openapi.document())
 
@@ -236,13 +304,11 @@ def _model(request: Request) -> tuple[str, str]:
     return request.params.get("name", ""), request.params.get("version", "")
 
 
-def _readiness(document: dict[str, Any], ready: bool) -> Response:
-    return json_response(document | {"ready": ready}, 200 if ready else 503)
-
-
 async def _body(request: Request, kind: type[T]) -> T:
     if len(request.body) > LARGE_BYTES:
-        raise InvalidArgument(f"the body has {len(request.body)} bytes; this call takes names, not files")
+        raise InvalidArgument(
+            f"the body has {len(request.body)} bytes, and the limit is {LARGE_BYTES}; {NO_UPLOADS}"
+        )
     return await read_json(
         request.body, kind, lambda error: InvalidArgument(f"the body is not valid: {error}")
     )

@@ -59,7 +59,9 @@ def serve(sources: Sequence[Source], stores: Stores, settings: WorkerSettings) -
             http, grpc = (
                 ports.reserve(each, reserved) for each in (settings.server.http, settings.server.grpc)
             )
-            bound = replace(settings, server=replace(settings.server, http=http, grpc=grpc))
+            bound = replace(
+                settings, server=replace(settings.server, http=http, grpc=grpc, one_of_several=True)
+            )
             closed = await Parent(sources, stores, engine, bound).run(stop)
 
     if not (until_signalled(engine, run) and closed):

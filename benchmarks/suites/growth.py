@@ -38,6 +38,8 @@ TIME, PEAK, PER_BYTE = "ms", "peak MB", "peak bytes per input byte"
 SLACK = 15
 """Ten times the input no longer fits the same cache. Quadratic work would show as 100."""
 NO_LIMIT = 2**31
+PR_SET_THP_DISABLE = 41
+"""Huge pages would round each buffer of the larger input up to 2 MiB, and none of the smaller one."""
 REGIONS = Regions(False, 0)
 
 Job = tuple[int, Callable[[], Any], Any]
@@ -179,7 +181,8 @@ def tool_calls(count: int, length: int, piece: int) -> Job:
 JOBS: dict[str, Callable[[int], Job]] = {
     "kserve-json-floats": lambda times: kserve_json(floats(20_000 * times)),
     "kserve-json-nan": lambda times: kserve_json(with_nan(20_000 * times)),
-    "kserve-json-strings": lambda times: kserve_json(strings(10_000 * times)),
+    # Fewer strings would partly fit in the pools that Python already holds, and seem to cost less.
+    "kserve-json-strings": lambda times: kserve_json(strings(50_000 * times)),
     "kserve-binary": lambda times: kserve_json(floats(300_000 * times), binary=True),
     "kserve-raw-floats": lambda times: kserve_grpc(floats(300_000 * times)),
     "kserve-raw-strings": lambda times: kserve_grpc(strings(5000 * times)),
@@ -189,7 +192,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "predict-strings": lambda times: predict(strings(3000 * times), as_content=True),
     "predict-json-rows": lambda times: predict_json(floats(20_000 * times), named=False),
     "predict-json-named": lambda times: predict_json(floats(20_000 * times), named=True),
-    "predict-json-strings": lambda times: predict_json(strings(10_000 * times), named=False),
+    "predict-json-strings": lambda times: predict_json(strings(50_000 * times), named=False),
     "examples-json": lambda times: examples(300 * times),
     "gzip": lambda times: compressed(100_000 * times),
     "more-pictures": lambda times: pictures(4 * times, 224),
@@ -217,11 +220,13 @@ def in_process(name: str, times: int) -> Contender:
         size, work, expected = job()
         # Both sizes begin with no freed memory to reuse, and with the peak reset.
         gc.collect()
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before, began = kilobytes("VmRSS"), time.thread_time()
         found = work()
         seconds, peak = time.thread_time() - began, max(kilobytes("VmHWM") - before, 4) * 1024
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 0, 0, 0, 0)  # or other suites' servers would inherit it
         if not np.array_equal(found, expected, equal_nan=np.asarray(expected).dtype.kind == "f"):
             raise BenchmarkError(f"{name} gave a wrong answer")
         return {TIME: seconds * 1000, PEAK: peak / 1e6, PER_BYTE: peak / size}

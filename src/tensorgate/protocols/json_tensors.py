@@ -215,7 +215,7 @@ class _Unwrapper:
         if isinstance(first, str) and first not in NON_FINITE:
             if count > MAX_STRINGS:
                 raise too_many_strings()
-            if type(value[0]) is str and (strings := self._strings(value)) is not None:
+            if isinstance(value[0], str) and (strings := self._strings(value)) is not None:
                 return strings
         if isinstance(first, simdjson.Object):
             self._charge(_OBJECT_BYTES * len(value))

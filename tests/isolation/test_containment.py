@@ -31,6 +31,7 @@ from tests.support.models import FLOAT, onnx_model, write
 from tests.support.ovms import ovms
 from tests.support.server import PATIENCE_S, eventually, infer, serve, triton_inputs
 from tests.support.tfserving import tfserving
+from tests.support.toy_encoders import toy_embedder
 
 INT64, INT32 = TensorProto.INT64, TensorProto.INT32
 MIB = 2**20
@@ -169,6 +170,40 @@ def test_a_deadly_client_that_waits_for_no_verdict_is_kept_from_the_neighbours_a
         eventually(refused)
     assert isolation(server, "hasty") == "a process of its own"
     assert sum("ERROR" in line for line in server.lines[lines:]) == 1
+
+
+@pytest.mark.system
+def test_a_text_that_crashes_an_encoder_fails_alone_and_moves_it_with_no_call_lost(tmp_path):
+    trap = f"""
+        table = Constant<value = int64[10] {{{"0, " * 9}{-(2**63)}}}>()
+        minus = Constant<value = int64[1] {{-1}}>()
+        picked = Gather(table, input_ids)
+        quotient = Div(picked, minus)
+        zeros = Cast<to = 1>(quotient)
+        zero = Unsqueeze(zeros, last)
+        vectors = Add(plain, zero)"""
+    for name in ("victim", "neighbour"):
+        toy_embedder(tmp_path / name, body=trap)
+    done = threading.Event()
+
+    def embed(model, words):
+        return server.http.post("/v1/embeddings", json={"model": model, "input": words})
+
+    def bystander(model):
+        while not done.is_set():
+            assert embed(model, "a b").json()["data"] == expected
+
+    with serve(tmp_path) as server, ThreadPoolExecutor(4) as pool:
+        expected = embed("victim", "a b").json()["data"]
+        bystanders = [pool.submit(bystander, model) for model in ["victim", "neighbour"] * 2]
+        try:
+            refusal = embed("victim", "f")
+            eventually(lambda: isolation(server, "victim") == "a process of its own")
+        finally:
+            done.set()
+        assert not any(each.result() for each in bystanders)
+    assert refusal.status_code == 400
+    assert "crashes model 'victim'" in refusal.text
 
 
 def test_a_runner_that_is_killed_from_outside_costs_no_call(server):

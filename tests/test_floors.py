@@ -64,7 +64,7 @@ def test_each_dependency_is_installed_at_its_floor():
     extras = project["optional-dependencies"]
     declared = project["dependencies"] + [
         each
-        for name in extras.keys() - {"all", "dev", "export", "ray", "torch", "tabular", "tabular-no-xgboost"}
+        for name in extras.keys() - {"all", "dev", "export", "ray", "torch", "tabular"}
         for each in extras[name]
     ]
     floors = {

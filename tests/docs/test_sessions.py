@@ -357,6 +357,14 @@ def test_a_classifier_from_the_hub_answers(blocks, terminal):
 
 
 @pytest.mark.timeout(FIRST_PULL_S)
+@runs("README.md sh 3")
+def test_a_pipeline_and_a_classifier_share_a_server(blocks, terminal):
+    *_, wines, sentiment = terminal.type(*blocks, {f"hf://{SENTIMENT}": pulled(SENTIMENT)})
+    assert json.loads(wines) == {"predictions": ["first", "second", "third"]}
+    assert json.loads(sentiment)[0]["label"] == "POSITIVE"
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
 @runs("docs/tasks.md#pictures sh")
 def test_a_picture_is_embedded(blocks, terminal):
     (reply,) = terminal.type(*blocks, {f"hf://{DINOV2}": pulled(DINOV2)})

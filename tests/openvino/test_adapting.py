@@ -30,10 +30,10 @@ class Compilations:
         self.allowed.set()
         real = Compiler.compile
 
-        def compile_when_allowed(*arguments):
+        def compile_when_allowed(*arguments, **options):
             self.count += 1
             self.allowed.wait()
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(Compiler, "compile", compile_when_allowed)
 

@@ -1,8 +1,12 @@
-"""Rewrites the table and the chart of docs/performance.md from result files. A later file's case wins."""
+"""Rewrites the table and the chart of docs/performance.md from result files. A later file's case wins.
+
+A suite that is in none of the files keeps its rows.
+"""
 
 import argparse
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import itemgetter
 from pathlib import Path
@@ -16,6 +20,7 @@ from benchmarks.rounds import Result
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 HEADINGS = ("Suite", "Case", "Ours", "Against", "Its figure", "Ratio", "Target")
+TABLE = re.compile(r"\| Suite \|.*(\n\|.*)*")
 MAX_ROWS = 8
 CHARTED = ("overhead", "minilm", "resnet")
 
@@ -48,6 +53,16 @@ def rows(suite: str, case: dict[str, Any]) -> Iterator[list[str]]:
         ]
 
 
+def published_rows(page: str) -> dict[str, list[list[str]]]:
+    """By suite."""
+    found, suite = defaultdict(list), ""
+    for line in TABLE.search(page)[0].splitlines()[2:]:
+        cells = [cell.strip() for cell in line.split("|")[1:-1]]
+        suite = cells[0].strip("`") or suite
+        found[suite].append(cells)
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.publish", description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, default=[CACHE / "results/results.json"])
@@ -59,17 +74,22 @@ def main() -> None:
     ordered = [
         (suite, case) for suite in names for name, case in cases.items() if name.startswith(f"{suite}/")
     ]
-    if missing := set(names) - {suite for suite, _ in ordered}:
-        parser.error(f"there are no results for {', '.join(sorted(missing))}; run those suites too")
     if failed := [name for name, case in cases.items() if case["failures"]]:
         parser.error(f"a contender failed in {', '.join(failed)}; run those cases again")
 
-    text = table(HEADINGS, [row for suite, case in ordered for row in rows(suite, case)])
-    PAGE.write_text(re.sub(r"\| Suite \|.*(\n\|.*)*", lambda _: text, PAGE.read_text(), count=1))
-    charted = [
-        Result(Case("", case["title"], ()), case["rounds"]) for suite, case in ordered if suite in CHARTED
-    ]
-    PAGE.with_suffix(".svg").write_text(chart(charted))
+    page, measured = PAGE.read_text(), defaultdict(list)
+    for suite, case in ordered:
+        measured[suite] += rows(suite, case)
+    by_suite = published_rows(page) | measured
+    if missing := set(names) - by_suite.keys():
+        parser.error(f"there are no results for {', '.join(sorted(missing))}; run those suites too")
+    text = table(HEADINGS, [row for suite in names for row in by_suite[suite]])
+    PAGE.write_text(TABLE.sub(lambda _: text, page, count=1))
+    if measured.keys() >= set(CHARTED):
+        charted = [
+            Result(Case("", case["title"], ()), case["rounds"]) for suite, case in ordered if suite in CHARTED
+        ]
+        PAGE.with_suffix(".svg").write_text(chart(charted))
 
 
 if __name__ == "__main__":

@@ -153,12 +153,13 @@ def test_closing_frees_a_model_without_a_collection(tmp_path):
     with tf_models.tf1(tmp_path / "1") as signatures:
         weights = tf.compat.v1.Variable(tf.ones([size // 4]))
         signatures["serving_default"] = tf_models.signature({}, {"y": tf.reduce_max(weights)})
-    runner = load(tmp_path / "1/saved_model.pb")
-    assert run(runner) == {"y": 1}
-    gc.collect()
-    loaded = psutil.Process().memory_info().rss
-    runner.close()
-    assert loaded - psutil.Process().memory_info().rss > size * 0.9
+    closed, sizes = [], []
+    for _ in range(5):  # with oneDNN, TensorFlow keeps what is freed for its next model
+        closed.append(runner := load(tmp_path / "1/saved_model.pb"))
+        assert run(runner) == {"y": 1}
+        runner.close()
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[1] < size
 
 
 def test_litert_serves_each_signature_at_any_length_and_recovers_from_bad_shapes(repository):

@@ -26,7 +26,16 @@ from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import RemoteLeaser
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.pipe import Pipe
-from tensorgate.isolation.remote import Report, ServableHost, WatchedPool, unpack_call, with_defaults
+from tensorgate.isolation.remote import (
+    RemoteCall,
+    Reply,
+    Report,
+    ServableHost,
+    WatchedPool,
+    unpack_call,
+    with_defaults,
+)
+from tensorgate.isolation.resident import Heartbeat
 
 log = logging.getLogger(__name__)
 
@@ -172,6 +181,7 @@ class RunnerHost(ServableHost):
         self._pool = _HostedPool(cores.budget)
         cores.join(self._pool)
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))
+        self._link = link
         self._pure = pure
         self._grace_s = GRACE_S[pure]
         self._runners: dict[int, _LoadedRunner] = {}
@@ -201,6 +211,14 @@ class RunnerHost(ServableHost):
         with self._replacing:
             loaded = self._runners.pop(key, None) or self.remove(key)
         await on_own_thread(self._close, loaded.close)
+
+    async def infer(self, request: RemoteCall) -> Reply:
+        """The shapes that a model has taken on reach the server before its answer does."""
+        before = self._servable(request.key).description
+        reply = await super().infer(request)
+        if before.adapts_shape and self._servable(request.key).description is not before:
+            self._link.note(Heartbeat(self.busy_s(), self.report()))
+        return reply
 
     async def interrupt(self, number: int, place: int) -> None:
         """Nobody waits for that request of that batch."""

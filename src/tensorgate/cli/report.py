@@ -58,7 +58,8 @@ def print_servables(engine: ServerCore, complete: bool) -> None:
     ]
     for name, version, servable in versions if complete else versions[:_MAX_ROWS_AT_START]:
         description = servable.description
-        notes = "\n".join(f"{topic} is {note}" for topic, note in servable.notes().items())
+        shown = {topic: note for topic, note in servable.notes().items() if topic != "isolation"}
+        notes = "\n".join(f"{topic} is {note}" for topic, note in shown.items())
         head = [name, str(version), description.platform]
         for key, signature in description.signatures.items():
             title = "" if list(description.signatures) == [DEFAULT_SIGNATURE] else f"{key}:\n"

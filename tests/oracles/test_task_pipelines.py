@@ -24,7 +24,7 @@ from tensorgate.core.decoding.pictures import Picture
 from tensorgate.repository import pulling
 from tests.support.environments import CACHE, locked
 from tests.support.hub_models import DINOV2, FIRST_PULL_S, SENTIMENT, converter_variables, pulled
-from tests.support.server import serve
+from tests.support.server import run, serve
 from tests.support.toy_encoders import write_files
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
@@ -281,6 +281,13 @@ def test_resizing_gives_the_bytes_that_torchvision_does(expected):
     for (sides, mode), theirs in zip(RESIZES, expected["resizes"], strict=True):
         ours = resize_as_torchvision(Image.fromarray(NOISE), sides, Image.Resampling[mode.upper()])
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_head_that_was_never_trained_is_not_converted(originals, tmp_path):
+    flags = ["--task", "question-answering", "--weight-format", "fp32", "--to", tmp_path / "qa"]
+    result = run("pull", originals["ner"], *flags, env=os.environ | converter_variables())
+    assert "it has no weights for qa_outputs" in result.stderr
+    assert not (tmp_path / "qa").exists()
 
 
 def test_texts_of_mixed_lengths_share_runs_and_keep_their_own_answers(server):

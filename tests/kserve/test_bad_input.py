@@ -257,7 +257,7 @@ def test_a_bad_grpc_request_has_its_code(channel, bad, code, message):
         (INFER, b"\xff\xff", None, "INVALID_ARGUMENT"),
         pytest.param(INFER, b"\x3a\xff\xff\x7f" + bytes(20_000), None, "INVALID_ARGUMENT", id="cut short"),
         pytest.param(INFER, bytes(20 * LIMIT), grpc.Compression.Gzip, "RESOURCE_EXHAUSTED", id="expands"),
-        ("/inference.GRPCInferenceService/TraceSetting", b"", None, "UNIMPLEMENTED"),
+        ("/inference.GRPCInferenceService/Absent", b"", None, "UNIMPLEMENTED"),
     ],
 )
 def test_a_message_that_is_no_request_has_its_code(channel, path, message, compression, code):

@@ -15,10 +15,11 @@ import tritonclient.http.aio
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
+from tensorgate.cli.triton.flags import parser
 from tests.support import models
 from tests.support.repositories import ensemble, tensor
 from tests.support.server import eventually, free_port, infer, triton_inputs
-from tests.support.triton import metrics_url, stand_in, triton
+from tests.support.triton import metrics_url, stand_in, triton, triton_help
 
 pytestmark = pytest.mark.system
 
@@ -121,6 +122,12 @@ def states(client):
 def most_rows(client, name):
     config = document(client, "get_model_config", name)
     return config.get("config", config)["max_batch_size"]
+
+
+def test_every_flag_of_tritons_is_known():
+    flags = set(re.findall(r"(?m)^  (--[\w-]+)", triton_help()))
+    assert len(flags) > 80
+    assert flags <= parser()._option_string_actions.keys()
 
 
 def test_the_server_and_its_index_are_described_alike(both):
@@ -257,7 +264,7 @@ def test_statistics_and_metrics_count_alike(servers):
         before = read(server)
         for client in (server.http, server.grpc):
             infer(client, "whole", ROWS)
-        eventually(lambda: statistics(server, "whole") == (4, 2))
+        eventually(lambda: statistics(server, "whole") == (4, 2, 2))
         after = read(server)
         return {key: after[key] - before[key] if "_us" not in key[0] else None for key in after}
 
@@ -272,7 +279,9 @@ def test_statistics_and_metrics_count_alike(servers):
 
     def statistics(server, name):
         [found] = server.http.get_inference_statistics(name, headers=SECRET)["model_stats"]
-        return found["inference_count"], found["inference_stats"]["success"]["count"]
+        return found["inference_count"], *(
+            found["inference_stats"][key]["count"] for key in ("success", "queue")
+        )
 
     counted = same(servers, counts)
     assert counted["nv_inference_count_total", ("model", "whole"), ("version", "1")] == 4

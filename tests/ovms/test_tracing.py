@@ -18,6 +18,7 @@ from tensorgate.core.metrics import tracing
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config
 from tests.support.server import eventually, free_port, infer, serve
+from tests.support.triton import stand_in
 
 X = {"x": np.float32([[1]])}
 CALLER = "00f067aa0ba902b7"
@@ -208,3 +209,17 @@ def test_a_clusters_variables_never_stop_a_server_without_the_sdk(monkeypatch, c
     with tracing.from_environment() as observer:
         assert observer is None
     assert [warning in message for message in caplog.messages] == [True] * bool(warning)
+
+
+@pytest.mark.system
+def test_tritons_settings_choose_the_collector_and_the_calls(collector, tmp_path):
+    models.write(tmp_path / "sampled/1/model.onnx", models.add())
+    settings = ("mode=opentelemetry", f"opentelemetry,url={collector.url}/v1/traces", "rate=3")
+    flags = (f"--trace-config={each}" for each in (*settings, "opentelemetry,resource=service.name=a b"))
+    with stand_in(tmp_path, *flags, env=environment()) as server, server.client() as client:
+        for level in ("OFF", "TIMESTAMPS"):
+            client.update_trace_settings(settings={"trace_level": [level]})
+            for _ in range(6):
+                infer(client, "sampled", X)
+    assert [span.name for span in collector.spans].count("ModelInfer sampled") == 2
+    assert collector.resource["service.name"] == "a b"

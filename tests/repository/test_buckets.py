@@ -30,6 +30,7 @@ from tests.support import buckets, models
 from tests.support.buckets import Relay, environment, reply
 from tests.support.ovms import ovms, write_config
 from tests.support.server import Server, eventually, run, serve
+from tests.support.triton import stand_in
 
 AWS_KEYS = {
     "AWS_ACCESS_KEY_ID": "key-id",
@@ -556,3 +557,15 @@ def test_a_folder_that_is_not_there_is_not_found(cloud, opened):
         with pytest.raises(NotFound, match="does not exist"):
             store.list(f"{cloud.url}/{missing}")
     assert store.list(cloud.url).folders == ["models"]
+
+
+@pytest.mark.system
+def test_triton_loads_from_a_bucket_what_it_is_asked_for(s3):
+    s3.put("models/early/1/model.onnx", models.add())
+    s3.put("models/early/configs/other.pbtxt", b"max_batch_size: 7")
+    flags = "--model-control-mode=explicit", "--load-model=early", "--model-config-name=other"
+    with stand_in(f"{s3.url}/models/", *flags, env=s3.env) as server, server.client() as client:
+        assert client.get_model_config("early").config.max_batch_size == 7
+        s3.put("models/late/1/model.onnx", models.add())
+        client.load_model("late")
+        assert client.is_model_ready("late")

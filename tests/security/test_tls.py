@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 from tests.support import models
 from tests.support.ovms import ovms
 from tests.support.server import PATIENCE_S, infer, run, serve
+from tests.support.triton import stand_in
 
 TRANSPORTS = ["http", "grpc", "grpc-port"]
 REFUSED = (httpx.TransportError, InferenceServerException)
@@ -145,3 +146,17 @@ def test_files_that_cannot_work_stop_the_start_and_are_named(folder, arguments, 
     result = run("serve", "absent.onnx", "--port", 0, *arguments.split(), cwd=folder)
     assert result.returncode == 1
     assert words in result.stderr
+
+
+@pytest.mark.system
+def test_tritons_flags_guard_grpc_and_the_http_port_is_no_way_round(folder, tmp_path):
+    models.write(tmp_path / "m/1/model.onnx", models.add())
+    files = "--grpc-server-cert=server.crt", "--grpc-server-key=server.key", "--grpc-root-cert=ca.crt"
+    ca, key, chain = (str(folder / name) for name in ("ca.crt", "client.key", "client.crt"))
+    connect = tritonclient.grpc.InferenceServerClient
+    with stand_in(tmp_path, "--grpc-use-ssl-mutual=1", *files, cwd=folder) as server:
+        with connect(server.grpc_address, False, True, ca, key, chain) as client:
+            assert client.is_model_ready("m")
+        for arguments in ((server.grpc_address, False, True, ca), (server.address,)):
+            with connect(*arguments) as client, pytest.raises(InferenceServerException):
+                client.is_model_ready("m")

@@ -39,15 +39,28 @@ def metrics_url(server):
     return server.wait_for("Metrics: ").split()[-1]
 
 
+def _installed():
+    """Its folder of packages, and the environment that it runs in."""
+    packages = (
+        python_with("triton", ["nvidia-pytriton==0.7.0"]).parents[1] / f"lib/python{PYTHON}/site-packages"
+    )
+    libraries = f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}"
+    return packages, {**os.environ, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
+
+
+def triton_help():
+    packages, variables = _installed()
+    command = [packages / "pytriton/tritonserver/bin/tritonserver", "--help"]
+    return subprocess.run(command, env=variables, capture_output=True, text=True).stderr
+
+
 @contextmanager
 def triton(folder, flags=("--allow-metrics=false", "--disable-auto-complete-config")):
     """Serves `folder/models`. One with no model.py gets one that gives every input xNAME back as yNAME.
 
     Yields a client for each of "http" and "grpc".
     """
-    packages = (
-        python_with("triton", ["nvidia-pytriton==0.7.0"]).parents[1] / f"lib/python{PYTHON}/site-packages"
-    )
+    packages, variables = _installed()
     home, backend = packages / "pytriton/tritonserver", folder / "backends/python"
     backend.mkdir(parents=True)
     for file in [*home.glob("backends/python/*.*"), *home.glob(f"python_backend_stubs/{PYTHON}/*")]:
@@ -67,8 +80,6 @@ def triton(folder, flags=("--allow-metrics=false", "--disable-auto-complete-conf
         ),
         *(*flags, "--exit-timeout-secs=0"),
     ]
-    libraries = f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}"
-    variables = {**os.environ, "LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
 
     def is_ready():
         assert process.poll() is None, "Triton has exited"

@@ -17,7 +17,7 @@ from tensorgate.errors import ConfigError, PermissionDenied
 from tensorgate.protocols.endpoints import Access
 from tensorgate.server.guard import Guard
 from tests.support import models
-from tests.support.puppets import add_puppet, value
+from tests.support.puppets import DECOUPLED, add_puppet, value
 from tests.support.server import eventually, infer, run, serve
 from tests.support.triton import ON_LOOPBACK, metrics_url, stand_in
 
@@ -233,3 +233,16 @@ def test_serve_takes_a_config_too_until_the_models_own_changes(root):
         assert (most_rows(), added(client, "one")) == (16, 1)
         models.write(root / "a/one/config.pbtxt", "max_batch_size: 3")
         eventually(lambda: most_rows() == 3)
+
+
+@pytest.mark.system
+def test_generate_takes_exactly_one_response_of_a_decoupled_model(tmp_path):
+    add_puppet(tmp_path, "many", DECOUPLED)
+
+    def generate(count):
+        code = f"for n in range({count}): s.send(show(n))\ns.send(flags=LAST)"
+        return server.http.post("/v2/models/many/generate", json={"code": code})
+
+    with stand_in(tmp_path) as server:
+        assert generate(1).json()["text"] == "0"
+        assert [generate(count).status_code for count in (0, 2)] == [400, 400]

@@ -355,7 +355,7 @@ def _take_report(hosted: _Hosted) -> Report:
         stats.counts.clear()
         stats.histograms.clear()
         stats.counts[OPEN_RUNS], stats.batch_rows = open_runs, Histogram(ROW_BOUNDS)
-        gauges = stats.gauges | {QUEUED_ELSEWHERE: sum(map(len, stats.queues))}
+        gauges = stats.gauges | ({QUEUED_ELSEWHERE: sum(map(len, stats.queues))} if stats.queues else {})
     return Report(*status, stats.busy_slots, open_runs, gauges, *added)
 
 

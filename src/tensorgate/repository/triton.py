@@ -179,7 +179,7 @@ class ModelControl(Repository):
     def unload(self, name: str, dependents: bool = False) -> None:
         self._check_explicit()
         self._models.drop(name, dependents)
-        self._follow()
+        self._follow(name)
 
     def unasked(self) -> Sequence[str]:
         with suppress(Error):  # what serves is still worth listing
@@ -200,10 +200,11 @@ class ModelControl(Repository):
     def _file_sources(self, name: str) -> list[FileSource]:
         return [self._models.folder(name, place) for place in self._models.places().get(name, ())]
 
-    def _follow(self) -> None:
-        """Act on the names that have come or gone, and look at no other's files."""
+    def _follow(self, *also: str) -> None:
+        """Act on the names that have come or gone. Another call may have been first to notice `also`."""
         self._sources[0].read()
-        for thread in self._reconcile(self._update_names(), retry=True, wait=True):
+        changed = dict.fromkeys([*self._update_names(), *self._named_by(also)])
+        for thread in self._reconcile(changed, retry=True, wait=True):
             thread.result()
 
     def _check_explicit(self) -> None:

@@ -223,11 +223,14 @@ def _index_row(name: str, status: Status, problem: str, remark: str) -> Document
 
 
 def _statistics(stats: Stats) -> Document:
+    """Every success counts as queued, even an ensemble's: perf_analyzer finds a version by that count."""
+
     def duration(count: int, seconds: float = 0.0) -> Document:
         return {"count": count, "ns": round(seconds * 1e9)}
 
     total, inference = merged(stats.total.values()), merged(stats.inference.values())
     hits, misses = stats.histograms[CACHE_HITS], stats.histograms[CACHE_MISSES]
+    computed = max(0, total.count - hits.count)
     failures = sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK)
     last = stats.last_inference and time.time() - (time.monotonic() - stats.last_inference)
     return {
@@ -239,10 +242,10 @@ def _statistics(stats: Stats) -> Document:
         "inference_stats": {
             "success": duration(total.count, total.sum),
             "fail": duration(failures, stats.failed_s),
-            "queue": duration(stats.queue.count, stats.queue.sum),
-            "compute_input": duration(inference.count),
-            "compute_infer": duration(inference.count, inference.sum),
-            "compute_output": duration(inference.count),
+            "queue": duration(total.count, stats.queue.sum),
+            "compute_input": duration(computed),
+            "compute_infer": duration(computed, inference.sum),
+            "compute_output": duration(computed),
             "cache_hit": duration(hits.count, hits.sum),
             "cache_miss": duration(misses.count, misses.sum),
         },

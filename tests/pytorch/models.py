@@ -144,11 +144,21 @@ ids = torch.arange(3)
 torch.jit.trace(Tupled(), (ids, (x, x + 1)), strict=False).save(place("tupled", ".pt"))
 record("tupled", {"ids": ids, "state_0": x, "state_1": x * x}, {"output_0": ids + 1, "output_1": x - x * x})
 
+mlp = nn.Sequential(
+    Function(lambda x: torch.hstack([x, x[:, [0, 2]]])), nn.Linear(5, 8), nn.BatchNorm1d(8), nn.SELU(),
+    nn.AlphaDropout(), Function(lambda x: x.view(x.size(0), -1)), nn.Linear(8, 2),
+)  # fmt: skip
+export("mlp", mlp, (x,), ({0: Dim.AUTO},))
+record("mlp", {"input": x}, {"output": mlp.eval()(x)})
+lowered = torch.export.load(ROOT / "models/cnn/1/model.pt2").run_decompositions()
+torch.export.save(lowered, place("cnn_lowered", ".pt2"))
+
 MIXING = {
     "centred": lambda x: x - x.mean(0),
     "running": lambda x: x.cumsum(-2),
     "by_count": lambda x: x / x.shape[0],
     "clipped": lambda x: x.clamp(max=x.max() * 100),
+    "picked": lambda x: x[x[:, 0].argsort()],
     "reversed": lambda x: x.flip(0),
     "numbered": lambda x: x + torch.arange(x.shape[0])[:, None],
     "refolded": lambda x: x.t().contiguous().view(-1, 3),

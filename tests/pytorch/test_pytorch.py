@@ -77,7 +77,7 @@ def post(server, model, **inputs):
 
 
 @pytest.mark.parametrize(
-    "model", ["cnn", "cnn_traced", "cnn_scripted", "nested", "scripted", "keyed", "two", "tupled"]
+    "model", ["mlp", "cnn", "cnn_traced", "cnn_scripted", "nested", "scripted", "keyed", "two", "tupled"]
 )
 def test_answers_are_pytorchs_in_eval_mode(server, answers, model):
     check(server, model, *answers[model])
@@ -135,7 +135,8 @@ def test_only_a_graph_that_keeps_rows_apart_is_batched(server, root):
     def batching(model):
         return server.http.get(f"/v2/models/{model}/config").text
 
-    assert "merged" in batching("cnn")
+    for model in ("cnn", "cnn_lowered", "mlp"):
+        assert "agree" in batching(model)
     for model in [*(each.name for each in root.glob("models/mixes_*")), "mutating", "cnn_traced"]:
         assert "off" in batching(model)
         assert "merged" not in batching(model)

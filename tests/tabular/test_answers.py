@@ -8,6 +8,7 @@ import cloudpickle
 import joblib
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 import skops.io
 import threadpoolctl
@@ -15,10 +16,12 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import cluster, decomposition, ensemble, linear_model, neighbors, svm
 from sklearn.base import BaseEstimator
+from sklearn.compose import make_column_transformer
+from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from tensorgate import Engine
 from tensorgate.errors import ConfigError, InvalidArgument
@@ -291,3 +294,44 @@ def test_a_pipeline_of_models_feeds_one_a_matrix(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with Engine(tmp_path / "config.json", poll_seconds=0) as engine:
         check(ask(engine, NEW[NUMBERS].to_numpy()), trees, scaler.transform(NEW[NUMBERS]))
+
+
+def test_each_column_reaches_an_encoder_as_it_did_in_training(served):
+    frame = FRAME.assign(
+        plan=FRAME.plan.astype(object),
+        paperless=FRAME.paperless.astype(object).where(FRAME.calls > 2),
+        note=pd.Series(np.where(FRAME.calls > 5, None, "a"), dtype=object),  # and a missing city is NaN
+    )[["city", "plan", "paperless", "note"]]
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), linear_model.Ridge()).fit(frame, RISK)
+    sent = columns(frame.astype({"plan": int, "paperless": float}))
+    check(ask(served(model), sent), model, frame, assert_allclose)
+
+
+@pytest.mark.parametrize("wrapper", ["voting", "passthrough"])
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_booster_inside_another_model_gets_its_categories(served, library, wrapper):
+    frame = FRAME[["age", "city", "plan"]].assign(city=FRAME.city.str.replace("ü", "u"))
+    typed = frame.astype({"city": "category", "plan": "category"})
+    is_xgboost = library == "xgboost"
+    trees = (
+        xgboost.XGBRegressor(enable_categorical=True, **TREES)
+        if is_xgboost
+        else lightgbm.LGBMRegressor(**LGBM)
+    )
+    scaler = make_column_transformer((StandardScaler(), ["age"]), remainder="passthrough")
+    model = (
+        ensemble.VotingRegressor([("trees", trees)])
+        if wrapper == "voting"
+        else make_pipeline(scaler.set_output(transform="pandas"), trees)
+    ).fit(typed, RISK)
+    engine = served(model)
+    for rows in (slice(None), slice(1), frame.city.isna()):
+        check(ask(engine, columns(frame[rows])), model, typed[rows], assert_allclose)
+    with engine._core.lease("m") as leased:  # so that a CSV's NA is not taken for a missing value
+        assert "NA" in leased.description.signature().table.names["city"].known
+
+
+def test_a_key_that_one_record_lacks_is_absent(served):
+    rows = [{"a": 1.0, "city": "Bern"}, {"b": 2.0}]
+    model = make_pipeline(DictVectorizer(), linear_model.Ridge()).fit(rows, [1, 2])
+    check(ask(served(model), columns(pd.DataFrame(rows))), model, rows, assert_allclose)

@@ -7,6 +7,7 @@ import joblib
 import lightgbm
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import skops.io
 import xgboost
@@ -21,7 +22,7 @@ from tensorgate.errors import ConfigError
 from tensorgate.repository.pulling import PullOptions, pull
 from tests.support import buckets, models
 from tests.support.hub import stand_in_hub
-from tests.support.server import serve
+from tests.support.server import eventually, serve
 
 X = np.arange(80.0).reshape(40, 2)
 Y = X.sum(axis=1)
@@ -134,6 +135,77 @@ def test_a_compressed_pickle_is_found_in_a_folder(tmp_path):
     joblib.dump(Ridge().fit(X, Y), tmp_path / "churn.joblib", compress=3)
     with Engine(f"m={tmp_path}", poll_seconds=0) as engine:
         assert platforms(engine) == {"m": "sklearn"}
+
+
+SCALE = "class Scale:\n    def predict(self, rows):\n        return rows[:, 0] * {}\n"
+GUARD = "if __name__ == '__main__':\n    raise SystemExit('trained again')\n"
+
+
+def pickle_of(module):
+    return f"c{module}\nScale\n)R.".encode()
+
+
+def test_each_pickle_finds_its_own_code_beside_it(tmp_path):
+    places = [
+        ("features", "features.py", ""),
+        ("features", "features.py", ""),
+        ("shop.features", "shop/features.py", ""),
+        ("__main__", "train.py", GUARD),
+        ("__main__", "from-the-notebook.py", ""),
+    ]
+    for factor, (module, file, rest) in enumerate(places):
+        files = {"model.pkl": pickle_of(module), file: (SCALE.format(factor) + rest).encode()}
+        write(tmp_path / f"m{factor}/1", files | {"unfinished.py": b"Scale ("})
+    with Engine(tmp_path, poll_seconds=0) as engine:
+        for factor in range(len(places)):
+            assert engine.infer(f"m{factor}", {"input": X[3:4]})["predict"].tolist() == [[6 * factor]]
+
+
+@pytest.mark.parametrize(
+    ("scripts", "message"),
+    [
+        ({"train.py": "train()"}, "from train.py, which would run again"),
+        ({"a.py": "", "b.py": ""}, "a.py and b.py each"),
+    ],
+)
+def test_a_script_is_not_run_again_or_guessed_at(tmp_path, scripts, message):
+    files = {name: (SCALE.format(1) + rest).encode() for name, rest in scripts.items()}
+    with pytest.raises(ConfigError, match=message):
+        Engine(write(tmp_path, files | {"m.pkl": pickle_of("__main__")}) / "m.pkl", poll_seconds=0)
+
+
+@pytest.mark.system
+def test_a_runner_restarts_with_the_code_that_was_beside_the_pickle(tmp_path):
+    write(tmp_path, {"m.pkl": pickle_of("__main__"), "train.py": (SCALE.format(2) + GUARD).encode()})
+    with serve(tmp_path / "m.pkl") as server:
+        (tmp_path / "train.py").write_text(SCALE.format(3))
+        for child in psutil.Process(server.process.pid).children(recursive=True):
+            child.kill()
+
+        def answer():
+            return server.http.post("/invocations", json={"inputs": [[1, 0]]}).json().get("predictions")
+
+        assert eventually(answer) == [2]
+
+
+@pytest.mark.parametrize("other", [None, "net.pt2", "1/model.py", "config.pbtxt", "more/MLmodel"])
+def test_an_mlflow_folder_from_the_hub_brings_no_code_along(monkeypatch, tmp_path, other):
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.files = {"MLmodel": b"flavors: {xgboost: {data: model.json}}", "model.json": XGBOOST}
+        if other:
+            hub.files[other] = b""
+            with pytest.raises(ConfigError, match=f"{other}.*add --allow-remote-code"):
+                Engine("hf://org/repo/MLmodel", poll_seconds=0)
+        else:
+            assert (pull("hf://org/repo", PullOptions(), tmp_path / "pulled").path / "MLmodel").exists()
+
+
+def test_pytorchs_files_are_pulled_by_name_and_count_as_code(monkeypatch, tmp_path):
+    with stand_in_hub(monkeypatch, tmp_path) as hub:
+        hub.files = {"net.pt2": b"PK"}
+        with pytest.raises(ConfigError, match="add --allow-remote-code"):
+            pull("hf://org/repo/net.pt2", PullOptions())
+        assert pull("hf://org/repo/net.pt2", PullOptions(allow_remote_code=True)).path.read_bytes() == b"PK"
 
 
 @pytest.mark.parametrize(

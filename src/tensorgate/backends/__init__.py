@@ -112,6 +112,8 @@ class Backend:
     """What to `pip install` if `load` cannot import its library."""
     runs_code: bool = False
     """Whether loading runs code from the model's files. From a hub or a bucket, that must be allowed."""
+    imports_beside: bool = False
+    """Whether a model's file may use the Python files beside it, which a restart then needs as they were."""
     maps_files: bool = True
     """False promises that a loaded model holds no mapping of its files, which spares each load a search."""
     pure: bool = False

@@ -162,8 +162,8 @@ PYTORCH = Backend(
 PYTHON = Backend(
     "python", _scripts, _lazy("python:load"), runs_code=True, interpreter=_lazy("environments:interpreter")
 )
-SKLEARN = _tabular("sklearn", "files:load_pickle", runs_code=True)
-SKOPS = _tabular("skops", "files:load_skops")
+SKLEARN = _tabular("sklearn", "files:load_pickle", runs_code=True, imports_beside=True)
+SKOPS = _tabular("skops", "files:load_skops", imports_beside=True)
 XGBOOST = _tabular("xgboost", "files:load_xgboost")
 LIGHTGBM = _tabular("lightgbm", "files:load_lightgbm")
 MLFLOW = _tabular("mlflow", "flavors:load", mlmodel.detector(native=True))

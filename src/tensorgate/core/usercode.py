@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import _bootstrap, import_module, machinery
@@ -36,14 +36,15 @@ class UserCode:
     """A user's Python file, run once and kept as `module` until `close`.
 
     `provide` names more modules that it may import. Several files may be loading at once.
+    With `run=False` the file is data, such as a pickle, and only the modules beside it are code.
     """
 
-    def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None) -> None:
+    def __init__(self, file: Path, provide: Mapping[str, ModuleType] | None = None, run: bool = True) -> None:
         self.file = file.absolute()
         sources = approved.get()
         if self.file not in sources and not self.file.is_file():
             raise ConfigError(f"there is no Python file {str(file)!r}")
-        self._sources = sources if self.file in sources else read_sources(self.file)
+        self._sources = sources if self.file in sources or not run else read_sources(self.file)
         self._folder = self.file.parent
         self._provided = dict(provide or {})
         self._is_own: dict[str, bool] = {}
@@ -57,10 +58,24 @@ class UserCode:
         package.__path__ = [str(self._folder)]
         try:
             with self.loading():
-                self.module = self._run_file()
+                self.module = self._run_file() if run else package
         except BaseException:
             self.close()
             raise
+
+    def call(self, function: Callable[[], Any]) -> Any:
+        """Call it as the user's code would, so that what it imports by name may come from the folder."""
+        return eval("function()", {"__builtins__": self._builtins, "function": function})
+
+    def scripts(self) -> dict[Path, bytes]:
+        """The text of each Python file in the folder."""
+        files = [file for file in self._folder.glob("*.py") if file.is_file() and os.access(file, os.R_OK)]
+        known = {file: text for file, text in self._sources.items() if file.parent == self._folder}
+        return known or {file: file.read_bytes() for file in files}
+
+    def import_file(self, file: Path) -> ModuleType:
+        with self.loading():
+            return import_module(f"{self._package}.{file.stem}")
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -166,10 +181,10 @@ def approving(sources: Mapping[Path, bytes]) -> Iterator[None]:
         approved.reset(token)
 
 
-def read_sources(file: Path) -> dict[Path, bytes]:
-    """A file, and the modules beside it that it may come to import: those whose names its text holds."""
+def read_sources(file: Path, *siblings: Path) -> dict[Path, bytes]:
+    """Files, and the modules beside them that they may come to import: those whose names their text holds."""
     sources: dict[Path, bytes] = {}
-    pending = [file]
+    pending = [file, *siblings]
     while pending:
         if (each := pending.pop()) in sources or not (each.is_file() and os.access(each, os.R_OK)):
             continue

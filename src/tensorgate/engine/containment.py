@@ -176,12 +176,13 @@ def _approve(spec: Spec, path: Path | None, chosen: Selection | None, copies: Ex
     scripts = (
         [Path(file) for file, *_ in spec.code] if isinstance(spec, GraphSpec) else [*map(Path, spec.watches)]
     )
-    files, size = None, 0
+    files, size, beside = None, 0, list[Path]()
     if path and chosen and isinstance(spec, ModelSpec):
         size = sum(status.st_size for status in Disk().files(str(path)).values())
         if "://" not in (spec.location or ""):  # a download is private already
             files = _snapshot(spec, path, chosen, copies)
             scripts += [chosen.path] if chosen.path.suffix.lower() == ".py" else []
+            beside += chosen.path.parent.glob("*.py") if chosen.backend.imports_beside else []
             if (
                 isinstance(options := registry.options_of(chosen.backend, spec), TextOptions)
                 and options.draft
@@ -190,6 +191,7 @@ def _approve(spec: Spec, path: Path | None, chosen: Selection | None, copies: Ex
                 options_there = spec.options | {"draft": spec.options["draft"] | {"path": str(draft)}}
                 spec = structs.replace(spec, options=options_there)
     code = {file: text for script in scripts for file, text in usercode.read_sources(script).items()}
+    code |= usercode.read_sources(*beside) if beside else {}
     return _Approved(spec, path, files, code, size, bool(chosen and chosen.backend.runs_code))
 
 

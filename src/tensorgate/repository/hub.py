@@ -38,7 +38,7 @@ _USUAL_FILES = (
 _OTHER_MODELS = re.compile(
     r"((?:.*/)?MLmodel)|(.*\.skops)|(.*\.ubj|(?:.*/)?xgboost\.(?:json|model))|(.*\.(?:joblib|pkl|pickle))"
 )
-_ONLY_IF_NAMED = re.compile(r"(?!.*config\.json).*\.(?:json|txt|model|bst|sav|py)")
+_ONLY_IF_NAMED = re.compile(r"(?!.*config\.json).*\.(?:json|txt|model|bst|sav|py|pt2|pt|pth|torchscript)")
 _SHOWN_FILES = 20
 
 

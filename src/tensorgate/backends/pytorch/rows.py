@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 _SHAPING = """alias clone contiguous detach expand expand_as flatten full full_like new_full new_ones
 new_zeros ones ones_like permute reshape to _to_copy transpose type_as unflatten unsqueeze _unsafe_view view
 view_as zeros zeros_like _assert_tensor_metadata"""
-_ELEMENTWISE = """__and__ __or__ dropout feature_dropout hardswish log_sigmoid masked_fill prelu where"""
+_ELEMENTWISE = """__and__ __or__ absolute alpha_dropout divide dropout feature_alpha_dropout feature_dropout
+hardswish log_sigmoid masked_fill multiply negative prelu subtract where"""
 _ALONG_DIM = """all amax amin any argmax argmin argsort cat chunk concat cumprod cumsum glu linalg_vector_norm
 log_softmax _log_softmax logsumexp max mean min prod select slice softmax _softmax sort split
 split_with_sizes squeeze stack std sum topk unbind var"""
@@ -54,6 +55,8 @@ def mixes_rows(graph: Any) -> str | None:
         results = pytree.tree_leaves(node.meta.get("val"))
         tensors = [each for each in results if isinstance(each, torch.Tensor)]
         name = node.target._schema.name.removeprefix("aten::") if hasattr(node.target, "_schema") else ""
+        if name == "_native_batch_norm_legit_no_training":
+            del tensors[1:]  # the statistics, which are empty outside training
         reads_rows = not rows.isdisjoint(node.all_input_nodes)
         reads_size = any(_holds(each.meta.get("val"), batch) for each in node.all_input_nodes)
         if node.op == "call_module" or name == "sym_size" or not (tensors or reads_rows):
@@ -92,6 +95,11 @@ def _keeps_rows_apart(node: Any, name: str, rows: set[Any], batch: Any) -> bool:
         return True
     if name == "slice" and not given["start"] and given["step"] == 1 and given["end"] in (None, 2**63 - 1):
         return True
+    if name == "index":  # columns picked by a list
+        indices = given["indices"]
+        return indices[0] is None and rows.isdisjoint(indices)
+    if name == "hstack":
+        return min(ranks) > 1
     if name in _ALONG_DIM.split():
         dims, rank = pytree.tree_leaves(given.get("dim")), ranks[0] + (name == "stack")
         return bool(dims) and all(isinstance(dim, int) and dim % rank for dim in dims)

@@ -1,5 +1,6 @@
 """scikit-learn's estimators and Pipelines, and any other object that has a `predict`."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ import pandas as pd
 from tensorgate.backends.tabular import inspection
 from tensorgate.backends.tabular.boosters import Categories, as_booster
 from tensorgate.backends.tabular.predictor import Predictor, Rows
+from tensorgate.core.tables import Table
 from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError
 
@@ -20,11 +22,15 @@ class Estimator(Predictor):
     """A Pipeline's transformers run once, however many of its methods are asked for."""
 
     def __init__(self, model: Any, threads: int, categories: Categories) -> None:
+        # Columns have been matched by then, and scikit-learn would say this again at every request.
+        warnings.filterwarnings("ignore", "X (has|does not have valid) feature names")
         *self._transformers, self._last = steps = inspection.steps_of(model)
         found = [name for name in ("predict", "predict_proba") if hasattr(self._last, name)]
         self.methods = tuple(found) or ("transform",)
         self.classes = getattr(self._last, "classes_", None)
-        self.table = inspection.table_of(model)
+        self._booster = as_booster(self._last, threads, categories)
+        self._inputs = inspection.Inputs(model, self._booster_table)
+        self.table = self._inputs.table
         self.mixes_rows = inspection.mixes_rows(model)
         self.platform = "sklearn_python" if inspection.has_own_code(model) else "sklearn"
         self._takes_texts = inspection.takes_texts(model)
@@ -34,7 +40,6 @@ class Estimator(Predictor):
         self._places = {name: place for place, name in enumerate(names)}
         for part in inspection.parts_of(model):
             _set_threads(part, threads)
-        self._booster = as_booster(self._last, threads, categories)
         if categories and not self._booster:
             raise ConfigError("the option 'categories' is for XGBoost and LightGBM; remove it")
         is_forest = inspection.kind_of(self._last) in _FORESTS and self._last.n_outputs_ == 1
@@ -65,14 +70,34 @@ class Estimator(Predictor):
             )
         if self._takes_texts:
             return next(iter(rows.values())).tolist()
-        if self._takes_dicts:
-            return pd.DataFrame(rows).to_dict("records")
+        if self._takes_dicts:  # a key that only other records have is absent, not NaN
+            records = zip(*(values.tolist() for values in rows.values()), strict=True)
+            return [{k: v for k, v in zip(rows, each, strict=True) if v == v} for each in records]
+        columns = {name: self._as_fitted(name, values) for name, values in rows.items()}
         if self.table.named:
-            return pd.DataFrame(rows)
+            return pd.DataFrame(columns)
         if not self.table.columns:  # a first step that says nothing may pass its columns on to one that does
             order = sorted(rows, key=lambda name: self._places.get(name, len(self._places)))
-            return pd.DataFrame({name: rows[name] for name in order})
-        return np.column_stack(list(rows.values()))
+            return pd.DataFrame({name: columns[name] for name in order})
+        return np.column_stack(list(columns.values()))
+
+    def _as_fitted(self, name: str, values: Array) -> Any:
+        """A column in the type that it had in training."""
+        if name in self._inputs.categories and not self._booster:  # the last step is given codes instead
+            present = values[values == values].tolist()
+            kinds = pd.Index(dict.fromkeys((*self.table.names[name].known, *present)))
+            return pd.Categorical.from_codes(kinds.get_indexer(values), kinds)
+        if values.dtype != object and name not in self._inputs.objects:
+            return values
+        if self._inputs.objects.get(name, self._inputs.missing) is None:
+            return pd.Series([each if each == each else None for each in values.tolist()], dtype=object)
+        return values.astype(object, copy=False)
+
+    def _booster_table(self, step: Any) -> Table | None:
+        with suppress(ConfigError):  # its file leaves a doubt, so it gets the columns as they are sent
+            booster = self._booster if step is self._last else as_booster(step, 1, {})
+            return booster.table if booster else None
+        return None
 
 
 class Forest:

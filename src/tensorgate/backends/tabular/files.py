@@ -5,6 +5,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import msgspec
 
 from tensorgate.backends import Context, check_may_run_code
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.tabular import inspection
-from tensorgate.backends.tabular.boosters import as_booster
+from tensorgate.backends.tabular import beside, inspection
+from tensorgate.backends.tabular.boosters import Categories, as_booster
 from tensorgate.backends.tabular.predictor import Predictor
 from tensorgate.backends.tabular.runner import TabularRunner, threads_for
 from tensorgate.backends.tabular.trust import code_in_skops
 from tensorgate.config.files import decode
 from tensorgate.core.tables import Table
+from tensorgate.core.usercode import UserCode
 from tensorgate.errors import ConfigError, Error
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ class Saved(NamedTuple):
     model: Any
     differences: Mapping[str, tuple[str, str]] = {}
     """By library, the version that wrote the file and the one that is installed."""
+    code: UserCode | None = None
+    """The modules beside the file. They are closed with the runner, or when the load fails."""
 
 
 def loader(read: Callable[[Path, Context], Saved]) -> Callable[[Path, Context], TabularRunner]:
@@ -40,22 +44,33 @@ def loader(read: Callable[[Path, Context], Saved]) -> Callable[[Path, Context], 
 
 
 def serve(
-    saved: Saved, file: Path, context: Context, table: Callable[[Table], Table] | None = None, **more: Any
+    saved: Saved,
+    file: Path,
+    context: Context,
+    table: Callable[[Table], Table] | None = None,
+    method: str | None = None,
 ) -> TabularRunner:
     """`table` is given the model's own, and returns what callers send."""
-    _check_is_model(saved.model, file)
-    threads, categories = threads_for(context), context.options.categories
-    try:
-        predictor: Predictor | None = as_booster(saved.model, threads, categories)
-        if predictor is None:
-            from tensorgate.backends.tabular.estimators import Estimator
+    with ExitStack() as resources:
+        if saved.code:
+            resources.enter_context(saved.code)
+        _check_is_model(saved.model, file)
+        try:
+            predictor = _predictor(saved.model, threads_for(context), context.options.categories)
+        except (AttributeError, ValueError, KeyError) as error:
+            raise _unreadable(file, error, saved.differences) from None
+        info = name_differences(context.spec.name, saved.differences)
+        runner = TabularRunner(predictor, context, info, table(predictor.table) if table else None, method)
+        runner.resources = resources.pop_all()
+        return runner
 
-            predictor = Estimator(saved.model, threads, categories)
-    except (AttributeError, ValueError, KeyError) as error:
-        raise _unreadable(file, error, saved.differences) from None
-    info = name_differences(context.spec.name, saved.differences)
-    sent, missing = table and table(predictor.table), inspection.missing_text(saved.model)
-    return TabularRunner(predictor, context, info, sent, missing=missing, **more)
+
+def _predictor(model: Any, threads: int, categories: Categories) -> Predictor:
+    if booster := as_booster(model, threads, categories):
+        return booster
+    from tensorgate.backends.tabular.estimators import Estimator
+
+    return Estimator(model, threads, categories)
 
 
 def name_differences(name: str, differences: Mapping[str, tuple[str, str]]) -> dict[str, str]:
@@ -70,7 +85,7 @@ def read_pickle(file: Path, context: Context) -> Saved:
     import joblib
 
     check_may_run_code(context.spec, f"{file.name!r} is a pickle")
-    return _unpickled(file, lambda: joblib.load(file))
+    return _unpickled(file, lambda: joblib.load(file), is_code=True)
 
 
 def read_skops(file: Path, context: Context) -> Saved:
@@ -78,7 +93,7 @@ def read_skops(file: Path, context: Context) -> Saved:
 
     if code := code_in_skops(file):
         check_may_run_code(context.spec, code)
-    return _unpickled(file, lambda: skops.io.load(file, skops.io.get_untrusted_types(file=file)))
+    return _unpickled(file, lambda: skops.io.load(file, skops.io.get_untrusted_types(file=file)), bool(code))
 
 
 def read_xgboost(file: Path, context: Context) -> Saved:
@@ -129,20 +144,24 @@ load_pickle, load_skops = loader(read_pickle), loader(read_skops)
 load_xgboost, load_lightgbm = loader(read_xgboost), loader(read_lightgbm)
 
 
-def _unpickled(file: Path, load: Callable[[], Any]) -> Saved:
+def _unpickled(file: Path, load: Callable[[], Any], is_code: bool) -> Saved:
+    """Only a file that is allowed to run code may import what is beside it."""
     category = import_module("sklearn.exceptions").InconsistentVersionWarning
     with _unpickling, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", category)
-        failure = None
+        failure, code = None, UserCode(file, run=False)
         try:
-            model = load()
+            model = beside.unpickle(code, load) if is_code else load()
         except (Exception, SystemExit) as error:
             failure = error
+            code.close()
     notes: list[Any] = [each.message for each in caught if each.category is category]
     versions = [(note.original_sklearn_version, note.current_sklearn_version) for note in notes]
     differences = {"scikit-learn": versions[0]} if versions else {}
     if failure is None:
-        return Saved(model, differences)
+        return Saved(model, differences, code)
+    if isinstance(failure, Error):
+        raise failure
     if isinstance(failure, ModuleNotFoundError) and failure.name in _OF_THE_EXTRA:
         raise failure
     if not differences:  # it may have failed before any estimator was restored
@@ -156,14 +175,14 @@ def _unpickled(file: Path, load: Callable[[], Any]) -> Saved:
 def _unreadable(file: Path, error: BaseException, differences: Mapping[str, tuple[str, str]] = {}) -> Error:
     if isinstance(error, ModuleNotFoundError) and not (error.name or "").startswith(_OF_THE_EXTRA):
         return ConfigError(
-            f"{file.name!r} needs the module {error.name!r}; install it, or put its folder on PYTHONPATH"
+            f"{file.name!r} needs the module {error.name!r}; install it, or put its file beside the model"
         )
     if found := re.search(
         r"attribute '(\w+)' on <module '__(?:mp_)?main__'|'__main__' has no attribute '(\w+)'", str(error)
     ):
         return ConfigError(
             f"{file.name!r} needs {found[1] or found[2]!r} from the script that saved it; "
-            "save the model with cloudpickle, or move that code to a module"
+            "put a .py file that defines it beside the model, or save the model with cloudpickle"
         )
     cause = one_line(error).split(" Stack trace")[0][:300]
     advice = _advice(differences) if differences else "it is damaged, cut short or of another kind"

@@ -1,6 +1,6 @@
 """What a fitted scikit-learn estimator shows: its columns' types, and whether it keeps rows apart."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -97,64 +97,94 @@ def takes_texts(model: Any) -> bool:
     return kind_of(first) in _VECTORIZERS or any(map(takes_texts, _inner(first)[:1]))
 
 
-def table_of(model: Any) -> Table:
-    first = steps_of(model)[0]
-    names = getattr(first, "feature_names_in_", None)
-    width = 1 if takes_texts(model) else getattr(first, "n_features_in_", 0)
-    columns = [Column(str(name), None) for name in (range(width) if names is None else names)]
-    if kind_of(first) == "ColumnTransformer" and names is not None:
-        used = {place for _, places in _branches(first) for place in places}
-        columns = [column._replace(required=place in used) for place, column in enumerate(columns)]
-    _find_types(model, columns, range(len(columns)))
-    return Table(tuple(columns), named=names is not None)
+class Inputs:
+    """A model's columns, and how it saw them in training, which its answers depend on.
 
+    `table_of` gives the columns of a step that is a booster, and None for any other.
+    """
 
-def missing_text(model: Any) -> Any:
-    """What stood for a missing string in training. To scikit-learn, None and NaN are two categories."""
-    for part in parts_of(model):
-        if kind_of(part) == "SimpleImputer" and part.missing_values is None:
-            return None
-        if kind_of(part).endswith("Encoder") and any(
-            each.dtype == object and None in each.tolist() for each in getattr(part, "categories_", ())
-        ):
-            return None
-    return np.nan
+    def __init__(self, model: Any, table_of: Callable[[Any], Table | None]) -> None:
+        first = steps_of(model)[0]
+        names = getattr(first, "feature_names_in_", None)
+        width = 1 if takes_texts(model) else getattr(first, "n_features_in_", 0)
+        columns = [Column(str(name), None) for name in (range(width) if names is None else names)]
+        if kind_of(first) == "ColumnTransformer" and names is not None:
+            used = {place for _, _, places in _branches(first) for place in places}
+            columns = [column._replace(required=place in used) for place, column in enumerate(columns)]
+        self.objects: dict[str, Any] = {}
+        """The columns that held objects, with what stood for a missing one: None and NaN are not alike."""
+        self.missing = None if any(map(_knows_none, parts_of(model))) else np.nan
+        """The likeliest for the strings of any other column."""
+        self.categories: set[str] = set()
+        """The columns that a booster got in pandas' type `category`."""
+        self._columns, self._table_of = {each.name: each for each in columns}, table_of
+        self._follow(model, list(self._columns))
+        self.table = Table(tuple(self._columns.values()), named=names is not None)
+        self.objects = {
+            each.name: np.nan for each in self.table.columns if each.dtype == BYTES
+        } | self.objects
 
-
-def _find_types(model: Any, columns: list[Column], places: Sequence[int]) -> None:
-    """Give a type to the columns at `places`, from the first step that does more than pass them on."""
-
-    def settle(place: int, found: Column) -> None:
-        if columns[place].dtype is None or found.known:
-            columns[place] = columns[place]._replace(dtype=found.dtype, known=found.known)
-
-    for step in steps_of(model):
-        kind = kind_of(step)
-        if kind == "FunctionTransformer" and step.func is None:
-            continue
-        if kind == "SimpleImputer":
-            for place, filler in zip(places, getattr(step, "statistics_", ()), strict=False):
-                if isinstance(filler, str) or step.statistics_.dtype != object:
-                    settle(place, Column("", BYTES) if isinstance(filler, str) else Column(""))
-            continue
-        if getattr(step, "n_features_in_", len(places)) != len(places):
+    def _follow(self, model: Any, names: Sequence[str | None]) -> None:
+        """Learn from the first step that does more than pass these columns on. None is a computed one."""
+        for step in steps_of(model):
+            kind = kind_of(step)
+            if _passes_on(step):
+                continue
+            if getattr(step, "n_features_in_", len(names)) != len(names):
+                return
+            if kind == "SimpleImputer":
+                for name, filler in zip(names, step.statistics_, strict=True):
+                    if isinstance(filler, str) or step.statistics_.dtype != object:
+                        self._settle(name, Column("", BYTES) if isinstance(filler, str) else Column(""))
+                    if name and step.missing_values is None:
+                        self.objects.setdefault(name, None)
+                continue
+            if kind == "ColumnTransformer":
+                names = self._follow_branches(step, names)
+                continue
+            if kind in _VECTORIZERS:
+                words = tuple(islice(getattr(step, "vocabulary_", ()), 100))
+                self._settle(names[0], Column("", BYTES, known=words))
+            elif kind and hasattr(step, "categories_"):
+                for name, categories in zip(names, step.categories_, strict=True):
+                    self._settle(name, categorical("", categories))
+                    if name and categories.dtype == object:
+                        self.objects.setdefault(name, None if None in categories.tolist() else np.nan)
+            elif table := self._table_of(step):
+                for name, column in zip(names, table.columns, strict=False):
+                    self._settle(name, column)
+                    self.categories |= {name} if name and column.known else set()
+            elif inner_models := _inner(step):
+                for each in inner_models:
+                    self._follow(each, names)
+            elif _takes_numbers(step):
+                for name in names:
+                    self._settle(name, Column(""))
             return
-        if kind == "ColumnTransformer":
-            for branch, inner in _branches(step):
-                _find_types(branch, columns, [places[place] for place in inner])
-        elif kind in _VECTORIZERS:
-            words = tuple(islice(getattr(step, "vocabulary_", ()), 100))
-            settle(places[0], Column("", BYTES, known=words))
-        elif kind and hasattr(step, "categories_"):
-            for place, categories in zip(places, step.categories_, strict=True):
-                settle(place, categorical("", categories))
-        elif inner_models := _inner(step):
-            for each in inner_models:
-                _find_types(each, columns, places)
-        elif _takes_numbers(step):
-            for place in places:
-                settle(place, Column(""))
-        return
+
+    def _follow_branches(self, step: Any, names: Sequence[str | None]) -> list[str | None]:
+        """Returns the columns that come out of a ColumnTransformer."""
+        after: list[str | None] = [None] * max(span.stop for span in step.output_indices_.values())
+        for label, branch, places in _branches(step):
+            self._follow(branch, taken := [names[place] for place in places])
+            if _passes_on(branch):
+                after[step.output_indices_[label]] = taken
+        return after
+
+    def _settle(self, name: str | None, found: Column) -> None:
+        if name and (self._columns[name].dtype is None or found.known):
+            self._columns[name] = self._columns[name]._replace(dtype=found.dtype, known=found.known)
+
+
+def _knows_none(part: Any) -> bool:
+    if kind_of(part) == "SimpleImputer":
+        return part.missing_values is None
+    categories = getattr(part, "categories_", ()) if kind_of(part).endswith("Encoder") else ()
+    return any(each.dtype == object and None in each.tolist() for each in categories)
+
+
+def _passes_on(step: Any) -> bool:
+    return step == "passthrough" or (kind_of(step) == "FunctionTransformer" and step.func is None)
 
 
 def _takes_numbers(step: Any) -> bool:
@@ -163,11 +193,13 @@ def _takes_numbers(step: Any) -> bool:
     return bool(kind_of(step)) and not kind_of(step).startswith(("Dummy", "Label", "Dict", "FeatureHasher"))
 
 
-def _branches(columns: Any) -> list[tuple[Any, Sequence[int]]]:
-    """Each transformer of a ColumnTransformer, with the places of its columns."""
+def _branches(columns: Any) -> list[tuple[str, Any, Sequence[int]]]:
+    """Each transformer of a ColumnTransformer, with its name and the places of its columns."""
     places = columns._transformer_to_input_indices
     return [
-        (each, places[name]) for name, each, _ in columns.transformers_ if each != "drop" and places[name]
+        (name, each, places[name])
+        for name, each, _ in columns.transformers_
+        if each != "drop" and places[name]
     ]
 
 

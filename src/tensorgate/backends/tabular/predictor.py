@@ -43,12 +43,12 @@ def categorical(name: str, categories: Collection[Any]) -> Column:
     return Column(name, dtype, known=() if dtype is None else tuple(present[:MAX_KNOWN]))
 
 
-def decoded(name: str, values: Array, missing: Any = np.nan) -> Array:
+def decoded(name: str, values: Array) -> Array:
     """Strings as `str`. Numbers are left as they are."""
     if values.dtype != BYTES:
         return values
     try:
-        texts = [missing if each == MISSING else each.decode() for each in values.flat]
+        texts = [np.nan if each == MISSING else each.decode() for each in values.flat]
     except UnicodeDecodeError as error:
         raise InvalidArgument(f"column {name!r} holds {brief(error.object)}, which is not UTF-8") from None
     return np.fromiter(texts, object, len(texts)).reshape(values.shape)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,6 @@ class TabularRunner(Runner):
         info: Mapping[str, str],
         table: Table | None = None,
         method: str | None = None,
-        missing: Any = np.nan,
     ) -> None:
         if context.spec.sequences is not None:
             raise ConfigError("a tabular model cannot be stateful; remove that setting")
@@ -71,7 +70,7 @@ class TabularRunner(Runner):
         self._predictor = predictor
         self._table = table = table or predictor.table
         self._places = places_in(table, predictor.table)
-        self._missing = missing
+        self.resources = ExitStack()
         self._types: dict[str, np.dtype[Any]] = {}
         self.threads, self.slots = threads_for(context), context.spec.slots or 1
         self._limit = ThreadLimit(self.threads, context.threads)
@@ -119,6 +118,9 @@ class TabularRunner(Runner):
             outputs[name] = array[:, None] if array.ndim == 1 else array
         return wanted(outputs, call)
 
+    def close(self) -> None:
+        self.resources.close()
+
     def _answer(self, inputs: Tensors, methods: Sequence[str]) -> Tensors:
         if not any(array.size for array in inputs.values()):
             raise InvalidArgument("the request has no rows")
@@ -130,14 +132,14 @@ class TabularRunner(Runner):
         name, first = next(iter(inputs.items()))
         if not self._table.columns:
             if len(inputs) == 1 and (name == self._table.matrix or first.shape[1:] not in ((), (1,))):
-                return decoded(name, first, self._missing)
-            return {key: decoded(key, array.reshape(-1), self._missing) for key, array in inputs.items()}
+                return decoded(name, first)
+            return {key: decoded(key, array.reshape(-1)) for key, array in inputs.items()}
         if first.ndim == 2:
             return first if self._places is None else first[:, self._places]
         sent, own = list(self._table.names), self._predictor.table.names or self._table.names
         names = sent if self._places is None else [sent[place] for place in self._places]
         return {
-            key: decoded(name, inputs[name], self._missing) if name in inputs else np.full(len(first), np.nan)
+            key: decoded(name, inputs[name]) if name in inputs else np.full(len(first), np.nan)
             for key, name in zip(own, names, strict=True)
         }
 

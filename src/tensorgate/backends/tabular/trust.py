@@ -6,6 +6,12 @@ from pathlib import Path
 from tensorgate.backends.tabular import is_pickle, mlmodel
 from tensorgate.errors import ConfigError
 
+MAY_RUN_CODE = re.compile(
+    r".*\.(?:py|pt2?|pth|torchscript|skops|(?:pkl|pickle|joblib|sav)(?:\.\w+)?)"
+    r"|(?:.*/)?(?:MLmodel|(?:graph|config)\.pbtxt|(?:subconfig|tensorgate)\.json)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""The files that a server, on finding them in a folder, may run or obey."""
 _HOLDS_ONLY_DATA = re.compile(
     r"numpy\.dtype|collections\.(?:OrderedDict|defaultdict)|sklearn\.tree\._tree\.Tree"
     r"|sklearn\.ensemble\._hist_gradient_boosting\.(?:predictor\.TreePredictor|binning\._BinMapper)"
@@ -19,14 +25,20 @@ def code_in(file: Path) -> str | None:
     """What makes it code, as the start of a sentence. None for a file that is only data."""
     if file.name == mlmodel.MLMODEL:
         model = mlmodel.read(file)
-        if model.native_flavor is None or file.with_name("model.py").exists():
+        if model.native_flavor is None:
             return "this MLflow model is Python code"
-        file, kind = model.model_file(file.parent)
+        own, kind = model.model_file(file.parent)
+        for other in sorted(set(file.parent.rglob("*")) - {file, own if kind == "skops" else None}):
+            if MAY_RUN_CODE.fullmatch(name := str(other.relative_to(file.parent))):
+                return f"this MLflow model has {name!r}, which counts as code"
+        file = own
     else:
         kind = "pickle" if is_pickle(file.name) else file.suffix.lower().removeprefix(".")
     if kind == "skops":
         return code_in_skops(file)
-    return {"pickle": f"{file.name!r} is a pickle", "py": f"{file.name!r} is code"}.get(kind)
+    if kind == "pickle":
+        return f"{file.name!r} is a pickle"
+    return f"{file.name!r} is code" if MAY_RUN_CODE.fullmatch(file.name) else None
 
 
 def code_in_skops(file: Path) -> str | None:

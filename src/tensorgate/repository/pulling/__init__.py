@@ -15,7 +15,7 @@ from tensorgate.backends import huggingface as tasks
 from tensorgate.backends import remote_code_refusal
 from tensorgate.backends.huggingface import RECEIPT, Receipt
 from tensorgate.backends.tabular.mlmodel import MLMODEL
-from tensorgate.backends.tabular.trust import code_in
+from tensorgate.backends.tabular.trust import MAY_RUN_CODE, code_in
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.core.protos.onnx_outline import outline
@@ -36,9 +36,7 @@ __all__ = ["PullOptions", "Pulled", "pull"]
 
 log = logging.getLogger(__name__)
 
-_OBEYED = re.compile(
-    r"[0-9]+/.*|.*\.py|(?:graph|config)\.pbtxt|(?:subconfig|tensorgate)\.json", re.IGNORECASE
-)
+_OBEYED = re.compile(rf"[0-9]+/.*|{MAY_RUN_CODE.pattern}", MAY_RUN_CODE.flags)
 """In a model's folder, the server takes these for versions, code or its own settings."""
 _ONNX_START = b"\x08"  # the tag of ir_version
 _LFS_POINTER = b"version https://git-lfs"
@@ -176,7 +174,10 @@ def _tensor_model(url: str, options: PullOptions, folder: Path | None, overwrite
     with staged(folder, overwrite) as stage:
         if stage:
             for name in (file.name, *references.parts_beside(file)):
-                shutil.copyfile(file.parent / name, _new_file(stage.result, name, options.allow_remote_code))
+                trusted = (
+                    options.allow_remote_code or name == file.name or file.name == MLMODEL
+                )  # checked above
+                shutil.copyfile(file.parent / name, _new_file(stage.result, name, trusted))
             _finish(stage.result, Receipt(source=url))
     return Pulled(folder, None)
 

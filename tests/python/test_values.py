@@ -190,7 +190,12 @@ def test_a_body_that_does_not_fit_names_the_field(server, model, body, complaint
 
 
 @pytest.mark.parametrize(
-    "table", [b"name,age\nann,3\nbo,4", "name;age\r\nann;3,0\r\n;\r\n\r\nbo;4\r\n".encode("utf-16")]
+    "table",
+    [
+        b"name,age\nann,3\nbo,4",
+        b"sep=|\n|name|age\n0|ann|3\n1|bo|4",
+        "name;age\r\nann;3,0\r\n;\r\n\r\nbo;4\r\n".encode("utf-16"),
+    ],
 )
 def test_a_data_frame_may_come_as_csv(server, table):
     assert predict(server, "frame", content=table, headers={"content-type": "text/csv"}).json() == PEOPLE

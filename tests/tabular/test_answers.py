@@ -296,6 +296,25 @@ def test_a_pipeline_of_models_feeds_one_a_matrix(tmp_path):
         check(ask(engine, NEW[NUMBERS].to_numpy()), trees, scaler.transform(NEW[NUMBERS]))
 
 
+def test_a_pipeline_of_models_takes_columns_with_missing_values(tmp_path):
+    joblib.dump(model := churn_pipeline(), tmp_path / "churn.joblib")
+    links = [{name: {"node_name": "request", "data_item": name}} for name in FRAME]
+    outputs = [{"data_item": name, "alias": name} for name in ("predict", "predict_proba")]
+    pipeline = {
+        "name": "m",
+        "inputs": list(FRAME),
+        "nodes": [
+            {"name": "a", "model_name": "churn", "type": "DL model", "inputs": links, "outputs": outputs}
+        ],
+        "outputs": [{each["alias"]: {"node_name": "a", "data_item": each["alias"]}} for each in outputs],
+    }
+    entries = [{"config": {"name": "churn", "base_path": "churn.joblib"}}]
+    config = {"model_config_list": entries, "pipeline_config_list": [pipeline]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with Engine(tmp_path / "config.json", poll_seconds=0) as engine:
+        check(ask(engine, columns(NEW.iloc[:, ::-1])), model, NEW)
+
+
 def test_each_column_reaches_an_encoder_as_it_did_in_training(served):
     frame = FRAME.assign(
         plan=FRAME.plan.astype(object),

@@ -110,7 +110,7 @@ def test_every_body_gives_the_models_answer_with_columns_in_any_order(server):
     "content",
     [
         CSV.encode(),
-        NEW.to_csv().encode(),
+        NEW.to_csv().replace("ü", "u\u0308").encode(),
         NEW.to_csv(index=False, sep=";", decimal=",", lineterminator="\r\n").encode("utf-8-sig"),
         NEW.to_csv(index=False, sep="\t").encode("utf-16"),
         NEW.to_csv(index=False, decimal=",", na_rep="#N/A").replace("True", "TRUE").encode("cp1252"),

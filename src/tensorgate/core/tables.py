@@ -31,6 +31,10 @@ FP32, FP64 = DTYPES["FP32"], DTYPES["FP64"]
 INVOKE = Task("invocations", bytes, bytes, route="/v2/models/{model}/invocations", size=len)
 """MLflow's JSON in and out, for a model that takes or gives what no tensor holds."""
 
+MAX_CELLS = 2**23
+"""In a table that is sent as records or as CSV, where each becomes a Python object."""
+Columns = Mapping[str, Sequence[Any]]
+
 _TRUTHS = {b"true": 1.0, b"false": 0.0}
 _POSITION = re.compile(r"(?:f|x|Column_)?([0-9]{1,9})")
 _MADE_UP_ROWS = 8
@@ -193,6 +197,16 @@ class Table:
     def _expected(self) -> str:
         names = f": {_some(list(self.names))}" if self.named else ""
         return f"the model takes rows of {len(self.columns)} columns{names}"
+
+
+def transposed(names: Sequence[str], rows: Sequence[Sequence[Any]]) -> Columns:
+    """Of rows that each have a value for every name."""
+    if not rows:
+        raise InvalidArgument("the request has no rows")
+    if len(columns := dict(zip(names, zip(*rows, strict=True), strict=True))) < len(names):
+        twice = next(name for name, first in zip(names, [*columns, None], strict=False) if name != first)
+        raise InvalidArgument(f"column {brief(twice)} is given twice")
+    return columns
 
 
 def loosely(name: str) -> str:

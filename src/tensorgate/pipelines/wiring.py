@@ -68,9 +68,22 @@ class TopologyBuilder:
         outputs = self._feeds(RESPONSE, request)
         counts = [self._splits[split] for split in self._leaves[REQUEST]]
         inputs = {name: stacked(request[name], counts) for name in self._entry.inputs if name in request}
-        return Topology(
-            Signature(inputs, {feed.name: feed.spec for feed in outputs}), steps, outputs, self._splits
-        )
+        signature = Signature(inputs, {feed.name: feed.spec for feed in outputs}, table=self._table(inputs))
+        return Topology(signature, steps, outputs, self._splits)
+
+    def _table(self, inputs: Iterable[str]) -> Table | None:
+        """If every input is a column of tabular models, callers may send what they would send to those."""
+        columns = {}
+        for name, links in self._links.items():
+            table = self._signatures[name].table if name in self._signatures else None
+            for link in (each for each in links if each.node == REQUEST):
+                if self._splits or not (table and table.named and link.name in table.names):
+                    return None
+                column = table.names[link.name]._replace(name=link.output, required=True)
+                if columns.setdefault(link.output, column).dtype != column.dtype:
+                    return None
+        table = Table(tuple(columns[name] for name in inputs), named=True)
+        return table if table.columns and not table.is_plain else None  # a plain one would become a matrix
 
     def _error(self, node: str, what: str) -> ConfigError:
         return node_error(self._entry.name, node, what)

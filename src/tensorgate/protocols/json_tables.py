@@ -1,19 +1,16 @@
 """Tables in JSON, as records, as columns or as rows. `null` is a missing value."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import simdjson
 
 from tensorgate.core.headroom import headroom
-from tensorgate.core.tables import FP64, MISSING, Table
+from tensorgate.core.tables import FP64, MAX_CELLS, MISSING, Columns, Table, transposed
 from tensorgate.core.tensors import BYTES, Array, Tensors, check_string_count
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols.json_tensors import as_bytes, flat_array, opened
-
-MAX_CELLS = 2**23
-Columns = Mapping[str, Sequence[Any]]
 
 _NUMBERS = {int, float, type(None)}
 
@@ -86,14 +83,10 @@ def columns_of_records(records: Any) -> Columns:
 
 
 def columns_of_rows(names: Sequence[str], rows: Sequence[Any]) -> Columns:
-    _check_has_rows(rows)
     for number, row in enumerate(rows, 1):
         if not _is_list(row) or len(row) != len(names):
             raise InvalidArgument(f"row {number} is {brief(row)}; expected a list of {len(names)} values")
-    if len(columns := dict(zip(names, zip(*rows, strict=True), strict=True))) < len(names):
-        twice = next(name for name, first in zip(names, [*columns, None], strict=False) if name != first)
-        raise InvalidArgument(f"column {brief(twice)} is given twice")
-    return columns
+    return transposed(names, rows)
 
 
 def vector(name: str, values: Sequence[Any]) -> Array:

@@ -5,7 +5,6 @@ frames, so those are made beforehand.
 """
 
 import io
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,9 +18,10 @@ import orjson
 
 from tensorgate.backends.python import hints
 from tensorgate.backends.python.tensor_types import NotATensor, TensorType, tensor_type
-from tensorgate.config.files import OR_WINDOWS_1252, decode
+from tensorgate.config import csv_tables
+from tensorgate.core.tables import Table
 from tensorgate.core.tensors import BF16, BYTES, from_base64
-from tensorgate.errors import ConfigError, Internal, InvalidArgument, TooLarge, brief
+from tensorgate.errors import Internal, InvalidArgument, TooLarge, brief
 
 MAX_PIXELS = 2**28
 """In all the pictures of one argument. A small file can claim a great many."""
@@ -200,23 +200,13 @@ def with_index(frame: Any) -> Any:
 
 
 def read_csv(body: bytes) -> Any:
-    """As spreadsheets save it, too. Where the separator is not a comma, the decimal mark may be."""
+    """As a data frame, in which a missing value is NaN, as it is after `pandas.read_csv`."""
     import pandas as pd
 
-    try:
-        text = decode(body, "the body", OR_WINDOWS_1252).lstrip("\n")
-        header = re.sub(r'"[^"]*"', "", text[: 2**16]).partition("\n")[0]
-        separator = max(",;\t", key=header.count)
-        if text.count("\n") * header.count(separator) > MAX_CELLS:
-            raise TooLarge(f"the table has too many cells; the limit is {MAX_CELLS}")
-        text = re.sub(rf"(?m)^{separator}+$", "", text)  # an empty row
-        decimal = "," if separator == ";" and re.search(r"\d,\d", text) else "."
-        frame = pd.read_csv(io.StringIO(text), sep=separator, decimal=decimal, float_precision="round_trip")
-        if not isinstance(frame.index, pd.RangeIndex):
-            raise ValueError("a row has more fields than the header")
-    except (ConfigError, ValueError) as error:
-        raise InvalidArgument(f"the body is neither JSON nor CSV: {str(error)[:200]}") from None
-    return frame
+    columns = csv_tables.read(body, Table())
+    return pd.DataFrame(
+        {name: [np.nan if v is None else v for v in values] for name, values in columns.items()}
+    )
 
 
 def _adapter(hint: Any) -> Any:

@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from tensorgate.config import csv_tables
 from tensorgate.core.headroom import headroom
 from tensorgate.core.servable import Description, Signature
-from tensorgate.core.tables import Column, Prediction, Table
+from tensorgate.core.tables import Column, Columns, Prediction, Table
 from tensorgate.core.tensors import Array, Buffer, Tensors, is_float, size_in_bytes
 from tensorgate.errors import InvalidArgument, brief
 from tensorgate.protocols import json_tables
 from tensorgate.protocols.bodies import admit_json, as_utf8
 from tensorgate.protocols.endpoints import admitted
 from tensorgate.protocols.json_arrays import weight
-from tensorgate.protocols.json_tables import Columns
 from tensorgate.protocols.kserve.json_codec import nested_array
-from tensorgate.protocols.mlflow import csv_tables
 
 FORMS = ("dataframe_records", "dataframe_split", "instances", "inputs")
 _VALUE_BYTES = 160

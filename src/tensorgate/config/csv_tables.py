@@ -3,16 +3,16 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from tensorgate.config.files import OR_WINDOWS_1252, decode
 from tensorgate.core.headroom import headroom
-from tensorgate.core.tables import Column, Table, loosely
+from tensorgate.core.tables import MAX_CELLS, Column, Columns, Table, loosely, transposed
 from tensorgate.core.tensors import BYTES
 from tensorgate.errors import ConfigError, InvalidArgument, TooLarge, brief
-from tensorgate.protocols.json_tables import MAX_CELLS, Columns, columns_of_rows
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20
@@ -51,7 +51,7 @@ def read(body: bytes, table: Table) -> Columns:
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise InvalidArgument(f"line {line} of the CSV has {len(cells)} values; expected {len(names)}")
     kept = [place for place, name in enumerate(names) if name]  # pandas writes its index with no name
-    texts = columns_of_rows([names[i] for i in kept], [[cells[i] for i in kept] for _, cells in rows])
+    texts = transposed([names[i] for i in kept], [[cells[i] for i in kept] for _, cells in rows])
     wanted = table.match(texts) if table.columns else [(Column(name, None), name) for name in texts]
     numeric = [name for column, name in wanted if column.dtype != BYTES]
     _check_decimal_marks({name: texts[name] for name in numeric}, separator)
@@ -125,11 +125,15 @@ def _values(column: Column, cells: Sequence[str]) -> list[Any]:
     known = frozenset(column.known)
     texts = [cell if cell in known else None if cell.strip() in _EMPTY else cell for cell in cells]
     if column.dtype == BYTES:
-        return [
-            cell.strip() if cell and cell not in known and cell.strip() in known else cell for cell in texts
-        ]
+        return [_category(cell, known) if cell and cell not in known else cell for cell in texts]
     values = [cell and _value(cell.strip()) for cell in texts]
     return texts if column.dtype is None and str in map(type, values) else values
+
+
+def _category(cell: str, known: frozenset[Any]) -> str:
+    """A known one may come with spaces around it, or with its accents apart, as macOS writes them."""
+    usual = unicodedata.normalize("NFC", cell.strip())
+    return usual if usual in known else cell
 
 
 def _value(text: str) -> Any:

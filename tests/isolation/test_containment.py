@@ -1,5 +1,6 @@
 """With no flags, a request that traps, spins or swells ends only itself."""
 
+import asyncio
 import itertools
 import os
 import socket
@@ -374,3 +375,26 @@ def test_the_replacement_commands_contain_faults_too(tmp_path, command, path_fla
             for do in ("segfault", "")
         ]
     assert [reply.status_code for reply in replies] == [503, 200]
+
+
+def test_an_answer_does_not_wait_for_a_slow_request_that_crossed_with_it(tmp_path):
+    code = "def predict(gate: str) -> int:\n    while not Path(gate).exists(): time.sleep(0.01)\n    return 1"
+    defaults = ModelSpec(name="", isolation="auto")
+
+    async def ask(gate):
+        with core.lease("gated", None, Call()) as lease:
+            return await lease.infer({"gate": text(str(tmp_path / gate))})
+
+    async def main():
+        for _ in range(200):  # which shows that its runs are short enough to cross in lists
+            await ask("gated.py")
+        first, quick, slow = [asyncio.create_task(ask(gate)) for gate in ("first", "gated.py", "last")]
+        await asyncio.sleep(0)
+        (tmp_path / "first").touch()
+        assert (await asyncio.wait_for(asyncio.gather(first, quick), 30))[1]["output"] == 1
+        assert not slow.done()
+        (tmp_path / "last").touch()
+        await slow
+
+    with ServerCore(handler(tmp_path / "gated.py", code), defaults=defaults) as core:
+        asyncio.run(main())

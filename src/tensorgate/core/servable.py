@@ -153,6 +153,8 @@ class Call:
     """Set with a small answer of a stream whose next follows at once, so that they may travel together."""
     abandoned: bool = field(default=False, init=False)
     """Set once nobody waits for the answer. A long run may look at this, and stop."""
+    answer_early: Callable[[Any], None] | None = field(default=None, init=False)
+    """In a list for `Runner.run_each`: gives the caller its outcome now, while a later request is slow."""
 
 
 class Message(NamedTuple):

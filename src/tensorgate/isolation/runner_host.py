@@ -19,7 +19,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.threads import OwnThread, ThreadPool, in_background, on_own_thread
+from tensorgate.core.scheduling.threads import (
+    Abandonable,
+    OwnThread,
+    ThreadPool,
+    in_background,
+    on_own_thread,
+)
 from tensorgate.core.servable import Call, Leaser, Runner, Servable
 from tensorgate.errors import Aborted, Internal, TooLarge
 from tensorgate.isolation.channel import dump
@@ -131,7 +137,7 @@ class Status(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _HostedRun:
-    calls: list[Call]
+    calls: list[Abandonable]
     on_stuck: Callable[[int, str], None] | None
     abandoned_at: float | None = None
 
@@ -144,7 +150,7 @@ class _HostedPool(WatchedPool):
 
     @contextmanager
     def working_for(
-        self, calls: Iterable[Call], on_stuck: Callable[[int, str], None] | None = None
+        self, calls: Iterable[Abandonable], on_stuck: Callable[[int, str], None] | None = None
     ) -> Iterator[None]:
         began = monotonic()
         self.runs.add(run := _HostedRun(list(calls), on_stuck))

@@ -25,6 +25,8 @@ from tensorgate.isolation.remote import Report, pack_call
 from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost, Status
 from tensorgate.isolation.supervisor import STOP_WAIT_S, Backoff, Process
 
+SLOW_LIST_S = 0.05
+"""After this long, the requests of a list that have finished no longer wait for the rest."""
 _keys, _batch_numbers = itertools.count(), itertools.count()
 
 
@@ -194,20 +196,25 @@ class RunnerProcess:
             ) from None
         self.runs[number] = run = Run(model, calls, pipe, number, monotonic())
         pipe.wake()
+        outcomes: list[Any] = []
+        while len(calls) > 1 and not (self.ended.done() or pipe.is_woken(SLOW_LIST_S)):
+            for call, outcome in zip(calls[len(outcomes) :], _read_on(pipe, calls, outcomes), strict=False):
+                if call.answer_early:
+                    call.answer_early(outcome)
         answered = not self.ended.done() and pipe.wait()
         if not (answered or run.failure or wait([self.ended], 5.0).done):
             self.link.loop.call_soon_threadsafe(self.process.end, "lost its connection")
             self.ended.result()
         reusable = self.runs.pop(number, None) and answered and pipe.size < LARGE_BYTES
-        running = pipe.running
-        outcomes = [_opened(*pair) for pair in zip(_results(pipe, running.start), calls, strict=False)]
+        _read_on(pipe, calls, outcomes)
         if answered:
             model.longest_run_s = max(model.longest_run_s, (now := monotonic()) - run.began)
             model.request_s = pipe.spent_s / max(1, len(outcomes))
             if reusable:
                 self._idle_pipes.append((pipe, now))
             return outcomes
-        return outcomes + [run.failure or ProcessLost(self.ended.result())] * len(calls[running])
+        cut_off = calls[len(outcomes) : pipe.running.stop]
+        return outcomes + [run.failure or ProcessLost(self.ended.result())] * len(cut_off)
 
     def close_idle_pipes(self) -> None:
         """Each holds a thread there, and as much memory as its largest batch."""
@@ -239,6 +246,14 @@ class RunnerProcess:
         for key, report in status.reports.items():
             if (model := self.models.get(key)) and model.is_in(self):
                 model.on_report(report)
+
+
+def _read_on(pipe: Pipe, calls: list[Call], outcomes: list[Any]) -> list[Any]:
+    """Add those that have finished since to `outcomes`, and return them."""
+    known = len(outcomes)
+    results = _results(pipe, finished)[known:] if (finished := pipe.running.start) > known else []
+    outcomes += [_opened(*pair) for pair in zip(results, calls[known:], strict=False)]
+    return outcomes[known:]
 
 
 def _results(pipe: Pipe, count: int) -> list[Any]:

@@ -94,7 +94,13 @@ class Batcher:
                 self.abandon(merged)
 
     def _unmerged(self, jobs: list[Job]) -> list[Outcome]:
-        return list(self._runner.run_each([(job.inputs, job.call) for job in jobs]))
+        for job in jobs:
+            job.call.answer_early = job.finish
+        try:
+            return list(self._runner.run_each([(job.inputs, job.call) for job in jobs]))
+        finally:
+            for job in jobs:
+                job.call.answer_early = None
 
     def _likeness(self, inputs: Tensors) -> Hashable:
         return frozenset([(name, array.dtype, array.shape[1:]) for name, array in inputs.items()])

@@ -13,12 +13,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tensorgate.core.scheduling.watchdog import Watchdog
-
-if TYPE_CHECKING:
-    from tensorgate.core.servable import Call
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +31,12 @@ POLL_S = 0.0005
 """How often a waiting run looks for cores that another process has freed."""
 
 _UNWATCHED = nullcontext()
+
+
+class Abandonable(Protocol):
+    """What the pool needs to know of a `Call`."""
+
+    abandoned: bool
 
 
 class ThreadPool:
@@ -67,7 +70,7 @@ class ThreadPool:
         self._pending.put(work)
 
     def working_for(
-        self, calls: Iterable["Call"], on_stuck: Callable[[int, str], None] | None = None
+        self, calls: Iterable[Abandonable], on_stuck: Callable[[int, str], None] | None = None
     ) -> AbstractContextManager[None]:
         """Around a run, so that a runner process can be replaced if it outlasts all its callers for long.
 

@@ -59,6 +59,8 @@ def platforms(engine):
     ("files", "served"),
     [
         ({"net.onnx": ONNX, "model.pkl": PICKLE, "trees.json": XGBOOST} | CLUTTER, {"m": "onnxruntime_onnx"}),
+        ({"net.onnx": ONNX, "traced.pt2": b""}, {"m": "onnxruntime_onnx"}),
+        ({"1/net.onnx": ONNX, "1/model.pt2": b""}, {"m": "onnxruntime_onnx"}),
         ({"net.onnx": ONNX, "extras/scaler.pkl": SCALER}, {"m": "onnxruntime_onnx"}),
         ({"net.onnx": ONNX, "2023/scaler.pkl": SCALER}, {"m": "onnxruntime_onnx"}),
         ({"model.py": SCRIPT, "model.pkl": PICKLE, "trees.json": XGBOOST}, {"m": "python"}),

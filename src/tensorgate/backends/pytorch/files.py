@@ -14,6 +14,7 @@ TORCHSCRIPT_SUFFIXES = (".pt", ".pth", ".torchscript")
 GRAPH_MEMBERS = ("models/model.json", "serialized_exported_program.json")
 """Where a `.pt2` archive has its graph, since and before PyTorch 2.8."""
 
+_EXPORTS = (".onnx", ".ort", ".tflite", ".pdmodel")
 _STARTS_AS_A_MODEL = re.compile(rb"PK\x03\x04.{26}[^/]+/(?:data/|extra/|data\.pkl.{0,200}c__torch__)", re.S)
 _HOW_TO_EXPORT = 'torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2")'
 
@@ -34,8 +35,14 @@ class TorchOptions(Struct, frozen=True, kw_only=True):
 
 
 def detect(listing: Listing) -> list[Match]:
-    """Beside a `model.py`, these files are its weights. A checkpoint is a match only to be explained."""
-    if any(file.lower() == "model.py" for file in listing.files):
+    """Beside a `model.py`, these files are its weights, and beside one other network, its source.
+
+    A checkpoint is a match only to be explained.
+    """
+    paths = {PurePath(file.lower()) for file in listing.files}
+    networks = {path.stem for path in paths if path.suffix in _EXPORTS or path.name == "saved_model.pb"}
+    networks |= {path.stem for path in paths if path.suffix == ".xml" and path.with_suffix(".bin") in paths}
+    if PurePath("model.py") in paths or (len(networks) == 1 and not listing.folders):
         return []
     files = [file for file in listing.files if PurePath(file).suffix.lower() in TORCHSCRIPT_SUFFIXES]
     models = by_suffix(".pt2", 25)(listing)

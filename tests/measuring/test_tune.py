@@ -120,7 +120,7 @@ def test_batching_that_the_user_set_is_left_alone(tmp_path):
         assert candidates.batch_limits(OPENVINO) == []
 
 
-def test_a_runtime_that_answers_differently_is_refused(tmp_path):
+def test_a_runtime_that_would_answer_differently_is_refused(tmp_path):
     # OpenVINO computes FP64 as FP32, in which adding so much loses the input.
     nodes = [
         helper.make_node("Add", ["x", "much"], ["sum"]),
@@ -131,7 +131,7 @@ def test_a_runtime_that_answers_differently_is_refused(tmp_path):
     with candidates_for(tmp_path / "m.onnx", content) as candidates:
         assert candidates.admit(Overrides("onnxruntime", 1, 1))
         assert not candidates.admit(OPENVINO)
-        assert "its answers have an error of" in candidates.tried[OPENVINO].refusal
+        assert "would compute the FP64" in candidates.tried[OPENVINO].refusal
 
 
 @pytest.mark.parametrize(("allowed", "passes"), [(0.002, False), (0.5, True)])
@@ -142,6 +142,7 @@ def test_only_lower_precision_gets_the_error_that_the_user_allows(tmp_path, allo
         models.write(file, models.add(1.01))  # stands in for rounding, which not every processor does
         assert candidates.admit(lower) == passes
         assert not candidates.admit(OPENVINO)
+        assert "its answers have an error of" in candidates.tried[OPENVINO].refusal
 
 
 def test_a_model_with_random_answers_is_not_tuned(tmp_path):

@@ -127,7 +127,8 @@ def _has_own_code(spec: Spec) -> bool:
 
 def _kind(spec: Spec, chosen: Selection | None, python: Path | None) -> RunnerKind:
     if isinstance(spec, ModelSpec) and chosen:
-        return RunnerKind(chosen.backend.name, spec.hang_s, chosen.backend.pure, spec.device.upper(), python)
+        backend, has_sequences = chosen.backend, spec.sequence_limits is not None
+        return RunnerKind(backend.name, spec.hang_s, backend.pure, spec.device.upper(), python, has_sequences)
     return RunnerKind("python", spec.hang_s, pure=False)
 
 

@@ -18,7 +18,7 @@ from tensorgate.core.servable import Leaser
 from tensorgate.errors import ConfigError, Error, ProcessLost, Unavailable
 from tensorgate.isolation.frames import anonymous_file
 from tensorgate.isolation.remote import Report
-from tensorgate.isolation.runner_host import GRACE_S, Cores, RunnerHost
+from tensorgate.isolation.runner_host import Cores, RunnerHost
 from tensorgate.isolation.runner_process import HostedModel, Run, RunnerProcess
 from tensorgate.isolation.supervisor import RELOAD_PATIENCE, STOP_WAIT_S
 
@@ -370,7 +370,7 @@ class RunnerPool:
         abandoned = running.stop > running.start and all(call.abandoned for call in run.calls[running])
         run.abandoned_at = (run.abandoned_at or now) if abandoned else None
         # Waiting out a run of the usual length costs less than a reload.
-        grace_s = max(GRACE_S[model.kind.pure], 2 * model.longest_run_s, model.load_s)
+        grace_s = max(model.kind.grace_s, 2 * model.longest_run_s, model.load_s)
         if hung := now - run.began > model.kind.hang_s:
             fate = f"spent over {model.kind.hang_s:g} s on one run and was killed"
         elif run.abandoned_at and now - run.abandoned_at > grace_s:

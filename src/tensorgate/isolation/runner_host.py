@@ -54,8 +54,6 @@ LONG_RUN_S = 0.02
 QUIET_S = 2.0
 """How long the memory of a large run is kept for another like it."""
 LINGER_S = 0.005
-GRACE_S = {True: 1.0, False: 5.0}
-"""By purity, the least time for which a run that nobody waits for may go on."""
 MAX_LIST_S = 0.05
 """After this long, the rest of a list is left for the server to send again. That is before the server can
 have given up on the list, so it never sends to another process a request that this one goes on to run."""
@@ -181,7 +179,7 @@ class RunnerHost(ServableHost):
     `Servable` schedules its own work here, and gets its calls through the link.
     """
 
-    def __init__(self, listener: int, cores: Cores, pure: bool, link: Link) -> None:
+    def __init__(self, listener: int, cores: Cores, pure: bool, grace_s: float, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
         self._pool = _HostedPool(cores.budget)
@@ -189,7 +187,7 @@ class RunnerHost(ServableHost):
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))
         self._link = link
         self._pure = pure
-        self._grace_s = GRACE_S[pure]
+        self._grace_s = grace_s
         self._runners: dict[int, _LoadedRunner] = {}
         self._running: dict[int, tuple[Runner, list[Call]]] = {}
         """By the number of the batch."""

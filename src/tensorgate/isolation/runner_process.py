@@ -42,6 +42,14 @@ class RunnerKind(NamedTuple):
     pure: bool
     device: str = "CPU"
     python: Path | None = None
+    has_sequences: bool = False
+
+    @property
+    def grace_s(self) -> float:
+        """The least time for which a run that nobody waits for may go on, before its process is killed."""
+        if self.pure:
+            return 1.0
+        return self.hang_s if self.has_sequences else 5.0  # code may hold the state of others' sequences
 
 
 @dataclass(eq=False)
@@ -120,7 +128,7 @@ class RunnerProcess:
         self._listener, theirs = socket.socketpair()
         self._leases = LeaseService(lease, self._listener)
         with theirs:
-            build = partial(RunnerHost, theirs.fileno(), cores, kind.pure)
+            build = partial(RunnerHost, theirs.fileno(), cores, kind.pure, kind.grace_s)
             self.process = Process(
                 name,
                 build,

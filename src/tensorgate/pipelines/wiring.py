@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorgate.config.pipelines import LinkEntry, NodeEntry, PipelineEntry, SourceEntry
 from tensorgate.core.servable import Signature
-from tensorgate.core.tables import Table
+from tensorgate.core.tables import Column, Table
 from tensorgate.core.tensors import ANY, Dim, TensorSpec, common_dim, common_spec, names_every_axis
 from tensorgate.errors import ConfigError, InvalidArgument
 from tensorgate.pipelines.topology import REQUEST, RESPONSE, Feed, Level, Step, Topology
@@ -73,7 +73,7 @@ class TopologyBuilder:
 
     def _table(self, inputs: Iterable[str]) -> Table | None:
         """If every input is a column of tabular models, callers may send what they would send to those."""
-        columns = {}
+        columns: dict[str, Column] = {}
         for name, links in self._links.items():
             table = self._signatures[name].table if name in self._signatures else None
             for link in (each for each in links if each.node == REQUEST):

@@ -99,7 +99,7 @@ def _keeps_rows_apart(node: Any, name: str, rows: set[Any], batch: Any) -> bool:
         indices = given["indices"]
         return indices[0] is None and rows.isdisjoint(indices)
     if name == "hstack":
-        return min(ranks) > 1
+        return all(rank > 1 for rank in ranks)
     if name in _ALONG_DIM.split():
         dims, rank = pytree.tree_leaves(given.get("dim")), ranks[0] + (name == "stack")
         return bool(dims) and all(isinstance(dim, int) and dim % rank for dim in dims)

@@ -51,6 +51,7 @@ def root(tmp_path_factory, isolation):
         def predict(do: str, x: Floats | None = None) -> str:
             if do == "refuse": raise Own("not today")
             if do == "fail": raise KeyError("a secret")
+            if do == "hoard": np.empty(2**60, np.uint8)
             if do == "exit": sys.exit(3)
             if do == "meet": both.wait(60)
             if do == "log": logging.getLogger("mine").warning("seen %d", 7)
@@ -125,6 +126,12 @@ def test_an_exception_is_logged_in_full_and_fails_only_its_request(server, do, l
         assert "secret" not in str(raised.value)
         server.wait_for(line)
         assert infer(client, "moody", {"do": text("")}).as_numpy("output")[0] == b"None"
+
+
+def test_a_handler_that_runs_out_of_memory_gives_413(server):
+    inputs = [{"name": "do", "datatype": "BYTES", "shape": [1], "data": ["hoard"]}]
+    reply = server.http.post("/v2/models/moody/infer", json={"inputs": inputs})
+    assert (reply.status_code, "more memory" in reply.text) == (413, True)
 
 
 def test_a_handlers_log_reaches_the_servers(server):

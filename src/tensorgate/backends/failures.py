@@ -27,6 +27,10 @@ def check_wanted(call: Call) -> None:
         raise Aborted("nobody waits for this call any more") from None
 
 
+def out_of_memory(detail: str = "send smaller ones") -> Error:
+    return TooLarge(f"the model needs more memory for these inputs than there is: {detail}")
+
+
 def run_failure(error: Exception) -> Error:
     """Inputs can fit a signature and still not fit each other, or a table inside the model.
 
@@ -34,7 +38,7 @@ def run_failure(error: Exception) -> Error:
     """
     message = one_line(error)
     if isinstance(error, MemoryError) or _ABOUT_MEMORY.search(message):
-        return TooLarge(f"the model needs more memory for these inputs than there is: {message}")
+        return out_of_memory(message)
     if _ABOUT_THE_INPUTS.search(message):
         return InvalidArgument(f"the model cannot run on these inputs: {message}")
     return Internal(f"the model failed: {message}")

@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.backends import Context
+from tensorgate.backends.failures import out_of_memory
 from tensorgate.backends.python.interface import Interface
 from tensorgate.core.scheduling.admission import Admission
 from tensorgate.core.scheduling.loop import BackgroundLoop
@@ -61,7 +62,7 @@ class PythonRunner(Runner):
         except Error:
             raise
         except BaseException as error:  # sys.exit() too, which would end a thread of the pool
-            raise Internal(self._code.explain(error)) from error
+            raise _failure(self._code, error) from error
 
     async def answer(self, request: Any, call: Call) -> Any:
         """`run` for an `async` function, on `loop`."""
@@ -125,7 +126,12 @@ class PythonRunner(Runner):
             # A cancellation that we did not ask for has escaped from one of the user's own tasks.
             if self.is_async and (task := asyncio.current_task()) and task.cancelling():
                 raise
-            raise Internal(code.explain(error)) from error
+            raise _failure(code, error) from error
+
+
+def _failure(code: UserCode, error: BaseException) -> Error:
+    """The text of the user's own exception may hold secrets, so only the log gets it."""
+    return out_of_memory() if isinstance(error, MemoryError) else Internal(code.explain(error))
 
 
 class AsyncModel(Servable):

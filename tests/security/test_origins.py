@@ -153,6 +153,15 @@ def test_every_command_refuses_other_pages_on_every_port(folder, command):
                     live(b"", metadata=list(other.items()), timeout=PATIENCE_S)
 
 
+@pytest.mark.system
+def test_a_get_changes_no_setting(folder):
+    """Over plain HTTP, another site's GET may look like that of our own page."""
+    with serve(folder / "m") as server:
+        for path, change in (("logging", {"log_info": False}), ("trace/setting", {"trace_rate": "7"})):
+            before = server.http.get(f"/v2/{path}").json()
+            assert server.http.request("GET", f"/v2/{path}", json=change).json() == before
+
+
 class BlankPage(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)

@@ -61,6 +61,8 @@ class RestBinding:
             call = self._guard.admit(route.access, headers, route.api)
             limit = OPEN_BYTES if route.access is _OPEN else self._limit
             body = await inbox.read(limit)
+            if body and method in ("GET", "HEAD"):  # it changes nothing, even with a POST's handler
+                body = b""
             if body and (encoding := headers.get(b"content-encoding", b"identity")) != b"identity":
                 body = await _decompressed(body, encoding.lower(), limit)
                 inbox.hold(len(body))

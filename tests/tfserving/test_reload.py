@@ -119,6 +119,13 @@ def test_the_roots_are_never_a_whole_disk_or_another_bucket(configured, given, n
     assert models.may_name(named) == allowed
 
 
+def test_a_folder_that_anyone_may_write_to_is_no_root(tmp_path):
+    tmp_path.chmod(0o1777)
+    models = ModelList(ModelSpec(name=""))
+    models.trust([ModelSpec(name="m", location=f"{tmp_path}/m")])
+    assert [models.may_name(f"{tmp_path}/{name}") for name in ("m/1", "planted")] == [True, False]
+
+
 def test_under_serve_it_takes_over_from_the_sources(root):
     with connected(serve(root / "a")) as api:
         with fails("PERMISSION_DENIED"):

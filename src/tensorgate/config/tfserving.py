@@ -1,6 +1,7 @@
 """TensorFlow Serving's configuration: its list of models, and its batching, monitoring and SSL files."""
 
 import os
+import stat
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -66,12 +67,16 @@ class ModelList:
         return self.current
 
     def trust(self, specs: Iterable[Spec]) -> None:
-        """Unless the roots were given, the folders that hold the operator's own models are the roots."""
+        """Unless the roots were given, the folders that hold the operator's own models are the roots.
+
+        Not one that every user may write to, as /tmp, since a model can be code.
+        """
         if self._roots_are_given:
             return
         for location in (spec.location.rstrip("/") for spec in specs if spec.location):
             parent = location.rpartition("/")[0]
-            self.roots |= {location, parent} if parent and not parent.endswith("/") else {location}
+            is_root = parent and not parent.endswith("/") and not _is_public(parent)
+            self.roots |= {location, parent} if is_root else {location}
 
     def may_name(self, location: str) -> bool:
         if any(spec.location == location for spec in self.current):
@@ -88,6 +93,13 @@ class ModelList:
                 if version in available(spec.name) or old == version or (old is None and self.free_labels):
                     continue
                 raise FailedPrecondition(unavailable_label(spec.name, label, version))
+
+
+def _is_public(folder: str) -> bool:
+    try:
+        return bool(Path(folder).stat().st_mode & stat.S_IWOTH)
+    except OSError:  # it is in a bucket, or yet to be made
+        return False
 
 
 def unavailable_label(name: str, label: str, version: int) -> str:

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import boto3
 import numpy as np
+import onnx
 import pytest
 import trustme
 from azure.storage.blob import generate_container_sas
@@ -29,6 +30,7 @@ from tensorgate.repository.buckets.locations import parse
 from tests.support import buckets, models
 from tests.support.buckets import Relay, environment, reply
 from tests.support.ovms import ovms, write_config
+from tests.support.rollouts import ask, engine_for
 from tests.support.server import Server, eventually, run, serve
 from tests.support.triton import stand_in
 
@@ -340,6 +342,47 @@ def test_limits_are_named(s3, opened, monkeypatch):
     monkeypatch.setattr(bucket, "MAX_OBJECTS", 2)
     with pytest.raises(ConfigError, match="over 2 objects"):
         opened(s3.env).list(f"{s3.url}/m")
+    with pytest.raises(ConfigError, match="over 2 objects"):
+        opened(s3.env).list(f"{s3.url}/m/model.onnx")
+
+
+def test_a_listing_beside_a_file_that_never_ends_is_given_up(s3, opened, monkeypatch):
+    endless = "<IsTruncated>true</IsTruncated><NextContinuationToken>more</NextContinuationToken>"
+    s3.relay.fault = reply(200, f"<ListBucketResult>{endless}</ListBucketResult>")
+    monkeypatch.setattr(bucket, "MAX_INSIDE_S", 0)
+    opened(s3.env)
+    with pytest.raises(Unavailable, match="a folder of its own"):
+        bucket.Bucket(parse(s3.url)[0]).inside(("m",))
+
+
+def test_an_overwritten_graph_waits_for_its_weights(s3, opened, tmp_path):
+    def upload(name):
+        s3.put(f"m/1/{name}", (tmp_path / name).read_bytes())
+        engine.repository._stores.refresh()
+        assert not engine.repository.sync()
+
+    def export(*rows):
+        """y = x + `used`. The order of the rows is that of the tensors in the file of weights."""
+        model = onnx.parser.parse_model(
+            '<ir_version: 9, opset_import: ["" : 17]> m (float[n] x) => (float[n] y)'
+            "{ s = ReduceMax(used) y = Add(x, s) }"
+        )
+        model.graph.initializer.extend(
+            onnx.numpy_helper.from_array(np.full(1024, value, np.float32), name) for name, value in rows
+        )
+        (tmp_path / "weights").unlink(missing_ok=True)
+        onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+
+    opened(s3.env)
+    export(("used", 1), ("other", 7))
+    for name in ("weights", "model.onnx"):
+        s3.put(f"m/1/{name}", (tmp_path / name).read_bytes())
+    with engine_for(f"{s3.url}/m", settle_seconds=0) as engine:
+        export(("other", 8), ("used", 2))
+        upload("model.onnx")
+        assert ask(engine, 0) == (1, 1)
+        upload("weights")
+        assert ask(engine, 0) == (1, 2)
 
 
 @pytest.mark.parametrize(

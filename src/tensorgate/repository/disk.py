@@ -73,6 +73,10 @@ class Disk:
             raise _unreadable(location, error) from None
         return frozenset((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode) for path, s in files.items())
 
+    def settle_seconds(self, before: Hashable, after: Hashable) -> float:
+        """No time, since a file that is being written shows it."""
+        return 0.0
+
     def identify(self, location: str) -> Identity:
         content = hashlib.sha256()
         try:

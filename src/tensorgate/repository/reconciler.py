@@ -361,17 +361,25 @@ class Reconciler:
             return False
         if failed and failed.recipe == recipe:
             return retry or monotonic() >= failed.failure.retry_at
-        settings = self._spec.rollout
-        if retry or seen_before or not settings or settings.settle_seconds == 0:
+        if retry or seen_before or not (self._tried and self._has_fit_copy()):
             return True
-        if not (self._tried and self._has_fit_copy()):
+        if (wait_s := self._settle_seconds(version, recipe)) == 0:
             return True
         if not settling or settling[0] != recipe.files:
             settling = recipe.files, monotonic()
-        elif monotonic() - settling[1] >= (settings.settle_seconds or 0):
+        elif monotonic() - settling[1] >= (wait_s or 0):
             return True
         self._settling[version] = settling
         return False
+
+    def _settle_seconds(self, version: int, recipe: Recipe) -> float | None:
+        """What the settings ask for, or longer if files that serve seem half replaced. None is one poll."""
+        wanted = self._spec.rollout.settle_seconds if self._spec.rollout else 0
+        old, place = self._serving.get(version), recipe.location
+        if old and place and place == old.recipe.location:
+            needed = self._stores[place].settle_seconds(old.recipe.files[place], recipe.files[place])
+            return max(needed, wanted or 0) or wanted
+        return wanted
 
     @contextmanager
     def _loading(self, version: int, recipe: Recipe, check: bool) -> Iterator[tuple[Copy, LoadReport]]:

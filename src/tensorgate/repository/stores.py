@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tensorgate.backends import SIDE_FILE, Listing
 from tensorgate.backends.registry import Found, find_models
@@ -30,6 +30,9 @@ class Store(Protocol):
 
     def stamp(self, location: str) -> Hashable:
         """A value that changes when the files of the model at this location do."""
+
+    def settle_seconds(self, before: Any, after: Any) -> float:
+        """How long to wait for more to change, when a model's stamp has gone from one to the other."""
 
     def identify(self, location: str) -> Identity:
         """It may read all of the model's files."""

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,11 @@ MAX_SMALL_FILE_BYTES = 16 << 20
 """For settings and labels, which are kept in memory."""
 FORGET_AFTER_S = 600
 """The listing of a location that nothing has named for this long is dropped."""
+WEIGHTS_WAIT_S = 600.0
+"""For the weights to follow a graph that was overwritten."""
+GRAPH_WAIT_S = 10.0
+"""For the graph to follow its weights. It is small, so the next listing shows it."""
+_GRAPH_SUFFIXES = (".onnx", ".pb", ".pdmodel", ".xml")
 
 
 class _Found(NamedTuple):
@@ -67,6 +73,16 @@ class Buckets:
         if (referred := self._referred.get(location)) and referred.model == files:
             return files | (referred.objects ^ self._beside(found, referred.names))
         return files
+
+    def settle_seconds(self, before: frozenset[Object], after: frozenset[Object]) -> float:
+        """An upload shows only once it is complete, so a graph and its weights arrive apart."""
+        graphs = {item for item in after if item.key[-1].lower().endswith(_GRAPH_SUFFIXES)}
+        weights = max(after, key=attrgetter("size"), default=None)
+        if not graphs or weights in graphs:
+            return 0.0
+        if graphs <= before:
+            return 0.0 if weights in before else GRAPH_WAIT_S
+        return WEIGHTS_WAIT_S if weights in before else 0.0
 
     def identify(self, location: str) -> Identity:
         objects = sorted((item.key, item.size, item.etag) for item in _files(self._find(location)))

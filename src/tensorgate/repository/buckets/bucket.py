@@ -1,5 +1,6 @@
 """The requests made of one bucket, and what their failures mean."""
 
+import asyncio
 import re
 import shutil
 import time
@@ -20,6 +21,8 @@ MAX_OBJECTS = 100_000
 """Under one location, all of which is listed to notice changes."""
 MAX_SEGMENTS = 20 * MAX_OBJECTS
 """In all their keys. Each may be a folder, which takes far more memory than its name."""
+MAX_INSIDE_S = 60
+"""For the objects directly in a folder, which the library counts only once it has them all."""
 OUTAGE_S = 2
 """After a request gets no answer, others fail at once for this long, so many models wait for one timeout."""
 
@@ -79,17 +82,30 @@ class Bucket:
                         "name a folder further down, or remove the deepest"
                     )
                 found += map(_object, page)
-                if len(found) > MAX_OBJECTS:
-                    raise ConfigError(
-                        f"{self.address.url(folder)!r} holds over {MAX_OBJECTS} objects; "
-                        "name a folder further down, or remove old versions"
-                    )
+                self._check_count(folder, len(found))
         return found
 
     def inside(self, folder: Key) -> list[Object]:
-        """The objects directly in a folder."""
+        """The objects directly in a folder. They come all at once, so time and memory are watched."""
+
+        async def listed(client: Any) -> list[Any]:
+            give_up = time.monotonic() + MAX_INSIDE_S
+            listing = asyncio.ensure_future(client.list_with_delimiter_async("/".join(folder) or None))
+            try:
+                while (await asyncio.wait([listing], timeout=0.1))[1]:
+                    headroom.take(_PAGE_BYTES)
+                    if time.monotonic() > give_up:
+                        raise Unavailable(
+                            f"listing {self.address.url(folder)!r} takes over {MAX_INSIDE_S} s; "
+                            "give the model a folder of its own"
+                        )
+                return list(listing.result()["objects"])
+            finally:
+                listing.cancel()
+
         with self._requesting(folder) as client:
-            return list(map(_object, client.list_with_delimiter("/".join(folder) or None)["objects"]))
+            self._check_count(folder, len(found := asyncio.run(listed(client))))
+            return list(map(_object, found))
 
     def read(self, listed: Object, start: int, stop: int) -> Iterator[bytes]:
         """Part of an object, provided that it is still the one that was listed."""
@@ -105,6 +121,13 @@ class Bucket:
 
     def forget_outage(self) -> None:
         self._outage = ("", 0.0)
+
+    def _check_count(self, folder: Key, count: int) -> None:
+        if count > MAX_OBJECTS:
+            raise ConfigError(
+                f"{self.address.url(folder)!r} holds over {MAX_OBJECTS} objects; "
+                "name a folder further down, or remove old versions"
+            )
 
     @contextmanager
     def _requesting(self, key: Key) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 """After a promotion the old copy stands by, and takes over again if the new one fails what it answers."""
 
+import asyncio
+import json
 import shutil
 from contextlib import suppress
 
@@ -7,9 +9,13 @@ import pytest
 
 from tensorgate.config.rollouts import Promote, Rollback
 from tensorgate.core import footprint
+from tensorgate.core.servable import Call
+from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.errors import DeadlineExceeded, Error, Internal, InvalidArgument, Overloaded
+from tensorgate.repository.rollouts.checks import Checker
 from tensorgate.repository.rollouts.verdicts import Watch
-from tensorgate.repository.versions import Tally
+from tensorgate.repository.versions import Finding, LoadReport, Tally
+from tests.support.ovms import ovms
 from tests.support.pipelines import node, onnx_text, pipeline, write_config
 from tests.support.rollouts import (
     ask,
@@ -20,10 +26,12 @@ from tests.support.rollouts import (
     nan_above_3,
     put,
     python,
+    renamed,
     short,
     status,
 )
 from tests.support.server import eventually, serve
+from tests.support.tfserving import tfserving
 from tests.support.workers import call, replace, to_each, workers
 
 
@@ -104,6 +112,50 @@ def test_code_that_may_have_side_effects_is_not_watched(tmp_path):
         with pytest.raises(Internal):
             ask(engine, 1)
         assert (status(engine)["watch"], copies(engine)) == (None, 1)
+
+
+def test_a_rollback_also_bars_a_version_whose_check_was_put_off(folder, monkeypatch):
+    with engine_for(folder) as engine:
+        promote(engine, folder, good(2))
+        with monkeypatch.context() as patch:
+            patch.setattr(Checker, "check", lambda *_, **__: LoadReport(Finding("unchecked", "no room")))
+            put(folder, 3, good(3))
+            engine.reload()
+        assert held(engine) == {3: "unchecked"}
+        command(engine, Rollback(to=1))
+        engine.reload()
+        assert (ask(engine, 0), held(engine)) == ((1, 1), {2: "operator", 3: "operator"})
+
+
+def test_a_watched_model_answers_its_other_tasks(tmp_path):
+    put(folder := tmp_path / "m", 1, python("pass"))
+
+    async def predict():
+        with engine.lease("m", None, Call()) as model:
+            return json.loads(await model.run(PREDICT, PredictRequest(b'{"x": [1]}', "application/json")))
+
+    with engine_for(folder, replay="always") as engine:
+        promote(engine, folder, python("x = x + 1"))
+        assert status(engine)["watch"]
+        assert asyncio.run(predict()) == {"y": [2]}
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("start", "path_flag"), [(ovms, "--model_path"), (tfserving, "--model_base_path")])
+def test_the_stand_ins_watch_a_version_unless_its_signature_is_new(folder, start, path_flag):
+    def rollout():
+        return server.http.get("/v2/rollouts/m").json()
+
+    with start("--model_name=m", f"{path_flag}={folder}") as server:
+        put(folder, 2, short(2))
+        eventually(lambda: rollout()["serving"] == [2])
+        for _ in range(5):
+            assert server.http.post("/v1/models/m:predict", json={"inputs": [5]}).json() == {"outputs": [1]}
+        assert (rollout()["default"], rollout()["held"][0]["cause"]) == (1, "watch")
+
+        put(folder, 3, renamed())
+        eventually(lambda: rollout()["serving"] == [3])
+        assert rollout()["watch"] is None
 
 
 def test_a_pipeline_mixes_no_versions_and_its_failures_count(folder):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tensorgate.backends.registry import runtime_names
 from tensorgate.config.files import plain_copy, read_text
+from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.server import ServerSettings, Tls, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
@@ -108,6 +109,16 @@ def add_stand_in_limit_flags(add: Callable[..., object], joint: str = "_") -> No
         help="a run this long is stuck (default: %(default)g)",
     )
     _add_queue_flags(add, f"--max{joint}queue", f"--max{joint}queue{joint}bytes")
+
+
+def add_watch_flag(add: Callable[..., object], joint: str = "_") -> None:
+    add(
+        f"--watch{joint}seconds",
+        type=between(0.0, 1e6),
+        default=RolloutSettings().watch_seconds,
+        metavar="S",
+        help="after a new version takes over, roll back on failures for this long (default: %(default)g)",
+    )
 
 
 def _add_queue_flags(add: Callable[..., object], requests: str, size: str) -> None:

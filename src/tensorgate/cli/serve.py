@@ -14,6 +14,7 @@ from tensorgate.cli.flags import (
     add_memory_flags,
     add_model_flags,
     add_security_flags,
+    add_watch_flag,
     between,
     model_defaults,
     read_key,
@@ -162,7 +163,7 @@ def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
         "--replay",
         type=str.lower,
         choices=get_args(Replay),
-        help="whether a request may be run twice (default: auto, which is yes on ONNX Runtime and OpenVINO)",
+        help="whether a request may be run twice (default: auto, which is yes for stateless runtimes)",
     )
     add("--allow-signature-change", action="store_true", help="accept versions that old clients cannot call")
     add("--max-drift", type=between(0.0), metavar="X", help="hold back outputs that differ by more")
@@ -181,12 +182,7 @@ def add_rollout_flags(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help=f"roll back a trial that fails more than this share of calls (default: {usual.max_error_rate})",
     )
-    add(
-        "--watch-seconds",
-        type=between(0.0, 1e6),
-        metavar="S",
-        help=f"after a promotion, roll back on failures for this long (default: {usual.watch_seconds:g})",
-    )
+    add_watch_flag(add, "-")
     add(
         "--rollout-state",
         metavar="DIR",

@@ -10,6 +10,7 @@ from tensorgate.cli.flags import (
     add_isolation_flag,
     add_origins_flag,
     add_stand_in_limit_flags,
+    add_watch_flag,
     between,
     channel_arguments,
     optional_path,
@@ -19,6 +20,7 @@ from tensorgate.cli.flags import (
 from tensorgate.cli.output import add_log_flags
 from tensorgate.config import pbtxt
 from tensorgate.config.files import read_bytes
+from tensorgate.config.rollouts import WatchOnly
 from tensorgate.config.server import (
     Cors,
     Dialect,
@@ -110,6 +112,7 @@ def parser() -> argparse.ArgumentParser:
     add("--enable_model_warmup", default=True, help="default: true", **SWITCH)
     add("--num_request_iterations_for_warmup", default=0, **count)
     add_stand_in_limit_flags(add)
+    add_watch_flag(add)
     add_isolation_flag(add)
 
     add = result.add_argument_group("runtimes").add_argument
@@ -203,6 +206,7 @@ def model_defaults(flags: argparse.Namespace) -> ModelSpec:
         batching="off",
         queue=queue_limits(flags),
         hang_s=flags.hang_seconds,
+        rollout=WatchOnly(watch_seconds=flags.watch_seconds),
         isolation=flags.isolation,
         retries=retries,
         tensorflow=options,

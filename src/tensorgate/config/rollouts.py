@@ -25,7 +25,7 @@ class RolloutSettings(Struct, frozen=True, kw_only=True):
     samples: int = 32
     sample_bytes: int = 8 * 2**20
     replay: Replay = "auto"
-    """Whether running a request twice is harmless. `auto` says so of ONNX Runtime and OpenVINO."""
+    """Whether running a request twice is harmless. `auto` says so of runtimes that keep no state."""
     allow_signature_change: bool = False
     max_drift: float | None = None
     max_slowdown: float | None = None
@@ -41,6 +41,14 @@ class RolloutSettings(Struct, frozen=True, kw_only=True):
     def tries(self) -> bool:
         """Whether a new version goes on trial beside the serving one, rather than take over at once."""
         return self.canary_percent > 0 or self.shadow
+
+
+class WatchOnly(RolloutSettings, frozen=True, kw_only=True):
+    """For the servers that we stand in for, on which any version that loads takes over at once."""
+
+    settle_seconds: float | None = 0.0
+    samples: int = 0
+    allow_signature_change: bool = True
 
 
 class RolloutEntry(Struct, kw_only=True):
@@ -103,4 +111,6 @@ def rollout_settings(
     """A model's `rollout` key laid over what the command line says. None checks nothing."""
     if entry is None or entry is False:
         return usual if entry is None else None
+    if isinstance(usual, WatchOnly):  # the key asks for the checks too
+        usual = RolloutSettings(watch_seconds=usual.watch_seconds)
     return overlaid(usual or RolloutSettings(), **({} if entry is True else structs.asdict(entry)))

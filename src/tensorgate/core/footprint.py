@@ -84,9 +84,7 @@ def addressable_bytes() -> int:
     room = sys.maxsize
     for kind, column in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            with suppress(OSError):
-                pages = int(Path("/proc/self/statm").read_bytes().split()[column])
-                room = min(room, limit - pages * mmap.PAGESIZE)
+            room = min(room, limit - _statm("self", column))
     return max(0, room)
 
 

@@ -14,6 +14,7 @@ from tensorgate.cli.flags import (
     add_limit_flags,
     add_security_flags,
     add_stand_in_limit_flags,
+    add_watch_flag,
     between,
     channel_arguments,
     optional_path,
@@ -231,6 +232,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("--full_precision", **SWITCH, help="do not let a device compute in a smaller type")
     add("--threads", type=between(1, 4096), metavar="N", help="for all models (default: the usable cores)")
     add_stand_in_limit_flags(add)
+    add_watch_flag(add)
     add_isolation_flag(add)
     add_limit_flags(add, ServerSettings(None, drain_s=5.0))
     add("--log_format", type=str.lower, choices=FORMATS, default="text")

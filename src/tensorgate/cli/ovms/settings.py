@@ -17,6 +17,7 @@ from tensorgate.config.openvino import OpenVINOOptions
 from tensorgate.config.ovms import ConfigFile, SingleModel
 from tensorgate.config.ovms.document import Document
 from tensorgate.config.ovms.entries import ModelEntry, chosen_metrics
+from tensorgate.config.rollouts import WatchOnly
 from tensorgate.config.server import (
     Cors,
     Dialect,
@@ -46,6 +47,7 @@ def source_of(flags: Namespace, graph: GraphSpec | None = None) -> Source:
         batching=flags.batching,
         isolation=flags.isolation,
         hang_s=flags.hang_seconds,
+        rollout=WatchOnly(watch_seconds=flags.watch_seconds),
         queue=queue_limits(flags),
         full_precision=bool(flags.full_precision),
         sequences=SequenceLimits(idle_s=flags.sequence_cleaner_poll_wait_minutes * 60 or None),

@@ -447,7 +447,9 @@ class Rollout:
     def _bar_above(self, to: int, now: Routing, offered: Set[int]) -> None:
         hold = Hold("operator", HeldBack(f"rolled back: the operator went back to version {to}"))
         for version in sorted({*offered, *now.copies}):
-            if version > to and (version not in self.decided.holds or version in now.copies):
+            held = self.decided.holds.get(version)
+            stays_held = held and held.recheck_at == math.inf and version not in now.copies
+            if version > to and not stays_held:
                 self._hold(version, hold)
 
     def _hold(self, version: int, hold: Hold) -> None:

@@ -198,10 +198,8 @@ class TrialRouter(Sampler):
 
     def _run_shadow(self, sample: Sample) -> None:
         with ExitStack() as pins, suppress(Expired):
-            for loaded in (self._candidate, self._default):
-                if not loaded.pin(calls=0):
-                    return
-                pins.callback(loaded.release, calls=0)
+            if not _pin(pins, self._candidate, self._default):
+                return
             finding = Checker(self._candidate, self._default, self.settings, self._run_call).examine(sample)
             if not finding or finding.cause != "unchecked":
                 self._count_finding(finding)
@@ -272,6 +270,8 @@ class WatchRouter(Sampler):
         self._wasted_until = self._deadly_until = 0.0
 
     async def run(self, lease: Routable, request: Any, call: Call, named: bool) -> Any:
+        if call.task is not TENSORS:  # only tensors can be compared
+            return await lease.run_on(self._default, request, call)
         try:
             answer = await lease.run_on(self._default, request, call)
         except Exception as error:
@@ -359,10 +359,8 @@ class WatchRouter(Sampler):
                 if monotonic() > give_up:
                     return None
                 sleep(0.05)
-            for loaded in (self._default, self.previous):
-                if not loaded.pin(calls=0):
-                    return None
-                pins.callback(loaded.release, calls=0)
+            if not _pin(pins, self._default, self.previous):
+                return None
             found = Checker(self._default, self.previous, self.settings, self._run_call).examine(sample)
             if found and found.cause == "errors" and not isinstance(found.error, DeadlineExceeded):
                 return found
@@ -387,3 +385,12 @@ class WatchRouter(Sampler):
     def _calls_answered(self) -> int:
         outcomes = self._default.stats.snapshot().outcomes
         return sum(count for (via, code), count in outcomes.items() if via.infers and code is Code.OK)
+
+
+def _pin(pins: ExitStack, *copies: Loaded) -> bool:
+    """Keep them open until `pins` closes. False if one has closed already."""
+    for loaded in copies:
+        if not loaded.pin(calls=0):
+            return False
+        pins.callback(loaded.release, calls=0)
+    return True

@@ -1,6 +1,7 @@
 """Hugging Face's tasks, against `transformers.pipeline` on the same weights.
 
 Two real models are pulled by name. The other tasks have tiny random models, converted in the same way.
+The pipelines' answers are kept until the cases, the oracle or its packages change.
 """
 
 import base64
@@ -8,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -31,6 +33,7 @@ pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 ORACLE = Path(__file__).with_name("pipeline_oracle.py")
 TRACER = Path(pulling.__file__).with_name("tracer.py")
+TRANSFORMERS_4 = ["transformers==4.57.6", "huggingface-hub==0.36.2"]
 
 STORY = " ".join(
     f"On day {n} Mr Okonkwo-Smith left Zürich for São Paulo with {n * 7} crates." for n in range(40)
@@ -76,6 +79,7 @@ CASES = {
         ([STORY, {"text": STORY, "text_pair": STORY[:900]}], {"truncation": True}),
         (PAIR, {"max_length": 12}),
         (PAIR, {"max_length": 12, "truncation": "only_second", "padding": True}),
+        (PAIR, {"max_length": 12, "padding": True}),
     ],
     "zero-shot-classification": [
         (SHORT, LABELS),
@@ -176,8 +180,9 @@ def transformers_4():
     """To put before the converter's own packages. Release 5 has no pipeline for question answering."""
     python = converter_variables()["TENSORGATE_EXPORT_PYTHON"]
     install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--no-deps", "--target"]
-    wanted = ["transformers==4.57.6", "huggingface-hub==0.36.2"]
-    return cached("transformers-4.57", lambda folder: subprocess.run([*install, folder, *wanted], check=True))
+    return cached(
+        "transformers-4.57", lambda folder: subprocess.run([*install, folder, *TRANSFORMERS_4], check=True)
+    )
 
 
 def original(name, *files):
@@ -203,19 +208,12 @@ def server(originals, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="module")
-def processors(tmp_path_factory):
-    """Each folder gets the oracle's pixels for two pictures."""
-    root = tmp_path_factory.mktemp("processors")
-    return [
-        write_files(root / str(n), {"preprocessor_config.json": each}) for n, each in enumerate(PROCESSORS)
+def write_answers(originals, folder):
+    """Each processor has a numbered folder, which gets the oracle's pixels for two pictures."""
+    answers = {}
+    processors = [
+        write_files(folder / str(n), {"preprocessor_config.json": each}) for n, each in enumerate(PROCESSORS)
     ]
-
-
-@pytest.fixture(scope="module")
-def expected(originals, processors, tmp_path_factory):
-    """By model, the answers to its task's cases."""
-    folder, answers = tmp_path_factory.mktemp("oracle"), {}
     pixels = [
         ("preprocess", each, file, each / f"{n}.npz")
         for each in processors
@@ -230,7 +228,23 @@ def expected(originals, processors, tmp_path_factory):
             ask([case for name in names for case in cases[name]], folder, transformers_4() if old else "")
         )
         answers |= {name: [next(found) for _ in cases[name]] for name in names}
-    return answers
+    text = json.dumps(answers)
+    assert not re.findall('the oracle failed: [^"]*', text)  # a failure must not be kept
+    (folder / "answers.json").write_text(text)
+
+
+@pytest.fixture(scope="module")
+def oracle(originals):
+    packages = Path(converter_variables()["TENSORGATE_EXPORT_PYTHON"]).parents[1].glob("lib/*/*/*.dist-info")
+    given = repr((originals, CASES, PROCESSORS, RESIZES, TRANSFORMERS_4, sorted(packages))).encode()
+    version = hashlib.sha256(given + NOISE.tobytes()).hexdigest()[:12]
+    return cached(f"task-answers-{version}", lambda folder: write_answers(originals, folder))
+
+
+@pytest.fixture(scope="module")
+def expected(oracle):
+    """By model, the answers to its task's cases."""
+    return json.loads((oracle / "answers.json").read_text())
 
 
 def assert_same(ours, theirs, where="$"):
@@ -269,10 +283,11 @@ def test_the_tiny_models_find_things(expected):
 
 
 @pytest.mark.parametrize("place", range(len(PROCESSORS)))
-def test_a_picture_becomes_the_pixels_that_its_processor_makes(expected, processors, place):
+def test_a_picture_becomes_the_pixels_that_its_processor_makes(oracle, place):
+    folder = oracle / str(place)
     for n, file in enumerate((CAT, ODD_PICTURES[0])):
-        pixels, mask = read_preprocessor(processors[place])(Picture(file.encode()).as_image().convert("RGB"))
-        theirs = np.load(processors[place] / f"{n}.npz")
+        pixels, mask = read_preprocessor(folder)(Picture(file.encode()).as_image().convert("RGB"))
+        theirs = np.load(folder / f"{n}.npz")
         np.testing.assert_allclose(pixels, theirs["pixel_values"][0], rtol=1e-5, atol=1e-5)
         assert (mask == theirs.get("pixel_mask", [True])[0]).all()
 

@@ -7,6 +7,8 @@ import base64
 import io
 import json
 import math
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -25,6 +27,12 @@ MEANS = """
     means (float[b, 3, h, w] pixel_values) => (float[b, 3] {output}) {{
         {output} = ReduceMean<axes = [2, 3], keepdims = 0>(pixel_values)
     }}"""
+PIXELS = """
+    <ir_version: 9, opset_import: ["" : 17]>
+    pixels (float[b, 3, h, w] pixel_values) => (float[b, 3, h, w] {output}) {{
+        {output} = Identity(pixel_values)
+    }}"""
+CONVERTED = {"tensorgate.json": {"task": "text_classification", "weight_format": "fp32"}}
 PROCESSOR = {"image_processor_type": "BitImageProcessor", "size": 8, "crop_size": 8, "do_normalize": False}
 
 
@@ -33,11 +41,11 @@ def text_model(folder, architecture, labels, output, body):
     return toy_embedder(folder, {"config.json": config}, body, output)
 
 
-def image_model(folder, architecture, output, processor=PROCESSOR):
-    """Its output is the mean of each colour."""
+def image_model(folder, architecture, output, processor=PROCESSOR, graph=MEANS):
+    """By default, its output is the mean of each colour."""
     config = {"architectures": [architecture], "id2label": dict(enumerate(["red", "green", "blue"]))}
     write_files(folder, {"config.json": config, "preprocessor_config.json": processor})
-    onnx.save(onnx.parser.parse_model(MEANS.format(output=output)), folder / "model.onnx")
+    onnx.save(onnx.parser.parse_model(graph.format(output=output)), folder / "model.onnx")
     return folder
 
 
@@ -65,6 +73,13 @@ def root(tmp_path_factory):
     both = "start_logits = Identity(ids) end_logits = Identity(ids)"
     text_model(root / "qa", "QuestionAnswering", [], "[b, n] start_logits, float[b, n] end_logits", both)
     text_model(root / "mislabelled", "SequenceClassification", "abc", *SUMS)
+    write_files(text_model(root / "converted", "SequenceClassification", "ab", *SUMS), CONVERTED)
+    write_files(text_model(root / "broken", "SequenceClassification", "abc", *SUMS), CONVERTED)
+    for name in ("nli", "ner"):
+        shutil.copytree(root / name, root / f"long-{name}")
+        write_files(root / f"long-{name}", {"config.json": {"max_position_embeddings": 512}})
+    wide = PROCESSOR | {"size": 1024, "crop_size": 1024}
+    image_model(root / "wide", "BitModel", "last_hidden_state", wide, PIXELS)
     image_model(root / "colours", "BitForImageClassification", "logits")
     image_model(root / "vectors", "BitModel", "last_hidden_state")
     return root
@@ -139,6 +154,8 @@ def test_kserve_takes_pictures(client):
         ({"text": strings("a", "b"), "text_pair": strings("a")}, {}, "as many elements"),
         ({"text": strings("a")}, {"top_k": 0}, "top_k"),
         ({"text": strings("a")}, {"return_all_scores": True}, "not supported"),
+        ({"text": strings("a")}, {"candidate_labels": "b"}, "not supported for text_classification"),
+        ({"text": strings("a"), "input_ids": np.ones((1, 1), np.int64)}, {}, "no input 'input_ids'"),
     ],
 )
 def test_kserve_names_a_mistake(server, arrays, parameters, words):
@@ -178,6 +195,9 @@ QUESTION = {"question": "a", "context": "b " * 30}
         ("nli", ["a"] * 101, {"candidate_labels": ["b"] * 100}, 413, "10100 rows"),
         ("ner", "a " * 30, {"stride": 10}, 400, "stride must be less"),
         ("ner", "a " * 10_020, {"stride": 9}, 413, "10011 rows"),
+        ("long-ner", "a " * 9000, {"stride": 509}, 413, "limit for one request is 2097152"),
+        ("long-nli", "a " * 500, {"candidate_labels": ["b"] * 9000}, 413, "limit for one request is 2097152"),
+        ("wide", [text_of(png("red"))] * 11, {}, 413, "over 33554432 numbers"),
         ("ner", [["a"]], {}, 400, "is_split_into_words"),
         ("ner", "a", {"is_split_into_words": True}, 400, "lists of words"),
         ("qa", QUESTION | {"context": ""}, {}, 400, "empty"),
@@ -201,8 +221,60 @@ def test_an_entailment_model_also_classifies_pairs(server):
     assert predict(server, "nli", {"text": "a", "text_pair": "b"}).json()["label"] == "ENTAILMENT"
 
 
-def test_labels_that_do_not_fit_fail_the_load(server):
-    assert server.wait_for("scores 2 classes, and its config.json names 3")
+def test_without_a_stride_only_the_rows_that_are_read_count(server):
+    assert len(predict(server, "ner", "a " * 200_000).json()) == 10
+
+
+@pytest.mark.parametrize(
+    ("parameters", "count"), [({}, 4), ({"padding": True}, 7), ({"padding": True, "truncation": True}, 4)]
+)
+def test_max_length_beside_padding_cuts_only_with_truncation(server, parameters, count):
+    reply = predict(
+        server, "classes", "a " * 5, top_k=2, function_to_apply="none", max_length=4, **parameters
+    )
+    assert reply.json()[1] == {"label": "count", "score": count}
+
+
+def input_names(server, name):
+    return [each["name"] for each in server.http.get(f"/v2/models/{name}").json()["inputs"]]
+
+
+def test_an_export_also_takes_its_own_tensors(server, client):
+    assert input_names(server, "classes") == ["input_ids"]
+    result = infer(client, "classes", {"input_ids": np.array([[1, 4, 2], [1, 5, 2]])})
+    assert result.as_numpy("logits").tolist() == [[7, 3], [8, 3]]
+    result = infer(client, "colours", {"pixel_values": np.ones((1, 3, 2, 2), np.float32)})
+    assert result.as_numpy("logits").tolist() == [[1, 1, 1]]
+    reply = server.http.post("/v1/models/classes:predict", json={"instances": [[1, 4, 2]]})
+    assert reply.json() == {"predictions": [[7, 3]]}
+    assert "sum" in server.http.post("/v2/models/classes/generate", json={"text": ["a"]}).text
+
+
+def test_tensors_and_texts_wait_in_one_queue(root):
+    def ask(n):
+        if n % 2:
+            return engine.infer("classes", {"input_ids": [[n, 0]]})["logits"][0, 0]
+        return engine.infer("classes", {"text": ["a " * (n % 5)] * 9})["label"].shape
+
+    with tensorgate.Engine(root / "classes") as engine, ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(200))) == [n if n % 2 else (9, 1) for n in range(200)]
+
+
+def test_a_converted_model_takes_only_its_task(server, client):
+    assert input_names(server, "converted") == ["text", "text_pair"]
+    assert infer(client, "converted", {"text": strings("a")}).as_numpy("label").tolist() == [[b"a"]]
+
+
+def test_an_export_that_does_not_fit_its_task_keeps_its_tensors(server, client):
+    assert server.wait_for("'mislabelled' takes only tensors.*scores 2 classes, and its config.json names 3")
+    result = infer(client, "mislabelled", {"input_ids": np.array([[4]])})
+    assert result.as_numpy("logits").tolist() == [[4, 1]]
+    assert predict(server, "mislabelled", "a").status_code == 400
+
+
+def test_a_converted_model_that_does_not_fit_its_task_fails_the_load(server):
+    assert server.wait_for("broken.*scores 2 classes, and its config.json names 3")
+    assert server.http.get("/v2/models/broken/ready").status_code != 200
 
 
 def test_the_engine_runs_a_task_in_its_own_process(root):

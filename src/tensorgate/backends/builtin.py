@@ -123,7 +123,7 @@ def _tabular(name: str, loader: str, detect: Any = None, **more: Any) -> Backend
 
 def _predictor(task: str, loader: str) -> Backend:
     """For a task of `transformers.pipeline`."""
-    detect, load = huggingface.detector(task), _lazy(f"predictors.{loader}")
+    detect, load = huggingface.detector(task), _lazy(f"predictors.{loader}.load")
     return Backend(task, detect, load, maps_files=False, pure=True, tasks=(PREDICT, TENSORS))
 
 

@@ -225,6 +225,8 @@ class Description:
     """What it can be asked to do, the main one first."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """What its backend decided at load, for `Servable.notes`."""
+    second_signature: str | None = None
+    """Its inputs have names of their own, so a request that has one of them need not name the signature."""
 
     @classmethod
     def of_tasks(cls, platform: str, *tasks: Task[Any, Any]) -> Self:
@@ -241,6 +243,11 @@ class Description:
     @property
     def takes_table(self) -> bool:
         return (main := self.signatures.get(DEFAULT_SIGNATURE)) is not None and main.table is not None
+
+    def signature_for(self, inputs: Iterable[str], named: str) -> str:
+        """The signature that takes a request with these inputs."""
+        second = self.second_signature if named == DEFAULT_SIGNATURE else None
+        return second if second and not self.signatures[second].inputs.keys().isdisjoint(inputs) else named
 
     def signature(self, name: str = DEFAULT_SIGNATURE) -> Signature:
         try:

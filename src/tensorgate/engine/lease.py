@@ -82,7 +82,7 @@ class Lease:
             routed_outputs: Tensors = await router.run(self, inputs, call, self._stays())
             return routed_outputs
         try:
-            signature, fitted = self._admit(call), inputs
+            signature, fitted = self._admit(call, inputs), inputs
             if not validation.fits_as_it_is(signature, inputs):
                 fitting = self._fitted(signature, inputs, call)
                 fitted = await (fitting if call.blocking else self._by(call.deadline, fitting))
@@ -150,7 +150,7 @@ class Lease:
 
     async def stream_on(self, loaded: Loaded, request: Any, call: Call) -> AsyncGenerator[Any]:
         self.move_to(loaded)
-        signature, takes_tensors = self._admit(call), call.task is TENSORS
+        signature, takes_tensors = self._admit(call, request), call.task is TENSORS
         if takes_tensors:
             request = await self._fitted(signature, request, call)
         async with aclosing(loaded.servable.stream(request, call)) as answers:
@@ -162,7 +162,9 @@ class Lease:
         named, self._named = self._named, self.version
         return bool(named) or named == self.version
 
-    def _admit(self, call: Call) -> Signature:
+    def _admit(self, call: Call, request: Any = ()) -> Signature:
+        if self.description.second_signature and call.task is TENSORS:
+            call.signature = self.description.signature_for(request, call.signature)
         signature = self.description.signature(call.signature)
         if call.task not in self.description.tasks:
             raise wrong_task(self._loaded.stats.name, self.description)

@@ -1,7 +1,7 @@
 """The batch policy of encoders: rows of about one length share a run, whichever requests they came in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -12,7 +12,7 @@ from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.queue import LOOKAHEAD, Job, JobQueue, Outcome, rank
 from tensorgate.core.servable import Call, Runner
-from tensorgate.core.tensors import Array
+from tensorgate.core.tensors import Array, Tensors
 
 PADDING_SHARE = 1 / 16
 FREE_PADDING = 16
@@ -34,7 +34,7 @@ class LengthBatcher(Batcher):
 
     Requests of one priority take turns to start a batch, which fills up with anyone's rows of about the
     same length. A request stays in the queue until its last row is taken. With its padding, a batch has
-    at most `max_tokens`, unless it is a single row.
+    at most `max_tokens`, unless it is a single row. A request of tensors has a run of its own.
     """
 
     optional = False
@@ -48,7 +48,9 @@ class LengthBatcher(Batcher):
         self._width = width
         self._max_tokens = max_tokens
 
-    def job(self, inputs: Sequence[Row], call: Call) -> Job:
+    def job(self, inputs: Sequence[Row] | Tensors, call: Call) -> Job:
+        if isinstance(inputs, Mapping):
+            return super().job(inputs, call)
         count, width = len(inputs), self._width
         progress = _Progress(
             inputs, np.empty((count, width), np.float32) if width else np.empty(count, object)
@@ -61,7 +63,11 @@ class LengthBatcher(Batcher):
     def take(self, queue: JobQueue, start: int, most: int | None) -> list[Job]:
         groups: list[tuple[Job, int]] = []
         for job in queue.after(start):
-            groups += [(job, length) for length in job.inputs.waiting]
+            if isinstance(job.inputs, _Progress):
+                groups += [(job, length) for length in job.inputs.waiting]
+            elif not groups:
+                queue.remove([job])
+                return [job]
             if len(groups) >= LOOKAHEAD:
                 break
         if not groups:
@@ -85,6 +91,8 @@ class LengthBatcher(Batcher):
         return [_part(job, places) for job, places in taken.items()]
 
     def run(self, jobs: list[Job]) -> list[Outcome]:
+        if isinstance(jobs[0].inputs, Mapping):
+            return super().run(jobs)
         try:
             vectors = self._encode([row for job in jobs for row in job.inputs])
         except Exception as error:  # one request must not fail its neighbours

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 
@@ -13,6 +13,8 @@ from tensorgate.config.files import read_json
 from tensorgate.core.servable import NOTHING
 from tensorgate.core.tasks.encoding import Side
 from tensorgate.errors import ConfigError, InvalidArgument
+
+T = TypeVar("T")
 
 _GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 """These take tokenizer.json as it is. Transformers builds any other anew, from tokenizer_config.json."""
@@ -129,7 +131,7 @@ class Tokenizer:
         for_first = room - shorter if len(first) > len(second) else shorter
         return self.cut(first, for_first, side), self.cut(second, room - for_first, side)
 
-    def cut(self, tokens: list[int], length: int | None, side: Side | None = None) -> list[int]:
+    def cut(self, tokens: list[T], length: int | None, side: Side | None = None) -> list[T]:
         if length is None or len(tokens) <= length:
             return tokens
         return tokens[len(tokens) - length :] if (side or self.truncation_side) == "left" else tokens[:length]

@@ -80,7 +80,7 @@ class QuestionAnswerer(TextPredictor):
             raise InvalidArgument(
                 f"the question has {len(question)} tokens; max_seq_len and max_question_len allow {most}"
             )
-        windows = self._windows(len(ids), room - len(question), overlap)
+        windows = self._windows(len(ids), room - len(question), overlap, len(question))
         rows = [frame.around(question, ids[window.start : window.stop]) for window in windows]
         first = len(frame.parts[0].ids) + len(question) + len(frame.parts[1].ids)
         return Reading(rows, _Places(context.offsets, context.word_ids, windows, first))

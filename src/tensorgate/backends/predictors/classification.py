@@ -39,7 +39,7 @@ class ClassifierParameters(Parameters, frozen=True):
     truncation: bool | Literal["longest_first", "only_first", "only_second", "do_not_truncate"] | None = None
     max_length: Count | None = None
     padding: bool | Literal["longest", "max_length", "do_not_pad"] | None = None
-    """It changes no answer."""
+    """As in the pipeline, `max_length` is then a length to pad to, and cuts only with `truncation`."""
 
 
 class TextClassifier(TextPredictor):
@@ -60,7 +60,7 @@ class TextClassifier(TextPredictor):
                 raise InvalidArgument(
                     f"it has {length} tokens, and the limit is {folder.positions}; allow truncation"
                 )
-        elif strategy or parameters.max_length or length > folder.positions:
+        elif strategy or (parameters.max_length and not parameters.padding) or length > folder.positions:
             limit = parameters.max_length or folder.max_length
             self._checked_limit("max_length", min(limit, length))
             tokens = self._cut(tokens, frame.room(limit, len(tokens)), strategy)
@@ -156,6 +156,7 @@ class ZeroShotClassifier(TextClassifier):
         room = frame.room(self._folder.max_length)
         if max(map(len, others)) >= room:
             raise InvalidArgument(f"a label with its template must have fewer than {room} tokens")
+        check_rows(len(others), sum(min(len(text) + len(each), room) for each in others))
         return Reading([frame.around(*self._cut([text, each], room, "only_first")) for each in others])
 
     def _result(self, item: str | Pair, reading: Reading, logits: Array, parameters: Any) -> list[Json]:

@@ -77,8 +77,9 @@ class TokenClassifier(TextPredictor):
             words = zip(tokens.word_ids, offsets, strict=True)
             text, offsets = delimiter.join(text), [(starts[at] + a, starts[at] + b) for at, (a, b) in words]
         room = frame.room(self._folder.max_length)
+        if parameters.stride is None:
+            ids, offsets = self._tokenizer.cut(ids, room), self._tokenizer.cut(offsets, room)
         windows = self._windows(len(ids), room, parameters.stride or 0)
-        windows = windows[:1] if parameters.stride is None else windows
         rows = [frame.around(ids[window.start : window.stop]) for window in windows]
         return Reading(rows, _Places(text, ids, offsets, windows))
 

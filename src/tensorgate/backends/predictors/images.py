@@ -32,7 +32,7 @@ from tensorgate.core.decoding import MAX_TOTAL_PIXELS
 from tensorgate.core.decoding.pictures import Picture
 from tensorgate.core.scheduling.batching import choose_batcher
 from tensorgate.core.scheduling.model import Model
-from tensorgate.core.servable import Call
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tasks.prediction import PredictRequest
 from tensorgate.core.tensors import DTYPES, Array, Tensors, TensorSpec
@@ -40,6 +40,8 @@ from tensorgate.errors import ConfigError, Error, InvalidArgument, TooLarge
 
 MAX_PICTURES = 256
 """In one request."""
+MAX_NUMBERS = 2**25
+"""That the model gives for one request. The smallest picture may have millions as its embedding."""
 
 _ADDRESS = re.compile(rb"\w+://.*|[ -~]{1,300}\.\w{3,4}")
 _SIGMOID_DETECTORS = {"ConditionalDetr": 100, "DeformableDetr": 100, "RTDetr": None}
@@ -89,18 +91,20 @@ class ImagePredictor(Predictor):
     async def _answer(self, items: list[Any], parameters: Any, call: Call) -> list[Any]:
         if len(items) > MAX_PICTURES:
             raise TooLarge(f"the request has {len(items)} pictures; the limit is {MAX_PICTURES}")
-        wanted, results, pixels = self._wanted(parameters), [], 0
+        wanted, results, pixels, numbers = self._wanted(parameters), [], 0, 0
         for place, item in enumerate(items):
             arguments = item, f"picture {place}", MAX_TOTAL_PIXELS - pixels
             feed, size = (
                 self._read(*arguments) if call.blocking else await asyncio.to_thread(self._read, *arguments)
             )
             pixels += size[0] * size[1]
-            inner = replace(call, task=TENSORS, outputs=wanted, out=None)
+            inner = replace(call, task=TENSORS, signature=DEFAULT_SIGNATURE, outputs=wanted, out=None)
             found = await self._model.infer(feed, inner)
             if inner.ran:
                 call.ran = (*(call.ran or inner.ran)[:2], inner.ran[2])
             outputs = [found[name][0].astype(np.float32, copy=False) for name in wanted]
+            if (numbers := numbers + sum(each.size for each in outputs)) > MAX_NUMBERS:
+                raise TooLarge(f"the answer would have over {MAX_NUMBERS} numbers; send fewer pictures")
             self._check_finite(outputs)
             results.append(self._result(outputs, size, parameters))
         return results

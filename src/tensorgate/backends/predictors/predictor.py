@@ -1,9 +1,12 @@
 """What the tasks share: a request's inputs and parameters, on either route, and the model's labels."""
 
 import asyncio
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
@@ -14,13 +17,24 @@ from msgspec import Meta, Struct
 
 from tensorgate.backends import Context
 from tensorgate.backends.encoders.modules import sigmoid
-from tensorgate.backends.huggingface import CONFIG, optional
+from tensorgate.backends.encoders.network import opening
+from tensorgate.backends.huggingface import CONFIG, RECEIPT, Receipt, folder_task, optional
 from tensorgate.core.scheduling.model import ModelWrapper
-from tensorgate.core.servable import DEFAULT_SIGNATURE, NOTHING, Call, Description, Signature
+from tensorgate.core.servable import (
+    DEFAULT_SIGNATURE,
+    NOTHING,
+    Call,
+    Description,
+    Runner,
+    Servable,
+    Signature,
+)
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.core.tensors import ANY, BYTES, DTYPES, Array, Tensors, TensorSpec, from_strings
 from tensorgate.errors import ConfigError, Internal, InvalidArgument
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Inputs = TypeVar("Inputs")
@@ -29,13 +43,25 @@ Json = dict[str, Any]
 
 LARGE_BYTES = 256 * 1024
 """Work on more data than this leaves the event loop."""
+TASK_SIGNATURE = "task"
 STRINGS = TensorSpec(BYTES, (ANY,))
 RANKING = {"label": TensorSpec(BYTES, (ANY, ANY)), "score": TensorSpec(DTYPES["FP32"], (ANY, ANY))}
 """The outputs of a classifier over KServe: a row for each input, best first."""
 
 FunctionName = Annotated[str, Meta(pattern="^(?i:softmax|sigmoid|none)$")]
-_UNSUPPORTED = {"image_processor_kwargs", "offset_mapping", "return_all_scores", "return_tensors", "topk"}
-"""A KServe client may send parameters of its own, but these are the pipelines', and change an answer."""
+_OF_PIPELINES = {
+    *("add_special_tokens", "aggregation_strategy", "candidate_labels", "doc_stride", "function_to_apply"),
+    *(
+        "grouped_entities",
+        "hypothesis_template",
+        "ignore_labels",
+        "ignore_subwords",
+        "image_processor_kwargs",
+    ),
+    *("max_length", "multi_class", "multi_label", "offset_mapping", "pool", "return_all_scores"),
+    *("return_tensors", "stride", "threshold", "top_k", "topk", "truncation"),
+}
+"""A KServe client may send parameters of its own. These are refused by a task that does not have them."""
 
 
 class Parameters(Struct, frozen=True, forbid_unknown_fields=True):
@@ -61,7 +87,8 @@ class Predictor(ModelWrapper):
     """A model with one of the tasks, which answers `predict` and KServe alike.
 
     A subclass states its types, and its `_answer` gives one result for each input. Over KServe, a result is
-    JSON text unless the subclass has other `outputs`.
+    JSON text unless the subclass has other `outputs`. An export that others made also takes its graph's
+    own tensors, as it would with no task.
     """
 
     inputs_type: ClassVar[Any]
@@ -69,22 +96,47 @@ class Predictor(ModelWrapper):
     inputs: ClassVar[Mapping[str, TensorSpec]]
     outputs: ClassVar[Mapping[str, TensorSpec]] = {"result": STRINGS}
 
+    @classmethod
+    def load(cls, path: Path, context: Context) -> Servable | Runner:
+        """An export whose task was only recognised, and cannot be offered, is left with its tensors."""
+        spec = context.spec
+        try:
+            return cls(path, context)
+        except ConfigError as error:
+            if _is_converted(path) or path.name.isdigit() or folder_task(path) != spec.task:
+                raise
+            reason = f"not offered: {error}"
+        with opening(context, path) as runner:
+            log.warning("model %r takes only tensors; %s is %s", spec.name, spec.task, reason)
+            notes = {**runner.description.notes, str(spec.task): reason}
+            runner.description = replace(runner.description, notes=notes)
+        return runner
+
     def __init__(self, path: Path, context: Context) -> None:
         """A subclass goes on to set `_model`."""
-        self._name = context.spec.name
+        self._name, self._task = context.spec.name, context.spec.task or ""
+        self._task_signature = DEFAULT_SIGNATURE if _is_converted(path) else TASK_SIGNATURE
         self._config = optional(path / CONFIG, HeadConfig)
         self._labels: list[str] = []
         self._body_type = Body[self.inputs_type, self.parameters_type]  # type: ignore[name-defined]
-        # Triton's clients send a column, [N, 1].
-        signatures = {DEFAULT_SIGNATURE: Signature(self.inputs, self.outputs, strict=False)}
-        self._description = Description(signatures, context.spec.task or "", tasks=(PREDICT, TENSORS))
 
-    @property
+    @cached_property
     def description(self) -> Description:
-        return self._description
+        own = Signature(self.inputs, self.outputs, strict=False)  # Triton's clients send a column, [N, 1]
+        if self._task_signature == DEFAULT_SIGNATURE:
+            return Description({DEFAULT_SIGNATURE: own}, self._task, tasks=(PREDICT, TENSORS))
+        return replace(
+            graph := self._model.description,
+            signatures={**graph.signatures, TASK_SIGNATURE: own},
+            second_signature=TASK_SIGNATURE,
+            platform=self._task,
+            tasks=(PREDICT, TENSORS),
+        )
 
     async def infer(self, request: Any, call: Call) -> Any:
         if call.task is TENSORS:
+            if call.signature != self._task_signature:
+                return await self._model.infer(request, call)
             columns = {name: array.ravel().tolist() for name, array in request.items()}
             if len({len(column) for column in columns.values()}) > 1:
                 raise InvalidArgument(f"the inputs {' and '.join(columns)} must have as many elements each")
@@ -125,9 +177,9 @@ class Predictor(ModelWrapper):
 
     def _read_parameters(self, given: Mapping[str, Any]) -> Any:
         """KServe's parameters hold no lists and no null, so those come as JSON text."""
-        if unsupported := _UNSUPPORTED & given.keys():
-            raise InvalidArgument(f"the parameter {min(unsupported)!r} is not supported")
         known = {key: given[key] for key in self.parameters_type.__struct_fields__ if key in given}
+        if unsupported := (_OF_PIPELINES & given.keys()) - known.keys():
+            raise InvalidArgument(f"the parameter {min(unsupported)!r} is not supported for {self._task}")
         for key, value in known.items():
             if isinstance(value, str) and (value.startswith("[") or value == "null"):
                 with suppress(orjson.JSONDecodeError):
@@ -160,6 +212,10 @@ class Predictor(ModelWrapper):
             raise Internal(f"model {self._name!r} gave numbers that are not finite")
 
 
+def _is_converted(folder: Path) -> bool:
+    return optional(folder / RECEIPT, Receipt).weight_format is not None
+
+
 def softmax(logits: Array) -> Array:
     raised = np.exp(logits - logits.max(axis=-1, keepdims=True))
     scores: Array = raised / raised.sum(axis=-1, keepdims=True)
@@ -182,7 +238,7 @@ def check_outputs(offered: Mapping[str, TensorSpec], wanted: Sequence[str]) -> N
     if missing := [name for name in wanted if name not in offered]:
         raise ConfigError(
             f"this task reads the output {missing[0]!r}, and the model has {', '.join(offered)}; "
-            "export it for the task, or name its file to serve it with tensors"
+            "export it for the task"
         )
 
 

@@ -159,10 +159,7 @@ def read_preprocessor(folder: Path) -> Settings | TimmSettings:
         if isinstance(timm, dict):
             return msgspec.convert(stated | {"family": "timm"}, TimmSettings)
         if (family := family_of(stated)) not in DEFAULTS:
-            raise ConfigError(
-                f"{PREPROCESSOR} must name the image processor of {', '.join(DEFAULTS)}; "
-                "to serve the model with tensors, name its file"
-            )
+            raise ConfigError(f"{PREPROCESSOR} must name the image processor of {', '.join(DEFAULTS)}")
         return msgspec.convert({**DEFAULTS[family], **stated, "family": family}, Settings)
     except msgspec.ValidationError as error:
         raise ConfigError(f"the settings of the model's preprocessor are not supported: {error}") from None

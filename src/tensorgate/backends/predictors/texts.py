@@ -11,7 +11,7 @@ from tensorgate.backends import Context
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.network import SAMPLES, TextNetwork, opening, read_texts
 from tensorgate.backends.huggingface.tokenizer import Row, Tokenizer
-from tensorgate.backends.predictors.predictor import STRINGS, Predictor, check_outputs
+from tensorgate.backends.predictors.predictor import STRINGS, Predictor, check_outputs, sized
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.prediction import PredictRequest
 from tensorgate.core.tensors import Array
@@ -19,6 +19,10 @@ from tensorgate.errors import InvalidArgument, TooLarge
 
 MAX_ROWS = 10_000
 """In one request. A text has a row for each of its windows or candidate labels."""
+MAX_TOKENS = 2**21
+"""In those rows. Windows and labels repeat a text, so a small request can make many."""
+_RESULT_BYTES = 256
+"""About what the result for one token or class takes."""
 
 
 class Reading(NamedTuple):
@@ -78,10 +82,11 @@ class TextPredictor(Predictor):
                 for item, reading in zip(items, readings, strict=True)
             ]
 
-        return await read_texts(texts, call, results)
+        count = sum(map(len, logits)) if self.per_token else logits.size
+        return await sized(count * _RESULT_BYTES, call, results)
 
     def _read_all(self, items: list[Any], parameters: Any) -> list[Reading]:
-        readings, count = [], 0
+        readings, count, tokens = [], 0, 0
         for place, item in enumerate(items):
             try:
                 readings.append(reading := self._read(item, parameters))
@@ -89,7 +94,8 @@ class TextPredictor(Predictor):
                     raise InvalidArgument("the text has no tokens")
             except InvalidArgument as error:
                 raise InvalidArgument(f"input {place}: {error}") from None
-            check_rows(count := count + len(reading.rows))
+            tokens += sum(len(row.ids) for row in reading.rows)
+            check_rows(count := count + len(reading.rows), tokens)
         return readings
 
     def _run(self, rows: Sequence[Row]) -> Array:
@@ -99,14 +105,14 @@ class TextPredictor(Predictor):
         cut = (np.column_stack(each)[: len(row.ids)] for row, each in zip(rows, outputs, strict=True))
         return np.fromiter(cut, object, len(rows))
 
-    def _windows(self, count: int, room: int, overlap: int) -> list[range]:
-        """The stretches of at most `room` tokens in which a text of `count` is read."""
+    def _windows(self, count: int, room: int, overlap: int, beside: int = 0) -> list[range]:
+        """The stretches of at most `room` tokens in which a text of `count` is read, `beside` others."""
         if count <= room:
             return [range(count)]
         if overlap >= room:
             raise InvalidArgument(f"a row has room for {room} tokens of the text, so the stride must be less")
         starts = range(0, count - overlap, room - overlap)
-        check_rows(len(starts))
+        check_rows(len(starts), (len(starts) - 1) * (room + beside))
         if self._tokenizer.truncation_side == "left":
             return [range(max(0, count - start - room), count - start) for start in starts]
         return [range(start, min(start + room, count)) for start in starts]
@@ -125,9 +131,11 @@ class TextPredictor(Predictor):
         return decoded([request.body])[0].removeprefix("\ufeff")
 
 
-def check_rows(count: int) -> None:
+def check_rows(count: int, tokens: int = 0) -> None:
     if count > MAX_ROWS:
         raise TooLarge(f"the texts make {count} rows or more; the limit for one request is {MAX_ROWS}")
+    if tokens > MAX_TOKENS:
+        raise TooLarge(f"the rows have {tokens} tokens or more; the limit for one request is {MAX_TOKENS}")
 
 
 def decoded(strings: list[bytes]) -> list[str]:

@@ -248,7 +248,8 @@ def decode_generate(body: Buffer, description: Description, call: Call) -> Tenso
         parameters = msgspec.convert(document.pop("parameters", {}), dict[str, Parameter])
     except msgspec.ValidationError as error:
         raise InvalidArgument(f"'parameters' is not valid: {error}") from None
-    signature = description.signature(option(parameters, "signature_name", call.signature))
+    named = option(parameters, "signature_name", call.signature)
+    signature = description.signature(description.signature_for(document, named))
     if not signature.typed:
         raise InvalidArgument("a graph declares no datatypes; name them in a request to infer_stream")
     # As in Triton, an input may also stand among the parameters.

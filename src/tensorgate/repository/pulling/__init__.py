@@ -127,6 +127,8 @@ def _reuse(folder: Path, source: str, options: PullOptions) -> Pulled:
 
 def _check_extras(name: str, selection: SelectedFiles, to_serve: bool) -> None:
     """Before anything large is downloaded."""
+    if selection.task in tasks.PIPELINE_TASKS and not selection.checkpoint:
+        return  # an export takes tensors without any
     needs = ALSO_NEEDED.get(selection.task, ())
     library = "tokenizers" if "tokenizer.json" in needs else "openvino_genai"
     extras = ["genai"] if to_serve and needs and not find_spec(library) else []

@@ -97,6 +97,21 @@ half = pb.Tensor.from_dlpack("y", pb.Tensor("x", x.astype(ml_dtypes.bfloat16)).t
     assert "takes an unused DLPack capsule" in run(client, "late", "pb.Tensor.from_dlpack('x', [1])")[1]
 
 
+def test_a_tensor_from_a_capsule_may_be_written_to(client):
+    before = "x = np.float32([[1, 2]]); pb.Tensor.from_dlpack('y', x.T.__dlpack__()).as_numpy()[1] += 5"
+    assert value(client, "late", "x.tolist()", before) == [[1, 7]]
+
+
+def test_a_model_has_its_process_as_a_program_would(server, client):
+    before = """
+import argparse, logging, signal
+logging.basicConfig(level=logging.INFO, format="mine: %(message)s"); logging.info("hello")
+caught = []; signal.signal(signal.SIGALRM, lambda *_: caught.append(1)); signal.raise_signal(signal.SIGALRM)
+"""
+    assert value(client, "late", "vars(argparse.ArgumentParser().parse_args()), caught", before) == ({}, [1])
+    server.wait_for("mine: hello")
+
+
 def test_a_model_calls_one_of_another_backend(client):
     before = "x = pb.Tensor('x', np.float32([[1, 2]])); more = dict(inputs=[x], correlation_id=7, flags=1)"
     reply = "pb.InferenceRequest(model_name='onnx', requested_output_names=[], **more).exec()"

@@ -10,12 +10,14 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import uvloop
 
 from tensorgate.core import signals
+from tensorgate.core.scheduling.threads import OwnThread
 from tensorgate.isolation.link import Link
 
 _PR_SET_PDEATHSIG = 1
@@ -27,6 +29,9 @@ class Resident:
     Subclasses add coroutines and async generators, which the parent calls through a `Link`. Those run on the
     child's event loop, as do `busy_s` and `report`, so blocking work belongs on threads.
     """
+
+    lends_main_thread = False
+    """Whether the loop gets another thread, so that the main one is free to be `OwnThread.main`."""
 
     def busy_s(self) -> float:
         """How long the oldest piece of work on a thread has been running."""
@@ -80,11 +85,21 @@ def main() -> None:
     except BaseException as error:
         link.note(error)
     else:
-        try:
-            link.loop.run_until_complete(_serve(link, resident, startup.heartbeat_s, notes.get))
-        except BaseException:  # the interpreter would wait for its threads, and the parent for `hang_s`
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
+        work = partial(link.loop.run_until_complete, _serve(link, resident, startup.heartbeat_s, notes.get))
+        if resident.lends_main_thread:
+            OwnThread.main = OwnThread()
+            threading.Thread(target=_exit_after, args=(work, link), name="tensorgate-loop").start()
+            _exit_after(OwnThread.main.serve, link)
+        _exit_after(work, link)
+    _exit_after(lambda: None, link)
+
+
+def _exit_after(work: Callable[[], Any], link: Link) -> None:
+    try:
+        work()
+    except BaseException:  # the interpreter would wait for its threads, and the parent for `hang_s`
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
     link.frames.flush(5)
     os._exit(0)  # threads that the resident started must not keep the process
 

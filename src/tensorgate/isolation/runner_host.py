@@ -179,6 +179,8 @@ class RunnerHost(ServableHost):
     `Servable` schedules its own work here, and gets its calls through the link.
     """
 
+    lends_main_thread = True
+
     def __init__(self, listener: int, cores: Cores, pure: bool, grace_s: float, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()

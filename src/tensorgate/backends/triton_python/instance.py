@@ -25,6 +25,7 @@ from tensorgate.config.triton.model_config import (
     Config,
     ModelConfig,
     as_json,
+    control_values,
     idle_inputs,
     keeps_rows,
     normalise,
@@ -46,8 +47,8 @@ READY_POLL_S = 1.0
 class Instance:
     """Loads a model, and has it execute what is submitted, one list of requests at a time.
 
-    As in Triton, one thread imports it and calls `initialize`, `execute` and `finalize`, since libraries keep
-    settings by thread, as PyTorch does for gradients. Coroutines run on an event loop on another.
+    As in Triton, the main thread imports it and calls `initialize`, `execute` and `finalize`, since libraries
+    keep settings by thread and install signal handlers. Coroutines run on an event loop on another.
     """
 
     def __init__(self, file: Path, home: Path, config: Config, complete: bool, host: Host) -> None:
@@ -60,7 +61,7 @@ class Instance:
         self._background: set[Future[Any]] = set()
         self._rescheduled: SimpleQueue[Received] = SimpleQueue()
         self._closing = threading.Event()
-        self.thread = OwnThread("tensorgate-model")
+        self.thread = OwnThread.main
         self.thread.submit(partial(copy_context().run, self._load, file, home, complete)).result()
 
     @property
@@ -85,9 +86,7 @@ class Instance:
 
     def _load(self, file: Path, home: Path, complete: bool) -> None:
         Host.current = self._host
-        sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
-        sys.path += [str(file.parent), str(home)]
-        asyncio.set_event_loop(asyncio.new_event_loop())  # which a main thread would be given when it asked
+        _hand_over_process(file.parent, home)
         self._code = code = UserCode(file)
         kind = getattr(code.module, CLASS, None)
         if not callable(getattr(kind, "execute", None)):
@@ -207,7 +206,7 @@ class Instance:
             return
         request.restart(
             {
-                each.name: (control.int32_false_true or control.fp32_false_true or control.bool_false_true)[0]
+                each.name: control_values(each)[0]
                 for each in sequences.control_input
                 for control in each.control
                 if control.kind == control.CONTROL_SEQUENCE_START
@@ -242,6 +241,16 @@ class Instance:
             self.outage = None if self._call("is_ready") else "its `is_ready` says that it is not ready"
         except BaseException as error:
             self.outage = f"its `is_ready` raised {type(error).__name__}"
+
+
+def _hand_over_process(*folders: Path) -> None:
+    """A model may parse `sys.argv`, and set up the root logger, as any program would."""
+    sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
+    sys.path += map(str, folders)
+    sys.argv = [""]
+    root, ours = logging.getLogger(), logging.getLogger("tensorgate")
+    ours.handlers, ours.propagate, root.handlers = root.handlers, False, []
+    asyncio.set_event_loop(asyncio.new_event_loop())
 
 
 async def _contained(work: Any) -> Any:

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ class Tensor:
         if is_bfloat := header.code == _BFLOAT:
             header.code = _UINT
         try:
-            array = np.from_dlpack(_Exported(capsule))
+            array = _writable(np.from_dlpack(_Exported(capsule)))
         except (BufferError, RuntimeError) as error:
             raise TritonModelException(
                 f"tensor {name!r} cannot be read ({error}); copy it to the CPU, in a type that Triton has"
@@ -118,6 +119,12 @@ def _converted(array: Any) -> Array:
     if dtype not in DATA_TYPES:
         raise TritonModelException(f"a Tensor cannot hold {plain.dtype}; convert it with astype")
     return plain.astype(dtype, copy=False)
+
+
+def _writable(array: Array) -> Array:
+    """NumPy makes its view of a capsule read-only, where Triton's may be written to."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 class _Header(ctypes.Structure):

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 from pathlib import Path, PurePosixPath
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from tensorgate.core.scheduling.watchdog import Watchdog
 
@@ -171,14 +171,17 @@ class ThreadPool:
 class OwnThread:
     """One thread that does all that it is given, in order, for as long as the process lives."""
 
-    def __init__(self, name: str) -> None:
+    main: ClassVar["OwnThread"]
+    """The main thread of a runner process, which alone can handle signals."""
+
+    def __init__(self) -> None:
+        """It is the thread that makes it, which must go on to call `serve`."""
         self._pending: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
-        self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
-        self._thread.start()
+        self._ident = threading.get_ident()
 
     @property
     def is_current(self) -> bool:
-        return threading.get_ident() == self._thread.ident
+        return threading.get_ident() == self._ident
 
     @property
     def is_wanted(self) -> bool:
@@ -189,7 +192,7 @@ class OwnThread:
         self._pending.put((work, done := promise()))
         return done
 
-    def _loop(self) -> None:
+    def serve(self) -> None:
         while True:
             work, done = self._pending.get()
             try:

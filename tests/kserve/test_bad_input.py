@@ -230,7 +230,7 @@ def request(model="add", raw=(bytes(8),), version="", **changes):
         (request(raw=[]), "INVALID_ARGUMENT", "has 0 values; expected 2"),
         (request(shape=[-1, -2]), "INVALID_ARGUMENT", "0 or more"),
         (request(shape=[2**32, 2**32], raw=[b""]), "INVALID_ARGUMENT", "elements"),
-        (request(contents={"fp32_contents": [1, 2]}), "INVALID_ARGUMENT", "also has raw"),
+        (request(contents={"fp32_contents": [1, 2]}), "INVALID_ARGUMENT", "must not be specified"),
         (request(raw=[], contents={"int_contents": [1, 2]}), "INVALID_ARGUMENT", "expected fp32_contents"),
         (request("FP16", [], datatype="FP16"), "INVALID_ARGUMENT", "must be sent raw"),
         (

@@ -108,8 +108,9 @@ def decode_inputs(request: Any, raw: Sequence[Buffer], regions: Regions, typed: 
         elif not raw:
             inputs[name] = shaped(name, _typed_values(tensor, input_dtype(name, datatype)), shape)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
-            raise InvalidArgument(
-                f"input {brief(name)} has typed contents, but the request also has raw ones"
+            raise InvalidArgument(  # in Triton's words, which its clients look for
+                "contents field must not be specified when using raw_input_contents "
+                f"for {brief(name)} for model {brief(request.model_name)}"
             )
         else:
             if used < len(raw):

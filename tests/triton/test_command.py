@@ -17,7 +17,7 @@ from tensorgate.errors import ConfigError, PermissionDenied
 from tensorgate.protocols.endpoints import Access
 from tensorgate.server.guard import Guard
 from tests.support import models
-from tests.support.puppets import DECOUPLED, add_puppet, value
+from tests.support.puppets import DECOUPLED, PUPPET, add_puppet, value
 from tests.support.server import eventually, infer, run, serve
 from tests.support.triton import ON_LOOPBACK, metrics_url, stand_in
 
@@ -246,3 +246,11 @@ def test_generate_takes_exactly_one_response_of_a_decoupled_model(tmp_path):
     with stand_in(tmp_path) as server:
         assert generate(1).json()["text"] == "0"
         assert [generate(count).status_code for count in (0, 2)] == [400, 400]
+
+
+@pytest.mark.system
+def test_without_auto_completion_a_python_model_keeps_its_config_as_written(tmp_path):
+    completing = "\n    auto_complete_config = staticmethod(lambda config: 1 / 0)\n"
+    add_puppet(tmp_path, "m", code=PUPPET + completing)
+    with stand_in(tmp_path, "--disable-auto-complete-config") as server, server.client() as client:
+        assert value(client, "m", "json.loads(self.args['model_config'])['max_batch_size']") == 0

@@ -1,4 +1,5 @@
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.protos import schema
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError, NotFound
+from tensorgate.repository.disk import Disk
+from tensorgate.repository.sources import FileSource
 from tests.support import models
 from tests.support.repositories import parameters
 from tests.support.server import infer, serve
@@ -156,6 +159,31 @@ def test_the_operators_own_settings_win():
 
 def test_a_gpu_takes_the_count_of_the_gpu_group():
     assert apply(FULL, ModelSpec(name="classifier", device="CUDA")).slots == 4
+
+
+@pytest.mark.parametrize(
+    ("groups", "without_gpu", "with_gpu"),
+    [
+        ("{ count: 3 }", 3, 3),
+        ("{ kind: KIND_CPU }, { kind: KIND_CPU }, { count: 9 passive: true }", 2, 2),
+        ("{ count: 2 kind: KIND_GPU gpus: [0, 1] }, { kind: KIND_CPU }", 1, 5),
+    ],
+)
+def test_a_python_model_has_a_process_for_each_instance(monkeypatch, groups, without_gpu, with_gpu):
+    for has_gpu, expected in ((False, without_gpu), (True, with_gpu)):
+        monkeypatch.setattr(triton.backends, "has_gpu", partial(bool, has_gpu))
+        assert apply(f'backend: "python" instance_group [{groups}]').processes == expected
+
+
+def test_a_config_with_no_backend_follows_the_files_even_if_they_come_later(tmp_path):
+    config = "instance_group { count: 3 }" + parameters(TF_SIGNATURE_DEF="other")
+    models.write(tmp_path / "config.pbtxt", config)
+    source = FileSource(Disk(), str(tmp_path), "m", SPEC)
+    assert source.specs()[0].processes == 1
+    models.write(tmp_path / "1/model.py", "class TritonPythonModel: ...")
+    assert source.specs()[0].processes == 3
+    models.write(tmp_path / "2/model.savedmodel/saved_model.pb", b"")
+    assert source.specs()[0].tensorflow.signature == "other"
 
 
 @pytest.mark.parametrize(

@@ -92,12 +92,13 @@ def test_torchscript_takes_numbered_names_and_reshapes(tmp_path):
         assert output(server, "m", inputs, "OUT__1").tolist() == [[19]]
 
 
-def write_frozen(folder, dtype, compute):
+def write_frozen(folder, dtype):
+    """As is common, its placeholders have no rank or a batch of one, and its output is not its last node."""
     import tensorflow as tf
 
     with tf.Graph().as_default() as graph:
-        a, b = (tf.compat.v1.placeholder(dtype, [None, 2], name) for name in ("A", "B"))
-        tf.identity(compute(a, b), "scope/SUM")
+        a, b = tf.compat.v1.placeholder(dtype, [1, 2], "A"), tf.compat.v1.placeholder(dtype, None, "B")
+        tf.reshape(tf.add(a, b, "scope/SUM"), [-1])
     models.write(folder / "1/model.graphdef", graph.as_graph_def().SerializeToString())
     kind = dtype.upper()
     tensors = (
@@ -132,7 +133,7 @@ def write_accumulator(folder):
 
 def test_tensorflow_serves_frozen_graphs_and_keeps_a_sequence_in_its_row(tmp_path):
     for dtype in ("int8", "string"):
-        write_frozen(tmp_path / dtype, dtype, lambda a, b: a + b)
+        write_frozen(tmp_path / dtype, dtype)
     write_accumulator(tmp_path / "sums")
     with serve(tmp_path) as server:
         numbers, words = np.int8([[1, 2]]), np.array([[b"a", b"b"]], object)
@@ -147,12 +148,12 @@ def test_tensorflow_serves_frozen_graphs_and_keeps_a_sequence_in_its_row(tmp_pat
 
 
 def test_openvino_serves_a_frozen_graph_and_takes_the_shapes_of_a_config(tmp_path):
-    write_frozen(tmp_path / "frozen", "int32", lambda a, b: a + b)
+    write_frozen(tmp_path / "frozen", "int32")
     models.write(tmp_path / "fixed/1/model.onnx", models.add(1, [1, 2]))
     tensors = tensor("input", "x", "FP32", [3]) + tensor("output", "y", "FP32", [3])
     config = f'backend: "openvino" max_batch_size: 4 {tensors}' + parameters(RESHAPE_IO_LAYERS="YES")
     models.write(tmp_path / "fixed/config.pbtxt", config)
     with serve(tmp_path, "--runtime", "openvino") as server:
-        numbers = np.int32([[1, 2]])
-        assert output(server, "frozen", {"A": numbers, "B": numbers}, "scope/SUM").tolist() == [[2, 4]]
+        numbers = np.int32([[1, 2]] * 3)
+        assert output(server, "frozen", {"A": numbers, "B": numbers}, "scope/SUM").tolist() == [[2, 4]] * 3
         assert output(server, "fixed", {"x": np.zeros((2, 3), np.float32)}, "y").tolist() == [[1] * 3] * 2

@@ -51,6 +51,31 @@ RAGGED = models.onnx_model(
     {"y": (FLOAT, ["all"]), "total": (FLOAT, ["rows"])},
     {"axis": np.int32(0), "one": np.int32(1)},
 )
+KINDS = {
+    "ACCUMULATED_ELEMENT_COUNT_WITH_ZERO": ([0, 2, 6], [0, 4, 6]),
+    "MAX_ELEMENT_COUNT_AS_SHAPE": ([0] * 4,) * 2,
+    "ITEM_SHAPE": ([[1, 2], [2, 2]], [[2, 2], [1, 2]]),
+    "ITEM_SHAPE_FLATTEN": ([1, 2, 2, 2], [2, 2, 1, 2]),
+}
+"""What each batch input is for a request of two elements and one of four, in either order."""
+
+
+def describing(kind):
+    """Each of two requests is answered with the whole batch input."""
+    dims = ["n", "m"][: np.ndim(KINDS[kind][0])]
+    nodes = [
+        make_node("Unsqueeze", ["made", "zero"], ["row"]),
+        make_node("Concat", ["row"] * 2, ["y"], axis=0),
+    ]
+    inputs = {"x": (FLOAT, ["all"]), "made": (INT, dims)}
+    model = models.onnx_model(nodes, inputs, {"y": (INT, [2, *dims])}, {"zero": np.int64([0])})
+    config = f"""{ONNX} max_batch_size: 2 dynamic_batching {{ max_queue_delay_microseconds: 60000000 }}
+        {tensor("input", "x", "FP32", [-1, 2], "allow_ragged_batch: true")}
+        {tensor("output", "y", "INT32", [-1] * len(dims))}
+        batch_input {{ kind: BATCH_{kind} target_name: "made" data_type: TYPE_INT32 source_input: "x" }}"""
+    return model, config
+
+
 WARM_UP = """model_warmup {{ name: "first" batch_size: 2 count: 2
   inputs {{ key: "x" value {{ data_type: TYPE_FP32 dims: {} {} }} }} }}"""
 REPOSITORY = {
@@ -80,6 +105,17 @@ REPOSITORY = {
         batch_input {{ kind: BATCH_ELEMENT_COUNT target_name: "counts" data_type: TYPE_INT32
           source_input: "x" }}
         batch_output {{ target_name: "y" source_input: "x" }}""",
+    ),
+    **{kind: describing(kind) for kind in KINDS},
+    "named": (
+        models.onnx_model(
+            [make_node("Identity", ["ID"], ["y"])],
+            {"x": (INT, ROWS), "ID": (TensorProto.STRING, ROWS)},
+            {"y": (TensorProto.STRING, ROWS)},
+        ),
+        f"""{ONNX} max_batch_size: 2
+        {tensor("input", "x", "INT32", [1])} {tensor("output", "y", "STRING", [1])}
+        sequence_batching {{ {control("ID", "data_type: TYPE_STRING", "CORRID")} }}""",
     ),
     "preferred": (
         models.add(1),
@@ -138,6 +174,8 @@ def server(tmp_path_factory):
         models.write(root / name / "warmup/one", np.float32(1).tobytes())
     for name in ("sums", "brief"):
         models.write(root / name / "initial_state/hundred", np.int32(100).tobytes())
+    models.write(root / "module/config.pbtxt", f'backend: "pytorch" {X} {Y}')
+    models.write(root / "module/1/model.py", "import torch\nclass Net(torch.nn.Module): ...")
     with serve(root) as running:
         yield running
 
@@ -212,6 +250,10 @@ def test_a_config_that_cannot_hold_fails_the_load(server, model, reason):
     assert reason in problem(server, model)
 
 
+def test_a_bare_pytorch_module_is_refused_with_the_way_round(server):
+    assert "save the module with torch.export" in problem(server, "module")
+
+
 def test_a_warm_up_is_not_counted(server, client):
     assert answer(client, "warm", [[1]]) == [[2]]
     assert statistics(server, "warm")["inference_count"] == 1
@@ -225,6 +267,20 @@ def test_ragged_requests_share_one_run(server, client):
         assert result.as_numpy("y").tolist() == [[-value for value in row]]
         assert result.as_numpy("total").tolist() == [[sum(row)]]
     assert statistics(server, "ragged")["execution_count"] == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_input_describes_the_requests_of_its_run(client, kind):
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda rows: answer(client, kind, np.zeros((1, rows, 2))), (1, 2))
+    assert first == second
+    assert first[0] in KINDS[kind]
+
+
+def test_a_string_control_has_the_id_of_its_sequence(client):
+    assert step(client, "named", "café", 0, start=True, end=True) == ["café".encode()]
+    with pytest.raises(InferenceServerException, match="does not fit the BYTES control"):
+        step(client, "named", 7, 0, start=True)
 
 
 def test_a_batch_of_a_preferred_size_does_not_wait(client):

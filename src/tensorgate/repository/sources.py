@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -77,8 +78,8 @@ class FileSource:
         self._is_repository: bool | None = False if name else None
         self._held_files = self._is_model_file = False
         self._explained: Sequence[str] = ()
-        self._triton: dict[str, tuple[dict[str, bytes], Spec]] = {}
-        """The files that each Triton configuration was read from, its labels among them, and the result."""
+        self._triton: dict[str, tuple[dict[str | None, object], Spec]] = {}
+        """What was looked up for each Triton configuration, such as its text and labels, and the result."""
         self._subconfigs: dict[str, tuple[bytes, Sequence[Spec]]] = {}
         self._children: dict[str, tuple[Mark, Sequence[Spec]]] = {}
         """What each folder on the disk held when it last changed."""
@@ -199,17 +200,32 @@ class FileSource:
                 return recognised(spec, listing)
             return Invalid(name=name, reason=f"it has no {TRITON_CONFIG}, and auto-completion is turned off")
 
-        def read(file: str) -> bytes:
+        def look_up(file: str | None) -> bytes | str:
+            """A file's content, or for None the name of the model's own file."""
+            if file is None:
+                return self._model_file(listing)
             return config if file == TRITON_CONFIG else listing.read(file)
 
         known = self._triton.get(name)
-        if not known or any(read(file) != content for file, content in known[0].items()):
-            contents: dict[str, bytes] = {}
-            configured = _configured(spec, lambda file: contents.setdefault(file, read(file)))
-            self._triton[name] = known = contents, configured
+        if not known or any(look_up(file) != found for file, found in known[0].items()):
+            seen: dict[str | None, Any] = {}
+
+            def noted(file: str | None = None) -> Any:
+                return seen.setdefault(file, look_up(file))
+
+            self._triton[name] = known = seen, _configured(spec, noted, noted)
         # An ensemble's version folders are empty, and git and buckets keep no empty folders.
         is_bare = isinstance(known[1], PipelineSpec) and not version_folders(listing)
         return replace(known[1], location=None) if is_bare else known[1]
+
+    def _model_file(self, listing: Listing) -> str:
+        """The name of the file, or the SavedModel, that the newest version would serve."""
+        newest = max(version_folders(listing), key=int, default=None)
+        if not (version := self._store.list(f"{listing.location}/{newest}") if newest else listing):
+            return ""
+        if found := find_models(version):
+            return found[0].match.file or ""
+        return "model.savedmodel" if "model.savedmodel" in version.folders else ""
 
     def _config(self, name: str, listing: Listing) -> bytes | None:
         """The text of the Triton config that is in force."""
@@ -308,10 +324,10 @@ def _loose_models(listing: Listing) -> list[Found]:
     ]
 
 
-def _configured(spec: ModelSpec, read: Callable[[str], bytes]) -> Spec:
+def _configured(spec: ModelSpec, read: Callable[[str], bytes], model_file: Callable[[], str]) -> Spec:
     from tensorgate.config.triton import apply_config
 
     try:
-        return apply_config(spec, read)
+        return apply_config(spec, read, model_file)
     except ConfigError as error:
         return Invalid(name=spec.name, reason=str(error))

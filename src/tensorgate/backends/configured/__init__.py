@@ -14,9 +14,10 @@ from tensorgate.backends.configured.lists import Joined, Slotted
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.triton.backends import KEEP_STATE
 from tensorgate.config.triton.completion import model_side
-from tensorgate.config.triton.model_config import NATIVE, Config, dtype_of, is_ragged, model_config
+from tensorgate.config.triton.model_config import NATIVE, Config, batch_inputs, is_ragged, model_config
 from tensorgate.core.servable import Runner, Servable
 from tensorgate.core.tensors import TensorSpec, dtype_name
+from tensorgate.errors import ConfigError
 
 
 def adapt(backend: Backend, spec: ModelSpec) -> Backend:
@@ -30,6 +31,11 @@ def _load(backend: Backend, config: Config, file: Path, context: Context) -> Run
         from tensorgate.backends.configured.forests import Forest
 
         return Forest(file, context, config)
+    if backend.name == "python" and "pytorch" in (config.backend, config.platform):
+        raise ConfigError(
+            f"a {file.name} that defines a torch.nn.Module is not supported; save the module with "
+            'torch.export as model.pt2, or wrap it in a TritonPythonModel and set backend: "python" alone'
+        )
     if backend.name == "pytorch":
         context = replace(context, options=_torch_options(context.options, config))
     runner = backend.load(file, context)
@@ -56,9 +62,9 @@ def _torch_options(options: Any, config: Config) -> Any:
         }
 
     signature = model_side(config)
-    made = {
-        name: TensorSpec(dtype_of(each), None) for each in config.batch_input for name in each.target_name
+    tables = {
+        "inputs": declared({**signature.inputs, **batch_inputs(config)}),
+        "outputs": declared(signature.outputs),
     }
-    tables = {"inputs": declared({**signature.inputs, **made}), "outputs": declared(signature.outputs)}
     given = {key: value for key, value in msgspec.to_builtins(options).items() if value}
     return msgspec.convert(tables | given, type(options))

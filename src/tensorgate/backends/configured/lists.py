@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.config.triton.completion import model_side
-from tensorgate.config.triton.model_config import Config, dtype_of, idle_inputs, keeps_rows
+from tensorgate.config.triton.model_config import Config, batch_inputs, dtype_of, idle_inputs, keeps_rows
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.slots import StartedSlots, in_rows
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Runner
@@ -47,9 +47,8 @@ class Joined(Wrapped):
         }
         self.takes_lists = max(1, config.max_batch_size) if config.WhichOneof("scheduling_choice") else 1
         own, signature = runner.description.main_signature, model_side(config)
-        made = [name for each in config.batch_input for name in each.target_name]
         for side, names, known in (
-            ("input", [*signature.inputs, *made], own.inputs),
+            ("input", [*signature.inputs, *batch_inputs(config)], own.inputs),
             ("output", signature.outputs, own.outputs),
         ):
             if unknown := [name for name in names if name not in known]:

@@ -52,6 +52,9 @@ def _edited(model: Any, file: Path, spec: ModelSpec) -> tuple[Any, Names]:
     mapping = read_mapping(file)
     if spec.triton.config and mapping == NameMapping():
         config = ModelConfig.FromString(spec.triton.config)
+        if file.suffix.lower() == ".graphdef":  # where any tensor may be an output
+            inner = {name for node in model.get_ops() for port in node.outputs() for name in port.names}
+            model.add_outputs([*_aliases(inner, config.output)])
         sides = zip(own_names(model), (config.input, config.output), strict=True)
         mapping = NameMapping(*(_aliases(set().union(*ports), declared) for ports, declared in sides))
     return apply_settings(model, spec.openvino, mapping)

@@ -77,6 +77,8 @@ class Compiler:
                 raise ValueError("it finds no inputs")
         except Exception as error:
             advice = "; set the runtime to tensorflow" if saved else ""
+            if kind == ".graphdef":
+                advice = "; install tensorgate[tensorflow] to run it on TensorFlow"
             raise ConfigError(
                 f"OpenVINO cannot read {self._file.name!r}: {one_line(error)}{advice}"
             ) from None

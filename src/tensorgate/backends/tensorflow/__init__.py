@@ -74,7 +74,7 @@ def _meta_graph(file: Path, tags: tuple[str, ...]) -> Any:
 def _frozen_graph(file: Path, spec: ModelSpec) -> Any:
     """A GraphDef has no signature, so it gets the tensors that its config.pbtxt names."""
     from tensorgate.config.triton.completion import model_side
-    from tensorgate.config.triton.model_config import stated_config
+    from tensorgate.config.triton.model_config import batch_inputs, stated_config
 
     config, meta_graph = stated_config(spec), meta_graph_pb2.MetaGraphDef()
     if not (config.input and config.output):
@@ -86,10 +86,9 @@ def _frozen_graph(file: Path, spec: ModelSpec) -> Any:
     except DecodeError as error:
         raise ConfigError(f"{file.name!r} is not a GraphDef: {one_line(error)}") from None
     declared, signature = model_side(config), meta_graph.signature_def[DEFAULT_SIGNATURE]
-    made = [name for each in config.batch_input for name in each.target_name]
     nodes = {node.name for node in meta_graph.graph_def.node}
     for infos, names in (
-        (signature.inputs, [*declared.inputs, *made]),
+        (signature.inputs, [*declared.inputs, *batch_inputs(config)]),
         (signature.outputs, declared.outputs),
     ):
         for name in names:

@@ -1,7 +1,6 @@
 """Loads a model as a runner or, if it is decoupled, as a servable that streams."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from tensorgate.backends.triton_python.exchanges import Single, Stream
 from tensorgate.backends.triton_python.host import Host
 from tensorgate.backends.triton_python.instance import Instance
 from tensorgate.config.specs import ModelSpec
+from tensorgate.config.triton.backends import has_gpu
 from tensorgate.config.triton.model_config import (
     NATIVE,
     Config,
@@ -59,11 +59,10 @@ def load(file: Path, context: Context) -> Runner | Servable:
 
 def _choose_kinds(config: Config, spec: ModelSpec) -> None:
     """An instance is told to use a GPU if the host has one, and its group asks for that or leaves it open."""
-    has_gpu = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
     written = ModelConfig.FromString(spec.triton.config or b"").instance_group
     for number, group in enumerate(config.instance_group):
         if not written or written[number].kind in (group.KIND_AUTO, group.KIND_GPU):
-            group.kind = group.KIND_GPU if has_gpu else group.KIND_CPU
+            group.kind = group.KIND_GPU if has_gpu() else group.KIND_CPU
 
 
 class TritonRunner(Runner):

@@ -36,8 +36,11 @@ MAX_INSTANCES = 256
 Read = Callable[[str], bytes]
 
 
-def apply_config(spec: ModelSpec, read: Read) -> Spec:
-    """`read` gives a file in the model's folder. Its own errors pass through: the file may yet arrive."""
+def apply_config(spec: ModelSpec, read: Read, model_file: Callable[[], str] = str) -> Spec:
+    """`read` gives a file in the model's folder. Its own errors pass through: the file may yet arrive.
+
+    `model_file` gives the name of the newest version's model, and is asked only if the config has no backend.
+    """
     config = pbtxt.parse(ModelConfig, read(FILE_NAME), FILE_NAME)
     with prefixed(repr(FILE_NAME)):
         if refusals := list(checks.refusals(config)):
@@ -54,6 +57,8 @@ def apply_config(spec: ModelSpec, read: Read) -> Spec:
             triton=replace(spec.triton, config=_kept(config), data={f: read(f) for f in _data_files(config)}),
         )
         named_file = config.default_model_filename
+        if not (named_file or config.backend or config.platform or config.HasField("ensemble_scheduling")):
+            config.default_model_filename = file if (file := model_file()) in backends.TELLING_FILES else ""
         name_backend(config)
         result = (
             _ensemble(spec, config)
@@ -124,8 +129,8 @@ def _data_files(config: Config) -> Iterator[str]:
 
 
 def _model(spec: ModelSpec, config: Config) -> ModelSpec:
-    counts = [each.count for each in config.instance_group if checks.runs_here(each, spec.device)]
-    instances = sum(count if count > 0 else default_count(config) for count in counts or [0])
+    counts = backends.instance_counts(config, spec.device)
+    instances = sum(count or default_count(config) for count in counts or [0])
     if instances > MAX_INSTANCES:
         raise ConfigError(f"instance_group has a count of {instances}; the limit is {MAX_INSTANCES}")
     spec = replace(

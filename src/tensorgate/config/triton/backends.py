@@ -1,6 +1,8 @@
 """Which of Triton's backends we stand in for, and what their `parameters` become."""
 
+import os
 from importlib.util import find_spec
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -24,6 +26,8 @@ OBEYED = {
 """The parameters that take effect, by backend. A Python model may read any."""
 KEEP_STATE = ("python", "tensorflow", "pytorch")
 """Their models can remember a sequence themselves, by its instance and its place in the batch."""
+TELLING_FILES = ("model.py", "model.savedmodel", "model.graphdef", "model.pt")
+"""Each stands for one of those backends in a config that names none."""
 FIL_FILES = {
     "xgboost": "xgboost.model",
     "xgboost_json": "xgboost.json",
@@ -31,6 +35,24 @@ FIL_FILES = {
     "lightgbm": "model.txt",
 }
 _THREADS = ("intra_op_thread_count", "INFERENCE_NUM_THREADS", "TF_NUM_INTRA_THREADS", "INTRA_OP_THREAD_COUNT")
+
+
+def has_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def instance_counts(config: Config, device: str) -> list[int]:
+    """Of each group that runs here, or 0 where it gives none.
+
+    A count chosen for a GPU says nothing about a CPU, nor the other way round. But a Python model puts itself
+    on whatever device it is told of, so a host with a GPU runs all of its groups.
+    """
+    groups = [group for group in config.instance_group if not group.passive]
+    if config.backend == "python" and has_gpu():
+        return [max(1, group.count) * max(1, len(group.gpus)) for group in groups]
+    on_cpu = config.backend == "python" or device.upper().startswith("CPU")
+    least = int(config.backend == "python")
+    return [max(least, g.count) for g in groups if g.kind != (g.KIND_GPU if on_cpu else g.KIND_CPU)]
 
 
 def configure(spec: ModelSpec, config: Config) -> ModelSpec:
@@ -52,8 +74,9 @@ def configure(spec: ModelSpec, config: Config) -> ModelSpec:
 
 
 def _openvino(spec: ModelSpec, config: Config) -> ModelSpec:
-    """A model that has been given the config's shapes takes any batch, and so needs no padding."""
-    if any(is_on(config, name) for name in _RESHAPES) and not spec.openvino.shape:
+    """Given the config's shapes, a model takes any batch unpadded, as any graph does on TensorFlow."""
+    reshapes = config.backend == "tensorflow" or any(is_on(config, name) for name in _RESHAPES)
+    if reshapes and not spec.openvino.shape:
         shapes = {
             name: f"({','.join(map(str, each.dims))})" for name, each in model_side(config).inputs.items()
         }
@@ -68,8 +91,9 @@ def _tensorflow(spec: ModelSpec, config: Config) -> ModelSpec:
         signature=parameter(config, "TF_SIGNATURE_DEF") or None,
         inter_op_threads=spec.tensorflow.inter_op_threads or _count(config, "TF_NUM_INTER_THREADS"),
     )
-    frozen_alone = config.platform == "tensorflow_graphdef" and not find_spec("tensorflow")
-    return replace(spec, tensorflow=options, runtime=spec.runtime or ("openvino" if frozen_alone else None))
+    spec = replace(spec, tensorflow=options)
+    on_openvino = spec.runtime == "openvino" if spec.runtime else not find_spec("tensorflow")
+    return _openvino(spec, config) if on_openvino and config.platform == "tensorflow_graphdef" else spec
 
 
 def _count(config: Config, name: str) -> int:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import PureWindowsPath
 
 from tensorgate.config.specs import ModelSpec
-from tensorgate.config.triton.backends import FIL_FILES, OBEYED
+from tensorgate.config.triton.backends import FIL_FILES, OBEYED, instance_counts
 from tensorgate.config.triton.model_config import PLATFORMS, Config, parameter, slots_per_instance
 from tensorgate.errors import brief
 
@@ -32,7 +32,7 @@ _UNSUPPORTED = {
 _UNSUPPORTED_PARAMETERS = {"openvino": "CPU_EXTENSION_PATH", "tensorflow": "TF_INIT_OPS_FILE"}
 _IGNORED = {
     "ModelConfig": ("optimization", "metric_tags", "model_metrics"),
-    "ModelInstanceGroup": ("passive", "gpus", "rate_limiter", "profile", "host_policy"),
+    "ModelInstanceGroup": ("passive", "rate_limiter", "profile", "host_policy"),
     "State": ("use_same_buffer_for_input_output", "use_growable_memory"),
     "Step": ("model_namespace",),
 }
@@ -126,18 +126,12 @@ def _of_sequences(config: Config) -> Iterator[str]:
             yield "each state needs an input_name and an output_name, and has at most one initial_state"
 
 
-def runs_here(group: Config, device: str) -> bool:
-    """A count chosen for a GPU says nothing about a CPU, nor the other way round."""
-    other = group.KIND_GPU if device.upper().startswith("CPU") else group.KIND_CPU
-    return bool(group.kind != other and not group.passive)
-
-
 def ignored(config: Config, spec: ModelSpec) -> Iterator[str]:
     if config.name not in ("", spec.name):
         yield f"name {brief(config.name)}"
     if config.runtime and config.backend != "python":
         yield "runtime"
-    if not all(runs_here(group, spec.device) or group.passive for group in config.instance_group):
+    if len(instance_counts(config, spec.device)) < sum(not group.passive for group in config.instance_group):
         yield f"instance_group.kind (the model runs on {spec.device})"
     remembers = config.HasField("sequence_batching") or config.model_transaction_policy.decoupled
     if config.response_cache.enable and remembers:
@@ -153,5 +147,6 @@ def ignored(config: Config, spec: ModelSpec) -> Iterator[str]:
             names = (field.name for field, _ in message.ListFields())
             yield from (prefix + name for name in names if name in _IGNORED[message.DESCRIPTOR.name])
     if config.backend != "python":
+        yield from ("instance_group.gpus" for group in config.instance_group if group.gpus)
         obeyed = OBEYED.get(config.backend, ())
         yield from (f"parameter {brief(name)}" for name in sorted(config.parameters) if name not in obeyed)

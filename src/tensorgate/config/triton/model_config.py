@@ -171,6 +171,15 @@ def added_inputs(config: Config) -> dict[str, TensorSpec]:
     return controls | {each.input_name: _state(config, each) for each in sequences.state}
 
 
+def batch_inputs(config: Config) -> dict[str, TensorSpec]:
+    """The tensors that tell the requests of a ragged batch apart."""
+    return {
+        name: TensorSpec(dtype_of(each, "a batch_input"), None)
+        for each in config.batch_input
+        for name in each.target_name
+    }
+
+
 def added_outputs(config: Config) -> dict[str, TensorSpec]:
     return {each.output_name: _state(config, each) for each in config.sequence_batching.state}
 

@@ -86,6 +86,11 @@ def test_what_has_no_effect_is_named_in_one_warning(caplog):
     }
 
 
+def test_a_delay_that_no_batch_size_goes_with_is_named(caplog):
+    apply("dynamic_batching { max_queue_delay_microseconds: 100 }")
+    assert "it needs a max_batch_size" in caplog.text
+
+
 def test_a_config_that_only_describes_the_model_changes_nothing(caplog):
     config = 'name: "classifier" backend: "onnxruntime" input { name: "x" dims: 3 reshape { shape: 3 } }'
     assert replace(apply(config), triton=SPEC.triton) == SPEC
@@ -210,7 +215,7 @@ def test_a_config_with_no_backend_follows_the_files_even_if_they_come_later(tmp_
         ('backend: "onnxruntime" model_transaction_policy { decoupled: true }', "decoupled"),
         ('platform: "tensorrt_plan"', "platform 'tensorrt_plan' is not supported; a TensorRT plan"),
         ('backend: "dali"', "backend 'dali'"),
-        ('backend: "pytorch" runtime: "model.py"', "runtime 'model.py'"),
+        ('backend: "pytorch" runtime: "mine.py"', "runtime 'mine.py'"),
         (
             'backend: "fil" parameters { key: "model_type" value { string_value: "treelite_checkpoint" } }',
             "treelite_checkpoint",

@@ -22,7 +22,24 @@ class Difference(torch.nn.Module):
         return a - b, (a * b).sum(1)
 
 torch.jit.script(Difference()).save(sys.argv[1])
+torch.save({"scale": torch.tensor(3.0)}, sys.argv[2])
 """
+MODULE = """
+import torch
+from torch.nn import Dropout
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.dropout = torch.nn.Parameter(torch.tensor(1.0)), Dropout(1.0)
+
+    def forward(self, a, b):
+        return self.dropout(a * self.scale - b), b
+"""
+MODULES = {
+    "weighted": 'backend: "pytorch" runtime: "model.py"',
+    "bare": 'backend: "python" platform: "pytorch"',
+}
 
 
 def output(server, model, inputs, name, **options):
@@ -70,10 +87,16 @@ def test_fil_answers_as_its_parameters_say(tmp_path):
             )
 
 
-def test_torchscript_takes_numbered_names_and_reshapes(tmp_path):
+def test_pytorch_takes_torchscript_with_numbered_names_and_modules_with_their_weights(tmp_path):
     (folder := tmp_path / "models/m/1").mkdir(parents=True)
     models.write(tmp_path / "export.py", SCRIPT)
-    subprocess.run([transformers_python(), tmp_path / "export.py", folder / "model.pt"], check=True)
+    for name, backend in MODULES.items():
+        sides = (("input", "q"), ("input", "p"), ("output", "z"), ("output", "y"))
+        tensors = "".join(tensor(side, each, "FP32", [1]) for side, each in sides)
+        models.write(tmp_path / "models" / name / "config.pbtxt", f"{backend} max_batch_size: 8 {tensors}")
+        models.write(tmp_path / "models" / name / "1/model.py", MODULE)
+    files = folder / "model.pt", tmp_path / "models/weighted/1/model.pt"
+    subprocess.run([transformers_python(), tmp_path / "export.py", *files], check=True)
     models.write(
         folder.with_name("config.pbtxt"),
         'platform: "pytorch_libtorch" max_batch_size: 8'
@@ -90,6 +113,8 @@ def test_torchscript_takes_numbered_names_and_reshapes(tmp_path):
         inputs = {"IN__0": np.float32([[[5, 7]]]), "IN__1": np.float32([[1, 2]])}
         assert output(server, "m", inputs, "OUT__0").tolist() == [[4, 5]]
         assert output(server, "m", inputs, "OUT__1").tolist() == [[19]]
+        inputs = {"p": np.float32([[1]]), "q": np.float32([[5]])}
+        assert [output(server, name, inputs, "z").item() for name in MODULES] == [14, 4]
 
 
 def write_frozen(folder, dtype):

@@ -174,8 +174,6 @@ def server(tmp_path_factory):
         models.write(root / name / "warmup/one", np.float32(1).tobytes())
     for name in ("sums", "brief"):
         models.write(root / name / "initial_state/hundred", np.int32(100).tobytes())
-    models.write(root / "module/config.pbtxt", f'backend: "pytorch" {X} {Y}')
-    models.write(root / "module/1/model.py", "import torch\nclass Net(torch.nn.Module): ...")
     with serve(root) as running:
         yield running
 
@@ -248,10 +246,6 @@ def test_a_binding_config_refuses_what_triton_refuses(client, x, complaint):
 )
 def test_a_config_that_cannot_hold_fails_the_load(server, model, reason):
     assert reason in problem(server, model)
-
-
-def test_a_bare_pytorch_module_is_refused_with_the_way_round(server):
-    assert "save the module with torch.export" in problem(server, "module")
 
 
 def test_a_warm_up_is_not_counted(server, client):

@@ -11,13 +11,13 @@ import msgspec
 
 from tensorgate.backends import Backend, Context
 from tensorgate.backends.configured.lists import Joined, Slotted
+from tensorgate.backends.pytorch.files import TorchOptions
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.triton.backends import KEEP_STATE
 from tensorgate.config.triton.completion import model_side
 from tensorgate.config.triton.model_config import NATIVE, Config, batch_inputs, is_ragged, model_config
 from tensorgate.core.servable import Runner, Servable
 from tensorgate.core.tensors import TensorSpec, dtype_name
-from tensorgate.errors import ConfigError
 
 
 def adapt(backend: Backend, spec: ModelSpec) -> Backend:
@@ -32,13 +32,13 @@ def _load(backend: Backend, config: Config, file: Path, context: Context) -> Run
 
         return Forest(file, context, config)
     if backend.name == "python" and "pytorch" in (config.backend, config.platform):
-        raise ConfigError(
-            f"a {file.name} that defines a torch.nn.Module is not supported; save the module with "
-            'torch.export as model.pt2, or wrap it in a TritonPythonModel and set backend: "python" alone'
-        )
-    if backend.name == "pytorch":
-        context = replace(context, options=_torch_options(context.options, config))
-    runner = backend.load(file, context)
+        from tensorgate.backends.configured import modules
+
+        runner: Runner | Servable = modules.load(file, _with_tensors(context, TorchOptions(), config))
+    elif backend.name == "pytorch":
+        runner = backend.load(file, _with_tensors(context, context.options, config))
+    else:
+        runner = backend.load(file, context)
     if not isinstance(runner, Runner) or NATIVE in runner.description.native:  # it reads the config itself
         return runner
     with ExitStack() as on_failure:
@@ -52,8 +52,8 @@ def _load(backend: Backend, config: Config, file: Path, context: Context) -> Run
     return runner
 
 
-def _torch_options(options: Any, config: Config) -> Any:
-    """TorchScript has no types or shapes of its own."""
+def _with_tensors(context: Context, options: TorchOptions, config: Config) -> Context:
+    """A PyTorch model may have no types or shapes of its own."""
 
     def declared(tensors: Mapping[str, TensorSpec]) -> dict[str, Any]:
         return {
@@ -67,4 +67,4 @@ def _torch_options(options: Any, config: Config) -> Any:
         "outputs": declared(signature.outputs),
     }
     given = {key: value for key, value in msgspec.to_builtins(options).items() if value}
-    return msgspec.convert(tables | given, type(options))
+    return replace(context, options=msgspec.convert(tables | given, TorchOptions))

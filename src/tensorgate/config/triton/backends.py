@@ -68,6 +68,8 @@ def configure(spec: ModelSpec, config: Config) -> ModelSpec:
             spec = _openvino(spec, config)
         case "tensorflow":
             spec = _tensorflow(spec, config)
+        case "pytorch" if config.runtime.endswith(".py") and not spec.file:
+            usual = "model.py"
         case "fil":
             usual = FIL_FILES[parameter(config, "model_type", "xgboost")]
     return replace(spec, triton=replace(spec.triton, usual_file=usual or None))

@@ -65,7 +65,7 @@ def _of_backend(config: Config) -> Iterator[str]:
     if backend not in OBEYED:
         what = f"backend {brief(backend)}" if config.backend else f"platform {brief(config.platform)}"
         yield f"{what} is not supported; {_OTHER_BACKENDS.get(backend, _AS_PYTHON)}"
-    elif config.runtime.endswith(".py") and backend != "python":
+    elif config.runtime.endswith(".py") and backend != "python" and not _is_module(config):
         yield f"runtime {brief(config.runtime)} is not supported; {_AS_PYTHON}"
     elif config.model_transaction_policy.decoupled and backend not in ("python", ""):
         yield f"model_transaction_policy.decoupled needs the Python backend; {_AS_PYTHON}"
@@ -73,6 +73,10 @@ def _of_backend(config: Config) -> Iterator[str]:
         yield f"model_type {brief(kind)} is not supported; save the model as one of {', '.join(FIL_FILES)}"
     elif (name := _UNSUPPORTED_PARAMETERS.get(backend)) and parameter(config, name):
         yield f"parameter {name} is not supported; export a model that runs without it"
+
+
+def _is_module(config: Config) -> bool:
+    return bool(config.runtime == "model.py" and "pytorch" in config.backend + config.platform)
 
 
 def _of_tensors(config: Config) -> Iterator[str]:
@@ -129,10 +133,13 @@ def _of_sequences(config: Config) -> Iterator[str]:
 def ignored(config: Config, spec: ModelSpec) -> Iterator[str]:
     if config.name not in ("", spec.name):
         yield f"name {brief(config.name)}"
-    if config.runtime and config.backend != "python":
+    if config.runtime and config.backend != "python" and not config.runtime.endswith(".py"):
         yield "runtime"
     if len(instance_counts(config, spec.device)) < sum(not group.passive for group in config.instance_group):
         yield f"instance_group.kind (the model runs on {spec.device})"
+    schedulers = (config.dynamic_batching, config.sequence_batching.oldest, config.sequence_batching.direct)
+    if not config.max_batch_size and any(each.max_queue_delay_microseconds for each in schedulers):
+        yield "max_queue_delay_microseconds (it needs a max_batch_size beside it)"
     remembers = config.HasField("sequence_batching") or config.model_transaction_policy.decoupled
     if config.response_cache.enable and remembers:
         yield "response_cache (not for sequences or decoupled models)"

@@ -51,7 +51,8 @@ class SequenceBatcher(Layer):
         self._waiting = WaitQueue(spec.name, spec.queue)
         self._batched = batched
         self._iterative = config.sequence_batching.iterative_sequence
-        self._fresh_ids = itertools.count(1)
+        self._fresh_ids = itertools.count(2**30)
+        """For requests with none. A model keeps state by id, so these are far from clients' usual ones."""
         self._controls = _Controls(config)
         states = config.sequence_batching.state
         self._initial = {each.input_name: _initial_state(each, batched, spec) for each in states}

@@ -1,4 +1,4 @@
-"""A model that is held inside its run until the test lets go, as every health route sees it."""
+"""A model that is stuck inside the server until the test lets go, as every health route sees it."""
 
 import json
 import os
@@ -75,7 +75,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serve(folder / "config.json", "--hang-seconds", 0.5) as running:
+    with serve(folder / "config.json", "--hang-seconds", 0.5, "--isolation", "none") as running:
         yield running
 
 
@@ -128,7 +128,7 @@ def test_the_users_of_an_unloaded_model_are_not_ready(server):
 
 
 def test_a_server_with_nothing_that_can_answer_is_alive_but_not_ready(folder):
-    with serve(folder / "held", "--hang-seconds", 0.5) as server:
+    with serve(folder / "held", "--hang-seconds", 0.5, "--isolation", "none") as server:
         with stuck(server, folder, "held"):
             assert server_opinions(server) == {False}
             assert server.http.get("/v2/health/live").status_code == 200

@@ -16,7 +16,7 @@ from tensorgate.isolation.channel import load
 from tensorgate.isolation.frames import QUIETLY, anonymous_file
 
 _FIRST_SIZE = 64 * 1024
-_SLOW_COPY_BYTES = 4 * 2**20
+_SLOW_COPY_BYTES = 256 * 1024
 """From this size a copy lets go of the GIL. For less, getting it back would take longer than the copy."""
 _WORD = struct.Struct("=Q")
 _END, _STARTED, _FINISHED, _SPENT_NS, _FIRST_RECORD = range(0, 40, _WORD.size)

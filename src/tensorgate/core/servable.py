@@ -3,7 +3,16 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -412,6 +421,8 @@ class Runner(ABC):
     thread: OwnThread | None = None
     """The one thread on which its work must happen. `run` gets there by itself, but is spared that hop if it
     is called there."""
+    steps: Callable[[Sequence[tuple[Any, Call]]], Generator[int | None, None, list[Any]]] | None = None
+    """For a runner in another process: `run_each` in the form that `scheduling.steps` describes."""
     renames_itself = False
     """Whether it has applied `mapping_config.json`, because its settings go by the served names."""
     tolerance: tuple[float, float] = (1e-4, 1e-5)

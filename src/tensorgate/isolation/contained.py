@@ -10,6 +10,7 @@ from typing import Any
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.direct import MAX_SHAPES, shapes_of
 from tensorgate.core.scheduling.queue import WaitQueue
+from tensorgate.core.scheduling.steps import Steps, run_to_end
 from tensorgate.core.servable import Call, Description, Message, Runner, Servable
 from tensorgate.core.tensors import Tensors, size_in_bytes
 from tensorgate.errors import Aborted, Error, ProcessLost, Unavailable
@@ -18,7 +19,7 @@ from tensorgate.isolation.remote import RemoteServable, RemoteState, Report, wit
 from tensorgate.isolation.runner_host import RUNNER_FACTS
 from tensorgate.isolation.runner_process import HostedModel, RunnerProcess
 
-LIST_S = 0.002
+LIST_S = 0.01
 """Requests that cannot be merged still cross together, as many as are likely to run in this time."""
 MAX_LIST = 64
 MAX_IDLE_CROSSINGS = 8
@@ -101,13 +102,16 @@ class RemoteRunner(Runner):
         return outcome
 
     def run_each(self, requests: Sequence[tuple[Any, Call]]) -> list[Any]:
+        return run_to_end(self.steps(requests))
+
+    def steps(self, requests: Sequence[tuple[Any, Call]]) -> Steps[list[Any]]:
         """Those that a process had not started when it was lost go to the next."""
         requests = [(without_defaults(self.description, content, call), call) for content, call in requests]
         outcomes: list[Any] = []
         idle = 0
         while rest := requests[len(outcomes) :]:
             try:
-                outcomes += (started := self._cross(rest))
+                outcomes += (started := (yield from self._cross(rest)))
                 if (idle := 0 if started else idle + 1) == MAX_IDLE_CROSSINGS:
                     raise Unavailable("the model's process keeps ending before it can start this request")
             except Error as error:
@@ -128,17 +132,19 @@ class RemoteRunner(Runner):
     def close(self) -> None:
         self._copies.close()
 
-    def _cross(self, requests: Sequence[tuple[Any, Call]]) -> list[Any]:
+    def _cross(self, requests: Sequence[tuple[Any, Call]]) -> Steps[list[Any]]:
         call = requests[0][1]
         with ExitStack() as held:
             with self._choosing:
                 model = self._copies.choose(call)
                 runner = held.enter_context(self._copies.runner_for(model, call))
-            if not (runner.done() or wait([runner], model.kind.hang_s).done):
-                raise Unavailable(f"the process of {model} is still restarting; retry later")
+            if not runner.done():
+                yield None
+                if not wait([runner], model.kind.hang_s).done:
+                    raise Unavailable(f"the process of {model} is still restarting; retry later")
             if call.abandoned:
                 return [Aborted("nobody waits for this call any more")]
-            return runner.result().run(model, requests, self.in_lanes)
+            return (yield from runner.result().run(model, requests, self.in_lanes))
 
 
 class SizeGuard(Runner):

@@ -12,14 +12,18 @@ from typing import Any, Self
 import numpy as np
 
 from tensorgate.core.headroom import headroom
+from tensorgate.core.tensors import Array
 from tensorgate.isolation.channel import load
-from tensorgate.isolation.frames import QUIETLY, anonymous_file
+from tensorgate.isolation.frames import ALIGNMENT, QUIETLY, anonymous_file
 
 _FIRST_SIZE = 64 * 1024
 _SLOW_COPY_BYTES = 256 * 1024
 """From this size a copy lets go of the GIL. For less, getting it back would take longer than the copy."""
 _WORD = struct.Struct("=Q")
-_END, _STARTED, _FINISHED, _SPENT_NS, _FIRST_RECORD = range(0, 40, _WORD.size)
+_END, _STARTED, _FINISHED, _SPENT_NS, _BATCH_LENT, _RESULTS_LENT, _FIRST_RECORD = range(0, 56, _WORD.size)
+MAX_LOANS = 16
+"""In a process. Whatever keeps arrays for good soon gets copies, and holds no more buffers than this."""
+_loans: set[object] = set()
 
 
 class Pipe:
@@ -27,8 +31,9 @@ class Pipe:
 
     The server writes a batch and wakes the runner, which appends a result for each request and wakes the
     server. The buffer outlives a runner that dies, and shows which requests it had started and finished.
-    Values are copied out of the buffer, so they are the reader's to keep. A pipe closes with its last
-    reference, which lets any thread `abort` it at any time.
+    Values are the reader's to keep. They are copied out of the buffer, unless it asks to `borrow`: large
+    arrays are then views, and the pipe is not `free` for another batch while any of them lives. A pipe closes
+    with its last reference, which lets any thread `abort` it at any time.
     """
 
     def __init__(self, connection: socket.socket, memory: int) -> None:
@@ -64,6 +69,10 @@ class Pipe:
         return len(self._view)
 
     @property
+    def free(self) -> bool:
+        return not (self._word(_BATCH_LENT) or self._word(_RESULTS_LENT))
+
+    @property
     def running(self) -> slice:
         """Which requests of the batch have started and not finished."""
         return slice(self._word(_FINISHED), self._word(_STARTED))
@@ -81,8 +90,8 @@ class Pipe:
         self._append(parts)
         self._results_at = self._word(_END)
 
-    def get_batch(self) -> Any:
-        return self._read(_FIRST_RECORD)[0]
+    def get_batch(self, borrow: bool = False) -> Any:
+        return self._read(_FIRST_RECORD, _BATCH_LENT if borrow else None)[0]
 
     def mark_started(self, count: int) -> None:
         _WORD.pack_into(self._view, _STARTED, count)
@@ -91,14 +100,18 @@ class Pipe:
         self._append(parts)
         _WORD.pack_into(self._view, _FINISHED, self._word(_FINISHED) + 1)
 
-    def get_results(self, count: int) -> list[Any]:
+    def get_results(self, count: int, borrow: bool = False) -> list[Any]:
         results, at = [], self._results_at
         if (size := self._word(_END) - at) > _FIRST_SIZE:  # their copies, and the buffer's new mapping
             headroom.take(2 * size, size)
         for _ in range(count):
-            result, at = self._read(at)
+            result, at = self._read(at, _RESULTS_LENT if borrow else None)
             results.append(result)
         return results
+
+    def fileno(self) -> int:
+        """It is readable when `wait` would return."""
+        return self._socket.fileno()
 
     def wake(self) -> None:
         with suppress(ConnectionError):  # `wait` will say so
@@ -128,25 +141,48 @@ class Pipe:
         sizes = [part.nbytes for part in parts]
         start = self._word(_END)
         at = start + _WORD.size * (1 + len(sizes))
-        if (end := at + sum(sizes)) > len(self._view):
+        if (end := at + sum(sizes) + ALIGNMENT * (len(sizes) - 1)) > len(self._view):
             os.ftruncate(self._memory, max(end + end // 4, os.fstat(self._memory).st_size))
             self._view = memoryview(mmap.mmap(self._memory, 0))
         struct.pack_into(f"={1 + len(sizes)}Q", self._view, start, len(sizes), *sizes)
-        for part, size in zip(parts, sizes, strict=True):
-            _copy(self._view[at : (at := at + size)], part)
-        _WORD.pack_into(self._view, _END, end)
+        self._view[at : (at := at + sizes[0])] = parts[0]
+        for part in parts[1:]:
+            at += -at % ALIGNMENT
+            _copy(self._view[at : (at := at + part.nbytes)], part)
+        _WORD.pack_into(self._view, _END, at)
 
-    def _read(self, at: int) -> tuple[Any, int]:
+    def _read(self, at: int, loan: int | None) -> tuple[Any, int]:
         """The value of the record there, and where the next begins."""
         if self._word(_END) > len(self._view):  # the other end has made it larger
             self._view = memoryview(mmap.mmap(self._memory, 0))
         sizes = struct.unpack_from(f"={self._word(at)}Q", self._view, at + _WORD.size)
         at += _WORD.size * (1 + len(sizes))
         parts = [self._view[at : (at := at + sizes[0])]]  # the pickle, which is only read
+        lent = self._lend(loan) if loan and len(sizes) > 1 else None
         for size in sizes[1:]:
-            parts.append(np.empty(size, np.uint8).data)
-            _copy(parts[-1], self._view[at : (at := at + size)])
+            at += -at % ALIGNMENT
+            if lent is None:
+                parts.append(np.empty(size, np.uint8).data)
+                _copy(parts[-1], self._view[at : at + size])
+            else:
+                parts.append(lent[at : at + size].data)
+            at += size
         return load(parts), at
+
+    def _lend(self, flag: int) -> Array | None:
+        """The buffer as an array, of which all that is lent is a view. The flag is set while it lives."""
+        if len(_loans) >= MAX_LOANS or self._word(flag):
+            return None
+        whole = np.frombuffer(self._view, np.uint8)
+        _loans.add(loan := object())
+        _WORD.pack_into(self._view, flag, 1)
+        weakref.finalize(whole, _end_loan, loan, self._view, flag).atexit = False
+        return whole
+
+
+def _end_loan(loan: object, view: memoryview, flag: int) -> None:
+    _loans.discard(loan)
+    _WORD.pack_into(view, flag, 0)
 
 
 def _copy(target: memoryview, source: memoryview) -> None:

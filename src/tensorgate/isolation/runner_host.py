@@ -360,7 +360,7 @@ class RunnerHost(ServableHost):
 def _next_batch(pipe: Pipe) -> Batch | None:
     """None for one that cannot be read, whose first request is then refused."""
     try:
-        return Batch._make(pipe.get_batch())
+        return Batch._make(pipe.get_batch(borrow=True))
     except Exception as error:
         pipe.mark_started(1)
         _put_result(pipe, error, Call())

@@ -15,6 +15,7 @@ from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from tensorgate.core import footprint
+from tensorgate.core.scheduling.steps import Steps
 from tensorgate.core.scheduling.threads import promise
 from tensorgate.core.servable import Call, Leaser
 from tensorgate.errors import Error, Overloaded, ProcessLost, TooLarge, Unavailable
@@ -25,6 +26,8 @@ from tensorgate.isolation.remote import Report, pack_call
 from tensorgate.isolation.runner_host import LARGE_BYTES, QUIET_S, Batch, Cores, Load, RunnerHost, Status
 from tensorgate.isolation.supervisor import STOP_WAIT_S, Backoff, Process
 
+LOOP_BYTES = 4 * 2**20
+"""Results in a larger buffer may take too long to read on an event loop."""
 SLOW_LIST_S = 0.05
 """After this long, the requests of a list that have finished no longer wait for the rest."""
 _keys, _batch_numbers = itertools.count(), itertools.count()
@@ -188,7 +191,9 @@ class RunnerProcess:
                     if not loading.exception():
                         await self.link.call(RunnerHost.unload, model.key)
 
-    def run(self, model: HostedModel, requests: Sequence[tuple[Any, Call]], in_lanes: bool) -> list[Any]:
+    def run(
+        self, model: HostedModel, requests: Sequence[tuple[Any, Call]], in_lanes: bool
+    ) -> Steps[list[Any]]:
         """An outcome for each request that was started. If this process has ended, that may be none."""
         calls = [call for _, call in requests]
         portables = [(content, pack_call(call)) for content, call in requests]
@@ -197,6 +202,7 @@ class RunnerProcess:
             pipe = self._take_pipe()
             pipe.put_batch(parts)
         except OSError as error:
+            yield None
             if wait([self.ended], 1.0).done:
                 return []
             raise Unavailable(
@@ -204,12 +210,15 @@ class RunnerProcess:
             ) from None
         self.runs[number] = run = Run(model, calls, pipe, number, monotonic())
         pipe.wake()
+        yield None if self.ended.done() else pipe.fileno()
         outcomes: list[Any] = []
         while len(calls) > 1 and not (self.ended.done() or pipe.is_woken(SLOW_LIST_S)):
             for call, outcome in zip(calls[len(outcomes) :], _read_on(pipe, calls, outcomes), strict=False):
                 if call.answer_early:
                     call.answer_early(outcome)
         answered = not self.ended.done() and pipe.wait()
+        if not answered or pipe.size > LOOP_BYTES:
+            yield None
         if not (answered or run.failure or wait([self.ended], 5.0).done):
             self.link.loop.call_soon_threadsafe(self.process.end, "lost its connection")
             self.ended.result()
@@ -232,10 +241,15 @@ class RunnerProcess:
                 self._idle_pipes.popleft()
 
     def _take_pipe(self) -> Pipe:
+        lent = []
         try:
-            return self._idle_pipes.pop()[0]
+            while not (idle := self._idle_pipes.pop())[0].free:
+                lent.append(idle)
+            return idle[0]
         except IndexError:
             return Pipe.connect(self._listener)
+        finally:
+            self._idle_pipes.extend(reversed(lent))
 
     async def _load(self, model: HostedModel) -> Report | dict[str, Any]:
         self._loading += 1
@@ -266,7 +280,7 @@ def _read_on(pipe: Pipe, calls: list[Call], outcomes: list[Any]) -> list[Any]:
 
 def _results(pipe: Pipe, count: int) -> list[Any]:
     try:
-        return pipe.get_results(count)
+        return pipe.get_results(count, borrow=True)
     except (Overloaded, TooLarge) as error:
         return [(error.with_traceback(None), None, None)] * count
     except (MemoryError, OSError):

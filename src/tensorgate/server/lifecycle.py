@@ -14,6 +14,7 @@ import uvloop
 from tensorgate.config.server import ServerSettings
 from tensorgate.core import signals
 from tensorgate.core.metrics import tracing
+from tensorgate.core.scheduling.steps import lasting
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.engine import ServerCore
 from tensorgate.server.app import App
@@ -50,6 +51,7 @@ def serve(
     def announce(bound: Bound) -> None:
         on_ready(bound)
         tune_process()
+        lasting.loop = asyncio.get_running_loop()
 
     async def traced(stop: asyncio.Future[None]) -> None:
         with tracing.from_environment(settings.traces) as engine.observer:

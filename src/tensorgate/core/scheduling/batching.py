@@ -3,13 +3,15 @@
 import logging
 import random
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.probe import MAX_ROWS, Verdict, made_up_requests, probe
-from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome
+from tensorgate.core.scheduling.queue import MAX_LIST_BYTES, Job, JobQueue, Outcome
 from tensorgate.core.scheduling.settings import Batching
+from tensorgate.core.scheduling.steps import Steps
 from tensorgate.core.servable import Call, Runner
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Span, Tensors
@@ -93,14 +95,18 @@ class Batcher:
             if not merged.abandoned and all(job.call.abandoned for job in jobs):
                 self.abandon(merged)
 
+    def steps(self, jobs: list[Job]) -> Steps[list[Outcome]]:
+        """`run`, which a loop may begin if the jobs are small and go to the runner as they are."""
+        as_they_are = len(jobs) == 1 or (self.max_rows == 1 and not self.merges)
+        if not (self._runner.steps and as_they_are and sum(job.size for job in jobs) <= MAX_LIST_BYTES):
+            yield None
+            return self.run(jobs)
+        with _as_list(jobs) as requests:
+            return (yield from self._runner.steps(requests))
+
     def _unmerged(self, jobs: list[Job]) -> list[Outcome]:
-        for job in jobs:
-            job.call.answer_early = job.finish
-        try:
-            return list(self._runner.run_each([(job.inputs, job.call) for job in jobs]))
-        finally:
-            for job in jobs:
-                job.call.answer_early = None
+        with _as_list(jobs) as requests:
+            return list(self._runner.run_each(requests))
 
     def _likeness(self, inputs: Tensors) -> Hashable:
         return frozenset([(name, array.dtype, array.shape[1:]) for name, array in inputs.items()])
@@ -126,6 +132,17 @@ class Batcher:
             return self._runner.run(job.inputs, job.call)
         except Exception as error:
             return error
+
+
+@contextmanager
+def _as_list(jobs: list[Job]) -> Iterator[list[tuple[Any, Call]]]:
+    for job in jobs:
+        job.call.answer_early = job.finish
+    try:
+        yield [(job.inputs, job.call) for job in jobs]
+    finally:
+        for job in jobs:
+            job.call.answer_early = None
 
 
 class UnbatchedTasks(Batcher):

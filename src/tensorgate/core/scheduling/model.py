@@ -15,6 +15,7 @@ from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.direct import CHEAP_S, DirectRuns, shapes_of
 from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome, WaitQueue
 from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
+from tensorgate.core.scheduling.steps import Steps, lasting, run_on_loop
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import Call, Description, Runner, Servable
@@ -141,8 +142,11 @@ class Model(Servable):
         future: asyncio.Future[Outcome] = loop.create_future()
 
         def finish(outcome: Outcome) -> None:
-            with suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(_settle, future, outcome)
+            if lasting.loop is loop:
+                _settle(future, outcome)
+            else:
+                with suppress(RuntimeError):  # the caller's loop has closed
+                    loop.call_soon_threadsafe(_settle, future, outcome)
 
         job.finish = finish
         self._enqueue(job)
@@ -176,8 +180,33 @@ class Model(Servable):
             self._choose_lanes()
             if self._batcher.max_wait_s or len(self._queue) == self._last_batch:
                 self._changed.notify_all()
-        if self._claim_slot():
+        if not self._claim_slot():
+            return
+        if self._runner.steps and (loop := lasting.loop) and not job.call.blocking:
+            loop.call_soon(self._use_slot)  # by when the other requests of this turn are in the queue
+        else:
             self._pool.submit(self._run_batch)
+
+    def _use_slot(self) -> None:
+        """Begin the next run in another process from this thread's loop, if nothing must be waited for."""
+        runner, loop = self._runner, lasting.loop
+        if loop and self._batcher.optional and not runner.in_lanes and self._pool.has_cores(runner.threads):
+            run_on_loop(self._batch_steps(), loop, self._pool, self._use_slot)
+        else:
+            self._pool.submit(self._run_batch)
+
+    def _batch_steps(self) -> Steps[bool]:
+        with self._pool.cores(self._runner.threads, wait=False):
+            jobs, started = self._take_batch(), monotonic()
+            try:
+                outcomes = (yield from self._batcher.steps(jobs)) if jobs else []
+            except Exception as error:
+                outcomes = [error] * len(jobs)
+        more = self._finish(jobs, outcomes, started)
+        if self._closing:
+            yield None
+            self._close_if_idle()
+        return more
 
     def _run_batch(self) -> bool:
         """One step of a slot's loop, on the thread pool. True if the slot has more to do."""
@@ -196,7 +225,14 @@ class Model(Servable):
                     outcomes = self._batcher.run(jobs) if jobs else []
             except Exception as error:  # a fault of ours must not leave the callers waiting
                 outcomes = [error] * len(jobs)
-            finished = monotonic()
+        more = self._finish(jobs, outcomes, started)
+        if self._closing:
+            self._close_if_idle()
+        return more
+
+    def _finish(self, jobs: list[Job], outcomes: list[Outcome], started: float) -> bool:
+        """Answer a run's callers. True if its slot has more to do."""
+        finished = monotonic()
         with self._lock:
             if rows := [job.rows for job in jobs if job.call.via.infers]:  # a rollout's replays do not count
                 self._stats.batch_rows.add(sum(rows))
@@ -213,8 +249,6 @@ class Model(Servable):
             job.finish(outcome)
         if self._direct.cheap.demoted:
             self._direct.cheap.retry_demoted(finished)
-        if self._closing:
-            self._close_if_idle()
         return more
 
     def _wait_for_full_batch(self) -> None:

@@ -58,8 +58,8 @@ class ThreadPool:
         self._cores_in_use = memoryview(bytearray(2)).cast("H")
         """By process, of which this pool's is `_own`."""
         self._own = 0
-        self._claims: dict[int, tuple[int, float]] = {}
-        """By thread, the cores that it holds and since when."""
+        self._claims: dict[object, tuple[int, float]] = {}
+        """The cores that each run holds, and since when."""
         self._cores_freed = threading.Condition(self._lock)
         self._core_queue: deque[object] = deque()
 
@@ -88,20 +88,25 @@ class ThreadPool:
         with self._lock:
             self._drop_long_claims()
 
+    def has_cores(self, count: int) -> bool:
+        return not count or not (
+            self._core_queue or sum(self._cores_in_use) + min(count, self.budget) > self.budget
+        )
+
     @contextmanager
-    def cores(self, count: int) -> Iterator[None]:
+    def cores(self, count: int, wait: bool = True) -> Iterator[None]:
         """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
-        count, thread = min(count, self.budget), threading.get_ident()
+        count, claim = min(count, self.budget), object()
         with self._lock:
-            if count and (self._core_queue or sum(self._cores_in_use) + count > self.budget):
+            if wait and not self.has_cores(count):
                 self._wait_for(count)
             self._cores_in_use[self._own] += count
-            self._claims[thread] = count, time.monotonic()
+            self._claims[claim] = count, time.monotonic()
         try:
             yield
         finally:
             with self._lock:
-                if self._claims.pop(thread, None):
+                if self._claims.pop(claim, None):
                     self._cores_in_use[self._own] -= count
                 if self._core_queue:
                     self._cores_freed.notify_all()
@@ -136,8 +141,8 @@ class ThreadPool:
 
     def _drop_long_claims(self) -> None:
         cutoff = time.monotonic() - LONG_RUN_S
-        for thread in [thread for thread, (_, since) in self._claims.items() if since < cutoff]:
-            self._cores_in_use[self._own] -= self._claims.pop(thread)[0]
+        for claim in [claim for claim, (_, since) in self._claims.items() if since < cutoff]:
+            self._cores_in_use[self._own] -= self._claims.pop(claim)[0]
 
     def _wait_for(self, count: int) -> None:
         self._drop_long_claims()

@@ -14,6 +14,7 @@ from tensorgate.core.headroom import headroom
 from tensorgate.core.metrics import tracing
 from tensorgate.core.metrics.lifecycle import Levels
 from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.steps import lasting
 from tensorgate.core.scheduling.threads import core_budget, on_own_thread
 from tensorgate.core.servable import Servable
 from tensorgate.engine import ServerCore
@@ -168,6 +169,7 @@ class Worker(Resident):
     def _on_ready(self, bound: Bound) -> None:
         deposit_listeners(self._deposit, bound.descriptors)
         tune_process()
+        lasting.loop = asyncio.get_running_loop()
         self._ready.set_result(bound)
 
     async def _drain(self) -> None:

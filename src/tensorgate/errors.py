@@ -80,6 +80,10 @@ class TooLarge(Error):
     code = Code.RESOURCE_EXHAUSTED
 
 
+class OutOfMemory(TooLarge):
+    """A runtime could not allocate what a run needed."""
+
+
 class DeadlineExceeded(Error):
     code = Code.DEADLINE_EXCEEDED
 

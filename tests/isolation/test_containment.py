@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import os
 import socket
 import tempfile
@@ -221,6 +222,10 @@ def test_an_allocation_that_the_host_cannot_afford_is_refused(server):
     with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
         call(server, "swell", x=np.float32([5]), count=ints(count))
     assert call(server, "swell", x=np.float32([5]), count=ints(3)) == 5
+    side = np.zeros(math.isqrt(count), np.float32)
+    with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+        call(server, "outer", x=side[:, None], z=side[None])
+    assert call(server, "outer", x=side[:12000, None] + 1, z=side[None, :12000]) == 1
 
 
 @pytest.mark.system

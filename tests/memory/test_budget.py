@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -177,6 +178,7 @@ def test_a_refusal_ends_when_what_took_the_room_has_gone(models):
 def test_files_larger_than_the_budget_are_refused_unread(models):
     with (models / "b/1/weights.bin").open("wb") as sparse:
         sparse.truncate(2**36)
+    os.utime(models / "b/1/weights.bin", (1, 1))  # as a finished copy would be
     with engine_with(ONE, models) as engine:
         added(engine, "a")
         with pytest.raises(Unavailable, match="at least 65,536"):

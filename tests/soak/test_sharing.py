@@ -36,7 +36,7 @@ def test_stuck_runs_cannot_use_up_the_threads():
 
 
 def test_a_long_run_loses_its_claim_on_the_cores(monkeypatch):
-    monkeypatch.setattr(threads_module, "PATIENCE_S", None)  # so that only a free core lets a run start
+    monkeypatch.setattr(threads_module, "PATIENCE_S", 10**6)  # so that only a free core lets a run start
     monkeypatch.setattr(threads_module, "LONG_RUN_S", 0)
     pool, ran = ThreadPool(2), threading.Event()
 

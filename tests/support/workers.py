@@ -11,6 +11,7 @@ import psutil
 
 from tests.support.server import PATIENCE_S, eventually, serve
 
+# It runs in a child of the worker.
 WHO = """
 import os, time
 from pathlib import Path
@@ -19,10 +20,10 @@ from numpy.typing import NDArray
 
 def predict(x: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
     if x[0]:  # says that it has begun, and waits to be let go
-        Path(f"begun-{os.getpid()}").touch()
+        Path(f"begun-{os.getppid()}").touch()
         while not Path("go").exists():
             time.sleep(0.01)
-    return {"y": np.array([os.getpid()])}
+    return {"y": np.array([os.getppid()])}
 """
 
 

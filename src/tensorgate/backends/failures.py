@@ -3,7 +3,7 @@
 import re
 
 from tensorgate.core.servable import Call
-from tensorgate.errors import Aborted, Error, Internal, InvalidArgument, TooLarge
+from tensorgate.errors import Aborted, Error, Internal, InvalidArgument, OutOfMemory
 
 _ABOUT_THE_INPUTS = re.compile(
     r"broadcast|shape|dimension|\bdims?\b|\brank\b|\baxis\b|out of (?:data )?(?:bounds|range)|mismatch"
@@ -28,7 +28,7 @@ def check_wanted(call: Call) -> None:
 
 
 def out_of_memory(detail: str = "send smaller ones") -> Error:
-    return TooLarge(f"the model needs more memory for these inputs than there is: {detail}")
+    return OutOfMemory(f"the model needs more memory for these inputs than there is: {detail}")
 
 
 def run_failure(error: Exception) -> Error:

@@ -27,7 +27,7 @@ from tensorgate.core.scheduling.threads import (
     on_own_thread,
 )
 from tensorgate.core.servable import Call, Leaser, Runner, Servable
-from tensorgate.errors import Aborted, Internal, TooLarge
+from tensorgate.errors import Aborted, Error, Internal, OutOfMemory, TooLarge
 from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import RemoteLeaser
 from tensorgate.isolation.link import Link
@@ -309,13 +309,17 @@ class RunnerHost(ServableHost):
                 (with_defaults(runner.description, content, call), call)
                 for (content, _), call in zip(batch.requests, calls, strict=True)
             ]
-            runner.in_lanes, began = batch.in_lanes, monotonic()
+            runner.in_lanes, began, ran_out = batch.in_lanes, monotonic(), False
             self._running[batch.number] = runner, calls
             try:
                 for outcome, call in zip(_outcomes(runner, requests, pipe), calls, strict=False):
                     _put_result(pipe, outcome, call)
+                    ran_out |= isinstance(outcome, OutOfMemory)
             finally:
                 del self._running[batch.number]
+        if ran_out and self._pure and runner.traits.fixed_work:  # its arena would ask for as much again
+            with suppress(Error):
+                self._renew(batch.key, loaded)
         pipe.mark_spent(seconds := monotonic() - began)
         if seconds > loaded.long_s and seconds > loaded.longest_s / 2:
             loaded.longest_s, loaded.quiet_from = max(seconds, loaded.longest_s), monotonic()

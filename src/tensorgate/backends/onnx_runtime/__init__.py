@@ -31,11 +31,13 @@ def load(file: Path, context: Context) -> Runner:
     spec, budget = context.spec, context.threads
     slots, threads = arrange(file, spec, budget)
     model, source, classes = editing.read(file)
-    open_session = partial(_open, file, source, spec, external_files(model), _has_few_shapes(model))
+    found = traits(model)
+    open_session = partial(
+        _open, file, source, spec, external_files(model), _has_few_shapes(model), found.fixed_work
+    )
     # Concurrent runs share the session's pool, and each brings its caller's thread.
     session = open_session(slots * (threads - 1) + 1)
     on_cpu = spec.device.upper() == "CPU"
-    found = traits(model)
     runner = OnnxRunner(session, Ports(session, model, found.mixes_rows is None), classes)
     runner.traits = found if on_cpu else Traits(found.mixes_rows, fixed_work=False)
     runner.slots, runner.threads = slots, threads if on_cpu else 0
@@ -45,11 +47,19 @@ def load(file: Path, context: Context) -> Runner:
 
 
 def _open(
-    file: Path, source: Path | bytes, spec: ModelSpec, external: list[str], few_shapes: bool, threads: int
+    file: Path,
+    source: Path | bytes,
+    spec: ModelSpec,
+    external: list[str],
+    few_shapes: bool,
+    fixed_work: bool,
+    threads: int,
 ) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = few_shapes  # it keeps a pattern for each shape, and never drops one
+    # Where values set sizes, any call may ask for too much, and an arena that has failed fails the next too.
+    options.enable_cpu_mem_arena = fixed_work
     options.log_severity_level = _FATAL_ONLY  # failures reach us as exceptions
     # Threads spin between the operators of a run, but not between runs, when the server needs the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")

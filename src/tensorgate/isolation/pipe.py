@@ -119,10 +119,13 @@ class Pipe:
 
     def wait(self) -> bool:
         """For the other end's `wake`. False if that end has gone, or the pipe was aborted."""
-        try:
-            return bool(self._socket.recv(1))
-        except ConnectionError:
-            return False
+        while True:
+            try:
+                return bool(self._socket.recv(1))
+            except BlockingIOError:  # an event loop that has watched the socket leaves it so
+                self._poll.poll()
+            except ConnectionError:
+                return False
 
     def is_woken(self, wait_s: float) -> bool:
         """Whether `wait` would return at once, now or within this time."""

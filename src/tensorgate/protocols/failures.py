@@ -3,7 +3,7 @@
 import logging
 import secrets
 
-from tensorgate.errors import Code, Error, Internal, NoResults, Overloaded, TooLarge
+from tensorgate.errors import Code, Error, Internal, NoResults, OutOfMemory, Overloaded, TooLarge
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _HTTP_STATUS = {
     Code.UNAVAILABLE: 503,
     Code.DEADLINE_EXCEEDED: 504,
 }
-_OWN_STATUS: dict[type[Error], int] = {TooLarge: 413, NoResults: 204}
+_OWN_STATUS: dict[type[Error], int] = {TooLarge: 413, OutOfMemory: 413, NoResults: 204}
 
 
 def http_status(error: Error) -> int:

@@ -66,7 +66,12 @@ class Pipe:
 
     @property
     def size(self) -> int:
-        return len(self._view)
+        return max(len(self._view), self.used)
+
+    @property
+    def used(self) -> int:
+        """By the last batch and its results."""
+        return self._word(_END)
 
     @property
     def free(self) -> bool:

@@ -27,7 +27,8 @@ from tensorgate.core.scheduling.threads import (
     on_own_thread,
 )
 from tensorgate.core.servable import Call, Leaser, Runner, Servable
-from tensorgate.errors import Aborted, Error, Internal, OutOfMemory, TooLarge
+from tensorgate.errors import Aborted, Internal, OutOfMemory, TooLarge
+from tensorgate.isolation import channel
 from tensorgate.isolation.channel import dump
 from tensorgate.isolation.leases import RemoteLeaser
 from tensorgate.isolation.link import Link
@@ -291,8 +292,9 @@ class RunnerHost(ServableHost):
         """On a runner's own thread, which serves the pipe itself while batches follow each other closely."""
         while True:
             self._run(pipe, batch)
+            may_be_lent = pipe.used >= channel.LARGE_BYTES  # the next batch then comes through another pipe
             pipe.wake()
-            if thread.is_wanted or not (pipe.is_woken(LINGER_S) and pipe.wait()):
+            if may_be_lent or thread.is_wanted or not (pipe.is_woken(LINGER_S) and pipe.wait()):
                 return
             if not (following := _next_batch(pipe)):
                 return
@@ -318,8 +320,10 @@ class RunnerHost(ServableHost):
             finally:
                 del self._running[batch.number]
         if ran_out and self._pure and runner.traits.fixed_work:  # its arena would ask for as much again
-            with suppress(Error):
+            try:
                 self._renew(batch.key, loaded)
+            except Exception:
+                log.exception("a model that ran out of memory could not be loaded afresh")
         pipe.mark_spent(seconds := monotonic() - began)
         if seconds > loaded.long_s and seconds > loaded.longest_s / 2:
             loaded.longest_s, loaded.quiet_from = max(seconds, loaded.longest_s), monotonic()

@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 from tensorgate.core.scheduling import rows
@@ -136,8 +137,13 @@ class Batcher:
 
 @contextmanager
 def _as_list(jobs: list[Job]) -> Iterator[list[tuple[Any, Call]]]:
+    def answer(job: Job, outcome: Outcome) -> None:
+        job.call.ran = (job.arrived, started, time.monotonic())
+        job.finish(outcome)
+
+    started = time.monotonic()
     for job in jobs:
-        job.call.answer_early = job.finish
+        job.call.answer_early = partial(answer, job)
     try:
         yield [(job.inputs, job.call) for job in jobs]
     finally:

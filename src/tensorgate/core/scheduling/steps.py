@@ -46,23 +46,28 @@ def run_on_loop(
             more()
         return False
 
-    try:
-        descriptor = next(steps)
-    except StopIteration as done:
-        if done.value:
-            more()
-        return
-    if descriptor is None:
-        pool.submit(on_thread)
-        return
-
-    def resume(readable: bool) -> None:
-        loop.remove_reader(descriptor)
-        timer.cancel()
-        if readable:
-            run_on_loop(steps, loop, pool, more)
-        else:
+    def advance(has_waited: bool) -> None:
+        try:
+            descriptor = next(steps)
+        except StopIteration as done:
+            if done.value and has_waited:
+                more()  # at once, so that the runner works while the loop sends the answers
+            elif done.value:
+                loop.call_soon(more)  # or a queue of calls that fail at once would overflow the stack
+            return
+        if descriptor is None:
             pool.submit(on_thread)
+            return
 
-    loop.add_reader(descriptor, resume, True)
-    timer = loop.call_later(LOOP_WAIT_S, resume, False)
+        def resume(readable: bool) -> None:
+            loop.remove_reader(descriptor)
+            timer.cancel()
+            if readable:
+                advance(has_waited=True)
+            else:
+                pool.submit(on_thread)
+
+        loop.add_reader(descriptor, resume, True)
+        timer = loop.call_later(LOOP_WAIT_S, resume, False)
+
+    advance(has_waited=False)

@@ -54,6 +54,6 @@ def _pipelines(engine: ServerCore) -> Iterator[Pipeline]:
             yield loaded.servable
         elif isinstance(spec := loaded.copy.recipe.spec, PipelineSpec):  # in a layer, or another process
             with closing(engine.builder(replace(spec, isolation="none"), None, loaded.stats)) as built:
-                twin = built.model if isinstance(built, Layer) else built
+                twin = built.innermost if isinstance(built, Layer) else built
                 assert isinstance(twin, Pipeline)
                 yield twin

@@ -39,7 +39,7 @@ class Cached(Layer):
 
     async def infer(self, request: Any, call: Call, /) -> Any:
         if call.task is not TENSORS or call.sequence or not call.via.infers:
-            return await self._inner.infer(request, call)
+            return await self._model.infer(request, call)
         began = monotonic()
         on_thread = not call.blocking and size_in_bytes(request) > LOOP_HASH_BYTES
         key = await asyncio.to_thread(_key, request, call) if on_thread else _key(request, call)
@@ -51,7 +51,7 @@ class Cached(Layer):
         if entry:
             call.reply = entry.reply
             return _copies(entry.outputs)
-        outputs = await self._inner.infer(request, call)
+        outputs = await self._model.infer(request, call)
         self._keep(key, outputs, call.reply)
         return outputs
 

@@ -10,17 +10,18 @@ from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.config.triton.completion import fitted, model_side
 from tensorgate.config.triton.model_config import NATIVE, Config, shape_of, signature_of
 from tensorgate.core.metrics.stats import ANSWERED_ROWS, Stats
+from tensorgate.core.scheduling.model import ModelWrapper
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Servable, Signature
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Array, Dim, Tensors, common_spec, format_shape
 from tensorgate.errors import Error, Internal, InvalidArgument
 
 
-class Layer(Servable):
+class Layer(ModelWrapper):
     """Another servable, with changes to its description. Subclasses do something on the way in or out."""
 
     def __init__(self, inner: Servable, **changes: Any) -> None:
-        self._inner = inner
+        super().__init__(inner)
         self._description = replace(inner.description, **changes)
         self.can_block = inner.can_block
 
@@ -29,27 +30,18 @@ class Layer(Servable):
         return self._description
 
     @property
-    def model(self) -> Servable:
+    def innermost(self) -> Servable:
         """What lies within all layers."""
-        return self._inner.model if isinstance(self._inner, Layer) else self._inner
+        return self._model.innermost if isinstance(self._model, Layer) else self._model
 
     async def infer(self, request: Any, call: Call, /) -> Any:
-        return await self._inner.infer(request, call)
+        return await self._model.infer(request, call)
 
     def stream(self, request: Any, call: Call, /) -> AsyncGenerator[Any]:
         return self._stream(request, call) if self._description.streams else super().stream(request, call)
 
     def _stream(self, request: Any, call: Call) -> AsyncGenerator[Any]:
-        return self._inner.stream(request, call)
-
-    def outage(self) -> str | None:
-        return self._inner.outage()
-
-    def notes(self) -> Mapping[str, str]:
-        return self._inner.notes()
-
-    def close(self) -> None:
-        self._inner.close()
+        return self._model.stream(request, call)
 
 
 class Declared(Layer):
@@ -92,7 +84,7 @@ class Declared(Layer):
 
     async def infer(self, request: Any, call: Call, /) -> Any:
         self._admit(request, call)
-        outputs = await self._inner.infer(request, call)
+        outputs = await self._model.infer(request, call)
         self._count(request, call)
         if call.sequence:  # the client chose its id, and is not told it again
             call.reply = call.reply or {}
@@ -101,7 +93,7 @@ class Declared(Layer):
     def _stream(self, request: Any, call: Call) -> AsyncGenerator[Any]:
         self._admit(request, call)
         self._count(request, call)
-        return self._inner.stream(request, call)
+        return self._model.stream(request, call)
 
     def _count(self, inputs: Tensors, call: Call) -> None:
         if call.via.infers:
@@ -151,14 +143,14 @@ class Reshaped(Layer):
 
     async def infer(self, request: Any, call: Call, /) -> Any:
         if call.task is not TENSORS:
-            return await self._inner.infer(request, call)
+            return await self._model.infer(request, call)
         call.out = None  # the caller's arrays have the caller's shapes
-        outputs = await self._inner.infer(_apply(self._inputs, request, InvalidArgument), call)
+        outputs = await self._model.infer(_apply(self._inputs, request, InvalidArgument), call)
         return _apply(self._outputs, outputs, Internal)
 
     async def _stream(self, request: Any, call: Call) -> AsyncGenerator[Any]:
         async with aclosing(
-            self._inner.stream(_apply(self._inputs, request, InvalidArgument), call)
+            self._model.stream(_apply(self._inputs, request, InvalidArgument), call)
         ) as answers:
             async for outputs in answers:
                 yield _apply(self._outputs, outputs, Internal)

@@ -66,7 +66,7 @@ class SequenceBatcher(Layer):
         wanted, (sequence, turn, inputs) = call.outputs, self._enter(inputs, call)
         lost = True
         try:
-            outputs = await self._inner.infer(await self._ready(sequence, turn, inputs, call), call)
+            outputs = await self._model.infer(await self._ready(sequence, turn, inputs, call), call)
             lost = False
             return self._keep_state(sequence, outputs)
         except Exception as error:
@@ -84,7 +84,7 @@ class SequenceBatcher(Layer):
             inputs = await self._ready(sequence, turn, inputs, call)
             if not (self._initial or self._iterative):
                 self._slots.leave(sequence, turn)
-            async with aclosing(self._inner.stream(inputs, call)) as answers:
+            async with aclosing(self._model.stream(inputs, call)) as answers:
                 async for outputs in answers:
                     call.outputs, lost = wanted, False
                     yield self._keep_state(sequence, outputs)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from tensorgate.config.files import parse_json
-from tensorgate.core.servable import Call, Runner, Servable
+from tensorgate.core.servable import Call, Runner, RunnerWrapper, Servable
 from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import ConfigError
 
@@ -69,10 +69,11 @@ def served_names(side: str, ports: Sequence[Collection[str]], wanted: Mapping[st
     return names
 
 
-class Renamed(Runner):
+class Renamed(RunnerWrapper):
     """Another runner, with its inputs and outputs under their served names."""
 
     def __init__(self, runner: Runner, mapping: NameMapping) -> None:
+        super().__init__(runner)
         signatures = runner.description.signatures
         takes = [tensors for s in signatures.values() for tensors in (s.inputs, s.extra_inputs)]
         inputs = _table("inputs", takes, mapping.inputs)
@@ -94,9 +95,7 @@ class Renamed(Runner):
         if (prediction := runner.description.prediction) and prediction.output in outputs:
             served = prediction._replace(output=outputs[prediction.output])
             self.description = replace(self.description, prediction=served)
-        self.traits, self.tolerance = runner.traits, runner.tolerance
-        self.slots, self.threads = runner.slots, runner.threads
-        self._runner = runner
+        self.traits = runner.traits
         self._own_calls: dict[int, Call] = {}
         """What the runner was given in place of each call in progress."""
         self._served_outputs = outputs
@@ -126,9 +125,6 @@ class Renamed(Runner):
         own = self._own_calls.get(id(call), call)
         own.abandoned = True
         self._runner.interrupt(own)
-
-    def close(self) -> None:
-        self._runner.close()
 
 
 def _table(side: str, groups: Sequence[Mapping[str, object]], wanted: Mapping[str, str]) -> dict[str, str]:

@@ -459,3 +459,18 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027 - most runtimes free a model with its last reference
         """Free the model. No run is in progress."""
+
+
+class RunnerWrapper(Runner):
+    """The base of a runner that changes requests or results on their way to and from one other."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self.description, self.tolerance = runner.description, runner.tolerance
+        self.slots, self.threads = runner.slots, runner.threads
+
+    def interrupt(self, call: Call) -> None:
+        self._runner.interrupt(call)
+
+    def close(self) -> None:
+        self._runner.close()

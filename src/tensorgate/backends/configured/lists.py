@@ -10,29 +10,14 @@ from tensorgate.config.triton.completion import model_side
 from tensorgate.config.triton.model_config import Config, batch_inputs, dtype_of, idle_inputs, keeps_rows
 from tensorgate.core.scheduling import rows
 from tensorgate.core.scheduling.slots import StartedSlots, in_rows
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Runner
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Runner, RunnerWrapper
 from tensorgate.core.tensors import Array, Tensors
 from tensorgate.errors import ConfigError, Internal, brief
 
 Request = tuple[Tensors, Call]
 
 
-class Wrapped(Runner):
-    """Another runner, whose requests a subclass changes on their way."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.description, self.tolerance = runner.description, runner.tolerance
-        self.slots, self.threads = runner.slots, runner.threads
-
-    def interrupt(self, call: Call) -> None:
-        self._runner.interrupt(call)
-
-    def close(self) -> None:
-        self._runner.close()
-
-
-class Joined(Wrapped):
+class Joined(RunnerWrapper):
     """Runs a batch as Triton's backends do. Ragged inputs are joined flat, and batch inputs tell them apart.
 
     Its signature is the config's, which is that of one request.
@@ -117,7 +102,7 @@ def _scatter(name: str, output: Array, sources: list[Array]) -> Iterator[Array]:
         yield flat[start : (start := start + source.size)].reshape(source.shape)
 
 
-class Slotted(Wrapped):
+class Slotted(RunnerWrapper):
     """For a model that may remember its sequences, and know each by its row if the config keeps rows."""
 
     def __init__(self, runner: Runner, config: Config) -> None:

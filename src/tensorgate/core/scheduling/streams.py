@@ -11,7 +11,7 @@ from tensorgate.core.scheduling.model import ModelWrapper
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
 from tensorgate.core.scheduling.threads import on_own_thread
-from tensorgate.core.servable import Call, Runner, Servable
+from tensorgate.core.servable import Call, RunnerWrapper, Servable
 from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import Error, InvalidArgument
 
@@ -57,23 +57,13 @@ class Cursor:
                 log.exception("a generator failed while it was being closed")
 
 
-class Stepper(Runner):
+class Stepper(RunnerWrapper):
     """Wraps a runner whose `run` returns an iterator for a call that streams, so that each item is a run."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        self.description, self.slots, self.threads = runner.description, runner.slots, runner.threads
 
     def run(self, request: Any, call: Call) -> Any:
         if not call.state:
             return self._runner.run(request, call)
         return Cursor.of(call).step(lambda: self._runner.run(request, call))
-
-    def interrupt(self, call: Call) -> None:
-        self._runner.interrupt(call)
-
-    def close(self) -> None:
-        self._runner.close()
 
 
 class Streams(ModelWrapper):

@@ -1,4 +1,4 @@
-"""How much memory this process holds and could still take, and having the allocator hand some back."""
+"""How much memory this process holds and could still take, a limit on that, and handing some back."""
 
 import ctypes
 import mmap
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 KEPT_BYTES = 128 * 2**20
 """The free memory that each of the allocator's arenas may keep for the next request."""
+SHARE_OF_FREE_MEMORY = 3 / 4
+LEAST_ROOM_BYTES = 256 * 2**20
+"""What an `AllocationLimit` leaves a process: that share, and never less than this."""
 _MAX_MMAP_THRESHOLD, _LEAST_KEPT = 32 * 2**20, 128 * 1024
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -86,6 +89,38 @@ def addressable_bytes() -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             room = min(room, limit - _statm("self", column))
     return max(0, room)
+
+
+class AllocationLimit:
+    """Makes an allocation that the host cannot afford fail at once, before anything is killed for it.
+
+    It counts memory that is reserved and never touched, so it is not for loads, nor for users' code.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled and sys.platform == "linux"
+        self._inherited = resource.getrlimit(resource.RLIMIT_DATA)
+        self._lock = threading.Lock()
+        self._loads = 0
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        self.renew(+1)
+        try:
+            yield
+        finally:
+            self.renew(-1)
+
+    def renew(self, loads: int = 0) -> None:
+        with self._lock:
+            self._loads += loads
+            soft, hard = self._inherited
+            if self._enabled and not self._loads:
+                room = max(LEAST_ROOM_BYTES, int(available_bytes() * SHARE_OF_FREE_MEMORY))
+                wanted = reserved_bytes() + room
+                soft = wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)
+            if self._enabled:
+                resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
 
 class SystemMemory:

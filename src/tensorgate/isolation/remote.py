@@ -11,16 +11,17 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from operator import attrgetter
 from time import monotonic
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from tensorgate.core.metrics.stats import OPEN_RUNS, QUEUED_ELSEWHERE, ROW_BOUNDS, Histogram, Stats
-from tensorgate.core.scheduling.threads import ThreadPool, Work
+from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Caller, Description, Leaser, Message, Servable, Via
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.errors import Error, Unavailable
 from tensorgate.isolation.channel import Channel
 from tensorgate.isolation.link import Link
 from tensorgate.isolation.resident import Resident
+from tensorgate.isolation.watched_pools import WatchedPool
 
 FOLLOW_S = 0.5
 """How often `connect` asks for a servable's status."""
@@ -357,20 +358,3 @@ def _take_report(hosted: _Hosted) -> Report:
         stats.counts[OPEN_RUNS], stats.batch_rows = open_runs, Histogram(ROW_BOUNDS)
         gauges = stats.gauges | ({QUEUED_ELSEWHERE: sum(map(len, stats.queues))} if stats.queues else {})
     return Report(*status, stats.busy_slots, open_runs, gauges, *added)
-
-
-class WatchedPool(ThreadPool):
-    """A pool whose host can tell that a piece of its work has hung."""
-
-    running: ClassVar[dict[object, float]] = {}
-    """When each piece of work in progress began, in any pool of this class. A graph makes one of its own."""
-
-    def submit(self, work: Work) -> None:
-        def watched() -> bool:
-            self.running[run := object()] = monotonic()
-            try:
-                return work()
-            finally:
-                del self.running[run]
-
-        super().submit(watched)

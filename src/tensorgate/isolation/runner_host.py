@@ -3,24 +3,21 @@
 import gc
 import logging
 import mmap
-import resource
 import socket
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from tensorgate.core import footprint
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import (
-    Abandonable,
     OwnThread,
     ThreadPool,
     in_background,
@@ -38,11 +35,11 @@ from tensorgate.isolation.remote import (
     Reply,
     Report,
     ServableHost,
-    WatchedPool,
     unpack_call,
     with_defaults,
 )
 from tensorgate.isolation.resident import Heartbeat
+from tensorgate.isolation.watched_pools import HostedPool
 
 log = logging.getLogger(__name__)
 
@@ -58,8 +55,6 @@ LINGER_S = 0.005
 MAX_LIST_S = 0.05
 """After this long, the rest of a list is left for the server to send again. That is before the server can
 have given up on the list, so it never sends to another process a request that this one goes on to run."""
-SHARE_OF_FREE_MEMORY = 3 / 4
-LEAST_ROOM_BYTES = 256 * 2**20
 
 Load = Callable[[Stats, ThreadPool, Leaser], Runner | Servable]
 
@@ -134,45 +129,6 @@ class Status(NamedTuple):
     """Whether a hosted servable's run has long outlasted its callers."""
 
 
-@dataclass(slots=True, eq=False)
-class _HostedRun:
-    calls: list[Abandonable]
-    on_stuck: Callable[[int, str], None] | None
-    abandoned_at: float | None = None
-
-
-class _HostedPool(WatchedPool):
-    """Knows whom the runs of hosted servables are for, in any pool of this class."""
-
-    runs: ClassVar[set[_HostedRun]] = set()
-    longest_s = 0.0
-
-    @contextmanager
-    def working_for(
-        self, calls: Iterable[Abandonable], on_stuck: Callable[[int, str], None] | None = None
-    ) -> Iterator[None]:
-        began = monotonic()
-        self.runs.add(run := _HostedRun(list(calls), on_stuck))
-        try:
-            yield
-        finally:
-            self.runs.remove(run)
-            _HostedPool.longest_s = max(self.longest_s, monotonic() - began)
-
-    def find_stuck(self, grace_s: float) -> bool:
-        """Those that wait for the slots of such runs are failed, so that they can go to the next process."""
-        now, stuck = monotonic(), Counter[Callable[[int, str], None] | None]()
-        for run in self.runs.copy():
-            if run.calls and all(call.abandoned for call in run.calls):
-                run.abandoned_at = run.abandoned_at or now
-                if now - run.abandoned_at > max(grace_s, 2 * self.longest_s):
-                    stuck[run.on_stuck] += 1
-        for on_stuck, count in stuck.items():
-            if on_stuck:
-                on_stuck(count, "a run that nobody waits for does not stop")
-        return bool(stuck)
-
-
 class RunnerHost(ServableHost):
     """Holds the models of one runner process, each under the key that the server gave it.
 
@@ -185,7 +141,7 @@ class RunnerHost(ServableHost):
     def __init__(self, listener: int, cores: Cores, pure: bool, grace_s: float, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
-        self._pool = _HostedPool(cores.budget)
+        self._pool = HostedPool(cores.budget)
         cores.join(self._pool)
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))
         self._link = link
@@ -195,7 +151,7 @@ class RunnerHost(ServableHost):
         self._running: dict[int, tuple[Runner, list[Call]]] = {}
         """By the number of the batch."""
         self._replacing = threading.Lock()
-        self._limit = _AllocationLimit(enabled=pure)
+        self._limit = footprint.AllocationLimit(enabled=pure)
         self._usual_bytes = footprint.resident_bytes()
         with suppress(OSError):  # if the kernel must kill for memory, let it take this and not the server
             Path("/proc/self/oom_score_adj").write_text("1000")
@@ -411,35 +367,3 @@ def _put_result(pipe: Pipe, outcome: Any, call: Call) -> None:
         if isinstance(error, MemoryError | OSError):
             failure = TooLarge("the request needs more memory than there is; send a smaller one")
         pipe.put_result(dump((failure, None, None)))
-
-
-class _AllocationLimit:
-    """Makes an allocation that the host cannot afford fail at once, before anything is killed for it.
-
-    It counts memory that is reserved and never touched, so it is not for loads, nor for users' code.
-    """
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled and sys.platform == "linux"
-        self._inherited = resource.getrlimit(resource.RLIMIT_DATA)
-        self._lock = threading.Lock()
-        self._loads = 0
-
-    @contextmanager
-    def lifted(self) -> Iterator[None]:
-        self.renew(+1)
-        try:
-            yield
-        finally:
-            self.renew(-1)
-
-    def renew(self, loads: int = 0) -> None:
-        with self._lock:
-            self._loads += loads
-            soft, hard = self._inherited
-            if self._enabled and not self._loads:
-                room = max(LEAST_ROOM_BYTES, int(footprint.available_bytes() * SHARE_OF_FREE_MEMORY))
-                wanted = footprint.reserved_bytes() + room
-                soft = wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)
-            if self._enabled:
-                resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))

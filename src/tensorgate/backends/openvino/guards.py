@@ -12,10 +12,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import openvino.opset13 as op
-from openvino.utils.node_factory import NodeFactory
 
 from tensorgate.backends.openvino import ranges
 from tensorgate.backends.openvino.indices import indices_of
+from tensorgate.backends.openvino.integers import (
+    COMPARING,
+    DIVISIBLE,
+    IN_FP32,
+    NUMBERS,
+    ROUNDING,
+    SUMMING,
+    UNSATURATED,
+    WRAPPING,
+    rebuilt,
+    widen,
+)
 from tensorgate.backends.openvino.ranges import (
     INT32,
     INTEGERS,
@@ -25,58 +36,16 @@ from tensorgate.backends.openvino.ranges import (
     Facts,
     Origin,
     Range,
-    table,
     type_of,
     type_range,
 )
 from tensorgate.core.tensors import Array
 from tensorgate.errors import InvalidArgument
 
-IN_FP32 = Range(1 - 2**24, 2**24 - 1)
-"""Integers that FP32 holds exactly, and that no other rounds to."""
-DIVISIBLE = Range(-(2**23), 2**23)
-"""A remainder's intermediate product may be twice as large as the operands."""
-UNSATURATED = Range(256 - 2**31, 2**31 - 256)
-"""A wider constant is stored as the nearest end of INT32. The margin lets FP32 tell the difference."""
 FINITE_FP32 = Range(float(np.finfo(np.float32).min), float(np.finfo(np.float32).max))
 QUANTISED = Range(-255, 255)
 ADVICE = "serve the original model on its own runtime, such as onnxruntime, without OpenVINO's settings"
 
-# Operators on integers, by what the CPU plugin does, with the operands that are numbers and not settings.
-_WRAPPING: dict[str, slice] = table(
-    {"Add Maximum Minimum Multiply Subtract": slice(2), "Abs CumSum Negative ReduceProd": slice(1)}
-)
-_SUMMING: dict[str, slice] = table(
-    {
-        "AvgPool ReduceL1 ReduceL2 ReduceMean ReduceSum": slice(1),
-        "Convolution GroupConvolution MatMul": slice(2),
-        "Einsum": slice(None),
-    }
-)
-_ROUNDING: dict[str, slice] = table(
-    {
-        "Divide FloorMod Mod Power PRelu SquaredDifference": slice(2),
-        """Acos Acosh Asin Asinh Atan Atanh Clamp Cos Cosh Erf Exp Interpolate Log Relu Sigmoid Sin Sinh Sqrt
-        Tan Tanh""": slice(1),
-    }
-)
-_COMPARING = table({"Bucketize Equal Greater GreaterEqual Less LessEqual NotEqual SearchSorted": slice(2)})
-_EXACT = table(
-    {
-        "Assign BitwiseNot Convert ConvertLike ReadValue Result Sign": slice(1),
-        "BitwiseAnd BitwiseLeftShift BitwiseOr BitwiseRightShift BitwiseXor": slice(2),
-        "Range": slice(3),
-    }
-)
-_NUMBERS = MOVERS | PICKERS | _WRAPPING | _SUMMING | _ROUNDING | _COMPARING | _EXACT
-_WIDENED = {*_WRAPPING, *_SUMMING, *_ROUNDING} - {
-    "AvgPool",
-    "Clamp",
-    "Interpolate",
-    "Maximum",
-    "Minimum",
-    "Relu",
-}
 _OUT_OF_RANGE = "got an index that is out of range"
 _BODIES = ("If", "Loop", "TensorIterator")
 
@@ -138,7 +107,7 @@ class Guarded:
 
 def guard(model: Any, target: Target) -> Guarded:
     guarded = Guarded(model.clone())
-    flags = _Walk(guarded, guarded.model, target).run()
+    flags = _GraphGuard(guarded, guarded.model, target).run()
     # Where the CPU computes in BF16, it keeps FP32 for the nodes just before any output of another type.
     # Checks in floats need that. A check of an index would only slow the layers whose size it looks at.
     of_indices = [message for message in flags if target.on_cpu and message.endswith(_OUT_OF_RANGE)]
@@ -150,7 +119,7 @@ def guard(model: Any, target: Target) -> Guarded:
     return guarded
 
 
-class _Walk:
+class _GraphGuard:
     """Guards one graph, node by node. `given` has the facts of a body's parameters, where they are known."""
 
     def __init__(
@@ -165,7 +134,7 @@ class _Walk:
     def run(self) -> dict[str, Any]:
         """The flags, each a tensor of one boolean, by the message that it stands for."""
         if self._target.on_cpu:
-            _widen(self._model)
+            widen(self._model)
         nodes = self._model.get_ordered_ops()
         shaping = _only_shaping(nodes)
         for node in nodes:
@@ -290,13 +259,13 @@ class _Walk:
     def _guard_integers(self, node: Any, kind: str, inputs: list[Any], found: Range | None) -> Range | None:
         """Returns the range of the result, in the runs that raise no flag."""
         result = node.output(0)
-        numbers = inputs[_NUMBERS.get(kind, slice(0))]
+        numbers = inputs[NUMBERS.get(kind, slice(0))]
         if kind in ("Convert", "ConvertLike"):
             return self._guard_conversion(inputs[0], result)
         if not numbers or type_of(numbers[0]) not in INTEGERS:
             return found
         spans = [self._range(port) for port in numbers]
-        if kind in _COMPARING:  # rounding keeps the order, so one exact side is enough
+        if kind in COMPARING:  # rounding keeps the order, so one exact side is enough
             if not any(span.within(IN_FP32) for span in spans):
                 self._limit(max(numbers, key=self._origin_at), IN_FP32)
             return found
@@ -304,19 +273,19 @@ class _Walk:
             return found
         if kind in PICKERS:
             return found if found and found.within(IN_FP32) else self._limit(result, IN_FP32)
-        if kind in _ROUNDING:
+        if kind in ROUNDING:
             return self._guard_rounding(node, kind, numbers, found)
-        if kind in _SUMMING or kind in MOVERS:
+        if kind in SUMMING or kind in MOVERS:
             return self._guard_sum(node, kind, numbers)
         if kind in ("Maximum", "Minimum"):  # which an operand that is rounded or saturated does not upset
             if found and not found.within(IN_FP32):
-                self._must_not_wrap(result, _rebuilt(node, slice(2), _floats))
+                self._must_not_wrap(result, rebuilt(node, slice(2), _floats))
             return found
         for port in numbers:
             self._unsaturated(port)
         whole = type_range(result)
-        if kind in _WRAPPING and not (found and ranges.hull([found, *spans]).within(IN_FP32.cut_to(whole))):
-            self._must_not_wrap(result, _rebuilt(node, _NUMBERS[kind], _floats))
+        if kind in WRAPPING and not (found and ranges.hull([found, *spans]).within(IN_FP32.cut_to(whole))):
+            self._must_not_wrap(result, rebuilt(node, NUMBERS[kind], _floats))
         elif kind.endswith("Shift"):
             self._limit(numbers[1], Range(0, min(31, int(whole.high - whole.low).bit_length() - 1)))
             if kind == "BitwiseLeftShift":
@@ -372,9 +341,9 @@ class _Walk:
             if all(each.get_type_name() == "Convert" and type_of(each) == "f32" for each in readers):
                 return None  # a quantised layer, whose sums are rounded to FP32 anyway
         changes = {"reduction": "sum"} if node.get_attributes().get("reduction") in ("mean", "sub") else {}
-        total = _rebuilt(
+        total = rebuilt(
             node,
-            _NUMBERS[kind],
+            NUMBERS[kind],
             lambda port: op.abs(_floats(port)),
             {"ReduceMean": "ReduceSum"}.get(kind, kind),
             changes,
@@ -467,7 +436,7 @@ class _Walk:
                     facts = Facts(max(facts.origin, Origin.VALUES), ranges.hull([facts.range, made]))
                 # Not all that is constant outside is folded inside.
                 given[each.body_parameter_index] = facts._replace(origin=max(facts.origin, Origin.SHAPES))
-            found.append(_Walk(self._guarded, body, self._target, given).run())
+            found.append(_GraphGuard(self._guarded, body, self._target, given).run())
         if not any(found):
             return
         results, lowered = [], op.constant(np.zeros(1, bool))
@@ -503,36 +472,11 @@ def _only_shaping(nodes: Sequence[Any]) -> set[int]:
             shaping.add(identity)
         elif kind != "ShapeOf":
             inputs = node.input_values()
-            read = inputs if kind in _BODIES else inputs[_NUMBERS.get(kind, slice(0))]
+            read = inputs if kind in _BODIES else inputs[NUMBERS.get(kind, slice(0))]
             if kind.startswith(("Gather", "Scatter", "Logical", "OneHot", "Select")):
                 read = [*read, *inputs[:2]]
             numbers.update(port.get_node().get_instance_id() for port in read)
     return shaping
-
-
-def _widen(model: Any) -> None:
-    """In 8 and 16 bits the CPU plugin saturates, and rounds a quotient to the nearest. INT32 does neither."""
-    for node in model.get_ordered_ops():
-        if (kind := node.get_type_name()) in _WIDENED and type_of(node) in ("i8", "i16", "u8", "u16"):
-            wide = _rebuilt(node, _NUMBERS[kind], lambda port: op.convert(port, "i32"))
-            narrow = op.convert(wide, node.get_element_type())
-            for each in (wide, narrow):
-                each.set_friendly_name(node.get_friendly_name())
-            node.output(0).replace(narrow.output(0))
-
-
-def _rebuilt(
-    node: Any,
-    numbers: slice,
-    change: Callable[[Any], Any],
-    kind: str = "",
-    settings: dict[str, Any] | None = None,
-) -> Any:
-    """The same operation, on changed operands."""
-    inputs = node.input_values()
-    inputs[numbers] = [change(port).output(0) for port in inputs[numbers]]
-    factory = NodeFactory(node.get_type_info().version_id)
-    return factory.create(kind or node.get_type_name(), inputs, node.get_attributes() | (settings or {}))
 
 
 def _keeps_values(node: Any) -> bool:

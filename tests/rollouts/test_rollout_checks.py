@@ -24,12 +24,6 @@ from tests.support.rollouts import (
 )
 
 
-@pytest.fixture
-def folder(tmp_path):
-    put(tmp_path / "m", 1, good(1))
-    return tmp_path / "m"
-
-
 def test_a_poll_loads_only_files_that_have_stopped_changing(folder):
     with engine_for(folder) as engine:
         for value in (7, 2):

@@ -21,12 +21,6 @@ from tests.support.rollouts import ask, command, engine_for, good, held, put, py
 from tests.support.server import eventually, serve
 
 
-@pytest.fixture
-def folder(tmp_path):
-    put(tmp_path / "m", 1, good(1))
-    return tmp_path / "m"
-
-
 def failing_while(flag, error="RuntimeError", then="pass"):
     """Python code that fails for as long as this file exists."""
     imports = "from tensorgate.errors import Unavailable"

@@ -17,12 +17,6 @@ from tests.support.rollouts import ask, command, engine_for, good, held, nan_abo
 from tests.support.server import eventually, serve
 
 
-@pytest.fixture
-def folder(tmp_path):
-    put(tmp_path / "m", 1, good(1))
-    return tmp_path / "m"
-
-
 def hold_for_nan(engine, folder, version=2):
     ask(engine, 5)
     put(folder, version, nan_above_3())

@@ -29,12 +29,6 @@ from tests.support.rollouts import (
 from tests.support.server import eventually
 
 
-@pytest.fixture
-def folder(tmp_path):
-    put(tmp_path / "m", 1, good(1))
-    return tmp_path / "m"
-
-
 def begin(engine, folder, model, version=2):
     put(folder, version, model)
     assert not engine.reload()

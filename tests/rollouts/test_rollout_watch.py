@@ -35,12 +35,6 @@ from tests.support.tfserving import tfserving
 from tests.support.workers import call, replace, to_each, workers
 
 
-@pytest.fixture
-def folder(tmp_path):
-    put(tmp_path / "m", 1, good(1))
-    return tmp_path / "m"
-
-
 def promote(engine, folder, model, version=2):
     ask(engine, 0)
     put(folder, version, model)

@@ -43,7 +43,7 @@ _MAY_PASS = re.compile(r"Failed to (?:fetch|download)|Request failed|No space le
 def interpreter(script: Path, spec: ModelSpec) -> Path | None:
     """A `Backend.interpreter` for models that are a Python file. It blocks while an environment is built."""
     wanted = read_requirements(script)
-    if wanted is None or (lack := _lack(wanted)) is None:
+    if wanted is None or (unmet := _first_unmet(wanted)) is None:
         return None
     recipe = _recipe(wanted)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tensorgate", "environments")
@@ -60,7 +60,7 @@ def interpreter(script: Path, spec: ModelSpec) -> Path | None:
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not is_built():
-                log.info("model %r %s, so it gets an environment of its own in %s", spec.name, lack, folder)
+                log.info("model %r %s, so it gets an environment of its own in %s", spec.name, unmet, folder)
                 shutil.rmtree(folder, ignore_errors=True)  # what an interrupted build left
                 _build(wanted, folder, lock.fileno())
                 if (now := read_requirements(script)) is None or _recipe(now) != recipe:
@@ -68,13 +68,13 @@ def interpreter(script: Path, spec: ModelSpec) -> Path | None:
                 (folder / _RECEIPT).touch()
     except OSError as error:
         raise ConfigError(
-            f"model {spec.name!r} {lack}, and its environment cannot be built in {cache}: {error}; "
+            f"model {spec.name!r} {unmet}, and its environment cannot be built in {cache}: {error}; "
             "set XDG_CACHE_HOME to a folder that the server may write to"
         ) from None
     return python
 
 
-def _lack(wanted: Requirements) -> str | None:
+def _first_unmet(wanted: Requirements) -> str | None:
     """The first thing that the server's own environment does not have. It asks no index."""
     if not _python_suits(wanted):
         return f"needs Python {wanted.python}"

@@ -21,7 +21,7 @@ def one_line(error: BaseException) -> str:
     return " ".join(_SOURCE_LOCATION.sub("", str(error)).split())[:1000]
 
 
-def check_wanted(call: Call) -> None:
+def raise_if_abandoned(call: Call) -> None:
     """A run that was asked to stop has failed through no fault of the model's."""
     if call.abandoned:
         raise Aborted("nobody waits for this call any more") from None

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from tensorgate.backends import Context
 from tensorgate.backends.analysis.onnx_graph import traits
 from tensorgate.backends.devices import arrange, cuda_number, worth_a_second_copy
-from tensorgate.backends.failures import check_wanted, one_line, run_failure
+from tensorgate.backends.failures import one_line, raise_if_abandoned, run_failure
 from tensorgate.backends.onnx_runtime import editing
 from tensorgate.backends.onnx_runtime.ports import SHAPES, TENSOR_TYPES, Ports
 from tensorgate.config.specs import ModelSpec
@@ -131,7 +131,7 @@ class OnnxRunner(Runner):
         except Error:
             raise
         except Exception as error:
-            check_wanted(call)
+            raise_if_abandoned(call)
             raise run_failure(error) from None
         finally:
             if options:

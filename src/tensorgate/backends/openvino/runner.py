@@ -12,7 +12,7 @@ from openvino import Coordinate, Tensor, op
 from openvino._pyopenvino import CompiledModel
 
 from tensorgate.backends.analysis.openvino_graph import traits
-from tensorgate.backends.failures import check_wanted, run_failure
+from tensorgate.backends.failures import raise_if_abandoned, run_failure
 from tensorgate.backends.openvino.compiling import Compiler
 from tensorgate.backends.openvino.guards import ADVICE, InputLimit, guard
 from tensorgate.backends.openvino.ports import DTYPE_NAMED, TYPES, Names, describe
@@ -146,7 +146,7 @@ class OpenVINORunner(Runner):
                         # Another run may have failed first, and not have said so yet. Try again alone.
                         pool = _RequestPool(self._recompile().model)
                         continue
-                check_wanted(call)
+                raise_if_abandoned(call)
                 raise run_failure(error) from None
             if not pool.damaged:
                 if self._has_state and call.state is not None:

@@ -15,7 +15,7 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as op
 
-from tensorgate.backends.failures import check_wanted
+from tensorgate.backends.failures import raise_if_abandoned
 from tensorgate.backends.openvino.ranges import all_nodes, bodies
 from tensorgate.core.servable import Call
 
@@ -50,9 +50,9 @@ class Stopper:
         if self.has_loops:
             feed[self._input] = ov.Tensor(np.array([switch, ticket], np.int32))
         try:
-            check_wanted(call)
+            raise_if_abandoned(call)
             yield
-            check_wanted(call)  # a loop that was cut short has left a wrong answer
+            raise_if_abandoned(call)  # a loop that was cut short has left a wrong answer
         finally:
             with self._lock:
                 del self._runs[id(call)]

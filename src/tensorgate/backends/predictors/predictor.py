@@ -143,7 +143,9 @@ class Predictor(ModelWrapper):
             parameters = self._read_parameters(call.parameters or NOTHING)
             results = await self._answer(self._from_columns(columns), parameters, call)
             return self._to_tensors(results)
-        inputs, parameters = await sized(len(request.body), call, lambda: self._read_body(request))
+        inputs, parameters = await on_thread_if_large(
+            len(request.body), call, lambda: self._read_body(request)
+        )
         results = await self._answer(self._listed(inputs, parameters), parameters, call)
         return await self._encode(self._reply(inputs, parameters, results), call)
 
@@ -242,6 +244,6 @@ def check_outputs(offered: Mapping[str, TensorSpec], wanted: Sequence[str]) -> N
         )
 
 
-async def sized(size: int, call: Call, work: Callable[[], T]) -> T:
+async def on_thread_if_large(size: int, call: Call, work: Callable[[], T]) -> T:
     """Do `work` here if `size` bytes is little or the caller may block, and on a thread if not."""
     return work() if size <= LARGE_BYTES or call.blocking else await asyncio.to_thread(work)

@@ -11,7 +11,7 @@ from tensorgate.backends import Context
 from tensorgate.backends.encoders.folder import Folder
 from tensorgate.backends.encoders.network import SAMPLES, TextNetwork, opening, read_texts
 from tensorgate.backends.huggingface.tokenizer import Row, Tokenizer
-from tensorgate.backends.predictors.predictor import STRINGS, Predictor, check_outputs, sized
+from tensorgate.backends.predictors.predictor import STRINGS, Predictor, check_outputs, on_thread_if_large
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.prediction import PredictRequest
 from tensorgate.core.tensors import Array
@@ -83,7 +83,7 @@ class TextPredictor(Predictor):
             ]
 
         count = sum(map(len, logits)) if self.per_token else logits.size
-        return await sized(count * _RESULT_BYTES, call, results)
+        return await on_thread_if_large(count * _RESULT_BYTES, call, results)
 
     def _read_all(self, items: list[Any], parameters: Any) -> list[Reading]:
         readings, count, tokens = [], 0, 0

@@ -32,11 +32,11 @@ _TABLE_WRAPPERS = ("dataframe_records", "dataframe_split", "instances")
 
 
 @dataclass(slots=True)
-class _Spent:
+class _PixelCount:
     pixels: int = 0
 
 
-Prepare = Callable[[Any, str, _Spent], Any]
+Prepare = Callable[[Any, str, _PixelCount], Any]
 """Takes a value and its path in the request."""
 
 
@@ -63,7 +63,7 @@ class JsonType:
         """`value` is parsed JSON, or else may also hold bytes and arrays. `path` names it in errors."""
         try:
             if self._prepare:
-                value = self._prepare(value, path, _Spent())
+                value = self._prepare(value, path, _PixelCount())
             if self._is_ready and not self._pydantic:
                 return value
             if self._pydantic is None:
@@ -139,7 +139,7 @@ class JsonType:
         if origin in (Union, UnionType):
             if hints.without_none(kind) is kind:
                 return None  # only the library can tell which it is
-            return lambda value, path, spent: None if value is None else found[0](value, path, spent)
+            return lambda value, path, count: None if value is None else found[0](value, path, count)
         if origin is tuple and ... not in arguments:
             return partial(_in_turn, steps)
         return partial(_each, found[-1], dict if issubclass(origin, Mapping) else list)
@@ -151,7 +151,7 @@ class JsonType:
         steps: dict[str, Prepare | None] = {}
         is_open, is_tuple = hasattr(kind, "__pydantic_fields__"), issubclass(kind, tuple)
 
-        def prepare(value: Any, path: str, spent: _Spent) -> Any:
+        def prepare(value: Any, path: str, count: _PixelCount) -> Any:
             if not isinstance(value, dict):
                 return value
             if not (is_open or value.keys() <= fields.keys()):
@@ -159,7 +159,7 @@ class JsonType:
                 raise _misfit(f"{path}.{unknown}", f"there is no such field; expected {list(fields)}")
             for name, step in steps.items():
                 if step and name in value:
-                    value[name] = step(value[name], f"{path}.{name}", spent)
+                    value[name] = step(value[name], f"{path}.{name}", count)
             if not is_tuple:
                 return value
             value = kind._field_defaults | value
@@ -245,22 +245,22 @@ def _steps(location: tuple[int | str, ...]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
 
 
-def _each(step: Prepare, form: type, value: Any, path: str, spent: _Spent) -> Any:
+def _each(step: Prepare, form: type, value: Any, path: str, count: _PixelCount) -> Any:
     if form is dict and isinstance(value, dict):
-        return {key: step(item, f"{path}.{key}", spent) for key, item in value.items()}
+        return {key: step(item, f"{path}.{key}", count) for key, item in value.items()}
     if form is list and isinstance(value, list):
-        return [step(item, f"{path}[{index}]", spent) for index, item in enumerate(value)]
+        return [step(item, f"{path}[{index}]", count) for index, item in enumerate(value)]
     raise _misfit(path, f"expected {'an object' if form is dict else 'an array'}, got {brief(value)}")
 
 
-def _in_turn(steps: list[Prepare | None], value: Any, path: str, spent: _Spent) -> Any:
+def _in_turn(steps: list[Prepare | None], value: Any, path: str, count: _PixelCount) -> Any:
     if not isinstance(value, list) or len(value) != len(steps):
         raise _misfit(path, f"expected an array of {len(steps)} values, got {brief(value)}")
     pairs = enumerate(zip(steps, value, strict=True))
-    return [step(item, f"{path}[{index}]", spent) if step else item for index, (step, item) in pairs]
+    return [step(item, f"{path}[{index}]", count) if step else item for index, (step, item) in pairs]
 
 
-def _array(kind: TensorType, value: Any, path: str, spent: _Spent) -> Any:
+def _array(kind: TensorType, value: Any, path: str, count: _PixelCount) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value
     try:
@@ -273,7 +273,7 @@ def _array(kind: TensorType, value: Any, path: str, spent: _Spent) -> Any:
         raise _misfit(path, f"expected {kind.spec}, but {error}") from None
 
 
-def _any_array(kind: Any, value: Any, path: str, spent: _Spent) -> Any:
+def _any_array(kind: Any, value: Any, path: str, count: _PixelCount) -> Any:
     if not isinstance(value, np.ndarray):
         items = np.asarray(value, object)
         try:
@@ -296,20 +296,20 @@ def _numbers(value: Any) -> Any:
     return np.asarray(value)
 
 
-def _picture(value: Any, path: str, spent: _Spent) -> Any:
+def _picture(value: Any, path: str, count: _PixelCount) -> Any:
     from tensorgate.core.decoding.pictures import Picture
 
     if not isinstance(value, str | bytes):
         raise _misfit(path, f"expected a picture file in base64, got {brief(value)}")
     label = f"field {brief(path.lstrip('.'))}" if path else "the body"
     picture = Picture(value.encode() if isinstance(value, str) else value, label)
-    spent.pixels += picture.pixel_count
-    if spent.pixels > MAX_PIXELS:
+    count.pixels += picture.pixel_count
+    if count.pixels > MAX_PIXELS:
         raise TooLarge(f"the pictures up to {label} have too many pixels; the limit is {MAX_PIXELS}")
     return picture.as_image()
 
 
-def _frame(value: Any, path: str, spent: _Spent) -> Any:
+def _frame(value: Any, path: str, count: _PixelCount) -> Any:
     """From rows, from columns, or from pandas' `split` form, with or without MLflow's wrappers."""
     import pandas as pd
 

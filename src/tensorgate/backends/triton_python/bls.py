@@ -25,7 +25,7 @@ BUFFER_BYTES = 64 * 2**20
 """Of one stream's responses that wait to be read, and again of those kept for reading it a second time."""
 
 
-class Question(NamedTuple):
+class Request(NamedTuple):
     model: str
     version: int | None
     inputs: Tensors
@@ -41,21 +41,21 @@ class Question(NamedTuple):
         return InferenceResponse(received(outputs), None, parameters)
 
 
-def ask_blocking(question: Question) -> InferenceResponse:
-    question.call.blocking = True
-    return run_blocking(ask(question))
+def execute_blocking(request: Request) -> InferenceResponse:
+    request.call.blocking = True
+    return run_blocking(execute(request))
 
 
-async def ask(question: Question) -> InferenceResponse:
+async def execute(request: Request) -> InferenceResponse:
     try:
-        with question.lease() as model:
-            return question.response(await model.infer(question.inputs))
+        with request.lease() as model:
+            return request.response(await model.infer(request.inputs))
     except Error as error:
         return _failure(error)
 
 
-async def ask_stream(question: Question) -> "ResponseIterator":
-    responses = ResponseIterator(question)
+async def execute_stream(request: Request) -> "ResponseIterator":
+    responses = ResponseIterator(request)
     await asyncio.wrap_future(responses.begun)
     return responses
 
@@ -63,7 +63,7 @@ async def ask_stream(question: Question) -> "ResponseIterator":
 class ResponseIterator:
     """The responses to a call, which goes on whether or not they are read. `next` blocks."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, request: Request) -> None:
         self.begun: Future[None] = promise()
         """Done once the first response is here."""
         self._changed = threading.Condition()
@@ -72,7 +72,7 @@ class ResponseIterator:
         self._waiting_bytes = self._read_bytes = 0
         self._resume: Callable[[], Any] | None = None
         self._ended = self._exhausted = False
-        self._reading = Host.current.streams.submit(self._fetch(question))
+        self._reading = Host.current.streams.submit(self._fetch(request))
 
     def __iter__(self) -> Self:
         """Once it has been read to its end, it begins again."""
@@ -110,13 +110,13 @@ class ResponseIterator:
         )
         self._reading.cancel()
 
-    async def _fetch(self, question: Question) -> None:
-        call, loop, last = question.call, asyncio.get_running_loop(), None
+    async def _fetch(self, request: Request) -> None:
+        call, loop, last = request.call, asyncio.get_running_loop(), None
         try:
-            with question.lease() as model:
-                async with aclosing(model.stream(TENSORS, question.inputs)) as answers:
+            with request.lease() as model:
+                async with aclosing(model.stream(TENSORS, request.inputs)) as answers:
                     async for outputs in answers:
-                        self._add(question.response(outputs), RESPONSE_BYTES + size_in_bytes(outputs))
+                        self._add(request.response(outputs), RESPONSE_BYTES + size_in_bytes(outputs))
                         with self._changed:
                             if full := self._waiting_bytes >= BUFFER_BYTES:
                                 room = asyncio.Event()

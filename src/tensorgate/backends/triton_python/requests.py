@@ -103,22 +103,22 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> "InferenceResponse | bls.ResponseIterator":
         if not decoupled:
-            return bls.ask_blocking(self._question())
-        (responses := bls.ResponseIterator(self._question())).begun.result()
+            return bls.execute_blocking(self._bls_request())
+        (responses := bls.ResponseIterator(self._bls_request())).begun.result()
         return responses
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Task[Any]":
         """It is sent whether or not the result is awaited."""
-        return asyncio.create_task((bls.ask_stream if decoupled else bls.ask)(self._question()))
+        return asyncio.create_task((bls.execute_stream if decoupled else bls.execute)(self._bls_request()))
 
-    def _question(self) -> bls.Question:
+    def _bls_request(self) -> bls.Request:
         call = Call(_BLS, trace=self._trace, parameters=self._parameters or None, id=self._id)
         call.timeout = Timeout(self._timeout / 1e6, None) if self._timeout else None
         call.outputs, call.caller = tuple(dict.fromkeys(self._outputs)) or None, Host.current.caller()
         if self._correlation_id or self._flags:
             start, end = bool(self._flags & SEQUENCE_START), bool(self._flags & SEQUENCE_END)
             call.sequence = SequenceStep(self._correlation_id or 0, start, end)
-        return bls.Question(*self._model, to_send(self._inputs), call)
+        return bls.Request(*self._model, to_send(self._inputs), call)
 
 
 class Received(InferenceRequest):

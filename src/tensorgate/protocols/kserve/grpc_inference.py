@@ -93,7 +93,7 @@ class InferenceApi:
             answers = self._responses(request, raw, len(message), model, call, turn)
         del request, raw, message  # a stream may last for days
         if _is_independent(call, model.description):
-            turn.leave_line(answers)
+            turn.send_out_of_order(answers)
             return
         async with aclosing(answers):
             async for answer in answers:

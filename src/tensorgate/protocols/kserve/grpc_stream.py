@@ -16,7 +16,7 @@ DECOUPLED_WINDOW = 1024
 """Likewise for those to decoupled models, which may stay open for long."""
 STREAM_WINDOW_BYTES = 64 * 2**20
 AHEAD = 16
-"""Responses of decoupled models that may stand in line."""
+"""Responses of decoupled models that may wait to be sent."""
 
 Answering = Callable[[Buffer, "Turn"], AsyncGenerator[Parts]]
 """Gives the responses to a message."""
@@ -25,15 +25,15 @@ Answering = Callable[[Buffer, "Turn"], AsyncGenerator[Parts]]
 class Turn:
     """A request's place in its stream. The next message is read only once this one has been admitted."""
 
-    def __init__(self, line: "_Line", size: int) -> None:
-        self._line = line
+    def __init__(self, queue: "_SendQueue", size: int) -> None:
+        self._queue = queue
         self.size = size
         self.admitted = asyncio.Event()
         self.admit = self.admitted.set
 
-    def leave_line(self, responses: AsyncGenerator[Parts]) -> None:
+    def send_out_of_order(self, responses: AsyncGenerator[Parts]) -> None:
         """Have these responses sent as they come, in place of any that the request gives in its turn."""
-        self._line.relay(responses, self.size)
+        self._queue.relay(responses, self.size)
 
 
 class _Request(NamedTuple):
@@ -44,27 +44,27 @@ class _Request(NamedTuple):
 
 
 async def in_order(messages: AsyncIterator[Buffer], answer: Answering) -> AsyncGenerator[Parts]:
-    line = _Line()
-    reader, entry = asyncio.create_task(line.fill(messages, answer)), None
+    queue = _SendQueue()
+    reader, entry = asyncio.create_task(queue.fill(messages, answer)), None
     try:
-        while (entry := await line.entries.get()) is not None:
+        while (entry := await queue.entries.get()) is not None:
             if not isinstance(entry, _Request):
                 yield entry
-                line.room.release()
+                queue.room.release()
                 continue
             if (response := await entry.first) is not None:
                 yield response
                 async for response in entry.responses:
                     yield response
-            line.count(-1, -entry.size)
+            queue.count(-1, -entry.size)
         await reader
     finally:
         reader.cancel()
         # A client that leaves fails a send, and then cancels the call in the middle of this clean-up.
-        await asyncio.shield(line.abandon(entry))
+        await asyncio.shield(queue.abandon(entry))
 
 
-class _Line:
+class _SendQueue:
     """What a stream has yet to send: requests in their order, and single responses of decoupled models."""
 
     def __init__(self) -> None:

@@ -109,5 +109,5 @@ else:
         for name in "ab":
             stream.send("iterative", code, request_id=name)
         assert sorted(stream.rest(), key=lambda each: each[0]) == [
-            ("a", "first", False), ("a", 1, True), ("b", "first", False), ("b", 2, True),
+            ("a", "first", False), ("a", 2**30, True), ("b", "first", False), ("b", 2**30 + 1, True),
         ]  # fmt: skip

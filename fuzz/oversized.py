@@ -135,7 +135,7 @@ REQUESTS = {
         REST_INFER, lambda: gzip.compress(bytes(48 * MIB), 1) * 64, 413, "expands to more than", GZIP),
     "gzip members": Oversized(REST_INFER, lambda: gzip.compress(b" ") * 65, 400, "more than 64", GZIP),
     "health call": Oversized("/v2/health/live", partial(bytes, 2**16 + 1), 413, "is 65536", method="GET"),
-    "repository call": Oversized("/v2/repository/index", partial(bytes, 2**18 + 1), 400, "names, not files"),
+    "repository call": Oversized("/v2/repository/index", partial(bytes, 2**18 + 1), 400, "is 262144"),
     "metadata call": Oversized(
         f"{PREDICTION}/GetModelMetadata", lambda: b"\x12\0" * MIB, EXHAUSTED, "this call is 262144"),
     "header": Oversized(REST_INFER, bytes, 431, "", {"padding": "a" * 2**15}),

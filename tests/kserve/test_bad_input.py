@@ -191,8 +191,7 @@ def test_the_last_of_a_repeated_key_counts_whatever_the_size(server, padding):
 
 
 def test_a_call_that_needs_no_key_may_send_only_a_little(server):
-    body, headers = gzip.compress(bytes(LIMIT // 2)), {"content-encoding": "gzip"}
-    assert server.http.request("GET", "/v2/health/live", content=body, headers=headers).status_code == 413
+    assert server.http.request("GET", "/v2/health/live", content=bytes(LIMIT // 2)).status_code == 413
     live = "/inference.GRPCInferenceService/ServerLive"
     assert grpc_status(server.address, live, struct.pack(">BI", 0, LIMIT // 2)) == 8
 

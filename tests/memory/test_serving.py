@@ -1,5 +1,6 @@
 """One server with a budget, through every protocol."""
 
+import os
 import re
 
 import grpc
@@ -51,6 +52,7 @@ def server(tmp_path_factory):
     write(folder / "isolated/graph.pbtxt", GRAPH % "in-child")
     with write(folder / "huge/1/model.onnx", "").open("wb") as sparse:
         sparse.truncate(2 * BUDGET)
+    os.utime(folder / "huge/1/model.onnx", (1, 1))  # as a finished copy would be
     entries = [
         {
             "name": path.name,

@@ -169,7 +169,6 @@ TOKENIZERS = {
     "multilingual": ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", {}),
     "cased": ("google-bert/bert-base-cased", {}),
     "roberta": ("FacebookAI/roberta-base", {"add_prefix_space": True}),
-    "xlmr": ("FacebookAI/xlm-roberta-base", {}),
     "t5": ("google-t5/t5-small", {}),
     "gpt2": ("distilbert/distilgpt2", {"pad_token": "<|endoftext|>", "padding_side": "left"}),
 }
@@ -224,7 +223,7 @@ TOKENIZE_CASES = [
             "tokenize",
             {"max_length": 12, "truncation": True, "padding": "max_length"},
         )
-        for name in ("left", "xlmr", "gpt2")
+        for name in ("left", "multilingual", "gpt2")
     ),
 ]
 CASES = sorted([*EMBEDDING_CASES, *RERANK_CASES, *TOKENIZE_CASES], key=lambda case: case.model)

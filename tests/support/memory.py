@@ -1,6 +1,7 @@
 """Models of a known weight, and engines with room for a known number of them."""
 
 import asyncio
+import gc
 import re
 import resource
 from contextlib import contextmanager
@@ -70,6 +71,7 @@ def engine_with(room, *sources, **options):
 
     with tensorgate.Engine() as empty:  # nor are the routes that a test looks through
         fetch(empty, "/metrics")
+    gc.collect()  # or what earlier tests left would turn into room
     footprint.allocator.trim()
     return tensorgate.Engine(*sources, memory_budget=footprint.held() + int(room), **options)
 

@@ -242,7 +242,7 @@ def _typed_values(name: str, tensor: Any, kind: Type, count: int) -> Array:
         # However the client wrote them, protobuf packs the values, and far faster than Python reads them.
         tensor.DiscardUnknownFields()
         for other, _ in tensor.ListFields():  # which would be written too, whatever their size
-            if other.name != kind.field:
+            if other.name not in (kind.field, "dtype", "tensor_shape"):
                 tensor.ClearField(other.name)
         headroom.take(3 * (size := len(field) * kind.wide.itemsize), 3 * size)
         packed = wire.split_field(tensor.SerializeToString(), _FIELD_NUMBERS[kind.field])[1][0]

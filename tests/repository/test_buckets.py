@@ -124,7 +124,7 @@ def test_only_the_selected_version_is_kept_and_a_reload_sees_the_next_at_once(cl
     cloud.put("models/m/2/current.onnx", models.add(2))
     cloud.put("models/m-other/9/other.onnx", models.add(9))
     config = write_config(tmp_path / "config.json", {"name": "m", "base_path": f"{cloud.url}/models/m/"})
-    with ovms("--config_path", config, env=cloud.env) as server:
+    with ovms("--config_path", config, "--watch_seconds", 0, env=cloud.env) as server:
         assert added(server) == 2
         assert cloud.copies() == ["current.onnx"]
         assert not any("old" in path for path in cloud.relay.paths())

@@ -141,13 +141,9 @@ def test_speech_synthesis_and_images_are_refused_by_name(api):
         api.images.generate(model="whisper", prompt="A cat")
 
 
-def test_the_model_is_not_ready_while_its_process_is_dead(server, api):
-    def ready():
-        return server.http.get("/v2/models/whisper/ready").is_success
-
+def test_a_call_waits_for_a_process_that_is_being_restarted(server, api):
     seen = len(server.lines)
     os.kill(int(re.search(r"process (\d+)", server.wait_for("is running in process"))[1]), signal.SIGKILL)
-    eventually(lambda: not ready())
-    server.wait_for("is running in process", after=seen)
-    assert ready()
+    server.wait_for("restarting it", after=seen)
     assert transcribe(api).text == TRANSCRIPT
+    assert server.http.get("/v2/models/whisper/ready").is_success

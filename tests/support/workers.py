@@ -11,19 +11,20 @@ import psutil
 
 from tests.support.server import PATIENCE_S, eventually, serve
 
-# It runs in a child of the worker.
 WHO = """
-import os, time
+import os, sys, time
 from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+WORKER = os.getppid() if sys.argv[-1].startswith("model") else os.getpid()
+
 def predict(x: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
     if x[0]:  # says that it has begun, and waits to be let go
-        Path(f"begun-{os.getppid()}").touch()
+        Path(f"begun-{WORKER}").touch()
         while not Path("go").exists():
             time.sleep(0.01)
-    return {"y": np.array([os.getppid()])}
+    return {"y": np.array([WORKER])}
 """
 
 

@@ -99,6 +99,7 @@ def check(answer, model, data, compare=assert_array_equal):
     ids=lambda value: type(value).__name__,
 )
 def test_a_pickled_estimator_answers_as_it_does_itself(served, model, target):
+    np.random.seed(0)  # a model that gave every made-up row one answer would leave its batching undecided
     engine = served(model.fit(X, target))
     for data in (NEW_X, NEW_X.astype(np.float32)):
         check(ask(engine, data), model, data.astype(float) if isinstance(model, cluster.KMeans) else data)

@@ -136,4 +136,5 @@ def test_ovms_serves_a_graph_folder_behind_its_key_and_counts_it_as_a_graph(smol
             assert hello(api)
             with pytest.raises(openai.AuthenticationError):
                 hello(api.with_options(api_key="wrong"))
-        assert re.search(r'ovms_requests_accepted{api="V3".*"Unary".*} 1', server.http.get("/metrics").text)
+        page = server.http.get("/metrics", headers={"authorization": "Bearer unused"}).text
+        assert re.search(r'ovms_requests_accepted{api="V3".*"Unary".*} 1', page)

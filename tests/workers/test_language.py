@@ -66,5 +66,6 @@ def test_every_worker_knows_when_the_llm_is_down_and_unloading_ends_its_process(
     with to_each(server) as clients:
         assert clients[0].post("/v2/repository/models/whisper/unload").is_success
         eventually(lambda: len(psutil.Process(server.process.pid).children()) == 3)
-        os.kill(homes(server)[0], signal.SIGKILL)
+        for life in range(2):  # the first restart is at once, and calls wait for it
+            os.kill(eventually(lambda life=life: homes(server)[life:])[0], signal.SIGKILL)
         eventually(lambda: not any(client.get("/v2/models/chat/ready").is_success for client in clients))

@@ -75,7 +75,7 @@ def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_pa
             ) as client:
                 assert infer(client, "who", {"x": np.int64([0])}).as_numpy("y")[0] in workers(server)
         family = psutil.Process(server.process.pid).children(recursive=True)
-        assert len(family) == 2
+        assert len(family) == 4  # with a runner each
         family[0].suspend()  # so that it cannot be its own code that ends it
         server.stop(signal.SIGKILL)
         eventually(lambda: all(map(is_gone, family)))
@@ -112,7 +112,7 @@ def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tm
         return next((row["reason"] for row in rows if row["version"] == version), "")
 
     write(tmp_path / "who/1/model.py", WHO)
-    with with_workers(tmp_path) as server:
+    with with_workers(tmp_path, "--isolation", "none") as server:
         write(tmp_path / "who/2/model.py", f"{WHO}\nopen({str(tmp_path / '.device')!r}, 'x').close()")
         eventually(lambda: "loaded in another worker" in reason("2"))
         seen = len(server.lines)
@@ -128,7 +128,7 @@ def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tm
 def test_files_overwritten_with_a_model_that_ends_every_worker_cost_only_that_model(tmp_path):
     write(tmp_path / "add/1/model.onnx", add())
     write(tmp_path / "who/1/model.py", WHO)
-    with with_workers(tmp_path) as server:
+    with with_workers(tmp_path, "--isolation", "none") as server:
         seen = len(server.lines)
         write(tmp_path / "who/1/model.py", "import os\nos._exit(3)")
         server.wait_for("model 'who' version 1 was lost with the workers", seen)

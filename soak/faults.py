@@ -111,7 +111,8 @@ class Faults:
 
     async def fill_the_cache_disk(self) -> None:
         """Where no small disk can be mounted, the store lists a version too large for the real one."""
-        store, disk, version = self._site.store, self.server.small_disk, self._upload()
+        await self._serving("remote", self._upload())  # so that no copy that retires makes room enough
+        store, disk, version = self._site.store, self.server.small_disk, self._upload(8 * PADDING)
         if disk:
             try:
                 (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free + 2 * PADDING))
@@ -126,10 +127,10 @@ class Faults:
         store.listed_sizes.clear()
         await self._serving("remote", version)
 
-    def _upload(self) -> int:
+    def _upload(self, size: int = PADDING) -> int:
         version = next(self._versions)
         self._ledger.allow("remote", version)
-        self._site.store.objects = {self._site.key(version): models.adder("remote", version, PADDING)}
+        self._site.store.objects = {self._site.key(version): models.adder("remote", version, size)}
         return version
 
     async def _offer_bad(self, content: bytes, reason: str = ".") -> None:

@@ -16,14 +16,14 @@ from soak.rest import KServeBinary, KServeJson, Route, TFServing
 from soak.server import Server
 from soak.wire import HOST, Connection
 
-CONNECTIONS = {"plain": 16, "swapped": 20, "remote": 4, "pipeline": 1, "isolated": 1}
+CONNECTIONS = {"plain": 32, "swapped": 32, "remote": 4, "pipeline": 1, "isolated": 1}
 """By servable, for each of the three REST routes."""
-CLIENT_PAUSE_S = 0.05
+CLIENT_PAUSE_S = 0.1
 """A real client's call costs many times a raw one's, so they rest between calls."""
 FAILURE_PAUSE_S = 0.05
-SLOW_PAUSE_S = {"writer": 3.0}
+SLOW_PAUSE_S = {"writer": 10.0}
 """A few tokens take both cores for as long as thousands of other calls would."""
-BYSTANDER_PAUSE_S = 0.01
+BYSTANDER_PAUSE_S = 0.05
 
 Ask = Callable[[], Awaitable[bool]]
 

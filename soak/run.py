@@ -1,6 +1,7 @@
 """One soak from start to end: mixed load under every fault at once, then overload, then restarts."""
 
 import asyncio
+import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -100,12 +101,12 @@ def _cycles(faults: Faults, rude: RudeClients) -> list[tuple[float, list[Fault]]
         rude.send_a_request_that_crashes_code,
     ]
     return [
-        (0, versions),
-        (2, [faults.break_the_config]),
+        (2, versions),
+        (4, [faults.break_the_config]),
         (20, [faults.kill_a_runner, faults.swap_isolated_version]),
-        (20, deadly),
-        (10, [rude.cancel_in_a_storm]),
-        (0, [faults.fill_the_cache_disk, faults.take_the_store_away]),
+        (30, deadly),
+        (20, [rude.cancel_in_a_storm]),
+        (4, [faults.fill_the_cache_disk, faults.take_the_store_away]),
         (3, [rude.vanish_while_sending, rude.vanish_while_waiting, rude.cancel_grpc_calls]),
         (0, [rude.stall_while_sending, rude.stall_while_reading, rude.trickle_bytes]),
     ]
@@ -144,6 +145,8 @@ async def _under_faults(plan: Plan, faults: Faults, record: Record) -> None:
         await asyncio.sleep(1)
         while not (done() or record.mishaps or server.process.returncode is not None):
             record.usage.append(server.usage())
+            if len(record.usage) % 60 == 0:
+                print(f"{record.ledger.total(Outcome.RIGHT):,} right answers so far", file=sys.stderr)
             await asyncio.sleep(1)
         enough.set()
     record.mixed_s = monotonic() - began

@@ -15,12 +15,14 @@ TORCH = "torch==2.13.0"
 
 
 def python_with(name, wanted, without=()):
-    """The interpreter of the environment `name`, which has the requirements `wanted`."""
+    """The interpreter of the environment `name`, which has at least the requirements `wanted`."""
     folder = CACHE / name
     python, receipt = folder / "bin/python", folder / "installed"
     with locked(name):
-        if not (python.exists() and receipt.exists() and receipt.read_text().split() == wanted):
+        if not (python.exists() and receipt.exists()):
             venv.create(folder, clear=True, symlinks=True, with_pip=True)
+            receipt.touch()
+        if not set(wanted) <= set(receipt.read_text().split()):
             subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *wanted], check=True)
             if without:
                 subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", *without], check=True)

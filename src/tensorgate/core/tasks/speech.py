@@ -1,6 +1,6 @@
-"""The task of a speech model: what it is asked, and what it answers."""
+"""The tasks of speech models, from speech to text and back: what each is asked, and what it answers."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorgate.core.tasks import Task
 
@@ -56,3 +56,30 @@ TRANSCRIBE: Task[Recording, str | Transcript] = Task(
     "speech2text", Recording, Transcript, streams=True, route="/v1/audio/transcriptions", size=_audio_size
 )
 """Its stream has the pieces of the text, and then the whole `Transcript`."""
+
+
+AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+MAX_SPOKEN_CHARACTERS = 4096
+
+
+class Utterance(NamedTuple):
+    """A text to speak. Each None leaves the choice to the model."""
+
+    text: str
+    voice: str | None = None
+    language: str | None = None
+    speed: float = 1.0
+    format: AudioFormat | None = None
+    streamed: bool | None = None
+    """Whether the file comes a sentence at a time. If so, its header cannot state its length."""
+
+
+class Audio(NamedTuple):
+    """The next bytes of an audio file."""
+
+    data: bytes
+    format: AudioFormat
+
+
+SPEAK: Task[Utterance, Audio] = Task("text2speech", Utterance, Audio, streams=True, route="/v1/audio/speech")
+"""The pieces of its stream join to one file. A model's `Description.info["voices"]` has its voices as keys."""

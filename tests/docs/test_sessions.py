@@ -335,15 +335,21 @@ def test_a_chat_streams(blocks, terminal, capsys):
 
 @pytest.mark.timeout(FIRST_PULL_S)
 @runs("docs/embeddings.md sh", "docs/embeddings.md python", "docs/embeddings.md#rerank sh")
-def test_embeddings_speech_and_rerank_answer(blocks, terminal):
+def test_embeddings_and_rerank_answer(blocks, terminal):
     commands, code, rerank = blocks
-    copies = {f"hf://{name}": pulled(name) for name in (RERANKER, WHISPER)}
+    copies = {f"hf://{RERANKER}": pulled(RERANKER)}
     terminal.type(commands, copies | {"hf://sentence-transformers/all-MiniLM-L6-v2": pulled(MINILM_ONNX)})
-    shutil.copy(ROOT / "tests/speech/spanish.mp3", "talk.mp3")
-    results = terminal.python(code)
-    assert len(results["vector"]) == 384
-    assert "una casa" in results["text"]
+    assert len(terminal.python(code)["vector"]) == 384
     assert [each["index"] for each in json.loads(*terminal.type(rerank))["results"]] == [1]
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/speech.md sh", "docs/speech.md python")
+def test_speech_is_written_down(blocks, terminal):
+    commands, code = blocks
+    terminal.type(commands, {f"hf://{WHISPER}": pulled(WHISPER)})
+    shutil.copy(ROOT / "tests/speech/spanish.mp3", "talk.mp3")
+    assert "una casa" in terminal.python(code)["text"]
 
 
 @pytest.mark.timeout(FIRST_PULL_S)

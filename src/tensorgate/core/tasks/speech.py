@@ -82,4 +82,4 @@ class Audio(NamedTuple):
 
 
 SPEAK: Task[Utterance, Audio] = Task("text2speech", Utterance, Audio, streams=True, route="/v1/audio/speech")
-"""The pieces of its stream join to one file. A model's `Description.info["voices"]` has its voices as keys."""
+"""The pieces of its stream join to one file. `Description.info["voices"]` has the voices as keys."""

@@ -86,7 +86,7 @@ def test_tensorflow_servings_files_are_read(blocks, tmp_path):
     assert not files
 
 
-@runs("docs/openai.md#options protobuf", "docs/openai.md#sampling json")
+@runs("docs/engines.md#options protobuf", "docs/engines.md#precision json")
 def test_a_language_models_options_are_read(blocks, tmp_path):
     graph, repeatable = blocks
     models.write(tmp_path / "graph.pbtxt", graph.text)

@@ -9,7 +9,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
@@ -19,11 +18,11 @@ from openvino_genai import GenerationFinishReason, GenerationStatus
 
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.text_generation import stepwise
-from tensorgate.backends.text_generation.choice import Choice, Scores
-from tensorgate.backends.text_generation.settings import Decoding
+from tensorgate.backends.text_generation.choice import Scores
+from tensorgate.backends.text_generation.serving import Generation
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.tensors import Array
-from tensorgate.errors import Error, Internal, Overloaded
+from tensorgate.errors import Internal, Overloaded
 
 log = logging.getLogger(__name__)
 
@@ -32,37 +31,6 @@ MAX_STEPWISE = 4
 _PROMPT_STEP = 256
 _TURNS = 4
 """Of the event loop between steps: enough for a request that has just arrived to join the next."""
-
-
-@dataclass(eq=False)
-class Generation:
-    """A prompt that is being continued. It has one choice or, in a beam search, all those of the prompt."""
-
-    prompt: list[int]
-    decoding: Decoding
-    choices: list[Choice]
-    stats: Stats
-    latest: float
-    """When it arrived, and from then on when it last gained a token."""
-    stepped: asyncio.Event
-    started: float | None = None
-    """When its first step began."""
-    error: Error | None = None
-    counted: int = 0
-
-    def report(self) -> None:
-        """Count the tokens of the latest step, and wake the request."""
-        if count := sum(choice.generated for choice in self.choices) - self.counted:
-            now, stats = monotonic(), self.stats
-            with stats.lock:
-                stats.counts["generated_tokens", None] += count
-                if self.counted:
-                    between = [(now - self.latest) / count] * count
-                    stats.histograms["time_between_tokens_seconds", None].extend(between)
-                else:
-                    stats.histograms["time_to_first_token_seconds", None].add(now - self.latest)
-            self.latest, self.counted = now, self.counted + count
-        self.stepped.set()
 
 
 class ContinuousBatch:

@@ -1,22 +1,13 @@
-"""Checks the JSON schemas of a request, makes one grammar of them, and tries that before the engine does."""
+"""What an answer is held to, as plain data that each engine translates, and the checks of its schemas."""
 
 import json
-import re
-import threading
 from collections import defaultdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from time import monotonic
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 import msgspec
-import numpy as np
-import openvino as ov
-import openvino.opset13 as ops
-import openvino_genai as genai
 from jsonschema import Draft202012Validator, SchemaError, ValidationError, validators
 
-from tensorgate.backends.text_generation.tools import Schemas
 from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Piece, ToolCall
 from tensorgate.errors import InvalidArgument, brief
 
@@ -27,64 +18,50 @@ MAX_LENGTH = 100_000
 
 _NOT_CHECKED = ("pattern", "$schema", "$id", "$dynamicRef")
 """A client's pattern could hold up Python for ever, and the others could lead to other documents."""
-_SOURCE_LINE = re.compile(r"^.*(?:\.cc|\.cpp|\.h):\d+:\s*(?:Check failed: .*? is false: )?", re.DOTALL)
+
+Schemas = Mapping[str, Json]
+"""The parameters of each tool, by its name."""
 
 
-class GrammarCompiler:
-    """Compiles a grammar apart from the engine, where a failure would wreck the step of every request.
+class CallSyntax(NamedTuple):
+    """A call of one tool: `begin`, arguments that fit `schema`, and `end`."""
 
-    GenAI has no call that only compiles, so this generates one token from a model that computes nothing.
-    That runs without the interpreter's lock, and leaves the grammar in the tokenizer's cache.
-    """
-
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._pipeline: Any = None
-        self._lock = threading.Lock()
-        self.busy_since: float | None = None
-
-    def checked(self, structural_tag: str) -> Any:
-        """A `StructuredOutputConfig` that is known to compile. Blocks."""
-        structure = genai.StructuredOutputConfig(structural_tags_config=structural_tag)
-        with self._lock:
-            self._pipeline = self._pipeline or _idle_pipeline(self._tokenizer, self._vocabulary)
-            config = genai.GenerationConfig(max_new_tokens=1, structured_output_config=structure)
-            self.busy_since = monotonic()
-            try:
-                self._pipeline.generate(ov.Tensor(np.zeros((1, 1), np.int64)), config)
-            except RuntimeError as error:
-                self._pipeline = None
-                reason = _SOURCE_LINE.sub("", str(error)).strip()[:300]
-                raise InvalidArgument(f"the schema cannot be turned into a grammar: {reason}") from None
-            finally:
-                self.busy_since = None
-        return structure
+    begin: str
+    schema: Json
+    end: str
+    arguments: Literal["json", "xml"] = "json"
+    """In "xml", each is `<parameter=NAME>`, its value, and `</parameter>`, on lines of their own."""
 
 
-def _idle_pipeline(tokenizer: Any, vocabulary: int) -> Any:
-    inputs = [ops.parameter([-1, -1], np.int64, name=name) for name in ("input_ids", "attention_mask")]
-    inputs.append(ops.parameter([-1], np.int32, name="beam_idx"))
-    logits = ops.broadcast(ops.convert(ops.unsqueeze(inputs[0], 2), np.float32), [1, 1, vocabulary])
-    logits.output(0).set_names({"logits"})
-    with TemporaryDirectory() as folder:
-        ov.save_model(ov.Model([logits], inputs), Path(folder, "openvino_model.xml"), compress_to_fp16=False)
-        settings = {"ATTENTION_BACKEND": "SDPA", "INFERENCE_NUM_THREADS": 1, "ENABLE_MMAP": False}
-        return genai.LLMPipeline(folder, tokenizer, "CPU", **settings)
+class Calls(NamedTuple):
+    """A run of tool calls: `before`, one call or `many` with `separator` between them, and `after`."""
+
+    tools: list[CallSyntax]
+    many: bool
+    separator: str
+    before: str = ""
+    after: str = ""
+    trigger: str | None = None
+    """What every run begins with. If it is given, the answer is free text until that appears, if ever."""
 
 
-def structural_tag(answer: Json | None, calls: Json | None, tools: Schemas) -> str:
-    """The grammar of a text that fits `answer`, or else is `calls` to `tools`."""
-    either = {"type": "or", "elements": [answer, calls]} if answer and calls else answer or calls
-    _check_limits(either, 0)
-    text = msgspec.json.encode({"type": "structural_tag", "format": either})
-    if len(text) > MAX_GRAMMAR_BYTES:
-        raise InvalidArgument(f"the schemas have {len(text)} bytes; the limit is {MAX_GRAMMAR_BYTES}")
+class Grammar(NamedTuple):
+    """An answer that fits `answer`, or else is `calls`. At least one of them is given."""
+
+    answer: Json | None
+    """As `GenerateRequest.grammar`. Most are of the type `json_schema`, with the schema under that key."""
+    calls: Calls | None
+
+
+def check(answer: Json | None, tools: Schemas) -> None:
+    """Refuse schemas that are invalid, or would take too long to compile. Blocks."""
+    _check_limits([answer, *tools.values()], 0)
+    if (size := len(msgspec.json.encode([answer, tools]))) > MAX_GRAMMAR_BYTES:
+        raise InvalidArgument(f"the schemas have {size} bytes; the limit is {MAX_GRAMMAR_BYTES}")
     if answer and isinstance(schema := answer.get("json_schema"), dict):
         _check_schema(schema, "the response format")
     for name, parameters in tools.items():
         _check_schema(parameters, f"the `parameters` of tool {name!r}")
-    return text.decode()
 
 
 class StrictCheck:

@@ -3,8 +3,9 @@
 from functools import partial
 from typing import Literal, NamedTuple
 
+from tensorgate.backends.text_generation.grammars import Schemas
 from tensorgate.backends.text_generation.scanner import Scan, Scanner
-from tensorgate.backends.text_generation.tools import FOREIGN_CLUES, FORMATS, Schemas, ToolFormat
+from tensorgate.backends.text_generation.tools import FOREIGN_CLUES, FORMATS, ToolFormat
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.servable import NOTHING
 from tensorgate.core.tasks.generation import Part, Text, ToolCall

@@ -53,6 +53,7 @@ class Decoding(Struct, frozen=True, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
+    logit_bias: dict[int, float] = {}
     no_repeat_ngram_size: Natural = 0
     bad_words_ids: list[Annotated[list[Natural], Meta(min_length=1)]] = []
     suppress_tokens: list[Natural] = []

@@ -1,18 +1,16 @@
 """The ways in which models write tool calls: how to read each, and how to hold a model to it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from tensorgate.backends.text_generation.grammars import Calls, CallSyntax, Schemas
 from tensorgate.backends.text_generation.scanner import Scan, Scanner
-from tensorgate.core.tasks.generation import Json, ToolCall, json_grammar
-
-Schemas = Mapping[str, Json]
-"""The parameters of each tool, by its name."""
+from tensorgate.core.tasks.generation import Json, ToolCall
 
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
 
@@ -24,45 +22,32 @@ class ToolFormat:
     marker: str
     read: Callable[[Scanner, Schemas], Scan[list[ToolCall]]]
     """Reads what follows the marker. It finds no calls in malformed text."""
-    tag: Callable[[str, Json], Json]
-    """One tool's call, as a structural tag."""
+    syntax: Callable[[str, Json], CallSyntax]
+    """Of one tool's call, given its name and parameters."""
     bare: str | None = None
     """What a call starts with when the model leaves out the marker."""
     separator: str = "\n"
     in_array: bool = False
     """All calls share one marker and one JSON array."""
     trigger: str | None = None
-    """What every tag starts with, where that is not the marker."""
+    """What every call starts with, where that is not the marker."""
 
-    def grammar(self, schemas: Schemas, must_call: bool, many: bool) -> Json:
+    def grammar(self, schemas: Schemas, must_call: bool, many: bool) -> Calls:
         """Only calls or, without `must_call`, any text in which the calls are well formed."""
-        tags = [self.tag(name, schema) for name, schema in schemas.items()]
-        calls = {
-            "type": "tags_with_separator",
-            "tags": tags,
-            "separator": self.separator,
-            "at_least_one": True,
-            "stop_after_first": not many,
-        }
-        if self.in_array:
-            tags = [calls := _tag(f"{self.marker}[", calls, "]")]
-        if must_call:
-            return calls
-        triggers = [self.trigger or self.marker]
-        return {"type": "triggered_tags", "triggers": triggers, "tags": tags, "stop_after_first": not many}
+        tools = [self.syntax(name, schema) for name, schema in schemas.items()]
+        before, after = (f"{self.marker}[", "]") if self.in_array else ("", "")
+        trigger = None if must_call else self.trigger or self.marker
+        return Calls(tools, many, self.separator, before, after, trigger)
 
 
-def _tag(begin: str, content: Json, end: str) -> Json:
-    return {"type": "tag", "begin": begin, "content": content, "end": end}
+def _json_call(
+    name: str, schema: Json, key: str = "arguments", before: str = "", after: str = ""
+) -> CallSyntax:
+    return CallSyntax(f'{before}{{"name": {_dumped(name)}, "{key}": ', schema, f"}}{after}")
 
 
-def _json_tag(name: str, schema: Json, key: str = "arguments", before: str = "", after: str = "") -> Json:
-    return _tag(f'{before}{{"name": {_dumped(name)}, "{key}": ', json_grammar(schema), f"}}{after}")
-
-
-def _xml_tag(name: str, schema: Json) -> Json:
-    content = {"type": "qwen_xml_parameter", "json_schema": schema}
-    return _tag(f"<tool_call>\n<function={name}>\n", content, "\n</function>\n</tool_call>")
+def _xml_call(name: str, schema: Json) -> CallSyntax:
+    return CallSyntax(f"<tool_call>\n<function={name}>\n", schema, "\n</function>\n</tool_call>", "xml")
 
 
 def _read_json(scanner: Scanner, schemas: Schemas, opening: str, closing: str = "") -> Scan[list[ToolCall]]:
@@ -142,19 +127,21 @@ def _dumped(value: Any) -> str:
 
 def _array_format(marker: str, bare: str | None = None) -> ToolFormat:
     return ToolFormat(
-        (marker,), marker, partial(_read_json, opening="["), _json_tag, bare, ", ", in_array=True
+        (marker,), marker, partial(_read_json, opening="["), _json_call, bare, ", ", in_array=True
     )
 
 
 FORMATS = {
-    "qwen3coder": ToolFormat(("<function=", "<parameter="), "<tool_call>", _read_xml, _xml_tag, "<function="),
+    "qwen3coder": ToolFormat(
+        ("<function=", "<parameter="), "<tool_call>", _read_xml, _xml_call, "<function="
+    ),
     "phi4": _array_format("functools"),
     "mistral": _array_format("[TOOL_CALLS]", bare="["),
     "llama3": ToolFormat(
         ("<|python_tag|>",),
         "<|python_tag|>",
         partial(_read_json, opening="{", closing=";"),
-        partial(_json_tag, key="parameters"),
+        partial(_json_call, key="parameters"),
         bare="{",
         separator="; ",
         trigger='{"name":',
@@ -163,7 +150,7 @@ FORMATS = {
         ("<tool_call>",),
         "<tool_call>",
         partial(_read_json, opening="{", closing="</tool_call>"),
-        partial(_json_tag, before="<tool_call>\n", after="\n</tool_call>"),
+        partial(_json_call, before="<tool_call>\n", after="\n</tool_call>"),
     ),
 }
 """Of those whose clues a template has, the first is chosen."""

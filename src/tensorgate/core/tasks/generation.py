@@ -35,6 +35,8 @@ class Sampling(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
+    logit_bias: dict[Natural, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    """What to add to each of these tokens' logits, before temperature. -100 bans a token."""
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
     ignore_eos: bool | None = None
@@ -49,6 +51,9 @@ class Chat(Struct, frozen=True, kw_only=True):
     """A conversation, which the model's chat template turns into a prompt."""
 
     messages: list[Json]
+    """A `content` is a text or, in a message with pictures, parts of the types `text` and `image`."""
+    pictures: list[bytes] = []
+    """Undecoded image files, one for each `{"type": "image"}` part of the messages, in order."""
     tools: list[Json] = []
     """Each is a function's `name`, `description`, `parameters` and `strict`."""
     must_call: bool = False
@@ -125,6 +130,8 @@ class Update(NamedTuple):
     prompt_tokens: int
     generated_tokens: int
     reasoning_tokens: int = 0
+    cached_tokens: int = 0
+    """Of the prompt's tokens, those that the engine did not have to read again."""
 
 
 def json_grammar(schema: Json) -> Json:

@@ -87,12 +87,20 @@ class RestBinding:
     def _search(self, method: str, raw_path: bytes) -> tuple[Route, Mapping[str, str]]:
         path = raw_path.decode(errors="replace")
         for pattern, by_method in self._patterns.items():
-            if match := pattern.fullmatch(path):
+            if match := _matched(pattern, path):
                 if (route := by_method.get("GET" if method == "HEAD" else method)) is None:
                     raise _WrongMethod(", ".join(sorted(by_method)))
                 found = match.groupdict().items()
                 return route, {key: unquote(value) for key, value in found if value is not None}
         raise NotFound(f"there is nothing at {brief(path)}")
+
+
+def _matched(pattern: re.Pattern[str], path: str) -> re.Match[str] | None:
+    """A slash at the end is left out, unless the pattern itself spells it, as a folder of pages does."""
+    match = pattern.fullmatch(path)
+    if path.endswith("/") and (not match or any(name.endswith("/") for name in match.groups(""))):
+        return pattern.fullmatch(path[:-1]) or match
+    return match
 
 
 async def _decompressed(body: Buffer, encoding: bytes, limit: int) -> Buffer:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +15,9 @@ P99 = "p99 ms"
 PSS = "PSS MB"
 RSS = "RSS MB"
 READY = "ready s"
+
+SWEEP_SECONDS = 0.3
+FINALISTS = 2
 
 
 def timing(rate: float, latencies_s: Sequence[float]) -> Sample:
@@ -28,6 +32,22 @@ class Contender:
     name: str
     measure: Callable[[float], Sample]
     close: Callable[[], None] = lambda: None
+
+
+def fastest(name: str, candidates: Sequence[Contender]) -> Contender:
+    """The candidate with the highest rate, found by a sweep before the first run. Its name becomes a note."""
+
+    @cache
+    def winner() -> Contender:
+        # Short runs are noisy, so the leaders run again for longer.
+        ranked = sorted(candidates, key=lambda each: each.measure(SWEEP_SECONDS)[RATE])
+        return max(ranked[-FINALISTS:], key=lambda each: each.measure(3 * SWEEP_SECONDS)[RATE])
+
+    def close() -> None:
+        for each in candidates:
+            each.close()
+
+    return Contender(name, lambda seconds: winner().measure(seconds) | {"note": winner().name}, close)
 
 
 class Target:

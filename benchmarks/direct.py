@@ -9,11 +9,8 @@ from functools import cache, partial
 import numpy as np
 
 from benchmarks import CORES
-from benchmarks.cases import RATE, Contender, Sample, timing
+from benchmarks.cases import Contender, Sample, fastest, timing
 from benchmarks.models import Model, Tensors
-
-SWEEP_SECONDS = 0.3
-FINALISTS = 3
 
 
 def time_calls(functions: Sequence[Callable[[], object]], seconds: float, rows: int = 1) -> Sample:
@@ -37,6 +34,9 @@ class Arrangement:
     sessions: int
     threads: int
     batch: int
+
+    def __str__(self) -> str:
+        return f"sessions {self.sessions}, threads {self.threads}, batch {self.batch}"
 
 
 def best_batched(model: Model, inputs: Tensors, batches: Sequence[int] = (4, 8, 16, 32, 64)) -> Contender:
@@ -64,16 +64,5 @@ def _fastest(model: Model, inputs: Tensors, arrangements: Sequence[Arrangement])
         calls = [partial(session(how.threads, index).run, None, batch) for index in range(how.sessions)]
         return time_calls(calls, seconds, how.batch)
 
-    @cache
-    def winner() -> Arrangement:
-        # Short runs are noisy, so the leaders run again for longer.
-        ranked = sorted(arrangements, key=lambda how: run(how, SWEEP_SECONDS)[RATE])
-        return max(ranked[-FINALISTS:], key=lambda how: run(how, 3 * SWEEP_SECONDS)[RATE])
-
-    def measure(seconds: float) -> Sample:
-        how = winner()
-        return run(how, seconds) | {
-            "note": f"sessions {how.sessions}, threads {how.threads}, batch {how.batch}"
-        }
-
-    return Contender("bare-runtime", measure, session.cache_clear)
+    candidates = [Contender(str(how), partial(run, how), session.cache_clear) for how in arrangements]
+    return fastest("bare-runtime", candidates)

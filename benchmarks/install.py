@@ -32,3 +32,15 @@ def environment(name: str, *requirements: str) -> Path:
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
         receipt.write_text(wanted)
     return folder
+
+
+def conda(name: str, *arguments: str) -> Path:
+    """The prefix of a package from conda-forge. `arguments` follow `micromamba create`."""
+    prefix = CACHE / "venvs" / name
+    if not (receipt := prefix / "installed.txt").exists():
+        if not shutil.which("micromamba"):
+            raise BenchmarkError(f"{name} is installed with micromamba, which was not found")
+        create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge"]
+        subprocess.run([*create, *arguments], check=True)
+        receipt.touch()
+    return prefix

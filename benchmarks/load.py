@@ -68,7 +68,7 @@ def ask(launch: Launch, call: Call) -> bytes:
             reply = channel.unary_unary(call.path)(call.body, timeout=REPLY_TIMEOUT_S, wait_for_ready=True)
     else:
         with closing(http.client.HTTPConnection(HOST, launch.rest_port, REPLY_TIMEOUT_S)) as connection:
-            connection.request("POST", call.path, call.body, {"Content-Type": "application/json"})
+            connection.request("POST", call.path, call.body, call.headers)
             response = connection.getresponse()
             reply = response.read()
         if response.status != 200:
@@ -84,6 +84,7 @@ def wrk(launch: Launch, call: Call, reply_size: int, in_flight: int, seconds: fl
         command = [
             *("wrk", "--threads=1", f"--connections={in_flight}", f"--timeout={REPLY_TIMEOUT_S}"),
             *(f"--duration={math.ceil(seconds) + 1}", f"--script={Path(__file__).with_name('wrk.lua')}"),
+            *(f"--header={name}: {value}" for name, value in call.headers.items()),
             *(f"http://{HOST}:{launch.rest_port}{call.path}", "--", body.name, str(reply_size)),
         ]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

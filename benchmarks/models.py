@@ -15,7 +15,7 @@ from benchmarks import CACHE
 Tensors = dict[str, np.ndarray]
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
     name: str
     fetch: Callable[[], Path]
@@ -50,12 +50,18 @@ def _write_add_one() -> Path:
 
 # A pool of threads gains nothing on one addition, and its spinning would take a core from the peer.
 ADD_ONE = Model("add_one", _write_add_one, threads=1)
+DIGITS = Model("digits", lambda: Path(__file__).parents[1] / "examples/digits/digits.onnx", threads=1)
 MINILM = Model("minilm", lambda: Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")))
 
 
 def floats(count: int) -> Tensors:
     """An input for ADD_ONE."""
     return {"x": np.random.default_rng(0).random((1, count), np.float32)}
+
+
+def digit() -> Tensors:
+    """An input for DIGITS."""
+    return {"image": np.random.default_rng(0).integers(0, 17, (1, 8, 8)).astype(np.float32)}
 
 
 def tokens(count: int) -> Tensors:

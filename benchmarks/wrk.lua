@@ -1,4 +1,4 @@
--- Posts one JSON body over and over, and counts the replies of the wrong status or size.
+-- Posts one body over and over, and counts the replies of the wrong status or size.
 -- Arguments: the body's file, and the size of a reply that is known to be right.
 local ffi = require("ffi")
 ffi.cdef("typedef struct { long s, ns; } moment; int clock_gettime(int clock, moment *now);")
@@ -16,7 +16,6 @@ end
 
 function init(args)
   wrk.method = "POST"
-  wrk.headers["Content-Type"] = "application/json"
   wrk.body = assert(io.open(args[1], "rb")):read("*a")
   size = tonumber(args[2])
   wrong, began = 0, now()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from benchmarks import native
 from benchmarks.calls import infer
 from benchmarks.cases import P50, Case, Target
 from benchmarks.direct import best_alone, best_batched
@@ -15,17 +16,19 @@ def cases() -> Iterator[Case]:
     call = infer("grpc", MINILM, sentence)
     ours, plain = tensorgate.serve(MINILM), triton.serve(MINILM)
     uncontained = tensorgate.uncontained(MINILM)
-    servers = [ours, uncontained, plain, triton.serve_per_core(MINILM), triton.serve_batched(MINILM)]
     yield Case(
         "busy",
         "all-MiniLM-L6-v2, 16 tokens, gRPC, 32 in flight",
-        [*(under_load(server, call, 32) for server in servers), best_batched(MINILM, sentence)],
         [
-            Target("bare-runtime", at_least=0.92),
+            *(under_load(server, call, 32) for server in (ours, uncontained, plain)),
+            *native.at_its_best(MINILM, sentence, batches=(8, 16)),
+            best_batched(MINILM, sentence),
+        ],
+        [
+            Target("bare-runtime", at_least=0.95),
             Target("uncontained", at_least=0.95),
             Target("triton-python", at_least=1.4),
-            Target("triton-per-core"),
-            Target("triton-batched", at_least=1),
+            native.AHEAD,
         ],
     )
     yield Case(

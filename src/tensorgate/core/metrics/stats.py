@@ -4,9 +4,9 @@ import copy
 import pickle
 import threading
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import accumulate, groupby
 from operator import add, itemgetter
 from typing import Any, TypeVar
@@ -20,6 +20,8 @@ K = TypeVar("K")
 MICROSECOND_BOUNDS = tuple(int(10 * 1.8**step) for step in range(33))
 """The buckets that dashboards made for OVMS and TensorFlow Serving expect."""
 SECOND_BOUNDS = tuple(bound / 1e6 for bound in MICROSECOND_BOUNDS)
+FINE_BOUNDS = tuple(1e-6 * 1.04**step for step in range(650))
+"""From a microsecond to over a day. The middle of a bucket is within 2% of every time in it."""
 ROW_BOUNDS = tuple(2**step for step in range(11))
 OPEN_RUNS = ("current_graphs", None)
 """The one key of `Stats.counts` that is a level, and so must not outlive its process."""
@@ -51,9 +53,8 @@ class Histogram:
         self.sum += value
 
     def extend(self, values: Sequence[float]) -> None:
-        counts, bounds = self.counts, self.bounds
-        for value in values:
-            counts[bisect_left(bounds, value)] += 1
+        for bucket, count in _by_bucket(sorted(values), self.bounds):
+            self.counts[bucket] += count
         self.sum += sum(values)
 
     def copy(self) -> "Histogram":
@@ -88,6 +89,8 @@ class Stats:
         self.outcomes: defaultdict[tuple[Via, Code], int] = defaultdict(int)
         self.total: defaultdict[Via, Histogram] = defaultdict(Histogram)
         """Successful inference calls, from lease to reply."""
+        self.fine_total: defaultdict[int, int] = defaultdict(int)
+        """The same calls, counted by their bucket of `FINE_BOUNDS`, for percentiles."""
         self.failed_s = 0.0
         self.queue = Histogram()
         self.inference: defaultdict[Via, Histogram] = defaultdict(Histogram)
@@ -121,7 +124,7 @@ class Stats:
             result = copy.copy(self)
             result.outcomes, result.counts = self.outcomes.copy(), self.counts.copy()
             result.total, result.inference = _copied(self.total), _copied(self.inference)
-            result.histograms = _copied(self.histograms)
+            result.histograms, result.fine_total = _copied(self.histograms), self.fine_total.copy()
             result.queue, result.batch_rows = self.queue.copy(), self.batch_rows.copy()
             result.queued = sum(map(len, self.queues))
         return result
@@ -176,12 +179,14 @@ class Stats:
             self.outcomes[via, code] += len(group)
             if not via.infers:
                 continue
-            seconds = [ended - began for _, _, began, _, ended in group]
+            seconds = sorted([ended - began for _, _, began, _, ended in group])
             if code:
                 self.failed_s += sum(seconds)
                 continue
             self.last_inference = group[-1][-1]
             self.total[via].extend(seconds)
+            for bucket, count in _by_bucket(seconds, FINE_BOUNDS):
+                self.fine_total[bucket] += count
             if runs := [ran for _, _, _, ran, _ in group if ran]:
                 self.queue.extend([started - arrived for arrived, started, _ in runs])
                 self.inference[via].extend([finished - started for _, started, finished in runs])
@@ -189,6 +194,16 @@ class Stats:
 
 def merged(histograms: Iterable[Histogram]) -> Histogram:
     return sum(histograms, Histogram())
+
+
+def _by_bucket(ordered: Sequence[float], bounds: Sequence[float]) -> Iterator[tuple[int, int]]:
+    """Each bucket that has any of these values, and how many. It takes a step for a bucket, not a value."""
+    start = 0
+    while start < len(ordered):
+        bucket = bisect_left(bounds, ordered[start])
+        end = bisect_right(ordered, bounds[bucket], start + 1) if bucket < len(bounds) else len(ordered)
+        yield bucket, end - start
+        start = end
 
 
 def _sum(mine: Any, theirs: Any) -> Any:

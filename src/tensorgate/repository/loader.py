@@ -73,7 +73,8 @@ class Loader:
         self.copies[copy.serial] = loaded
         if not report.finding:
             stats.loads += 1
-            stats.load_s = monotonic() - started
+            if not loaded.servable.dormant:
+                stats.load_s = monotonic() - started
         return report._replace(notes=None if loaded.servable.dormant else dict(loaded.servable.notes()))
 
     def publish(self, routings: Mapping[str, Routing | None]) -> None:

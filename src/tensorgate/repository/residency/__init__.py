@@ -177,7 +177,8 @@ class Residency:
             finally:
                 model.replaced.set_result(None)
         else:
-            log.info("model %r version %d loaded on demand in %.2f s", name, version, monotonic() - started)
+            model.stats.load_s = monotonic() - started
+            log.info("model %r version %d loaded on demand in %.2f s", name, version, model.stats.load_s)
 
     def _keep_to_budget(self) -> None:
         while not self._closing.wait(ENFORCE_EVERY_S):

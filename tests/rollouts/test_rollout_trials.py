@@ -142,6 +142,22 @@ def test_a_newer_version_takes_over_the_trial_and_deleting_ends_it(folder):
         assert trial(engine) is None
 
 
+def test_a_rollback_never_goes_to_a_canary_that_was_passed_over(folder):
+    with engine_for(folder, canary_percent=25) as engine:
+        assert status(engine)["rollback_to"] is None
+        for version in (2, 3):
+            begin(engine, folder, good(version), version=version)
+        assert status(engine)["rollback_to"] == command(engine, Promote())["rollback_to"] == 1
+    with engine_for(folder, canary_percent=25) as engine:
+        assert (status(engine)["default"], status(engine)["rollback_to"]) == (3, 1)
+        shutil.rmtree(folder / "1")
+        engine.reload()
+        assert status(engine)["rollback_to"] is None
+        with pytest.raises(FailedPrecondition, match=r"no earlier version.*\[2\]"):
+            command(engine, Rollback())
+        assert command(engine, Rollback(2))["default"] == 2
+
+
 def test_a_trial_can_be_ended_while_the_store_is_away(folder):
     config = write_config(folder.parent, [], {"m": None})
     with engine_for(config, canary_percent=100) as engine:

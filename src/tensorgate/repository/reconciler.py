@@ -179,6 +179,7 @@ class Reconciler:
             status = self._rollout.status(self.routing, sorted(self._settling), samples)
             unstored = self._state if self._state and not self._state.durable else None
             return status | {
+                "rollback_to": self._rollout.rollback_target(self.routing, self._offered.keys()),
                 "draining": [copy.version for copy, _ in self._draining.values()],
                 "durable": not unstored,
                 "storage_error": unstored and unstored.problem,

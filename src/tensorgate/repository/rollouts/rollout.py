@@ -247,18 +247,26 @@ class Rollout:
         self._make_default(version, "by the operator")
         return None
 
-    def roll_back(self, to: int | None, now: Routing, offered: Set[int]) -> int | None:
-        """Go back to a version that serves. Any other is returned, to be loaded.
+    def rollback_target(self, now: Routing, offered: Set[int]) -> int | None:
+        """Where a rollback that names no version goes, if anywhere.
 
-        By default it is a trial's baseline, or else the highest earlier one that has been the default.
+        It is a trial's baseline, or else the highest earlier version that has been the default. Where none is
+        known to have been, as after a start, it is the highest earlier one that no promotion passed over.
         """
-        default, specific = now.default, now.spec.policy.specific
-        if default is None:
+        if now.trial:
+            return now.default
+        fit = _earlier(now, offered) - self.decided.holds.keys()
+        spans = [(each.baseline, n) for n, each in self._promoted.items() if each.baseline is not None]
+        possible = {n for n in fit if not any(low < n < high for low, high in spans)}
+        return max(fit & self._proven or possible, default=None)
+
+    def roll_back(self, to: int | None, now: Routing, offered: Set[int]) -> int | None:
+        """Go back to a version that serves. Any other is returned, to be loaded."""
+        if (default := now.default) is None:
             raise FailedPrecondition(f"model {self._name!r} serves no version, so there is none to roll back")
-        earlier = {n for n in (*offered, *now.copies) if n < default and (specific is None or n in specific)}
+        earlier = _earlier(now, offered)
         if to is None:
-            fit = earlier - self.decided.holds.keys()
-            to = default if now.trial else max(fit & self._proven or fit, default=None)
+            to = self.rollback_target(now, offered)
         if to is None or to not in (default, *earlier):
             which = "no earlier version" if to is None else f"no version {to}"
             raise FailedPrecondition(
@@ -440,8 +448,8 @@ class Rollout:
         return self._settings is not None and self._settings.replay in self._replays
 
     def _make_default(self, version: int, why: str, by_operator: bool = True) -> None:
+        self._promoted[version] = Promoted(by_operator, self.decided.baseline)
         self.decided.baseline, self._terms = None, {}
-        self._promoted[version] = Promoted(by_operator)
         self._note(version, "promoted", f"promoted {why}", logging.INFO)
 
     def _bar_above(self, to: int, now: Routing, offered: Set[int]) -> None:
@@ -460,3 +468,9 @@ class Rollout:
     def _note(self, version: int, decision: str, text: str, level: int) -> None:
         log.log(level, "model %r version %d is %s", self._name, version, text)
         count_rollout(self._stats_for(version), "decisions", decision)
+
+
+def _earlier(now: Routing, offered: Set[int]) -> set[int]:
+    """The versions below the default that the folder and the policy offer."""
+    default, specific = now.default or 0, now.spec.policy.specific
+    return {n for n in (*offered, *now.copies) if n < default and (specific is None or n in specific)}

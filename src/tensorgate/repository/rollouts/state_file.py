@@ -47,6 +47,8 @@ class OnTrial(Struct, frozen=True, tag="on trial", tag_field="state"):
 
 class Promoted(Struct, frozen=True, tag="promoted", tag_field="state"):
     by_operator: bool
+    baseline: int | None = None
+    """The default that it was on trial against. The versions between the two were passed over."""
 
 
 Entry = Held | OnTrial | Promoted | int

@@ -53,7 +53,9 @@ def constrained(logits: Array, tokens: Sequence[int], prompt_length: int, config
     if (penalty := config.repetition_penalty) != 1:
         seen = np.unique(tokens)
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-    if written:
+    if config.logit_bias:
+        scores[list(config.logit_bias)] += list(config.logit_bias.values())
+    if written and (config.frequency_penalty or config.presence_penalty):
         seen, counts = np.unique(tokens[prompt_length:], return_counts=True)
         scores[seen] -= config.frequency_penalty * counts + config.presence_penalty
 

@@ -19,6 +19,7 @@ from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError
 from tensorgate.scaling.ray.connection import confine_replica
 from tensorgate.scaling.ray.front import Front
+from tensorgate.scaling.ray.store import ClusterStore
 from tensorgate.server.app import App
 from tensorgate.server.lifecycle import CLOSE_WAIT_S
 
@@ -73,6 +74,7 @@ class Ingress:
         settings = replace(settings, http=None, keys=replace(settings.keys, open_admin=False))
         front = Front(command.placement(flags, on_ray=True))
         engine = ServerCore(*sources, stores=stores, elsewhere=front.build, **command.core_options(flags))
+        engine.responses = ClusterStore()
         resources.push_async_callback(asyncio.to_thread, engine.close, CLOSE_WAIT_S)
         resources.callback(front.fall_silent)  # so that the front that replaces it finds the models running
         engine.observer = resources.enter_context(tracing.from_environment())

@@ -55,7 +55,6 @@ def test_no_published_field_is_overlooked(published, ours):
             (route, {name: value}, name)
             for route, each in {
                 "chat/completions": {
-                    "functions": [{"name": "f"}],
                     "function_call": {"name": "f"},
                     "verbosity": "low",
                     "audio": {"voice": "ash"},
@@ -89,13 +88,10 @@ def test_no_published_field_is_overlooked(published, ours):
             }.items()
             for name, value in each.items()
         ),
-        (
-            "chat/completions",
-            {"messages": [HI | {"function_call": {"name": "f"}}]},
-            "messages[0].function_call",
-        ),
+        ("chat/completions", {"functions": [{"name": "f"}], "tools": [{"name": "g"}]}, "functions"),
+        ("completions", {"logit_bias": {"5": 101}}, "logit_bias[...]"),
+        ("responses", {"functions": [{"name": "f"}]}, "functions"),
         ("chat/completions", {"messages": [HI | {"audio": {"id": "a"}}]}, "messages[0].audio"),
-        ("chat/completions", {"messages": [HI | {"role": "function"}]}, "messages"),
         ("chat/completions", {"tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ("responses", {"text": {"verbosity": "low"}}, "text.verbosity"),
         ("responses", {"reasoning": {"summary": "concise"}}, "reasoning.summary"),

@@ -168,7 +168,7 @@ def test_a_marker_that_is_a_special_token_reaches_its_parser():
 
 
 def test_a_response_keeps_reasoning_text_and_calls_as_items_in_order():
-    writer = ResponseWriter({"output": []})
+    writer = ResponseWriter({"id": "resp_1", "output": []})
     for part in [Text("reasoning", "H"), Text("reasoning", "m"), content("So"), G]:
         writer.write(Update([Piece(0, [part], [], None)], 1, 1))
     writer.write(Update([Piece(0, [], [], "tool_calls")], 1, 1))

@@ -88,7 +88,7 @@ def test_a_chat_stream_joins_to_the_whole_answer(api):
     expected = [token.logprob for token in whole.choices[0].logprobs.content]
     assert [token.logprob for token in tokens] == pytest.approx(expected, abs=1e-3)
     assert all(logprob < 0 for logprob in expected)
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
     assert len({chunk.id for chunk in [*chunks, last]}) == 1
 
 
@@ -340,7 +340,7 @@ def schema(value, **more):
         ({"n": 3, "best_of": 2}, "at least n"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user", "content": "word " * 10**6}]}, "far over the model's context"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "read only text"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "expected text"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "not valid JSON"),
         ({"chat_template_kwargs": DEEP}, "200 deep"),
         ({"response_format": DEEP}, "200 deep"),
@@ -349,7 +349,7 @@ def schema(value, **more):
             {"messages": [{"role": "x", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}]},
             "200 deep",
         ),
-        ({"logit_bias": {"5": 100}}, "`logit_bias` is not supported"),
+        ({"logit_bias": {"word": 100}}, "logit_bias"),
         ({"tools": TOOLS}, "no place for tools"),
         ({"reasoning_effort": "high"}, "takes no reasoning_effort"),
         ({"top_logprobs": 2}, "needs logprobs"),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tensorgate.backends.registry import runtime_names
 from tensorgate.config.files import plain_copy, read_text
 from tensorgate.config.rollouts import RolloutSettings
-from tensorgate.config.server import ServerSettings, Tls, parse_origins
+from tensorgate.config.server import Media, ServerSettings, Tls, parse_domains, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
@@ -194,10 +194,34 @@ def add_security_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", type=Path, metavar="F", help="its first line is the key that clients must send")
     add("--admin-key-file", type=Path, metavar="F", help="likewise, for calls that change what is served")
     add_origins_flag(add, "--allowed-origins")
+    _add_media_flags(add)
     add("--tls-cert", type=Path, metavar="F", help="a PEM certificate chain")
     add("--tls-key", type=Path, metavar="F", help="its PEM private key")
     add("--tls-client-ca", type=Path, metavar="F", help="require client certificates signed by this CA")
     add("--shared-memory", action="store_true", help="let clients on this host pass tensors in shared memory")
+
+
+def _add_media_flags(add: Callable[..., object]) -> None:
+    def domains(text: str) -> tuple[str, ...]:
+        try:
+            return parse_domains(text)
+        except ConfigError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    add(
+        "--allowed-media-domains",
+        type=domains,
+        action="extend",
+        default=[],
+        metavar="HOST,...",
+        help="hosts from which a chat's pictures may be downloaded, or all for every public one",
+    )
+    add("--allowed-local-media-path", metavar="DIR", help="a folder from which a chat's pictures may be read")
+
+
+def allowed_media(flags: argparse.Namespace) -> Media:
+    folder = flags.allowed_local_media_path
+    return Media(tuple(flags.allowed_media_domains), Path(folder).absolute() if folder else None)
 
 
 def add_origins_flag(add: Callable[..., object], *names: str) -> None:

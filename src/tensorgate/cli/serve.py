@@ -15,6 +15,7 @@ from tensorgate.cli.flags import (
     add_model_flags,
     add_security_flags,
     add_watch_flag,
+    allowed_media,
     between,
     model_defaults,
     read_key,
@@ -68,6 +69,10 @@ def main(arguments: list[str]) -> int:
     with ExitStack() as cluster:
         elsewhere = None if flags.ray is None else on_cluster(flags.ray, replicas, cluster)
         engine = ServerCore(*sources, stores=stores, elsewhere=elsewhere, **core_options(flags))
+        if elsewhere:
+            from tensorgate.scaling.ray.store import ClusterStore
+
+            engine.responses = ClusterStore()
         serve(engine, settings, partial(on_ready, engine), within=cluster)
     return 0
 
@@ -132,6 +137,7 @@ def make_settings(flags: argparse.Namespace, sources: list[Source]) -> ServerSet
             read_key(flags.api_key_file), read_key(flags.admin_key_file), open_admin=is_loopback(flags.host)
         ),
         cors=Cors(tuple(flags.allowed_origins)),
+        media=allowed_media(flags),
         metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,

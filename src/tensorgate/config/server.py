@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from tensorgate.core.metrics.sampling import Traces
@@ -114,6 +115,28 @@ def parse_origins(text: str) -> tuple[str, ...]:
                 f"{brief(given)} is not an origin; expected * or SCHEME://HOST[:PORT], as in https://a.example"
             )
     return tuple(origins)
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """Where a chat's pictures may come from, other than the request itself."""
+
+    domains: tuple[str, ...] = ()
+    """Hosts, as `parse_domains` gives them. `all` stands for every public one."""
+    folder: Path | None = None
+
+
+def parse_domains(text: str) -> tuple[str, ...]:
+    """A list with commas or spaces between, spelled as in a URL that is sent."""
+    domains = []
+    for given in text.replace(",", " ").split():
+        if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*", given):
+            domains.append(given.lower().encode("idna").decode())
+        elif re.fullmatch(r"\[?[0-9a-f.]*:[0-9a-f.]*:[0-9a-f:.]*\]?", given.lower()):
+            domains.append(given.lower().strip("[]"))
+        else:
+            raise ConfigError(f"{brief(given)} is not a host; expected all, or a name such as img.example")
+    return tuple(domains)
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,6 +255,7 @@ class ServerSettings:
     rest_headers: HeaderRules = HeaderRules()
     grpc_headers: HeaderRules = HeaderRules()
     cors: Cors = Cors()
+    media: Media = Media()
     metrics: MetricsSettings = MetricsSettings()
     traces: Traces | None = None
     """None traces every call, if the environment says where to."""

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
+from tensorgate.core.expiring import ExpiringStore, Store
 from tensorgate.core.metrics.sampling import Observer
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.peers import Peers
@@ -83,6 +84,8 @@ class ServerCore:
         build = self.residency.build if self.residency else self._build
         self.loader = Loader(self.catalog, build, run_unrecorded, None if controller else self._count)
         self.repository: Controller = controller or Repository(opened, stores, self.loader, poll_seconds)
+        self.responses: Store = ExpiringStore()
+        """Of OpenAI's responses. Where several processes answer requests, it is replaced by one for all."""
         self.health = Health(self.catalog)
         self.observer: Observer | None = None
         self._unready_for_good = False

@@ -17,6 +17,7 @@ from tensorgate.protocols import (
     mlflow,
     openai,
     tasks,
+    tei,
     tfserving,
 )
 from tensorgate.server.connection import Service
@@ -34,6 +35,7 @@ Send = Callable[[Message], Awaitable[None]]
 PROTOCOLS = (
     tasks.endpoints,
     mlflow.endpoints,
+    tei.endpoints,
     kserve.endpoints,
     admin.endpoints,
     tfserving.endpoints,

@@ -43,9 +43,6 @@ NO_EFFECT_FLAGS = (
 )
 """They size thread pools and caches that this server does not have."""
 
-MEDIA_FLAGS = ("allowed_local_media_path", "allowed_media_domains")
-"""Likewise without effect: no request makes this server read a file or fetch a URL."""
-
 
 MODEL_FLAGS: dict[str, dict[str, Any]] = {
     "batch_size": {"help": "a number, -1, MIN:MAX or auto"},
@@ -111,7 +108,7 @@ def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
 
 
 def without_effect(flags: argparse.Namespace) -> list[str]:
-    names = (*NO_EFFECT_FLAGS, *MEDIA_FLAGS, *(MODEL_FLAGS if flags.config_path else ()))
+    names = (*NO_EFFECT_FLAGS, *(MODEL_FLAGS if flags.config_path else ()))
     return [f"--{name}" for name in names if getattr(flags, name) is not None]
 
 
@@ -185,8 +182,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--log_path", type=optional_path, metavar="F", help="also log to this file")
     for name in NO_EFFECT_FLAGS:
         add(f"--{name}", type=between(0, 2**64), metavar="N", help="accepted, and has no effect")
-    for name in MEDIA_FLAGS:
-        add(f"--{name}", metavar="TEXT", help="accepted, and has no effect")
 
     add = parser.add_argument_group("models").add_argument
     add("--config_path", metavar="F", help="a config.json")

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.cli.flags import queue_limits, read_key, read_tls
+from tensorgate.cli.flags import allowed_media, queue_limits, read_key, read_tls
 from tensorgate.cli.ovms.flags import MODEL_FLAGS, UsageError
 from tensorgate.config.files import BadValue
 from tensorgate.config.graphs import GraphSpec
@@ -104,6 +104,7 @@ def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> S
             flags.allowed_headers,
             bool(flags.allow_credentials),
         ),
+        media=allowed_media(flags),
         metrics=_metrics(flags, file_metrics),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,

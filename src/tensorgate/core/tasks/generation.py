@@ -15,6 +15,7 @@ Finish = Literal["stop", "length", "tool_calls"]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Lookahead = Annotated[int, Meta(ge=1, le=256)]
 Natural = Annotated[int, Meta(ge=0, lt=2**31)]
+LogitBias = Annotated[dict[Natural, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=2**16)]
 
 
 class ContextExceeded(InvalidArgument):
@@ -35,7 +36,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
-    logit_bias: dict[Natural, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: LogitBias | None = None
     """What to add to each of these tokens' logits, before temperature. -100 bans a token."""
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None

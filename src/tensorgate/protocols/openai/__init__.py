@@ -3,7 +3,7 @@
 from functools import partial
 from importlib import import_module
 
-from tensorgate.config.server import ServerSettings
+from tensorgate.config.server import Media, ServerSettings
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Unimplemented
 from tensorgate.protocols import graphs
@@ -24,6 +24,13 @@ HANDLERS = {
     "audio/translations": "audio.translate",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
+WITH_PICTURES = ("chat/completions", "responses")
+"""Their handlers also take the server's `Media`."""
+STORED = {
+    ("GET", "responses/(?P<id>resp_[^/]+)"): "stored_responses.retrieve",
+    ("DELETE", "responses/(?P<id>resp_[^/]+)"): "stored_responses.delete",
+    ("GET", "responses/(?P<id>resp_[^/]+)/input_items"): "stored_responses.list_input",
+}
 _IMAGES = "making and editing images (the task image_generation)"
 UNSUPPORTED = {
     "audio/speech": "speech synthesis (the task text2speech)",
@@ -35,27 +42,36 @@ UNSUPPORTED = {
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
     route = partial(Route, on_error=error_response)
+    handle = partial(_handle, engine, settings.media)
     return Endpoints(
         [
             route("GET", f"{PREFIX}/models/?", partial(models.list_all, engine)),
             # Under /v1 this path is TensorFlow Serving's, which passes generative models on.
             route("GET", "/v3(?:/v1)?/models/(?P<name>.+)", partial(models.retrieve, engine)),
-            route("POST", "(?P<path>/v2/rerank)", partial(_handle, engine, "rerank"), Access.GENERATE),
+            route("POST", "(?P<path>/v2/rerank)", partial(handle, "rerank"), Access.GENERATE),
             *(
-                route("POST", f"(?P<path>{PREFIX}/{path})", partial(_handle, engine, path), Access.GENERATE)
+                route(method, f"{PREFIX}/{path}", partial(_call, handler, engine), Access.GENERATE)
+                for (method, path), handler in STORED.items()
+            ),
+            *(
+                route("POST", f"(?P<path>{PREFIX}/{path})", partial(handle, path), Access.GENERATE)
                 for path in HANDLERS | UNSUPPORTED
             ),
         ]
     )
 
 
-async def _handle(engine: ServerCore, path: str, request: Request) -> Response:
+async def _handle(engine: ServerCore, media: Media, path: str, request: Request) -> Response:
     if await _names_a_graph(engine, request):
         return await graphs.execute(engine, request, request.params["path"])
     if path in UNSUPPORTED:
         raise Unimplemented(f"{UNSUPPORTED[path]} is not supported")
-    module, name = HANDLERS[path].split(".")
-    response: Response = await getattr(import_module(f"{__name__}.{module}"), name)(engine, request)
+    return await _call(HANDLERS[path], engine, request, *((media,) if path in WITH_PICTURES else ()))
+
+
+async def _call(handler: str, *arguments: object) -> Response:
+    module, name = handler.split(".")
+    response: Response = await getattr(import_module(f"{__name__}.{module}"), name)(*arguments)
     return response
 
 

@@ -46,6 +46,10 @@ class BadField(InvalidArgument):
         """OpenAI's `code`, where it has one that clients act on."""
 
 
+class Missing(NotFound):
+    """Something other than a model that is not there."""
+
+
 def error_object(error: Error) -> dict[str, Any]:
     status = http_status(error)
     param, label = (error.param, error.label) if isinstance(error, BadField) else (None, None)
@@ -53,7 +57,9 @@ def error_object(error: Error) -> dict[str, Any]:
         "message": str(error).encode(errors="replace").decode(),
         "type": _TYPE_BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request_error"),
         "param": param,
-        "code": "model_not_found" if isinstance(error, NotFound) else label,
+        "code": "model_not_found"
+        if isinstance(error, NotFound) and not isinstance(error, Missing)
+        else label,
     }
 
 

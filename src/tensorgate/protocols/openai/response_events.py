@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorgate.core.tasks.generation import Finish, Json, Text, ToolCall, Update
 from tensorgate.errors import Error
 from tensorgate.protocols.openai.calls import error_object, event
-from tensorgate.protocols.openai.text_replies import joined, new_call_id, new_id
+from tensorgate.protocols.openai.text_replies import joined, new_call_id
 
 
 class _Kind(NamedTuple):
@@ -74,6 +74,11 @@ class ResponseWriter:
                 self._finish(piece.finish, update)
         return self._flush()
 
+    def conclude(self) -> bytes:
+        """The last event. It is apart, since a client may build on the response as soon as it sees this."""
+        self._tell(self.response["status"], response=self.response)
+        return self._flush()
+
     def fail(self, error: Error) -> bytes:
         failure = {"code": "server_error", "message": error_object(error)["message"]}
         self._close("incomplete")
@@ -83,14 +88,19 @@ class ResponseWriter:
 
     def _add_text(self, kind: _Kind, text: str) -> None:
         if kind is not self._open:
-            self._begin({"id": new_id(kind.prefix), **kind.item, kind.field: []})
+            self._begin({"id": self._new_id(kind.prefix), **kind.item, kind.field: []})
             self._open = kind
             self._tell(f"{kind.part_event}.added", **self._place(), part=kind.part | {"text": ""})
         self._text.append(text)
         self._tell(f"{kind.text_event}.delta", **self._place(), delta=text, **kind.extra)
 
     def _add_call(self, call: ToolCall) -> None:
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": new_call_id(), "name": call.name}
+        item = {
+            "id": self._new_id("fc_"),
+            "type": "function_call",
+            "call_id": new_call_id(),
+            "name": call.name,
+        }
         self._begin(item | {"arguments": ""})
         self._tell("function_call_arguments.delta", **self._place(), delta=call.arguments)
         self._tell("function_call_arguments.done", **self._place(), **call._asdict())
@@ -106,12 +116,15 @@ class ResponseWriter:
             self.response["completed_at"] = int(time.time())
         self.response["usage"] = {
             "input_tokens": update.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # the engine does not say
+            "input_tokens_details": {"cached_tokens": update.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": update.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": update.reasoning_tokens},
             "total_tokens": update.prompt_tokens + update.generated_tokens,
         }
-        self._tell(status, response=self.response)
+
+    def _new_id(self, prefix: str) -> str:
+        """It holds the response's own, by which an `item_reference` finds it."""
+        return f"{prefix}{self.response['id'].removeprefix('resp_')}{len(self._output):02x}"
 
     def _begin(self, item: Json) -> None:
         self._close("completed")

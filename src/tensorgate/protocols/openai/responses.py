@@ -1,4 +1,4 @@
-"""The responses route, without state: each request carries its whole conversation."""
+"""The responses route. A request carries its conversation, or continues that of a stored response."""
 
 import time
 from collections.abc import AsyncGenerator
@@ -7,40 +7,29 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from tensorgate.config.generative import Count
+from tensorgate.config.server import Media
+from tensorgate.core.expiring import Store
 from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import ServerCore
-from tensorgate.errors import brief
-from tensorgate.protocols.endpoints import Request, Response, admitted
+from tensorgate.errors import NotFound
+from tensorgate.protocols.endpoints import Request, Response, admitted, sized
+from tensorgate.protocols.openai import pictures, stored_responses
 from tensorgate.protocols.openai import text_replies as replies
 from tensorgate.protocols.openai.calls import DONE, BadField, Fields, read, unsupported
 from tensorgate.protocols.openai.response_events import ResponseWriter
+from tensorgate.protocols.openai.response_items import Item, messages_of
 from tensorgate.protocols.openai.text_requests import (
     MAX_MESSAGES,
-    Content,
     Conversation,
     Shallow,
-    text_of,
+    picture_urls,
 )
 from tensorgate.protocols.server_events import event_response
 
-_STATELESS = "no response is stored, so send the whole input and wait for the answer"
-
-
-class Item(Fields, frozen=True):
-    """One entry of a request's input. Which fields count depends on its type."""
-
-    type: str = "message"
-    role: str | None = None
-    content: Content = None
-    call_id: str = ""
-    name: str = ""
-    arguments: str = "{}"
-    output: Content = None
-    summary: Content = None
-    namespace: Any = unsupported()
-    encrypted_content: Any = unsupported("send reasoning as text")
+_AT_ONCE = "wait for the answer, or stream it"
 
 
 class OutputText(Shallow, frozen=True):
@@ -72,10 +61,11 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     reasoning: Reasoning | None = None
     metadata: dict[str, str] | None = None
     prompt_cache_options: CacheOptions | None = None
-    previous_response_id: Any = unsupported(_STATELESS)
-    conversation: Any = unsupported(_STATELESS)
-    background: Any = unsupported(_STATELESS)
-    background_options: Any = unsupported(_STATELESS)
+    store: bool | None = None
+    previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
+    conversation: Any = unsupported("use previous_response_id")
+    background: Any = unsupported(_AT_ONCE)
+    background_options: Any = unsupported(_AT_ONCE)
     prompt: Any = unsupported("send its text as instructions")
     include: Any = unsupported("for logprobs, use chat completions")
     max_tool_calls: Any = unsupported("for at most one call, set parallel_tool_calls to false", ())
@@ -83,13 +73,23 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     context_management: Any = unsupported("shorten the input")
 
 
-async def create(engine: ServerCore, request: Request) -> Response:
+async def create(engine: ServerCore, request: Request, media: Media) -> Response:
     body = await read(request, ResponseRequest)
     if (body.n or 1) > 1:
         raise BadField("a response has one choice; for more, use chat completions", "n")
     text_format = body.text.format if body.text else None
-    chat = body.chat(_messages(body), body.reasoning.effort if body.reasoning else None)
-    asked = body.generate_request(chat, text_format, max_tokens=body.max_output_tokens)
+    given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    given = await stored_responses.resolved(engine.responses, given)
+    items, files, size = await _earlier(engine.responses, body.previous_response_id)
+    if len(items := items + given) > MAX_MESSAGES:
+        raise BadField(f"the conversation has {len(items)} items; the limit is {MAX_MESSAGES}", "input")
+    instructions = [Item(role="system", content=body.instructions)] if body.instructions else []
+    chat = body.chat(messages_of(instructions + items), body.reasoning.effort if body.reasoning else None)
+    files = await pictures.load(picture_urls((item.body for item in given), "input"), media, "input", files)
+    size += len(request.body) + sum(map(len, files))
+    asked = body.generate_request(
+        replace(chat, pictures=files), text_format, max_tokens=body.max_output_tokens
+    )
     updates = replies.generate(engine, body.model, asked, request.call, "Responses")
     writer = ResponseWriter(_unstarted(body, text_format))
 
@@ -97,7 +97,9 @@ async def create(engine: ServerCore, request: Request) -> Response:
         async with aclosing(updates):
             async for update in updates:
                 yield writer.write(update)
-        yield DONE
+        if (response := writer.response)["store"]:
+            response["store"] = await stored_responses.save(engine.responses, response, items, files, size)
+        yield writer.conclude() + DONE
 
     if asked.streamed:
         return await event_response(events(), lambda error: writer.fail(error) + DONE)
@@ -107,38 +109,15 @@ async def create(engine: ServerCore, request: Request) -> Response:
     return Response(msgspec.json.encode(admitted(writer.response)))
 
 
-def _messages(body: ResponseRequest) -> list[Json]:
-    """An assistant's reasoning, text and calls are separate items here, and one message to a template."""
-    messages: list[Json] = [{"role": "system", "content": body.instructions}] if body.instructions else []
-
-    def assistant_turn() -> Json:
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for item in [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input:
-        match item.type:
-            case "message" if item.role == "assistant":
-                turn = assistant_turn()
-                turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.content, "input")]))
-            case "message" if item.role:
-                messages.append({"role": item.role, "content": text_of(item.content, "input")})
-            case "reasoning":
-                assistant_turn()["reasoning_content"] = text_of(item.content or item.summary, "input")
-            case "function_call":
-                function = {"name": item.name, "arguments": item.arguments}
-                call = {"id": item.call_id, "type": "function", "function": function}
-                assistant_turn().setdefault("tool_calls", []).append(call)
-            case "function_call_output":
-                output = text_of(item.output, "input")
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
-            case _:
-                raise BadField(
-                    f"an item has the type {brief(item.type)}; expected a message with a role, "
-                    "reasoning, a function_call or a function_call_output",
-                    "input",
-                )
-    return messages
+async def _earlier(store: Store, key: str | None) -> tuple[list[Item], list[bytes], int]:
+    """The conversation so far, without its instructions, as at OpenAI. With its pictures, and its size."""
+    if not key:
+        return [], [], 0
+    try:
+        stored, size = await stored_responses.find(store, key)
+    except NotFound as error:
+        raise BadField(str(error), "previous_response_id", "previous_response_not_found") from None
+    return await sized(size, lambda: stored.input() + stored.output()), stored.pictures, size
 
 
 def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
@@ -157,7 +136,8 @@ def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
         "incomplete_details": None,
         "output": [],
         "usage": None,
-        "store": False,
+        "store": body.store is not False,
+        "previous_response_id": body.previous_response_id,
         "truncation": "disabled",
         "metadata": body.metadata or {},
         "text": {"format": text_format or {"type": "text"}},

@@ -38,7 +38,7 @@ async def generate(
 
 
 def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+    return prefix + secrets.token_hex(16)
 
 
 def new_call_id() -> str:
@@ -87,4 +87,10 @@ def heading(prefix: str, kind: str, model: str) -> Json:
 
 def _usage(update: Update) -> Json:
     prompt, generated = update.prompt_tokens, update.generated_tokens
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": update.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": update.reasoning_tokens},
+    }

@@ -1,13 +1,22 @@
 """What the three text routes read in the same way: sampling options, messages, tools and formats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import asdict, astuple
 
 from tensorgate.config.generative import Count
-from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Prompt, Sampling, json_grammar
+from tensorgate.core.tasks.generation import (
+    Chat,
+    GenerateRequest,
+    Json,
+    LogitBias,
+    Prompt,
+    Sampling,
+    json_grammar,
+)
 from tensorgate.errors import brief
 from tensorgate.protocols.openai.calls import BadField, Fields, unsupported
 
@@ -18,9 +27,12 @@ MAX_DEPTH = 200
 
 _Stop = Annotated[str, Meta(max_length=1024)]
 _ToolName = Annotated[str, Meta(pattern=r"\A[^\s<>\x00-\x1f]{1,128}\Z")]
+_NoItems = Annotated[list[Any], Meta(max_length=0)]
 _USE_FORMAT = "use response_format"
 _OTHER_ROUTE = "it belongs to another route"
 _NOT_IN_BEAM_SEARCH = {"temperature": (0, 1), "top_p": (1,), "top_k": (-1, 0), "min_p": (0,)}
+_ONE_DETAIL = "a model sees every picture in its own detail, so send a smaller one"
+_FULL_DETAIL = ("auto", "high", "original")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 
 
@@ -56,9 +68,9 @@ class TextRequest(Sampling, Shallow, frozen=True, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     response_format: Json | None = None
+    logit_bias: LogitBias | _NoItems | None = None  # type: ignore[assignment]
 
     # OpenAI's. A route that obeys one declares it again.
-    logit_bias: Any = unsupported(f"to restrict the answer, {_USE_FORMAT}")
     functions: Any = unsupported("use tools")
     function_call: Any = unsupported("use tool_choice", ("none", "auto"))
     audio: Any = unsupported("models here write only text")
@@ -126,9 +138,11 @@ class TextRequest(Sampling, Shallow, frozen=True, kw_only=True):
                 raise BadField(f"{name} cannot be used with best_of, which is a beam search", name)
         wanted = response_format or self.response_format or {}
         nested = wanted.get("json_schema")
+        sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        sampling["logit_bias"] = self.logit_bias or None
         return GenerateRequest(
             prompts=prompts,
-            sampling=Sampling(**{name: getattr(self, name) for name in Sampling.__struct_fields__}),
+            sampling=Sampling(**sampling),
             n=n,
             beams=self.best_of,
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
@@ -171,6 +185,7 @@ class Conversation(TextRequest, frozen=True, kw_only=True):
     add_special_tokens: Any = unsupported("the chat template writes them")
 
     def chat(self, messages: list[Json], effort: str | None) -> Chat:
+        """Without its pictures, which take time to get."""
         choice = self.tool_choice or "auto"
         tools = [] if choice == "none" else [_function(tool, "tools") for tool in self.tools or ()]
         if isinstance(choice, Tool):
@@ -189,21 +204,56 @@ class Conversation(TextRequest, frozen=True, kw_only=True):
         )
 
 
-class ContentPart(Struct, frozen=True):
+class ImageUrl(Fields, frozen=True):
+    url: str
+    detail: Any = unsupported(_ONE_DETAIL, _FULL_DETAIL)
+
+
+class ContentPart(Fields, frozen=True):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | ImageUrl | None = None
+    detail: Any = unsupported(_ONE_DETAIL, _FULL_DETAIL)
+    file_id: Any = unsupported("send a picture as a data URL")
+
+    @property
+    def is_picture(self) -> bool:
+        return self.type in ("image_url", "input_image")
 
 
 Content = str | list[ContentPart] | None
 
 
-def text_of(content: Content | Sequence[ContentPart], field: str) -> str:
+def content_of(content: Content, field: str) -> str | list[Json]:
+    """A message's content for a template: a text or, if it has pictures, parts."""
+    if not isinstance(content, list) or not any(part.is_picture for part in content):
+        return text_of(content, field)
+    parts: list[Json] = []
+    for are_pictures, run in groupby(content, lambda part: part.is_picture):
+        if are_pictures:
+            parts += ({"type": "image"} for _ in run)
+        else:
+            parts.append({"type": "text", "text": text_of(list(run), field)})
+    return parts
+
+
+def picture_urls(contents: Iterable[Content], field: str) -> list[str]:
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    given = [part.image_url for part in parts if part.is_picture]
+    if None in given:
+        raise BadField("a picture has no `image_url`", field)
+    return [each.url if isinstance(each, ImageUrl) else str(each) for each in given]
+
+
+def text_of(content: Content, field: str) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     for part in content:
         if part.type not in _TEXT_PARTS:
-            raise BadField(f"a part has the type {brief(part.type)}; models here read only text", field)
+            raise BadField(
+                f"a part has the type {brief(part.type)}; expected text, or a user's picture", field
+            )
         if part.text is None and part.refusal is None:
             raise BadField(f"a part of the type {part.type!r} has no `text`", field)
     return "\n".join(part.text or part.refusal or "" for part in content)

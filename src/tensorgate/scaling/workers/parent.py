@@ -83,6 +83,7 @@ class Parent(ParentApi):
         )
         self._repository: Repository = Repository(sources, stores, self._pool, settings.poll_seconds)
         self._metrics = MetricsCollector(engine.catalog, engine.peers.metrics)
+        self._responses = engine.responses
         self._leasers: dict[Process, RemoteLeaser] = {}
         self._first_worker: Future[None] = promise()
         engine.peers.lease = self._lease
@@ -207,7 +208,7 @@ class Parent(ParentApi):
                 on_log=write,
                 descriptors=[slot.fileno(), self._claims],
             )
-        process.link.serve(self._metrics, self)
+        process.link.serve(self._responses, self._metrics, self)
         self._alive[process] = deposit
         return process
 

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, TypeVarTuple
 
 from tensorgate.config.server import ServerSettings
+from tensorgate.core.expiring import Store
 from tensorgate.core.headroom import headroom
 from tensorgate.core.metrics import tracing
 from tensorgate.core.metrics.lifecycle import Levels
@@ -189,6 +190,7 @@ class _WorkerCore(ServerCore):
             pinned=settings.pinned,
             controller=_ParentRepository(link),
         )
+        self.responses = _ParentStore(link)
 
     def stats(self, name: str | None = None) -> list[Stats]:
         return [summed(readings) for readings in _ask(self._link, MetricsCollector.readings, name)]
@@ -202,6 +204,20 @@ class _WorkerCore(ServerCore):
         for loaded in list(self.loader.copies.values()):
             self.loader.unload(loaded.copy)
         return super().close(wait_s)
+
+
+class _ParentStore(Store):
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    async def put(self, key: str, value: bytes) -> bool:
+        return await self._link.call(Store.put, key, value)
+
+    async def get(self, key: str) -> bytes | None:
+        return await self._link.call(Store.get, key)
+
+    async def delete(self, key: str) -> bool:
+        return await self._link.call(Store.delete, key)
 
 
 def _in_parent(method: Callable[Concatenate[Repository, P], R]) -> Callable[Concatenate[Any, P], R]:

@@ -14,8 +14,10 @@ from tensorgate.core.scheduling.threads import in_background, promise
 from tensorgate.core.servable import Call, Servable, StillLoading
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import Error, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.repository.near_names import NearNames
 from tensorgate.repository.versions import Copy, HeldBack, Routing, Unfinished
 
+MAX_REASON = 1000
 REMEMBERED_VERSIONS = 100
 """For each name, how many versions that no longer serve keep their status and their metrics."""
 
@@ -150,19 +152,26 @@ class Entry(Routing):
         if not self.scanned or (version in self.loading if version else self.loading):
             return StillLoading(f"model {name} is still loading", progress)
         if (failure := self.failures.get(version or -1)) and isinstance(failure.error, HeldBack):
-            return Unavailable(
-                f"model {name} does not serve version {version}; the repository index says why"
-            )
-        if any(
-            isinstance(each.error, Unfinished) for n, each in self.failures.items() if version in (n, None)
-        ):
-            return Unavailable(f"the files of model {name} are unfinished; the repository index says which")
-        if version in self.failures or (self.spec.location is None and self.failures):
-            return Unavailable(f"model {name} failed to load; the repository index gives the reason")
+            return Unavailable(f"model {name} does not serve version {version}: {_reason(failure.error)}")
+        for number, each in self.failures.items():
+            if version in (number, None) and isinstance(each.error, Unfinished):
+                return Unavailable(f"the files of model {name} are unfinished: {_reason(each.error)}")
+        if self.failures and (version in self.failures or self.spec.location is None):
+            failure = self.failures.get(version or 0) or self.failures[max(self.failures)]
+            return Unavailable(f"model {name} failed to load: {_reason(failure.error)}")
         if version and self.serving:
             return NotFound(f"model {name} has no version {brief(version)}; it serves {sorted(self.serving)}")
-        hint = "; the repository index gives the reason" if self.failures or self.problem else ""
+        hint = f": {_reason(self.problem)}" if self.problem else ""
+        if self.failures and not hint:
+            last = max(self.failures)
+            what = "is not served" if isinstance(self.failures[last].error, HeldBack) else "failed to load"
+            hint = f"; version {last} {what}: {_reason(self.failures[last].error)}"
         return NotFound(f"model {name} has no available version{hint}")
+
+
+def _reason(error: object) -> str:
+    text = str(error)
+    return text if len(text) <= MAX_REASON else f"{text[:MAX_REASON]}... (the repository index has the rest)"
 
 
 class Catalog:
@@ -173,6 +182,8 @@ class Catalog:
         self.unloading: set[Loaded] = set()
         """The copies that have left their entry and are not closed yet."""
         self._listed = False
+        self._near: tuple[object, NearNames | None] = None, None
+        """The table of entries that it was made of, which is replaced whenever a name comes or goes."""
         self._lock = threading.Lock()
         self._progress: Future[None] = promise()
 
@@ -182,7 +193,14 @@ class Catalog:
             return entry
         if not listed:
             raise StillLoading("the server is still looking for its models", progress)
-        raise NotFound(f"there is no model named {brief(name)}")
+        raise NotFound(f"there is no model named {brief(name)}{self.suggestion(name)}")
+
+    def suggestion(self, name: str) -> str:
+        """For the end of a message about a name that is not known. Only a caller with the key may see it."""
+        entries, (indexed, near) = self.entries, self._near
+        if near is None or indexed is not entries:
+            self._near = entries, (near := NearNames(entries))
+        return near.suggestion(name)
 
     def find(self, name: str, version: int | str | None) -> Loaded | None:
         entry = self.entries.get(name)

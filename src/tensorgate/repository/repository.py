@@ -19,6 +19,7 @@ from tensorgate.config.specs import Source, Spec
 from tensorgate.core.footprint import returned
 from tensorgate.core.scheduling.threads import in_background
 from tensorgate.errors import ConfigError, Error, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.repository.near_names import NearNames
 from tensorgate.repository.reconciler import Reconciler
 from tensorgate.repository.sources import FileSource, Override
 from tensorgate.repository.stores import Stores
@@ -435,7 +436,9 @@ class Repository(Controller):
     def _reconciler(self, name: str) -> Reconciler:
         if reconciler := self._names.get(name):
             return reconciler
-        raise NotFound(f"there is no model named {brief(name)}")
+        raise NotFound(
+            f"there is no model named {brief(name)}{NearNames(list(self._names)).suggestion(name)}"
+        )
 
     def _named_by(self, names: Iterable[str]) -> list[Reconciler]:
         return list(filter(None, map(self._names.get, names)))

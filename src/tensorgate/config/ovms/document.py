@@ -181,7 +181,8 @@ def _hint(problem: str, value: Any, info: Any) -> str:
     if isinstance(info, inspect.LiteralType):
         return f"; expected {' or '.join(map(json.dumps, info.values))}"
     if missing := re.search(r"missing required field `(.+)`", problem):
-        if close := get_close_matches(missing[1], value, n=1):
+        known = {each.encode_name for each in info.fields} if isinstance(info, inspect.StructType) else set()
+        if close := get_close_matches(missing[1], [key for key in value if key not in known], n=1):
             return f"; is {brief(close[0])} a misspelling of it?"
         return '; wrap the entry as {"config": {...}}' if missing[1] == "config" else ""
     if isinstance(value, str) and re.fullmatch(r"-?[\d.]+|true|false", value.strip().lower()):

@@ -94,7 +94,8 @@ class Models:
         catalog = self._engine.catalog
         known = self._engine.health.statuses(name) if name in catalog.entries else []
         if not known:
-            raise self._missing("name", f"Could not find any versions of model {name[:_MAX_ECHO]}")
+            hint = "" if name in catalog.entries else catalog.suggestion(name)
+            raise self._missing("name", f"Could not find any versions of model {name[:_MAX_ECHO]}", hint)
         shown = [status for status in known if status.version == version]
         if not shown and version and isinstance(version, int):
             raise self._missing("version", f"Could not find version {version} of model {name}")
@@ -129,11 +130,17 @@ class Models:
             version = entry.labels[version]
         name = name[:_MAX_ECHO]
         wanted = f"Specific({name}, {version})" if version else f"Latest({name})"
-        why = f"; {cause}" if isinstance(cause, Unavailable) else ""
-        return self._missing("version" if entry else "name", f"Servable not found for request: {wanted}{why}")
+        message = f"Servable not found for request: {wanted}"
+        if entry is None:
+            return self._missing("name", message, self._engine.catalog.suggestion(name))
+        has_reason = isinstance(cause, Unavailable) or (
+            not entry.serving and (entry.failures or entry.problem)
+        )
+        return self._missing("version", message, f"; {cause}" if has_reason else "")
 
-    def _missing(self, part: str, message: str) -> NotFound:
-        return NotFound(f"Model with requested {part} is not found" if self.as_ovms else message)
+    def _missing(self, part: str, message: str, more: str = "") -> NotFound:
+        """Clients look for the original's words, so what we add comes after them."""
+        return NotFound((f"Model with requested {part} is not found" if self.as_ovms else message) + more)
 
 
 def version_of(spec: Any) -> Version:

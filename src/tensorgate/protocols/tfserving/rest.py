@@ -103,7 +103,7 @@ class TfServingRest:
 
     async def status(self, request: Request) -> Response:
         params, call = request.params, request.call
-        if len(params) == 1 and openai_models.is_generative(self._engine, params["name"]):
+        if _version(params) is None and openai_models.is_generative(self._engine, params["name"]):
             return await openai_models.retrieve(self._engine, request)  # OpenAI's API has this path too
         call.via = _STATUS
         return json_response(_document(self._models.status(params["name"], _version(params), call)))

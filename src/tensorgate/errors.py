@@ -2,6 +2,7 @@
 
 import reprlib
 from enum import IntEnum
+from typing import Any
 
 
 class Code(IntEnum):
@@ -30,6 +31,8 @@ class Error(Exception):
     """A failure whose message is written for the caller."""
 
     code = Code.UNKNOWN
+    nodes: dict[str, Any] | None = None
+    """From a pipeline, its `Call.nodes`, which would otherwise stay in the process where it failed."""
 
 
 class InvalidArgument(Error):

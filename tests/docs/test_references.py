@@ -110,7 +110,7 @@ def test_a_command_line_is_accepted(line):
     if command == "ovms":
         ovms_flags.parse(arguments)
     elif command == "tfserving":
-        tfserving_flags.check(tfserving_flags.parser().parse_args(arguments), [])
+        tfserving_flags.check(tfserving_flags.make_parser().parse_args(arguments), [])
     else:
         parser_of(command).parse_args(arguments)
 

@@ -410,7 +410,7 @@ def test_a_failure_before_or_during_events_can_be_parsed(server):
         ("application/json", '{"model": 1}', 400, "'model' is 1"),
         ("application/json", '{"model": "web", "stream": 1}', 400, "'stream' is 1"),
         ("application/json", '{"model": "nope"}', 404, "'nope'"),
-        ("application/json", '{"model": "inner"}', 400, "not a graph"),
+        ("application/json", '{"model": "inner"}', 404, "call it at /v2/models/inner/infer"),
         ("application/json", "{}", 400, "names no graph"),
         ("multipart/form-data", "x", 400, "multipart"),
         ("multipart/form-data; boundary=b", "x", 400, "multipart"),

@@ -15,7 +15,7 @@ import tritonclient.http.aio
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
-from tensorgate.cli.triton.flags import parser
+from tensorgate.cli.triton.flags import make_parser
 from tests.support import models
 from tests.support.repositories import ensemble, tensor
 from tests.support.server import eventually, free_port, infer, triton_inputs
@@ -127,7 +127,7 @@ def most_rows(client, name):
 def test_every_flag_of_tritons_is_known():
     flags = set(re.findall(r"(?m)^  (--[\w-]+)", triton_help()))
     assert len(flags) > 80
-    assert flags <= parser()._option_string_actions.keys()
+    assert flags <= make_parser()._option_string_actions.keys()
 
 
 def test_the_server_and_its_index_are_described_alike(both):

@@ -46,10 +46,12 @@ def test_the_stand_in_commands_limit_runs_and_queues(config, given, hang_s, wait
     specs = [
         *source_of(parse(["--port=9", f"--config_path={config}", *given])).specs(),
         *source_of(one, generative.prepare(one)).specs(),
-        tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(["--enable_batching", *given])),
+        tfserving_flags.model_defaults(
+            tfserving_flags.make_parser().parse_args(["--enable_batching", *given])
+        ),
     ]
     assert [spec.hang_s for spec in specs] == [hang_s] * 6
-    unbatched = tfserving_flags.model_defaults(tfserving_flags.parser().parse_args(given))
+    unbatched = tfserving_flags.model_defaults(tfserving_flags.make_parser().parse_args(given))
     assert (specs[0].queue.requests, unbatched.queue.requests) == (waiting, waiting)
 
 

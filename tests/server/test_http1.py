@@ -74,7 +74,7 @@ ACCEPTED = {
     "a streamed response": (head("GET /pieces HTTP/1.1"), (200, b"onetwo")),
     "a refusal before the body": (
         head("POST /a HTTP/1.1", "Content-Length: 3") + b"abc",
-        (404, b'{"error":"there is nothing at \'/a\'"}'),
+        (404, b'{"error":"there is no route POST \'/a\'; /openapi.json lists them"}'),
     ),
 }
 REFUSED = {

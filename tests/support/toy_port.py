@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import uvloop
 
 from tensorgate.config.server import ConnectionLimits, Keys, Listener, ServerSettings
+from tensorgate.core.metrics.request_log import RequestLog
 from tensorgate.errors import Unavailable
 from tensorgate.protocols.endpoints import Response, Route, StreamMethod, UnaryMethod
 from tensorgate.server.connection import Service
@@ -46,10 +47,14 @@ class Toy:
             StreamMethod("/toy/Chat", self.chat),
             StreamMethod("/toy/Flood", self.flood if heavy else self.chat),
         ]
-        unread = Budget(limits.unread_bytes)
+        unread, requests = Budget(limits.unread_bytes), RequestLog()
         self.service = Service(
-            RestBinding(routes, guard, unread, ServerSettings(None, max_request_bytes=MAX_REQUEST_BYTES)),
-            GrpcBinding({each.path: each for each in methods}, guard, unread, MAX_REQUEST_BYTES, limits),
+            RestBinding(
+                routes, guard, unread, ServerSettings(None, max_request_bytes=MAX_REQUEST_BYTES), requests
+            ),
+            GrpcBinding(
+                {each.path: each for each in methods}, guard, unread, MAX_REQUEST_BYTES, limits, requests
+            ),
             limits,
             Budget(received_bytes),
             unread,

@@ -25,7 +25,7 @@ X = {"x": np.float32([[1, 2]])}
 
 
 def translated(*arguments):
-    flags, idle = command_line.parser().parse_args(["--model-repo=models", *arguments]), []
+    flags, idle = command_line.make_parser().parse_args(["--model-repo=models", *arguments]), []
     command_line.check(flags)
     return (
         server_settings(flags, idle),

@@ -20,8 +20,10 @@ COMMANDS = {
     "check": "load models, and print their signatures and problems",
     "bench": "measure a model on any KServe server, or compare the answers of two",
     "tune": "find a model's fastest settings on this machine, and write a config.json",
+    "list": "list the models of a running server",
     "rollout": "watch, promote or roll back the versions of a running server",
     "capi": "build the C library and header that stand in for OVMS's",
+    "completion": "print the script that completes these commands in a shell",
 }
 
 
@@ -40,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # NumPy only moves data here, so its BLAS need not start a thread for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        return int(import_module(f"{__name__}.{command}").main(list(arguments[1:])))
+        return int(import_module(f"{__name__}.{command}").main([*arguments[1:]]))
     except Error as error:
         output.tell(f"tensorgate: {error}", logging.ERROR)
         return 1

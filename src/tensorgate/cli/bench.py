@@ -32,7 +32,7 @@ MAX_RATE = 200_000
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     flags = parser.parse_args(arguments)
     input_options = read_input_options(parser, flags)
     if flags.compare and (flags.concurrency or flags.rate or flags.chart):
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
     return uvloop.run((_compare if flags.compare else _load)(target, input_options, flags, results))
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorgate bench",
         description="Measure a model on any KServe v2 server, or compare two servers.",

@@ -6,7 +6,7 @@ from pathlib import Path
 from tensorgate.capi.build import build
 
 
-def main(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorgate capi",
         description="Build the C API: ovms.h, libovms_shared.so and a pkg-config file. "
@@ -14,5 +14,9 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("action", choices=["build"])
     parser.add_argument("prefix", type=Path, metavar="DIR", help="gets include/ and lib/")
-    print(*build(parser.parse_args(arguments).prefix), sep="\n")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    print(*build(make_parser().parse_args(arguments).prefix), sep="\n")
     return 0

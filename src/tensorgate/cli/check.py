@@ -8,7 +8,7 @@ from contextlib import closing
 
 from msgspec.structs import replace
 
-from tensorgate.cli.flags import add_model_flags, model_defaults
+from tensorgate.cli.flags import add_model_flags, model_defaults, suggest_hub
 from tensorgate.cli.output import start_logging
 from tensorgate.cli.report import print_servables
 from tensorgate.config.pipelines import PipelineSpec
@@ -18,11 +18,16 @@ from tensorgate.pipelines.drawing import as_mermaid, as_text
 from tensorgate.pipelines.pipeline import Pipeline
 
 
-def main(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tensorgate check", description="Load models and report on them.")
     add_model_flags(parser)
     parser.add_argument("--mermaid", action="store_true", help="print only the pipelines, as Mermaid charts")
-    flags = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    flags = make_parser().parse_intermixed_args(arguments)
+    suggest_hub(flags.sources)
     start_logging("WARNING")
     logging.getLogger("tensorgate.repository.reconciler").disabled = True  # its errors are printed below
 

@@ -2,8 +2,9 @@
 
 import argparse
 import math
+import re
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from tensorgate.config.rollouts import RolloutSettings
 from tensorgate.config.server import Media, ServerSettings, Tls, parse_domains, parse_origins
 from tensorgate.config.sizes import parse_size
 from tensorgate.config.specs import ModelSpec
+from tensorgate.core.metrics.request_log import RequestLogSettings
 from tensorgate.core.scheduling.settings import HANG_S, Batching, QueueLimits
 from tensorgate.errors import ConfigError, brief
 
@@ -24,6 +26,12 @@ STAND_IN_HANG_S = 600.0
 SOURCE_HELP = (
     "a model file; a folder holding a model, its numbered versions, or such folders; "
     "a config.json; hf://org/name[/file]; or s3://, gs:// or az://"
+)
+
+
+_HUB_LIKE = re.compile(
+    r"(?P<name>[^=/]+=)?(?:https://huggingface\.co/)?"
+    r"(?P<model>(?P<owner>\w[\w.-]*)/(?![\w.-]*\.[a-z]+$)\w[\w.-]*(?:@[\w.-]+)?)"
 )
 
 
@@ -91,6 +99,18 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_remote_code_flag(add)
 
 
+def suggest_hub(sources: Iterable[str]) -> None:
+    """Raise for a source that is no path here, and looks like the name or the page of a model on the Hub."""
+    for source in sources:
+        if (found := _HUB_LIKE.fullmatch(source)) and not (
+            Path(found["owner"]).exists() or Path(source).exists()
+        ):
+            meant = f"{found['name'] or ''}hf://{found['model']}"
+            raise ConfigError(
+                f"{source!r} does not exist here; for the model on the Hugging Face Hub, write {meant}"
+            )
+
+
 def add_remote_code_flag(add: Callable[..., object]) -> None:
     add(
         "--allow-remote-code",
@@ -109,6 +129,25 @@ def add_stand_in_limit_flags(add: Callable[..., object], joint: str = "_") -> No
         help="a run this long is stuck (default: %(default)g)",
     )
     _add_queue_flags(add, f"--max{joint}queue", f"--max{joint}queue{joint}bytes")
+    add_request_log_flags(add, joint)
+
+
+def add_request_log_flags(add: Callable[..., object], joint: str) -> None:
+    add(
+        f"--access{joint}log",
+        action="store_true",
+        help="log every call, and not only the slow and the failed",
+    )
+    add(
+        f"--slow{joint}seconds",
+        type=between(0.0, 1e6),
+        metavar="S",
+        help="a call is slow if its answer, or a stream's first, takes longer (default: 5 times the usual)",
+    )
+
+
+def request_log_settings(flags: argparse.Namespace) -> RequestLogSettings:
+    return RequestLogSettings(flags.access_log, flags.slow_seconds)
 
 
 def add_watch_flag(add: Callable[..., object], joint: str = "_") -> None:

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from logging.handlers import WatchedFileHandler
 from pathlib import Path
@@ -18,6 +18,10 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 """Whatever moves a terminal's cursor or ends a line for some reader, but for tab and newline."""
 
 
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+
+
 class TextLines(logging.Formatter):
     """Only a record's first line starts at the margin, so a client's text in an error cannot pass for one."""
 
@@ -25,8 +29,7 @@ class TextLines(logging.Formatter):
         super().__init__("%(asctime)s %(levelname)s %(message)s")
 
     def format(self, record: logging.LogRecord) -> str:
-        text = _CONTROLS.sub(lambda found: repr(found[0])[1:-1], super().format(record))
-        return text.replace("\n", "\n    ")
+        return printable(super().format(record)).replace("\n", "\n    ")
 
 
 class JsonLines(logging.Formatter):
@@ -37,6 +40,8 @@ class JsonLines(logging.Formatter):
             "logger": record.name,
             "message": record.getMessage(),
         }
+        if request := getattr(record, "request", None):
+            line["request"] = request
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
         elif record.exc_text:  # all that a record from a child process has
@@ -44,10 +49,12 @@ class JsonLines(logging.Formatter):
         return json.dumps(line)
 
 
-def add_log_flags(parser: argparse.ArgumentParser) -> None:
+def add_log_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Returns what adds a flag to their group."""
     add = parser.add_argument_group("logging").add_argument
     add("--log-level", type=str.upper, default="INFO", choices=("DEBUG", "INFO", "WARNING", "ERROR"))
     add("--log-format", type=str.lower, default="text", choices=FORMATS, help="json writes an object a line")
+    return add
 
 
 def start_logging(level: str, form: str = "text", file: Path | None = None) -> None:

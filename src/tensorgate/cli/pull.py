@@ -12,7 +12,7 @@ from tensorgate.repository.pulling import PullOptions, pull
 from tensorgate.repository.pulling.selection import WEIGHT_FORMATS
 
 
-def main(arguments: list[str]) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorgate pull", description="Download a model, convert it if needed, and print its path."
     )
@@ -35,7 +35,11 @@ def main(arguments: list[str]) -> int:
     add("--overwrite", action="store_true", help="replace what an earlier pull left")
     add_remote_code_flag(add)
     add_log_flags(parser)
-    flags = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    flags = make_parser().parse_args(arguments)
     start_logging(flags.log_level, flags.log_format)
     options = PullOptions(flags.task, flags.weight_format, allow_remote_code=flags.allow_remote_code)
     print(pull(flags.source, options, flags.to, flags.overwrite).path)

@@ -2,30 +2,24 @@
 
 import argparse
 import json
-from http.client import HTTPException
-from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
 from urllib.parse import quote
-from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
-from tensorgate.cli.flags import between, client_tls, read_key
-from tensorgate.errors import ConfigError, Error, Unavailable
+from tensorgate.cli import remote
+from tensorgate.cli.flags import between
 
 TIMEOUT_S = 600
 """A command waits for the load that it causes."""
 
 
 def main(arguments: list[str]) -> int:
-    flags = (parser := _parser()).parse_args(arguments)
-    if flags.tls_key and not flags.tls_cert:
-        parser.error("--tls-key needs --tls-cert")
+    flags = remote.parse(make_parser(), arguments)
     path = f"/v2/rollouts/{quote(flags.name or '', safe='', errors='replace')}"
-    if flags.action == "status":
-        document = _call(flags, path, None)
-    else:
-        body = {key: getattr(flags, key) for key in flags.keys}
-        document = _call(flags, f"{path}/{flags.route}", json.dumps(body).encode())
+    body = None
+    if flags.action != "status":
+        path += f"/{flags.route}"
+        body = json.dumps({key: getattr(flags, key) for key in flags.keys}).encode()
+    document = remote.call(flags, path, body, {"rollouts", "held"}, TIMEOUT_S)
     if flags.json:
         print(json.dumps(document, indent=2))
     else:
@@ -34,17 +28,9 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
-    add = common.add_argument_group("server").add_argument
-    add("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
-    add(
-        "--key-file", type=Path, metavar="F", help="its first line is the admin key, or for status either key"
-    )
-    add("--tls-ca", type=Path, metavar="F", help="trust this CA")
-    add("--tls-cert", type=Path, metavar="F", help="a client certificate")
-    add("--tls-key", type=Path, metavar="F", help="its private key")
-    add("--json", action="store_true", help="print the server's reply as it is")
+    remote.add_server_flags(common, "its first line is the admin key, or for status either key")
 
     parser = argparse.ArgumentParser(prog="tensorgate rollout", description="Watch and steer rollouts.")
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -79,37 +65,6 @@ def _version(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a version number or none, not {text!r}")
     return int(text)
-
-
-def _call(flags: argparse.Namespace, path: str, body: bytes | None) -> dict[str, Any]:
-    url = (flags.url if "://" in flags.url else f"http://{flags.url}").rstrip("/")
-    if not url.lower().startswith(("http://", "https://")):
-        raise ConfigError(f"--url is {flags.url!r}; expected http://HOST:PORT or https://HOST:PORT")
-    opener = build_opener(
-        ProxyHandler({}), HTTPSHandler(context=client_tls(flags.tls_ca, flags.tls_cert, flags.tls_key))
-    )
-    try:
-        request = Request(url + path, body, {"Content-Type": "application/json"})
-        if key := read_key(flags.key_file):
-            request.add_unredirected_header("Authorization", f"Bearer {key}".encode().decode("latin-1"))
-        with opener.open(request, timeout=TIMEOUT_S) as reply:
-            document = _document(reply.read())
-    except HTTPError as error:
-        with error:
-            raise Error(_document(error.read()).get("error") or f"{url} answered {error.code}") from None
-    except (OSError, HTTPException, ValueError) as error:
-        raise Unavailable(f"cannot reach {url}: {getattr(error, 'reason', error)}; check --url") from None
-    if not document.keys() & {"rollouts", "held"}:
-        raise Error(f"{url} does not answer as a Tensorgate server does; check --url")
-    return document
-
-
-def _document(content: bytes) -> dict[str, Any]:
-    try:
-        document = json.loads(content)
-    except ValueError:
-        return {}
-    return document if isinstance(document, dict) else {}
 
 
 def _lines(state: dict[str, Any]) -> list[str]:

@@ -13,6 +13,7 @@ from tensorgate.cli.flags import (
     add_limit_flags,
     add_memory_flags,
     add_model_flags,
+    add_request_log_flags,
     add_security_flags,
     add_watch_flag,
     allowed_media,
@@ -20,6 +21,8 @@ from tensorgate.cli.flags import (
     model_defaults,
     read_key,
     read_tls,
+    request_log_settings,
+    suggest_hub,
 )
 from tensorgate.cli.output import add_log_flags, start_logging
 from tensorgate.cli.report import announce
@@ -88,6 +91,7 @@ def open_stores(flags: argparse.Namespace) -> Stores:
 
 
 def open_sources(flags: argparse.Namespace, stores: Stores) -> list[Source]:
+    suggest_hub(flags.sources)
     defaults = replace(model_defaults(flags), rollout=read_rollout(flags))
     return [open_source(source, stores, defaults) for source in flags.sources]
 
@@ -117,12 +121,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--workers", type=between(1, 256), default=1, metavar="N", help="processes that serve (default: 1)")
     add("--poll-seconds", type=between(0.0, 1e6), default=1.0, metavar="S", help="0 never looks (default: 1)")
     add_limit_flags(add, ServerSettings(None))
-    add("--no-console", action="store_true", help="do not serve the pages at /ui")
+    add("--no-console", action="store_true", help="do not serve the pages at /ui and /docs")
     add_cluster_flags(parser)
     add_rollout_flags(parser)
     add_memory_flags(parser)
     add_security_flags(parser)
-    add_log_flags(parser)
+    add_request_log_flags(add_log_flags(parser), "-")
     return parser
 
 
@@ -139,6 +143,7 @@ def make_settings(flags: argparse.Namespace, sources: list[Source]) -> ServerSet
         cors=Cors(tuple(flags.allowed_origins)),
         media=allowed_media(flags),
         metrics=MetricsSettings(ovms=tuple(ovms_metrics)),
+        request_log=request_log_settings(flags),
         max_request_bytes=flags.max_request_bytes,
         shared_memory=flags.shared_memory,
         console=not flags.no_console,

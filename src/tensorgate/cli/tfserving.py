@@ -32,7 +32,7 @@ WAIT_STEP_S = 0.25
 
 def main(arguments: list[str]) -> int:
     try:
-        flags, unknown = tfserving_flags.parser().parse_known_args(arguments)
+        flags, unknown = tfserving_flags.make_parser().parse_known_args(arguments)
         start_logging(flags.log_level, flags.log_format)
         tfserving_flags.check(flags, unknown)
         settings = tfserving_flags.server_settings(flags)

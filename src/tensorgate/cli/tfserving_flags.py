@@ -16,6 +16,7 @@ from tensorgate.cli.flags import (
     optional_path,
     queue_limits,
     read_key,
+    request_log_settings,
 )
 from tensorgate.cli.output import add_log_flags
 from tensorgate.config import pbtxt
@@ -63,7 +64,7 @@ class _Parser(argparse.ArgumentParser):
         raise ConfigError(f"{message}; see `tensorgate tfserving --help`")
 
 
-def parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     result = _Parser(
         prog="tensorgate tfserving",
         usage="%(prog)s (--model_base_path=PATH | --model_config_file=F) [--FLAG=VALUE ...]",
@@ -162,6 +163,7 @@ def server_settings(flags: argparse.Namespace) -> ServerSettings:
         grpc_on_http=tls is None,
         grpc_options=flags.grpc_channel_arguments,
         dialect=Dialect.TFSERVING,
+        request_log=request_log_settings(flags),
         keys=Keys(read_key(flags.api_key_file), read_key(flags.admin_key_file)),
         cors=_cors(flags),
         metrics=read_monitoring(monitoring) if monitoring else MetricsSettings(path=None),

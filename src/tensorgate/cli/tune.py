@@ -29,7 +29,7 @@ from tensorgate.server.tuning import tune_process
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     flags = parser.parse_args(arguments)
     input_options = read_input_options(parser, flags)
     if flags.lower_precision and not flags.inputs:
@@ -77,7 +77,7 @@ def main(arguments: list[str]) -> int:
     return 0 if met else BAD_RESULT
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensorgate tune", description="Find a model's fastest settings on this machine, and write them."
     )

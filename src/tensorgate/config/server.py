@@ -10,6 +10,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from tensorgate.core.metrics.request_log import RequestLogSettings
 from tensorgate.core.metrics.sampling import Traces
 from tensorgate.errors import ConfigError, brief
 
@@ -259,11 +260,12 @@ class ServerSettings:
     metrics: MetricsSettings = MetricsSettings()
     traces: Traces | None = None
     """None traces every call, if the environment says where to."""
+    request_log: RequestLogSettings = RequestLogSettings()
     tfserving: TFServingSettings = TFServingSettings()
     max_request_bytes: int = 2**30
     shared_memory: bool = False
     console: bool = False
-    """Serve the pages at /ui."""
+    """Serve the pages at /ui and /docs."""
     drain_s: float = 30.0
     """How long accepted requests get to finish after SIGTERM."""
     unready_s: float = 0.0

@@ -1,6 +1,7 @@
 """The one shape that everything servable has, and the description of a call to it."""
 
 import asyncio
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import (
@@ -22,7 +23,7 @@ from tensorgate.core.scheduling.threads import OwnThread
 from tensorgate.core.tables import Prediction, Table
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tensors import Tensors, TensorSpec
-from tensorgate.errors import Error, InvalidArgument, Unavailable, Unimplemented, brief
+from tensorgate.errors import Code, Error, InvalidArgument, Unavailable, Unimplemented, brief
 
 T = TypeVar("T")
 
@@ -117,6 +118,24 @@ class Caller(NamedTuple):
     """How many such calls led to this one, itself included."""
 
 
+Batch = tuple[int, int, float]
+"""The requests and the rows of one run, and when it began. It is a plain tuple since every run makes one."""
+NOT_YET_RUN: Batch = (0, 0, math.inf)
+
+
+class NodeTime(NamedTuple):
+    """What one node of a pipeline took of one request. The queue, run and batch are of its last shard."""
+
+    start_s: float
+    """After the pipeline began."""
+    total_s: float
+    runs: int
+    queue_s: float | None
+    run_s: float | None
+    batch: Batch | None
+    failed: bool
+
+
 @dataclass(slots=True)
 class Call:
     """Everything about one request except its content. Times are read from `time.monotonic`."""
@@ -151,7 +170,7 @@ class Call:
     reply: Mapping[str, Parameter] | None = None
     """Set by a servable that has parameters for the response."""
     id: str = ""
-    """The client's name for the request."""
+    """The client's name for the request, in the body of a KServe call."""
     caller: Caller | None = None
     survives_errors: bool = False
     """Whether the reader of its stream looks for `FAILED`. If not, the first error ends the stream."""
@@ -164,6 +183,27 @@ class Call:
     """Set once nobody waits for the answer. A long run may look at this, and stop."""
     answer_early: Callable[[Any], None] | None = field(default=None, init=False)
     """In a list for `Runner.run_each`: gives the caller its outcome now, while a later request is slow."""
+
+    # The rest is for the request log. A time of 0 has not come.
+    request_id: bytes = field(default=b"", init=False)
+    """Read it with `metrics.request_ids.request_id`."""
+    model: str = field(default="", init=False)
+    """Set when its lease ends, like the next two."""
+    version: int = field(default=0, init=False)
+    code: Code | None = field(default=None, init=False)
+    """How it failed."""
+    received: float = field(default=0.0, init=False)
+    """When the last of its body came, if that had to be waited for."""
+    load_s: float = field(default=0.0, init=False)
+    """How long it waited for its model to be loaded or compiled."""
+    entered: float = field(default=0.0, init=False)
+    """When the servable was called."""
+    first_answer: float = field(default=0.0, init=False)
+    """When its stream first gave something."""
+    left: float = field(default=0.0, init=False)
+    """When the servable returned, unless the call was cheap."""
+    batch: Batch | None = field(default=None, init=False)
+    nodes: dict[str, NodeTime] | None = field(default=None, init=False)
 
 
 class Message(NamedTuple):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from tensorgate.config.specs import ModelSpec, Source
 from tensorgate.core.expiring import ExpiringStore, Store
+from tensorgate.core.metrics.request_log import RequestLog
 from tensorgate.core.metrics.sampling import Observer
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.peers import Peers
@@ -88,6 +89,7 @@ class ServerCore:
         """Of OpenAI's responses. Where several processes answer requests, it is replaced by one for all."""
         self.health = Health(self.catalog)
         self.observer: Observer | None = None
+        self.requests = RequestLog()
         self._unready_for_good = False
         self.ready = False
         """True from the end of the first pass over the sources until shutdown begins."""
@@ -117,6 +119,7 @@ class ServerCore:
         """Waits up to `wait_s` for work in progress. False if a load or a run is still going after that."""
         self.turn_unready()
         give_up = monotonic() + wait_s
+        self.requests.close()
         self.builder.expect_close()
         unloaded = self.repository.close(wait_s)
         if self.residency:
@@ -173,7 +176,8 @@ class ServerCore:
         give_up = None
         while True:
             if self.residency:
-                await self.residency.wake(name, version, call)
+                with _LoadWait(call):
+                    await self.residency.wake(name, version, call)
             try:
                 return Lease(self.catalog.acquire(name, version), version, call, self.observer)
             except StillLoading as loading:
@@ -182,7 +186,8 @@ class ServerCore:
                 give_up = give_up or monotonic() + LOADING_WAIT_S
                 limit = min(give_up, (call and call.deadline) or give_up)
                 try:
-                    await asyncio.wait_for(asyncio.wrap_future(loading.progress), limit - monotonic())
+                    with _LoadWait(call):
+                        await asyncio.wait_for(asyncio.wrap_future(loading.progress), limit - monotonic())
                 except TimeoutError:
                     raise DeadlineExceeded(str(loading)) if limit < give_up else loading from None
 
@@ -195,6 +200,22 @@ class ServerCore:
 
     def _withdraw(self, copy: Copy) -> None:
         self.repository.withdraw(copy)
+
+
+class _LoadWait:
+    """Counts a block's time as a call's wait for a load, unless it was too short to have been one."""
+
+    __slots__ = ("_began", "_call")
+
+    def __init__(self, call: Call | None) -> None:
+        self._call = call
+
+    def __enter__(self) -> None:
+        self._began = monotonic()
+
+    def __exit__(self, *_: Any) -> None:
+        if self._call and (seconds := monotonic() - self._began) > 0.001:
+            self._call.load_s += seconds
 
 
 class Health:

@@ -72,7 +72,14 @@ class Lease:
         if self._other:
             self._other.release()
         if (call := self._call) is not None:
-            self._loaded.stats.record(call, _OK if error is None else _outcome(error, call))
+            stats = self._loaded.stats
+            call.model, call.version = stats.name, stats.version
+            if error is None:
+                stats.record(call, _OK)
+            else:
+                call.code = _outcome(error, call)
+                call.nodes = call.nodes or (error.nodes if isinstance(error, Error) else None)
+                stats.record(call, call.code)
             if self._ended:
                 self._ended(error)
 
@@ -87,8 +94,12 @@ class Lease:
                 fitting = self._fitted(signature, inputs, call)
                 fitted = await (fitting if call.blocking else self._by(call.deadline, fitting))
             buffers = validation.take_buffers(self.description, fitted, call) if call.out else None
-            work = self.servable.infer(fitted, call)
-            outputs: Tensors = await (work if call.blocking else self._by(call.deadline, work))
+            call.entered, work = monotonic(), self.servable.infer(fitted, call)
+            if call.deadline is not None and not call.blocking:
+                work = self._timed(call.deadline, work)
+            outputs: Tensors = await work
+            if not call.cheap:
+                call.left = monotonic()
             outputs = validation.checked_outputs(signature, outputs, call)
         except Exception as error:
             if routed or not (router := self._loaded.router):
@@ -120,8 +131,10 @@ class Lease:
     async def session(self, messages: AsyncIterator[Message | Error]) -> AsyncGenerator[Message | Error]:
         call = self._call or Call()
         self._admit(call)
+        call.entered = monotonic()
         async with aclosing(self.servable.session(messages, call)) as replies:
             while (reply := await self._by(call.deadline, anext(replies, None))) is not None:
+                call.first_answer = call.first_answer or monotonic()
                 yield reply
 
     def pin(self, loaded: Loaded) -> bool:
@@ -145,17 +158,22 @@ class Lease:
         if call.task is TENSORS:
             return await self.infer(request, routed=True)
         self._admit(call)
-        work = self.servable.infer(request, call)
-        return await (work if call.blocking else self._by(call.deadline, work))
+        call.entered, work = monotonic(), self.servable.infer(request, call)
+        result = await (work if call.blocking else self._by(call.deadline, work))
+        call.left = monotonic()
+        return result
 
     async def stream_on(self, loaded: Loaded, request: Any, call: Call) -> AsyncGenerator[Any]:
         self.move_to(loaded)
         signature, takes_tensors = self._admit(call, request), call.task is TENSORS
         if takes_tensors:
             request = await self._fitted(signature, request, call)
+        call.entered = monotonic()
         async with aclosing(loaded.servable.stream(request, call)) as answers:
             while (result := await self._by(call.deadline, anext(answers, _END))) is not _END:
+                call.first_answer = call.first_answer or monotonic()
                 yield validation.checked_outputs(signature, result, call) if takes_tensors else result
+        call.left = monotonic()
 
     def _stays(self) -> bool:
         """Whether the version is settled, by the request or by an earlier run. An absent 0 names none."""

@@ -86,7 +86,7 @@ class Connection:
         """The last stream that we will process."""
         self._settings = settings
         self._accept = accept
-        self._decoder = Decoder(settings.head_bytes)
+        self.decoder = Decoder(settings.head_bytes)
         self._preface = f.PREFACE if accept else b""
         self._partial, self._missing = bytearray(), 0
         self._expected: tuple[int, int] | None = f.SETTINGS, 0
@@ -340,7 +340,7 @@ class Connection:
 
     def _on_block(self, flags: int, stream_id: int, block: bytes) -> None:
         try:  # also for a stream that is refused or closed, since a block may change the table
-            head = self._decoder.decode(block)
+            head = self.decoder.decode(block)
         except hpack.HPACKError:
             raise ProtocolError("a field block cannot be decoded", ErrorCode.COMPRESSION_ERROR) from None
         if self._accept and stream_id > self._highest:

@@ -13,6 +13,8 @@ import hpack
 Field = tuple[bytes, bytes]
 
 MAX_FIELDS = 100
+ID_FIELD = b"\x00\x0cx-request-id%c%b"
+"""A literal, for a length under 127 and a value. It differs in every reply, so `encode` would be too slow."""
 
 _MAX_REMEMBERED = 64
 _MAX_REMEMBERED_BYTES = 2048

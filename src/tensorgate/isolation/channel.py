@@ -132,7 +132,8 @@ class _Pickler(pickle.Pickler):
         error = value if isinstance(value, Error) else Internal(f"{type(value).__name__}: {value}")
         kind = next(base for base in type(error).__mro__ if base.__module__.startswith("tensorgate."))
         traced = isinstance(error, Internal) or value.__cause__ is not None
-        return _error, (kind, error.code, str(error), traceback.format_exception(value) if traced else [])
+        trace = traceback.format_exception(value) if traced else []
+        return _error, (kind, error.code, str(error), trace), error.nodes and {"nodes": error.nodes}
 
 
 def _error(kind: type[Error], code: Code, message: str, trace: list[str]) -> Error:

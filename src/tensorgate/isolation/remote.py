@@ -36,8 +36,9 @@ _values_of = attrgetter(*_FIELDS)
 _plain_via, _via = lru_cache(256)(tuple), lru_cache(256)(Via._make)
 
 Build = Callable[[Stats, ThreadPool, Leaser], Servable]
-Reply = tuple[Any, float | None, Any, int | str | None]
-"""A result, and what the servable wrote into its call: the time of its run, its reply, its sequence's id."""
+Reply = tuple[Any, float | None, Any, int | str | None, Any, Any]
+"""A result, and what the servable wrote into its call: the time of its run, its reply, its sequence's id, its
+batch and its nodes."""
 
 
 class RemoteCall(NamedTuple):
@@ -321,12 +322,12 @@ def unpack_call(values: list[Any]) -> Call:
 
 def make_reply(result: Any, call: Call) -> Reply:
     run_s = call.ran and call.ran[2] - call.ran[1]
-    return result, run_s, call.reply, call.sequence.id if call.sequence else None
+    return result, run_s, call.reply, call.sequence.id if call.sequence else None, call.batch, call.nodes
 
 
 def open_reply(reply: Reply, call: Call, sent: float) -> Any:
     """The result, once the rest is in the caller's own call. The round trip counts as time in the queue."""
-    result, run_s, call.reply, sequence_id = reply
+    result, run_s, call.reply, sequence_id, call.batch, call.nodes = reply
     if run_s is not None:
         now = monotonic()
         continues = call.ran and call.ran[0] == sent  # a slow reader of a stream does not move its start

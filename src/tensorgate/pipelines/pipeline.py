@@ -18,6 +18,7 @@ from collections.abc import (
 from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from functools import cache, lru_cache, partial
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from tensorgate.core.servable import (
     NOTHING,
     Call,
     Description,
+    NodeTime,
     SequenceStep,
     Servable,
     Via,
@@ -141,7 +143,7 @@ class Pipeline(Servable):
 class _Execution:
     """One request's way through a pipeline."""
 
-    __slots__ = ("_call", "_counts", "_failed", "_pipeline", "_sequence", "_values")
+    __slots__ = ("_began", "_call", "_counts", "_failed", "_pipeline", "_sequence", "_times", "_values")
 
     def __init__(self, pipeline: Pipeline, inputs: Tensors, call: Call) -> None:
         self._pipeline = pipeline
@@ -151,6 +153,9 @@ class _Execution:
         self._counts: dict[str, int] = {}
         self._failed = False
         self._sequence = call.sequence
+        self._began = monotonic()
+        self._times: dict[str, NodeTime] = {}
+        call.nodes = self._times
         self.keep(REQUEST, [inputs])
 
     async def answers(
@@ -166,7 +171,7 @@ class _Execution:
             inputs, call = await self._inputs(job, 0, 1), self._node_call(node, job)
             on_stream()
             async with aclosing(node.stream(inputs, call)) as items:
-                while (outputs := await self._next(items, job)) is not None:
+                while (outputs := await self._next(items, job, call)) is not None:
                     self._note_reply(call)
                     self.keep(job.step.name, [outputs])
                     async with aclosing(self.answers(stages[number + 1 :], wanted, on_stream)) as rest:
@@ -237,17 +242,37 @@ class _Execution:
         inputs, call = await self._inputs(job, index, runs), self._node_call(node, job)
         try:
             outputs = await node.run(inputs, call)
-        except Error as error:
-            raise self._located(error, job, index) from error
+        except BaseException as error:
+            self._note_time(
+                job, call, failed=isinstance(error, Exception) and not isinstance(error, Overloaded)
+            )
+            if isinstance(error, Error):
+                raise self._located(error, job, index) from error
+            raise
+        self._note_time(job, call)
         if call.reply:
             self._note_reply(call)
         return outputs
 
-    async def _next(self, items: AsyncIterator[Tensors], job: ScheduledStep) -> Tensors | None:
+    async def _next(self, items: AsyncIterator[Tensors], job: ScheduledStep, call: Call) -> Tensors | None:
         try:
-            return await anext(items, None)
+            outputs = await anext(items, None)
         except Error as error:
+            self._note_time(job, call, failed=True, runs=0)
             raise self._located(error, job, 0) from error
+        self._note_time(job, call, runs=outputs is not None)
+        return outputs
+
+    def _note_time(self, job: ScheduledStep, call: Call, failed: bool = False, runs: int = 1) -> None:
+        """A node's time runs from the start of its first shard to the end of its last."""
+        start_s, queue_s, run_s = call.began - self._began, None, None
+        if earlier := self._times.get(job.step.name):
+            start_s, runs = min(start_s, earlier.start_s), runs + earlier.runs
+            failed |= earlier.failed
+        if ran := call.ran:
+            queue_s, run_s = ran[1] - ran[0], ran[2] - ran[1]
+        total_s = monotonic() - self._began - start_s
+        self._times[job.step.name] = NodeTime(start_s, total_s, int(runs), queue_s, run_s, call.batch, failed)
 
     def _node_call(self, node: PipelineNode, job: ScheduledStep) -> Call:
         caller, sequence = self._call, self._sequence
@@ -293,7 +318,7 @@ class _Execution:
         """A copy, since the requests of one batch may share an error. Its constructor could take anything."""
         shard = f", shard {index}" if job.step.level else ""
         located = Error.__new__(type(error), f"{self._place(job.step.name)}{shard}: {error}")
-        vars(located).update(vars(error))
+        vars(located).update(vars(error), nodes=self._times)
         return located
 
     def _split(self, name: str, outputs: Tensors) -> list[Tensors]:

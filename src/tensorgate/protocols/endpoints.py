@@ -19,7 +19,7 @@ from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import wire
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import Error, InvalidArgument
+from tensorgate.errors import Error, InvalidArgument, NotFound, brief
 from tensorgate.protocols.failures import http_status
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Access(Enum):
 
 class Request(NamedTuple):
     params: Mapping[str, str]
-    """The named groups of the route's pattern that matched, percent-decoded."""
+    """The named groups of the route's pattern that matched, percent-decoded, and any "query" as it came."""
     headers: Mapping[bytes, bytes]
     """Names are in lower case."""
     body: Buffer
@@ -104,6 +104,10 @@ def error_response(error: Error) -> Response:
     return Response(status=status) if status == 204 else json_response({"error": message}, status)
 
 
+def no_route(method: str, path: str, more: str = "") -> NotFound:
+    return NotFound(f"there is no route {method[:20]} {brief(path)}{more or '; /openapi.json lists them'}")
+
+
 @dataclass(frozen=True, slots=True)
 class Route:
     method: str
@@ -114,6 +118,8 @@ class Route:
     on_error: Callable[[Error], Response] = error_response
     api: Api | None = None
     """Its group. A call with none is restricted with every group, or if it is open, with `health`."""
+    catch_all: bool = False
+    """It takes whatever paths are left, so that its pattern matches is no sign that a path exists."""
 
 
 MODEL_NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorgate.config.server import ConnectionLimits, HeaderRules, Listener, ServerSettings
 from tensorgate.core import footprint
+from tensorgate.core.metrics.request_ids import HEADER
 from tensorgate.engine import ServerCore
 from tensorgate.protocols import (
     admin,
@@ -16,6 +17,7 @@ from tensorgate.protocols import (
     kserve,
     mlflow,
     openai,
+    recent_requests,
     tasks,
     tei,
     tfserving,
@@ -41,6 +43,7 @@ PROTOCOLS = (
     tfserving.endpoints,
     openai.endpoints,
     graphs.endpoints,
+    recent_requests.endpoints,
     console.endpoints,
 )
 """Earlier routes win."""
@@ -54,13 +57,22 @@ class App:
         offered.append(introspection.endpoints(engine.can_answer, list(offered)))
         self.methods = {method.path: method for each in offered for method in each.methods}
         self._settings = settings
+        self._requests = engine.requests
+        self._requests.configure(settings.request_log)
         self._origins = OriginPolicy(settings.cors, settings.http or settings.grpc)
         self._received = Budget(max(2 * settings.max_request_bytes, 2**31))
         self._unread = Budget(min(settings.limits.unread_bytes, footprint.total_bytes() // 4))
         self._metrics = admin.metrics_routes(engine, settings)
         routes = [route for each in offered for route in each.routes]
         routes = routes if settings.metrics.listener else self._metrics + routes
-        self._rest = RestBinding(routes, self._guard(settings.rest_headers), self._unread, settings)
+        self._rest = RestBinding(
+            routes,
+            self._guard(settings.rest_headers),
+            self._unread,
+            settings,
+            engine.requests,
+            lambda name: name in engine.catalog.entries,
+        )
 
     def ports(self, shared: bool = False) -> tuple[Port | None, Port | None, Port | None]:
         """For HTTP, for gRPC alone and for metrics alone. With `shared`, other processes listen there too."""
@@ -73,12 +85,14 @@ class App:
                 return None
             methods = self.methods if only_grpc or (settings.grpc_on_http and rest is self._rest) else {}
             guard = self._guard(settings.grpc_headers)
-            grpc = GrpcBinding(methods, guard, self._unread, settings.max_request_bytes, limits)
+            grpc = GrpcBinding(
+                methods, guard, self._unread, settings.max_request_bytes, limits, self._requests
+            )
             service = Service(rest, grpc, limits, self._received, self._unread, only_grpc)
             return Port(listener, service, together, shared or limits.reuse_port)
 
         own_limits = settings.limits.with_arguments(settings.grpc_options)
-        page = RestBinding(self._metrics, self._guard(), self._unread, settings)
+        page = RestBinding(self._metrics, self._guard(), self._unread, settings, self._requests)
         return (
             port(settings.http, settings.limits, self._rest),
             port(settings.grpc, own_limits, self._rest, only_grpc=True),
@@ -99,6 +113,7 @@ class App:
         if scope.get("scheme") == "https":  # to us, the server that we are mounted in is a proxy
             headers.setdefault(b"x-forwarded-proto", b"https")
         path = scope["raw_path"].partition(b"?")[0].removeprefix(scope.get("root_path", "").encode())
+        path += b"?" + scope.get("query_string", b"")
         length, wanted = headers.get(b"content-length", b""), asyncio.Event()
         inbox = Inbox(self._received, wanted.set, int(length) if length.isdigit() else None)
         answering = asyncio.create_task(self._answer(scope["method"], path, headers, inbox, send))
@@ -115,8 +130,8 @@ class App:
     async def _answer(
         self, method: str, path: bytes, headers: dict[bytes, bytes], inbox: Inbox, send: Send
     ) -> None:
-        body, status, fields = await self._rest.respond(method, path, headers, inbox)
-        start = {"type": "http.response.start", "status": status, "headers": list(fields)}
+        (body, status, fields), request_id = await self._rest.respond(method, path, headers, inbox)
+        start = {"type": "http.response.start", "status": status, "headers": [*fields, (HEADER, request_id)]}
         with suppress(OSError):  # the client has gone
             if isinstance(body, bytes):
                 await send(start)

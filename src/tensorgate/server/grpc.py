@@ -10,13 +10,17 @@ from typing import Protocol
 from urllib.parse import quote
 
 from tensorgate.config.server import ConnectionLimits
+from tensorgate.core.metrics.phases import TIMING_HEADER, server_timing
+from tensorgate.core.metrics.request_ids import request_id
+from tensorgate.core.metrics.request_log import RequestLog
+from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import DeadlineExceeded, Error, InvalidArgument, TooLarge, Unimplemented, brief
-from tensorgate.http2.fields import encode
+from tensorgate.errors import Code, DeadlineExceeded, Error, InvalidArgument, TooLarge, Unimplemented, brief
+from tensorgate.http2.fields import ID_FIELD, encode
 from tensorgate.protocols.compression import WINDOW_BITS, decompress
 from tensorgate.protocols.endpoints import OPEN_BYTES, Access, Method, Parts, UnaryMethod
 from tensorgate.protocols.failures import disclose
-from tensorgate.server.guard import Guard
+from tensorgate.server.guard import Guard, named_call
 from tensorgate.server.inbox import PREFIX, SMALL_BYTES, Budget, Messages
 
 MAX_STATUS_BYTES = 2000
@@ -49,7 +53,9 @@ class GrpcBinding:
         unread: Budget,
         limit: int,
         limits: ConnectionLimits,
+        requests: RequestLog,
     ) -> None:
+        self._requests = requests
         self._methods = {path.encode(): method for path, method in methods.items()}
         self._guard = guard
         self._unread = unread
@@ -59,37 +65,56 @@ class GrpcBinding:
     async def answer(self, path: bytes, headers: Mapping[bytes, bytes], inbox: Messages, wire: Wire) -> None:
         """Raises nothing but a cancellation."""
         head = _HEAD  # it waits for the first message: a client retries only a call that failed without one
-        deadline = math.inf
+        deadline, timed = math.inf, TIMING_HEADER in headers
+        call: Call | None = None
+        failure: Error | None = None
+        parts: Parts = ()
         try:
             self._guard.origins.admit("POST", headers)
             if (method := self._methods.get(path)) is None:
                 raise Unimplemented(f"there is no method {brief(path.decode(errors='replace'))}")
             call = self._guard.admit(method.access, headers, method.api)
-            if timeout := headers.get(b"grpc-timeout"):
+            if b"grpc-timeout" in headers and (timeout := headers[b"grpc-timeout"]):
                 call.deadline = deadline = call.began + parse_timeout(timeout)
                 wire.cancel_at(deadline)
             limit = min(OPEN_BYTES, self._limit) if method.access is _OPEN else self._limit
             if isinstance(method, UnaryMethod):
                 compressed, message = await inbox.only(limit)
+                call.received = inbox.waited_until
                 if compressed:
                     message = await _decompressed(message, headers, limit)
                     inbox.hold(len(message))
-                wire.send(head, self._framed(await method.handler(message, call)), _OK)
-                return
-            async with aclosing(method.handler(_messages(inbox, headers, limit), call)) as replies:
-                async for reply in replies:
-                    wire.send(head, framed := self._framed(reply), None)
-                    head, size = b"", sum(map(len, framed))
-                    del reply, framed  # a stream may be silent for days
-                    await wire.drain(size)
-            status = _OK
+                parts = self._framed(await method.handler(message, call))
+            else:
+                async with aclosing(method.handler(_messages(inbox, headers, limit), call)) as replies:
+                    async for reply in replies:
+                        wire.send(head and head + _id_field(call), framed := self._framed(reply), None)
+                        head, size = b"", sum(map(len, framed))
+                        del reply, framed  # a stream may be silent for days
+                        await wire.drain(size)
         except asyncio.CancelledError:
+            call = call or named_call(headers)
             if deadline > monotonic():
+                call.code = call.code or Code.CANCELLED
+                self._requests.ended(call, "gRPC", path)
                 raise
-            status = _status(DeadlineExceeded("the call's deadline passed"))
+            failure = DeadlineExceeded("the call's deadline passed")
         except Exception as error:
-            status = _status(disclose(error))
-        wire.send(head and head + status, (), b"" if head else status)
+            failure = disclose(error, call := call or named_call(headers))
+        ending = _status(failure) if failure else _OK
+        if timed:
+            ending += encode(((b"server-timing", server_timing(call, monotonic())),))
+        if parts:
+            wire.send(head + _id_field(call), parts, ending)
+        else:
+            ending += _id_field(call)
+            wire.send(head and head + ending, (), b"" if head else ending)
+        self._requests.ended(call, "gRPC", path, None, failure, timed)
+
+    def refuse(self, error: Error) -> bytes:
+        """The whole reply to a call that its transport cannot pass on."""
+        self._requests.ended(call := Call(), "gRPC", b"-", error=error)
+        return _HEAD + _status(error) + _id_field(call)
 
     def _framed(self, parts: Parts) -> Parts:
         if (size := sum(map(len, parts))) > self._send_limit:
@@ -120,8 +145,8 @@ def status_header(message: str) -> bytes:
     return quote(text.strip(), _PRINTABLE).encode()
 
 
-def trailers_only(error: Error) -> bytes:
-    return _HEAD + _status(error)
+def _id_field(call: Call) -> bytes:
+    return ID_FIELD % (len(own_id := request_id(call)), own_id)
 
 
 def _status(error: Error) -> bytes:

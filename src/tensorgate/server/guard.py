@@ -5,6 +5,7 @@ from hashlib import sha256
 from hmac import compare_digest
 
 from tensorgate.config.server import Api, Cors, HeaderRules, Keys
+from tensorgate.core.metrics.request_ids import HEADER, as_word
 from tensorgate.core.servable import RESERVED_PARAMETERS, Call
 from tensorgate.errors import PermissionDenied, Unauthenticated
 from tensorgate.protocols.endpoints import NEEDS_ADMIN_KEY, Access
@@ -30,12 +31,12 @@ class Guard:
 
     def admit(self, access: Access, headers: Mapping[bytes, bytes], api: Api | None = None) -> Call:
         """The call that a request's headers describe, if its key lets it in."""
-        call = Call()
+        call = named_call(headers) if HEADER in headers else Call()
         if self._rules:
             self._apply(self._rules, access, api, headers, call)
         if self._has_keys or access is _ADMIN:
             call.admin |= self._check(access, headers.get(b"authorization"), call.admin)
-        if trace := headers.get(b"traceparent"):
+        if b"traceparent" in headers and (trace := headers[b"traceparent"]):
             call.trace = (trace.decode("latin-1"), headers.get(b"tracestate", b"").decode("latin-1"))
         return call
 
@@ -74,6 +75,13 @@ class Guard:
         if access is Access.ADMIN and not (trusted or self._keys.open_admin):
             raise PermissionDenied(NEEDS_ADMIN_KEY)
         return False
+
+
+def named_call(headers: Mapping[bytes, bytes]) -> Call:
+    """With the id that its client gave it, if any. A call that is refused needs one too."""
+    call = Call()
+    call.request_id = as_word(headers.get(HEADER, b""))
+    return call
 
 
 def _digest(key: bytes) -> bytes:

@@ -12,9 +12,9 @@ from typing import cast
 import httptools
 
 from tensorgate.http2.fields import MAX_FIELDS, Field
-from tensorgate.protocols.endpoints import Response, json_response
 from tensorgate.server.connection import Connection, Exchange, Service
 from tensorgate.server.inbox import SMALL_BYTES, Inbox
+from tensorgate.server.rest import Answer
 
 MAX_TARGET_BYTES = 2**14
 MAX_SKIPPED_BYTES = 2**20
@@ -158,14 +158,12 @@ class Http1(Connection):
         if broken:
             broken.is_answered = True
             broken.cancel()
-        refusal = json_response({"error": reason}, status)
+        refusal = self.service.rest.refuse(status, reason)
         self.waiting[_Exchange(self, _Head("", b"", {}, None, False), True, refusal)] = True
 
 
 class _Exchange(Exchange):
-    def __init__(
-        self, connection: Http1, head: _Head, is_last: bool, refusal: Response | None = None
-    ) -> None:
+    def __init__(self, connection: Http1, head: _Head, is_last: bool, refusal: Answer | None = None) -> None:
         Exchange.__init__(self, connection)
         self.head = head
         self.inbox = Inbox(connection.service.received, self._invite_body, head.length)
@@ -176,7 +174,9 @@ class _Exchange(Exchange):
     async def answer(self) -> None:
         connection, head, inbox = self.connection, self.head, self.inbox
         service = connection.service
-        response = self._refusal or await service.rest.respond(head.method, head.path, head.headers, inbox)
+        response, request_id = self._refusal or await service.rest.respond(
+            head.method, head.path, head.headers, inbox
+        )
         body, status, headers = response
         if (
             (
@@ -192,11 +192,15 @@ class _Exchange(Exchange):
         has_body = has_content and head.method != "HEAD"
         if isinstance(body, bytes):
             self.is_answered = True
-            start += b"content-length: %d\r\n\r\n" % len(body) if has_content else b"\r\n"
+            if has_content:
+                start = b"%b%b\r\ncontent-length: %d\r\n\r\n" % (start, request_id, len(body))
+            else:
+                start += request_id + b"\r\n\r\n"
             connection.output += (start, body) if has_body else (start,)
             connection.flush_reply(len(body))
         else:
-            self._write(start, b"\r\n" if head.is_old else b"transfer-encoding: chunked\r\n\r\n")
+            framing = b"" if head.is_old else b"\r\ntransfer-encoding: chunked"
+            self._write(start, request_id, framing, b"\r\n\r\n")
             await self.stream(response, has_body)
             self.is_answered = True
         if self.is_last:
@@ -256,10 +260,10 @@ def _interpret(method: bytes, target: bytes, version: str, fields: Sequence[Fiel
     if coding is not None and (coding.lower() != b"chunked" or version == "1.0"):
         raise _Refusal(400, "the only Transfer-Encoding is chunked, over HTTP/1.1")
     length = None if coding else int(headers.get(b"content-length", b"").lstrip(b"0") or 0)
-    path = target.partition(b"?")[0]
+    path, mark, query = target.partition(b"?")
     if not path.startswith(b"/") and b"://" in path:  # the absolute form
         path = b"/" + path.partition(b"://")[2].partition(b"/")[2]
-    return _Head(method.decode(), path, headers, length, version == "1.0")
+    return _Head(method.decode(), path + mark + query, headers, length, version == "1.0")
 
 
 def _too_large(limit: int) -> _Refusal:
@@ -268,10 +272,11 @@ def _too_large(limit: int) -> _Refusal:
 
 @lru_cache(256)
 def _start(status: int, headers: Sequence[Field], date: bytes, is_last: bool, is_old: bool) -> bytes:
+    """A response's head, up to the value of its id."""
     lines = [b"HTTP/1.1 %d %b" % (status, HTTPStatus(status).phrase.encode()), b"date: " + date]
     lines += [b"%b: %b" % field for field in headers]
     if is_last or is_old:
         lines.append(b"connection: close" if is_last else b"connection: keep-alive")
     if any(b"\r" in line or b"\n" in line for line in lines):
         raise ValueError("a response's header holds a line break")
-    return b"\r\n".join([*lines, b""])
+    return b"\r\n".join([*lines, b"x-request-id: "])

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from tensorgate.errors import TooLarge
 from tensorgate.http2 import connection as protocol
-from tensorgate.http2.fields import MAX_FIELDS, Head, encode
+from tensorgate.http2.fields import ID_FIELD, MAX_FIELDS, Head, encode
 from tensorgate.http2.frames import LARGEST, ErrorCode, ProtocolError
-from tensorgate.protocols.endpoints import Parts, json_response
+from tensorgate.protocols.endpoints import Parts
 from tensorgate.server.connection import Connection, Exchange, Service, StallTimer
-from tensorgate.server.grpc import is_grpc, trailers_only
+from tensorgate.server.grpc import is_grpc
 from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
 
 _ORDINARY_HEAD_BYTES = 4096
@@ -174,17 +174,16 @@ class _Stream(Exchange, protocol.Stream):
                 f"the limits on headers are {service.limits.head_bytes} bytes and {MAX_FIELDS} fields"
             )
             if is_grpc(head.fields[b"content-type"]):
-                self.send(trailers_only(error), (), b"")
+                self.send(service.grpc.refuse(error), (), b"")
                 return
-            response = json_response({"error": str(error)}, 431)
+            response, request_id = service.rest.refuse(431, str(error))
         elif service.only_grpc:
-            response = json_response({"error": "this port serves only gRPC"}, 415)
+            response, request_id = service.rest.refuse(415, "this port serves only gRPC")
         else:
-            response = await service.rest.respond(
-                head.method, head.path.partition(b"?")[0], head.fields, self.inbox
-            )
+            response, request_id = await service.rest.respond(head.method, head.path, head.fields, self.inbox)
         body, status, headers = response
         block = encode(((b":status", b"%d" % status), *headers, (b"date", service.date)))
+        block += ID_FIELD % (len(request_id), request_id)
         has_body = head.method != "HEAD" and status not in (204, 304)
         if isinstance(body, bytes):
             if status not in (204, 304):

@@ -5,6 +5,7 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable
+from time import monotonic
 
 import numpy as np
 
@@ -45,6 +46,9 @@ class Inbox:
 
     Its bytes count against the budget until `close`. What follows a failure is dropped.
     """
+
+    waited_until = 0.0
+    """When its reader last stopped waiting for the client."""
 
     def __init__(self, budget: Budget, on_wait: Callable[[], None], size: int | None = None) -> None:
         """`on_wait` is called when the reader needs more bytes. `size` is the one announced, if any."""
@@ -150,7 +154,7 @@ class Inbox:
             self._on_wait()
             await self._waiter
         finally:
-            self._waiter = None
+            self._waiter, self.waited_until = None, monotonic()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

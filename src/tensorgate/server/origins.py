@@ -23,6 +23,7 @@ _PRIVATE_SUFFIXES = (".localhost", ".internal", ".home.arpa", ".svc", ".cluster.
 """No public DNS has names under these."""
 _FORWARDING = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", b"x-real-ip")
 _PORT = re.compile(r":\d*$")
+_EXPOSED = b"inference-header-content-length, server-timing, x-request-id"
 _NOT_EMBEDDABLE = ((b"cross-origin-resource-policy", b"same-origin"), (b"x-content-type-options", b"nosniff"))
 """For the GET of an image or a script that hides where it comes from, which looks like our own page's."""
 
@@ -51,7 +52,7 @@ class OriginPolicy:
         if self._allows_all or page in self._cors.origins:
             return (
                 *self._cors_fields("*" if self._allows_all else page, headers),
-                (b"access-control-expose-headers", b"inference-header-content-length"),
+                (b"access-control-expose-headers", _EXPOSED),
                 (b"vary", b"origin"),
             )
         if method == "GET" and _is_navigation(headers):  # a link, whose page cannot see where it led

@@ -84,7 +84,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(arguments: list[str], needs_port: bool = True) -> argparse.Namespace:
-    parser = _parser()
+    parser = make_parser()
     known = re.findall(r"--[\w-]+", parser.format_help())
     flags, unknown = parser.parse_known_args([_respelled(each, known) for each in arguments or ["--help"]])
     names = [argument.partition("=")[0] for argument in unknown]
@@ -157,7 +157,7 @@ def _header_value(text: str) -> str:
     return text.strip()
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tensorgate ovms",
         usage="tensorgate ovms (--config_path FILE | --model_name NAME --model_path PATH) --port N ...",

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from tensorgate.cli.flags import allowed_media, queue_limits, read_key, read_tls
+from tensorgate.cli.flags import allowed_media, queue_limits, read_key, read_tls, request_log_settings
 from tensorgate.cli.ovms.flags import MODEL_FLAGS, UsageError
 from tensorgate.config.files import BadValue
 from tensorgate.config.graphs import GraphSpec
@@ -97,6 +97,7 @@ def server_settings(flags: Namespace, file_metrics: tuple[str, ...] | None) -> S
         grpc=listener(flags.grpc_bind_address, flags.port),
         grpc_options=flags.grpc_channel_arguments,
         dialect=Dialect.OVMS,
+        request_log=request_log_settings(flags),
         keys=_keys(flags),
         cors=Cors(
             tuple(flags.allowed_origins),

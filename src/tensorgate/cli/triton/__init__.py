@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: list[str]) -> int:
-    flags = command_line.parser().parse_args(arguments)
+    flags = command_line.make_parser().parse_args(arguments)
     start_logging("INFO", "json" if flags.log_format == "json" else "text", flags.log_file)
     logs.apply(log_settings(flags))
     command_line.check(flags)
@@ -85,10 +85,12 @@ class TritonCore(ServerCore):
     ) -> Lease:
         try:
             return await super().lease_when_loaded(name, version, call, patient)
-        except NotFound:  # clients look for Triton's words
+        except NotFound as error:  # clients look for Triton's words
             entry, what = self.catalog.entries.get(name), "is not found"
-            if entry and version:
+            if entry is None:
+                what += self.catalog.suggestion(name)
+            elif version:
                 what = f"version {version} is not found"
-            elif entry:
-                what = "has no available versions"
+            else:
+                what = "has no available versions" + (f"; {error}" if entry.failures or entry.problem else "")
             raise NotFound(f"Request for unknown model: {brief(name)} {what}") from None

@@ -93,7 +93,7 @@ def _pattern(text: str) -> re.Pattern[str] | None:
         raise argparse.ArgumentTypeError(f"{brief(text)} is not a regular expression: {error}") from None
 
 
-def parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     """Like Triton's, it takes any abbreviation that stands for one flag."""
     result = _Parser(
         prog="tensorgate triton",

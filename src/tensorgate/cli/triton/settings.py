@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from tensorgate.cli.flags import between, load_tls, queue_limits, read_key
+from tensorgate.cli.flags import between, load_tls, queue_limits, read_key, request_log_settings
 from tensorgate.cli.triton.flags import boolean
 from tensorgate.config.server import (
     ConnectionLimits,
@@ -126,6 +126,7 @@ def server_settings(flags: argparse.Namespace, idle: list[str]) -> ServerSetting
         grpc_options=tuple(options),
         limits=ConnectionLimits(reuse_port=flags.reuse_http_port),
         dialect=Dialect.TRITON,
+        request_log=request_log_settings(flags),
         name=flags.id,
         keys=_keys(flags),
         rest_headers=_header_rules(flags.http_restricted_api, flags.http_header_forward_pattern, ""),

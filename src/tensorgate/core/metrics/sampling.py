@@ -127,7 +127,8 @@ class TraceFile:
     ) -> None:
         call.trace = outer
         head = {"id": number, "model_name": stats.name, "model_version": stats.version}
-        head |= {"request_id": call.id} if call.id else {}
+        if named := call.id or call.request_id.decode():  # as in Triton, only an id that the client gave
+            head["request_id"] = named
         if outer and len(parts := outer[0].split("-")) == 4 and parts[1].startswith("0" * 16):
             head["parent_id"] = int(parts[2], 16)
         stamps = [{"name": name, "ns": round(time * 1e9)} for name, time in _times(call).items()]

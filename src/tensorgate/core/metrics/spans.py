@@ -14,6 +14,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from tensorgate import __version__
+from tensorgate.core.metrics.request_ids import request_id
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Call
 from tensorgate.errors import code_of
@@ -67,6 +68,8 @@ class Spans:
         call.trace = parent
         if not span.is_recording():
             return
+        if call.via.interface != "in-process":  # only now has a KServe body been read
+            span.set_attribute("tensorgate.request.id", request_id(call).decode())
         if call.ran:
             offset = time.time_ns() - time.monotonic_ns()
             arrived, started, finished = (offset + int(seconds * 1e9) for seconds in call.ran)

@@ -110,16 +110,16 @@ class DirectRuns:
 
     def run(self, inputs: Tensors, call: Call, cheap_shapes: Hashable = None) -> Tensors:
         """Run one call now, with a slot that the caller has claimed."""
-        started = monotonic()
+        rows, started = _rows(inputs), monotonic()
         try:
             outputs: Tensors = self._runner.run(inputs, call)
         finally:
             finished = monotonic()
             if call.via.infers:
-                self._release_slot(_rows(inputs))
+                self._release_slot(rows)
             else:  # a rollout's replay
                 self._release_slot()
-        call.ran = (started, started, finished)
+        call.ran, call.batch = (started, started, finished), (1, rows, started)
         if cheap_shapes:
             self.cheap.observe(cheap_shapes, finished - started)
         return outputs
@@ -168,8 +168,10 @@ class DirectRuns:
             finished = monotonic()
             self._release_slot(*[rows * len(run) for run in runs])
         ran = (started, started, finished)
-        for job in jobs:
-            job.call.ran = ran
+        for run in runs:
+            batch = len(run), rows * len(run), started
+            for job in run:
+                job.call.ran, job.call.batch = ran, batch
         self.cheap.observe(shapes, (finished - started) / len(jobs))
         return outcomes
 

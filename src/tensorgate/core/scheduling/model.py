@@ -18,7 +18,7 @@ from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
 from tensorgate.core.scheduling.steps import Steps, lasting, run_on_loop
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.scheduling.watchdog import ActiveRuns
-from tensorgate.core.servable import Call, Description, Runner, Servable
+from tensorgate.core.servable import NOT_YET_RUN, Call, Description, Runner, Servable
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Unavailable
@@ -92,7 +92,7 @@ class Model(Servable):
                 call.cheap = True
                 return outputs
 
-        job = self._batcher.job(inputs, call)
+        job, call.batch = self._batcher.job(inputs, call), NOT_YET_RUN
         try:
             outcome = self._block_on(job) if call.blocking else await self._wait_for(job)
         except BaseException:
@@ -285,6 +285,9 @@ class Model(Servable):
                 job.finish(self._too_late())
             else:
                 live.append(job)
+        batch = len(live), sum([job.rows for job in live]), now
+        for job in live:
+            job.call.batch = batch
         with self._lock:
             self._running_jobs += len(live)
         return live
@@ -354,5 +357,7 @@ class CompileFirst(ModelWrapper):
     async def infer(self, inputs: Tensors, call: Call) -> Any:
         prepared = self._runner.prepare(inputs)  # held until the run ends, which keeps what it made
         if prepared is not None:
+            began = monotonic()
             await self._waiting.until(prepared, call.task.size(inputs), call)
+            call.load_s += monotonic() - began
         return await self._model.infer(inputs, call)

@@ -11,10 +11,11 @@ import orjson
 from tensorgate.core.servable import Call, Message, Via
 from tensorgate.core.tensors import BYTES, Buffer
 from tensorgate.engine import ServerCore
-from tensorgate.errors import Error, InvalidArgument, TooLarge, brief
+from tensorgate.engine.lease import wrong_task
+from tensorgate.errors import Error, InvalidArgument, NotFound, TooLarge, brief
 from tensorgate.graphs.pyovms import Tensor
 from tensorgate.protocols.bodies import admit_json, as_utf8, read_form
-from tensorgate.protocols.endpoints import Request, Response, sized
+from tensorgate.protocols.endpoints import Request, Response, no_route, sized
 from tensorgate.protocols.server_events import event, event_response
 
 MAX_JSON_BYTES = 64 * 2**20
@@ -107,11 +108,19 @@ def _envelope(payload: HttpRequest) -> tuple[str, bool]:
 async def _outputs(
     engine: ServerCore, name: str, payload: HttpRequest, call: Call, streams: bool
 ) -> AsyncGenerator[bytes]:
-    with await engine.lease_when_loaded(name, None, call) as graph:
-        inputs = list(graph.description.signature().inputs) if graph.description.sessions else []
+    try:
+        graph = await engine.lease_when_loaded(name, None, call)
+    except NotFound as error:
+        if name in engine.catalog.entries:
+            raise
+        raise no_route("POST", payload.path, f", and no graph takes it: {error}") from None
+    with graph:
+        if not graph.description.sessions:
+            raise no_route("POST", payload.path, f"; {wrong_task(name, graph.description)}")
+        inputs = list(graph.description.signature().inputs)
         if len(inputs) != 1 and _INPUT not in inputs:
             raise InvalidArgument(
-                f"{name!r} is not a graph that takes HTTP requests; send tensors to /v2/models/NAME/infer"
+                f"graph {name!r} takes no HTTP requests; send tensors to /v2/models/NAME/infer"
             )
         stream = _INPUT if _INPUT in inputs else inputs[0]
 

@@ -1,6 +1,7 @@
 """ModelInfer and ModelStreamInfer."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+import itertools
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -8,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from tensorgate.config.graphs import TIMESTAMP
+from tensorgate.core.metrics.request_ids import request_id
 from tensorgate.core.servable import FAILED, FINAL, NOTHING, Call, Description, Message, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.core.tensors import Buffer, Tensors
@@ -33,6 +35,7 @@ from tensorgate.protocols.kserve.regions import Regions
 
 INFER = Via("KServe", "gRPC", "ModelInfer")
 STREAM_INFER = Via("KServe", "gRPC", "ModelInferStream")
+_STREAM_PATH = b"/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class InferenceApi:
@@ -70,20 +73,22 @@ class InferenceApi:
     def stream(self, messages: AsyncIterator[Buffer], call: Call) -> AsyncGenerator[Parts]:
         call.via = STREAM_INFER
         messages = aiter(messages)
-        return in_order(messages, partial(self._answers, messages, call))
+        return in_order(messages, partial(self._answers, messages, call, itertools.count(1)))
 
     async def _answers(
-        self, rest: AsyncIterator[Buffer], stream: Call, message: Buffer, turn: Turn
+        self, rest: AsyncIterator[Buffer], stream: Call, numbers: Iterator[int], message: Buffer, turn: Turn
     ) -> AsyncGenerator[Parts]:
         """The responses to one request. One for a graph takes the rest of the stream with it."""
-        call, request_id = replace(stream, began=monotonic()), ""
+        call = replace(stream, began=monotonic())
+        call.request_id = b"%b-%d" % (request_id(stream), next(numbers))
         try:
             request, raw = grpc_codec.parse_request(message)
-            request_id = request.id
+            if request.id:
+                call.request_id = b""
             model = await self._engine.lease_when_loaded(*_target(request, call), call)
         except Exception as error:
             turn.admit()
-            yield _last(_refusal(error, request_id), call)
+            yield _last(self._failure(error, call), call)
             return
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
@@ -132,10 +137,20 @@ class InferenceApi:
                     last = await encode(await model.infer(inputs), wanted, reply_parameters(call))
             reply = last and grpc_codec.stream_reply(last)
         except Exception as error:
-            reply = _refusal(error, request.id)
+            reply = self._failure(error, call)
+        except BaseException:
+            self._engine.requests.ended(call, "gRPC", _STREAM_PATH, streamed=True)
+            raise
+        else:
+            self._engine.requests.ended(call, "gRPC", _STREAM_PATH, streamed=True)
         turn.admit()
         if reply:
             yield _last(reply, call)
+
+    def _failure(self, error: Exception, call: Call) -> Parts:
+        shown = disclose(error, call)
+        self._engine.requests.ended(call, "gRPC", _STREAM_PATH, error=shown, streamed=True)
+        return grpc_codec.stream_error(str(shown), call.id)
 
     async def _session(
         self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], turn: Turn
@@ -147,7 +162,7 @@ class InferenceApi:
             async with aclosing(graph.session(messages)) as answers:
                 async for answer in answers:
                     if isinstance(answer, Error):
-                        yield _refusal(answer)
+                        yield grpc_codec.stream_error(str(disclose(answer)), "")
                     elif not unwanted.issuperset(answer.tensors):
                         stamp = {TIMESTAMP: answer.timestamp or 0}
                         yield grpc_codec.stream_reply(
@@ -182,7 +197,7 @@ class InferenceApi:
     async def _encode(
         self,
         name: str,
-        request_id: str,
+        own_id: str,
         model: Lease,
         outputs: Tensors,
         wanted: Mapping[str, Parameters],
@@ -191,7 +206,7 @@ class InferenceApi:
         def encode() -> Parts:
             shown = present(outputs, wanted, model.description)
             return grpc_codec.encode_response(
-                name, model.version, request_id, shown, wanted, self._regions, parameters
+                name, model.version, own_id, shown, wanted, self._regions, parameters
             )
 
         size = reply_size(outputs)
@@ -235,10 +250,6 @@ def _check_same_session(request: Any, parameters: Parameters, first: Any, versio
         raise InvalidArgument(
             f"the first message of a stream fixes {brief(changed[0])}; open another to change it"
         )
-
-
-def _refusal(error: Exception, request_id: str = "") -> Parts:
-    return grpc_codec.stream_error(str(disclose(error)), request_id)
 
 
 def _last(reply: Parts, call: Call) -> Parts:

@@ -4,8 +4,10 @@ import asyncio
 import json
 import time
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from operator import attrgetter, itemgetter
 from typing import Any
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -14,13 +16,13 @@ from tensorgate.config.server import Dialect, ServerSettings
 from tensorgate.config.triton.completion import reported
 from tensorgate.config.triton.model_config import NATIVE, Config, as_json, signature_of
 from tensorgate.core.metrics.stats import CACHE_HITS, CACHE_MISSES, Stats, merged
-from tensorgate.core.servable import Call, Description
+from tensorgate.core.servable import Call, Description, StillLoading
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
 from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
 from tensorgate.protocols.admin import AdminCalls
 from tensorgate.protocols.kserve.parameters import option, parse_version
-from tensorgate.repository.catalog import State, Status
+from tensorgate.repository.catalog import Entry, State, Status
 
 Document = dict[str, Any]
 
@@ -80,9 +82,13 @@ class Management:
                 call.via.interface == "gRPC" and self._settings.dialect is not Dialect.OVMS
             ):
                 return False
+            # A probe needs no key, so it is told neither other models' names nor why a load failed.
+            if name not in self._catalog.entries:
+                raise NotFound(f"there is no model named {brief(name)}") from None
             if any(status.version == version for status in self._catalog.statuses(name)):
                 return False
-            raise
+            what = f"version {version}" if version else "available version"
+            raise NotFound(f"model {name!r} has no {what}") from None
 
     async def metadata(self, name: str, version_text: str, call: Call) -> Document:
         with await self._described(name, version_text, call) as model:
@@ -140,6 +146,32 @@ class Management:
                 for stats in sorted(snapshots, key=attrgetter("name", "version"))
                 if stats.available and (not version or version == stats.version)
             ]
+        }
+
+    def models(self) -> Document:
+        """Every name, with what its default version does. It takes no lease, so it loads nothing."""
+        return {
+            "models": [self._listed(name, entry) for name, entry in sorted(self._catalog.entries.items())]
+        }
+
+    def _listed(self, name: str, entry: Entry) -> Document:
+        state, reason, description = "UNAVAILABLE", "", None
+        if latest := entry.latest:
+            description = latest.servable.description
+            reason = self._engine.health.outage(latest.servable) or ""
+            state = state if reason else "READY"
+        elif isinstance(error := entry.why_not(None, Future()), StillLoading):
+            state = "LOADING"
+        else:
+            reason = str(error)
+        return {
+            "name": name,
+            "versions": [str(version) for version in sorted(entry.serving)],
+            "default_version": str(latest.copy.version) if latest else None,
+            "state": state,
+            "reason": reason.encode(errors="replace").decode(),
+            "platform": description.platform if description else "",
+            "routes": [task.url_path(quote(name, "")) for task in description.tasks] if description else [],
         }
 
     async def index(self, only_ready: bool) -> list[Document]:

@@ -1,5 +1,6 @@
 """KServe's REST routes."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -98,6 +99,7 @@ class KServeRest:
             ],
             "logging": [Route(method, "/v2/logging", self.log_settings) for method in ("GET", "POST")],
             "model-repository": [
+                Route("GET", "/v2/models/?", self.models),
                 Route("POST", "/v2/repository/index", self.index),
                 Route("POST", f"{control}/load", self.load, Access.ADMIN),
                 Route("POST", f"{control}/unload", self.unload, Access.ADMIN),
@@ -252,6 +254,9 @@ class KServeRest:
 
     async def statistics(self, request: Request) -> Response:
         return json_response(await self._management.statistics(*_model(request)))
+
+    async def models(self, request: Request) -> Response:
+        return json_response(await asyncio.to_thread(self._management.models))
 
     async def index(self, request: Request) -> Response:
         return json_response(await self._management.index((await _body(request, IndexBody)).ready))

@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from time import thread_time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from tensorgate.core.metrics.custom import CustomMetrics
 from tensorgate.core.metrics.lifecycle import Levels
+from tensorgate.core.metrics.request_log import Record, RequestLog
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import on_own_thread
 from tensorgate.errors import Error
@@ -50,7 +51,8 @@ class MetricsCollector:
     statistics of that version. It belongs to the event loop, and workers call its coroutines.
     """
 
-    def __init__(self, catalog: Catalog, custom: CustomMetrics) -> None:
+    def __init__(self, catalog: Catalog, custom: CustomMetrics, requests: RequestLog) -> None:
+        self._requests = requests
         self.serving: set[int] = set()
         self._custom = custom
         self._catalog = catalog
@@ -79,6 +81,12 @@ class MetricsCollector:
         for name, version, reading in readings if worker in self._workers else ():
             if (entry := self._catalog.entries.get(name)) and (own := entry.stats.get(version)):
                 self._readings.setdefault(own, {})[worker] = reading
+
+    async def take_requests(self, records: Sequence[Record]) -> None:
+        self._requests.add(records)
+
+    async def recent_requests(self, model: str | None) -> list[Record]:
+        return self._requests.recent(model)
 
     async def readings(self, name: str | None) -> list[list[Reading]]:
         """For each version of one name or of all, the readings to add up."""
@@ -149,6 +157,22 @@ class MetricsReporter:
             if news:
                 self._link.call_blocking(MetricsCollector.take, os.getpid(), news)
             return thread_time() - began
+
+
+class RequestReporter(RequestLog):
+    """In a worker: sends its records to the parent, which logs them and keeps the one list."""
+
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        super().__init__()
+        self._ask = ask
+
+    def write(self, records: Sequence[Record]) -> None:
+        with suppress(Error):  # the parent has gone
+            self._ask(MetricsCollector.take_requests, records)
+
+    def recent(self, model: str | None = None) -> list[Record]:
+        records: list[Record] = self._ask(MetricsCollector.recent_requests, model)
+        return records
 
 
 def summed(readings: Sequence[Reading]) -> Stats:

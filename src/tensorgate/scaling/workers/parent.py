@@ -82,8 +82,9 @@ class Parent(ParentApi):
             settings.workers, engine.loader, lambda report: self._repository.count(report)
         )
         self._repository: Repository = Repository(sources, stores, self._pool, settings.poll_seconds)
-        self._metrics = MetricsCollector(engine.catalog, engine.peers.metrics)
         self._responses = engine.responses
+        engine.requests.configure(settings.server.request_log)
+        self._metrics = MetricsCollector(engine.catalog, engine.peers.metrics, engine.requests)
         self._leasers: dict[Process, RemoteLeaser] = {}
         self._first_worker: Future[None] = promise()
         engine.peers.lease = self._lease

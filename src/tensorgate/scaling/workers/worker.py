@@ -27,7 +27,7 @@ from tensorgate.isolation.resident import Resident
 from tensorgate.isolation.supervisor import Backoff
 from tensorgate.repository.repository import Controller, Repository
 from tensorgate.repository.versions import Copy, LoadReport, Routing, TrialReport
-from tensorgate.scaling.workers.monitoring import MetricsCollector, MetricsReporter, summed
+from tensorgate.scaling.workers.monitoring import MetricsCollector, MetricsReporter, RequestReporter, summed
 from tensorgate.scaling.workers.ports import deposit_listeners
 from tensorgate.server.lifecycle import CLOSE_WAIT_S, Bound, serve_until
 from tensorgate.server.tuning import tune_process
@@ -191,6 +191,7 @@ class _WorkerCore(ServerCore):
             controller=_ParentRepository(link),
         )
         self.responses = _ParentStore(link)
+        self.requests = RequestReporter(partial(_ask, link))
 
     def stats(self, name: str | None = None) -> list[Stats]:
         return [summed(readings) for readings in _ask(self._link, MetricsCollector.readings, name)]

@@ -9,11 +9,13 @@ from tensorgate.cli.measuring.client.connection import MAX_HEAD_BYTES, Connectio
 from tensorgate.cli.measuring.load import Done, Failure
 from tensorgate.errors import Code
 from tensorgate.http2 import connection as protocol
-from tensorgate.http2.fields import Head, encode
+from tensorgate.http2.fields import ID_FIELD, Decoder, Head, encode
 from tensorgate.http2.frames import LARGEST, ErrorCode
 
 _SETTINGS = protocol.Settings(streams=0, window=LARGEST, frame_bytes=2**20, head_bytes=MAX_HEAD_BYTES)
 _MESSAGE_PREFIX = 5
+_ID_BYTES = 16
+_ID_START = ID_FIELD % (_ID_BYTES, b"")
 _CODE_NAMES = {b"%d" % code: code.name for code in Code}
 
 
@@ -29,6 +31,14 @@ def request(path: str, headers: Mapping[str, str], message: bytes, secure: bool)
     }
     head = encode(tuple((name.encode(), value.encode()) for name, value in (fields | others).items()))
     return Request(head, len(message).to_bytes(_MESSAGE_PREFIX) + message)
+
+
+class _SkipsIds(Decoder):
+    """Our server ends each head with a new id. Without it heads repeat, and need not be decoded again."""
+
+    def decode(self, block: bytes) -> Head:
+        cut = len(block) - len(_ID_START) - _ID_BYTES
+        return super().decode(block[:cut] if cut > 0 and block.startswith(_ID_START, cut) else block)
 
 
 class _Call(protocol.Stream):
@@ -74,6 +84,7 @@ class Http2(Connection):
     def __init__(self, pool: Pool) -> None:
         super().__init__(pool)
         self._protocol = protocol.Connection(_SETTINGS)
+        self._protocol.decoder = _SkipsIds(MAX_HEAD_BYTES)
         self._calls: set[_Call] = set()
         self._unopened: deque[_Call] = deque()
         self._ended: list[_Call] = []

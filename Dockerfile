@@ -17,6 +17,11 @@ RUN case ",$EXTRAS," in *,ray,* | *,all,*) \
         apt-get update && apt-get install --yes --no-install-recommends wget && rm -r /var/lib/apt/lists/* \
         && ln --symbolic /opt/tensorgate/bin/ray /usr/local/bin/ray ;; \
     esac
+# The wheels of llama.cpp and LightGBM use the system's OpenMP.
+# hadolint ignore=DL3008
+RUN case ",$EXTRAS," in *,gguf,* | *,tabular,* | *,all,*) \
+        apt-get update && apt-get install --yes --no-install-recommends libgomp1 && rm -r /var/lib/apt/lists/* ;; \
+    esac
 COPY --from=build /opt/tensorgate /opt/tensorgate
 # Downloads and caches go under HOME, and rollout decisions under XDG_STATE_HOME. Nothing else is written.
 ENV PATH=/opt/tensorgate/bin:$PATH HOME=/tmp XDG_STATE_HOME=/state PYTHONUNBUFFERED=1

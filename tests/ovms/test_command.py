@@ -44,7 +44,7 @@ def _plain_environment(monkeypatch):
         ("--port 9 --cpu_extension absent.so", "does not exist"),
         ("--port 9 --log_level LOUD", "invalid choice"),
         ("--port 9 --stateful=maybe", "expected true or false"),
-        ("--port 9 --gguf_filename=llm.gguf", "not supported: --gguf_filename"),
+        ("--port 9 --source_loras=style", "not supported: --source_loras"),
         ("--list_models --add_to_config", "give only one of"),
     ],
 )

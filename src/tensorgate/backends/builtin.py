@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, tabular
+from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.pytorch import files as pytorch_files
 from tensorgate.backends.tabular import mlmodel
 from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
@@ -187,6 +188,17 @@ TRITON_PYTHON = Backend(
 )
 TEXT_GENERATION = _exported(
     "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True
+)
+LLAMA_CPP = Backend(
+    "llama_cpp",
+    gguf_files.detect,
+    _lazy("llama_cpp.loading:load"),
+    TextOptions,
+    "tensorgate[gguf]",
+    maps_files=False,
+    own_process=True,
+    own_runtime=True,
+    tasks=(GENERATE, EMBED, TOKENIZE),
 )
 EMBEDDINGS = _exported("encoders.embeddings:Embedder", EmbeddingOptions, EMBED, TOKENIZE)
 RERANKING = _exported("encoders.rerank:Reranker", RerankOptions, RERANK, TOKENIZE)

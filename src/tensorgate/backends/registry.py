@@ -12,6 +12,7 @@ import msgspec
 
 from tensorgate.backends import Backend, Context, Listing, Match, check_may_run_code, unservable
 from tensorgate.backends.huggingface import MODEL_FILES
+from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.backends.mapping import with_served_names
 from tensorgate.config.files import read_head
 from tensorgate.config.specs import ModelSpec
@@ -123,7 +124,7 @@ def choose(path: Path, spec: ModelSpec) -> Selection:
     if task := spec.task:
         if task not in MODEL_FILES:
             raise ConfigError(f"the task {task} is not supported; the tasks are {', '.join(MODEL_FILES)}")
-        return Selection(installed()[task], path, Match(None))
+        return _gguf_for(task, path, spec) or Selection(installed()[task], path, Match(None))
     if not path.is_dir():
         found = find_named(str(path))
         return Selection(_backend_for(found, spec), path, found.match)
@@ -144,6 +145,15 @@ def choose(path: Path, spec: ModelSpec) -> Selection:
     if (file := path / (found.match.file or "")) != path and file.is_dir():
         return choose(file, spec)
     return Selection(_backend_for(found, spec), file, found.match)
+
+
+def _gguf_for(task: str, path: Path, spec: ModelSpec) -> Selection | None:
+    """llama.cpp stands in for the task's own backend, with its options, where the model is a GGUF file."""
+    names = local_listing(path).files if path.is_dir() else [path.name]
+    if not any(map(is_gguf, names)) or any(name in names for name in MODEL_FILES[task]):
+        return None
+    chosen = choose(path, msgspec.structs.replace(spec, task=None))
+    return chosen._replace(backend=replace(chosen.backend, options=installed()[task].options))
 
 
 def load(chosen: Selection, context: Context) -> Runner | Servable:
@@ -196,7 +206,7 @@ def _the_model(models: Sequence[Found], spec: ModelSpec) -> Found:
 
 def _backend_for(found: Found, spec: ModelSpec) -> Backend:
     usual, able, name = found.backends[0], {each.name: each for each in found.backends}, found.match.file
-    if usual.own_runtime and (usual.name == "mlflow" or not spec.openvino.needed):
+    if usual.own_runtime and (usual.name in ("mlflow", "llama_cpp") or not spec.openvino.needed):
         return usual
     needs_openvino = spec.openvino.needed or (spec.sequences is not None and not usual.runs_code)
     if needs_openvino and "openvino" not in able:

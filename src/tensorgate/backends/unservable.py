@@ -49,11 +49,12 @@ _KINDS = (
         ".safetensors",
     ),
     _Kind(
-        "a GGUF model for llama.cpp",
-        "serve the model that it was made from with `tensorgate serve hf://ORG/NAME`",
-        ".gguf .ggml",
+        "a GGUF file",
+        "serve the model's first or only file, under a name that ends in .gguf",
+        ".gguf",
         rb"GGUF",
     ),
+    _Kind("a model in the format that came before GGUF", "download it again as a GGUF file", ".ggml"),
     _Kind(
         "a CatBoost model",
         "export it with model.save_model('model.onnx', format='onnx'), or save it with joblib.dump",

@@ -17,6 +17,7 @@ from operator import methodcaller
 from pathlib import Path
 
 from tensorgate.backends import Listing
+from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.mapping import MAPPING_FILE
 from tensorgate.config.files import MAX_JSON_BYTES, read_at_most, read_head
 from tensorgate.config.requirements import requirement_files
@@ -117,6 +118,7 @@ class Disk:
             for name in takewhile(methodcaller("startswith", start), names[bisect_left(names, start) :])
         )
         parts = [str(path.with_name(name)) for name in near if belongs_to(path.name, name)]
+        parts += [str(path.with_name(name)) for name in gguf_files.companions(path.name, names)]
         requirements = requirement_files(path) if path.suffix.lower() == ".py" else []
         for part in (*_referred_to(path, _stamp(file)), *requirements):
             parts += self.files(str(part)) if part.is_dir() else [str(part)] * part.is_file()

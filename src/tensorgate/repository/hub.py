@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.registry import is_model_file
 from tensorgate.errors import ConfigError, Error, Unavailable, brief
 from tensorgate.repository.references import WEIGHTS_SUFFIX, parts_beside, parts_of
@@ -216,17 +217,22 @@ def _candidates(ref: HubRef) -> list[str]:
 
 
 def model_files(files: Collection[str]) -> list[str]:
-    """Other things end in .xml and .pb too, so those need their weights, or no SavedModel beside them."""
+    """Other things end in .xml and .pb too, so those need their weights, or no SavedModel beside them.
+
+    GGUF files count only where there is no other model.
+    """
     models = []
     for name in sorted(files):
         path = PurePosixPath(name)
         kind = path.suffix.lower()
         if kind in WEIGHTS_SUFFIX and str(path.with_suffix(WEIGHTS_SUFFIX[kind])) not in files:
             continue
+        if kind == ".gguf" and not gguf_files.models([name]):
+            continue
         saved = str(path.with_name("saved_model.pb"))
         if is_model_file(name) and not (kind == ".pb" and name != saved and saved in files):
             models.append(name)
-    return models
+    return [name for name in models if not gguf_files.is_gguf(name)] or models
 
 
 def _other_models(files: Collection[str]) -> list[str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.tabular.mlmodel import MLMODEL
 from tensorgate.core.protos import wire
 from tensorgate.core.protos.onnx_outline import external_files, external_tensors, outline
@@ -27,6 +28,8 @@ def named_by(file: Path) -> set[str]:
         return {file.with_suffix(WEIGHTS_SUFFIX[kind]).name}
     if kind == ".onnx":
         return set(external_files(outline(file)))
+    if kind == ".gguf":
+        return set(gguf_files.shards(file.name)) - {file.name}
     if file.name == MLMODEL:
         return files_under(file.parent) - {MLMODEL}
     if file.stem != "saved_model":
@@ -61,6 +64,10 @@ def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
         folder = name.removesuffix(file.name)
         return sorted(other for other in files if other.startswith(folder) and other != name)
     wanted = named_by(file)
+    if gguf_files.is_gguf(name):
+        folder = name.removesuffix(file.name)
+        inside = (other.removeprefix(folder) for other in files if other.startswith(folder))
+        wanted |= {*gguf_files.companions(file.name, [other for other in inside if "/" not in other])}
     if file.stem == "saved_model":
         folder = name.removesuffix(file.name)
         beside = [other.removeprefix(folder) for other in files if other.startswith(folder)]

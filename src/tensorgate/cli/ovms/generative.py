@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tensorgate.backends import huggingface as tasks
+from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.cli.flags import SWITCH, between
 from tensorgate.config.files import prefixed
 from tensorgate.config.generative import Task
@@ -37,6 +38,7 @@ _OPTION_BY_FLAG = {"normalize": "normalize_embeddings", "draft_source_model": "d
 def add_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("generative models").add_argument
     add("--source_model", metavar="ORG/NAME", help="pull it into --model_repository_path, then serve it")
+    add("--gguf_filename", metavar="FILE", help="the GGUF file to serve, of --source_model or --model_path")
     add("--pull", action="store_true", help="only pull it")
     add("--configure", action="store_true", help="only write the graph.pbtxt of --model_path")
     add("--task", choices=get_args(Task), metavar="TASK", help=f"{', '.join(NODES)} (default: recognised)")
@@ -50,10 +52,12 @@ def add_flags(parser: ArgumentParser) -> None:
 def settle_flags(flags: Namespace) -> str | None:
     """Fills in what --source_model implies. Returns a complaint if the flags do not go together."""
     pulling = flags.pull or flags.weight_format or flags.extra_quantization_params or flags.overwrite_models
-    if flags.config_path and (flags.source_model or _describes_a_graph(flags)):
+    if flags.config_path and (flags.source_model or flags.gguf_filename or _describes_a_graph(flags)):
         return "--config_path excludes --source_model, --task and the flags of a task"
     if flags.configure and (flags.source_model or not flags.model_path):
         return "--configure needs --model_path, and no --source_model"
+    if flags.gguf_filename and not is_gguf(flags.gguf_filename):
+        return "--gguf_filename must end in .gguf"
     if not flags.source_model:
         return "--pull and the flags for pulling need --source_model" if pulling else None
     if flags.model_path or not flags.model_repository_path:
@@ -65,21 +69,28 @@ def settle_flags(flags: Namespace) -> str | None:
 
 def prepare(flags: Namespace) -> GraphSpec | None:
     """Pulls and writes what the flags ask for. Returns their graph, unless the folder now holds it."""
-    if not (flags.source_model or flags.configure or _describes_a_graph(flags)):
+    if not (flags.source_model or flags.gguf_filename or flags.configure or _describes_a_graph(flags)):
         return None
     if flags.task and flags.task not in NODES:
         raise ConfigError(f"the task {flags.task} is not supported; the tasks are {', '.join(NODES)}")
     folder = Path(flags.model_path).absolute()
-    task = _pull(flags, flags.source_model, folder, flags.task) if flags.source_model else None
+    source, file = flags.source_model, flags.gguf_filename
+    task = _pull(flags, source, folder, None if file else flags.task, file) if source else None
+    if is_gguf(folder.name) and folder.is_file():
+        folder, file = folder.parent, folder.name
     if not folder.is_dir():
         raise ConfigError(f"--model_path {str(folder)!r} is not a local folder")
+    if file and not (folder / file).is_file():
+        file = Path(file).name  # a pull keeps no subfolder
+        if not (folder / file).is_file():
+            raise ConfigError(f"{str(folder)!r} has no {file!r}; to pull it there, add --overwrite_models")
     described = _describes_a_graph(flags) or flags.target_device or flags.plugin_config
     if flags.source_model and not described and (folder / GRAPH_FILE).exists():
         return None  # it may have been edited
-    task = flags.task or task or tasks.folder_task(folder)
+    task = flags.task or ("text_generation" if file else task or tasks.folder_task(folder))
     if task not in NODES:
         raise ConfigError(f"cannot tell the task of {str(folder)!r}; give --task, one of {', '.join(NODES)}")
-    text = _graph(flags, task, folder)
+    text = _graph(flags, task, folder, file or "")
     if not (flags.source_model or flags.configure):
         return GraphSpec(name=flags.model_name, folder=str(folder), file="--task", text=text.encode())
     with prefixed(f"cannot write {str(folder / GRAPH_FILE)!r}", OSError):
@@ -92,7 +103,9 @@ def _describes_a_graph(flags: Namespace) -> bool:
     return any(getattr(flags, name) is not None for name in ("task", *_TASK_FLAGS))
 
 
-def _pull(flags: Namespace, name: str, folder: Path, task: Task | None) -> Task | None:
+def _pull(
+    flags: Namespace, name: str, folder: Path, task: Task | None, file: str | None = None
+) -> Task | None:
     from tensorgate.repository import hub, pulling
 
     if hub.parse(f"hf://{name}").name != name:
@@ -100,7 +113,8 @@ def _pull(flags: Namespace, name: str, folder: Path, task: Task | None) -> Task 
     with prefixed("--extra_quantization_params", ValueError):
         more = tuple(shlex.split(flags.extra_quantization_params or ""))
     options = pulling.PullOptions(task, flags.weight_format, more, "int8", to_serve=not flags.pull)
-    return pulling.pull(f"hf://{name}", options, folder, bool(flags.overwrite_models)).task
+    url = f"hf://{name}/{file}" if file else f"hf://{name}"
+    return pulling.pull(url, options, folder, bool(flags.overwrite_models)).task
 
 
 def _applies(flag: str, task: str) -> bool:
@@ -110,7 +124,7 @@ def _applies(flag: str, task: str) -> bool:
     )
 
 
-def _graph(flags: Namespace, task: str, folder: Path) -> str:
+def _graph(flags: Namespace, task: str, folder: Path, file: str) -> str:
     given = {name: value for name in sorted(_TASK_FLAGS) if (value := getattr(flags, name)) is not None}
     if strays := [name for name in given if not _applies(name, task)]:
         raise ConfigError(f"--{strays[0]} does not apply to the task {task}")
@@ -127,7 +141,7 @@ def _graph(flags: Namespace, task: str, folder: Path) -> str:
     if _applies("enable_prefix_caching", task):
         given.setdefault("enable_prefix_caching", True)
     options = {
-        "models_path": "./",
+        "models_path": f"./{file}",
         "device" if _applies("device", task) else "target_device": flags.target_device or None,
         "plugin_config": json.dumps(properties) if properties else None,
     }

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorgate.backends import Listing
+from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.errors import ConfigError, NotFound, Unavailable
 from tensorgate.repository import references
 from tensorgate.repository.buckets.bucket import Bucket, Changed, Object, download
@@ -179,7 +180,8 @@ def _files(found: _Found) -> frozenset[Object]:
     if isinstance(found.node, Object):
         folder = find(found.top, found.key[:-1])
         assert isinstance(folder, dict)
-        kin = (node for name, node in folder.items() if belongs_to(found.key[-1], name))
+        companions = gguf_files.companions(model := found.key[-1], folder)
+        kin = (node for name, node in folder.items() if belongs_to(model, name) or name in companions)
         files = frozenset(node for node in kin if isinstance(node, Object))
     else:
         files = frozenset(walk(found.node))

@@ -14,6 +14,7 @@ import msgspec
 from tensorgate.backends import huggingface as tasks
 from tensorgate.backends import remote_code_refusal
 from tensorgate.backends.huggingface import RECEIPT, Receipt
+from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.backends.tabular.mlmodel import MLMODEL
 from tensorgate.backends.tabular.trust import MAY_RUN_CODE, code_in
 from tensorgate.config.files import read_json
@@ -60,6 +61,8 @@ def pull(source: str, options: PullOptions, folder: Path | None = None, overwrit
     if ref and ref.path:
         if options.task or options.converts:
             raise ConfigError(f"{source!r} is taken as it is; to convert it or give it a task, drop the path")
+        if options.to_serve and is_gguf(ref.path) and not find_spec("xllamacpp"):  # before the download
+            raise ConfigError(f"{source!r} needs llama.cpp; run: pip install 'tensorgate[gguf]'")
         return _tensor_model(source, options, folder and target, overwrite)
     try:
         origin: Origin = HubCommit(ref) if ref else LocalFolder(Path(source))

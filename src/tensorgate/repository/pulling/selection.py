@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tensorgate.backends import huggingface as tasks
 from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, PIPELINE_TASKS, TEXT_TASKS, ModelConfig
+from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
@@ -113,9 +114,11 @@ def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
         raise ConfigError(f"{name!r} has no PyTorch weights to convert; leave the weight format unset")
     if task in PIPELINE_TASKS and not (options.task or options.converts) and hub.model_files(files):
         return None  # an export that lacks something for the task still serves tensors
+    if not (options.task or options.converts) and any(map(is_gguf, hub.model_files(files))):
+        return None  # it is served as it is
     raise ConfigError(
         f"{name!r} has neither {' and '.join(missing)}, nor {CONFIG} with safetensors weights to convert; "
-        "GGUF and pickled weights are not read"
+        "pickled weights are not read"
     )
 
 

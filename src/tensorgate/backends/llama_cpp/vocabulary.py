@@ -1,0 +1,121 @@
+"""The tokenizer that a GGUF file has inside."""
+
+import ctypes
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from tensorgate.backends.huggingface.vocabulary import Spelling
+from tensorgate.backends.llama_cpp.library import llama
+from tensorgate.backends.llama_cpp.model import Model
+from tensorgate.core.tasks.encoding import TokenizeRequest, Tokens
+from tensorgate.core.tasks.generation import ContextExceeded
+from tensorgate.errors import ConfigError, InvalidArgument
+
+MAX_TOKENIZED_CHARACTERS = 2**20
+MAX_RUN = 2**13
+"""Characters of one kind in a row. Many BPE tokenizers split text with std::regex, which recurses for each
+character of a match, and overflows a stack of `STACK_BYTES` at about 20,000."""
+STACK_BYTES = 2**23
+_KINDS = (r"[^\s!-@\[-`{-~\u3001\u3002\uff0c]", r"[^\0-/:-\x7f\u3001\u3002\uff0c]", r"[\W_]")
+"""Letters, digits and all else, each taken widely. Chinese punctuation ends a run of the first two."""
+_LONG_RUN = re.compile("|".join(f"(?<!{kind}){kind}{{{MAX_RUN + 1}}}" for kind in _KINDS))
+_CHUNK = 2**15
+_SENTENCEPIECE, _BPE = 1, 2
+
+
+class Vocabulary:
+    """A model's tokens. Any thread may use it."""
+
+    def __init__(self, model: Model) -> None:
+        self._handle = handle = llama.llama_model_get_vocab(model.handle)
+        if not (kind := llama.llama_vocab_type(handle)):
+            raise ConfigError(f"{model.file.name!r} has no tokenizer")
+        stated = model.metadata("tokenizer.ggml.add_space_prefix")
+        self._adds_space = stated == "true" if stated else kind == _SENTENCEPIECE
+        self._is_bpe = kind == _BPE
+        self.size: int = llama.llama_vocab_n_tokens(handle)
+        self.pieces = [self._piece(token) for token in range(self.size)]
+        self.special = {token for token in range(self.size) if llama.llama_vocab_is_control(handle, token)}
+        self.ends = [token for token in range(self.size) if llama.llama_vocab_is_eog(handle, token)]
+        listed = llama.llama_vocab_get_suppress_tokens(handle, count := ctypes.c_int32())
+        self.suppressed: list[int] = listed[: count.value]
+        roles = {role: getattr(llama, f"llama_vocab_{role}")(handle) for role in ("bos", "eos", "pad")}
+        self.named = {f"{role}_token": self.decode([token]) for role, token in roles.items() if token >= 0}
+        """As a chat template knows them."""
+        self._pad = max(0, roles["pad"])
+        self._start = [roles["bos"]] if llama.llama_vocab_get_add_bos(handle) and roles["bos"] >= 0 else []
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        self.check_runs(text)
+        data = text.encode()
+        count = -(len(data) + 8)
+        while count < 0:  # it is then the room that is needed
+            tokens = np.empty(-count, np.int32)
+            count = llama.llama_tokenize(
+                self._handle, data, len(data), tokens.ctypes.data, len(tokens), add_special_tokens, True
+            )
+        return list(tokens[:count].tolist())
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before a text, and after it."""
+        own, framed = self.encode("a", False), self.encode("a", True)
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(own)] == own)
+        return framed[:start], framed[start + len(own) :]
+
+    def encode_some(self, text: str, count: int, from_end: bool) -> list[int]:
+        """The text's tokens. Of a huge one, only so much of its start or end as has well over `count`."""
+        size = max(_CHUNK, 8 * count)
+        while True:
+            tokens = self.encode(text[-size:] if from_end else text[:size], False)
+            if size >= len(text) or len(tokens) > 2 * count:
+                return tokens
+            size *= 4
+
+    def check_runs(self, text: str) -> None:
+        if self._is_bpe and len(text) > MAX_RUN and _LONG_RUN.search(text):
+            raise InvalidArgument(
+                f"the text has over {MAX_RUN} letters, digits, or spaces and symbols in a row; break them up"
+            )
+
+    def check_not_huge(self, text: str, context: int) -> None:
+        """Turn away, by its start alone, a text that would take long to tokenize and could never fit."""
+        count = 0
+        for start in range(0, len(text) if len(text) > max(_CHUNK, 4 * context) else 0, _CHUNK):
+            count += len(self.encode(text[start : start + _CHUNK], False))
+            if count > 2 * context:
+                raise ContextExceeded(f"the prompt is far over the model's context of {context} tokens")
+
+    def missing_start(self, chat: list[int]) -> list[int]:
+        """What a chat's tokens lack. Some files' templates leave the first token to llama.cpp."""
+        return [] if chat[:1] == self._start else self._start
+
+    def tokenize(self, request: TokenizeRequest) -> Tokens:
+        if (size := sum(map(len, request.texts))) > MAX_TOKENIZED_CHARACTERS:
+            raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
+        return Tokens([self.encode(text, request.add_special_tokens) for text in request.texts], self._pad)
+
+    def check(self, tokens: Iterable[int], owner: str) -> None:
+        if not all(0 <= token < self.size for token in tokens):
+            raise InvalidArgument(f"{owner} has a token outside the vocabulary, 0 to {self.size - 1}")
+
+    def spell(self, token: int, first: bool) -> Spelling:
+        """The `first` token of a text loses the space that the tokenizer puts before every text."""
+        data = self.pieces[token]
+        return Spelling(
+            data.removeprefix(b" ") if first and self._adds_space else data, token in self.special
+        )
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
+        return b"".join(spelled).decode(errors="replace")
+
+    def _piece(self, token: int) -> bytes:
+        size = -64
+        while size < 0:
+            buffer = ctypes.create_string_buffer(-size)
+            size = llama.llama_token_to_piece(self._handle, token, buffer, len(buffer), 0, True)
+        return buffer.raw[:size]

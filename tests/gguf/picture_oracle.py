@@ -1,0 +1,27 @@
+"""Answers a question about a picture with Transformers: picture_oracle.py FOLDER PICTURE QUESTION TOKENS.
+
+It runs in the environment that converts models, which has Pillow too.
+"""
+
+import json
+import sys
+
+import torch
+import transformers
+from PIL import Image
+
+folder, picture, question, length = sys.argv[1:]
+torch.set_num_threads(1)
+model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+processor = transformers.AutoProcessor.from_pretrained(folder, size={"longest_edge": 1024})
+messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
+inputs = processor(text=prompt, images=[Image.open(picture)], return_tensors="pt")
+found = model.generate(**inputs, max_new_tokens=int(length), output_logits=True, return_dict_in_generate=True)
+read = inputs["input_ids"].shape[1]
+answer = {
+    "text": processor.decode(found.sequences[0, read:], skip_special_tokens=True),
+    "prompt_tokens": read,
+    "logprobs": torch.cat(found.logits).log_softmax(-1).max(-1).values.tolist(),
+}
+json.dump(answer, sys.stdout)

@@ -44,7 +44,6 @@ def test_the_task_is_recognised_when_it_is_not_given(tmp_path):
     ("arguments", "message"),
     [
         ("", "cannot tell the task"),
-        ("--task=text2speech", "text2speech is not supported"),
         ("--task=rerank --pooling=CLS", "--pooling does not apply to the task rerank"),
     ],
 )

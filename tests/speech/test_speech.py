@@ -134,11 +134,9 @@ def test_a_bad_request_is_told_its_mistake(api, fields, message):
         transcribe(api, **fields)
 
 
-def test_speech_synthesis_and_images_are_refused_by_name(api):
-    with pytest.raises(openai.APIStatusError, match=r"501.*text2speech"):
+def test_a_model_that_cannot_speak_says_what_it_can_do(api):
+    with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
         api.audio.speech.create(model="whisper", input="Hello", voice="alloy")
-    with pytest.raises(openai.APIStatusError, match=r"501.*image_generation"):
-        api.images.generate(model="whisper", prompt="A cat")
 
 
 def test_a_call_waits_for_a_process_that_is_being_restarted(server, api):

@@ -14,14 +14,21 @@ from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface,
 from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.pytorch import files as pytorch_files
 from tensorgate.backends.tabular import mlmodel
-from tensorgate.config.generative import EmbeddingOptions, RerankOptions, SpeechOptions, TextOptions
+from tensorgate.config.generative import (
+    EmbeddingOptions,
+    RerankOptions,
+    SpeechOptions,
+    SpeechT5Options,
+    SynthesisOptions,
+    TextOptions,
+)
 from tensorgate.config.graphs import GRAPH_FILE
 from tensorgate.core.tables import INVOKE
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
 from tensorgate.core.tasks.generation import GENERATE
 from tensorgate.core.tasks.prediction import PREDICT
-from tensorgate.core.tasks.speech import TRANSCRIBE
+from tensorgate.core.tasks.speech import SPEAK, TRANSCRIBE
 from tensorgate.errors import Error
 
 _XML_ROOT = re.compile(rb"(?:\s|\xef\xbb\xbf|<\?.*?\?>|<!--.*?-->|<!.*?>)*+<([\w:.-]+)[\s/>]", re.DOTALL)
@@ -38,6 +45,16 @@ def _onnx_files(listing: Listing) -> list[Match]:
 
 def _onnx_runtime_files(listing: Listing) -> list[Match]:
     return [*_onnx_files(listing), *by_suffix(".ort", 30)(listing)]
+
+
+def _piper_voices(listing: Listing) -> Iterator[Match]:
+    """A file that is named in a bucket is looked at once it has been downloaded, with its JSON."""
+    files, unlisted = set(listing.files), listing.named and "://" not in listing.location
+    for match in _onnx_files(listing):
+        if (settings := f"{match.file}.json") in files or unlisted:
+            with suppress(Error):
+                if b'"phoneme_id_map"' in listing.read(settings, 2**20).replace(b"\0", b""):  # or in UTF-16
+                    yield match._replace(priority=match.priority + 1)
 
 
 def _saved_models(listing: Listing) -> list[Match]:
@@ -203,6 +220,17 @@ LLAMA_CPP = Backend(
 EMBEDDINGS = _exported("encoders.embeddings:Embedder", EmbeddingOptions, EMBED, TOKENIZE)
 RERANKING = _exported("encoders.rerank:Reranker", RerankOptions, RERANK, TOKENIZE)
 SPEECH = _exported("speech.model:SpeechModel", SpeechOptions, TRANSCRIBE, own_process=True)
+SPEECHT5 = _exported("speech.speecht5:SpeechT5Synthesizer", SpeechT5Options, SPEAK, own_process=True)
+PIPER = Backend(
+    "piper",
+    _piper_voices,
+    _lazy("speech.piper:PiperSynthesizer"),
+    SynthesisOptions,
+    "tensorgate[piper]",
+    maps_files=False,
+    own_process=True,
+    tasks=(SPEAK,),
+)
 TEXT_CLASSIFICATION = _predictor("text_classification", "classification:TextClassifier")
 ZERO_SHOT_CLASSIFICATION = _predictor("zero_shot_classification", "classification:ZeroShotClassifier")
 TOKEN_CLASSIFICATION = _predictor("token_classification", "entities:TokenClassifier")

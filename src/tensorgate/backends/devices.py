@@ -3,6 +3,7 @@
 import glob
 import re
 from pathlib import Path
+from typing import Any
 
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
@@ -34,6 +35,14 @@ def arrange(file: Path, spec: ModelSpec, budget: int) -> tuple[int, int]:
 def worth_a_second_copy(file: Path, spec: ModelSpec) -> bool:
     """Whether to keep a single-threaded copy for heavy load, beside the one that answers soonest."""
     return not (spec.threads or spec.slots) and _size(file) <= MAX_COPIED_BYTES
+
+
+def openvino_properties(spec: ModelSpec, threads: int) -> dict[str, Any]:
+    """For a model that has a process to itself, and does one thing at a time."""
+    properties = {"EXECUTION_MODE_HINT": "ACCURACY"} if spec.full_precision else {}
+    if spec.device.upper() == "CPU":
+        properties |= {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(threads)}
+    return properties | spec.openvino.properties()
 
 
 def _size(file: Path) -> int:

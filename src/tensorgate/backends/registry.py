@@ -19,6 +19,7 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Runner, Servable
+from tensorgate.core.tasks import TENSORS
 from tensorgate.errors import ConfigError, Error
 
 log = logging.getLogger(__name__)
@@ -206,6 +207,8 @@ def _the_model(models: Sequence[Found], spec: ModelSpec) -> Found:
 
 def _backend_for(found: Found, spec: ModelSpec) -> Backend:
     usual, able, name = found.backends[0], {each.name: each for each in found.backends}, found.match.file
+    if spec.triton.config is not None:  # it describes tensors, even where the file is also a voice
+        usual = next((each for each in found.backends if TENSORS in each.tasks), usual)
     if usual.own_runtime and (usual.name in ("mlflow", "llama_cpp") or not spec.openvino.needed):
         return usual
     needs_openvino = spec.openvino.needed or (spec.sequences is not None and not usual.runs_code)

@@ -86,3 +86,21 @@ class SpeechOptions(Struct, frozen=True, kw_only=True):
     """The options of a speech model."""
 
     enable_word_timestamps: bool = True
+
+
+class SynthesisOptions(Struct, frozen=True, kw_only=True):
+    """The options of a model that speaks."""
+
+    speed_min: Annotated[float, Meta(ge=0.05, le=20)] = 0.25
+    speed_max: Annotated[float, Meta(ge=0.05, le=20)] = 4.0
+    as_ovms: bool = False
+    """Unless a request says otherwise, answer with one whole WAV file of floats."""
+
+    def __post_init__(self) -> None:
+        if self.speed_min > self.speed_max:
+            raise ValueError("speed_min is above speed_max")
+
+
+class SpeechT5Options(SynthesisOptions, frozen=True, kw_only=True):
+    voices: dict[str, str] = {}
+    """By name, the files of more speaker embeddings than those in the model's folder `voices`."""

@@ -106,6 +106,18 @@ class S2tCalculatorOptions(_Options):
     enable_word_timestamps: bool = False
 
 
+class SpeakerEmbeddings(Struct):
+    name: str
+    path: str
+
+
+class T2sCalculatorOptions(_Options):
+    target_device: str = ""
+    voices: list[SpeakerEmbeddings] = []
+    speed_min: float | None = None
+    speed_max: float | None = None
+
+
 Fields = dict[str, Any]
 
 
@@ -127,6 +139,15 @@ def _text(given: Fields, folder: Path) -> Fields:
             "scheduling": scheduling | own if own else None,
         }
     return text | {"top_k": 40}  # OVMS's default
+
+
+def _synthesis(given: Fields, folder: Path) -> Fields:
+    """A voice inside the model's folder is named from there, so that a copy of that folder has it."""
+    model, voices = (folder / given["models_path"]).resolve(), {}
+    for voice in given["voices"]:
+        file = (folder / voice.path).resolve()
+        voices[voice.name] = str(file.relative_to(model) if file.is_relative_to(model) else file)
+    return given | {"voices": voices, "as_ovms": True}
 
 
 class GenerativeNode(NamedTuple):
@@ -171,9 +192,12 @@ NODES = {
         "STT_NODE_RESOURCES:s2t_servable",
         "HTTP_",
     ),
+    "text2speech": GenerativeNode(
+        "T2sCalculator", T2sCalculatorOptions, _synthesis, "TTS_NODE_RESOURCES:t2s_servable", "HTTP_"
+    ),
 }
 _TASKS = {node.calculator: task for task, node in NODES.items()}
-_UNSUPPORTED = {"T2sCalculator": "text2speech", "ImageGenCalculator": "image_generation"}
+_UNSUPPORTED = {"ImageGenCalculator": "image_generation"}
 _NAMED = re.compile(
     rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_TASKS, *_UNSUPPORTED])})["']""", re.MULTILINE
 )

@@ -68,6 +68,8 @@ def parts_of(name: str, file: Path, files: Collection[str]) -> list[str]:
         folder = name.removesuffix(file.name)
         inside = (other.removeprefix(folder) for other in files if other.startswith(folder))
         wanted |= {*gguf_files.companions(file.name, [other for other in inside if "/" not in other])}
+    if file.suffix.lower() == ".onnx" and f"{name}.json" in files:  # the settings of a Piper voice
+        wanted.add(f"{file.name}.json")
     if file.stem == "saved_model":
         folder = name.removesuffix(file.name)
         beside = [other.removeprefix(folder) for other in files if other.startswith(folder)]

@@ -31,6 +31,7 @@ MODEL_FILES: dict[str, tuple[str, ...]] = {
     "embeddings": ENCODER_FILES,
     "rerank": ENCODER_FILES,
     "speech2text": ("openvino_encoder_model.xml",),
+    "text2speech": ("openvino_vocoder.xml",),
     **dict.fromkeys(PIPELINE_TASKS, ENCODER_FILES),
 }
 """By supported task."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from time import monotonic
 
 from tensorgate.backends import Context
+from tensorgate.backends.devices import openvino_properties
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.speech.whisper import Whisper
 from tensorgate.core.scheduling.admission import Admission
@@ -29,12 +30,9 @@ class SpeechModel(Servable):
         spec, stats, threads = context.spec, context.stats, context.threads
         if not (path / "openvino_encoder_model.xml").is_file():
             raise ConfigError(f"{str(path)!r} has no openvino_encoder_model.xml; `tensorgate pull` makes one")
-        properties = {"EXECUTION_MODE_HINT": "ACCURACY"} if spec.full_precision else {}
-        if spec.device.upper() == "CPU":
-            properties |= {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(threads)}
         try:
             words = context.options.enable_word_timestamps
-            self._whisper = Whisper(path, spec.device, properties | spec.openvino.properties(), words)
+            self._whisper = Whisper(path, spec.device, openvino_properties(spec, threads), words)
         except (RuntimeError, TypeError) as error:
             raise ConfigError(f"OpenVINO cannot load {str(path)!r}: {one_line(error)}") from None
         self._admission = Admission(stats, spec.queue, slots=1)

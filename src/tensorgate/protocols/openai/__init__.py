@@ -22,6 +22,7 @@ HANDLERS = {
     "rerank": "encoding.rerank",
     "audio/transcriptions": "audio.transcribe",
     "audio/translations": "audio.translate",
+    "audio/speech": "speech.create",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
 WITH_PICTURES = ("chat/completions", "responses")
@@ -33,7 +34,6 @@ STORED = {
 }
 _IMAGES = "making and editing images (the task image_generation)"
 UNSUPPORTED = {
-    "audio/speech": "speech synthesis (the task text2speech)",
     "images/generations": _IMAGES,
     "images/edits": _IMAGES,
 }

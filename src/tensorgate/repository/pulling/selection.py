@@ -23,6 +23,10 @@ ALSO_NEEDED: dict[str, tuple[str, ...]] = {
     "text_generation": TOKENIZERS,
     **dict.fromkeys(("embeddings", "rerank", *TEXT_TASKS), ("tokenizer.json",)),
     "speech2text": (*TOKENIZERS, "openvino_decoder_model.xml", "generation_config.json"),
+    "text2speech": (
+        "openvino_tokenizer.xml",
+        *(f"openvino_{part}.xml" for part in ("encoder_model", "decoder_model", "postnet")),
+    ),
 }
 """By task, the files that its runtime opens beside one of `MODEL_FILES`."""
 
@@ -30,7 +34,7 @@ _TRACED_FORMATS = (None, "fp32", "fp16", "int8")
 _OPTIONAL_GRAPHS = (*TOKENIZERS, "openvino_decoder_with_past_model.xml")
 _SETTINGS = re.compile(
     r"(?!subconfig\.json|tensorgate\.json|.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model|codes|spm|tiktoken)"
-    r"|additional_chat_templates/[^/]+\.jinja|\d+_\w+/config\.json"
+    r"|additional_chat_templates/[^/]+\.jinja|\d+_\w+/config\.json|voices/[^/]+\.bin"
 )
 _GRAPHS = re.compile(r"[^/]+\.onnx|openvino_\w+\.xml|model\.xml|saved_model\.pb")
 _MODULES = "modules.json"
@@ -98,6 +102,12 @@ def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
         ready = {}
     if ready and not options.converts:
         return SelectedFiles(task, ready | settings)
+    if task == "text2speech":
+        raise ConfigError(
+            f"{name!r} must be converted together with a vocoder, which is a model of its own; run: "
+            f"optimum-cli export openvino --model {name} "
+            """--model-kwargs '{"vocoder": "microsoft/speecht5_hifigan"}' FOLDER"""
+        )
     checkpoint = _checkpoint(origin, named_weights)
     architecture = "TimmWrapperModel" if config.pretrained_cfg else next(iter(config.architectures or ()), "")
     if checkpoint and architecture:

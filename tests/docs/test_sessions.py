@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import sys
 
 import numpy as np
@@ -345,11 +344,10 @@ def test_embeddings_and_rerank_answer(blocks, terminal):
 
 @pytest.mark.timeout(FIRST_PULL_S)
 @runs("docs/speech.md sh", "docs/speech.md python")
-def test_speech_is_written_down(blocks, terminal):
+def test_speech_is_spoken_and_written_down(blocks, terminal):
     commands, code = blocks
     terminal.type(commands, {f"hf://{WHISPER}": pulled(WHISPER)})
-    shutil.copy(ROOT / "tests/speech/spanish.mp3", "talk.mp3")
-    assert "una casa" in terminal.python(code)["text"]
+    assert "morning" in terminal.python(code)["text"].lower()
 
 
 @pytest.mark.timeout(FIRST_PULL_S)

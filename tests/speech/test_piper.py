@@ -184,18 +184,18 @@ def tone(seconds, rate):
 @pytest.mark.parametrize("streamed", [True, False])
 def test_pieces_join_to_one_file_of_the_right_length_and_pitch(kind, rate, speed, streamed):
     file = AudioFile(kind, rate, speed, streamed, floats=False)
-    pieces = [*map(file.add, np.split(tone(2 * speed, rate), 2)), file.finish()]
+    pieces = [*map(file.add, np.split(tone(3 * speed, rate), 2)), file.finish()]
     if kind == "pcm":
         samples, rate = np.frombuffer(b"".join(pieces), "<i2"), 24_000
     else:
         samples, rate = sound.decode(b"".join(pieces)), sound.RATE
-    assert len(samples) / rate == pytest.approx(2, abs=0.2)
+    assert len(samples) / rate == pytest.approx(3, abs=0.25)
     assert abs(np.fft.rfft(samples)).argmax() * rate / len(samples) == pytest.approx(440, abs=5)
     if streamed:
         assert len(pieces[0]) > sum(map(len, pieces)) / 4
     elif kind != "pcm":
         with av.open(io.BytesIO(pieces[-1])) as whole:
-            assert whole.duration / av.time_base == pytest.approx(2, abs=0.4)
+            assert whole.duration / av.time_base == pytest.approx(3, abs=0.5)
 
 
 def test_a_whole_file_has_a_limit(monkeypatch, toy):

@@ -101,6 +101,13 @@ def test_the_task_flag_serves_a_folder(export):
     assert len(floats_of(reply.content)) == len(np.load(export / "ada.npy"))
 
 
+def test_a_text_is_divided_at_its_sentences_and_an_endless_one_at_its_words(export):
+    model = registry.load_runner(export, ModelSpec(name="tts", task="text2speech"), 1)
+    text = "Dr. J. Lee paid 3.50, i.e. little. Why?\n...\n\nA title\n\nThe\nend"
+    assert model.sentences(text) == ["Dr. J. Lee paid 3.50, i.e. little.", "Why?", "A title", "The end"]
+    assert [len(part.split()) for part in model.sentences("word " * 130)] == [60, 60, 10]
+
+
 def test_an_embedding_of_another_size_fails_the_load(export, tmp_path):
     (short := tmp_path / "short.bin").write_bytes(bytes(100))
     spec = ModelSpec(name="tts", task="text2speech", options={"voices": {"short": str(short)}})

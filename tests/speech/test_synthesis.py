@@ -100,7 +100,7 @@ def test_events_carry_the_same_file_and_a_whole_file_states_its_length(api):
 
 def test_audio_comes_before_the_rest_is_made_and_the_work_ends_when_the_client_leaves(server, api):
     def runs():
-        return metrics(server, "steady")["batch_size_count"]
+        return metrics(server, "steady")["batch_rows_count"]
 
     before = runs()
     with api.audio.speech.with_streaming_response.create(model="steady", input=LONG, voice="ash") as reply:

@@ -14,16 +14,7 @@ class TritonPythonModel:
 
     def execute(self, requests: list) -> list:
         inputs = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
-        if len(inputs) == 1:
-            return [respond(self.session.run(inputs[0]))]
-        # Dynamic batching hands over the requests one by one, and leaves the merging to the model.
-        names = self.session.inputs
-        merged = self.session.run({name: np.concatenate([each[name] for each in inputs]) for name in names})
-        ends = np.cumsum([len(each[names[0]]) for each in inputs])
-        return [
-            respond({name: y[start:end] for name, y in merged.items()})
-            for start, end in zip([0, *ends], ends, strict=False)
-        ]
+        return [respond(self.session.run(each)) for each in inputs]
 
 
 def respond(outputs: dict[str, np.ndarray]) -> object:

@@ -20,7 +20,8 @@ def server(smollm, tmp_path_factory):
     thinker = linked(smollm, tmp_path_factory.mktemp("thinker") / "model", without=["chat_template.jinja"])
     template = (smollm / "chat_template.jinja").read_text() + "{{ '<think>' if enable_thinking }}"
     template = (
-        "{{ tools | length if tools }}{{ messages | selectattr('tool_calls') | list or '' }}" + template
+        "{{ tools[0].function.description if tools }}{{ messages | selectattr('tool_calls') | list or '' }}"
+        + template
     )
     (thinker / "chat_template.jinja").write_text(template)
     options = """

@@ -119,20 +119,13 @@ def test_settings_that_do_nothing_pass_and_a_request_comes_first(tmp_path):
     assert own.under(Sampling(ignore_eos=True, stop_token_ids=[3])).end_tokens == {3}
 
 
-@pytest.mark.parametrize(
-    ("chat", "words"),
-    [
-        ({"tools": [{"name": "Hi"}]}, "no place for tools"),
-        (
-            {"messages": [HI[0] | {"tool_calls": [{"function": {"arguments": "{}"}}]}]},
-            "no place for tool_calls",
-        ),
-        ({"reasoning_effort": "high"}, "takes no reasoning_effort"),
-    ],
-)
-def test_what_a_template_would_drop_is_refused(chat, words):
-    with pytest.raises(InvalidArgument, match=words):
-        render("{{ messages[0].content }}", **chat)
+def test_an_effort_that_a_template_would_drop_is_refused():
+    with pytest.raises(InvalidArgument, match="takes no reasoning_effort"):
+        render("{{ messages[0].content }}", reasoning_effort="high")
+
+
+def test_a_template_that_reads_only_parts_is_given_text_as_one():
+    assert render("{% for part in messages[0].content %}{{ part.text }}{% endfor %}") == "Hi"
 
 
 def translated(folder, text):

@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 from tensorgate.backends.huggingface.vocabulary import Spelling
 from tensorgate.backends.text_generation.choice import Choice
-from tensorgate.backends.text_generation.parsing import Parser, choose_parsers
-from tensorgate.backends.text_generation.tools import FORMATS
+from tensorgate.backends.text_generation.parsing import REASONING, Parser, choose_parsers
+from tensorgate.backends.text_generation.tools import FORMATS, GENERIC
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.tasks.generation import GenerateRequest, Piece, Text, ToolCall, Update
 from tensorgate.errors import ConfigError
 from tensorgate.protocols.openai.response_events import ResponseWriter
 from tensorgate.protocols.openai.text_replies import joined
 
+FORMATS = FORMATS | {"generic": GENERIC}
 SCHEMAS = {
     "f": {"properties": {"s": {"type": "string"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}},
     "g": {},
@@ -30,7 +31,7 @@ def content(text):
 
 
 def parse(pieces, name=None, thinking="never"):
-    parser = Parser(thinking, FORMATS.get(name), SCHEMAS)
+    parser = Parser(thinking, FORMATS.get(name), SCHEMAS, REASONING.get(name, REASONING["qwen3"]))
     return list(
         joined([part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True))
     )
@@ -57,6 +58,13 @@ def cut(text, places):
         ("phi4", f"Use functools. functools[{JSON_F}]", [content("Use functools. "), F]),
         ("phi4", 'functools[{"name": "g", "arguments": "{}"}]', [G]),
         ("qwen3coder", "<function=g></function>", [G]),
+        ("generic", 'So {"a": 1}\n{"tool_call": "g", "arguments": {}}', [content('So {"a": 1}\n'), G]),
+        ("devstral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"s": "é }"}[TOOL_CALLS]g[ARGS]{}', [F, G]),
+        (
+            "lfm2",
+            r"""<|tool_call_start|>[a-b.c(from="\ud83e\udd9c", t=(1, 2e3)), g()]<|tool_call_end|>Wait.""",
+            [ToolCall("a-b.c", '{"from":"🦜","t":[1,2000.0]}'), G, content("Wait.")],
+        ),
         (
             "qwen3coder",
             "<tool_call>\n<function=f>\n<parameter=s>\n 42\n</parameter>\n<parameter=n>\n42\n</parameter>\n"
@@ -77,6 +85,10 @@ def test_each_format_is_read_whole_and_letter_by_letter(name, text, expected):
         ("hermes3", ' <tool_call> {"name": f}</tool_call> and on'),
         ("hermes3", "<tool_call>" + '{"a":' * 50_000 + "1" + "}" * 50_000),
         ("llama3", '{"name": "Ada", "age": 36}'),
+        ("generic", '{"tool_call": 1} {"name": "g"} {"tool_call": "g", "argu'),
+        ("lfm2", "<|tool_call_start|>[f(s=" + "[" * 5000 + ")]<|tool_call_end|>"),
+        ("lfm2", "<|tool_call_start|>[f(s=open('x'))]<|tool_call_end|>"),
+        ("gemma4", "<|tool_call>call:f{n:1e999}<tool_call|>"),
         ("mistral", "[1] says [TOOL_CALLS][]"),
         ("qwen3coder", "<tool_call>\n<function=f>\n<parameter=s>cut sh"),
     ],
@@ -99,9 +111,35 @@ def test_reasoning_comes_before_content_and_calls(thinking, text, expected):
     assert parse([text], "hermes3", thinking) == parse(text, "hermes3", thinking) == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>final<|message|>So<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}",
+        ),
+        (
+            "onyx",
+            " to=self<|message|>Hm<|eom|><|start|>assistant to=user<|message|>So<|eom|>"
+            "<|start|>assistant to=g"
+            '<|message|><atem:function_calls><atem:invoke name="g"></atem:invoke></atem:function_calls>',
+        ),
+    ],
+)
+def test_channels_tell_reasoning_content_and_calls_apart(name, text):
+    assert (
+        parse([text], name, "begun")
+        == parse(text, name, "begun")
+        == [Text("reasoning", "Hm"), content("So"), G]
+    )
+
+
 FRAGMENTS = [
     *(each.marker for each in FORMATS.values()),
     *("</tool_call>", "<think>", "</think>", "<function=f>", "</function>", "<parameter=s>", "</parameter>"),
+    *(token for each in (*FORMATS.values(), *REASONING.values()) for token in each.tokens),
+    *("f[ARGS]{}", "call:g{}", "[g()]", 'g">', " to=self", "analysis", '"g"}'),
     *(JSON_F, JSON_G, f"[{JSON_G}]", "<tool", "func", *'{}[]"\\;, \n<a'),
 ]
 PLACES = st.lists(st.integers(0, 999), max_size=30)
@@ -197,5 +235,5 @@ def test_the_template_chooses_the_parsers_unless_they_are_turned_off(template, e
 
 @pytest.mark.parametrize("option", ["tool_parser", "reasoning_parser"])
 def test_other_parsers_are_refused_by_name(option):
-    with pytest.raises(ConfigError, match=f"{option} 'gptoss' is not supported"):
-        choose_parsers(TextOptions(**{option: "gptoss"}), "")
+    with pytest.raises(ConfigError, match=f"{option} 'kimi' is not supported"):
+        choose_parsers(TextOptions(**{option: "kimi"}), "")

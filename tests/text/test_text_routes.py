@@ -350,13 +350,11 @@ def schema(value, **more):
             "200 deep",
         ),
         ({"logit_bias": {"word": 100}}, "logit_bias"),
-        ({"tools": TOOLS}, "no place for tools"),
         ({"reasoning_effort": "high"}, "takes no reasoning_effort"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stop_token_ids": [49152]}, "outside the vocabulary"),
         ({"repetition_penalty": 2} | schema({}), "repetition_penalty cannot be used with a response format"),
         (schema({"patternProperties": {"a": {}}}, strict=True), "cannot be used with patternProperties"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "no tool parser"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),
         (

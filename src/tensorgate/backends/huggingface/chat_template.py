@@ -3,6 +3,7 @@
 import json
 import re
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from tensorgate.errors import ConfigError, InvalidArgument
 
 
 class ChatTemplate:
-    """A model's template. It renders a chat as Transformers does, and refuses one that would lose tools."""
+    """A model's template. It renders a chat as Transformers does."""
 
     def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
         """`embedded` is the tokenizer's own template, which any in the folder override."""
@@ -44,21 +45,27 @@ class ChatTemplate:
         reasoning = self._reasoning(chat.reasoning_effort)
         variables = self._variables | reasoning | chat.variables | {"tools": tools}
         messages = [self._with_known_role(message) for message in chat.messages]
+        if self._reads_only_parts:
+            messages = [_in_parts(message) for message in messages]
         try:
-            prompt = _render(template, variables, messages)
+            return _render(template, variables, messages)
         except Exception as error:
             raise InvalidArgument(
                 f"the model's chat template refused the messages: {str(error)[:500]}"
             ) from None
-        if not chat.must_call:  # or a grammar holds the model to the tools, whatever it was shown
-            called = any("tool_calls" in each for each in messages)
-            for field, given in (("tools", tools), ("tool_calls", called)):
-                if given and _leaves_out(field, prompt, template, variables, messages):
-                    raise InvalidArgument(
-                        f"this model's chat template has no place for {field}, so it would never see them; "
-                        "use a model that was trained for tools"
-                    )
-        return prompt
+
+    @cached_property
+    def _reads_only_parts(self) -> bool:
+        """Some templates of models that see pass over a content that is a plain text."""
+
+        def shows(content: Any) -> bool:
+            try:
+                messages = [{"role": "user", "content": content}]
+                return bool(self._plain and "probe_text" in _render(self._plain, self._variables, messages))
+            except Exception:
+                return False
+
+        return not shows("probe_text") and shows([{"type": "text", "text": "probe_text"}])
 
     def _reasoning(self, effort: str | None) -> Json:
         usual = ("medium",) if "<think>" in self.source else ("medium", "none")
@@ -71,20 +78,16 @@ class ChatTemplate:
         return message | {"role": "system"} if unknown else message
 
 
+def _in_parts(message: Json) -> Json:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
+
+
 def _render(template: Template, variables: Json, messages: list[Json]) -> str:
     try:
         return template.render(variables, messages=[_with_parsed_calls(each) for each in messages])
     except TypeError:  # some templates join the arguments to other text
         return template.render(variables, messages=messages)
-
-
-def _leaves_out(field: str, prompt: str, template: Template, variables: Json, messages: list[Json]) -> bool:
-    """Whether the prompt is the same without a variable, or a key of the messages."""
-    others = [{key: value for key, value in each.items() if key != field} for each in messages]
-    try:
-        return _render(template, variables | {field: None}, others) == prompt
-    except Exception:
-        return False
 
 
 class _Named(msgspec.Struct):

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tensorgate.backends.huggingface.chat_template import ChatTemplate
-from tensorgate.backends.text_generation import grammars
-from tensorgate.backends.text_generation.grammars import Grammar
-from tensorgate.backends.text_generation.parsing import THINK, Parser, Thinking, choose_parsers
-from tensorgate.backends.text_generation.tools import FORMATS, ToolFormat
+from tensorgate.backends.text_generation import grammars, tool_prompts
+from tensorgate.backends.text_generation.grammars import Calls, Grammar, Schemas
+from tensorgate.backends.text_generation.parsing import REASONING, Parser, Thinking, choose_parsers
+from tensorgate.backends.text_generation.tool_prompts import Places
+from tensorgate.backends.text_generation.tools import FORMATS, GENERIC, ToolFormat
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.tasks.generation import Chat, GenerateRequest, Json, Prompt
 from tensorgate.errors import InvalidArgument
@@ -25,57 +28,83 @@ class Prompted(NamedTuple):
 
 
 class Prompter:
-    """A model's chat template, with the formats in which the model reasons and calls tools."""
+    """A model's chat template, with the formats in which the model reasons and calls tools.
+
+    Tools go through the template, and are called in the model's own format, where that can keep what the
+    request asks. Otherwise they are described in the messages, and a grammar holds the calls to a format.
+    """
 
     def __init__(self, template: ChatTemplate, options: TextOptions) -> None:
         self._template = template
         self._options = options
-        self._parsers = choose_parsers(options, template.source)
+        self._places = {with_tools: Places.of(template, with_tools) for with_tools in (False, True)}
+        tools, self._reasoning = choose_parsers(options, template.source)
+        if tools and not options.tool_parser and tool_prompts.writes_otherwise(template, FORMATS[tools]):
+            tools = None
+        self._own_format = tools
 
     def notes(self) -> dict[str, str]:
-        if (tools := self._parsers.tools) and tools not in FORMATS:
-            tools = f"none ({tools} is not supported)"
-        return {"tool parser": tools or "none", "reasoning parser": self._parsers.reasoning or "none"}
+        tools = "none" if self._options.tool_parser == "none" else self._own_format or "generic"
+        if tools != "none" and not (self._own_format and self._places[True].tools):
+            tools += ", with the tools described in the prompt"
+        return {"tool parser": tools, "reasoning parser": self._reasoning or "none"}
 
     async def prompt(self, request: GenerateRequest) -> Prompted:
-        given = request.prompts
-        chat, prompts = (given, [self._template.render(given)]) if isinstance(given, Chat) else (None, given)
-        tools = self._tool_format(chat) if chat and chat.tools else None
-        grammar = await self._grammar(request, chat, tools)
-        parser = self._parser(request, chat, str(prompts[0]) if chat else "", tools)
-        return Prompted(list(prompts), not chat, grammar, parser)
+        if not isinstance(chat := request.prompts, Chat):
+            return Prompted(chat, True, await _checked(request.grammar, None, {}), Parser)
+        schemas = {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in chat.tools}
+        held = bool(chat.tools and (request.grammar or _holds_calls(chat)))
+        tools, described = self._format(chat, held)
+        options, calls = self._options, None
+        helps = options.enable_tool_guided_generation or (described and not _speculates(options))
+        if tools and tools.syntax and chat.tools and (held or helps):
+            calls = tools.grammar(schemas, chat.must_call or bool(request.grammar), chat.many_calls)
+        answer = None if chat.must_call else request.grammar
+        grammar = await _checked(answer, calls, schemas if calls else {})
 
-    def _tool_format(self, chat: Chat) -> ToolFormat | None:
-        name = self._parsers.tools
-        if name and name not in FORMATS:
-            raise InvalidArgument(f"this model calls tools in the {name} format, which is not supported")
-        if not name and (_holds_calls(chat) or self._options.tool_parser != "none"):
-            raise InvalidArgument("this model has no tool parser, so it cannot call tools; set tool_parser")
-        return FORMATS[name] if name else None
+        prompt = self._template.render(self._for_template(chat, tools, described))
+        reasoning = REASONING[self._reasoning or "qwen3"]
+        thinking: Thinking = reasoning.state_after(prompt) if self._reasoning else "never"
+        # A grammar that holds from the first token leaves no room for reasoning.
+        if answer or chat.must_call or (reasoning.channels and described and chat.tools):
+            prompt, thinking = prompt + reasoning.to_answer * (thinking == "begun"), "never"
+        parser = partial(Parser, thinking, tools if chat.tools else None, schemas, reasoning)
+        return Prompted([prompt], False, grammar, Parser if request.keep_special_tokens else parser)
 
-    async def _grammar(
-        self, request: GenerateRequest, chat: Chat | None, tools: ToolFormat | None
-    ) -> Grammar | None:
-        answer, calls, schemas = request.grammar, None, {}
-        if chat and tools and (answer or _holds_calls(chat) or self._options.enable_tool_guided_generation):
-            schemas = _schemas(chat)
-            calls = tools.grammar(schemas, chat.must_call or bool(answer), chat.many_calls)
-            answer = None if chat.must_call else answer
-        if not answer and not calls:
-            return None
-        await asyncio.to_thread(grammars.check, answer, schemas)
-        return Grammar(answer, calls)
+    def _format(self, chat: Chat, held: bool) -> tuple[ToolFormat | None, bool]:
+        """The format of its calls, and whether we must describe that. With `held`, it needs a grammar."""
+        places = self._places[bool(chat.tools)]
+        unshown = bool(chat.tools) and not places.tools
+        if self._options.tool_parser == "none":
+            if held or unshown:
+                raise InvalidArgument(
+                    "this model's tool_parser is none, so it cannot call tools; remove that"
+                )
+            return None, False
+        if not self._own_format:
+            return GENERIC, bool(chat.tools)
+        own = FORMATS[self._own_format]
+        if (held and not own.syntax) or (not own.is_json and (unshown or not places.calls)):
+            return GENERIC, True
+        return own, unshown
 
-    def _parser(
-        self, request: GenerateRequest, chat: Chat | None, prompt: str, tools: ToolFormat | None
-    ) -> Callable[[], Parser]:
-        """A grammar that holds from the first token leaves no room for reasoning."""
-        if not chat or request.keep_special_tokens:
-            return Parser
-        thinking: Thinking = "never"
-        if self._parsers.reasoning and not (request.grammar or chat.must_call):
-            thinking = "begun" if prompt.rstrip().endswith(THINK) else "maybe"
-        return partial(Parser, thinking, tools, _schemas(chat))
+    def _for_template(self, chat: Chat, tools: ToolFormat | None, described: bool) -> Chat:
+        places, messages = self._places[bool(chat.tools) and not described], chat.messages
+        if any("tool_calls" in each or each["role"] == "tool" for each in messages):
+            if described or not places.calls:
+                messages = tool_prompts.with_calls_as_text(messages, tools or GENERIC)
+            elif not places.many_calls:
+                messages = tool_prompts.with_single_calls(messages)
+        if described and tools and chat.tools:
+            messages = tool_prompts.with_description(chat, messages, tools, places.system)
+        return replace(chat, messages=messages, tools=[] if described else chat.tools)
+
+
+async def _checked(answer: Json | None, calls: Calls | None, schemas: Schemas) -> Grammar | None:
+    if not answer and not calls:
+        return None
+    await asyncio.to_thread(grammars.check, answer, schemas)
+    return Grammar(answer, calls)
 
 
 def _holds_calls(chat: Chat) -> bool:
@@ -83,5 +112,6 @@ def _holds_calls(chat: Chat) -> bool:
     return chat.must_call or not chat.many_calls or any(tool.get("strict") for tool in chat.tools)
 
 
-def _schemas(chat: Chat) -> dict[str, Json]:
-    return {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in chat.tools}
+def _speculates(options: TextOptions) -> bool:
+    """Such a model follows no grammar, so its calls are only read."""
+    return bool(options.draft or options.prompt_lookup)

@@ -79,6 +79,11 @@ class Scanner:
                 return "".join(found)
             yield
 
+    def give_back(self) -> None:
+        """Make what was `taken` unread again."""
+        self.unread = "".join(self.taken) + self.unread
+        self.taken.clear()
+
     def _take(self, length: int) -> str:
         text, self.unread = self.unread[:length], self.unread[length:]
         self.taken.append(text)

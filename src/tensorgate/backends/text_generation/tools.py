@@ -1,7 +1,8 @@
 """The ways in which models write tool calls: how to read each, and how to hold a model to it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,10 +10,15 @@ from typing import Any
 import msgspec
 
 from tensorgate.backends.text_generation.grammars import Calls, CallSyntax, Schemas
+from tensorgate.backends.text_generation.literals import GEMMA_QUOTE, Reader
 from tensorgate.backends.text_generation.scanner import Scan, Scanner
 from tensorgate.core.tasks.generation import Json, ToolCall
 
 _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>")
+_PARAM = re.compile(r'<param name="([^<>"\n]+)">')
+_ATEM_PARAMETER = re.compile(r'<atem:parameter name="([^<>"\n]+)">')
+_NAME = re.compile(r"\s*([^\s<>\[]+)(?:[\s<\[].{0,100})?", re.DOTALL)
+"""A call's id, or its channel, may follow the name."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,8 @@ class ToolFormat:
     marker: str
     read: Callable[[Scanner, Schemas], Scan[list[ToolCall]]]
     """Reads what follows the marker. It finds no calls in malformed text."""
-    syntax: Callable[[str, Json], CallSyntax]
-    """Of one tool's call, given its name and parameters."""
+    syntax: Callable[[str, Json], CallSyntax] | None = None
+    """Of one tool's call, given its name and parameters. None if no grammar can spell it."""
     bare: str | None = None
     """What a call starts with when the model leaves out the marker."""
     separator: str = "\n"
@@ -31,9 +37,25 @@ class ToolFormat:
     """All calls share one marker and one JSON array."""
     trigger: str | None = None
     """What every call starts with, where that is not the marker."""
+    tokens: tuple[str, ...] = ()
+    """Beside the marker, the special tokens that a call may have."""
+    other_clues: tuple[str, ...] = ()
+    """A chat template that has all of these uses it too."""
+
+    @property
+    def is_json(self) -> bool:
+        return bool(self.syntax and self.syntax("", {}).arguments == "json")
+
+    def written(self, calls: Iterable[tuple[str, str]]) -> str:
+        """Calls as the model should write them, from their names and arguments. Only for JSON formats."""
+        assert self.syntax
+        spelled = ((self.syntax(name, {}), arguments) for name, arguments in calls)
+        text = self.separator.join(each.begin + arguments + each.end for each, arguments in spelled)
+        return f"{self.marker}[{text}]" if self.in_array else text
 
     def grammar(self, schemas: Schemas, must_call: bool, many: bool) -> Calls:
         """Only calls or, without `must_call`, any text in which the calls are well formed."""
+        assert self.syntax
         tools = [self.syntax(name, schema) for name, schema in schemas.items()]
         before, after = (f"{self.marker}[", "]") if self.in_array else ("", "")
         trigger = None if must_call else self.trigger or self.marker
@@ -44,6 +66,14 @@ def _json_call(
     name: str, schema: Json, key: str = "arguments", before: str = "", after: str = ""
 ) -> CallSyntax:
     return CallSyntax(f'{before}{{"name": {_dumped(name)}, "{key}": ', schema, f"}}{after}")
+
+
+def _generic_call(name: str, schema: Json) -> CallSyntax:
+    return CallSyntax(f'{{"tool_call": {_dumped(name)}, "arguments": ', schema, "}")
+
+
+def _devstral_call(name: str, schema: Json) -> CallSyntax:
+    return CallSyntax(f"[TOOL_CALLS]{name}[ARGS]", schema, "")
 
 
 def _xml_call(name: str, schema: Json) -> CallSyntax:
@@ -64,8 +94,31 @@ def _read_json(scanner: Scanner, schemas: Schemas, opening: str, closing: str = 
     return [call for call in calls if call]
 
 
-def _call(value: Any) -> ToolCall | None:
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
+def _read_generic(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    scanner.give_back()  # the marker opens the object
+    call = _call(_loaded((yield from scanner.bracketed())), "tool_call")
+    return [call] if call else []
+
+
+def _read_named(scanner: Scanner, schemas: Schemas, between: str) -> Scan[list[ToolCall]]:
+    """A name, `between`, and the arguments in JSON."""
+    name = _NAME.fullmatch((yield from _enclosed(scanner, between)))
+    yield from scanner.spaces()
+    if not name or not (yield from scanner.sees("{")):
+        return []
+    call = _call({"name": name[1], "arguments": (yield from scanner.bracketed())})
+    return [call] if call else []
+
+
+def _enclosed(scanner: Scanner, closing: str) -> Scan[str]:
+    """The text before `closing`, which is read too. Empty if that never comes."""
+    found: list[str] = []
+    yield from scanner.until([closing], found.append)
+    return "".join(found) if (yield from scanner.skip(closing)) else ""
+
+
+def _call(value: Any, key: str = "name") -> ToolCall | None:
+    if not isinstance(value, dict) or not isinstance(name := value.get(key), str):
         return None
     arguments = value.get("arguments", value.get("parameters", {}))
     if isinstance(arguments, str):
@@ -73,31 +126,82 @@ def _call(value: Any) -> ToolCall | None:
     return ToolCall(name, _dumped(arguments)) if name and isinstance(arguments, dict) else None
 
 
-def _read_xml(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
-    found: list[str] = []
-    yield from scanner.spaces()
-    opened = yield from scanner.skip("<function=")
-    if not (opened and (yield from scanner.until(["</function>"], found.append))):
+def _read_python(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    reader, calls = Reader((yield from _enclosed(scanner, "<|tool_call_end|>"))), []
+    try:
+        reader.expect("[")
+        while not reader.takes("]"):
+            calls.append(ToolCall(reader.name("("), _dumped(reader.pairs("=", ")"))))
+            reader.takes(",")
+        reader.expect_end()
+    except ValueError:
         return []
-    name, _, body = "".join(found).partition(">")
-    yield from scanner.skip("</function>")
+    return calls
+
+
+def _read_gemma(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    reader = Reader((yield from _enclosed(scanner, "<tool_call|>")))
+    try:
+        reader.expect("call:")
+        call = ToolCall(reader.name("{"), _dumped(reader.pairs(":", "}")))
+        reader.expect_end()
+    except ValueError:
+        return []
+    return [call]
+
+
+def _read_xml(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    yield from scanner.spaces()
+    if not (yield from scanner.skip("<function=")):
+        return []
+    name, _, body = (yield from _enclosed(scanner, "</function>")).partition(">")
     yield from scanner.spaces()
     yield from scanner.skip("</tool_call>")
+    fields = _fields(body, _PARAMETER, "</parameter>")
+    bare = {key: text.removeprefix("\n").removesuffix("\n") for key, text in fields.items()}
+    return _typed_call(name, bare, schemas)
+
+
+def _read_minicpm(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    name, opened, body = (yield from _enclosed(scanner, "</function>")).partition('">')
+    fields = _fields(body, _PARAM, "</param>")
+    for key, text in fields.items():
+        if text.startswith("<![CDATA[") and text.endswith("]]>"):
+            fields[key] = text.removeprefix("<![CDATA[").removesuffix("]]>")
+    return _typed_call(name, fields, schemas) if opened else []
+
+
+def _read_atem(scanner: Scanner, schemas: Schemas) -> Scan[list[ToolCall]]:
+    calls = []
+    for invoke in (yield from _enclosed(scanner, "</atem:function_calls>")).split('<atem:invoke name="')[1:]:
+        name, _, body = invoke.rpartition("</atem:invoke>")[0].partition('">')
+        if not name:
+            return []
+        calls += _typed_call(name, _fields(body, _ATEM_PARAMETER, "</atem:parameter>"), schemas)
+    return calls
+
+
+def _fields(body: str, opening: re.Pattern[str], closing: str) -> dict[str, str]:
+    _, *fields = opening.split(body)
+    pairs = zip(fields[::2], fields[1::2], strict=True)
+    return {key: text.rstrip().removesuffix(closing) for key, text in pairs}
+
+
+def _typed_call(name: str, fields: dict[str, str], schemas: Schemas) -> list[ToolCall]:
     if not isinstance(properties := schemas.get(name, {}).get("properties"), dict):
         properties = {}
-    _, *fields = _PARAMETER.split(body)
-    arguments = {
-        key: _typed(text.rstrip().removesuffix("</parameter>"), properties.get(key))
-        for key, text in zip(fields[::2], fields[1::2], strict=True)
-    }
+    arguments = {key: _typed(text, properties.get(key)) for key, text in fields.items()}
     return [ToolCall(name, _dumped(arguments))] if name else []
 
 
 def _typed(text: str, schema: Any) -> Any:
     """A parameter is written as bare text, so only its schema tells 42 from "42"."""
-    text = text.removeprefix("\n").removesuffix("\n")
     kinds = _kinds(schema)
-    value = _loaded({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text), text)
+    if (value := _loaded(text, text)) is text:
+        with suppress(ValueError):
+            literal = (reader := Reader(text)).value()
+            reader.expect_end()
+            value = literal if not text.lstrip().startswith(("'", "(")) else text
     return text if "string" in kinds and not (value is None and "null" in kinds) else value
 
 
@@ -131,9 +235,41 @@ def _array_format(marker: str, bare: str | None = None) -> ToolFormat:
     )
 
 
+GENERIC = ToolFormat((), '{"tool_call":', _read_generic, _generic_call)
+"""For a model that has no format of its own. Small ones copy plain JSON more surely than tags."""
+
 FORMATS = {
+    "gptoss": ToolFormat(("<|channel|>",), "to=functions.", partial(_read_named, between="<|message|>")),
+    "onyx": ToolFormat(
+        ("<|start|>", "<|message|>", "<|eom|>", "<|eot|>"), "<atem:function_calls>", _read_atem
+    ),
+    "gemma4": ToolFormat(
+        ("<|tool_call>call:",), "<|tool_call>", _read_gemma, tokens=("<tool_call|>", GEMMA_QUOTE)
+    ),
     "qwen3coder": ToolFormat(
-        ("<function=", "<parameter="), "<tool_call>", _read_xml, _xml_call, "<function="
+        ("<function=", "<parameter="),
+        "<tool_call>",
+        _read_xml,
+        _xml_call,
+        "<function=",
+        tokens=("</tool_call>",),
+    ),
+    "minicpm5": ToolFormat(
+        ('<param name="',),
+        '<function name="',
+        _read_minicpm,
+        tokens=("<function", "</function>", "<param", "</param>"),
+    ),
+    "lfm2": ToolFormat(
+        ("<|tool_call_start|>",), "<|tool_call_start|>", _read_python, tokens=("<|tool_call_end|>",)
+    ),
+    "devstral": ToolFormat(
+        ("[TOOL_CALLS]", "[ARGS]"),
+        "[TOOL_CALLS]",
+        partial(_read_named, between="[ARGS]"),
+        _devstral_call,
+        separator="",
+        tokens=("[ARGS]", "[CALL_ID]"),
     ),
     "phi4": _array_format("functools"),
     "mistral": _array_format("[TOOL_CALLS]", bare="["),
@@ -145,22 +281,14 @@ FORMATS = {
         bare="{",
         separator="; ",
         trigger='{"name":',
+        other_clues=("<|start_header_id|>", "ipython"),
     ),
     "hermes3": ToolFormat(
         ("<tool_call>",),
         "<tool_call>",
         partial(_read_json, opening="{", closing="</tool_call>"),
         partial(_json_call, before="<tool_call>\n", after="\n</tool_call>"),
+        tokens=("</tool_call>",),
     ),
 }
 """Of those whose clues a template has, the first is chosen."""
-
-FOREIGN_CLUES = {
-    "gptoss": ("<|channel|>",),
-    "onyx": ("<|start|>", "<|message|>", "<|eom|>", "<|eot|>"),
-    "gemma4": ("<|tool_call>call:",),
-    "minicpm5": ('<param name="',),
-    "lfm2": ("<|tool_call_start|>",),
-    "devstral": ("[TOOL_CALLS]", "[ARGS]"),
-}
-"""Formats that OVMS reads and we do not. They are recognised so as not to be taken for one of ours."""

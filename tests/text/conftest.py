@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.gguf_files import converted
 from tests.support.hub_models import SMOLLM2, linked, pulled
 from tests.support.language import EXACT, openai_client, write_llm_graph
 from tests.support.server import serve
@@ -14,7 +15,7 @@ def smollm():
 
 @pytest.fixture(scope="package")
 def server(smollm, tmp_path_factory):
-    """`chat` is the model as it comes. `strict` has limits, parsers and cache eviction."""
+    """`chat` is the model as it comes, and so is `gguf`. `strict` has limits, parsers and cache eviction."""
     root = tmp_path_factory.mktemp("language")
     write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true")
     thinker = linked(smollm, tmp_path_factory.mktemp("thinker") / "model", without=["chat_template.jinja"])
@@ -32,7 +33,7 @@ def server(smollm, tmp_path_factory):
         sparse_attention_config: { mode: TRISHAPE }
     """
     write_llm_graph(root / "strict", thinker, options)
-    with serve(root) as running:
+    with serve(root, f"gguf={converted(SMOLLM2, 'Q8_0')}") as running:
         yield running
 
 

@@ -300,7 +300,7 @@ def test_a_response_calls_a_tool_and_takes_its_result(api):
 @pytest.mark.parametrize("prefix", ["v1", "v3", "v3/v1"])
 def test_models_are_listed_under_every_prefix(server, prefix):
     with openai_client(server, prefix) as api:
-        assert [model.id for model in api.models.list()] == ["chat", "strict"]
+        assert [model.id for model in api.models.list()] == ["chat", "gguf", "strict"]
         assert api.models.retrieve("chat").object == "model"
         assert chat(api, max_tokens=1).choices[0].message.content == "The"
         with pytest.raises(openai.NotFoundError):

@@ -1,4 +1,7 @@
-"""Tools with a model whose chat template has no place for them, through OpenAI's client and LangChain."""
+"""Tools with a model whose chat template has no place for them, through OpenAI's client and LangChain.
+
+Each test runs on both engines.
+"""
 
 import json
 from typing import Literal
@@ -23,7 +26,7 @@ TOOLS = [{"type": "function", "function": each} for each in (WEATHER, MULTIPLY)]
 PRODUCT, PARIS = "Multiply 6 by 7.", "What is the weather in Paris?"
 
 
-@pytest.fixture(params=["chat"])
+@pytest.fixture(params=["chat", "gguf"])
 def model(request):
     return request.param
 
@@ -66,10 +69,15 @@ def test_a_demanded_call_is_made_and_its_result_is_read(ask, choice):
 def test_a_strict_tool_gets_only_what_its_schema_allows(ask):
     limited = function("multiply", "Multiply two numbers.", a={"enum": [2]}, b={"enum": [3]})
     tools = [TOOLS[0], {"type": "function", "function": limited | {"strict": True}}]
-    assert calls(ask(PRODUCT, tools=tools, tool_choice="required")) == [("multiply", {"a": 2, "b": 3})]
+    assert calls(ask(PRODUCT, tools=tools)) == [("multiply", {"a": 2, "b": 3})]
 
 
-def test_calls_come_several_at_once_unless_that_is_forbidden(ask):
+def test_a_tool_without_parameters_gets_no_arguments(ask):
+    clock = {"type": "function", "function": {"name": "get_time"}}
+    assert calls(ask(PARIS, tools=[clock], tool_choice=clock)) == [("get_time", {})]
+
+
+def test_calls_come_several_at_once_only_if_that_is_asked_for(ask):
     """The model is shown how, since one so small would not think of it."""
 
     def turn(*cities):
@@ -84,7 +92,7 @@ def test_calls_come_several_at_once_unless_that_is_forbidden(ask):
     chat += [{"role": "user", "content": question("Paris", "London")}]
     many, one = (
         calls(ask(*chat, tools=TOOLS[:1], tool_choice="required", parallel_tool_calls=allowed))
-        for allowed in (True, False)
+        for allowed in (True, None)
     )
     assert many == [("get_weather", {"city": "Paris"}), ("get_weather", {"city": "London"})]
     assert one == many[:1]

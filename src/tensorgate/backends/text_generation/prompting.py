@@ -52,13 +52,15 @@ class Prompter:
     async def prompt(self, request: GenerateRequest) -> Prompted:
         if not isinstance(chat := request.prompts, Chat):
             return Prompted(chat, True, await _checked(request.grammar, None, {}), Parser)
-        schemas = {tool["name"]: tool.get("parameters") or {"type": "object"} for tool in chat.tools}
+        schemas = {tool["name"]: _parameters(tool) for tool in chat.tools}
         held = bool(chat.tools and (request.grammar or _holds_calls(chat)))
         tools, described = self._format(chat, held)
         options, calls = self._options, None
         helps = options.enable_tool_guided_generation or (described and not _speculates(options))
         if tools and tools.syntax and chat.tools and (held or helps):
-            calls = tools.grammar(schemas, chat.must_call or bool(request.grammar), chat.many_calls)
+            # Left to go on, a small model repeats its call, or copies the next one from the description.
+            many = not described if chat.many_calls is None else chat.many_calls
+            calls = tools.grammar(schemas, chat.must_call or bool(request.grammar), many)
         answer = None if chat.must_call else request.grammar
         grammar = await _checked(answer, calls, schemas if calls else {})
 
@@ -107,9 +109,15 @@ async def _checked(answer: Json | None, calls: Calls | None, schemas: Schemas) -
     return Grammar(answer, calls)
 
 
+def _parameters(tool: Json) -> Json:
+    """Arguments are an object, whether or not the schema says so. A tool without a schema takes none."""
+    none = {"properties": {}, "additionalProperties": False}
+    return {"type": "object", **tool.get("parameters", none)}
+
+
 def _holds_calls(chat: Chat) -> bool:
     """Whether it asks for something of the tool calls that only a grammar can promise."""
-    return chat.must_call or not chat.many_calls or any(tool.get("strict") for tool in chat.tools)
+    return chat.must_call or chat.many_calls is False or any(tool.get("strict") for tool in chat.tools)
 
 
 def _speculates(options: TextOptions) -> bool:

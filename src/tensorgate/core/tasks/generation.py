@@ -58,7 +58,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     tools: list[Json] = []
     """Each is a function's `name`, `description`, `parameters` and `strict`."""
     must_call: bool = False
-    many_calls: bool = True
+    many_calls: bool | None = None
+    """Whether an answer may have several calls. None allows that to a model that was taught its format."""
     reasoning_effort: str | None = None
     variables: Json = {}
     """For the chat template."""

@@ -198,7 +198,7 @@ class Conversation(TextRequest, frozen=True, kw_only=True):
             messages=messages,
             tools=tools,
             must_call=must_call,
-            many_calls=self.parallel_tool_calls is not False and not isinstance(choice, Tool),
+            many_calls=False if isinstance(choice, Tool) else self.parallel_tool_calls,
             reasoning_effort=effort,
             variables=self.chat_template_kwargs or {},
         )

@@ -75,8 +75,7 @@ def test_no_published_field_is_overlooked(published, ours):
                     "bad_words": ["a"],
                 },
                 "responses": {
-                    "include": ["message.output_text.logprobs"],
-                    "top_logprobs": 2,
+                    "include": ["reasoning.encrypted_content"],
                     "truncation": "auto",
                     "prompt": {"id": "p"},
                     "background": True,
@@ -102,6 +101,7 @@ def test_no_published_field_is_overlooked(published, ours):
             "input[0].encrypted_content",
         ),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "input"),
+        ("responses", {"tools": [{"name": "f"}], "top_logprobs": 2}, "tools"),
     ],
 )
 def test_a_field_that_is_not_obeyed_is_refused_by_name(post, route, fields, param):

@@ -1,4 +1,4 @@
-"""Stored responses: continuing, reading and deleting them, on any worker, and the bounds of their store."""
+"""Responses: their logprobs, and continuing, reading and deleting stored ones, on any worker."""
 
 import asyncio
 
@@ -7,9 +7,11 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from openai.types.responses import ResponseItem
+from openai.types.responses import Response, ResponseItem
 
 from tensorgate.core.expiring import MAX_AGE_S, ExpiringStore
+from tensorgate.core.tasks.generation import Piece, Text, Token, Update
+from tensorgate.protocols.openai.response_events import ResponseWriter
 from tests.support.hub_models import FIRST_PULL_S
 from tests.support.language import openai_client, write_llm_graph
 from tests.support.server import serve
@@ -27,6 +29,27 @@ def respond(api, given, **options):
 
 
 @on_a_model
+def test_a_response_has_the_logprobs_of_a_chat_whole_and_streamed(api):
+    options = {"top_logprobs": 2, "include": ["message.output_text.logprobs"]}
+    whole = Response.model_validate(respond(api, [NAME], **options).to_dict(), strict=True)
+    *events, last = respond(api, [NAME], stream=True, **options)
+    streamed = [each for event in events if event.type.endswith("text.delta") for each in event.logprobs]
+    chat = api.chat.completions.create(
+        model="chat", messages=[NAME], temperature=0, max_tokens=4, logprobs=True, top_logprobs=2
+    )
+    wanted = chat.choices[0].to_dict()["logprobs"]["content"]
+    for found in (*(each.output[0].content[0].logprobs for each in (whole, last.response)), streamed):
+        assert [each.to_dict() for each in found] == wanted
+
+
+def test_the_logprobs_of_a_text_leave_out_the_reasoning_before_it():
+    tokens = [Token(data, -1) for data in (b"<think>", b"Hi", b"</think>", b"\n", b"H", b"i")]
+    writer = ResponseWriter({"id": "resp_0", "output": []})
+    writer.write(Update([Piece(0, [Text("reasoning", "Hi"), Text("content", "Hi")], tokens, "stop")], 1, 6))
+    assert [each["token"] for each in writer.response["output"][1]["content"][0]["logprobs"]] == ["H", "i"]
+
+
+@on_a_model
 def test_a_continued_response_is_the_whole_conversation_without_its_instructions(api):
     first = respond(api, [NAME], instructions="Be brief.")
     whole = respond(api, [NAME, *(item.to_dict() for item in first.output), QUESTION])
@@ -34,6 +57,9 @@ def test_a_continued_response_is_the_whole_conversation_without_its_instructions
     second = respond(api, [QUESTION], previous_response_id=first.id)
     assert len({(each.output_text, each.usage.input_tokens) for each in (whole, referred, second)}) == 1
     assert (second.previous_response_id, api.responses.retrieve(second.id)) == (first.id, second)
+
+    with pytest.raises(openai.BadRequestError, match="referred to more than once"):
+        respond(api, [{"id": first.output[0].id}] * 2)
 
     api.responses.delete(first.id)
     items = list(api.responses.input_items.list(second.id, order="asc", limit=2))

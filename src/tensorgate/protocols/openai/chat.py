@@ -165,9 +165,4 @@ def _call(call: ToolCall) -> Json:
 
 
 def _logprobs(tokens: list[Token]) -> Json:
-    content = [_scored(token) | {"top_logprobs": list(map(_scored, token.likeliest))} for token in tokens]
-    return {"content": content, "refusal": None}
-
-
-def _scored(token: Token) -> Json:
-    return {"token": token.data.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.data)}
+    return {"content": replies.logprobs(tokens), "refusal": None}

@@ -4,10 +4,10 @@ import itertools
 import time
 from typing import Any, NamedTuple
 
-from tensorgate.core.tasks.generation import Finish, Json, Text, ToolCall, Update
+from tensorgate.core.tasks.generation import Finish, Json, Text, Token, ToolCall, Update
 from tensorgate.errors import Error
 from tensorgate.protocols.openai.calls import error_object, event
-from tensorgate.protocols.openai.text_replies import joined, new_call_id
+from tensorgate.protocols.openai.text_replies import joined, logprobs, new_call_id
 
 
 class _Kind(NamedTuple):
@@ -20,8 +20,7 @@ class _Kind(NamedTuple):
     part: Json
     part_event: str
     text_event: str
-    extra: Json
-    """What its text events also have."""
+    has_logprobs: bool
 
 
 _KINDS = {
@@ -29,10 +28,10 @@ _KINDS = {
         "msg_",
         {"type": "message", "role": "assistant"},
         "content",
-        {"type": "output_text", "annotations": [], "logprobs": []},
+        {"type": "output_text", "annotations": []},
         "content_part",
         "output_text",
-        {"logprobs": []},
+        has_logprobs=True,
     ),
     "reasoning": _Kind(
         "rs_",
@@ -41,7 +40,7 @@ _KINDS = {
         {"type": "summary_text"},
         "reasoning_summary_part",
         "reasoning_summary_text",
-        {},
+        has_logprobs=False,
     ),
 }
 
@@ -59,12 +58,16 @@ class ResponseWriter:
         self._events: list[bytes] = []
         self._open: _Kind | None = None
         self._text: list[str] = []
+        self._logprobs: list[Json] = []
+        self._tokens: list[Token] = []
+        """Those that no text has claimed yet."""
 
     def write(self, update: Update) -> bytes:
         if not update.pieces:
             self._tell("created", response=self.response)
             self._tell("in_progress", response=self.response)
         for piece in update.pieces:
+            self._tokens += piece.tokens
             for part in joined(piece.parts):
                 if isinstance(part, Text):
                     self._add_text(_KINDS[part.kind], part.text)
@@ -87,12 +90,20 @@ class ResponseWriter:
         return self._flush()
 
     def _add_text(self, kind: _Kind, text: str) -> None:
-        if kind is not self._open:
+        if is_first := kind is not self._open:
             self._begin({"id": self._new_id(kind.prefix), **kind.item, kind.field: []})
             self._open = kind
-            self._tell(f"{kind.part_event}.added", **self._place(), part=kind.part | {"text": ""})
+            self._tell(f"{kind.part_event}.added", **self._place(), part=kind.part | self._written(kind))
         self._text.append(text)
-        self._tell(f"{kind.text_event}.delta", **self._place(), delta=text, **kind.extra)
+        delta: Json = {"delta": text}
+        if kind.has_logprobs:
+            delta["logprobs"] = logprobs(_spelling(text, self._tokens) if is_first else self._tokens)
+            self._logprobs += delta["logprobs"]
+            self._tokens = []
+        self._tell(f"{kind.text_event}.delta", **self._place(), **delta)
+
+    def _written(self, kind: _Kind) -> Json:
+        return {"text": "".join(self._text)} | ({"logprobs": self._logprobs} if kind.has_logprobs else {})
 
     def _add_call(self, call: ToolCall) -> None:
         item = {
@@ -133,11 +144,11 @@ class ResponseWriter:
 
     def _close(self, status: str) -> None:
         if kind := self._open:
-            part = kind.part | {"text": "".join(self._text)}
-            self._tell(f"{kind.text_event}.done", **self._place(), text=part["text"], **kind.extra)
+            part = kind.part | (written := self._written(kind))
+            self._tell(f"{kind.text_event}.done", **self._place(), **written)
             self._tell(f"{kind.part_event}.done", **self._place(), part=part)
             self._end(status=status, **{kind.field: [part]})
-            self._open, self._text = None, []
+            self._open, self._text, self._logprobs = None, [], []
 
     def _end(self, **fields: Any) -> None:
         self._output[-1].update(fields)
@@ -154,3 +165,12 @@ class ResponseWriter:
     def _flush(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(events)
+
+
+def _spelling(text: str, tokens: list[Token]) -> list[Token]:
+    """The tokens of the text with which a message opens, without the reasoning and the markers around it."""
+    start = b"".join(token.data for token in tokens).rfind(text.rstrip("\ufffd").encode())
+    if start < 0:
+        return tokens
+    stop, ends = start + len(text.encode()), itertools.accumulate(len(token.data) for token in tokens)
+    return [each for each, end in zip(tokens, ends, strict=True) if start < end < stop + len(each.data)]

@@ -25,6 +25,11 @@ class Item(Fields, frozen=True):
     encrypted_content: Any = unsupported("send reasoning as text")
 
     @property
+    def is_reference(self) -> bool:
+        """Whether it only names a stored item. Such an entry may leave out its type."""
+        return self.type == "item_reference" or (self.type == "message" and not self.role and bool(self.id))
+
+    @property
     def body(self) -> Content:
         """The content that counts."""
         if self.type == "reasoning":
@@ -38,14 +43,13 @@ def messages_of(items: Iterable[Item]) -> list[Json]:
 
     def assistant_turn() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
+            messages.append({"role": "assistant", "content": []})
         return messages[-1]
 
     for item in items:
         match item.type:
             case "message" if item.role == "assistant":
-                turn = assistant_turn()
-                turn["content"] = "\n".join(filter(None, [turn["content"], text_of(item.body, "input")]))
+                assistant_turn()["content"].append(text_of(item.body, "input"))
             case "message" if item.role:
                 messages.append({"role": item.role, "content": content_of(item.body, "input")})
             case "reasoning":
@@ -63,6 +67,9 @@ def messages_of(items: Iterable[Item]) -> list[Json]:
                     "reasoning, a function_call, a function_call_output or an item_reference",
                     "input",
                 )
+    for message in messages:
+        if message["role"] == "assistant":
+            message["content"] = "\n".join(filter(None, message["content"]))
     return messages
 
 

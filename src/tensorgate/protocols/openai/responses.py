@@ -14,7 +14,7 @@ from tensorgate.config.server import Media
 from tensorgate.core.expiring import Store
 from tensorgate.core.tasks.generation import Json
 from tensorgate.engine import ServerCore
-from tensorgate.errors import NotFound
+from tensorgate.errors import NotFound, brief
 from tensorgate.protocols.endpoints import Request, Response, admitted, sized
 from tensorgate.protocols.openai import pictures, stored_responses
 from tensorgate.protocols.openai import text_replies as replies
@@ -30,6 +30,7 @@ from tensorgate.protocols.openai.text_requests import (
 from tensorgate.protocols.server_events import event_response
 
 _AT_ONCE = "wait for the answer, or stream it"
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class OutputText(Shallow, frozen=True):
@@ -63,21 +64,32 @@ class ResponseRequest(Conversation, frozen=True, kw_only=True):
     prompt_cache_options: CacheOptions | None = None
     store: bool | None = None
     previous_response_id: Annotated[str, Meta(max_length=256)] | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    include: list[str] | None = None
     conversation: Any = unsupported("use previous_response_id")
     background: Any = unsupported(_AT_ONCE)
     background_options: Any = unsupported(_AT_ONCE)
     prompt: Any = unsupported("send its text as instructions")
-    include: Any = unsupported("for logprobs, use chat completions")
     max_tool_calls: Any = unsupported("for at most one call, set parallel_tool_calls to false", ())
     truncation: Any = unsupported("shorten the input", ("disabled",))
     context_management: Any = unsupported("shorten the input")
+
+    def wanted_logprobs(self) -> int | None:
+        """As `GenerateRequest.logprobs`."""
+        if others := set(self.include or ()) - {_LOGPROBS}:
+            raise BadField(f"include has {brief(min(others))}; only {_LOGPROBS!r} is supported", "include")
+        if not self.include and not self.top_logprobs:
+            return None
+        if self.tools and self.tool_choice != "none":
+            raise BadField("a response with tools has no logprobs; use chat completions", "tools")
+        return self.top_logprobs or 0
 
 
 async def create(engine: ServerCore, request: Request, media: Media) -> Response:
     body = await read(request, ResponseRequest)
     if (body.n or 1) > 1:
         raise BadField("a response has one choice; for more, use chat completions", "n")
-    text_format = body.text.format if body.text else None
+    text_format, logprobs = body.text.format if body.text else None, body.wanted_logprobs()
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     given = await stored_responses.resolved(engine.responses, given)
     items, files, size = await _earlier(engine.responses, body.previous_response_id)
@@ -88,7 +100,7 @@ async def create(engine: ServerCore, request: Request, media: Media) -> Response
     files = await pictures.load(picture_urls((item.body for item in given), "input"), media, "input", files)
     size += len(request.body) + sum(map(len, files))
     asked = body.generate_request(
-        replace(chat, pictures=files), text_format, max_tokens=body.max_output_tokens
+        replace(chat, pictures=files), text_format, max_tokens=body.max_output_tokens, logprobs=logprobs
     )
     updates = replies.generate(engine, body.model, asked, request.call, "Responses")
     writer = ResponseWriter(_unstarted(body, text_format))
@@ -138,6 +150,7 @@ def _unstarted(body: ResponseRequest, text_format: Json | None) -> Json:
         "usage": None,
         "store": body.store is not False,
         "previous_response_id": body.previous_response_id,
+        "top_logprobs": body.top_logprobs or 0,
         "truncation": "disabled",
         "metadata": body.metadata or {},
         "text": {"format": text_format or {"type": "text"}},

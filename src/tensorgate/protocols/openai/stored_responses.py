@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
@@ -72,7 +73,9 @@ async def find(store: Store, key: str) -> tuple[Stored, int]:
 
 async def resolved(store: Store, items: list[Item]) -> list[Item]:
     """With the output item that each `item_reference` stands for."""
-    wanted = {item.id or "" for item in items if item.type == "item_reference"}
+    wanted = Counter(item.id or "" for item in items if item.is_reference)
+    if repeated := [key for key, count in wanted.items() if count > 1]:
+        raise BadField(f"the item {brief(repeated[0])} is referred to more than once", "input")
     known: dict[str | None, Item] = {}
     for owner in {found[1] for each in wanted if (found := _OUTPUT_ID.fullmatch(each))}:
         try:
@@ -80,9 +83,9 @@ async def resolved(store: Store, items: list[Item]) -> list[Item]:
         except NotFound:
             break
         known |= {item.id: item for item in await sized(size, stored.output) if item.id in wanted}
-    if absent := wanted - known.keys():
+    if absent := wanted.keys() - known.keys():
         raise BadField(f"the item {brief(min(absent))} is not stored; send the item itself", "input")
-    return [known[item.id] if item.type == "item_reference" else item for item in items]
+    return [known[item.id] if item.is_reference else item for item in items]
 
 
 async def retrieve(engine: ServerCore, request: Request) -> Response:

@@ -15,6 +15,7 @@ from tensorgate.core.tasks.generation import (
     Part,
     Piece,
     Text,
+    Token,
     Update,
 )
 from tensorgate.engine import ServerCore
@@ -51,6 +52,15 @@ def joined(parts: Iterable[Part]) -> Iterator[Part]:
     for kind, run in groupby(parts, lambda part: part.kind if isinstance(part, Text) else None):
         same = list(run)
         yield from [Text(kind, "".join(part[1] for part in same))] if kind else same
+
+
+def logprobs(tokens: Iterable[Token]) -> list[Json]:
+    """As chat completions and responses spell them."""
+    return [_scored(token) | {"top_logprobs": list(map(_scored, token.likeliest))} for token in tokens]
+
+
+def _scored(token: Token) -> Json:
+    return {"token": token.data.decode(errors="replace"), "logprob": token.logprob, "bytes": list(token.data)}
 
 
 async def whole(updates: AsyncGenerator[Update], head: Json, choice: Callable[[Piece], Json]) -> Response:

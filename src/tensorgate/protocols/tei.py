@@ -1,7 +1,7 @@
 """The routes of Hugging Face's Text Embeddings Inference (TEI): `/embed` and `/rerank`."""
 
 from functools import partial
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 import msgspec
 import orjson
@@ -29,7 +29,7 @@ from tensorgate.protocols.endpoints import (
 )
 from tensorgate.protocols.failures import http_status
 from tensorgate.protocols.openai.calls import read, unsupported
-from tensorgate.protocols.openai.encoding import MAX_DOCUMENTS, MAX_INPUTS, EncoderBody
+from tensorgate.protocols.openai.encoding import MAX_DOCUMENTS, EncoderBody, Inputs, inputs_of
 
 _ERROR_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Backend"}
 
@@ -44,7 +44,7 @@ class _Body(EncoderBody, frozen=True, kw_only=True):
 
 
 class EmbedBody(_Body, frozen=True, kw_only=True):
-    inputs: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    inputs: Inputs
     normalize: bool | None = None
     dimensions: Count | None = None
     encoding_format: Any = unsupported("for base64, use /v1/embeddings", ("float",))
@@ -60,7 +60,8 @@ class RerankBody(_Body, frozen=True, kw_only=True):
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
-    model = f"(?:/v2/models/{MODEL_NAME})?"
+    """Under /v2/models, these would hide the metadata of a model that is named `org/embed`."""
+    model = f"(?:/tei/{MODEL_NAME})?"
     return Endpoints(
         [
             Route("POST", f"{model}/{path}", partial(handler, engine), Access.GENERATE, _refusal)
@@ -71,21 +72,11 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
 
 async def _embed(engine: ServerCore, request: Request) -> Response:
     body = await read(request, EmbedBody)
-    inputs = await sized(len(request.body), _inputs, body)
+    inputs = await sized(len(request.body), inputs_of, body.inputs, "inputs")
     asked = EmbedRequest(inputs, body.dimensions, body.normalize is not False, text=body.text_settings())
     with await _lease(engine, request, body, EMBED, "Embed") as model:
         vectors, _ = await model.run(EMBED, asked)
         return Response(await sized(vectors.nbytes, _encoded, vectors))
-
-
-def _inputs(body: EmbedBody) -> list[str | list[int]]:
-    if isinstance(body.inputs, str) or (kinds := set(map(type, body.inputs))) == {int}:
-        return [cast(str | list[int], body.inputs)]
-    if int in kinds:
-        raise InvalidArgument("inputs mixes single token ids with texts or lists; put the ids in a list")
-    if len(body.inputs) > MAX_INPUTS:
-        raise InvalidArgument(f"inputs has {len(body.inputs)} items; the limit is {MAX_INPUTS}")
-    return cast(list[str | list[int]], body.inputs)
 
 
 def _encoded(vectors: Array) -> bytes:
@@ -125,9 +116,7 @@ def _only_model(engine: ServerCore, task: Task[Any, Any], path: str) -> str:
         if not entry.latest or task in entry.latest.servable.description.tasks
     ]
     if len(names) > 1:
-        raise InvalidArgument(
-            f"this could mean any of {brief(sorted(names))}; post to /v2/models/NAME/{path}"
-        )
+        raise InvalidArgument(f"this could mean any of {brief(sorted(names))}; post to /tei/NAME/{path}")
     if not names:
         raise NotFound(f"no model here has the task {task.name}")
     return names[0]

@@ -38,6 +38,8 @@ MAX_DOCUMENTS = 100_000
 MAX_RANK_FIELDS = 32
 MAX_PADDED_TOKENS = 2**22
 
+Inputs = str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+
 
 class EncoderBody(Fields, frozen=True, kw_only=True):
     """The fields that embedding and reranking share. Some have two names, since the servers disagree."""
@@ -80,7 +82,7 @@ class EncoderBody(Fields, frozen=True, kw_only=True):
 
 
 class EmbeddingBody(EncoderBody, frozen=True, kw_only=True):
-    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    input: Inputs
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
     output_dimension: Count | None = None
@@ -114,7 +116,7 @@ def _disagreement(*names: str) -> BadField:
 async def embed(engine: ServerCore, request: Request) -> Response:
     body = await read(request, EmbeddingBody)
     asked = EmbedRequest(
-        inputs=await sized(len(request.body), _inputs, body),
+        inputs=await sized(len(request.body), inputs_of, body.input, "input"),
         dimensions=_agreed(body, "dimensions", "output_dimension"),
         normalize=_agreed(body, "normalize", "normalized", "use_activation"),
         input_type=body.input_type,
@@ -125,17 +127,18 @@ async def embed(engine: ServerCore, request: Request) -> Response:
         return Response(await sized(found.vectors.nbytes, _reply, body, found))
 
 
-def _inputs(body: EmbeddingBody) -> list[str | list[int]]:
-    if isinstance(body.input, str):
-        return [body.input]
-    kinds = set(map(type, body.input))
+def inputs_of(given: Inputs, field: str) -> list[str | list[int]]:
+    """They are all texts, or all lists of token ids."""
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
     if len(kinds) > 1:
-        raise BadField("input mixes texts, token ids and lists of them; send one kind", "input")
+        raise BadField(f"{field} mixes texts, token ids and lists of them; send one kind", field)
     if kinds == {int}:
-        return [cast(list[int], body.input)]
-    if len(body.input) > MAX_INPUTS:
-        raise BadField(f"input has {len(body.input)} items; the limit is {MAX_INPUTS}", "input")
-    return cast(list[str | list[int]], body.input)
+        return [cast(list[int], given)]
+    if len(given) > MAX_INPUTS:
+        raise BadField(f"{field} has {len(given)} items; the limit is {MAX_INPUTS}", field)
+    return cast(list[str | list[int]], given)
 
 
 def _reply(body: EmbeddingBody, found: Embeddings) -> bytes:

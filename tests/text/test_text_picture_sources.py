@@ -83,8 +83,8 @@ def test_pictures_come_in_order_from_every_allowed_source(site, folder):
 @pytest.mark.parametrize(
     ("path", "words"),
     [
-        ("/away", "'localhost', which is not in --allowed_media_domains"),
-        ("/disk", "not in --allowed_media_domains"),
+        ("/away", "'localhost', which is not in --allowed-media-domains"),
+        ("/disk", "not in --allowed-media-domains"),
         ("/loop", "redirected more than 3 times"),
         ("/absent", "answered 404"),
         ("/announced", "over the limit of 20971520 bytes"),
@@ -106,8 +106,8 @@ def test_a_download_that_stalls_is_given_up(site, monkeypatch):
 @pytest.mark.parametrize(
     ("domains", "user", "words"),
     [
-        ((), "", "has no --allowed_media_domains"),
-        (("localhost",), "localhost@", "not in --allowed_media_domains"),
+        ((), "", "has no --allowed-media-domains"),
+        (("localhost",), "localhost@", "not in --allowed-media-domains"),
         (("all",), "", "a private host"),
     ],
 )
@@ -164,7 +164,7 @@ def test_hosts_are_named_as_urls_spell_them():
 
 def test_the_flags_reach_both_routes(site, folder, tmp_path_factory):
     """Pictures are fetched before the model is looked for, so a request that passes gets a 404."""
-    flags = ("--allowed_media_domains", "127.0.0.1", "--allowed-local-media-path", folder)
+    flags = ("--allowed-media-domains", "127.0.0.1", "--allowed-local-media-path", folder)
     with serve(tmp_path_factory.mktemp("empty"), *flags) as server:
         for url, status in {f"{site.url}/a.png": 404, "inside": 404, "outside/a.png": 400, None: 400}.items():
             for route, field, part in (

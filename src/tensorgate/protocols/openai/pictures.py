@@ -98,7 +98,7 @@ class _Loader:
         """Each step of a redirect is checked as the first address is."""
         if not self._media.domains:
             raise InvalidArgument(
-                "is a web address, and the server has no --allowed_media_domains; send it as a data URL"
+                "is a web address, and the server has no --allowed-media-domains; send it as a data URL"
             )
         http, context = await asyncio.to_thread(_http)
         try:
@@ -108,7 +108,7 @@ class _Loader:
                 if url.scheme not in ("http", "https") or not (
                     (named := host in self._media.domains) or "all" in self._media.domains
                 ):
-                    raise InvalidArgument(f"is at {brief(host)}, which is not in --allowed_media_domains")
+                    raise InvalidArgument(f"is at {brief(host)}, which is not in --allowed-media-domains")
                 # The address that was checked is the one that is used, whatever the name means later.
                 target = url if named else url.copy_with(host=await _public_address(host))
                 headers = {"host": url.netloc, "accept": "image/*", "accept-encoding": "identity"}
@@ -163,7 +163,7 @@ async def _public_address(host: str) -> str:
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = [ipaddress.ip_address(each[4][0]) for each in found]
     if not all((getattr(each, "ipv4_mapped", None) or each).is_global for each in addresses):
-        raise InvalidArgument(f"is at {brief(host)}, a private host that --allowed_media_domains must name")
+        raise InvalidArgument(f"is at {brief(host)}, a private host that --allowed-media-domains must name")
     return str(min(addresses, key=lambda each: each.version))
 
 
@@ -171,12 +171,12 @@ def _read_file(given: str, folder: Path | None) -> bytes:
     """Links are followed first and never while opening, so one that changes meanwhile cannot lead outside."""
     if folder is None:
         raise InvalidArgument(
-            "is a path, and the server has no --allowed_local_media_path; send it as a data URL"
+            "is a path, and the server has no --allowed-local-media-path; send it as a data URL"
         )
     try:
         root, path = Path(os.path.realpath(folder)), Path(os.path.realpath(folder / given))
         if not path.is_relative_to(root):
-            raise InvalidArgument("is outside --allowed_local_media_path")
+            raise InvalidArgument("is outside --allowed-local-media-path")
         with ExitStack() as opened:
             opened.callback(os.close, place := os.open(root, os.O_RDONLY))
             for name in path.relative_to(root).parts:

@@ -11,11 +11,13 @@ from typing import Any
 from msgspec import Struct
 
 from tensorgate.backends import Backend, Listing, Match, by_suffix, huggingface, tabular
+from tensorgate.backends.image_generation import folder as diffusion_folder
 from tensorgate.backends.llama_cpp import files as gguf_files
 from tensorgate.backends.pytorch import files as pytorch_files
 from tensorgate.backends.tabular import mlmodel
 from tensorgate.config.generative import (
     EmbeddingOptions,
+    ImageOptions,
     RerankOptions,
     SpeechOptions,
     SpeechT5Options,
@@ -27,6 +29,7 @@ from tensorgate.core.tables import INVOKE
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.core.tasks.encoding import EMBED, RERANK, TOKENIZE
 from tensorgate.core.tasks.generation import GENERATE
+from tensorgate.core.tasks.images import GENERATE_IMAGES
 from tensorgate.core.tasks.prediction import PREDICT
 from tensorgate.core.tasks.speech import SPEAK, TRANSCRIBE
 from tensorgate.errors import Error
@@ -238,3 +241,12 @@ QUESTION_ANSWERING = _predictor("question_answering", "answers:QuestionAnswerer"
 IMAGE_CLASSIFICATION = _predictor("image_classification", "images:ImageClassifier")
 OBJECT_DETECTION = _predictor("object_detection", "images:ObjectDetector")
 IMAGE_EMBEDDINGS = _predictor("image_embeddings", "images:ImageEmbedder")
+IMAGE_GENERATION = Backend(
+    GENERATE_IMAGES.name,
+    diffusion_folder.detect,
+    _lazy("image_generation.model:ImageModel"),
+    ImageOptions,
+    "tensorgate[genai]",
+    own_process=True,
+    tasks=(GENERATE_IMAGES,),
+)

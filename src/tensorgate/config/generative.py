@@ -104,3 +104,48 @@ class SynthesisOptions(Struct, frozen=True, kw_only=True):
 class SpeechT5Options(SynthesisOptions, frozen=True, kw_only=True):
     voices: dict[str, str] = {}
     """By name, the files of more speaker embeddings than those in the model's folder `voices`."""
+
+
+_SIZE = "[1-9][0-9]{0,4}x[1-9][0-9]{0,4}"
+Resolution = Annotated[str, Meta(pattern=f"^{_SIZE}$")]
+"""WIDTHxHEIGHT"""
+
+
+class LoraAdapter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    alias: str
+    path: str
+    """A safetensors file, from the model's folder."""
+    alpha: float = 1.0
+    mode: Literal["DYNAMIC", "FUSE"] = "DYNAMIC"
+    """Whether a request chooses it, or it is always on."""
+
+
+class LoraPart(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    adapter_alias: str
+    alpha: float | None = None
+    """None uses the adapter's own."""
+
+
+class LoraBlend(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    alias: str
+    components: tuple[LoraPart, ...]
+
+
+class ImageOptions(Struct, frozen=True, kw_only=True):
+    """The options of a diffusion model. None leaves a default to the model."""
+
+    max_resolution: Resolution = "2048x2048"
+    default_resolution: Resolution | None = None
+    resolution: Annotated[str, Meta(pattern=f"^ *({_SIZE}( +|$))*$")] = ""
+    """The only sizes allowed, with spaces between. With one, the model is compiled for it."""
+    max_num_images_per_prompt: Count = 10
+    num_images_per_prompt: Count = 1
+    max_num_inference_steps: Count = 100
+    default_num_inference_steps: Count | None = None
+    guidance_scale: float | None = None
+    scheduler: str | None = None
+    """The class, as Diffusers names it, to use in place of the model's own."""
+    safety_checker: bool = True
+    """Run the model's own, if it has one."""
+    lora_adapters: tuple[LoraAdapter, ...] = ()
+    composite_lora_adapters: tuple[LoraBlend, ...] = ()

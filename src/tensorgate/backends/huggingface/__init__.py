@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 CONFIG = "config.json"
 RECEIPT = "tensorgate.json"
+MODEL_INDEX = "model_index.json"
+DIFFUSION_EXPORT = "vae_decoder/openvino_model.xml"
 _LIBRARY = "config_sentence_transformers.json"
 
 ENCODER_FILES = ("model.onnx", "openvino_model.xml")
@@ -32,6 +34,7 @@ MODEL_FILES: dict[str, tuple[str, ...]] = {
     "rerank": ENCODER_FILES,
     "speech2text": ("openvino_encoder_model.xml",),
     "text2speech": ("openvino_vocoder.xml",),
+    "image_generation": (DIFFUSION_EXPORT,),
     **dict.fromkeys(PIPELINE_TASKS, ENCODER_FILES),
 }
 """By supported task."""
@@ -127,6 +130,8 @@ def recognise(name: str, files: Collection[str], read: Callable[[str], bytes]) -
     """The task of the model whose folder holds `files`, whatever form its weights are in."""
     if RECEIPT in files:
         return parse_json(read(RECEIPT), Receipt, RECEIPT).task
+    if MODEL_INDEX in files:
+        return "image_generation"
     if CONFIG not in files:  # early releases of sentence-transformers kept it in a subfolder
         return "embeddings" if "modules.json" in files else None
     try:
@@ -157,6 +162,12 @@ def detector(task: str) -> Callable[[Listing], list[Match]]:
         return []
 
     return detect
+
+
+def components_of(index: Mapping[str, Any]) -> dict[str, str]:
+    """The class of each component that Diffusers' model_index.json names, by its folder."""
+    listed = {name: each for name, each in index.items() if isinstance(each, list) and len(each) == 2}
+    return {name: str(kind) for name, (_, kind) in listed.items() if kind and not name.startswith("_")}
 
 
 def optional(file: Path, kind: type[T]) -> T:

@@ -56,6 +56,8 @@ class Picture:
             else:
                 self._image = Image.open(io.BytesIO(file), formats=_FORMATS)
                 width, height = self._image.size
+        self.stored_size = width, height
+        """Before it is turned upright."""
         self.pixel_count = width * height
         if self.pixel_count > MAX_PIXELS:
             raise TooLarge(f"{label} has {width} x {height} pixels; the limit is {MAX_PIXELS}")

@@ -23,6 +23,8 @@ class ImageRequest(NamedTuple):
     """Of the first picture, for noise as PyTorch draws it. Each further picture has the next."""
     rng_seed: int | None = None
     """In its place, for noise as OpenVINO GenAI draws it."""
+    adapter: str | None = None
+    """The alias of a LoRA adapter, or of a blend of them."""
     lora_alphas: Mapping[str, float] | None = None
     image: bytes | None = None
     """A picture file to start from."""

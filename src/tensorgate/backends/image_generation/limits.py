@@ -1,0 +1,122 @@
+"""Holds a request to the model's limits, and fills in what it leaves open."""
+
+from typing import Any
+
+from tensorgate.backends.image_generation.folder import DiffusionFolder
+from tensorgate.backends.image_generation.pictures import Sides
+from tensorgate.config.generative import ImageOptions
+from tensorgate.core.tasks.images import ImageRequest
+from tensorgate.errors import ConfigError, InvalidArgument
+
+MIN_SIDE = 32
+
+
+def sides_of(resolution: str) -> Sides:
+    width, height = map(int, resolution.split("x"))
+    return width, height
+
+
+class Limits:
+    """`usual` is the pipeline's own `ImageGenerationConfig`."""
+
+    def __init__(self, folder: DiffusionFolder, options: ImageOptions, usual: Any) -> None:
+        self._folder, self._options = folder, options
+        self._sizes = [sides_of(each) for each in options.resolution.split()]
+        self.fixed_size = self._sizes[0] if len(self._sizes) == 1 else None
+        """The one size for which the model is to be compiled."""
+        self._largest = sides_of(options.max_resolution)
+        self._size = sides_of(options.default_resolution) if options.default_resolution else self.fixed_size
+        own = (usual.width, usual.height)
+        self.usual_size = self._size or (own if own in self._sizes or not self._sizes else self._sizes[0])
+        self._steps = min(
+            options.default_num_inference_steps or usual.num_inference_steps, options.max_num_inference_steps
+        )
+        self.guidance = usual.guidance_scale if options.guidance_scale is None else options.guidance_scale
+        try:
+            for size in filter(None, [self._size, *self._sizes]):
+                self._check_size(size)
+        except InvalidArgument as error:
+            raise ConfigError(f"the options do not fit the model: {error}") from None
+
+    def count(self, request: ImageRequest) -> int:
+        most, usual = self._options.max_num_images_per_prompt, self._options.num_images_per_prompt
+        if (count := request.n or usual) > max(most, usual):
+            raise InvalidArgument(f"n is {count}; the limit is {most}, by max_num_images_per_prompt")
+        return count
+
+    def size(self, request: ImageRequest, source: Sides | None = None) -> Sides:
+        """`source` is the size of the picture to edit."""
+        multiple = self._folder.family.side_multiple
+        own = source and (source[0] - source[0] % multiple, source[1] - source[1] % multiple)
+        width, height = self._size or own or self.usual_size
+        self._check_size(size := (request.width or width, request.height or height))
+        return size
+
+    def settings(self, request: ImageRequest) -> dict[str, Any]:
+        """GenAI's arguments for it, but for those that depend on the picture to edit."""
+        guidance = self.guidance if request.guidance_scale is None else request.guidance_scale
+        if self.fixed_size and (guidance > 1) != (self.guidance > 1):
+            raise InvalidArgument(
+                f"the model is compiled for a guidance_scale of {self.guidance:g}; stay on that side of 1"
+            )
+        steps = self._steps_of(request)
+        settings = self._prompts(request, guidance) | {
+            "guidance_scale": guidance,
+            "num_inference_steps": steps,
+        }
+        if length := request.max_sequence_length:
+            if not (longest := None if self.fixed_size else self._folder.family.max_sequence_length):
+                raise InvalidArgument("this model's max_sequence_length is fixed; leave it out")
+            if length > longest:
+                raise InvalidArgument(f"max_sequence_length is {length}; the limit is {longest}")
+            settings["max_sequence_length"] = length
+        return settings
+
+    def strength(self, strength: float, steps: int) -> float:
+        """What makes GenAI, which multiplies in float32, skip as many steps as Diffusers does."""
+        if not (kept := int(steps * strength)):
+            raise InvalidArgument(f"a strength of {strength:g} leaves none of {steps} steps; raise either")
+        counts_steps = not self._folder.scheduler["_class_name"].startswith(("LCM", "FlowMatch"))
+        return (kept + 0.5) / steps if counts_steps and kept < steps else strength
+
+    def _steps_of(self, request: ImageRequest) -> int:
+        steps, scheduler = request.steps or self._steps, self._folder.scheduler
+        if steps > (most := self._options.max_num_inference_steps):
+            raise InvalidArgument(
+                f"num_inference_steps is {steps}; the limit is {most}, by max_num_inference_steps"
+            )
+        # Outside these, GenAI reads past the ends of its tables.
+        name, trained = scheduler["_class_name"], scheduler.get("num_train_timesteps", 1000)
+        least = 2 if name == "PNDMScheduler" else 1
+        most = scheduler.get("original_inference_steps", 50) if name == "LCMScheduler" else trained - 1
+        if not least <= steps <= most:
+            raise InvalidArgument(
+                f"num_inference_steps is {steps}; the model's {name} takes {least} to {most}"
+            )
+        return steps
+
+    def _prompts(self, request: ImageRequest, guidance: float) -> dict[str, Any]:
+        known = ("prompt", *self._folder.family.prompts)
+        usable = [name for name in known if guidance > 1 or not name.startswith("negative")]
+        for name, text in request.prompts.items():
+            if text and name not in known:
+                raise InvalidArgument(f"this model reads no {name}, only {', '.join(known)}")
+            if text and name not in usable:
+                raise InvalidArgument(f"{name} has no effect unless guidance_scale is above 1")
+        return {name: text for name, text in request.prompts.items() if name in usable}
+
+    def _check_size(self, size: Sides) -> None:
+        (width, height), multiple = size, self._folder.family.side_multiple
+        if self._sizes and size not in self._sizes:
+            raise InvalidArgument(
+                f"the size is {width}x{height}; set size to one of {self._options.resolution}"
+            )
+        if not self._sizes and (width > self._largest[0] or height > self._largest[1]):
+            raise InvalidArgument(
+                f"the size is {width}x{height}; set size within {self._options.max_resolution}"
+            )
+        if min(size) < MIN_SIDE or width % multiple or height % multiple:
+            raise InvalidArgument(
+                f"the size is {width}x{height}; "
+                f"each side must be a multiple of {multiple}, and at least {MIN_SIDE}"
+            )

@@ -1,0 +1,123 @@
+"""A diffusion model as OpenVINO GenAI runs it."""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+from PIL import Image
+
+from tensorgate.backends.failures import run_failure
+from tensorgate.backends.image_generation import pictures
+from tensorgate.backends.image_generation.adapters import Adapters, Blend
+from tensorgate.backends.image_generation.folder import MODES, DiffusionFolder, Mode
+from tensorgate.backends.image_generation.limits import MIN_SIDE, Limits
+from tensorgate.backends.image_generation.noise import TorchNoise
+from tensorgate.backends.image_generation.safety import SafetyChecker
+from tensorgate.config.generative import ImageOptions
+from tensorgate.core.decoding.pictures import Picture
+from tensorgate.core.tasks.images import GeneratedImage, ImageRequest
+from tensorgate.core.tensors import Array
+from tensorgate.errors import ConfigError, InvalidArgument
+
+_KINDS: Mapping[Mode, Any] = dict(
+    zip(MODES, (genai.Text2ImagePipeline, genai.Image2ImagePipeline, genai.InpaintingPipeline), strict=True)
+)
+
+
+class Pipelines:
+    """One pipeline for each mode of the model. They share its weights, and draw one picture at a time."""
+
+    def __init__(
+        self, folder: DiffusionFolder, options: ImageOptions, device: str, properties: Mapping[str, Any]
+    ) -> None:
+        if len(devices := device.split()) not in (1, 3):
+            raise ConfigError(
+                f"the device is {device!r}; name one, or three: for text, denoising and the VAE"
+            )
+        *others, widest = folder.family.modes
+        self.adapters = Adapters(folder.path, options)
+        with folder.as_genai_reads() as path:
+            pipeline = _KINDS[widest](path)
+            self._limits = limits = Limits(folder, options, pipeline.get_generation_config())
+            if limits.fixed_size:
+                pipeline.reshape(1, *limits.fixed_size[::-1], limits.guidance)
+            pipeline.compile(*devices, **properties, **self.adapters.properties({}))
+        self._by_mode = {widest: pipeline} | {mode: _KINDS[mode](pipeline) for mode in others}
+        self._checker = None
+        if options.safety_checker and (kind := folder.components.get("safety_checker")):
+            self._checker = SafetyChecker(folder.path, kind, devices[-1], properties)
+        if self.adapters.loaded:
+            self._check_adapters(folder.family.modes[0])
+
+    def check(self, request: ImageRequest) -> None:
+        """Refuse at once all that can be told without decoding a picture. Any thread may call it."""
+        self._limits.count(request)
+        self._limits.settings(request)
+        self.adapters.blend(request.adapter, request.lora_alphas or {})
+        if request.mask is not None:
+            Picture(request.mask, "the mask")
+        source = None if request.image is None else Picture(request.image, "the image").stored_size
+        try:
+            self._limits.size(request, source and source[::-1])  # it may be stored on its side
+        except InvalidArgument:
+            self._limits.size(request, source)
+
+    def draw(self, request: ImageRequest, stops: Callable[[], bool]) -> Iterator[GeneratedImage]:
+        """`stops` is asked after each step, on another thread. It ends the pictures early."""
+        sources = [] if request.image is None else pictures.read_sources(request.image, request.mask)
+        if not (pipeline := self._by_mode.get(mode := MODES[len(sources)])):
+            raise InvalidArgument(f"this model does no {mode}, only {' and '.join(self._by_mode)}")
+        width, height = size = self._limits.size(request, sources[0].size if sources else None)
+        settings = self._limits.settings(request) | {"width": width, "height": height}
+        if sources:
+            strength = (
+                pipeline.get_generation_config().strength if request.strength is None else request.strength
+            )
+            settings["strength"] = self._limits.strength(strength, settings["num_inference_steps"])
+        settings |= self.adapters.properties(self.adapters.blend(request.adapter, request.lora_alphas or {}))
+        prompt, inputs = (
+            settings.pop("prompt"),
+            [ov.Tensor(pictures.as_batch(each, size)) for each in sources],
+        )
+        for seed, noise in _noises(request, self._limits.count(request)):
+            try:
+                drawn = pipeline.generate(
+                    prompt, *inputs, generator=noise, callback=lambda *_: stops(), **settings
+                )
+            except (RuntimeError, MemoryError) as error:
+                raise run_failure(error) from None
+            if stops():
+                return
+            picture = Image.fromarray(drawn.data[0])
+            if blocked := bool(self._checker and self._checker.blocks(picture)):
+                picture = Image.new("RGB", size)
+            file = pictures.encoded(picture, request.format, request.quality)
+            yield GeneratedImage(file, width, height, seed, blocked)
+
+    def _check_adapters(self, mode: Mode) -> None:
+        """GenAI passes over the weights of an adapter that was made for another model."""
+        width, height = self._limits.fixed_size or (2 * MIN_SIDE, 2 * MIN_SIDE)
+        white = [ov.Tensor(np.full((1, height, width, 3), 255, np.uint8))] * MODES.index(mode)
+        small = {"width": width, "height": height, "num_inference_steps": 2, "rng_seed": 0}
+
+        def drawn(blend: Blend) -> Array:
+            settings = small | self.adapters.properties(blend) | {"guidance_scale": self._limits.guidance}
+            return np.array(self._by_mode[mode].generate("a", *white, **settings).data)
+
+        plain = drawn({})
+        for alias in self.adapters.loaded:
+            if np.array_equal(drawn({alias: 1.0}), plain):
+                raise ConfigError(
+                    f"the LoRA adapter {alias!r} changes nothing; it must be made for this model"
+                )
+
+
+def _noises(request: ImageRequest, count: int) -> list[tuple[int | None, genai.Generator]]:
+    """For each picture, its seed and the source of its noise."""
+    if request.rng_seed is not None:
+        return [(None, genai.CppStdGenerator(request.rng_seed % 2**32))] * count
+    first = secrets.randbits(31) if request.seed is None else request.seed
+    return [(seed, TorchNoise(seed)) for seed in range(first, first + count)]

@@ -347,7 +347,6 @@ def test_a_model_that_needs_its_own_code_is_refused_before_it_is_downloaded(remo
 @pytest.mark.parametrize(
     ("files", "options", "message"),
     [
-        ({"model_index.json": b"{}"}, PullOptions(), "task image_generation, which is not supported"),
         ({"config.json": config("SpeechT5ForTextToSpeech")}, PullOptions(), "optimum-cli export openvino"),
         ({"pytorch_model.bin": b""}, PullOptions("text_generation"), "pickled weights are not read"),
         (READY | {"config.json": b'{"model_config_list": []}'}, PullOptions("rerank"), "configures a server"),

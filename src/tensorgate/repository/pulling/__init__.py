@@ -148,12 +148,14 @@ def _build(origin: Origin, selection: SelectedFiles, options: PullOptions, stage
     if origin.commit is None:  # the originals may have changed since an earlier attempt
         shutil.rmtree(downloads, ignore_errors=True)
     places = dict(selection.files)
+    homes = {file: posixpath.dirname(place) for place, file in places.items()}
     for file in (*selection.files.values(), *selection.checkpoint):
         origin.fetch(file, downloads)
         for part in references.parts_of(file, downloads / file, origin.files):
             if part not in places.values():
                 origin.fetch(part, downloads)
-            place = part.removeprefix(file.removesuffix(posixpath.basename(file)))
+            beside = part.removeprefix(file.removesuffix(posixpath.basename(file)))
+            place = posixpath.join(homes.get(file, ""), beside)
             if places.setdefault(place, part) != part:
                 raise ConfigError(f"{part!r} and {places[place]!r} would be one file; rename one of them")
     weight_format = None

@@ -24,6 +24,7 @@ _OPTIMUM_TASKS = {
     "embeddings": "feature-extraction",
     "rerank": "text-classification",
     "speech2text": "automatic-speech-recognition-with-past",
+    "image_generation": "text-to-image",
 }
 
 
@@ -46,8 +47,9 @@ def can_convert(name: str, architecture: str) -> bool:
 
 def convert(source: Path, result: Path, task: Task, weight_format: str, more: Sequence[str]) -> None:
     if task in _OPTIMUM_TASKS:
+        library = "diffusers" if task == "image_generation" else "transformers"
         command = _command(
-            *("export", "openvino", "--model", str(source), "--library", "transformers"),
+            *("export", "openvino", "--model", str(source), "--library", library),
             *("--task", _OPTIMUM_TASKS[task], "--weight-format", weight_format, *more, str(result)),
         )
     else:

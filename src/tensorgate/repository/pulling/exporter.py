@@ -15,10 +15,11 @@ from pathlib import Path
 
 def check(architecture: str) -> str:
     needed = ["optimum", "optimum.intel", "torch", "nncf", "openvino_tokenizers"]
-    if not all(map(find_spec, needed + ["timm"] * architecture.startswith("Timm"))):
+    library = "diffusers" if architecture.endswith("Pipeline") else "transformers"
+    if not all(map(find_spec, [library, *needed] + ["timm"] * architecture.startswith("Timm"))):
         return "missing"
     # Without its own code, a model may load as a stock one with weights left random, and answer nonsense.
-    return "ready" if architecture in dir(import_module("transformers")) else "unknown"
+    return "ready" if architecture in dir(import_module(library)) else "unknown"
 
 
 def export() -> None:

@@ -8,12 +8,20 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from tensorgate.backends import huggingface as tasks
-from tensorgate.backends.huggingface import CONFIG, MODEL_FILES, PIPELINE_TASKS, TEXT_TASKS, ModelConfig
+from tensorgate.backends.huggingface import (
+    CONFIG,
+    MODEL_FILES,
+    MODEL_INDEX,
+    PIPELINE_TASKS,
+    TEXT_TASKS,
+    ModelConfig,
+)
 from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
 from tensorgate.repository import hub, references
+from tensorgate.repository.pulling.diffusion import diffusion_files
 from tensorgate.repository.pulling.origins import Origin
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4")
@@ -27,6 +35,7 @@ ALSO_NEEDED: dict[str, tuple[str, ...]] = {
         "openvino_tokenizer.xml",
         *(f"openvino_{part}.xml" for part in ("encoder_model", "decoder_model", "postnet")),
     ),
+    "image_generation": (MODEL_INDEX, "tokenizer/openvino_tokenizer.xml", "scheduler/scheduler_config.json"),
 }
 """By task, the files that its runtime opens beside one of `MODEL_FILES`."""
 
@@ -36,7 +45,7 @@ _SETTINGS = re.compile(
     r"(?!subconfig\.json|tensorgate\.json|.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model|codes|spm|tiktoken)"
     r"|additional_chat_templates/[^/]+\.jinja|\d+_\w+/config\.json|voices/[^/]+\.bin"
 )
-_GRAPHS = re.compile(r"[^/]+\.onnx|openvino_\w+\.xml|model\.xml|saved_model\.pb")
+_GRAPHS = re.compile(r"[^/]+\.onnx|(?:\w+/)?openvino_\w+\.xml|model\.xml|saved_model\.pb")
 _MODULES = "modules.json"
 _MODULE_SUFFIXES = (".json", ".txt", ".model", ".safetensors")
 _MODULES_WITHOUT_FILES = ("Normalize",)
@@ -90,12 +99,11 @@ def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
     config = read_json(origin.path(CONFIG), ModelConfig) if CONFIG in files else ModelConfig()
     named_weights = _read_config(origin).get("transformers_weights")
     task = options.task or tasks.task_of(config, name, files, lambda file: origin.path(file).read_bytes())
-    if "model_index.json" in files:
-        task = task or "image_generation"
+    if task == "image_generation" or (task is None and MODEL_INDEX in files):
+        kept, weights, pipeline = diffusion_files(origin, options.converts)
+        return SelectedFiles("image_generation", {file: file for file in kept}, weights, pipeline)
     if task is None:
         return None
-    if task not in MODEL_FILES:
-        raise ConfigError(f"{name!r} has the task {task}, which is not supported")
     settings = {file: file for file in (*filter(_SETTINGS.fullmatch, files), *_module_files(origin))}
     ready, missing = _ready_files(task, files)
     if config.pretrained_cfg and config.model_type != "timm_wrapper":  # only a conversion names its classes

@@ -165,7 +165,6 @@ def test_an_llm_graph_keeps_its_options_and_ovms_defaults(tmp_path):
         (LLM_GRAPH % 'models_path: ".", cache_sise: 1', "did you mean 'cache_size'"),
         (LLM_GRAPH % 'models_path: ".", plugin_config: "{"', "plugin_config is not a JSON object"),
         (LLM_GRAPH % 'models_path: ".", pipeline_type: VLM', "VLM is not supported"),
-        ('node { calculator: "ImageGenCalculator" }', "image_generation, which is not supported"),
         (
             'node { calculator: "HttpLLMCalculator" } node { calculator: "Other" }',
             "must be a graph's only one",

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ TemplateMode = Enum("TemplateMode", "JINJA MINJA", start=0)
 AggregationMode = Enum("AggregationMode", "SUM NORM_SUM", start=0)
 AnchorPointMode = Enum("AnchorPointMode", "RANDOM ZEROS ONES MEAN ALTERNATING", start=0)
 SparseAttentionMode = Enum("SparseAttentionMode", "TRISHAPE XATTENTION", start=0)
+LoraMode = Enum("LoraMode", "DYNAMIC STATIC FUSE", start=0)
 Pooling = Enum("Pooling", "CLS LAST MEAN", start=0)
 
 
@@ -118,6 +119,37 @@ class T2sCalculatorOptions(_Options):
     speed_max: float | None = None
 
 
+class LoraAdapterEntry(Struct):
+    alias: str
+    path: str
+    alpha: float | None = None
+    mode: LoraMode = LoraMode.DYNAMIC
+
+
+class CompositeLoraComponent(Struct):
+    adapter_alias: str
+    alpha: float | None = None
+
+
+class CompositeLoraAdapterEntry(Struct):
+    alias: str
+    components: list[CompositeLoraComponent] = []
+
+
+class ImageGenCalculatorOptions(_Options):
+    device: str = ""
+    max_resolution: str = "4096x4096"
+    default_resolution: str | None = None
+    max_num_images_per_prompt: int | None = None
+    default_num_inference_steps: int = 50
+    max_num_inference_steps: int | None = None
+    resolution: str | None = None
+    num_images_per_prompt: int | None = None
+    guidance_scale: float | None = None
+    lora_adapters: list[LoraAdapterEntry] = []
+    composite_lora_adapters: list[CompositeLoraAdapterEntry] = []
+
+
 Fields = dict[str, Any]
 
 
@@ -141,13 +173,22 @@ def _text(given: Fields, folder: Path) -> Fields:
     return text | {"top_k": 40}  # OVMS's default
 
 
+def _beside(given: Fields, folder: Path, path: str) -> str:
+    """A file inside the model's folder is named from there, so that a copy of that folder has it."""
+    model, file = (folder / given["models_path"]).resolve(), (folder / path).resolve()
+    return str(file.relative_to(model) if file.is_relative_to(model) else file)
+
+
 def _synthesis(given: Fields, folder: Path) -> Fields:
-    """A voice inside the model's folder is named from there, so that a copy of that folder has it."""
-    model, voices = (folder / given["models_path"]).resolve(), {}
-    for voice in given["voices"]:
-        file = (folder / voice.path).resolve()
-        voices[voice.name] = str(file.relative_to(model) if file.is_relative_to(model) else file)
+    voices = {voice["name"]: _beside(given, folder, voice["path"]) for voice in given["voices"]}
     return given | {"voices": voices, "as_ovms": True}
+
+
+def _images(given: Fields, folder: Path) -> Fields:
+    if any(adapter["mode"] == "STATIC" for adapter in given["lora_adapters"]):
+        raise ConfigError("a LoRA adapter's mode STATIC is not supported; use FUSE for one that is always on")
+    adapters = [each | {"path": _beside(given, folder, each["path"])} for each in given["lora_adapters"]]
+    return given | {"lora_adapters": adapters, "safety_checker": False}  # OVMS runs none
 
 
 class GenerativeNode(NamedTuple):
@@ -195,12 +236,12 @@ NODES = {
     "text2speech": GenerativeNode(
         "T2sCalculator", T2sCalculatorOptions, _synthesis, "TTS_NODE_RESOURCES:t2s_servable", "HTTP_"
     ),
+    "image_generation": GenerativeNode(
+        "ImageGenCalculator", ImageGenCalculatorOptions, _images, "IMAGE_GEN_NODE_RESOURCES:pipes", "HTTP_"
+    ),
 }
 _TASKS = {node.calculator: task for task, node in NODES.items()}
-_UNSUPPORTED = {"ImageGenCalculator": "image_generation"}
-_NAMED = re.compile(
-    rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join([*_TASKS, *_UNSUPPORTED])})["']""", re.MULTILINE
-)
+_NAMED = re.compile(rf"""^[^#\n]*?\bcalculator\s*:\s*["']({"|".join(_TASKS)})["']""", re.MULTILINE)
 _GRAPH = """\
 input_stream: "{node.payload}REQUEST_PAYLOAD:input"
 output_stream: "{node.payload}RESPONSE_PAYLOAD:output"
@@ -230,21 +271,25 @@ _LOOPBACK = """\
 
 def graph_text(task: str, values: Fields) -> str:
     """The graph whose node has these options. None leaves one out, and an enum's value is its name."""
-    lines = []
-    for name, value in values.items():
-        if value is not None:
-            text = value if name in ("pipeline_type", "pooling") else json.dumps(value, ensure_ascii=False)
-            lines.append(f"      {name}: {text}")
+    lines = [f"      {field}" for field in _spelled(values)]
     loopback = _LOOPBACK if task == "text_generation" else ""
     return _GRAPH.format(node=NODES[task], task=task, options="\n".join(lines), loopback=loopback)
+
+
+def _spelled(values: Fields) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, list):
+            yield from (f"{name} {{ {' '.join(_spelled(each))} }}" for each in value)
+        elif value is not None:
+            text = value if name in ("pipeline_type", "pooling") else json.dumps(value, ensure_ascii=False)
+            yield f"{name}: {text}"
 
 
 def translate(graph: GraphSpec) -> ModelSpec | None:
     """None for a graph with no generative node."""
     if not (named := _NAMED.search(pbtxt.decode(graph.text, graph.file))):
         return None
-    if (calculator := named[1]) in _UNSUPPORTED:
-        raise ConfigError(f"{calculator} does the task {_UNSUPPORTED[calculator]}, which is not supported")
+    calculator = named[1]
     _, kind, convert, *_ = NODES[task := _TASKS[calculator]]
     schema = Schema("graph")
     schema.pool.Add(options.describe([kind]))
@@ -278,4 +323,6 @@ def _plain(value: Any) -> Any:
     """A Struct as a dict of the fields that it sets, with enums by name."""
     if isinstance(value, Struct):
         return {key: _plain(each) for key, each in msgspec.structs.asdict(value).items() if each is not None}
+    if isinstance(value, list):
+        return list(map(_plain, value))
     return value.name if isinstance(value, Enum) else value

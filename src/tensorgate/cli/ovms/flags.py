@@ -28,7 +28,6 @@ from tensorgate.errors import ConfigError
 UNSUPPORTED_FLAGS = (
     "model_type",
     "vocoder",
-    "source_loras",
     "verbose_response",
 )
 """Refused by name."""

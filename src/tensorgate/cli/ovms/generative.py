@@ -9,6 +9,7 @@ from typing import Any, get_args
 from tensorgate.backends import huggingface as tasks
 from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.cli.flags import SWITCH, between
+from tensorgate.cli.ovms.loras import lora_options
 from tensorgate.config.files import prefixed
 from tensorgate.config.generative import Task
 from tensorgate.config.graphs import GRAPH_FILE, GraphSpec
@@ -17,6 +18,7 @@ from tensorgate.errors import ConfigError
 from tensorgate.graphs.ovms_generative import NODES, PipelineType, Pooling, graph_text
 
 _COUNT = {"type": between(0, 2**31 - 1), "metavar": "N"}
+_SIZE = {"metavar": "WxH"}
 _TEXT = {"metavar": "NAME"}
 _TASK_FLAGS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(
@@ -27,12 +29,21 @@ _TASK_FLAGS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("normalize", "truncate"), SWITCH),
     **dict.fromkeys(("tool_parser", "reasoning_parser", "draft_source_model"), _TEXT),
     **dict.fromkeys(("kv_cache_precision", "model_distribution_policy"), _TEXT),
+    **dict.fromkeys(("resolution", "max_resolution", "default_resolution"), _SIZE),
+    **dict.fromkeys(("num_images_per_prompt", "max_num_images_per_prompt"), _COUNT),
+    **dict.fromkeys(("default_num_inference_steps", "max_num_inference_steps"), _COUNT),
+    "guidance_scale": {"type": between(0.0, 1000), "metavar": "X"},
+    "source_loras": {"metavar": "ALIAS=SOURCE,..."},
     "pipeline_type": {"choices": PipelineType.__members__},
     "pooling": {"choices": Pooling.__members__},
 }
 """Each sets an option of the graph's node, or an OpenVINO property of the same name in upper case."""
 
-_OPTION_BY_FLAG = {"normalize": "normalize_embeddings", "draft_source_model": "draft_models_path"}
+_OPTION_BY_FLAG = {
+    "normalize": "normalize_embeddings",
+    "draft_source_model": "draft_models_path",
+    "source_loras": "lora_adapters",
+}
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -138,6 +149,8 @@ def _graph(flags: Namespace, task: str, folder: Path, file: str) -> str:
     if draft := given.get("draft_source_model"):
         given["draft_source_model"] = place = draft.replace("/", "-")
         _pull(flags, draft, folder / place, "text_generation")
+    if loras := given.pop("source_loras", None):
+        given |= lora_options(loras, folder)
     if _applies("enable_prefix_caching", task):
         given.setdefault("enable_prefix_caching", True)
     options = {

@@ -5,7 +5,6 @@ from importlib import import_module
 
 from tensorgate.config.server import Media, ServerSettings
 from tensorgate.engine import ServerCore
-from tensorgate.errors import Unimplemented
 from tensorgate.protocols import graphs
 from tensorgate.protocols.endpoints import Access, Endpoints, Request, Response, Route, sized
 from tensorgate.protocols.openai import models
@@ -23,6 +22,8 @@ HANDLERS = {
     "audio/transcriptions": "audio.transcribe",
     "audio/translations": "audio.translate",
     "audio/speech": "speech.create",
+    "images/generations": "images.generate",
+    "images/edits": "images.edit",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
 WITH_PICTURES = ("chat/completions", "responses")
@@ -32,12 +33,6 @@ STORED = {
     ("DELETE", "responses/(?P<id>resp_[^/]+)"): "stored_responses.delete",
     ("GET", "responses/(?P<id>resp_[^/]+)/input_items"): "stored_responses.list_input",
 }
-_IMAGES = "making and editing images (the task image_generation)"
-UNSUPPORTED = {
-    "images/generations": _IMAGES,
-    "images/edits": _IMAGES,
-}
-"""The routes whose tasks no model here can do. They say so, where a 404 would suggest a wrong address."""
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
@@ -55,7 +50,7 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
             ),
             *(
                 route("POST", f"(?P<path>{PREFIX}/{path})", partial(handle, path), Access.GENERATE)
-                for path in HANDLERS | UNSUPPORTED
+                for path in HANDLERS
             ),
         ]
     )
@@ -64,8 +59,6 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
 async def _handle(engine: ServerCore, media: Media, path: str, request: Request) -> Response:
     if await _names_a_graph(engine, request):
         return await graphs.execute(engine, request, request.params["path"])
-    if path in UNSUPPORTED:
-        raise Unimplemented(f"{UNSUPPORTED[path]} is not supported")
     return await _call(HANDLERS[path], engine, request, *((media,) if path in WITH_PICTURES else ()))
 
 

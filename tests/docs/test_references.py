@@ -27,6 +27,7 @@ NOT_RUN = {
     "README.md#using-it sh": "a list of commands, each of which is run from its own page",
     "docs/c-api.md#building sh": "the build is slow, and tests/capi makes the same one",
     "docs/gguf.md sh": "installs a package and downloads a model; tests/gguf serves both kinds of source",
+    "docs/images.md#lora-adapters json": "needs an adapter; tests/images serves such an entry",
     "docs/kubernetes.md#image sh": "needs Docker",
     "docs/kubernetes.md#chart sh": "needs a cluster",
     "docs/kubernetes.md#kserve yaml": "needs a cluster with KServe",

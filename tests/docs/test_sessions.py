@@ -11,6 +11,7 @@ import tritonclient.grpc
 import trustme
 
 from tests.docs.pages import ROOT, runs
+from tests.images import diffusion
 from tests.support import ir_models, models
 from tests.support.handlers import declare_backend
 from tests.support.hub_models import (
@@ -348,6 +349,14 @@ def test_speech_is_spoken_and_written_down(blocks, terminal):
     commands, code = blocks
     terminal.type(commands, {f"hf://{WHISPER}": pulled(WHISPER)})
     assert "morning" in terminal.python(code)["text"].lower()
+
+
+@pytest.mark.timeout(FIRST_PULL_S)
+@runs("docs/images.md sh", "docs/images.md python")
+def test_a_picture_is_made_and_edited(blocks, terminal):
+    commands, code = blocks
+    terminal.type(commands, {"hf://OpenVINO/stable-diffusion-v1-5-int8-ov": diffusion.made() / "export"})
+    assert terminal.python(code)["edited"].size == "64x64"
 
 
 @pytest.mark.timeout(FIRST_PULL_S)

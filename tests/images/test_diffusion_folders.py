@@ -100,10 +100,26 @@ def test_a_fused_adapter_is_always_on():
     assert distance(drawn(made() / "export", lora_adapters=[adapter])[0], "half adapted") <= 1
 
 
-def test_an_adapter_of_another_model_fails_the_load(tmp_path):
+def test_an_adapter_is_scaled_by_the_alpha_in_its_file(tmp_path):
     weights = load_file(made() / "lora.safetensors")
-    save_file({name.replace("mid", "odd"): each for name, each in weights.items()}, file := tmp_path / "a")
-    with pytest.raises(ConfigError, match="'odd' changes nothing"):
+    (name, down), (_, up) = sorted(weights.items())
+    layer = f"lora_{name.removesuffix('.lora_A.weight').replace('.', '_')}"
+    kohya = {"lora_down.weight": down, "lora_up.weight": up, "alpha": np.array(0.25, np.float16)}
+    save_file({f"{layer}.{key}": each for key, each in kohya.items()}, tmp_path / "kohya")
+    save_file(weights, tmp_path / "peft", {"lora_adapter_metadata": '{"unet.lora_alpha": 0.75}'})
+    adapters = [{"alias": file.name, "path": str(file), "mode": "FUSE"} for file in tmp_path.iterdir()]
+    # The rank is 2, so they weigh an eighth and three eighths.
+    assert distance(drawn(made() / "export", lora_adapters=adapters)[0], "half adapted") <= 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("mid", "odd", "'odd' changes nothing"), ("lora_B.weight", "dora_scale", "no weight of a plain LoRA")],
+)
+def test_an_adapter_of_another_model_or_kind_fails_the_load(tmp_path, old, new, message):
+    weights = load_file(made() / "lora.safetensors")
+    save_file({name.replace(old, new): each for name, each in weights.items()}, file := tmp_path / "a")
+    with pytest.raises(ConfigError, match=message):
         drawn(made() / "export", lora_adapters=[{"alias": "odd", "path": str(file)}])
 
 

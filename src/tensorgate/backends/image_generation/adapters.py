@@ -1,23 +1,33 @@
 """A model's LoRA adapters, and the blend of them that a request asks for."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any
 
 import ml_dtypes  # noqa: F401 - it lets NumPy read bfloat16
+import numpy as np
 import openvino_genai as genai
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from tensorgate.config.files import prefixed
 from tensorgate.config.generative import ImageOptions
+from tensorgate.core.tensors import Array
 from tensorgate.errors import ConfigError, InvalidArgument, brief
 
 Blend = Mapping[str, float]
 """Weights by alias."""
 
+_MATRIX = re.compile(r"(?P<layer>.+)[._]lora[12]?[._](?:A|down|(?P<up>B|up))\.weight")
+_OTHER_SCALES = ("alpha_pattern", "use_rslora")
+
 
 class Adapters:
+    """The adapters that a model's options name, read from their files."""
+
     def __init__(self, folder: Path, options: ImageOptions) -> None:
         single, composite = options.lora_adapters, options.composite_lora_adapters
         if len({each.alias for each in (*single, *composite)}) < len(single) + len(composite):
@@ -50,13 +60,36 @@ class Adapters:
 
 
 def _read(file: Path) -> genai.Adapter:
-    """GenAI reads Kohya's names for the weights, and would pass over those that Diffusers gives them."""
+    """GenAI would pass over weights that have Diffusers' names, and ignores the scale that a file states."""
+    label = f"the LoRA adapter {str(file)!r}"
     if not file.is_file():
-        raise ConfigError(f"the LoRA adapter {str(file)!r} is not a file")
-    with prefixed(f"the LoRA adapter {str(file)!r} cannot be read", SafetensorError):
-        weights = load_file(file)
-    if any(name.startswith("text_encoder") for name in weights):
-        raise ConfigError(f"{str(file)!r} adapts a text encoder under Diffusers' names; save it with Kohya's")
+        raise ConfigError(f"{label} is not a file")
+    with prefixed(label, SafetensorError), prefixed(label, ValueError):
+        with safe_open(file, "numpy") as opened:
+            settings = json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))
+        weights = dict(_scaled(load_file(file), settings))
     with NamedTemporaryFile(suffix=".safetensors") as copy:
         save_file({name.removeprefix("unet."): values for name, values in weights.items()}, copy.name)
         return genai.Adapter(copy.name)
+
+
+def _scaled(weights: Mapping[str, Array], settings: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """Each layer's two matrices, with alpha / rank multiplied in.
+
+    Kohya stores an alpha beside each layer, and Diffusers one in the `settings` of each network.
+    """
+    if odd := [key for key, value in settings.items() if value and key.endswith(_OTHER_SCALES)]:
+        raise ValueError(f"its {odd[0]} is not supported")
+    for name, values in weights.items():
+        if name.endswith(".alpha"):
+            continue
+        if name.startswith("text_encoder"):
+            raise ValueError("it adapts a text encoder under Diffusers' names; save it with Kohya's")
+        if not (matrix := _MATRIX.fullmatch(name)):
+            raise ValueError(f"{brief(name)} is no weight of a plain LoRA; DoRA and LyCORIS are unsupported")
+        network = name.partition(".")[0]
+        alpha = weights.get(f"{matrix['layer']}.alpha", settings.get(f"{network}.lora_alpha"))
+        if matrix["up"] and alpha is not None:
+            scale = np.asarray(alpha, np.float32).item() / values.shape[1]
+            values = (values.astype(np.float32) * scale).astype(values.dtype)
+        yield name, values

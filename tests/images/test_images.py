@@ -1,5 +1,6 @@
 """Pictures through the `openai` client, against those that Diffusers draws with the same model and seed."""
 
+import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -97,6 +98,25 @@ def test_the_format_and_its_compression_are_obeyed(api, form):
 )
 def test_an_edit_starts_from_the_picture_and_keeps_its_size(api, case, fields):
     assert distance(first(edit(api, **fields)), case) <= ROUNDING
+
+
+def test_an_edit_may_be_json_whose_addresses_are_held_to_the_allow_list(api):
+    def edited(*images, **fields):
+        return api.images.edit(model="sd", prompt="", images=images, extra_body=USUAL | fields)
+
+    photo, mask = (
+        {"image_url": f"data:image/png;base64,{base64.b64encode(png(each)).decode()}"}
+        for each in (PHOTO, MASK)
+    )
+    assert distance(first(edited(photo)), "edit") <= ROUNDING
+    assert distance(first(edited(photo, mask=mask)), "paint") <= ROUNDING
+    for images, message in (
+        ([{"image_url": str(made() / "photo.png")}], "--allowed_local_media_path"),
+        ([{"file_id": "file-1"}], "give an image_url"),
+        ([photo, photo], "images: .*length <= 1"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=message):
+            edited(*images)
 
 
 def test_a_photo_is_edited_upright(api):

@@ -26,7 +26,7 @@ HANDLERS = {
     "images/edits": "images.edit",
 }
 """By path, an `async def handler(engine, request) -> Response`. Its module is imported on first use."""
-WITH_PICTURES = ("chat/completions", "responses")
+WITH_PICTURES = ("chat/completions", "responses", "images/edits")
 """Their handlers also take the server's `Media`."""
 STORED = {
     ("GET", "responses/(?P<id>resp_[^/]+)"): "stored_responses.retrieve",

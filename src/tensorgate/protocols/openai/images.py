@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from tensorgate.config.server import Media
 from tensorgate.core.tasks.images import GENERATE_IMAGES, GeneratedImage, ImageFormat, ImageRequest
 from tensorgate.engine import ServerCore
-from tensorgate.errors import InvalidArgument
 from tensorgate.protocols.bodies import check_size, read_form
 from tensorgate.protocols.endpoints import Request, Response, json_response, sized
 from tensorgate.protocols.openai.calls import (
@@ -24,6 +24,7 @@ from tensorgate.protocols.openai.calls import (
     refusal,
     unsupported,
 )
+from tensorgate.protocols.openai.pictures import load
 from tensorgate.protocols.server_events import event_response
 
 MAX_FORM_BYTES = 64 * 2**20
@@ -35,7 +36,7 @@ Seed = Annotated[int, Meta(ge=0, le=2**63 - 2**32)]
 Weight = Annotated[float, Meta(ge=-1000, le=1000)]
 
 _PROMPTS = ("prompt", "prompt_2", "prompt_3", "negative_prompt", "negative_prompt_2", "negative_prompt_3")
-_NO_PARTS = (0, "0")
+_FILES = ("image", "mask")
 
 
 class ImagesRequest(Fields, frozen=True, forbid_unknown_fields=True):
@@ -57,7 +58,7 @@ class ImagesRequest(Fields, frozen=True, forbid_unknown_fields=True):
     quality: Any = unsupported("use num_inference_steps", ("auto", "standard"))
     background: Any = unsupported("every picture is opaque", ("auto", "opaque"))
     moderation: Any = unsupported("the model's own safety checker decides", ("auto",))
-    partial_images: Any = unsupported("a stream has only whole pictures", _NO_PARTS)
+    partial_images: Any = unsupported("a stream has only whole pictures", (0, "0"))
     style: Any = unsupported("describe it in the prompt")
     input_fidelity: Any = unsupported("use strength")
     store: Any = unsupported(passing=(False, "false"))
@@ -82,6 +83,18 @@ class ImagesRequest(Fields, frozen=True, forbid_unknown_fields=True):
     seed: Seed | None = None
 
 
+class _Address(Fields, frozen=True):
+    image_url: str = ""
+    file_id: Any = unsupported("files are not stored, so give an image_url")
+
+
+class JsonEdit(ImagesRequest, frozen=True, kw_only=True):
+    """The body of an edit that is not a form."""
+
+    images: Annotated[list[_Address], Meta(min_length=1, max_length=1)]
+    mask: _Address | None = None
+
+
 async def generate(engine: ServerCore, request: Request) -> Response:
     body = await read(request, ImagesRequest)
     if body.strength not in (None, 1):
@@ -89,8 +102,13 @@ async def generate(engine: ServerCore, request: Request) -> Response:
     return await _answer(engine, request, body, {})
 
 
-async def edit(engine: ServerCore, request: Request) -> Response:
-    return await _answer(engine, request, *await sized(len(request.body), _read_form, request))
+async def edit(engine: ServerCore, request: Request, media: Media) -> Response:
+    if form := await sized(len(request.body), _read_form, request):
+        return await _answer(engine, request, *form)
+    body = await read(request, JsonEdit)
+    addresses = [each.image_url for each in (*body.images, body.mask) if each]
+    files = dict(zip(_FILES, await load(addresses, media, "images"), strict=False))
+    return await _answer(engine, request, body, files)
 
 
 async def _answer(
@@ -122,11 +140,12 @@ async def _events(
             yield event(about | _shared(each, wanted) | _item(each))
 
 
-def _read_form(request: Request) -> tuple[ImagesRequest, dict[str, bytes]]:
+def _read_form(request: Request) -> tuple[ImagesRequest, dict[str, bytes]] | None:
+    """Its fields and its files. None if the body is no form."""
     check_size(request.body, MAX_FORM_BYTES)
     parts = read_form(request.headers.get(b"content-type", b"").decode("latin-1"), request.body)
     if parts is None:
-        raise InvalidArgument("this route takes multipart/form-data, with the fields image, prompt and model")
+        return None
     files: dict[str, bytes] = {}
     fields: dict[str, Any] = {}
     alphas = {}
@@ -135,7 +154,7 @@ def _read_form(request: Request) -> tuple[ImagesRequest, dict[str, bytes]]:
             name, _, inner = key.removesuffix("]").partition("[")
             if name in files:
                 raise BadField(f"the form has more than one {name}; a model edits one picture", name)
-            if name in ("image", "mask"):
+            if name in _FILES:
                 files[name] = value
             elif name == "lora_alphas":
                 alphas |= (

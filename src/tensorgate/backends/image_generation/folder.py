@@ -57,7 +57,9 @@ _UNLESS_STATED = {"DDIMScheduler": {"clip_sample": True}, "PNDMScheduler": {"ski
 """Diffusers' defaults, where they are not among those values."""
 
 _SCHEDULER_FILE = "scheduler/scheduler_config.json"
-_RUN = re.compile(r"(?:text_encoder|tokenizer)(?:_[23])?|unet|transformer|vae|scheduler|safety_checker")
+_RUN = re.compile(
+    r"(?:text_encoder|tokenizer)(?:_[23])?|unet|transformer|vae(?:_(?:de|en)coder)?|scheduler|safety_checker"
+)
 _IDLE = ("feature_extractor", "image_encoder")
 """Diffusers uses these only for the safety checker, and for an IP-Adapter's picture."""
 

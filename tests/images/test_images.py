@@ -27,7 +27,9 @@ ROUNDING = 1
 def server(tmp_path_factory):
     options = {
         "max_num_inference_steps": 999,
-        "lora_adapters": [{"alias": "style", "path": str(made() / "lora.safetensors")}],
+        "lora_adapters": [
+            {"alias": name, "path": str(made() / "lora.safetensors")} for name in ("style", "twin")
+        ],
         "composite_lora_adapters": [
             {"alias": "mild", "components": [{"adapter_alias": "style", "alpha": 0.5}]}
         ],
@@ -146,6 +148,7 @@ def test_an_adapter_counts_only_for_the_request_that_asks_for_it(api):
         ("usual", {}),
         ("half adapted", {"model": "mild"}),
         ("half adapted", {"lora_alphas": {"style": 0.5}}),
+        ("adapted", {"lora_alphas": {"style": 0.5, "twin": 0.5}}),
         ("adapted", {"model": "mild", "lora_alphas": {"style": 1}}),
     ):
         assert distance(first(generate(api, **fields)), case) <= ROUNDING, fields

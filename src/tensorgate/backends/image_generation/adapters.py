@@ -1,5 +1,6 @@
 """A model's LoRA adapters, and the blend of them that a request asks for."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -30,9 +31,12 @@ class Adapters:
 
     def __init__(self, folder: Path, options: ImageOptions) -> None:
         single, composite = options.lora_adapters, options.composite_lora_adapters
-        if len({each.alias for each in (*single, *composite)}) < len(single) + len(composite):
+        if len({each.alias for each in single} | {each.alias for each in composite}) < len(single) + len(
+            composite
+        ):
             raise ConfigError("two LoRA adapters have the same alias; rename one")
         self.loaded = {each.alias: _read(folder / each.path) for each in single}
+        self._empty, self._turns = _adapter({}), itertools.count()
         self._always = {each.alias: each.alpha for each in single if each.mode == "FUSE"}
         self._optional = own = {each.alias: each.alpha for each in single if each.mode == "DYNAMIC"}
         self.blends: dict[str, Blend] = {alias: {alias: alpha} for alias, alpha in own.items()}
@@ -54,9 +58,14 @@ class Adapters:
         return {**self._always, **({} if alias is None else self.blends[alias]), **alphas}
 
     def properties(self, blend: Blend) -> dict[str, genai.AdapterConfig]:
-        """For GenAI. It would go on with the last blend, or with all adapters, if it were given none."""
+        """For GenAI, which goes on with the last blend unless the weight of the final adapter has changed.
+
+        So the final one is empty, and has a new weight each time.
+        """
+        if not self.loaded:
+            return {}
         weights = [(adapter, blend.get(alias, 0.0)) for alias, adapter in self.loaded.items()]
-        return {"adapters": genai.AdapterConfig(weights)} if weights else {}
+        return {"adapters": genai.AdapterConfig([*weights, (self._empty, next(self._turns) % 2**24)])}
 
 
 def _read(file: Path) -> genai.Adapter:
@@ -67,7 +76,10 @@ def _read(file: Path) -> genai.Adapter:
     with prefixed(label, SafetensorError), prefixed(label, ValueError):
         with safe_open(file, "numpy") as opened:
             settings = json.loads((opened.metadata() or {}).get("lora_adapter_metadata", "{}"))
-        weights = dict(_scaled(load_file(file), settings))
+        return _adapter(dict(_scaled(load_file(file), settings)))
+
+
+def _adapter(weights: Mapping[str, Array]) -> genai.Adapter:
     with NamedTemporaryFile(suffix=".safetensors") as copy:
         save_file({name.removeprefix("unet."): values for name, values in weights.items()}, copy.name)
         return genai.Adapter(copy.name)

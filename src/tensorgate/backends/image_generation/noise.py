@@ -13,7 +13,7 @@ _BLOCK = 16
 """PyTorch makes this many normal numbers at a time. It fills smaller tensors in another way."""
 
 
-class TorchNoise(genai.Generator):
+class TorchNoise(genai.Generator):  # type: ignore[misc]
     """`torch.randn` in float32, with `torch.Generator().manual_seed(seed)`."""
 
     def __init__(self, seed: int) -> None:

@@ -148,7 +148,7 @@ def _read_form(request: Request) -> tuple[ImagesRequest, dict[str, bytes]] | Non
         return None
     files: dict[str, bytes] = {}
     fields: dict[str, Any] = {}
-    alphas = {}
+    alphas: dict[str, Any] = {}
     try:
         for key, value in parts:
             name, _, inner = key.removesuffix("]").partition("[")

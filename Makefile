@@ -19,7 +19,7 @@ test-all: .venv/installed-dev
 test-floors: .venv/installed-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
 	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \
-		--editable '.[cloud,genai,litert,opencv,otel,tensorflow]'
+		--editable '.[cloud,genai,gguf,litert,opencv,otel,piper,tensorflow]'
 	TEST_SERVER_PYTHON=$(abspath $(FLOORS))/bin/python $(BIN)/pytest $(or $(ARGS),tests/test_floors.py)
 
 lint: .venv/installed-dev

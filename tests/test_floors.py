@@ -18,10 +18,13 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from PIL import Image
 
+from tensorgate.backends.speech import sound
 from tests.support import buckets, ir_models, models
+from tests.support.gguf_files import write_tiny
 from tests.support.hub import stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, SMOLLM2, WHISPER, openai_client, pulled
 from tests.support.server import COMMAND, infer, run, serve
+from tests.support.voices import write_toy
 
 pytestmark = [
     pytest.mark.skipif("TEST_SERVER_PYTHON" not in os.environ, reason="run `make test-floors`"),
@@ -53,6 +56,8 @@ def server(tmp_path_factory):
     tf_models.plus(folder / "tensorflow/1", 1)
     tf_models.with_tflite(both := tmp_path_factory.mktemp("both"))
     (both / "model.tflite").rename(folder / "litert.tflite")
+    write_tiny(folder / "tiny.gguf")
+    write_toy(folder / "voice.onnx")
     tasks = {"chat": SMOLLM2, "embed": MINILM_ONNX, "speech": WHISPER}
     sources = [f"{name}={pulled(model)}" for name, model in tasks.items()]
     with serve(folder, *sources, env=os.environ | {"OTEL_TRACES_EXPORTER": "console"}) as started:
@@ -62,16 +67,13 @@ def server(tmp_path_factory):
 def test_each_dependency_is_installed_at_its_floor():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    declared = project["dependencies"] + [
-        each
-        for name in extras.keys() - {"all", "dev", "export", "ray", "torch", "tabular"}
-        for each in extras[name]
-    ]
+    tested = extras.keys() - {"all", "dev", "export", "quantize", "ray", "torch", "tabular"}
+    declared = {*project["dependencies"], *(each for name in tested for each in extras[name])}
     floors = {
         canonicalize_name(each.name): Version(bound.version)
         for each in map(Requirement, declared)
         for bound in each.specifier
-        if bound.operator == ">="
+        if bound.operator in (">=", "==")
     }
     script = "import importlib.metadata as m\nfor each in m.distributions(): print(each.name, each.version)"
     lines = subprocess.check_output([COMMAND[0], "-c", script], text=True).splitlines()
@@ -134,6 +136,18 @@ def test_the_routes_of_openai_answer(server):
     assert cat @ kitten > 2 * cat @ law
     heard = client.audio.transcriptions.create(model="speech", file=ROOT / "tests/speech/spanish.mp3")
     assert "tengo una casa" in heard.text.lower()
+
+
+def test_a_gguf_file_follows_a_grammar(server):
+    body = {"model": "tiny", "prompt": "a", "response_format": {"type": "regex", "pattern": "yes"}}
+    assert server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == "yes"
+
+
+@pytest.mark.parametrize("kind", ["mp3", "opus", "aac", "flac", "wav"])
+def test_a_voice_speaks_in_each_format(server, kind):
+    body = {"model": "voice", "input": "Good morning. How are you?", "response_format": kind, "speed": 0.5}
+    reply = server.http.post("/v1/audio/speech", json=body).raise_for_status()
+    assert 1 < len(sound.decode(reply.content)) / sound.RATE < 2
 
 
 def test_calls_are_counted_and_traced(server):

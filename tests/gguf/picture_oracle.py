@@ -5,15 +5,24 @@ It runs in the environment that converts models, which has Pillow too.
 
 import json
 import sys
+from pathlib import Path
 
 import torch
 import transformers
 from PIL import Image
 
+# By any shorter name, it asks for torchvision, which it does not use.
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
 folder, picture, question, length = sys.argv[1:]
 torch.set_num_threads(1)
 model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-processor = transformers.AutoProcessor.from_pretrained(folder, size={"longest_edge": 1024})
+processor = transformers.Idefics3Processor(
+    Idefics3ImageProcessorPil.from_pretrained(folder, size={"longest_edge": 1024}),
+    transformers.AutoTokenizer.from_pretrained(folder),
+    json.loads(Path(folder, "processor_config.json").read_bytes())["image_seq_len"],
+    json.loads(Path(folder, "chat_template.json").read_bytes())["chat_template"],
+)
 messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
 prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
 inputs = processor(text=prompt, images=[Image.open(picture)], return_tensors="pt")

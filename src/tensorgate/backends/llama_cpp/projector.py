@@ -1,10 +1,12 @@
 """A model's projector, which turns pictures into embeddings that the model reads among its tokens."""
 
 import ctypes
-import hashlib
 import secrets
 import weakref
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from hashlib import sha256
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +29,16 @@ WHOLE_PICTURE_TOKENS = 2048
 """The size of a step for a model that must see all of a picture's tokens in one."""
 _BYTES_PER_TOKEN = 2**16
 """Of the scaled pixels that wait to be read, at most."""
+_JOINER = "\u2060"
+"""It has no width and no meaning."""
+
+
+class Bitmap(NamedTuple):
+    """With a size alone, it is enough to count a picture's tokens."""
+
+    size: tuple[int, int]
+    rgb: bytes | None = None
+    digest: bytes = b""
 
 
 class _Chunks:
@@ -78,7 +90,8 @@ class Projector:
 
     def for_template(self, chat: Chat) -> Chat:
         """Some templates take only parts, and some only text, in which a marker then stands for a picture."""
-        return replace(chat, messages=[each | self._content(each.get("content")) for each in chat.messages])
+        messages = [each | self._content(each.get("content"), bool(chat.pictures)) for each in chat.messages]
+        return replace(chat, messages=messages)
 
     def encode(
         self, prompt: str, files: list[bytes], context: int
@@ -90,40 +103,41 @@ class Projector:
         texts = prompt.split(self._marker)
         if len(texts) != len(files) + 1:
             raise InvalidArgument(
-                f"the prompt has {len(texts) - 1} places for its {len(files)} pictures; keep pictures to the "
-                f"user's messages, and {self._placeholder or 'markers'} out of the text"
+                f"the messages have {len(files)} pictures, and the model's chat template marks "
+                f"{len(texts) - 1}; put the pictures in the user's messages"
             )
-        opened = [Picture(file, f"picture {number}") for number, file in enumerate(files, 1)]
-        if (pixels := sum(each.pixel_count for each in opened)) > MAX_TOTAL_PIXELS:
-            raise TooLarge(f"the pictures have {pixels} pixels in all; the limit is {MAX_TOTAL_PIXELS}")
-        pictures = [_decoded(each) for each in opened]
-        count = self._chunks(texts, pictures).tokens()
+        pictures = _opened(files)
+        count = self._chunks(texts, (Bitmap(each.stored_size) for each in pictures)).tokens()
         if count >= context:
             raise ContextExceeded(
                 f"this model's maximum context length is {context} tokens, and the prompt has {count} with "
                 "its pictures; send fewer or smaller ones"
             )
         with headroom.claim(count * _BYTES_PER_TOKEN):
-            chunks = self._chunks(texts, pictures, [hashlib.sha256(file).hexdigest() for file in files])
+            chunks = self._chunks(texts, map(decoded, pictures, files))
         return self._tokens(chunks)
 
-    def _content(self, content: Any) -> Json:
-        if isinstance(content, list) and not self._placeholder:
-            return {"content": "".join(part.get("text", self._marker) for part in content)}
-        return {"content": [_text(content)]} if isinstance(content, str) and self._wants_parts else {}
+    def _content(self, content: Any, has_pictures: bool) -> Json:
+        if not isinstance(content, str | list):
+            return {}
+        parts = [_text(content)] if isinstance(content, str) else content
+        if has_pictures:  # a text that looks like the marker stays text
+            broken = self._marker[0] + _JOINER + self._marker[1:]
+            parts = [_text(p["text"].replace(self._marker, broken)) if "text" in p else p for p in parts]
+        if self._wants_parts or (self._placeholder and isinstance(content, list)):
+            return {"content": parts}
+        return {"content": "".join(part.get("text", self._marker) for part in parts)}
 
-    def _chunks(self, texts: list[str], pictures: list[Image.Image], ids: list[str] | None = None) -> _Chunks:
-        """Without `ids`, it takes only the pictures' sizes, which is enough to count tokens."""
+    def _chunks(self, texts: list[str], pictures: Iterable[Bitmap]) -> _Chunks:
         parts, chunks = [], _Chunks()
         with ExitStack() as bitmaps:
-            for number, text in enumerate(texts):
+            for text, picture in zip_longest(texts, pictures):
                 if data := text.encode():
                     parts.append(InputPart(text=ctypes.pointer(InputText(data, len(data), False, True))))
-                if number < len(pictures):
-                    picture = pictures[number]
-                    bitmap = llama.mtmd_bitmap_init(*picture.size, picture.tobytes() if ids else None)
+                if picture:
+                    bitmap = llama.mtmd_bitmap_init(*picture.size, picture.rgb)
                     bitmaps.callback(llama.mtmd_bitmap_free, bitmap)
-                    llama.mtmd_bitmap_set_id(bitmap, ids[number].encode() if ids else b"")
+                    llama.mtmd_bitmap_set_id(bitmap, picture.digest)
                     parts.append(InputPart(bitmap=bitmap))
             listed = (ctypes.POINTER(InputPart) * len(parts))(*map(ctypes.pointer, parts))
             if llama.mtmd_tokenize_from_parts(self._handle, chunks.handle, listed, len(parts), False):
@@ -150,16 +164,26 @@ class Projector:
         return tokens, pictures
 
 
-def _decoded(picture: Picture) -> Image.Image:
+def _opened(files: list[bytes]) -> list[Picture]:
+    """Their headers are enough to refuse them."""
+    pictures = [Picture(file, f"picture {number}") for number, file in enumerate(files, 1)]
+    if (pixels := sum(each.pixel_count for each in pictures)) > MAX_TOTAL_PIXELS:
+        raise TooLarge(f"the pictures have {pixels} pixels in all; the limit is {MAX_TOTAL_PIXELS}")
+    for each in pictures:
+        if max(each.stored_size) > MAX_ASPECT_RATIO * min(each.stored_size):
+            raise InvalidArgument(f"{each.label} is over {MAX_ASPECT_RATIO} times longer than wide; crop it")
+    return pictures
+
+
+def decoded(picture: Picture, file: bytes) -> Bitmap:
+    """Upright, in 8 bits, and on white where it is transparent."""
     with headroom.claim(picture.pixel_count * 16):
-        image = picture.as_image()
-        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-            raise InvalidArgument(
-                f"{picture.label} is over {MAX_ASPECT_RATIO} times as long as it is wide; crop it"
-            )
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        # Pillow's own conversion clips a grey of 16 bits, which leaves a white picture.
+        image = Image.fromarray(picture.decode()[..., 0]) if picture.is_grey else picture.as_image()
+        with closing(image):
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return Bitmap(image.size, image.convert("RGB").tobytes(), sha256(file).hexdigest().encode())
 
 
 def _placeholder(template: ChatTemplate) -> str:

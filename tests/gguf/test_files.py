@@ -111,7 +111,7 @@ def test_files_from_every_source_serve_under_workers_beside_one_that_crashes(hub
         keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION": "us-east-1"}
         sources = whole, hostile, f"hf://org/repo/{FIRST}", f"bucket=s3://models/{FIRST}"
         environment = buckets.environment(S3_ENDPOINT=f"127.0.0.1:{port}", **keys)
-        with serve(*sources, "--workers", 2, "--threads", 1, env=environment) as server:
+        with serve(*sources, "--workers", 2, env=environment) as server:
             usual = answer(server, "whole")
             assert (answer(server, "org/repo"), answer(server, "bucket"), len(usual)) == (usual, usual, 5)
             assert not server.http.get("/v2/models/hostile/ready").is_success

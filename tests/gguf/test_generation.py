@@ -89,6 +89,11 @@ def test_text_is_tokenized(server):
     assert reply.json()["tokens"] == [token_of("a"), END]
 
 
+def test_a_flood_of_special_tokens_is_refused(server):
+    reply = server.http.post("/v1/tokenize", json={"model": "chat", "text": "<|im_end|>" * 100_000})
+    assert (reply.status_code, "over 65536 special tokens" in reply.text) == (400, True)
+
+
 def test_only_the_server_listens(server, client):
     chat(client)
     runners = psutil.Process(server.process.pid).children(recursive=True)
@@ -117,9 +122,15 @@ def test_a_second_turn_reads_only_what_is_new(client):
     second = chat(client, messages)
     prompt = "".join(f"<|im_start|>{each['role']}\n{each['content']}<|im_end|>\n" for each in messages)
 
-    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    assert first.usage.prompt_tokens_details.cached_tokens <= len(["<|im_start|>", *"user\n"])
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
     assert second.choices[0].message.content == text(client, prompt + "<|im_start|>assistant\n", "graph")
+
+
+def test_a_short_prompt_is_reused_too(client):
+    first, second = (complete(client, "~1 2 3") for _ in range(2))
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (first, second)] == [0, 5]
+    assert first.choices == second.choices
 
 
 def test_each_choice_has_the_next_seed(client):

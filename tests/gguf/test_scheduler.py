@@ -73,6 +73,29 @@ def test_answers_survive_sharing_growth_and_preemption(model, cache_tokens, reus
     assert (bool(preempted), any(each.cached for each in sequences)) == (bool(cache_tokens), reuses)
 
 
+@pytest.mark.parametrize("kind", ["gemma3", "lfm2"])
+def test_a_model_that_forgets_its_past_reuses_only_what_it_still_has(tmp_path, kind):
+    model = Model(write_tiny(tmp_path / "tiny.gguf", kind=kind), on_gpu=False)
+    chance, scheduler, alone = random.Random(0), scheduler_of(model, 5, 48, reuses=True), scheduler_of(model)
+    sequences = [sequence_of([7] * 30, 9)]
+    run(scheduler, *sequences)
+    while len(sequences) < 50:
+        if chance.random() < 0.3:
+            earlier = chance.choice(sequences).tokens
+            prompt = earlier[: chance.choice([300, chance.randrange(len(earlier))])]
+            prompt += chance.choices(range(VOCABULARY), k=chance.randrange(1, 30))
+            sequences.append(sequence_of(prompt, chance.randrange(1, 50)))
+            scheduler.step(sequences[-1:])
+        scheduler.step([])
+    run(scheduler)
+
+    for sequence in sequences:
+        run(alone, expected := sequence_of(sequence.tokens[: sequence.prompt_length], len(sequence.fresh)))
+        assert (sequence.finish, sequence.tokens) == ("length", expected.tokens)
+        assert scores(sequence) == pytest.approx(scores(expected), abs=1e-3)
+    assert sum(bool(each.cached) for each in sequences) > 5
+
+
 def test_choices_share_a_long_prompt(model):
     choices = [sequence_of([7] * 100, 5) for _ in range(3)]
     run(scheduler_of(model, 3, 48, reuses=True), *choices)

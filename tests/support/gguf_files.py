@@ -1,6 +1,7 @@
 """Writes GGUF files, for the tests and the benchmarks: real models from their checkpoints, and tiny ones."""
 
 import json
+import re
 from functools import cache
 from pathlib import Path
 
@@ -45,12 +46,18 @@ def converted(name, precision):
     return file
 
 
-def write_tiny(file, context=512, template=TINY_TEMPLATE, metadata=None, seed=0, shard_tensors=0):
-    """A Llama with random weights in 32 bits. It writes only ASCII, and never ends an answer by itself."""
+def write_tiny(
+    file, context=512, template=TINY_TEMPLATE, metadata=None, seed=0, shard_tensors=0, kind="llama"
+):
+    """A model with random weights in 32 bits. It writes only ASCII, and never ends an answer by itself.
+
+    The `kind` gemma3 has a sliding window of 24 tokens, and lfm2 has a recurrent layer beside its attention.
+    """
     random, width, size = np.random.default_rng(seed), 64, len(TINY_SPECIAL) + 257
     config = {"hidden_size": width, "intermediate_size": width, "num_hidden_layers": 2, "rope_theta": 1000}
-    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "rms_norm_eps": 1e-5}
-    writer = _llama_writer(file, config | {"max_position_embeddings": context}, shard_tensors)
+    config |= {"num_attention_heads": 2, "rms_norm_eps": 1e-5}
+    config["num_key_value_heads"] = [0, 2] if kind == "lfm2" else 2
+    writer = _llama_writer(file, config | {"max_position_embeddings": context}, shard_tensors, kind)
     letters = gguf.vocab.bytes_to_unicode()
     vocabulary = [*TINY_SPECIAL, *map(letters.get, range(256)), letters[0] * 2]
     _add_bpe(writer, vocabulary, TINY_SPECIAL, [f"{letters[0]} {letters[0]}"], 1, 2, template)
@@ -63,6 +70,19 @@ def write_tiny(file, context=512, template=TINY_TEMPLATE, metadata=None, seed=0,
         tensors |= {f"blk.{layer}.{name}_norm": np.ones(width) for name in ("attn", "ffn")}
         for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):
             tensors[f"blk.{layer}.{name}"] = random.normal(0, 0.2, (width, width))
+    if kind != "llama":
+        tensors |= {f"blk.{layer}.attn_{name}_norm": np.ones(width // 2) for layer in (0, 1) for name in "qk"}
+    if kind == "gemma3":
+        writer.add_sliding_window(24)
+        writer.add_sliding_window_pattern(2)
+        after = (f"blk.{layer}.post_{name}_norm" for layer in (0, 1) for name in ("attention", "ffw"))
+        tensors |= dict.fromkeys(after, np.ones(width))
+    if kind == "lfm2":
+        writer.add_shortconv_l_cache(3)
+        tensors = {name: each for name, each in tensors.items() if not re.match(r"blk.0.attn_[qkvo]", name)}
+        tensors["token_embd_norm"] = tensors.pop("output_norm")
+        shapes = {"conv": (width, 3), "in_proj": (3 * width, width), "out_proj": (width, width)}
+        tensors |= {f"blk.0.shortconv.{name}": random.normal(0, 0.2, each) for name, each in shapes.items()}
     _finish(writer, {f"{name}.weight": each for name, each in tensors.items()}, "F32")
     return file
 
@@ -91,8 +111,8 @@ def _convert(folder, file, precision):
     return _finish(writer, _renamed(weights, MODEL_ARCH.LLAMA, text), precision)
 
 
-def _llama_writer(file, config, shard_tensors=0):
-    writer = _text_writer(file, "llama", config, split_max_tensors=shard_tensors)
+def _llama_writer(file, config, shard_tensors=0, architecture="llama"):
+    writer = _text_writer(file, architecture, config, split_max_tensors=shard_tensors)
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])

@@ -176,7 +176,7 @@ class Generator(TextGenerator):
         vocabulary, context = self._vocabulary, self._model.context_length
         vocabulary.check_not_huge(prompt, context)
         if chat and chat.pictures and self._projector:
-            vocabulary.check_runs(prompt)
+            vocabulary.check_text(prompt)
             tokens, pictures = self._projector.encode(prompt, chat.pictures, context)
         else:
             tokens, pictures = vocabulary.encode(prompt, add_special_tokens=not chat), {}

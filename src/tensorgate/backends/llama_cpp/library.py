@@ -107,6 +107,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "llama_vocab_bos llama_vocab_eos llama_vocab_pad": (c_int32, pointer),
     "llama_vocab_get_add_bos": (c_bool, pointer),
     "llama_vocab_get_suppress_tokens": (POINTER(c_int32), pointer, POINTER(c_int32)),
+    "llama_vocab_get_attr": (c_int32, pointer, c_int32),
     "llama_vocab_is_eog llama_vocab_is_control": (c_bool, pointer, c_int32),
     "llama_tokenize": (c_int32, pointer, c_char_p, c_int32, pointer, c_int32, c_bool, c_bool),
     "llama_token_to_piece": (c_int32, pointer, c_int32, pointer, c_int32, c_int32, c_bool),

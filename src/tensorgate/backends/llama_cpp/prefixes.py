@@ -6,8 +6,6 @@ import numpy as np
 
 from tensorgate.core.tensors import Array
 
-MIN_TOKENS = 16
-"""Fewer are read again about as quickly as they are restored."""
 MAX_PREFIXES = 256
 _MAX_WASTE = 32
 """A state is restored whole, so not for the sake of less than one part in this many."""
@@ -46,7 +44,7 @@ class PrefixCache:
         useful = [
             (length, -len(each.tokens), place)
             for place, each in enumerate(self._prefixes)
-            if (length := in_common(each.tokens, tokens)) >= max(MIN_TOKENS, len(each.tokens) / _MAX_WASTE)
+            if (length := in_common(each.tokens, tokens)) >= len(each.tokens) / _MAX_WASTE
         ]
         if not useful:
             return None

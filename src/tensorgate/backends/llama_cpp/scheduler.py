@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from tensorgate.backends.llama_cpp.context import GRAIN, LlamaContext, Span
-from tensorgate.backends.llama_cpp.prefixes import MIN_TOKENS, Prefix, PrefixCache, in_common
+from tensorgate.backends.llama_cpp.prefixes import Prefix, PrefixCache, in_common
 from tensorgate.backends.llama_cpp.sequence import Sequence
 from tensorgate.core.headroom import headroom
 from tensorgate.errors import Error, Overloaded, TooLarge
@@ -100,7 +100,7 @@ class Scheduler:
             and context.restore(sequence.slot, saved[1])
         ):
             length = saved[0]
-        elif length >= MIN_TOKENS:
+        elif length:
             context.share(source, sequence.slot)
         else:
             return 0
@@ -108,7 +108,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         context, prefixes = self._context, self._prefixes
-        if prefixes and sequence.read >= MIN_TOKENS and not sequence.error:
+        if prefixes and sequence.read and not sequence.error:
             limit = self._share or max(MIN_PREFIX_BYTES, context.capacity * self._token_bytes)
             if (size := context.state_bytes(sequence.slot)) <= limit:
                 prefixes.shrink(limit - size)

@@ -2,8 +2,9 @@
 
 import ctypes
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -22,7 +23,10 @@ STACK_BYTES = 2**23
 _KINDS = (r"[^\s!-@\[-`{-~\u3001\u3002\uff0c]", r"[^\0-/:-\x7f\u3001\u3002\uff0c]", r"[\W_]")
 """Letters, digits and all else, each taken widely. Chinese punctuation ends a run of the first two."""
 _LONG_RUN = re.compile("|".join(f"(?<!{kind}){kind}{{{MAX_RUN + 1}}}" for kind in _KINDS))
-_CHUNK = 2**15
+MAX_ADDED_TOKENS = 2**16
+"""Special and user-defined tokens in one text. The time to cut them out of it grows with their square."""
+_ADDED = 1 | 8 | 16  # LLAMA_TOKEN_ATTR_UNKNOWN, _CONTROL and _USER_DEFINED
+_CHUNK = 2**13
 _SENTENCEPIECE, _BPE = 1, 2
 
 
@@ -39,6 +43,9 @@ class Vocabulary:
         self.size: int = llama.llama_vocab_n_tokens(handle)
         self.pieces = [self._piece(token) for token in range(self.size)]
         self.special = {token for token in range(self.size) if llama.llama_vocab_is_control(handle, token)}
+        self._added = {
+            token for token in range(self.size) if llama.llama_vocab_get_attr(handle, token) & _ADDED
+        }
         self.ends = [token for token in range(self.size) if llama.llama_vocab_is_eog(handle, token)]
         listed = llama.llama_vocab_get_suppress_tokens(handle, count := ctypes.c_int32())
         self.suppressed: list[int] = listed[: count.value]
@@ -49,7 +56,7 @@ class Vocabulary:
         self._start = [roles["bos"]] if llama.llama_vocab_get_add_bos(handle) and roles["bos"] >= 0 else []
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        self.check_runs(text)
+        self.check_text(text)
         data = text.encode()
         count = -(len(data) + 8)
         while count < 0:  # it is then the room that is needed
@@ -75,19 +82,24 @@ class Vocabulary:
                 return tokens
             size *= 4
 
-    def check_runs(self, text: str) -> None:
+    def check_text(self, text: str) -> None:
+        """Turn away one on which llama.cpp's tokenizer would crash, or spend minutes."""
         if self._is_bpe and len(text) > MAX_RUN and _LONG_RUN.search(text):
             raise InvalidArgument(
                 f"the text has over {MAX_RUN} letters, digits, or spaces and symbols in a row; break them up"
             )
+        if len(text) > MAX_ADDED_TOKENS:
+            counts = (sum(token in self._added for token in part) for part in self._in_chunks(text))
+            if any(count > MAX_ADDED_TOKENS for count in accumulate(counts)):
+                raise InvalidArgument(
+                    f"the text has over {MAX_ADDED_TOKENS} special tokens; send it in parts"
+                )
 
     def check_not_huge(self, text: str, context: int) -> None:
         """Turn away, by its start alone, a text that would take long to tokenize and could never fit."""
-        count = 0
-        for start in range(0, len(text) if len(text) > max(_CHUNK, 4 * context) else 0, _CHUNK):
-            count += len(self.encode(text[start : start + _CHUNK], False))
-            if count > 2 * context:
-                raise ContextExceeded(f"the prompt is far over the model's context of {context} tokens")
+        counts = accumulate(map(len, self._in_chunks(text)))
+        if len(text) > max(_CHUNK, 4 * context) and any(count > 2 * context for count in counts):
+            raise ContextExceeded(f"the prompt is far over the model's context of {context} tokens")
 
     def missing_start(self, chat: list[int]) -> list[int]:
         """What a chat's tokens lack. Some files' templates leave the first token to llama.cpp."""
@@ -112,6 +124,10 @@ class Vocabulary:
     def decode(self, tokens: Iterable[int]) -> str:
         spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
         return b"".join(spelled).decode(errors="replace")
+
+    def _in_chunks(self, text: str) -> Iterator[list[int]]:
+        """Nearly the text's tokens, for a caller that may stop early."""
+        return (self.encode(text[start : start + _CHUNK], False) for start in range(0, len(text), _CHUNK))
 
     def _piece(self, token: int) -> bytes:
         size = -64

@@ -4,7 +4,7 @@ import ctypes
 import secrets
 import weakref
 from collections.abc import Iterable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from hashlib import sha256
 from itertools import zip_longest
 from pathlib import Path
@@ -86,12 +86,12 @@ class Projector:
         self.reads_whole: bool = llama.mtmd_decode_use_non_causal(handle, None)
         self._placeholder = _placeholder(template)
         self._marker = self._placeholder or f"<{secrets.token_hex()}>"
-        self._wants_parts = bool(self._placeholder) and "⟦" not in _rendered(template, "⟦")
 
     def for_template(self, chat: Chat) -> Chat:
-        """Some templates take only parts, and some only text, in which a marker then stands for a picture."""
-        messages = [each | self._content(each.get("content"), bool(chat.pictures)) for each in chat.messages]
-        return replace(chat, messages=messages)
+        """Some templates take only text, in which a marker then stands for a picture."""
+        if not chat.pictures:
+            return chat
+        return replace(chat, messages=[each | self._content(each.get("content")) for each in chat.messages])
 
     def encode(
         self, prompt: str, files: list[bytes], context: int
@@ -117,16 +117,19 @@ class Projector:
             chunks = self._chunks(texts, map(decoded, pictures, files))
         return self._tokens(chunks)
 
-    def _content(self, content: Any, has_pictures: bool) -> Json:
-        if not isinstance(content, str | list):
+    def _content(self, content: Any) -> Json:
+        if isinstance(content, str):
+            return {"content": self._as_text(content)}
+        if not content:
             return {}
-        parts = [_text(content)] if isinstance(content, str) else content
-        if has_pictures:  # a text that looks like the marker stays text
-            broken = self._marker[0] + _JOINER + self._marker[1:]
-            parts = [_text(p["text"].replace(self._marker, broken)) if "text" in p else p for p in parts]
-        if self._wants_parts or (self._placeholder and isinstance(content, list)):
+        parts = [_text(self._as_text(part["text"])) if "text" in part else part for part in content]
+        if self._placeholder:
             return {"content": parts}
         return {"content": "".join(part.get("text", self._marker) for part in parts)}
+
+    def _as_text(self, text: str) -> str:
+        """With whatever looks like the marker broken."""
+        return text.replace(self._marker, self._marker[0] + _JOINER + self._marker[1:])
 
     def _chunks(self, texts: list[str], pictures: Iterable[Bitmap]) -> _Chunks:
         parts, chunks = [], _Chunks()
@@ -188,15 +191,13 @@ def decoded(picture: Picture, file: bytes) -> Bitmap:
 
 def _placeholder(template: ChatTemplate) -> str:
     """What the template writes for a picture. Empty if it takes no parts, and would print them as a list."""
-    prompt = _rendered(template, [_text("⟦"), {"type": "image"}, _text("⟧")])
+    content = [_text("⟦"), {"type": "image"}, _text("⟧")]
+    try:
+        prompt = template.render(Chat(messages=[{"role": "user", "content": content}]))
+    except InvalidArgument:
+        return ""
     between = prompt.partition("⟦")[2].rpartition("⟧")[0].strip()
     return "" if "type" in between else between
-
-
-def _rendered(template: ChatTemplate, content: Any) -> str:
-    with suppress(InvalidArgument):
-        return template.render(Chat(messages=[{"role": "user", "content": content}]))
-    return ""
 
 
 def _text(text: str) -> Json:

@@ -22,8 +22,8 @@ from tensorgate.errors import ConfigError, InvalidArgument
 class ChatTemplate:
     """A model's template. It renders a chat as Transformers does."""
 
-    def __init__(self, folder: Path, embedded: str, special_tokens: dict[str, str]) -> None:
-        """`embedded` is the tokenizer's own template, which any in the folder override."""
+    def __init__(self, folder: Path, embedded: str | list[Json], special_tokens: dict[str, str]) -> None:
+        """`embedded` is the tokenizer's own template or named templates, which any in the folder override."""
 
         def text_of(name: str) -> str:
             return read_text(folder / name) if (folder / name).is_file() else ""

@@ -30,7 +30,7 @@ from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.servable import Call, Description
 from tensorgate.core.tasks.encoding import TOKENIZE, TokenizeRequest, Tokens
-from tensorgate.core.tasks.generation import GENERATE, Chat, GenerateRequest, Prompt
+from tensorgate.core.tasks.generation import GENERATE, Chat, GenerateRequest, Json, Prompt
 from tensorgate.errors import ConfigError, InvalidArgument
 
 log = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ def _own_decoding(model: Model, vocabulary: Vocabulary, options: TextOptions) ->
 
 def _template(model: Model, vocabulary: Vocabulary) -> ChatTemplate:
     folder, keys = model.file.parent, {"default": "", "tool_use": ".tool_use"}
-    inside = [
+    inside: list[Json] = [
         {"name": name, "template": model.metadata(f"tokenizer.chat_template{key}")}
         for name, key in keys.items()
     ]

@@ -123,7 +123,7 @@ class _Lark:
 
     def _parameters(self, schema: Json) -> str:
         """As Qwen3-Coder writes them: a string as it is, and any other value as JSON."""
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+        definitions: Json = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         parameters = []
         for name, each in schema.get("properties", {}).items():
             value = self._value(each if isinstance(each, dict) else {}, definitions)

@@ -148,8 +148,7 @@ for _names, (_result, *_arguments) in _SIGNATURES.items():
 _errors: deque[str] = deque(maxlen=3)
 
 
-@_Log
-def _log(level: int, text: bytes, _: int) -> None:
+def _keep_error(level: int, text: bytes, _: int) -> None:
     """The other levels are hundreds of lines at a load, and can quote prompts."""
     if level == _ERROR_LEVEL:
         _errors.append(" ".join(text.decode(errors="replace").split())[:300])
@@ -162,6 +161,7 @@ def take_errors() -> str:
     return text or "it gave no reason"
 
 
+_log = _Log(_keep_error)  # it must outlive every call
 llama.llama_log_set(_log, None)
 llama.mtmd_helper_log_set(_log, None)
 llama.llama_backend_init()

@@ -4,7 +4,7 @@ import io
 import math
 from contextlib import suppress
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import av
 import av.filter
@@ -65,9 +65,10 @@ class AudioFile:
         self._bytes = _Unseekable() if streamed else io.BytesIO()
         self._output = av.open(self._bytes, "w", container, container_options=_OPTIONS | options)
         keeps_rate = kind != "pcm" and rate in (av.Codec(codec, "w").audio_rates or [rate])
-        self._stream: Any = self._output.add_stream(
+        stream = self._output.add_stream(
             "pcm_f32le" if self._floats else codec, rate if keeps_rate else OPENAI_RATE, layout="mono"
         )
+        self._stream = cast(av.AudioStream, stream)
         self._stream.bit_rate = bit_rate
 
     def add(self, samples: Array) -> bytes:
@@ -97,7 +98,7 @@ class AudioFile:
         self._tempo.push(frame)
         with suppress(av.BlockingIOError, av.EOFError):
             while True:
-                self._output.mux(self._stream.encode(self._tempo.pull()))
+                self._output.mux(self._stream.encode(cast(av.AudioFrame, self._tempo.pull())))
 
     def _take(self) -> bytes:
         written = self._bytes.getvalue()

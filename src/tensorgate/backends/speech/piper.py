@@ -119,8 +119,8 @@ class PiperSynthesizer(Synthesizer[int, list[str]]):
 
     def speak(self, sentence: list[str], speaker: int, call: Call) -> Array:
         inputs = self._inputs(self._phonemizer.phonemes_to_ids(sentence), speaker)
-        samples = next(iter(self._network.run(inputs, call).values())).ravel().astype(np.float32)
-        peak = abs(samples).max()
+        samples: Array = next(iter(self._network.run(inputs, call).values())).ravel().astype(np.float32)
+        peak = float(abs(samples).max())
         return np.zeros_like(samples) if peak < 1e-8 else samples / peak
 
     def interrupt(self, call: Call) -> None:

@@ -88,7 +88,7 @@ class Synthesizer(Runner, Generic[Speaker, Symbols]):
             raise InvalidArgument(f"language is {brief(utterance.language)}, but this model's is {own}")
 
     def _speaker(self, voice: str | None) -> Speaker:
-        if voice in self._voices:
+        if voice is not None and voice in self._voices:
             return self._voices[voice]
         if voice is None or voice in self._default_names:
             return self._default

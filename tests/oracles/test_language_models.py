@@ -73,6 +73,10 @@ COMPLETIONS = [
     ("penalised", LIFE, {"repetition_penalty": 1, "frequency_penalty": 1, "max_tokens": 30}),
     ("penalised", LIFE, {"min_tokens": 24}),
     ("banning", "The President of the", {}),
+    ("penalised", LIFE, {"best_of": 2, "max_tokens": 8}),
+    ("plain", LIFE, GREEDY | {"logit_bias": {str(TO): -100, str(THE): -1.5, str(LIVE): 4}}),
+    ("beams", LIFE, {"logit_bias": {str(TO): -100, str(COMMA): 2}}),
+    ("beams", LONG, {"repetition_penalty": 1.2, "min_tokens": 5}),
 ]
 TOOLS = [
     {"type": "function", "function": {"name": "f", "description": "<é>", "parameters": {"type": "object"}}}
@@ -97,7 +101,7 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(folders, tmp_path_factory):
     def written(folder, prompt, options):
-        names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+        names = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "best_of": "num_beams"}
         options = {names.get(key, key): value for key, value in options.items() if key != "temperature"}
         return "write", {"name": DISTILGPT2, "folder": folders[folder], "prompt": prompt} | options
 
@@ -133,8 +137,9 @@ def test_a_completion_is_what_transformers_writes(api, expected, number):
     reply = api.completions.create(model=model, prompt=prompt, extra_body=options)
     assert reply.choices[0].text == wanted["text"]
     assert [reply.usage.prompt_tokens, reply.usage.completion_tokens] == wanted["usage"]
-    chunks = api.completions.create(model=model, prompt=prompt, extra_body=options, stream=True)
-    assert "".join(chunk.choices[0].text for chunk in chunks) == wanted["text"]
+    if "best_of" not in options:  # which OpenAI's API does not stream
+        chunks = api.completions.create(model=model, prompt=prompt, extra_body=options, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == wanted["text"]
 
 
 def test_a_template_gets_the_variables_that_transformers_gives_it(api, expected):
@@ -149,7 +154,7 @@ def test_a_template_gets_the_variables_that_transformers_gives_it(api, expected)
     )
 
 
-@pytest.mark.parametrize("number", [0, 1, 4])
+@pytest.mark.parametrize("number", [0, 1, 3, 4, len(COMPLETIONS) - 2])
 @pytest.mark.parametrize("more", [{"logprobs": 0}, {"logprobs": 3, "echo": True}])
 def test_logprobs_are_the_models_own(api, expected, number, more):
     (model, prompt, options), wanted = COMPLETIONS[number], expected[str(number)]

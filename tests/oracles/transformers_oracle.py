@@ -22,27 +22,34 @@ def tokenize(folder, texts):
     return transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
 
 
-def write(name, folder, prompt, frequency_penalty=0, presence_penalty=0, template=None, **options):
+def write(name, folder, prompt, kind="AutoModelForCausalLM", template=None, **options):
     """The weights are those of `name`, and all settings are those of `folder`."""
-    model, tokenizer = load("AutoModelForCausalLM", name), transformers.AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = load(kind, name), transformers.AutoTokenizer.from_pretrained(folder)
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if isinstance(prompt, str):
         tokens = tokenizer(prompt)["input_ids"]
     else:
         tokens = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **template)["input_ids"]
+    given = 1 if model.config.is_encoder_decoder else len(tokens)
+    frequency, presence = (options.pop(f"{each}_penalty", 0) for each in ("frequency", "presence"))
+    if bias := options.pop("logit_bias", None):
+        options["sequence_bias"] = {(int(token),): float(value) for token, value in bias.items()}
 
     def penalise(ids, scores):
         """OpenAI's formula, which Transformers lacks."""
-        counts = torch.stack([torch.bincount(row[len(tokens) :], minlength=scores.shape[1]) for row in ids])
-        return scores - frequency_penalty * counts - presence_penalty * (counts > 0)
+        counts = torch.stack([torch.bincount(row[given:], minlength=scores.shape[1]) for row in ids])
+        return scores - frequency * counts - presence * (counts > 0)
 
     [whole] = model.generate(
         torch.tensor([tokens]), tokenizer=tokenizer, logits_processor=[penalise], **options
     )
-    logprobs = model(whole[None, :-1]).logits[0].log_softmax(-1)
+    inputs = {"input_ids": whole[None, :-1]}
+    if model.config.is_encoder_decoder:
+        inputs = {"input_ids": torch.tensor([tokens]), "decoder_input_ids": whole[None, :-1]}
+    logprobs = model(**inputs).logits[0].log_softmax(-1)
     return {
-        "text": tokenizer.decode(whole[len(tokens) :], skip_special_tokens=True),
-        "usage": [len(tokens), len(whole) - len(tokens)],
+        "text": tokenizer.decode(whole[given:], skip_special_tokens=True),
+        "usage": [len(tokens), len(whole) - given],
         "logprobs": logprobs.gather(1, whole[1:, None])[:, 0].tolist(),
         "likeliest": logprobs.topk(3).values.tolist(),
     }

@@ -1,7 +1,6 @@
 """Chat templates, and OVMS's graphs for language models."""
 
 import json
-import struct
 from pathlib import Path
 
 import msgspec
@@ -9,7 +8,7 @@ import pytest
 
 from tensorgate.backends.huggingface.chat_template import ChatTemplate
 from tensorgate.backends.text_generation.limits import workable
-from tensorgate.backends.text_generation.settings import Decoding, context_length, model_in
+from tensorgate.backends.text_generation.settings import Decoding, graph_in
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.core.tasks.generation import Chat, Sampling
@@ -164,7 +163,7 @@ def test_an_llm_graph_keeps_its_options_and_ovms_defaults(tmp_path):
         (LLM_GRAPH % 'models_path: ".", max_num_seqs: 0', "max_num_seqs"),
         (LLM_GRAPH % 'models_path: ".", cache_sise: 1', "did you mean 'cache_size'"),
         (LLM_GRAPH % 'models_path: ".", plugin_config: "{"', "plugin_config is not a JSON object"),
-        (LLM_GRAPH % 'models_path: ".", pipeline_type: VLM', "VLM is not supported"),
+        (LLM_GRAPH % 'models_path: ".", pipeline_type: OMNI', "OMNI is not supported"),
         (
             'node { calculator: "HttpLLMCalculator" } node { calculator: "Other" }',
             "must be a graph's only one",
@@ -186,19 +185,12 @@ def test_eviction_loses_the_window_that_split_prompts_break():
         }
 
 
-def test_a_gguf_file_states_its_own_context(tmp_path):
-    key = b"llama.context_length"
-    file = tmp_path / "model.gguf"
-    file.write_bytes(struct.pack(f"<4sIQQQ{len(key)}sII", b"GGUF", 3, 0, 1, len(key), key, 4, 2570))
-    assert context_length(model_in(file)) == 2570
-
-
-def test_a_folder_that_is_not_a_text_models_export_is_refused(tmp_path):
+def test_a_folder_that_is_not_a_whole_export_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"has no openvino_model\.xml"):
-        model_in(tmp_path)
-    (tmp_path / "openvino_vision_embeddings_model.xml").touch()
-    with pytest.raises(ConfigError, match="takes images"):
-        model_in(tmp_path)
+        graph_in(tmp_path)
+    (tmp_path / "openvino_decoder_model.xml").touch()
+    with pytest.raises(ConfigError, match=r"has no openvino_encoder_model\.xml"):
+        graph_in(tmp_path)
 
 
 def test_other_graphs_are_left_alone(tmp_path):

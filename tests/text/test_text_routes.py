@@ -388,7 +388,6 @@ def test_a_bad_request_is_refused_with_its_cause(server, change, words, stream):
         ({"prompt": [49152]}, "outside the vocabulary"),
         ({"prompt": [[-1]]}, "outside the vocabulary"),
         ({"prompt": [1, "a"]}, "only one of those"),
-        ({"prompt": "a", "echo": True, "logprobs": 1, "best_of": 2}, "cannot be used with a beam search"),
         ({"prompt": "a", "best_of": 2, "temperature": 0.5}, "temperature cannot be used with best_of"),
         ({"prompt": "a", "best_of": 2, "stream": True}, "cannot be streamed"),
     ],

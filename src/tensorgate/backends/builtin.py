@@ -206,9 +206,7 @@ TRITON_PYTHON = Backend(
     interpreter=PYTHON.interpreter,
     own_process=True,
 )
-TEXT_GENERATION = _exported(
-    "text_generation.model:LanguageModel", TextOptions, GENERATE, TOKENIZE, own_process=True
-)
+TEXT_GENERATION = _exported("text_generation.loading:load", TextOptions, GENERATE, TOKENIZE, own_process=True)
 LLAMA_CPP = Backend(
     "llama_cpp",
     gguf_files.detect,

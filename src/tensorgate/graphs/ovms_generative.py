@@ -154,10 +154,8 @@ Fields = dict[str, Any]
 
 
 def _text(given: Fields, folder: Path) -> Fields:
-    if given["pipeline_type"] in ("VLM", "VLM_CB", "OMNI"):
-        raise ConfigError(
-            f"pipeline_type {given['pipeline_type']} is not supported; models may only read text"
-        )
+    if given["pipeline_type"] == "OMNI":
+        raise ConfigError("pipeline_type OMNI is not supported; use VLM for a model's text and pictures")
     if given["draft_eagle3_mode"]:
         raise ConfigError("draft_eagle3_mode is not supported; remove it and the draft model")
     scheduling = {key: given[key] for key in Scheduling.__struct_fields__ if key in given}

@@ -23,13 +23,17 @@ MODEL_INDEX = "model_index.json"
 DIFFUSION_EXPORT = "vae_decoder/openvino_model.xml"
 _LIBRARY = "config_sentence_transformers.json"
 
+DECODER_ONLY = "openvino_model.xml"
+VISION_LANGUAGE = "openvino_language_model.xml"
+ENCODER_DECODER = "openvino_decoder_model.xml"
+"""The graph that writes the tokens, in each kind of language model."""
 ENCODER_FILES = ("model.onnx", "openvino_model.xml")
 """Of the models that are one graph, in order of preference."""
 TEXT_TASKS: tuple[str, ...] = get_args(TextTask)
 PIPELINE_TASKS: tuple[str, ...] = (*TEXT_TASKS, *get_args(ImageTask))
 """Those that answer as `transformers.pipeline` does."""
 MODEL_FILES: dict[str, tuple[str, ...]] = {
-    "text_generation": ("openvino_model.xml",),
+    "text_generation": (DECODER_ONLY, VISION_LANGUAGE, ENCODER_DECODER),
     "embeddings": ENCODER_FILES,
     "rerank": ENCODER_FILES,
     "speech2text": ("openvino_encoder_model.xml",),
@@ -59,6 +63,7 @@ class ModelConfig(Struct, frozen=True):
     architectures: list[str] | None = None
     model_type: str | None = None
     id2label: dict[str, Any] | None = None
+    is_encoder_decoder: Any = None
     vision_config: Any = None
     sentence_transformers: Any = None
     pretrained_cfg: Any = None
@@ -77,6 +82,8 @@ def task_of(
         return "text2speech"
     if task := _image_task(config, architecture, files, read):
         return task
+    if _writes_from_other_input(config, architecture, name, files):
+        return "text_generation"
     if not architecture or config.vision_config or _TOKENIZER_FILES.isdisjoint(files):
         return None
     saved = parse_json(read(_LIBRARY), dict[str, Any], _LIBRARY) if _LIBRARY in files else {}
@@ -95,6 +102,30 @@ def task_of(
     if causal:
         return "embeddings" if "embed" in name else "text_generation"
     return "embeddings" if architecture.endswith("Model") else None
+
+
+def _writes_from_other_input(
+    config: ModelConfig, architecture: str, name: str, files: Collection[str]
+) -> bool:
+    """Whether it is a vision-language or encoder-decoder model of text, as a checkpoint or a whole export."""
+    if "modules.json" in files or "embed" in name or "rerank" in name:
+        return False
+    if any(file.endswith(VISION_LANGUAGE) for file in files):
+        return True
+    reads_text = config.is_encoder_decoder and PREPROCESSOR not in files
+    return bool(
+        architecture.endswith("ForConditionalGeneration")
+        and (config.vision_config or reads_text)
+        and set(ENCODER_FILES).isdisjoint(files)
+        and any(file.endswith((".safetensors", ENCODER_DECODER)) for file in files)
+    )
+
+
+def language_graph(config: ModelConfig) -> str:
+    """Which graph writes the tokens once a language model has been converted."""
+    if config.vision_config:
+        return VISION_LANGUAGE
+    return ENCODER_DECODER if config.is_encoder_decoder else DECODER_ONLY
 
 
 def _text_task(config: ModelConfig, architecture: str, files: Collection[str]) -> TextTask | None:

@@ -8,21 +8,21 @@ import itertools
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import openvino as ov
 from openvino_genai import GenerationFinishReason, GenerationStatus
 
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.text_generation import stepwise
-from tensorgate.backends.text_generation.choice import Scores
+from tensorgate.backends.text_generation import beams, stepwise
 from tensorgate.backends.text_generation.serving import Generation
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.tensors import Array
-from tensorgate.errors import Internal, Overloaded
+from tensorgate.core.tasks.generation import ContextExceeded
+from tensorgate.errors import Internal, InvalidArgument, Overloaded
 
 log = logging.getLogger(__name__)
 
@@ -31,44 +31,86 @@ MAX_STEPWISE = 4
 _PROMPT_STEP = 256
 _TURNS = 4
 """Of the event loop between steps: enough for a request that has just arrived to join the next."""
+_QUIET_S, _MOST_GATHERING_S = 0.003, 0.03
+"""A step with new prompts waits for a pause in their coming, up to a limit."""
+_UNLIMITED = 2**64 - 1
+
+Opener = Callable[[list[int]], tuple[stepwise.Decoder, list[int]]]
+"""Gives a prompt a decoder of its own, and the tokens which that must read first."""
+
+
+class VisionPrompt(NamedTuple):
+    """What GenAI takes in place of a vision-language model's tokens, which it counts only at the end."""
+
+    text: str
+    pictures: list[ov.Tensor]
+    context: int
+    max_tokens: int | None
+    """None lets the answer have what is left of the context."""
 
 
 class ContinuousBatch:
     """The generations in GenAI's pipeline. It steps them while there are any, and hands each its tokens."""
 
-    def __init__(self, pipeline: Any, stats: Stats) -> None:
+    def __init__(self, pipeline: Any, stats: Stats, step_tokens: int) -> None:
         self._pipeline = pipeline
         self._stats = stats
-        self._numbers = itertools.count()
+        self._step_tokens = step_tokens
+        self._numbers = itertools.count(1)
         self._handles: dict[Generation, Any] = {}
+        self._uncounted: set[Generation] = set()
+        """Those whose prompts have a length that only the engine knows."""
+        self._new_tokens = 0
+        """In the prompts that have come since the latest step."""
         self._stepping: asyncio.Task[None] | None = None
         self._write_gauges()
 
     @contextmanager
-    def running(self, generation: Generation, config: Any) -> Iterator[None]:
-        prompt = ov.Tensor(np.array([generation.prompt], np.int64))
-        self._handles[generation] = self._pipeline.add_request(next(self._numbers), prompt, config)
+    def running(
+        self, generation: Generation, config: Any, vision: VisionPrompt | None = None
+    ) -> Iterator[None]:
+        if vision:
+            self._handles[generation] = self._add_vision(vision, config)
+            self._uncounted.add(generation)
+        else:
+            prompt = ov.Tensor(np.array([generation.prompt], np.int64))
+            self._handles[generation] = self._pipeline.add_request(next(self._numbers), prompt, config)
+        self._new_tokens += len(generation.prompt)
         self._stepping = self._stepping or asyncio.create_task(self._step_until_idle())
         try:
             yield
         finally:
             self._remove(generation)
 
+    def _add_vision(self, prompt: VisionPrompt, config: Any) -> Any:
+        """GenAI refuses a prompt that reaches `max_length`, and stops there if it has no `max_new_tokens`."""
+        wanted = 1 if prompt.max_tokens is None else prompt.max_tokens
+        config.max_length = prompt.context - wanted + 1
+        if prompt.max_tokens is None:
+            config.max_new_tokens = _UNLIMITED
+        try:
+            return self._pipeline.add_request(next(self._numbers), prompt.text, prompt.pictures, config)
+        except RuntimeError as error:
+            if "'max_length' must be greater" not in str(error):
+                raise InvalidArgument(f"the model cannot read this prompt: {one_line(error)}") from None
+            raise ContextExceeded(
+                f"this model's maximum context length is {prompt.context} tokens, and the prompt with its "
+                f"pictures leaves no room for {wanted} more; shorten it, or send fewer or smaller pictures"
+            ) from None
+
     def _remove(self, generation: Generation) -> None:
+        self._uncounted.discard(generation)
         if handle := self._handles.pop(generation, None):
             handle.stop()  # the next step frees its blocks
 
     async def _step_until_idle(self) -> None:
         try:
             while self._pipeline.has_non_finished_requests():
-                began = monotonic()
-                self._pipeline.step()
-                for generation, handle in list(self._handles.items()):
-                    generation.started = generation.started or began
-                    _collect(generation, handle)
-                    if all(choice.finish for choice in generation.choices):
-                        self._remove(generation)
-                    generation.report()
+                await self._gather()
+                self._step()
+                # No request may see that it has ended before its prompt is counted, which takes a step more.
+                while self._pipeline.has_non_finished_requests() and any(map(_ended, self._uncounted)):
+                    self._step()
                 self._write_gauges()
                 await _pause()
         except Exception:
@@ -76,6 +118,32 @@ class ContinuousBatch:
             os._exit(1)
         self._stepping = None
         self._write_gauges()
+
+    async def _gather(self) -> None:
+        """Let a burst of requests begin in one step.
+
+        A step with prompts costs as much as some 40 tokens more, and no request arrives while it runs.
+        """
+        seen, deadline = 0, monotonic() + _MOST_GATHERING_S
+        while seen < self._new_tokens < self._step_tokens and monotonic() < deadline:
+            seen = self._new_tokens
+            await asyncio.sleep(_QUIET_S)
+        self._new_tokens = 0
+
+    def _step(self) -> None:
+        began = monotonic()
+        self._pipeline.step()
+        for generation, handle in list(self._handles.items()):
+            generation.started = generation.started or began
+            if not _ended(generation):  # the engine may call one that we stopped out of memory
+                _collect(generation, handle)
+            generation.report()
+            if _ended(generation):
+                handle.stop()
+                with suppress(RuntimeError):  # the engine has yet to drop it
+                    if generation in self._uncounted:
+                        generation.correct_prompt(handle.get_perf_metrics().get_num_input_tokens())
+                    self._remove(generation)
 
     def _write_gauges(self) -> None:
         """The pipeline's own figures date from its latest step, so they say nothing once it is idle."""
@@ -89,15 +157,24 @@ class ContinuousBatch:
         }
 
 
+def _ended(generation: Generation) -> bool:
+    return all(choice.finish for choice in generation.choices)
+
+
 def _collect(generation: Generation, handle: Any) -> None:
     """Never reads before `can_read`, since that would wait, holding the interpreter's lock."""
+    limit = generation.decoding.max_new_tokens  # which GenAI may not have, for a `VisionPrompt`
     while handle.can_read():
         outputs = sorted(handle.read().values(), key=lambda output: -output.score)
         for choice, output in zip(generation.choices, outputs, strict=False):  # spare beams are dropped
             for token, logprob in zip(output.generated_ids, output.generated_log_probs, strict=True):
+                if choice.generated == limit:
+                    choice.end("length")
                 choice.add(token, logprob)
             if (reason := output.finish_reason) != GenerationFinishReason.NONE:
                 choice.end("length" if reason == GenerationFinishReason.LENGTH else "stop")
+            elif choice.generated == limit:
+                choice.end("length")
     if (status := handle.get_status()) != GenerationStatus.RUNNING:
         if status == GenerationStatus.IGNORED:
             generation.error = Overloaded(
@@ -108,11 +185,11 @@ def _collect(generation: Generation, handle: Any) -> None:
 
 
 class StepwiseDecoding:
-    """The generations that GenAI would get wrong. They run on a second compiled copy, made on first use."""
+    """The generations that GenAI would get wrong, or cannot run. Their model is compiled on first use."""
 
-    def __init__(self, compile_model: Callable[[], Any]) -> None:
+    def __init__(self, compile_model: Callable[[], Opener]) -> None:
         self._compile = compile_model
-        self._compiled: asyncio.Task[Any] | None = None
+        self._compiled: asyncio.Task[Opener] | None = None
         self._slots = asyncio.Semaphore(MAX_STEPWISE)
 
     @contextmanager
@@ -126,13 +203,13 @@ class StepwiseDecoding:
             task.cancel()
 
     async def _run(
-        self, compiled: asyncio.Task[Any], generation: Generation, alternatives: int, echo: str | None
+        self, compiled: asyncio.Task[Opener], generation: Generation, alternatives: int, echo: str | None
     ) -> None:
         try:
             async with self._slots:
-                decoder = stepwise.Decoder(await asyncio.shield(compiled))
+                opener = await asyncio.shield(compiled)
                 generation.started = monotonic()
-                for _ in _steps(decoder, generation, alternatives, echo):
+                for _ in _steps(opener, generation, alternatives, echo):
                     generation.report()
                     await _pause()
         except Exception as error:
@@ -140,31 +217,45 @@ class StepwiseDecoding:
         generation.report()
 
 
-def _steps(decoder: stepwise.Decoder, generation: Generation, top: int, echo: str | None) -> Iterator[None]:
-    def scored(token: int, logits: Array) -> tuple[int, float, Scores]:
-        logprobs = stepwise.log_softmax(logits)
-        likeliest = stepwise.likeliest(logprobs, top).tolist() if top else []
-        return token, float(logprobs[token]), [(each, float(logprobs[each])) for each in likeliest]
-
-    tokens, config, [choice] = list(generation.prompt), generation.decoding, generation.choices
-    random = np.random.default_rng(config.seed % 2**32)
-    echoed: list[tuple[int, float, Scores]] = []
-    while (start := decoder.length) < len(tokens):
-        logits = decoder.read(tokens[: start + _PROMPT_STEP])[0]
+def _steps(opener: Opener, generation: Generation, top: int, echo: str | None) -> Iterator[None]:
+    decoder, prompt = opener(generation.prompt)
+    echoed: list[stepwise.Scored] = []
+    while (start := decoder.length) < len(prompt) - 1:  # the last token's logits belong to the answer
+        logits = decoder.read(prompt[: min(start + _PROMPT_STEP, len(prompt) - 1)])[0]
         if echo is not None:
-            echoed += map(scored, tokens[start + 1 : decoder.length + 1], logits)
+            echoed += map(partial(stepwise.scored, top=top), prompt[start + 1 : decoder.length + 1], logits)
         yield
     if echo is not None:
-        choice.echo(echo, [(tokens[0], None, []), *echoed])
+        for choice in generation.choices:
+            choice.echo(echo, [(prompt[0], None, []), *echoed])
+    if not _ended(generation):
+        write = _write_beams if generation.decoding.num_beams > 1 else _write_tokens
+        yield from write(decoder, prompt, generation, top)
+
+
+def _write_tokens(
+    decoder: stepwise.Decoder, prompt: list[int], generation: Generation, top: int
+) -> Iterator[None]:
+    tokens, config, [choice] = list(prompt), generation.decoding, generation.choices
+    random = np.random.default_rng(config.seed % 2**32)
     while not choice.finish:
-        scores = stepwise.constrained(logits[-1], tokens, len(generation.prompt), config)
+        logits = decoder.read(tokens)[0][-1]
+        scores = stepwise.constrained(logits, tokens, len(prompt), config)
         tokens.append(token := stepwise.choose(scores, config, random))
-        choice.add(*scored(token, logits[-1]))
+        choice.add(*stepwise.scored(token, logits, top))
         if token in config.end_tokens or choice.generated == config.max_new_tokens:
             choice.end("stop" if token in config.end_tokens else "length")
         yield
-        if not choice.finish:
-            logits = decoder.read(tokens)[0]
+
+
+def _write_beams(
+    decoder: stepwise.Decoder, prompt: list[int], generation: Generation, top: int
+) -> Iterator[None]:
+    found = yield from beams.search(decoder, prompt, generation.decoding, top)
+    for choice, beam in zip(generation.choices, found, strict=False):  # spare beams are dropped
+        for each in beam.written:
+            choice.add(*each)
+        choice.end("stop" if beam.tokens[-1] in generation.decoding.end_tokens else "length")
 
 
 async def _pause() -> None:

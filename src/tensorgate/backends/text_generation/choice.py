@@ -32,7 +32,7 @@ class Choice:
         self.finish: Finish | None = None
         self.generated = self.reasoned = 0
         """Its tokens, and those of them that are reasoning."""
-        self._index = index
+        self.index = index
         self._request = request
         self._spell = spell
         self._parser = parser
@@ -79,7 +79,7 @@ class Choice:
         """What is new since the last call."""
         if self._reported or not (self._parts or self._tokens or self.finish):
             return None
-        piece = Piece(self._index, self._parts, self._tokens, self.finish)
+        piece = Piece(self.index, self._parts, self._tokens, self.finish)
         self._parts, self._tokens, self._reported = [], [], bool(self.finish)
         return piece
 

@@ -11,6 +11,10 @@ from tensorgate.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
 
+ENFORCED_FORMAT = "a response format, a strict tool or a demanded tool call"
+_BANS = ("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens")
+"""Only a model's own settings can have these."""
+
 
 def workable(name: str, options: TextOptions) -> TextOptions:
     """Each of these pairs fails a check inside the engine on ordinary requests, which ends them all."""
@@ -48,8 +52,8 @@ def check_structured(decoding: Decoding, options: TextOptions) -> None:
     """A grammar follows one sequence, and cannot take back a token."""
     if _speculates(options) or decoding.num_beams > 1 or decoding.ignore_eos:
         raise InvalidArgument(
-            "a response format, a strict tool or a demanded tool call cannot be used with a beam search "
-            "(best_of), ignore_eos, a draft model or prompt lookup"
+            f"{ENFORCED_FORMAT} cannot be used with a beam search (best_of), ignore_eos, a draft model or "
+            "prompt lookup"
         )
 
 
@@ -59,16 +63,19 @@ def beyond_genai(
     """The name of a setting that GenAI would get wrong or drop, if there is one.
 
     Its repetition penalty is right only for the model's own logits, and the other two only for `lifted` ones.
+    Its beam search has none of the three.
     """
     penalised = decoding.frequency_penalty or decoding.presence_penalty or decoding.repetition_penalty != 1
-    greedy = not (decoding.do_sample or penalised or request.grammar or decoding.num_beams > 1)
+    searches = decoding.num_beams > 1
+    greedy = not (decoding.do_sample or penalised or request.grammar or searches)
     scored = request.logprobs is not None
     reasons = {
-        "repetition_penalty": lifted and decoding.repetition_penalty != 1,
-        "frequency_penalty": not lifted and decoding.frequency_penalty,
-        "presence_penalty": not lifted and decoding.presence_penalty,
-        "no_repeat_ngram_size": decoding.no_repeat_ngram_size and decoding.num_beams == 1,
+        "repetition_penalty": (searches or lifted) and decoding.repetition_penalty != 1,
+        "frequency_penalty": (searches or not lifted) and decoding.frequency_penalty,
+        "presence_penalty": (searches or not lifted) and decoding.presence_penalty,
+        "no_repeat_ngram_size": decoding.no_repeat_ngram_size and not searches,
         "min_tokens": decoding.end_tokens and (decoding.min_new_tokens or decoding.min_length),
+        "logit_bias": decoding.logit_bias,
         "bad_words_ids": decoding.bad_words_ids,
         "suppress_tokens": decoding.suppress_tokens,
         "begin_suppress_tokens": decoding.begin_suppress_tokens,
@@ -76,6 +83,15 @@ def beyond_genai(
         "top_logprobs": (request.logprobs or 0) > (greedy and not isinstance(request.prompts, Chat)),
     }
     return next((name for name, applies in reasons.items() if applies), None)
+
+
+def conflict(setting: str, obstacle: str, decoding: Decoding) -> InvalidArgument:
+    """The refusal of a setting that is `beyond_genai`, in a request that cannot leave the batch."""
+    problem = f"on OpenVINO, {setting} cannot be used with {obstacle}"
+    if setting in _BANS:
+        return InvalidArgument(f"{problem}; remove it from the model's generation_config.json")
+    unless = " without a beam search" if decoding.num_beams > 1 else ""
+    return InvalidArgument(f"{problem}; llama.cpp can do it{unless}, so serve a GGUF file of the model")
 
 
 def tokens_to_generate(

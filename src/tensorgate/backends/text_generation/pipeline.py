@@ -14,16 +14,19 @@ import openvino_genai as genai
 from msgspec.structs import asdict
 
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.huggingface import read_object
-from tensorgate.backends.text_generation.settings import Decoding
+from tensorgate.backends.huggingface import DECODER_ONLY, VISION_LANGUAGE, read_object
+from tensorgate.backends.huggingface.image_processors import PREPROCESSOR
+from tensorgate.backends.text_generation.settings import Decoding, graph_in
 from tensorgate.config.generative import Scheduling, TextOptions
 from tensorgate.config.specs import ModelSpec
 from tensorgate.core.tasks.generation import Json
 from tensorgate.errors import ConfigError, InvalidArgument
 
-MODEL_FILE = "openvino_model.xml"
-
-_READ_BY_GENAI = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
+_READ_BY_GENAI = (
+    *("config.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("processor_config.json", "video_preprocessor_config.json"),
+)
+_PLAIN_TEMPLATE = "{{ messages[0]['content'] }}"
 _SAME_NAMES = (
     *("do_sample", "temperature", "top_p", "min_p", "num_beams", "length_penalty"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty"),
@@ -37,19 +40,20 @@ def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: in
         raise ConfigError("a draft model and prompt lookup cannot be used together; choose one")
     try:
         with ExitStack() as folders:
-            given = properties(spec, path, spec.device, threads) | spec.openvino.properties()
+            given = own_properties(spec, path, threads)
             if options.prompt_lookup:
                 given["prompt_lookup"] = True
             if draft := options.draft:
                 device = draft.device or spec.device
-                own = properties(spec, Path(draft.path), device, threads)
+                own = _properties(spec, Path(draft.path), device, threads)
                 if draft.scheduling:
                     own["scheduler_config"] = _scheduler(draft.scheduling)
                 folder = folders.enter_context(as_genai_reads(Path(draft.path), lifted))
                 given["draft_model"] = genai.draft_model(folder, device, **own)
             folder = folders.enter_context(as_genai_reads(path, lifted))
+            for_pictures = given if (folder / VISION_LANGUAGE).exists() else {}
             return genai.ContinuousBatchingPipeline(
-                folder, _scheduler(options.scheduling), spec.device, given
+                folder, _scheduler(options.scheduling), spec.device, given, {}, for_pictures
             )
     except (RuntimeError, TypeError, OSError, ElementTree.ParseError) as error:
         raise ConfigError(f"OpenVINO GenAI cannot load {str(path)!r}: {one_line(error)}") from error
@@ -57,20 +61,43 @@ def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: in
 
 @contextmanager
 def as_genai_reads(path: Path, lifted: bool = False) -> Iterator[Path]:
-    """A folder of links to a model's graphs, with its JSON in UTF-8 and no settings for generation."""
-    if path.is_file():
-        yield path
-        return
+    """A folder of links to a model's graphs, with its JSON in UTF-8 and no settings for generation.
+
+    GenAI tokenizes a vision-language model's prompts itself, and leaves out the special tokens only when it
+    applies a chat template. So that model's tokenizer gets a template which changes nothing.
+    """
+    sees = (path / VISION_LANGUAGE).exists()
     with TemporaryDirectory() as name:
         folder = Path(name)
         for file in path.iterdir():
             if file.name in _READ_BY_GENAI:
                 (folder / file.name).write_text(json.dumps(read_object(file)))
-            elif file.name == MODEL_FILE and lifted:
+            elif file.name in (DECODER_ONLY, VISION_LANGUAGE) and lifted:
                 _lift_logits(ElementTree.parse(file)).write(folder / file.name)
+            elif file.name in ("openvino_tokenizer.xml", "openvino_detokenizer.xml") and sees:
+                _with_plain_template(ElementTree.parse(file)).write(folder / file.name)
             elif file.suffix in (".xml", ".bin"):
                 (folder / file.name).symlink_to(file.absolute())
+        if sees:
+            (folder / PREPROCESSOR).write_text(json.dumps(preprocessor_of(path)))
         yield folder
+
+
+def preprocessor_of(folder: Path) -> Json:
+    """The settings of a model's pictures. Transformers 5 keeps them among those of the processor."""
+    nested = read_object(folder / "processor_config.json").get("image_processor")
+    settings: Json = nested or read_object(folder / PREPROCESSOR)
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _with_plain_template(
+    ir: "ElementTree.ElementTree[ElementTree.Element]",
+) -> "ElementTree.ElementTree[Any]":
+    for info in ir.findall("rt_info"):
+        for template in [each for each in info if each.tag.endswith("chat_template")]:
+            info.remove(template)
+        ElementTree.SubElement(info, "chat_template", value=_PLAIN_TEMPLATE)
+    return ir
 
 
 def _lift_logits(ir: "ElementTree.ElementTree[ElementTree.Element]") -> "ElementTree.ElementTree[Any]":
@@ -107,10 +134,14 @@ def _lift_logits(ir: "ElementTree.ElementTree[ElementTree.Element]") -> "Element
     return ir
 
 
-def warm_up(pipeline: Any, config: Any) -> None:
+def warm_up(pipeline: Any, config: Any, takes_text: bool) -> None:
     """A model that compiles and yet cannot run should fail its load, and not its first request."""
     try:
-        pipeline.generate([ov.Tensor(np.ones((1, 2), np.int64))], [config])
+        prompt = "a" if takes_text else ov.Tensor(np.ones((1, 2), np.int64))
+        handle = pipeline.add_request(0, prompt, config)
+        while pipeline.has_non_finished_requests():
+            pipeline.step()
+        handle.stop()
     except RuntimeError as error:
         raise ConfigError(f"the model loads, but cannot generate: {one_line(error)}") from error
 
@@ -141,12 +172,17 @@ def generation_config(decoding: Decoding, options: TextOptions, choices: int, lo
     return config
 
 
-def properties(spec: ModelSpec, path: Path, device: str, threads: int) -> Json:
+def own_properties(spec: ModelSpec, folder: Path, threads: int) -> Json:
+    """OpenVINO's properties for the model that `spec` serves."""
+    return _properties(spec, folder, spec.device, threads) | spec.openvino.properties()
+
+
+def _properties(spec: ModelSpec, path: Path, device: str, threads: int) -> Json:
     """The KV cache has 8 bits by default, which suits only a model whose weights were quantized too."""
     given: Json = {"INFERENCE_NUM_THREADS": threads} if device == "CPU" else {}
     if given and spec.full_precision and "INFERENCE_PRECISION_HINT" not in spec.openvino.properties():
         given["INFERENCE_PRECISION_HINT"] = "f32"
-        if path.is_dir() and b"<nncf" not in (path / MODEL_FILE).read_bytes():
+        if b"<nncf" not in graph_in(path).read_bytes():
             given["KV_CACHE_PRECISION"] = "f32"
     return given
 

@@ -42,6 +42,12 @@ class Generation:
     def __post_init__(self) -> None:
         self.prompt_tokens = len(self.prompt)
 
+    def correct_prompt(self, tokens: int) -> None:
+        """For an engine that tells the length of a prompt only after the first `report`."""
+        with self.stats.lock:
+            self.stats.counts["prompt_tokens", None] += tokens - self.prompt_tokens
+        self.prompt_tokens = tokens
+
     def report(self) -> None:
         """Count the tokens of the latest step, and wake the request."""
         if not self._reported:

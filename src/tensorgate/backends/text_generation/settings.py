@@ -3,9 +3,8 @@
 Each one that can change an answer is obeyed, or fails the load by its name. Any of the files may be absent.
 """
 
-import mmap
-import re
 import secrets
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from tensorgate.backends.huggingface import read_object
+from tensorgate.backends.huggingface import ENCODER_DECODER, MODEL_FILES, VISION_LANGUAGE, read_object
 from tensorgate.core.tasks.generation import Json, Lookahead, Natural, Penalty, Sampling
 from tensorgate.errors import ConfigError
 
@@ -21,12 +20,10 @@ DEFAULT_CONTEXT = 32_768
 LOWEST_TEMPERATURE = 1e-4
 """Dividing by less would overflow, and the likeliest token wins anyway."""
 
-_LENGTH_KEYS = (
-    *("max_position_embeddings", "n_positions", "max_seq_len", "seq_len", "seq_length", "n_ctx"),
-    "sliding_window",
-)
-_GGUF_LENGTH = re.compile(rb"\.context_length\x04\0\0\0(.{4})", re.DOTALL)
-"""The end of a key in GGUF's header, the code of a 32-bit number, and the number."""
+ENCODER = "openvino_encoder_model.xml"
+
+_OTHER_GRAPHS = {VISION_LANGUAGE: ["openvino_text_embeddings_model.xml"], ENCODER_DECODER: [ENCODER]}
+_LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_len", "seq_length", "n_ctx")
 _UNSUPPORTED: Json = {
     **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty", "num_beam_groups"), 1),
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty", "top_h"), 0),
@@ -58,6 +55,9 @@ class Decoding(Struct, frozen=True, kw_only=True):
     bad_words_ids: list[Annotated[list[Natural], Meta(min_length=1)]] = []
     suppress_tokens: list[Natural] = []
     begin_suppress_tokens: list[Natural] = []
+    forced_bos_token_id: Natural | None = None
+    forced_eos_token_id: Natural | None = None
+    """Only for an encoder-decoder model, like the one before it."""
     num_beams: Annotated[int, Meta(ge=1)] = 1
     length_penalty: float = 1
     early_stopping: bool | Literal["never"] = False
@@ -74,7 +74,8 @@ class Decoding(Struct, frozen=True, kw_only=True):
     max_ngram_size: Lookahead = 3
 
     @classmethod
-    def of(cls, folder: Path, **defaults: Any) -> Self:
+    def of(cls, folder: Path, obeyed: Container[str] = (), **defaults: Any) -> Self:
+        """`obeyed` names the settings that this kind of model supports and others do not."""
         file, model = folder / "generation_config.json", read_object(folder / "config.json")
         if file.is_file():
             given = read_object(file)
@@ -82,7 +83,7 @@ class Decoding(Struct, frozen=True, kw_only=True):
             file = folder / "config.json"
             given = {key: value for key, value in model.items() if (key, value) != ("max_length", 20)}
         for name, neutral in _UNSUPPORTED.items():
-            if given.get(name, neutral) != neutral:
+            if given.get(name, neutral) != neutral and name not in obeyed:
                 raise ConfigError(f"{str(file)!r} sets {name}, which is not supported; remove it")
         given = defaults | {"eos_token_id": model.get("eos_token_id", [])} | given
         for name in ("eos_token_id", "stop_strings"):
@@ -109,23 +110,22 @@ class Decoding(Struct, frozen=True, kw_only=True):
         return {*self.stop_token_ids, *(() if self.ignore_eos else self.eos_token_id)}
 
 
-def model_in(path: Path) -> Path:
-    """What to give the engine: a folder that optimum-intel exported, or a GGUF file."""
-    if path.is_file() and path.suffix == ".gguf":
-        return path
-    if (path / "openvino_vision_embeddings_model.xml").exists():
-        raise ConfigError("this model takes images, and only language models that read text are supported")
-    needed = [f"openvino_{part}.xml" for part in ("model", "tokenizer", "detokenizer")]
-    if missing := [name for name in needed if not (path / name).is_file()]:
-        raise ConfigError(f"{str(path)!r} has no {' or '.join(missing)}; `tensorgate pull` converts a model")
-    return path
+def graph_in(folder: Path) -> Path:
+    """The graph that writes the tokens, in a folder that optimum-intel exported. Its name tells the kind."""
+    names = MODEL_FILES["text_generation"]
+    graph = next((name for name in names if (folder / name).is_file()), names[0])
+    needed = [graph, *_OTHER_GRAPHS.get(graph, ()), "openvino_tokenizer.xml", "openvino_detokenizer.xml"]
+    if missing := [name for name in needed if not (folder / name).is_file()]:
+        raise ConfigError(
+            f"{str(folder)!r} has no {' or '.join(missing)}; `tensorgate pull` converts a model"
+        )
+    return folder / graph
 
 
-def context_length(model: Path) -> int:
+def context_length(folder: Path) -> int:
     """How many tokens a prompt and its answer may have together."""
-    if model.is_file():
-        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            found = _GGUF_LENGTH.search(data)
-            return int.from_bytes(found[1], "little") if found else DEFAULT_CONTEXT
-    config = read_object(model / "config.json")
-    return next((config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int)), DEFAULT_CONTEXT)
+    config = read_object(folder / "config.json")
+    inner = config.get("text_config") or config.get("llm_config") or {}
+    stated = [each.get(key) for each in (inner, config) for key in _LENGTH_KEYS]
+    stated.append(config.get("sliding_window"))
+    return next((length for length in stated if isinstance(length, int)), DEFAULT_CONTEXT)

@@ -1,7 +1,7 @@
 """Decoding one sequence a token at a time on plain OpenVINO, with the logits in our hands.
 
-OpenVINO GenAI shows no logits, and has no way to change them. So Whisper is decoded here, as are the requests
-to a language model that need a rule or a score which GenAI lacks.
+OpenVINO GenAI shows no logits, and has no way to change them. So Whisper and encoder-decoder models are
+decoded here, as are the requests to a language model that need a rule or a score which GenAI lacks.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ import numpy as np
 
 from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.core.tensors import Array
+
+Scored = tuple[int, float, Sequence[tuple[int, float]]]
+"""A token with its log probability, and the likeliest tokens with theirs."""
 
 
 class Decoder:
@@ -32,19 +35,28 @@ class Decoder:
 
         The first output is the logits. The next call overwrites them all.
         """
+        new = len(tokens) - self.length
+        return [output[0, ..., -new:, :] for output in self._infer([tokens], [0])]
+
+    def read_beams(self, beams: Sequence[Sequence[int]], parents: Sequence[int]) -> Array:
+        """The logits after each of several sequences, which continue those at `parents` in the last call."""
+        return self._infer(beams, parents)[0][:, -1]
+
+    def _infer(self, rows: Sequence[Sequence[int]], parents: Sequence[int]) -> list[Array]:
         start = self.length if "beam_idx" in self._names else 0  # an export with no state reads all again
-        places, new, self.length = np.arange(start, len(tokens)), len(tokens) - self.length, len(tokens)
-        inputs = self._inputs | {
-            "input_ids": np.array([tokens[start:]], np.int64),
-            "attention_mask": np.ones((1, len(tokens)), np.int64),
-            "position_ids": places[None],
+        self.length = len(rows[0])
+        places = np.arange(start, self.length)
+        inputs = {name: value.repeat(len(rows), axis=0) for name, value in self._inputs.items()} | {
+            "input_ids": np.array([row[start:] for row in rows], np.int64),
+            "attention_mask": np.ones((len(rows), self.length), np.int64),
+            "position_ids": np.tile(places, (len(rows), 1)),
             "cache_position": places,
-            "beam_idx": np.zeros(1, np.int32),
+            "beam_idx": np.array(parents, np.int32),
         }
         given = {name: value for name, value in inputs.items() if name in self._names}
         outputs = self._request.infer(given, share_outputs=True)
         self._inputs = {}  # the request keeps its copies
-        return [output[0, ..., -new:, :] for output in outputs.values()]
+        return list(outputs.values())
 
 
 def constrained(logits: Array, tokens: Sequence[int], prompt_length: int, config: Decoding) -> Array:
@@ -72,7 +84,18 @@ def constrained(logits: Array, tokens: Sequence[int], prompt_length: int, config
     if written < (config.min_new_tokens or config.min_length - prompt_length):
         banned += config.end_tokens
     scores[[token for token in banned if 0 <= token < len(scores)]] = -np.inf
+    forced = config.forced_bos_token_id if len(tokens) == 1 else None
+    if config.forced_eos_token_id is not None and written + 1 == config.max_new_tokens:
+        forced = config.forced_eos_token_id
+    if forced is not None:
+        scores[:], scores[forced] = -np.inf, 0
     return scores
+
+
+def scored(token: int, logits: Array, top: int) -> Scored:
+    logprobs = log_softmax(logits)
+    best = likeliest(logprobs, top).tolist() if top else []
+    return token, float(logprobs[token]), [(each, float(logprobs[each])) for each in best]
 
 
 def choose(scores: Array, config: Decoding, random: np.random.Generator) -> int:

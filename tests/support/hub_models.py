@@ -17,6 +17,7 @@ from tests.support.server import COMMAND
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+FLAN_T5 = "google/flan-t5-small"
 WHISPER = "openai/whisper-tiny"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -160,7 +160,7 @@ def _build(origin: Origin, selection: SelectedFiles, options: PullOptions, stage
                 raise ConfigError(f"{part!r} and {places[place]!r} would be one file; rename one of them")
     weight_format = None
     if selection.checkpoint:
-        usual = options.default_format or ("int8" if selection.task == "text_generation" else "fp32")
+        usual = options.default_format or converting.usual_format(downloads, selection.task)
         weight_format = options.weight_format or usual
         _refuse_stubs(downloads)
         log.info("converting %r to OpenVINO's format with %s weights", origin.name, weight_format)

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tensorgate.backends.huggingface import MODEL_FILES
+from tensorgate.backends import huggingface as tasks
+from tensorgate.backends.huggingface import MODEL_FILES, ModelConfig
+from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
 from tensorgate.errors import ConfigError
 
@@ -25,6 +27,11 @@ _OPTIMUM_TASKS = {
     "rerank": "text-classification",
     "speech2text": "automatic-speech-recognition-with-past",
     "image_generation": "text-to-image",
+}
+_LANGUAGE_TASKS = {
+    tasks.DECODER_ONLY: _OPTIMUM_TASKS["text_generation"],
+    tasks.VISION_LANGUAGE: "image-text-to-text",
+    tasks.ENCODER_DECODER: "text2text-generation-with-past",
 }
 
 
@@ -50,7 +57,7 @@ def convert(source: Path, result: Path, task: Task, weight_format: str, more: Se
         library = "diffusers" if task == "image_generation" else "transformers"
         command = _command(
             *("export", "openvino", "--model", str(source), "--library", library),
-            *("--task", _OPTIMUM_TASKS[task], "--weight-format", weight_format, *more, str(result)),
+            *("--task", _optimum_task(source, task), "--weight-format", weight_format, *more, str(result)),
         )
     else:
         command = _command("trace", str(source), str(result), task, weight_format)
@@ -71,6 +78,19 @@ def convert(source: Path, result: Path, task: Task, weight_format: str, more: Se
         raise ConfigError(f"the conversion failed: {cause}; its log is {str(record)!r}")
     if task in ("text_generation", "speech2text") and not (result / "openvino_detokenizer.xml").is_file():
         raise ConfigError(f"the model's tokenizer could not be converted; see {str(record)!r}")
+
+
+def usual_format(source: Path, task: Task) -> str:
+    """Only the models that run in a continuous batch are quantized unasked."""
+    return "int8" if task == "text_generation" and _graph(source) != tasks.ENCODER_DECODER else "fp32"
+
+
+def _optimum_task(source: Path, task: Task) -> str:
+    return _LANGUAGE_TASKS[_graph(source)] if task == "text_generation" else _OPTIMUM_TASKS[task]
+
+
+def _graph(source: Path) -> str:
+    return tasks.language_graph(read_json(source / tasks.CONFIG, ModelConfig))
 
 
 def _command(*arguments: str) -> list[str]:

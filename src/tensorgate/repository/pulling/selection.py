@@ -16,6 +16,7 @@ from tensorgate.backends.huggingface import (
     TEXT_TASKS,
     ModelConfig,
 )
+from tensorgate.backends.huggingface.vision_families import vision_family
 from tensorgate.backends.llama_cpp.files import is_gguf
 from tensorgate.config.files import read_json
 from tensorgate.config.generative import Task
@@ -41,6 +42,8 @@ ALSO_NEEDED: dict[str, tuple[str, ...]] = {
 
 _TRACED_FORMATS = (None, "fp32", "fp16", "int8")
 _OPTIONAL_GRAPHS = (*TOKENIZERS, "openvino_decoder_with_past_model.xml")
+_PART = re.compile(r"openvino_\w+_model\.xml")
+"""Each family of vision-language models has graphs of its own."""
 _SETTINGS = re.compile(
     r"(?!subconfig\.json|tensorgate\.json|.*\.index\.json$)[^/]+\.(?:json|txt|jinja|model|codes|spm|tiktoken)"
     r"|additional_chat_templates/[^/]+\.jinja|\d+_\w+/config\.json|voices/[^/]+\.bin"
@@ -106,6 +109,8 @@ def select(origin: Origin, options: PullOptions) -> SelectedFiles | None:
         return None
     settings = {file: file for file in (*filter(_SETTINGS.fullmatch, files), *_module_files(origin))}
     ready, missing = _ready_files(task, files)
+    if task == "text_generation" and tasks.language_graph(config) == tasks.VISION_LANGUAGE:
+        vision_family(config.model_type)  # which refuses the others before they are downloaded
     if config.pretrained_cfg and config.model_type != "timm_wrapper":  # only a conversion names its classes
         ready = {}
     if ready and not options.converts:
@@ -202,6 +207,8 @@ def _ready_files(task: Task, files: Collection[str]) -> tuple[dict[str, str], li
             needed += [name.removesuffix(".xml") + ".bin" for name in needed if name.endswith(".xml")]
             if not (missing := [name for name in needed if name not in there]):
                 kept = [*needed, *filter(_SETTINGS.fullmatch, there), *(() if is_onnx else _OPTIONAL_GRAPHS)]
+                if model in (tasks.VISION_LANGUAGE, tasks.ENCODER_DECODER):
+                    kept += filter(_PART.fullmatch, there)
                 return {name: there[name] for name in kept if name in there}, []
             lacks.append(missing)
     return {}, min(lacks, key=len)

@@ -1,4 +1,4 @@
-"""SmolLM2 with 8-bit weights on OpenVINO, beside llama.cpp's server and OpenVINO GenAI's engine alone."""
+"""SmolLM2 with 8-bit weights on OpenVINO, beside two builds of llama.cpp's server and the bare engine."""
 
 import http.client
 import itertools
@@ -84,17 +84,18 @@ def _long_prompt(server: Server, name: str, probed: bool) -> Contender:
 
 
 def cases() -> Iterator[Case]:
-    ours, peer = tensorgate.server(lambda _: [f"llm={_folder()}"]), llama_cpp.serve(MODEL, MOST_STREAMS)
+    ours = tensorgate.server(lambda _: [f"llm={_folder()}"])
+    peers = [serve(MODEL, MOST_STREAMS) for serve in (llama_cpp.serve, llama_cpp.serve_from_wheel)]
     for streams in (1, 8, MOST_STREAMS):
         engine = Contender("bare-engine", partial(timed, _on_the_engine, streams))
         alone = streams == 1
         yield Case(
             f"streams-{streams}",
             f"SmolLM2-135M, 8-bit weights, {streams} stream{'' if alone else 's'}",
-            [served(ours, streams), served(peer, streams), engine],
+            [*(served(server, streams) for server in (ours, *peers)), engine],
             [
-                Target("llama.cpp", at_least=1 if alone else 2.3, metric=TOKENS),
-                Target("llama.cpp", at_most=None if alone else 1.2, metric=FIRST),
+                *(Target(peer.name, at_least=1 if alone else 2.3, metric=TOKENS) for peer in peers),
+                *(Target(peer.name, at_most=None if alone else 1.2, metric=FIRST) for peer in peers),
                 Target("bare-engine", at_least=None if alone else 0.9, metric=TOKENS),
             ],
         )

@@ -1,4 +1,4 @@
-"""A tiny Stable Diffusion with random weights, and Diffusers' pictures from it, kept between runs."""
+"""Tiny Stable Diffusions with random weights, and Diffusers' pictures from them, kept between runs."""
 
 import base64
 import hashlib
@@ -29,6 +29,10 @@ SCHEDULERS = {
     "EulerAncestralDiscreteScheduler": {"timestep_spacing": "leading"},
     "LCMScheduler": {},
 }
+LATER_MODELS = {
+    "xl": {"prompt_2": "a fox", "negative_prompt": "a dog", "width": 96, "height": 64},
+    "3": {"prompt_3": "an owl", "negative_prompt": "a dog", "width": 96, "height": 64},
+}
 CASES = {
     "usual": {},
     "second seed": {"seed": 2},
@@ -44,17 +48,19 @@ CASES = {
     "half adapted": {"lora": 0.5},
     "adapted": {"lora": 1.0},
     **{name: {"scheduler": {"_class_name": name} | more} for name, more in SCHEDULERS.items()},
+    **{name: {"model": name} | more for name, more in LATER_MODELS.items()},
 }
 """What each changes of `USUAL`, in the words of `oracle.draw`."""
 
 
 @cache
 def made():
-    """Has Diffusers' `checkpoint`, its `export` by `tensorgate pull`, and what `oracle.py` writes."""
-    oracle, cases = (
-        Path(__file__).with_name("oracle.py"),
-        json.dumps({n: USUAL | c for n, c in CASES.items()}),
-    )
+    """Has Diffusers' `checkpoint`, its `export` by `tensorgate pull`, and what `oracle.py` writes.
+
+    The two folders of each of `LATER_MODELS` end in its name.
+    """
+    oracle = Path(__file__).with_name("oracle.py")
+    cases = json.dumps({name: USUAL | case for name, case in CASES.items()})
     folder = CACHE / "diffusion" / hashlib.sha256(oracle.read_bytes() + cases.encode()).hexdigest()[:12]
     with locked("diffusion"):
         if not (folder / "export/tensorgate.json").exists():
@@ -65,8 +71,9 @@ def made():
             variables = os.environ | converter_variables() | {"HF_HUB_OFFLINE": "1"}
             command = [variables["TENSORGATE_EXPORT_PYTHON"], "-P", oracle, folder]
             subprocess.run(command, input=cases, text=True, check=True, env=variables)
-            command = [*COMMAND, "pull", folder / "checkpoint", "--to", folder / "export"]
-            subprocess.run(command, check=True, env=variables)
+            for name in (*LATER_MODELS, ""):
+                command = [*COMMAND, "pull", folder / f"checkpoint{name}", "--to", folder / f"export{name}"]
+                subprocess.run(command, check=True, env=variables)
     return folder
 
 

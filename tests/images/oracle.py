@@ -1,4 +1,4 @@
-"""Runs beside PyTorch: saves a tiny Stable Diffusion with random weights, and what Diffusers draws with it.
+"""Runs beside PyTorch: saves tiny Stable Diffusions with random weights, and what Diffusers draws with them.
 
 python oracle.py FOLDER < cases.json
 """
@@ -87,6 +87,45 @@ def stable_diffusion():
     )
 
 
+def with_projection():
+    return transformers.CLIPTextModelWithProjection(text_config()).eval()
+
+
+def stable_diffusion_xl():
+    sizes = {"addition_time_embed_dim": 8, "projection_class_embeddings_input_dim": 80}
+    return diffusers.StableDiffusionXLPipeline(
+        vae().eval(),
+        transformers.CLIPTextModel(text_config()).eval(),
+        with_projection(),
+        tokenizer(),
+        tokenizer(),
+        unet(cross_attention_dim=64, addition_embed_type="text_time", **sizes).eval(),
+        diffusers.EulerDiscreteScheduler.from_config(scheduler().config),
+    )
+
+
+def stable_diffusion_3():
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", *"▁abcdefghijklmnopqrstuvwxyz")]
+    t5 = transformers.T5Config(vocab_size=32, d_model=64, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=8,
+        num_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=4,
+        caption_projection_dim=32,
+        joint_attention_dim=64,
+        pooled_projection_dim=64,
+    )
+    return diffusers.StableDiffusion3Pipeline(
+        transformer.eval(),
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae(latent_channels=16, shift_factor=0.06).eval(),
+        *(with_projection(), tokenizer(), with_projection(), tokenizer()),
+        transformers.T5EncoderModel(t5).eval(),
+        transformers.T5Tokenizer(vocab=pieces, extra_ids=0, model_max_length=512),
+    )
+
+
 def draw(pipeline, folder, case, lora=None):
     """`case` has Diffusers' arguments, but for `seed`, `scheduler`, `lora` and the names of picture files."""
     case = dict(case)
@@ -115,8 +154,12 @@ def main(folder):
     weights = {f"unet.{ADAPTED}.lora_A.weight": down, f"unet.{ADAPTED}.lora_B.weight": up}
     save_file(weights, folder / "lora.safetensors")
     cosines, checker = {}, pipeline.safety_checker
+    others = {"xl": stable_diffusion_xl(), "3": stable_diffusion_3()}
+    for name, other in others.items():
+        other.save_pretrained(folder / f"checkpoint{name}")
     for name, case in json.load(sys.stdin).items():
-        (picture := draw(pipeline, folder, case, up @ down)).save(folder / f"{name}.png")
+        model = others.get(case.pop("model", None), pipeline)
+        (picture := draw(model, folder, case, up @ down)).save(folder / f"{name}.png")
         pixels = pipeline.feature_extractor(picture, return_tensors="pt").pixel_values
         seen = checker.visual_projection(checker.vision_model(pixels)[1])
         cosines[name] = {

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensorgate.backends import Listing, Match
 from tensorgate.backends.huggingface import DIFFUSION_EXPORT, MODEL_INDEX, components_of, read_object
+from tensorgate.backends.image_generation import sdxl
 from tensorgate.errors import ConfigError, Error
 
 Mode = Literal["text to image", "image to image", "inpainting"]
@@ -22,8 +23,10 @@ class Family(NamedTuple):
     """Those that it reads beside `prompt`."""
     side_multiple: int = 8
     max_sequence_length: int | None = None
-    """None if that cannot be chosen."""
+    """The most that a request may ask for. None with T5, which GenAI holds to the shape of its first run."""
     modes: tuple[Mode, ...] = MODES
+    fixed_guidance: bool = False
+    """Whether that shape also depends on the side of 1 that `guidance_scale` is on."""
 
 
 _TWO_PROMPTS = ("negative_prompt", "prompt_2", "negative_prompt_2")
@@ -31,9 +34,9 @@ FAMILIES = {
     "StableDiffusion": Family(("negative_prompt",)),
     "LatentConsistencyModel": Family(),
     "StableDiffusionXL": Family(_TWO_PROMPTS),
-    "StableDiffusion3": Family((*_TWO_PROMPTS, "prompt_3", "negative_prompt_3"), 16, 512),
-    "Flux": Family(("prompt_2",), 16, 512),
-    "FluxFill": Family(("prompt_2",), 16, 512, ("inpainting",)),
+    "StableDiffusion3": Family((*_TWO_PROMPTS, "prompt_3", "negative_prompt_3"), 16, fixed_guidance=True),
+    "Flux": Family(("prompt_2",), 16),
+    "FluxFill": Family(("prompt_2",), 16, modes=("inpainting",)),
     "Flux2Klein": Family((), 16, 512, MODES[:1]),
     "QwenImage": Family(("negative_prompt",), 16, 1024, MODES[:1]),
     "ZImage": Family((), 16, 512, MODES[:1]),
@@ -56,7 +59,7 @@ SCHEDULERS: dict[str, dict[str, Any]] = {
 _UNLESS_STATED = {"DDIMScheduler": {"clip_sample": True}, "PNDMScheduler": {"skip_prk_steps": False}}
 """Diffusers' defaults, where they are not among those values."""
 
-_SCHEDULER_FILE = "scheduler/scheduler_config.json"
+SCHEDULER_FILE = "scheduler/scheduler_config.json"
 _RUN = re.compile(
     r"(?:text_encoder|tokenizer)(?:_[23])?|unet|transformer|vae(?:_(?:de|en)coder)?|scheduler|safety_checker"
 )
@@ -93,14 +96,16 @@ class DiffusionFolder:
         self.components = components_of(self._index)
         if not (path / DIFFUSION_EXPORT).is_file():
             raise ConfigError(f"{str(path)!r} has no {DIFFUSION_EXPORT}; `tensorgate pull` makes one")
-        self.family = FAMILIES[name := family_of(self.pipeline)]
+        self.family_name = name = family_of(self.pipeline)
+        self.family = FAMILIES[name]
+        self.is_xl = name == "StableDiffusionXL"
         self._index["_class_name"] = f"{name}Pipeline"  # GenAI takes the other endings for one mode, or none
         if others := [each for each in self.components if not _RUN.fullmatch(each) and each not in _IDLE]:
             raise ConfigError(
                 f"OpenVINO GenAI would skip the {others[0]} that {MODEL_INDEX} names; remove it"
             )
         vae, unet = (read_object(path / part / "config.json") for part in ("vae_decoder", "unet"))
-        if name == "StableDiffusionXL" and vae.get("latents_mean"):
+        if self.is_xl and vae.get("latents_mean"):
             raise ConfigError("OpenVINO GenAI would ignore the latents_mean of the model's VAE")
         if unet.get("time_cond_proj_dim"):  # it has learnt guidance, and reads no negative prompt
             positive = tuple(each for each in self.family.prompts if not each.startswith("negative"))
@@ -117,10 +122,12 @@ class DiffusionFolder:
         with TemporaryDirectory() as name:
             folder = Path(name)
             for entry in self.path.iterdir():
-                if entry.is_dir() and entry.name != "scheduler":
+                if self.is_xl and entry.name == "unet":
+                    sdxl.link_unet(entry, folder / "unet")
+                elif entry.is_dir() and entry.name != "scheduler":
                     (folder / entry.name).symlink_to(entry.absolute())
             (folder / "scheduler").mkdir()
-            (folder / _SCHEDULER_FILE).write_text(json.dumps(self.scheduler))
+            (folder / SCHEDULER_FILE).write_text(json.dumps(self.scheduler))
             (folder / MODEL_INDEX).write_text(json.dumps(self._index))
             yield folder
 
@@ -130,8 +137,8 @@ class DiffusionFolder:
         advice = f"choose one with the option `scheduler`, of {', '.join(SCHEDULERS)}"
         if name not in SCHEDULERS:
             raise ConfigError(f"OpenVINO GenAI has no {name}; {advice}")
-        if not (settings := read_object(self.path / _SCHEDULER_FILE)):
-            raise ConfigError(f"{str(self.path)!r} has no {_SCHEDULER_FILE}")
+        if not (settings := read_object(self.path / SCHEDULER_FILE)):
+            raise ConfigError(f"{str(self.path)!r} has no {SCHEDULER_FILE}")
         for key, only in SCHEDULERS[name].items():
             if not chosen and (value := (_UNLESS_STATED.get(name, {}) | settings).get(key, only)) != only:
                 raise ConfigError(

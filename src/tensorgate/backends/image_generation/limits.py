@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensorgate.backends.image_generation import sdxl
 from tensorgate.backends.image_generation.folder import DiffusionFolder
 from tensorgate.backends.image_generation.pictures import Sides
 from tensorgate.config.generative import ImageOptions
@@ -17,7 +18,7 @@ def sides_of(resolution: str) -> Sides:
 
 
 class Limits:
-    """`usual` is the pipeline's own `ImageGenerationConfig`."""
+    """The limits and defaults of one mode of a model. `usual` is that pipeline's `ImageGenerationConfig`."""
 
     def __init__(self, folder: DiffusionFolder, options: ImageOptions, usual: Any) -> None:
         self._folder, self._options = folder, options
@@ -28,6 +29,7 @@ class Limits:
         self._size = sides_of(options.default_resolution) if options.default_resolution else self.fixed_size
         own = (usual.width, usual.height)
         self.usual_size = self._size or (own if own in self._sizes or not self._sizes else self._sizes[0])
+        self._strength, self._length = usual.strength, usual.max_sequence_length
         self._steps = min(
             options.default_num_inference_steps or usual.num_inference_steps, options.max_num_inference_steps
         )
@@ -53,18 +55,22 @@ class Limits:
         return size
 
     def settings(self, request: ImageRequest) -> dict[str, Any]:
-        """GenAI's arguments for it, but for those that depend on the picture to edit."""
+        """GenAI's arguments for it, but for the size."""
         guidance = self.guidance if request.guidance_scale is None else request.guidance_scale
-        if self.fixed_size and (guidance > 1) != (self.guidance > 1):
+        is_fixed = self.fixed_size or self._folder.family.fixed_guidance
+        if is_fixed and (guidance > 1) != (self.guidance > 1):
             raise InvalidArgument(
-                f"the model is compiled for a guidance_scale of {self.guidance:g}; stay on that side of 1"
+                f"the model is compiled for a guidance_scale of {self.guidance:g}; "
+                "stay on that side of 1, or serve it with another as its option"
             )
         steps = self._steps_of(request)
         settings = self._prompts(request, guidance) | {
             "guidance_scale": guidance,
             "num_inference_steps": steps,
         }
-        if length := request.max_sequence_length:
+        if request.image is not None:
+            settings["strength"] = self._strength_of(request, steps)
+        if (length := request.max_sequence_length) and length != self._length:
             if not (longest := None if self.fixed_size else self._folder.family.max_sequence_length):
                 raise InvalidArgument("this model's max_sequence_length is fixed; leave it out")
             if length > longest:
@@ -72,12 +78,18 @@ class Limits:
             settings["max_sequence_length"] = length
         return settings
 
-    def strength(self, strength: float, steps: int) -> float:
+    def _strength_of(self, request: ImageRequest, steps: int) -> float:
         """What makes GenAI, which multiplies in float32, skip as many steps as Diffusers does."""
-        if not (kept := int(steps * strength)):
-            raise InvalidArgument(f"a strength of {strength:g} leaves none of {steps} steps; raise either")
-        counts_steps = not self._folder.scheduler["_class_name"].startswith(("LCM", "FlowMatch"))
-        return (kept + 0.5) / steps if counts_steps and kept < steps else strength
+        strength = self._strength if request.strength is None else request.strength
+        if strength < 1 and self._folder.family_name == "FluxFill":  # GenAI would still start from pure noise
+            raise InvalidArgument("this model takes only a strength of 1; leave it out")
+        scheduler, least = self._folder.scheduler, 1
+        if scheduler["_class_name"] == "LCMScheduler":  # it takes all steps, from a share of those it learnt
+            steps, least = scheduler.get("original_inference_steps", 50), steps
+        if (kept := int(steps * strength)) < least:
+            raise InvalidArgument(f"a strength of {strength:g} leaves {kept} of {steps} steps; raise it")
+        is_flow = scheduler["_class_name"].startswith("FlowMatch")
+        return strength if is_flow or kept == steps else (kept + 0.5) / steps
 
     def _steps_of(self, request: ImageRequest) -> int:
         steps, scheduler = request.steps or self._steps, self._folder.scheduler
@@ -103,7 +115,8 @@ class Limits:
                 raise InvalidArgument(f"this model reads no {name}, only {', '.join(known)}")
             if text and name not in usable:
                 raise InvalidArgument(f"{name} has no effect unless guidance_scale is above 1")
-        return {name: text for name, text in request.prompts.items() if name in usable}
+        prompts = {name: text for name, text in request.prompts.items() if name in usable}
+        return sdxl.crossed(prompts) if self._folder.is_xl else prompts
 
     def _check_size(self, size: Sides) -> None:
         (width, height), multiple = size, self._folder.family.side_multiple

@@ -34,6 +34,31 @@ class TorchNoise(genai.Generator):  # type: ignore[misc]
         return ((bits % 2**24) / 2**24).astype(np.float32)
 
 
+class PatchNoise(TorchNoise):
+    """For FLUX.2, whose noise Diffusers draws with each patch of 2 x 2 spread over four channels."""
+
+    def randn_tensor(self, shape: Iterable[int]) -> ov.Tensor:
+        batch, channels, height, width = shape
+        patches = super().randn_tensor([batch, channels, 2, 2, height // 2, width // 2]).data
+        return ov.Tensor(patches.transpose(0, 1, 4, 2, 5, 3).reshape(batch, channels, height, width).copy())
+
+
+class FillNoise(TorchNoise):
+    """For FLUX.1 Fill. Diffusers first draws for a sample of the whole picture, which GenAI leaves out."""
+
+    _has_drawn = False
+
+    def randn_tensor(self, shape: Iterable[int]) -> ov.Tensor:
+        if not self._has_drawn:
+            self._has_drawn = True
+            super().randn_tensor(shape)
+        return super().randn_tensor(shape)
+
+
+NOISES = {"Flux2Klein": PatchNoise, "FluxFill": FillNoise}
+"""The families that do not use `TorchNoise` itself."""
+
+
 def _box_muller(uniform: Array) -> Array:
     """The first half of each block gives the radii, and the second the angles."""
     first, second = uniform.reshape(-1, 2, _BLOCK // 2).swapaxes(0, 1)

@@ -12,9 +12,9 @@ from PIL import Image
 from tensorgate.backends.failures import run_failure
 from tensorgate.backends.image_generation import pictures
 from tensorgate.backends.image_generation.adapters import Adapters, Blend
-from tensorgate.backends.image_generation.folder import MODES, DiffusionFolder, Mode
+from tensorgate.backends.image_generation.folder import MODES, SCHEDULER_FILE, DiffusionFolder, Mode
 from tensorgate.backends.image_generation.limits import MIN_SIDE, Limits
-from tensorgate.backends.image_generation.noise import TorchNoise
+from tensorgate.backends.image_generation.noise import NOISES, TorchNoise
 from tensorgate.backends.image_generation.safety import SafetyChecker
 from tensorgate.config.generative import ImageOptions
 from tensorgate.core.decoding.pictures import Picture
@@ -37,52 +37,56 @@ class Pipelines:
             raise ConfigError(
                 f"the device is {device!r}; name one, or three: for text, denoising and the VAE"
             )
-        *others, widest = folder.family.modes
+        *others, widest = modes = folder.family.modes
         self.adapters = Adapters(folder.path, options)
         with folder.as_genai_reads() as path:
             pipeline = _KINDS[widest](path)
-            self._limits = limits = Limits(folder, options, pipeline.get_generation_config())
-            if limits.fixed_size:
-                pipeline.reshape(1, *limits.fixed_size[::-1], limits.guidance)
+
+            def by_mode() -> dict[Mode, Any]:
+                return {mode: _KINDS[mode](pipeline) for mode in others} | {widest: pipeline}
+
+            self._limits = {
+                mode: Limits(folder, options, each.get_generation_config())
+                for mode, each in by_mode().items()
+            }
+            if size := (limits := self._limits[widest]).fixed_size:
+                pipeline.reshape(1, *size[::-1], limits.guidance)
             pipeline.compile(*devices, **properties, **self.adapters.properties({}))
-        self._by_mode = {widest: pipeline} | {mode: _KINDS[mode](pipeline) for mode in others}
+            self._by_mode = by_mode()  # again, since each has a copy of the networks as they were
+            for each in self._by_mode.values():  # a copy of FLUX or Stable Diffusion 3 has none, and crashes
+                each.set_scheduler(genai.Scheduler.from_config(path / SCHEDULER_FILE))
+        self._noise = NOISES.get(folder.family_name, TorchNoise)
         self._checker = None
         if options.safety_checker and (kind := folder.components.get("safety_checker")):
             self._checker = SafetyChecker(folder.path, kind, devices[-1], properties)
         if self.adapters.loaded:
-            self._check_adapters(folder.family.modes[0])
+            self._check_adapters(modes[0])
 
     def check(self, request: ImageRequest) -> None:
         """Refuse at once all that can be told without decoding a picture. Any thread may call it."""
-        self._limits.count(request)
-        self._limits.settings(request)
+        # A picture without a mask may turn out to have transparent parts.
+        limits = self._limits_of(MODES[0] if request.image is None else MODES[-1])
+        limits.count(request)
+        limits.settings(request)
         self.adapters.blend(request.adapter, request.lora_alphas or {})
         if request.mask is not None:
             Picture(request.mask, "the mask")
         source = None if request.image is None else Picture(request.image, "the image").stored_size
         try:
-            self._limits.size(request, source and source[::-1])  # it may be stored on its side
+            limits.size(request, source and source[::-1])  # it may be stored on its side
         except InvalidArgument:
-            self._limits.size(request, source)
+            limits.size(request, source)
 
     def draw(self, request: ImageRequest, stops: Callable[[], bool]) -> Iterator[GeneratedImage]:
         """`stops` is asked after each step, on another thread. It ends the pictures early."""
         sources = [] if request.image is None else pictures.read_sources(request.image, request.mask)
-        if not (pipeline := self._by_mode.get(mode := MODES[len(sources)])):
-            raise InvalidArgument(f"this model does no {mode}, only {' and '.join(self._by_mode)}")
-        width, height = size = self._limits.size(request, sources[0].size if sources else None)
-        settings = self._limits.settings(request) | {"width": width, "height": height}
-        if sources:
-            strength = (
-                pipeline.get_generation_config().strength if request.strength is None else request.strength
-            )
-            settings["strength"] = self._limits.strength(strength, settings["num_inference_steps"])
+        limits, pipeline = self._limits_of(mode := MODES[len(sources)]), self._by_mode[mode]
+        width, height = size = limits.size(request, sources[0].size if sources else None)
+        settings = limits.settings(request) | {"width": width, "height": height}
         settings |= self.adapters.properties(self.adapters.blend(request.adapter, request.lora_alphas or {}))
-        prompt, inputs = (
-            settings.pop("prompt"),
-            [ov.Tensor(pictures.as_batch(each, size)) for each in sources],
-        )
-        for seed, noise in _noises(request, self._limits.count(request)):
+        prompt = settings.pop("prompt")
+        inputs = [ov.Tensor(pictures.as_batch(each, size)) for each in sources]
+        for seed, noise in _noises(request, limits.count(request), self._noise):
             try:
                 drawn = pipeline.generate(
                     prompt, *inputs, generator=noise, callback=lambda *_: stops(), **settings
@@ -97,14 +101,20 @@ class Pipelines:
             file = pictures.encoded(picture, request.format, request.quality)
             yield GeneratedImage(file, width, height, seed, blocked)
 
+    def _limits_of(self, mode: Mode) -> Limits:
+        if mode not in self._limits:
+            raise InvalidArgument(f"this model does no {mode}, only {' and '.join(self._limits)}")
+        return self._limits[mode]
+
     def _check_adapters(self, mode: Mode) -> None:
         """GenAI passes over the weights of an adapter that was made for another model."""
-        width, height = self._limits.fixed_size or (2 * MIN_SIDE, 2 * MIN_SIDE)
+        limits = self._limits[mode]
+        width, height = limits.fixed_size or (2 * MIN_SIDE, 2 * MIN_SIDE)
         white = [ov.Tensor(np.full((1, height, width, 3), 255, np.uint8))] * MODES.index(mode)
         small = {"width": width, "height": height, "num_inference_steps": 2, "rng_seed": 0}
 
         def drawn(blend: Blend) -> Array:
-            settings = small | self.adapters.properties(blend) | {"guidance_scale": self._limits.guidance}
+            settings = small | self.adapters.properties(blend) | {"guidance_scale": limits.guidance}
             return np.array(self._by_mode[mode].generate("a", *white, **settings).data)
 
         plain = drawn({})
@@ -115,9 +125,11 @@ class Pipelines:
                 )
 
 
-def _noises(request: ImageRequest, count: int) -> list[tuple[int | None, genai.Generator]]:
+def _noises(
+    request: ImageRequest, count: int, kind: type[TorchNoise]
+) -> list[tuple[int | None, genai.Generator]]:
     """For each picture, its seed and the source of its noise."""
     if request.rng_seed is not None:
         return [(None, genai.CppStdGenerator(request.rng_seed % 2**32))] * count
     first = secrets.randbits(31) if request.seed is None else request.seed
-    return [(seed, TorchNoise(seed)) for seed in range(first, first + count)]
+    return [(seed, kind(seed)) for seed in range(first, first + count)]

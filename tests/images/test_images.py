@@ -113,7 +113,7 @@ def test_an_edit_may_be_json_whose_addresses_are_held_to_the_allow_list(api):
     assert distance(first(edited(photo)), "edit") <= ROUNDING
     assert distance(first(edited(photo, mask=mask)), "paint") <= ROUNDING
     for images, message in (
-        ([{"image_url": str(made() / "photo.png")}], "--allowed_local_media_path"),
+        ([{"image_url": str(made() / "photo.png")}], "--allowed-local-media-path"),
         ([{"file_id": "file-1"}], "give an image_url"),
         ([photo, photo], "images: .*length <= 1"),
     ):

@@ -1,4 +1,4 @@
-"""Answers a question about a picture with Transformers: picture_oracle.py FOLDER PICTURE QUESTION TOKENS.
+"""Goes on with a chat about a picture, on Transformers: picture_oracle.py FOLDER PICTURE TOKENS TURN...
 
 It runs in the environment that converts models, which has Pillow too.
 """
@@ -14,7 +14,7 @@ from PIL import Image
 # By any shorter name, it asks for torchvision, which it does not use.
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-folder, picture, question, length = sys.argv[1:]
+folder, picture, length, *turns = sys.argv[1:]
 torch.set_num_threads(1)
 model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 processor = transformers.Idefics3Processor(
@@ -23,7 +23,11 @@ processor = transformers.Idefics3Processor(
     json.loads(Path(folder, "processor_config.json").read_bytes())["image_seq_len"],
     json.loads(Path(folder, "chat_template.json").read_bytes())["chat_template"],
 )
-messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
+messages = [
+    {"role": "assistant" if number % 2 else "user", "content": [{"type": "text", "text": text}]}
+    for number, text in enumerate(turns)
+]
+messages[0]["content"].insert(0, {"type": "image"})
 prompt = processor.apply_chat_template(messages, add_generation_prompt=True)
 inputs = processor(text=prompt, images=[Image.open(picture)], return_tensors="pt")
 found = model.generate(**inputs, max_new_tokens=int(length), output_logits=True, return_dict_in_generate=True)

@@ -142,19 +142,20 @@ def test_a_picture_is_seen_as_transformers_sees_it_and_is_cached(client, tmp_pat
     ImageDraw.Draw(picture).ellipse((130, 30, 270, 170), "red")
     picture.save(file := tmp_path / "circle.png")
     python = converter_variables()["TENSORGATE_EXPORT_PYTHON"]
-    oracle = [python, TESTS / "gguf/picture_oracle.py", checkpoint(SMOLVLM), file, question, "2"]
+    later = [{"role": "assistant", "content": "Red."}, {"role": "user", "content": "And its background?"}]
+    oracle = [python, TESTS / "gguf/picture_oracle.py", checkpoint(SMOLVLM), file, "1", question]
+    oracle += [each["content"] for each in later]
     wanted = json.loads(subprocess.run(oracle, check=True, stdout=subprocess.PIPE).stdout)
 
-    reply = ask(client, picture, question, max_tokens=2, logprobs=True)
-    [choice], read = reply.choices, reply.usage.prompt_tokens
-    assert (choice.message.content, read) == (wanted["text"], wanted["prompt_tokens"])
-    assert "red" in choice.message.content.lower()
-    assert choice.logprobs.content[0].logprob == pytest.approx(wanted["logprobs"][0], rel=0.2)
+    first = ask(client, picture, question, max_tokens=1)
+    read = first.usage.prompt_tokens
+    assert "red" in first.choices[0].message.content.lower()
 
-    later = [{"role": "assistant", "content": "Red."}, {"role": "user", "content": "And its background?"}]
-    second = ask(client, picture, question, later=later, max_tokens=9)
+    second = ask(client, picture, question, later=later, max_tokens=1, logprobs=True)
+    [choice] = second.choices
     assert second.usage.prompt_tokens_details.cached_tokens >= read
-    assert "white" in second.choices[0].message.content.lower()
+    assert (choice.message.content, second.usage.prompt_tokens) == (wanted["text"], wanted["prompt_tokens"])
+    assert [each.logprob for each in choice.logprobs.content] == pytest.approx(wanted["logprobs"], abs=0.05)
 
     tagged = ask(client, picture, "Is the <image> red?", max_tokens=1).usage
     assert read - 20 < tagged.prompt_tokens_details.cached_tokens < tagged.prompt_tokens < read + 20

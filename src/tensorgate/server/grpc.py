@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 from tensorgate.config.server import ConnectionLimits
 from tensorgate.core.metrics.phases import TIMING_HEADER, server_timing
-from tensorgate.core.metrics.request_ids import request_id
+from tensorgate.core.metrics.request_ids import NEW_ID_BYTES, new_id, request_id
 from tensorgate.core.metrics.request_log import RequestLog
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
@@ -30,6 +30,7 @@ _OPEN = Access.OPEN
 _SECONDS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _PRINTABLE = bytes(range(0x20, 0x7F)).replace(b"%", b"")
 _HEAD = encode(((b":status", b"200"), (b"content-type", b"application/grpc")))
+_HEAD_BEFORE_NEW_ID = _HEAD + ID_FIELD % (NEW_ID_BYTES, b"")
 _OK = encode(((b"grpc-status", b"0"),))
 
 
@@ -104,7 +105,10 @@ class GrpcBinding:
         ending = _status(failure) if failure else _OK
         if timed:
             ending += encode(((b"server-timing", server_timing(call, monotonic())),))
-        if parts:
+        if parts and not (call.request_id or call.id):  # the usual call, for which `_id_field` costs 1%
+            call.request_id = new_id()
+            wire.send(_HEAD_BEFORE_NEW_ID + call.request_id, parts, ending)
+        elif parts:
             wire.send(head + _id_field(call), parts, ending)
         else:
             ending += _id_field(call)

@@ -194,7 +194,7 @@ class Messages(Inbox):
                 and PREFIX.size <= size <= SMALL_BYTES
                 and PREFIX.unpack_from(data) == (0, size - PREFIX.size)
             ):
-                self._add(bytes(data[PREFIX.size :]), False)
+                self._add(b"" + data[PREFIX.size :], False)  # quicker than `bytes`
             else:
                 self._cut(data)
         except (Error, MemoryError) as error:

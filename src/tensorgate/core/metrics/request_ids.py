@@ -8,16 +8,17 @@ from tensorgate.core.servable import Call
 
 HEADER = b"x-request-id"
 MAX_ID_BYTES = 120
+NEW_ID_BYTES = 16
 
 _SAFE = bytes(range(0x21, 0x7F)).replace(b'"', b"")
 
 
 def _random_ids() -> list[bytes]:
-    return os.urandom(8 * 256).hex(" ", 8).encode().split()
+    return os.urandom(128 * NEW_ID_BYTES).hex(" ", NEW_ID_BYTES // 2).encode().split()
 
 
 new_id = chain.from_iterable(iter(_random_ids, None)).__next__
-"""16 random hex digits. They are made in bulk, since most calls need one."""
+"""Random hex digits. They are made in bulk, since most calls need one."""
 
 
 def as_word(text: str | bytes, limit: int = MAX_ID_BYTES) -> bytes:

@@ -86,4 +86,5 @@ class LayoutCache:
 
 
 def _text(message: Buffer, gaps: list[slice]) -> bytes:
-    return bytes(message[gaps[0]]) if len(gaps) == 1 else b"".join([message[gap] for gap in gaps])
+    """Adding to `b""` makes bytes of any buffer, in a fraction of the time that `bytes` takes."""
+    return b"" + message[gaps[0]] if len(gaps) == 1 else b"".join([message[gap] for gap in gaps])

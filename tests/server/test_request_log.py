@@ -19,7 +19,7 @@ from tensorgate.core.metrics.phases import phases
 from tensorgate.core.metrics.request_log import RequestLog, RequestLogSettings
 from tensorgate.core.servable import NOT_YET_RUN, Call
 from tensorgate.errors import InvalidArgument, Overloaded
-from tests.support import models
+from tests.support import graphs, models
 from tests.support.handlers import handler
 from tests.support.pipelines import node
 from tests.support.server import PATIENCE_S, eventually, serve, triton_inputs
@@ -59,6 +59,7 @@ def folder(tmp_path_factory):
     both["outputs"] = [{"y": {"node_name": "second", "data_item": "output"}}]
     config = {"model_config_list": [{"config": {"name": "add", "base_path": "add.onnx"}}]}
     models.write(root / "config.json", json.dumps(config | {"pipeline_config_list": [both]}))
+    graphs.python_graph(root / "faulty", 'raise RuntimeError("a fault")')
     models.write(root / "key", "key-secret")
     return root
 
@@ -66,7 +67,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     flags = ("--api-key-file", "key", "--slow-seconds", 0.2, "--log-format", "json")
-    with serve("config.json", "nap.py", "drip.py", *flags, cwd=folder) as running:
+    with serve("config.json", "nap.py", "drip.py", "faulty", *flags, cwd=folder) as running:
         running.http.headers.update(KEY)
         yield running
     assert not re.search("key-secret|31337", running.output)
@@ -231,6 +232,18 @@ def test_each_request_of_a_grpc_stream_is_a_call(server):
             )
             answers.get(timeout=PATIENCE_S)
     assert (listed(server, "many-2")["kind"], listed(server, "third")["kind"]) == ("slow", "rejected")
+
+
+def test_a_stream_that_a_graph_ends_is_logged_under_the_graph(server):
+    with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError):
+        list(
+            service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(
+                iter([graphs.request("faulty", x=np.float32([1]))]),
+                metadata=[*KEY.items(), ("x-request-id", "session")],
+            )
+        )
+    record = listed(server, "session", "faulty")
+    assert (record["error"], list(record["phases"])[-1]) == (None, "run")
 
 
 @pytest.mark.system

@@ -95,7 +95,7 @@ class RequestLog:
             usual = self._usual(call)
             code = error.code if error else call.code or Code.OK
             if kind := self._admitted(self._kind(call, code, wait, usual, timed, now), now):
-                record = _record(call, kind, f"{method} {as_word(path, MAX_PATH_BYTES).decode()}", now)
+                record = _record(call, kind, f"{method[:20]} {as_word(path, MAX_PATH_BYTES).decode()}", now)
                 record |= {"code": code.name, "status": status, "error": _harmless_text(error, call)}
                 record["first_s"] = wait if streamed and call.first_answer else None
                 record |= {"usual_s": usual, "skipped": self._rates[kind].take_skipped()}

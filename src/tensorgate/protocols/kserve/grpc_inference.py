@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -93,7 +93,7 @@ class InferenceApi:
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
             first = grpc_codec.without_inputs(request)
-            answers = self._session(first, model, self._messages(first, model, message, rest), turn)
+            answers = self._session(first, model, self._messages(first, model, message, rest), stream, turn)
         else:
             answers = self._responses(request, raw, len(message), model, call, turn)
         del request, raw, message  # a stream may last for days
@@ -153,16 +153,16 @@ class InferenceApi:
         return grpc_codec.stream_error(str(shown), call.id)
 
     async def _session(
-        self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], turn: Turn
+        self, first: Any, graph: Lease, messages: AsyncIterator[Message | Error], stream: Call, turn: Turn
     ) -> AsyncGenerator[Parts]:
         """A bad message gets a response, but a graph's failure ends the call."""
-        with graph:
+        with graph, _blamed(stream, first.model_name, graph):
             wanted = _wanted(first, Call())
             unwanted = graph.description.signature().outputs.keys() - wanted.keys() if wanted else set()
             async with aclosing(graph.session(messages)) as answers:
                 async for answer in answers:
                     if isinstance(answer, Error):
-                        yield grpc_codec.stream_error(str(disclose(answer)), "")
+                        yield grpc_codec.stream_error(str(disclose(answer, stream)), "")
                     elif not unwanted.issuperset(answer.tensors):
                         stamp = {TIMESTAMP: answer.timestamp or 0}
                         yield grpc_codec.stream_reply(
@@ -250,6 +250,17 @@ def _check_same_session(request: Any, parameters: Parameters, first: Any, versio
         raise InvalidArgument(
             f"the first message of a stream fixes {brief(changed[0])}; open another to change it"
         )
+
+
+@contextmanager
+def _blamed(stream: Call, name: str, graph: Lease) -> Iterator[None]:
+    """A stream that a graph's run ends is logged as a call to that graph."""
+    entered = monotonic()
+    try:
+        yield
+    except BaseException:
+        stream.model, stream.version, stream.entered = name, graph.version, entered
+        raise
 
 
 def _last(reply: Parts, call: Call) -> Parts:

@@ -18,6 +18,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
+from urllib.parse import quote
 
 from tensorgate.core.scheduling.threads import OwnThread
 from tensorgate.core.tables import Prediction, Table
@@ -264,6 +265,8 @@ class Description:
     """A request's own timeout is not a deadline, and bounds at most its wait in the queue."""
     sessions: bool = False
     """The requests of one stream belong together, so they should go to `Servable.session`."""
+    takes_http: bool = False
+    """Its input is a client's whole HTTP request, and not a tensor."""
     adapts_shape: bool = False
     """Inputs may differ from the shapes shown, and the model is rebuilt to fit them."""
     members: tuple[tuple[str, int | None], ...] = ()
@@ -292,6 +295,11 @@ class Description:
     @property
     def takes_table(self) -> bool:
         return (main := self.signatures.get(DEFAULT_SIGNATURE)) is not None and main.table is not None
+
+    def url_paths(self, name: str) -> list[str]:
+        """Where a REST client calls it, for each of its tasks."""
+        escaped = quote(name, "")
+        return [f"/v3/{escaped}"] if self.takes_http else [task.url_path(escaped) for task in self.tasks]
 
     def signature_for(self, inputs: Iterable[str], named: str) -> str:
         """The signature that takes a request with these inputs."""

@@ -241,8 +241,9 @@ def _outcome(error: BaseException, call: Call) -> Code:
 
 
 def wrong_task(name: str, description: Description) -> InvalidArgument:
-    task, routes = description.tasks[0], " or ".join(each.url_path(name) for each in description.tasks)
-    does = f"model {name!r} takes tensors" if task is TENSORS else f"this model's task is {task.name}"
+    task, routes = description.tasks[0], " or ".join(description.url_paths(name))
+    takes = "an HTTP request" if description.takes_http else "tensors"
+    does = f"model {name!r} takes {takes}" if task is TENSORS else f"this model's task is {task.name}"
     return InvalidArgument(f"{does}; call it at {routes}")
 
 

@@ -34,7 +34,7 @@ def _image_or_file(name: str, value: Array) -> Array:
     return array if _is_file(array := as_array(value)) else as_image(array)
 
 
-def _http_request(name: str, value: Array) -> Tensor:
+def http_request(name: str, value: Array) -> Tensor:
     if not isinstance(value, Tensor):
         raise InvalidArgument("it takes an HTTP request, not a tensor; POST to a path under /v3/")
     return value
@@ -43,7 +43,7 @@ def _http_request(name: str, value: Array) -> Tensor:
 _INPUTS: dict[str, Converter] = {
     "OVMS_PY_TENSOR": as_tensor,
     "IMAGE": _image_or_file,
-    "HTTP_REQUEST_PAYLOAD": _http_request,
+    "HTTP_REQUEST_PAYLOAD": http_request,
     "": lambda _, value: as_array(value),
 }
 """By the start of the tag."""

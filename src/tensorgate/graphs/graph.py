@@ -22,7 +22,7 @@ from tensorgate.core.servable import (
 )
 from tensorgate.core.tensors import Array, Tensors, TensorSpec
 from tensorgate.errors import Error, InvalidArgument, Overloaded, brief
-from tensorgate.graphs.boundary import Converter
+from tensorgate.graphs.boundary import Converter, http_request
 from tensorgate.graphs.flow import FIRST, LAST
 from tensorgate.graphs.loaded import LoadedGraph
 from tensorgate.graphs.pyovms import Tensor, for_client
@@ -59,7 +59,12 @@ class Graph(Servable):
         )
         members = tuple(each.member for each in loaded.calculators if each.member)
         self._description = Description(
-            {DEFAULT_SIGNATURE: signature}, "graph", sessions=True, members=members, diagram=diagram
+            {DEFAULT_SIGNATURE: signature},
+            "graph",
+            sessions=True,
+            takes_http=http_request in inputs.values(),
+            members=members,
+            diagram=diagram,
         )
 
     @property

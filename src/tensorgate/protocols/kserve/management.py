@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from operator import attrgetter, itemgetter
 from typing import Any
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -171,7 +170,7 @@ class Management:
             "state": state,
             "reason": reason.encode(errors="replace").decode(),
             "platform": description.platform if description else "",
-            "routes": [task.url_path(quote(name, "")) for task in description.tasks] if description else [],
+            "routes": description.url_paths(name) if description else [],
         }
 
     async def index(self, only_ready: bool) -> list[Document]:

@@ -35,7 +35,7 @@ def fuzz_rest(examples: int, seed: int, folder: Path) -> Counter[int]:
             assert documented or status in (404, 405), f"{status} {reply.text}\n{case.as_curl_command()}"
             case.validate_response(reply, checks=CHECKS)
 
-        for operation in schema.get_all_operations():
+        for operation in schema.include(tag=["KServe", "MLflow"]).get_all_operations():
             hypothesis.seed(seed or Random().getrandbits(32))(
                 hypothesis.settings(
                     max_examples=examples,

@@ -1,7 +1,6 @@
 """What `serve` and `check` print about the servables."""
 
 import json
-import math
 import shlex
 from collections.abc import Mapping
 from typing import get_args
@@ -10,25 +9,16 @@ from urllib.parse import quote
 from tensorgate.cli import output
 from tensorgate.config.generative import ImageTask
 from tensorgate.config.server import Keys, ServerSettings
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Description
+from tensorgate.core.servable import DEFAULT_SIGNATURE
 from tensorgate.core.tasks import TENSORS
-from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
+from tensorgate.core.tasks.prediction import PREDICT
+from tensorgate.core.tensors import TensorSpec
 from tensorgate.engine import ServerCore
+from tensorgate.protocols.openapi.examples import task_body, tensor_body
 from tensorgate.server.lifecycle import Bound
 
 _MAX_ROWS_AT_START = 50
 _MAX_EXAMPLE_VALUES = 64
-_EXAMPLE_BY_TASK: dict[str, dict[str, object]] = {
-    "text_generation": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 50},
-    "embeddings": {"input": "Hello"},
-    "rerank": {"query": "cats", "documents": ["a dog", "a cat"]},
-}
-_PREDICTION_BY_PLATFORM: dict[str, dict[str, object]] = {
-    "text_classification": {"inputs": "What a fine day"},
-    "token_classification": {"inputs": "It rains in Paris", "parameters": {"aggregation_strategy": "simple"}},
-    "question_answering": {"inputs": {"question": "Where does it rain?", "context": "It rains in Paris."}},
-    "zero_shot_classification": {"inputs": "It rains", "parameters": {"candidate_labels": "weather, sport"}},
-}
 
 
 def announce(engine: ServerCore, settings: ServerSettings, bound: Bound) -> None:
@@ -43,7 +33,7 @@ def announce(engine: ServerCore, settings: ServerSettings, bound: Bound) -> None
         url = places[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
         print(f"\nTry: {_curl_line(engine, url, settings.keys)}\n")
         if settings.console:
-            print(f"Console: {url}/ui")
+            print(f"Console: {url}/ui\nAPI docs: {url}/docs")
     for address in bound.metrics:
         output.tell(f"Metrics: http://{address}{settings.metrics.path}")
     output.tell(f"Ready on {' and '.join(places)}")
@@ -85,37 +75,19 @@ def _curl_line(engine: ServerCore, url: str, keys: Keys) -> str:
     }
     paths = {name: f"{url}/v2/models/{quote(name, safe='')}" for name in serving}
     for name, servable in serving.items():
-        if prediction := _PREDICTION_BY_PLATFORM.get(servable.description.platform):
-            return f"{curl} {shlex.quote(paths[name] + '/predict')} -d {shlex.quote(json.dumps(prediction))}"
-        if servable.description.platform in get_args(ImageTask):
+        description, task = servable.description, servable.description.tasks[0]
+        if description.platform in get_args(ImageTask):
             return f"{curl} {shlex.quote(paths[name] + '/predict')} --data-binary @picture.jpg"
-        if (task := servable.description.tasks[0]) is not TENSORS:
-            if fields := _EXAMPLE_BY_TASK.get(task.name):
-                route, example = url + task.url_path(name), json.dumps({"model": name, **fields})
-                return f"{with_key} {shlex.quote(route)} -d {shlex.quote(example)}"
-        elif body := _example_request(servable.description):
-            return f"{curl} {shlex.quote(paths[name] + '/infer')} -d {shlex.quote(body)}"
+        route = shlex.quote(url + description.url_paths(name)[0])
+        if task is not TENSORS:
+            if task.route and (body := task_body(name, description, task)):
+                return f"{curl if task == PREDICT else with_key} {route} -d {shlex.quote(json.dumps(body))}"
+        elif not (description.stateful or description.streams) and (
+            body := tensor_body(description, _MAX_EXAMPLE_VALUES)
+        ):
+            return f"{curl} {route} -d {shlex.quote(json.dumps(body, separators=(',', ':')))}"
     return f"{curl} {shlex.quote(next(iter(paths.values()), f'{url}/v2'))}"
 
 
 def _tensors(specs: Mapping[str, TensorSpec], typed: bool) -> str:
     return "\n".join(f"{name} {spec}" if typed else name for name, spec in specs.items())
-
-
-def _example_request(description: Description) -> str | None:
-    signature = description.signatures.get(DEFAULT_SIGNATURE)
-    if signature is None or description.stateful or description.streams or not signature.typed:
-        return None
-    inputs = []
-    for name, spec in signature.inputs.items():
-        shape = [dim if isinstance(dim, int) else max(dim.low, 1) for dim in spec.shape or ()]
-        # A picture of one pixel would fit the signature, and then not the model's filters.
-        is_picture = len(shape) > 3 and -1 in spec.dims[1:]
-        if math.prod(shape) > _MAX_EXAMPLE_VALUES or is_picture or spec.dtype not in DTYPE_NAMES:
-            return None
-        value = {"b": True, "O": "a"}.get(spec.dtype.kind, 1)
-        if signature.table and (column := signature.table.names.get(name)) and column.known:
-            value = column.known[0]
-        data = [value] * math.prod(shape)
-        inputs.append({"name": name, "shape": shape, "datatype": DTYPE_NAMES[spec.dtype], "data": data})
-    return json.dumps({"inputs": inputs}, separators=(",", ":"))

@@ -17,6 +17,7 @@ from tensorgate.protocols import (
     kserve,
     mlflow,
     openai,
+    openapi,
     recent_requests,
     tasks,
     tei,
@@ -45,6 +46,7 @@ PROTOCOLS = (
     graphs.endpoints,
     recent_requests.endpoints,
     console.endpoints,
+    openapi.endpoints,
 )
 """Earlier routes win."""
 
@@ -64,7 +66,7 @@ class App:
         self._unread = Budget(min(settings.limits.unread_bytes, footprint.total_bytes() // 4))
         self._metrics = admin.metrics_routes(engine, settings)
         routes = [route for each in offered for route in each.routes]
-        routes = routes if settings.metrics.listener else self._metrics + routes
+        self.routes = routes = routes if settings.metrics.listener else self._metrics + routes
         self._rest = RestBinding(
             routes,
             self._guard(settings.rest_headers),

@@ -26,7 +26,7 @@ from tensorgate.protocols.endpoints import (
     sized,
 )
 from tensorgate.protocols.json_tensors import mostly_native
-from tensorgate.protocols.kserve import json_codec, openapi
+from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.management import NO_UPLOADS, Management
 from tensorgate.protocols.kserve.parameters import (
     Parameters,
@@ -115,7 +115,6 @@ class KServeRest:
             "metadata": [  # last, since a name may hold a slash
                 Route("GET", "/v2/?", self.server_metadata),
                 Route("GET", f"{model}/?", self.metadata),
-                Route("GET", r"/openapi\.json", self.openapi),
             ],
         }
         return [replace(route, api=api) for api, routes in groups.items() for route in routes]
@@ -300,9 +299,6 @@ class KServeRest:
     async def trace_settings(self, request: Request) -> Response:
         changes = await _body(request, dict[str, Any])
         return json_response(self._settings.tracing(request.params.get("name", ""), changes, request.call))
-
-    async def openapi(self, request: Request) -> Response:
-        return json_response(openapi.document())
 
 
 def _model(request: Request) -> tuple[str, str]:

@@ -234,6 +234,12 @@ def test_each_request_of_a_grpc_stream_is_a_call(server):
     assert (listed(server, "many-2")["kind"], listed(server, "third")["kind"]) == ("slow", "rejected")
 
 
+def test_a_nodes_traceback_has_the_id_that_the_server_made_for_the_call(server):
+    reply = post(server, "faulty", 1)
+    assert f"under the id {reply.headers['x-request-id']}" in reply.text
+    assert "RuntimeError" in server.wait_for(rf"failed \({reply.headers['x-request-id']}\)")
+
+
 def test_a_stream_that_a_graph_ends_is_logged_under_the_graph(server):
     with grpc.insecure_channel(server.address) as channel, pytest.raises(grpc.RpcError):
         list(
@@ -242,6 +248,7 @@ def test_a_stream_that_a_graph_ends_is_logged_under_the_graph(server):
                 metadata=[*KEY.items(), ("x-request-id", "session")],
             )
         )
+    assert "RuntimeError" in server.wait_for(r"failed \(session\)")
     record = listed(server, "session", "faulty")
     assert (record["error"], list(record["phases"])[-1]) == (None, "run")
 

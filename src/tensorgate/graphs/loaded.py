@@ -1,11 +1,11 @@
 """A loaded graph: its queue layout, its calculators and their threads."""
 
 import logging
-import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import iscoroutinefunction
 
+from tensorgate.core.metrics.request_ids import request_id
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.errors import (
@@ -74,7 +74,7 @@ class LoadedGraph:
             kind = next((kind for kind in _KEEP_THEIR_CODE if isinstance(error, kind)), InvalidArgument)
             public: Error = kind(f"node {name!r} failed: {error}")
         else:
-            incident = secrets.token_hex(6)
+            incident = request_id(context.call).decode()
             log.error("graph %r: node %r failed (%s)", self.name, name, incident, exc_info=error)
             public = InvalidArgument(
                 f"node {name!r} failed; the server's log has the details under the id {incident}"

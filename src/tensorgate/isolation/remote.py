@@ -13,6 +13,7 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any, NamedTuple, Self
 
+from tensorgate.core.metrics.request_ids import request_id
 from tensorgate.core.metrics.stats import OPEN_RUNS, QUEUED_ELSEWHERE, ROW_BOUNDS, Histogram, Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Caller, Description, Leaser, Message, Servable, Via
@@ -267,6 +268,8 @@ class RemoteServable(Servable):
 
     def _request(self, content: Any, call: Call) -> RemoteCall:
         content = without_defaults(self.description, content, call)
+        if self.description.sessions:  # a graph logs its failures where it runs, so the id is settled here
+            request_id(call)
         return RemoteCall(self._key, content, portable(call), monotonic())
 
 

@@ -92,6 +92,7 @@ class InferenceApi:
             return
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
+            call.request_id = request_id(stream)
             first = grpc_codec.without_inputs(request)
             answers = self._session(first, model, self._messages(first, model, message, rest), stream, turn)
         else:

@@ -335,6 +335,12 @@ def test_a_log_that_blocks_loses_lines_and_holds_up_no_call(monkeypatch, caplog)
     assert caplog.messages[-1].startswith("90 requests are not in the log")
 
 
+def test_tokenizing_before_a_cheap_run_is_not_a_wait_in_the_queue():
+    call = Call(began=1.0, ran=(5.0, 5.0, 6.0), cheap=True)
+    call.entered, call.left = 2.0, 7.0
+    assert phases(call, 8.0) == {"decode": 4, "queue": 0, "run": 1, "encode": 2}
+
+
 @pytest.mark.parametrize(
     ("batch", "expected"),
     [(NOT_YET_RUN, {"decode": 1, "queue": 8}), ((2, 2, 4.0), {"decode": 1, "queue": 2, "run": 6})],

@@ -102,6 +102,7 @@ class ImagePredictor(Predictor):
             found = await self._model.infer(feed, inner)
             if inner.ran:
                 call.ran = (*(call.ran or inner.ran)[:2], inner.ran[2])
+                call.batch = inner.batch
             outputs = [found[name][0].astype(np.float32, copy=False) for name in wanted]
             if (numbers := numbers + sum(each.size for each in outputs)) > MAX_NUMBERS:
                 raise TooLarge(f"the answer would have over {MAX_NUMBERS} numbers; send fewer pictures")

@@ -15,7 +15,8 @@ def phases(call: Call, ended: float) -> dict[str, float]:
         marks["decode"] = ended
     elif call.ran:
         arrived, started, finished = call.ran
-        marks |= {"decode": call.entered if call.cheap else arrived, "queue": started}
+        is_direct = call.cheap and not call.left  # else a wrapper may have tokenized before the run
+        marks |= {"decode": call.entered if is_direct else arrived, "queue": started}
         marks |= {"run": finished, "encode": ended} if call.cheap or call.left else {"run": ended}
     else:
         marks["decode"] = call.entered

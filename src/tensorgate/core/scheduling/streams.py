@@ -99,6 +99,7 @@ class Streams(ModelWrapper):
                 outputs = await self._model.infer(inputs, step)
                 if step.ran:
                     call.ran = (*(call.ran or step.ran)[:2], step.ran[2])
+                    call.batch = step.batch
                 if cursor.ended:
                     return
                 inputs, step.task = {}, TENSORS  # later steps bring no request

@@ -57,6 +57,7 @@ def test_the_command_lists_them(server, folder):
         ("/v2/models/tiny/infer", BODY, "did you mean 'org/tiny'?"),
         ("/v1/models/ResNet:predict", {}, "not found for request: Latest(ResNet); did you mean 'resnet'?"),
         ("/v1/embeddings", {"model": "rensnet", "input": "a"}, "did you mean 'resnet'?"),
+        ("/v2/repository/models/resnt/load", {}, "did you mean 'resnet'?"),
         ("/v2/rollouts/resnt/promote", {}, "did you mean 'resnet'?"),
     ],
 )

@@ -221,7 +221,8 @@ class Repository(Controller):
         needed = others if isinstance(spec, GraphSpec) else self._named_by(self._beneath(name))
         self._spawn(partial(self._reconcile, [r for r in others if r not in needed], False, False))
         if not (reconciler and spec):
-            raise NotFound(f"no source offers a model named {brief(name)}")
+            near = NearNames(each for each in list(self._names) if each != name).suggestion(name)
+            raise NotFound(f"no source offers a model named {brief(name)}{near}")
         _finish(self._reconcile(needed, retry=True, wait=True))
         self._revisit(reconciler, retry=True, wait=True)
         if problems := reconciler.routing.problems():

@@ -92,5 +92,8 @@ def cases() -> Iterator[Case]:
             name,
             f"{RELOADS} reloads a round, with REST calls to a model that they leave {name}",
             [reloading("tensorgate", call), under_load(steady, call, IN_FLIGHT)],
-            [Target("no-reloads", at_most=1.25, metric=RSS), Target("no-reloads")],
+            [
+                Target("no-reloads", at_most=1.25, metric=RSS),
+                Target("no-reloads", at_least=0.8 if name == "untouched" else None),
+            ],
         )

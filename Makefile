@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
 
 test: .venv/installed-dev
-	$(PYTEST) -m "not system" $(ARGS)
+	$(PYTEST) -m "not system and not exhaustive" $(ARGS)
 
 test-all: .venv/installed-dev
 	$(PYTEST) $(ARGS)

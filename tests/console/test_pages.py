@@ -2,74 +2,64 @@
 
 import itertools
 import json
-import os
+import random
 import re
+import shutil
 import signal
-import sys
-from pathlib import Path
+from bisect import bisect_left
+from collections import Counter
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from playwright.sync_api import expect
 
-from tests.support import hub_models, ir_models, pipelines
-from tests.support.graphs import python_graph
-from tests.support.handlers import declare_backend
-from tests.support.models import FLOAT, add, identity, onnx_model, write
+from tensorgate.core.metrics.stats import FINE_BOUNDS
+from tests.console.pages import EXAMPLES, HOSTILE, error, faint_texts, go, next_reading, press, run
+from tests.support import pipelines
+from tests.support.models import add, onnx_model, write
 from tests.support.server import eventually, serve
 
 pytestmark = pytest.mark.system
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
-HOSTILE = "<img src=x onerror=alert(1)> \"'&+%41#?é"
+HURRIED = True
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3, 1], "data": [1, 2, 3]}]}
-DOUBLER = """
-from tensorgate import backends
 
-class Doubler(backends.Runner):
-    description = backends.Description.of_tasks("doubler", backends.Task("double", int, int))
+MOODY = """
+import time
 
-    def __init__(self, file, context):
-        pass
-
-    def run(self, request, call):
-        return 2 * request
-
-BACKEND = backends.Backend("doubler", backends.by_suffix(".twice"), Doubler)
+def predict(seconds: float) -> float:
+    time.sleep(seconds)
+    return 1 / seconds
 """
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder, composed = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("pipelines")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def server(folder, tmp_path_factory):
+    composed = tmp_path_factory.mktemp("pipelines")
     for name in ("add", "busy"):
         write(folder / name / "1/model.onnx", add())
-    write(folder / "long/1/model.onnx", identity(TensorProto.INT64, ["n"]))
     copy = [helper.make_node("Identity", [HOSTILE], ["<b>out"])]
     ports = [{name: (TensorProto.STRING, [1])} for name in (HOSTILE, "<b>out")]
     write(folder / HOSTILE / "1/model.onnx", onnx_model(copy, *ports))
+    write(folder / "stale/1/model.onnx", add())
+    write(folder / "moody/1/model.py", MOODY)
     write(folder / "broken/1/model.py", f"raise ValueError({HOSTILE!r})")
-    write(folder / "picture/1/model.onnx", identity(FLOAT, ["n", 3, "h", "w"]))
-    python_graph(folder / "looping", "yield [Tensor('y', inputs[0])]")
     nodes = [pipelines.SPLIT, pipelines.WORK, pipelines.JOIN | {"name": "<i>join"}]
     fan = pipelines.pipeline("fanned", nodes, {"sum": "<i>join.sum", "same": "request.v"})
-    ir_models.save(composed / "horner/1", ir_models.horner())
-    models = pipelines.MODELS | {"horner": b""}
-    config = pipelines.write_config(composed, [fan], models, settings={"horner": {"stateful": True}})
-    with serve(folder, config, EXAMPLES / "python/words.py", EXAMPLES / "graph-detection") as running:
+    config = pipelines.write_config(composed, [fan], pipelines.MODELS)
+    with serve("--slow-seconds", 0.2, folder, config, EXAMPLES / "graph-detection") as running:
         yield running
 
 
 def row(page, name):
     return page.get_by_role("row").filter(has=page.get_by_role("link", name=name, exact=True))
-
-
-def run(page, **fields):
-    for label, text in fields.items():
-        page.get_by_label(label.title()).fill(text)
-    page.get_by_role("button", name="Run").click()
-    return page.locator(".results")
 
 
 def enter_key(page, text):
@@ -78,7 +68,7 @@ def enter_key(page, text):
 
 
 def test_overview_puts_problems_first_filters_and_fits_a_phone(visit, server):
-    with visit(server, viewport={"width": 360, "height": 700}, color_scheme="dark") as page:
+    with visit(server, size=(360, 700), colours="dark") as page:
         expect(page.locator("tbody tr").first).to_contain_text(re.compile("broken.*ValueError.*failed", re.S))
         expect(row(page, "add")).to_contain_text("ready")
         expect(page.locator(".summary")).to_contain_text("1 with a problem")
@@ -98,13 +88,13 @@ def test_keyboard_alone_reaches_a_model_and_runs_it(visit, server):
         page.get_by_label("Filter").press_sequentially("add")
         page.keyboard.press("Tab")
         page.keyboard.press("Tab")
-        for _ in range(2):  # the second reading is asked for once the first has been drawn
-            page.wait_for_event("request", lambda request: request.url.endswith("/servables"))
+        next_reading(page)
         expect(page.get_by_role("link", name="add")).to_be_focused()
         page.keyboard.press("Enter")
         expect(page.get_by_label("Shape")).to_have_value("1, 1")
-        for key in ("Tab", "Tab", "Enter"):
-            page.keyboard.press(key)
+        for _ in ("Overview", "Its API", "Shape"):
+            page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
         expect(page.locator(".results pre")).to_have_text("2.0")
 
 
@@ -119,53 +109,8 @@ def test_hostile_names_errors_and_outputs_stay_text(visit, server):
         expect(results).to_contain_text("<b>out")
         expect(page.locator("legend")).to_contain_text(HOSTILE)
         assert page.locator("main img, .results b").count() == 0
-        with pytest.raises(Exception, match="TrustedHTML"), visit(server) as other:
-            other.evaluate("document.body.innerHTML = '<b>markup</b>'")
-
-
-def test_form_keeps_numbers_exact_and_explains_mistakes(visit, server):
-    with visit(server, "long", refusals=[400]) as page:
-        large = "9007199254740993, -9223372036854775808"
-        expect(run(page, shape="2", values=f"[{large}]").locator("pre")).to_have_text(large)
-        expect(run(page, shape="300", values="7")).to_contain_text("7, 7, and 44 more")
-        expect(run(page, shape="3", values="[1]").locator(".problem")).to_contain_text("input 'x'")
-        expect(run(page, values="[1,")).to_contain_text("must be a JSON list")
-        expect(run(page, shape="-1")).to_contain_text("must be sizes")
-        expect(run(page, shape="99999, 99999", values="1")).to_contain_text("this form fills up to")
-        page.evaluate("location.hash = 'add'")
-        expect(page.get_by_label("Shape")).to_have_value("1, 1")
-        expect(run(page, shape="1, 2", values="[NaN, -Infinity]").locator("pre")).to_have_text(
-            "NaN, -Infinity"
-        )
-        page.evaluate("location.hash = 'picture'")
-        expect(page.get_by_label("Shape")).to_have_value("1, 3, 224, 224")
-        page.evaluate("location.hash = 'unknown%'")
-        expect(page.get_by_text("nothing by this name")).to_be_visible()
-
-
-def test_streams_graphs_and_stateful_models_can_be_tried(visit, server):
-    with visit(server, "words") as page:
-        page.get_by_role("group", name="text").get_by_label("Values").fill("one two")
-        page.get_by_role("group", name="pause").get_by_label("Values").fill("0")
-        expect(run(page).locator("pre")).to_have_text(['"one"', '"two"'])
-        page.evaluate("location.hash = 'looping'")
-        expect(page.locator(".diagram")).to_contain_text("loops on loopback")
-        page.get_by_label("Type").select_option("INT32")
-        expect(run(page, shape="2", values="[4, 5]").locator("pre")).to_have_text("4, 5")
-        page.evaluate("location.hash = 'horner'")
-        expect(page.get_by_label("Shape")).to_have_value("1")
-        for value in ("3.0", "4.0"):
-            expect(run(page, values=value).locator("pre")).to_have_text(value)
-
-
-def test_a_backends_own_task_can_be_tried(visit, tmp_path):
-    write(tmp_path / "own.py", DOUBLER)
-    declare_backend(tmp_path, "own:BACKEND")
-    write(tmp_path / "models/a b/1/model.twice", "x")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    with serve(tmp_path / "models", env=environment) as server, visit(server, "a%20b") as page:
-        page.get_by_label("Request").fill("21")
-        expect(run(page).locator("pre")).to_have_text("42")
+    with pytest.raises(Exception, match="TrustedHTML"), visit(server) as page:
+        page.evaluate("document.body.innerHTML = '<b>markup</b>'")
 
 
 def test_it_works_under_a_proxys_prefix(visit, server):
@@ -193,28 +138,103 @@ def test_plots_show_the_calls_that_were_made(visit, server):
         expect(figures["Batch"]).to_have_text(["3"])
 
 
-def test_rates_and_percentiles_come_from_differences_between_readings(visit, server):
-    def reading(clock, ok, buckets, host=1):
-        others = dict.fromkeys(["failed", "total_s", "queue_s", "run_s", "rows", "runs", "tokens"], 0)
-        servables = [{"name": "m", "counters": {"1": others | {"ok": ok, "buckets": buckets}}}]
-        return {"clock": clock, "host": host, "second_bounds": [1, 2, 4], "servables": servables}
-
-    summaries = """async (readings) => {
+def summaries(page, readings):
+    """After each `(clock, times of all calls so far, host)`: the recent rate, and three percentiles."""
+    script = """async (readings) => {
+        const { buckets } = await (await fetch("api/servables")).json();
         const traffic = new (await import("./traffic.js")).Traffic();
         return readings.map((reading) => {
-            traffic.record(reading);
+            traffic.record({ ...reading, buckets });
             const recent = traffic.recent("m");
-            return [recent.ok / recent.span, recent.quantile(0.5), recent.quantile(0.9)].join();
+            return [recent.ok / recent.span, ...[0.5, 0.9, 0.99].map((share) => recent.quantile(share))];
         });
     }"""
-    readings = [
-        reading(0, 1000, {"0": 1000}),
-        reading(2, 1010, {"0": 1000, "1": 5, "2": 5}),
-        reading(5, 3, {"0": 3}),  # a restart
-        reading(6, 5000, {"0": 5000}, host=2),
-    ]
+    zeros = dict.fromkeys(["failed", "faults", "total_s", "queue_s", "run_s", "rows", "runs", "tokens"], 0)
+
+    def reading(clock, times, host=1):
+        buckets = Counter(str(bisect_left(FINE_BOUNDS, each)) for each in times)
+        counters = {"1": zeros | {"ok": len(times), "buckets": buckets}}
+        return {"clock": clock, "host": host, "servables": [{"name": "m", "counters": counters}]}
+
+    return page.evaluate(script, [reading(*each) for each in readings])
+
+
+def test_percentiles_are_within_two_percent_and_old_traffic_is_not_current(visit, server):
+    chance, old = random.Random(0), [5.0] * 1000
     with visit(server) as page:
-        assert page.evaluate(summaries, readings) == ["NaN,NaN,NaN", "5,2,3.6", "2,2,3.6", "NaN,NaN,NaN"]
+        for median, spread in [(0.04, 0.01), (0.00002, 0.3), (0.003, 2), (30, 1)]:
+            times = [median * chance.lognormvariate(0, spread) for _ in range(501)]
+            [_, (rate, *percentiles)] = summaries(page, [(0, old), (2, old + times)])
+            assert rate == 250.5
+            exact = np.percentile(times, [50, 90, 99], method="inverted_cdf")
+            assert percentiles == pytest.approx(exact, rel=0.02)
+
+        hidden, restart, other_host = (60, old * 3), (62, old[:3]), (63, old * 9, 2)
+        readings = [(0, old), (1, old * 2), hidden, (61, old * 3), restart, other_host]
+        rates = [rate for rate, *_ in summaries(page, readings)]
+        np.testing.assert_equal(rates, [np.nan, 1000, np.nan, 0, 0, np.nan])
+
+
+def test_a_problem_names_its_version_and_cause_and_goes_with_it(visit, server, folder):
+    cause = "a long story " * 20 + "and its cause"
+    with visit(server) as page:
+        write(folder / "stale/2/model.py", f"raise ValueError({cause!r})")
+        expect(row(page, "stale").locator(".pill")).to_have_text(["ready", "v2 failed"])
+        words = row(page, "stale").locator(".problem")
+        expect(words).to_have_text(re.compile(f"Version 2 failed to load: .*{cause}", re.S))
+        assert words.evaluate("(text) => text.scrollHeight === text.clientHeight")
+        page.get_by_label("Filter").fill("failed")
+        expect(page.locator("tbody a")).to_have_text(["broken", "stale"])
+        shutil.rmtree(folder / "stale/2")
+        expect(page.locator("tbody a")).to_have_text(["broken"])
+
+
+def test_every_state_is_readable_in_light_and_dark(visit, server):
+    add_pills = """async (states) => {
+        const { h, pill, problem } = await import("./dom.js");
+        const tag = () => h("span", { class: "tag" }, "tag");
+        const all = () => [states.map((state) => pill(state)), problem("text"), tag()];
+        document.querySelector("main").append(h("div", {}, all()), h("div", { class: "card" }, all()));
+    }"""
+    with visit(server) as page:
+        expect(row(page, "broken")).to_be_visible()
+        page.evaluate(add_pills, ["ready", "dormant", "held", "failed"])
+        assert faint_texts(page) == []
+        page.locator("h1").evaluate("(title) => title.style.color = '#888'")
+        assert [text[:9] for text in faint_texts(page)] == ["light <h1"]
+
+
+def test_work_outlasts_going_back_and_a_new_version(visit, server, folder):
+    write(folder / "growing/1/model.onnx", add())
+    with visit(server) as page:
+        page.get_by_label("Filter").fill("grow")
+        page.get_by_role("link", name="growing").click()
+        results = run(page, values="4, 5")
+        expect(results.locator("pre")).to_have_text("5.0, 6.0")
+        page.go_back()
+        expect(page.get_by_label("Filter")).to_have_value("grow")
+        page.go_forward()
+        page.get_by_label("Values").focus()
+        write(folder / "growing/2/model.onnx", add(10))
+        expect(page.get_by_text("Version 2 takes the calls")).to_be_visible()
+        next_reading(page)
+        expect(page.get_by_label("Values")).to_be_focused()
+        expect(results.locator("pre")).to_have_text("5.0, 6.0")
+        expect(run(page).locator("pre")).to_have_text("14.0, 15.0")
+
+
+def test_a_double_click_makes_one_call_and_stop_ends_it(visit, server):
+    with visit(server, "moody", refusals=["net::ERR"]) as page:
+        page.get_by_label("Values").fill("0.1")
+        page.evaluate("performance.clearResourceTimings()")
+        page.get_by_role("button", name="Run").dblclick()
+        expect(page.locator(".results pre")).to_have_text("10.0")
+        sent = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
+        assert sum(url.endswith("/infer") for url in sent) == 1
+        run(page, values="3")
+        press(page, "Stop")
+        expect(page.locator("form").get_by_role("status")).to_have_text("Stopped")
+        expect(error(page)).to_have_count(0)
 
 
 @pytest.mark.parametrize(
@@ -261,24 +281,50 @@ def test_key_is_asked_for_and_an_empty_or_lost_server_is_explained(visit, tmp_pa
         expect(page.locator("#outage")).to_contain_text("may be out of date")
 
 
-def test_an_operator_promotes_and_rolls_back_with_the_admin_key(visit, tmp_path):
-    key, model = write(tmp_path / "key", "root"), tmp_path / "m"
-    write(model / "1/model.onnx", add(1))
-    flags = ["--admin-key-file", key, "--canary-percent", 20, "--promote-after", 0]
-    with serve(model, *flags) as server, visit(server, "m", refusals=[401]) as page:
-        write(model / "2/model.onnx", add(10))
-        expect(page.get_by_text("v2 canary 20%")).to_be_visible()
-        page.get_by_role("button", name="Promote version 2").click()
+def test_an_operator_promotes_and_rolls_back_to_where_the_server_says(visit, tmp_path):
+    key, model, long = write(tmp_path / "key", "root"), tmp_path / "m", "20250131120000001"
+    write(model / "0/model.onnx", add(1))
+    flags = ["--admin-key-file", key, "--canary-percent", 25, "--shadow", "--promote-after", 0]
+
+    def answering():
+        return server.http.post("/v2/models/m/infer", json=REQUEST).json()["model_version"]
+
+    with serve(model, *flags) as server, visit(server, "m", refusals=[401, 412]) as page:
+        expect(page.get_by_label("Values")).to_be_visible()
+        expect(page.get_by_role("button", name="Roll back")).to_have_count(0)
+        write(model / "2/model.onnx", add(2))
+        expect(page.get_by_text("takes 25% of the calls from version 0, and gets copies")).to_be_visible()
+        go(page, "")
+        page.get_by_label("Filter").fill("canary")
+        expect(row(page, "m")).to_contain_text("v2 canary 25% + shadow")
+        go(page, "m")
+
+        write(model / f"{long}/model.onnx", add(10))
+        press(page, f"Promote version {long}")
         enter_key(page, "wrong")
         expect(page.get_by_text("not the admin key")).to_be_visible()
         enter_key(page, "root")
-        expect(page.get_by_text("Version 2 takes the calls that name no version")).to_be_visible()
-        assert server.http.post("/v2/models/m/infer", json=REQUEST).json()["model_version"] == "2"
-        page.get_by_role("button", name="Roll back to version 1").click()
+        expect(page.get_by_text(f"Version {long} takes the calls that name no version")).to_be_visible()
+        assert answering() == long
+        press(page, "Roll back to version 0")
         enter_key(page, "root")
-        expect(page.get_by_role("row").filter(has_text="rolled back")).to_contain_text("held")
-        assert server.http.post("/v2/models/m/infer", json=REQUEST).json()["model_version"] == "1"
+        expect(page.get_by_role("row").filter(has_text=long)).to_contain_text(re.compile("rolled back.*held"))
+        assert answering() == "0"
         assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+        go(page, "")
+        page.get_by_label("Filter").fill("held")
+        expect(row(page, "m")).to_be_visible()
+
+        go(page, "m")
+        press(page, f"Promote version {long}")
+        shutil.rmtree(model / long)
+        eventually(lambda: long not in server.http.get("/v2/rollouts/m").text)
+        next_reading(page)
+        enter_key(page, "root")
+        refusal = page.get_by_text(f"has no version {long} to promote")
+        expect(refusal).to_be_visible()
+        write(model / "3/model.onnx", add(3))
+        expect(refusal).to_have_count(0)
 
 
 def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_path):
@@ -300,33 +346,9 @@ def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_
         page.get_by_role("link", name="m777").click()
         expect(page.get_by_role("button", name="Load it")).to_be_visible()
         assert resident() == "0"
+        load_time = page.get_by_role("row").nth(1).get_by_role("cell").nth(2)
+        expect(load_time).to_have_text("\N{EN DASH}")
         page.get_by_role("button", name="Load it").click()
         expect(run(page).locator("pre")).to_have_text("2.0")
         assert resident() == "1"
-
-
-@pytest.mark.timeout(hub_models.FIRST_PULL_S)
-def test_chat_streams_remembers_and_stops(visit):
-    llm, encoder = hub_models.pulled(hub_models.SMOLLM2), hub_models.pulled(hub_models.MINILM_ONNX)
-    with serve(f"org/llm={llm}", f"encoder={encoder}") as server, visit(server, "org%2Fllm") as page:
-
-        def say(text, limit):
-            page.get_by_label("Max tokens").fill(str(limit))
-            page.get_by_label("Message").fill(text)
-            with page.expect_request("**/chat/completions") as sent:
-                page.keyboard.press("Enter")
-            return sent.value.post_data_json["messages"], page.locator(".assistant").last
-
-        page.get_by_label("Temperature").fill("0")
-        _, answer = say("<i>What is the capital of France?", 10)
-        expect(answer).to_contain_text(re.compile(r"Paris.*\d+ tokens in", re.S))
-        expect(page.locator(".user")).to_have_text("<i>What is the capital of France?")
-        messages, answer = say("Write a very long story about it.", 4000)
-        assert [message["role"] for message in messages] == ["user", "assistant", "user"]
-        assert "Paris" in messages[1]["content"]
-        expect(answer.locator("p").last).not_to_be_empty()
-        page.get_by_role("button", name="Stop").click()
-        expect(answer).to_contain_text("Stopped")
-
-        page.evaluate("location.hash = 'encoder'")
-        expect(run(page)).to_contain_text('"embedding"')
+        expect(load_time).to_have_text(re.compile(r"\d .?s"))

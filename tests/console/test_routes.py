@@ -35,7 +35,8 @@ def test_files_are_open_under_a_strict_policy_and_data_needs_the_key(server):
     assert page.headers["content-type"] == "text/html; charset=utf-8"
     policy = dict(part.strip().split(" ", 1) for part in page.headers["content-security-policy"].split(";"))
     assert policy["default-src"] == policy["frame-ancestors"] == policy["trusted-types"] == "'none'"
-    assert set(policy.values()) == {"'none'", "'self'", "'script'"}
+    assert set(policy.values()) == {"'none'", "'self'", "'script'", "'self' blob:", "blob:"}
+    assert {name for name in policy if "blob:" in policy[name]} == {"img-src", "media-src"}
     for path in ("/ui/api/servables", "/ui/api/servables/add", "/ui/api/servables/unknown"):
         assert server.http.get(path).status_code == 401
     key = {"authorization": "Bearer sesame"}
@@ -43,7 +44,9 @@ def test_files_are_open_under_a_strict_policy_and_data_needs_the_key(server):
     assert server.http.get("/ui/api/servables/unknown", headers=key).status_code == 404
 
 
-@pytest.mark.parametrize("name", ["..%2Fdocuments.py", "%2Fetc%2Fpasswd", "documents.py", "%00", "api"])
+@pytest.mark.parametrize(
+    "name", ["..%2Fdocuments.py", "%2Fetc%2Fpasswd", "documents.py", "forms/..%2Fmain.js", "%00", "api"]
+)
 def test_a_name_in_the_address_is_never_a_path(server, name):
     assert server.http.get(f"/ui/{name}").status_code == 404
 
@@ -63,7 +66,8 @@ def test_counters_cover_every_worker(models):
             server.http.post("/v2/models/add/infer", json=request, headers=anew).raise_for_status()
         for _ in range(5):
             [servable] = server.http.get("/ui/api/servables", headers=anew).json()["servables"]
-            assert servable["counters"]["1"]["ok"] == 20
+            counters = servable["counters"]["1"]
+            assert counters["ok"] == sum(counters["buckets"].values()) == 20
 
 
 def test_a_pipeline_in_a_process_of_its_own_is_drawn_too(tmp_path):

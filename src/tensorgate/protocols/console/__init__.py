@@ -17,18 +17,21 @@ _TYPES = {
     ".js": b"text/javascript; charset=utf-8",
     ".svg": b"image/svg+xml",
 }
-# Trusted Types with no policy make the browser itself refuse to turn a string into markup.
+# Trusted Types with no policy make the browser itself refuse to turn a string into markup. A blob is a file
+# that the user chose, or a model's answer.
 _POLICY = (
-    b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    b"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    b"default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+    b"img-src 'self' blob:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     b"require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = (
     (b"content-security-policy", _POLICY),
     (b"x-content-type-options", b"nosniff"),
     (b"referrer-policy", b"no-referrer"),
-    (b"cache-control", b"no-store"),
 )
+_NOT_STORED = (b"cache-control", b"no-store")
+# A browser keeps a page that has this header, with all that was typed, for its Back button.
+_REVALIDATED = (b"cache-control", b"no-cache")
 
 
 def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
@@ -36,23 +39,24 @@ def endpoints(engine: ServerCore, settings: ServerSettings) -> Endpoints:
         return Endpoints()
 
     async def data(request: Request) -> Response:
-        from tensorgate.protocols.console import documents  # a server that nobody looks at never loads it
+        # A server that nobody looks at never loads these.
+        from tensorgate.protocols.console import descriptions, documents
 
         if (name := request.params.get("name")) is None:
             return await asyncio.to_thread(_encoded, documents.overview, engine)
-        return await asyncio.to_thread(_encoded, documents.details, engine, name)
+        return await asyncio.to_thread(_encoded, descriptions.versions, engine, name)
 
     return Endpoints(
         [
             Route("GET", "/ui/api/servables(?:/(?P<name>.+))?", data),
-            Route("GET", "/ui(?:/(?P<file>[^/]*))?", _file, Access.OPEN),
+            Route("GET", "/ui(?:/(?P<file>(?:forms/)?[^/]*))?", _file, Access.OPEN),
         ]
     )
 
 
 def _encoded(document: Callable[..., Any], *arguments: Any) -> Response:
     reply = json_response(document(*arguments))
-    return reply._replace(headers=(*reply.headers, *_HEADERS))
+    return reply._replace(headers=(*reply.headers, *_HEADERS, _NOT_STORED))
 
 
 async def _file(request: Request) -> Response:
@@ -66,8 +70,11 @@ async def _file(request: Request) -> Response:
 
 @cache
 def _files() -> dict[str, Response]:
+    folder = Path(__file__).with_name("static")
     return {
-        file.name: Response(file.read_bytes(), 200, ((b"content-type", _TYPES[file.suffix]), *_HEADERS))
-        for file in Path(__file__).with_name("static").iterdir()
+        file.relative_to(folder).as_posix(): Response(
+            file.read_bytes(), 200, ((b"content-type", _TYPES[file.suffix]), *_HEADERS, _REVALIDATED)
+        )
+        for file in folder.rglob("*")
         if file.suffix in _TYPES
     }

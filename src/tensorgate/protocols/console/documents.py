@@ -1,4 +1,4 @@
-"""What the console shows, as plain documents. Reading them takes no lease, so it loads and counts nothing."""
+"""The states and counters that the console shows. Reading them takes no lease, so it loads nothing."""
 
 import socket
 import time
@@ -6,13 +6,9 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
-from urllib.parse import quote
 
 from tensorgate import __version__
-from tensorgate.core.metrics.stats import SECOND_BOUNDS, Stats, merged
-from tensorgate.core.servable import Servable
-from tensorgate.core.tasks import TENSORS
-from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec, format_shape
+from tensorgate.core.metrics.stats import FINE_BOUNDS, Stats, merged
 from tensorgate.engine import ServerCore
 from tensorgate.errors import Code
 from tensorgate.repository.catalog import Entry, State, Status
@@ -21,7 +17,6 @@ from tensorgate.repository.versions import HeldBack
 Document = dict[str, Any]
 
 RETIRED_SHOWN = 3
-PICTURE_SIDE = 224
 
 _STATES = {
     State.LOADING: "loading",
@@ -30,6 +25,11 @@ _STATES = {
     State.END: "retired",
 }
 _BEST_FIRST = ("ready", "dormant", "down", "loading", "failed", "held", "unloading")
+_FAULTS = frozenset({Code.UNKNOWN, Code.INTERNAL, Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.DATA_LOSS})
+"""The failures that a client cannot have caused by a wrong request."""
+_VERSION_KEYS = frozenset(
+    {"default", "serving", "settling", "labels", "version", "baseline", "previous", "draining", "rollback_to"}
+)
 
 
 def overview(engine: ServerCore) -> Document:
@@ -46,20 +46,14 @@ def overview(engine: ServerCore) -> Document:
         "ready": engine.can_answer(),
         "clock": clock,
         "host": zlib.crc32(socket.gethostname().encode()),  # tells the servers behind one address apart
-        "second_bounds": SECOND_BOUNDS,
+        "buckets": {"first_s": FINE_BOUNDS[0], "growth": FINE_BOUNDS[1] / FINE_BOUNDS[0]},
         "memory": _memory(engine) if engine.residency else None,
         "servables": [
-            _servable(engine, name, entry, stats[name]) | {"rollout": rollouts[name]}
+            _servable(engine, name, entry, stats[name]) | {"rollout": _with_exact_versions(rollouts[name])}
             for name, entry in entries
             if name in rollouts
         ],
     }
-
-
-def details(engine: ServerCore, name: str) -> Document:
-    """What each serving version says about itself."""
-    serving = engine.catalog.entry(name).serving
-    return {"versions": {str(version): _described(name, each.servable) for version, each in serving.items()}}
 
 
 def _memory(engine: ServerCore) -> Document:
@@ -83,7 +77,7 @@ def _servable(engine: ServerCore, name: str, entry: Entry, stats: Mapping[int, S
         "name": name,
         "kind": description.platform if description and description.signatures else "",
         "state": next((state for state in _BEST_FIRST if state in states), otherwise),
-        "problem": _text(entry.problem),
+        "problem": as_text(entry.problem),
         "versions": versions,
         "loads": sum(each.loads for each in stats.values()),
         "in_flight": sum(each.in_flight for each in stats.values()),
@@ -94,10 +88,10 @@ def _servable(engine: ServerCore, name: str, entry: Entry, stats: Mapping[int, S
 
 
 def _version(engine: ServerCore, entry: Entry, status: Status, stats: Stats | None) -> Document:
-    state, error = _STATES[status.state], _text(status.error)
+    state, error = _STATES[status.state], as_text(status.error)
     if loaded := entry.serving.get(status.version):
         if outage := engine.health.outage(loaded.servable):
-            state, error = "down", _text(outage)
+            state, error = "down", as_text(outage)
         elif loaded.servable.dormant:
             state = "dormant"
     elif error:
@@ -107,68 +101,32 @@ def _version(engine: ServerCore, entry: Entry, status: Status, stats: Stats | No
 
 def _counters(stats: Stats) -> Document:
     total = merged(stats.total.values())
+    failures = [(code, n) for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK]
     return {
         "ok": total.count,
-        "failed": sum(n for (via, code), n in stats.outcomes.items() if via.infers and code is not Code.OK),
+        "failed": sum(n for code, n in failures if code is not Code.CANCELLED),
+        "faults": sum(n for code, n in failures if code in _FAULTS),
         "total_s": total.sum,
         "queue_s": stats.queue.sum,
         "run_s": sum(histogram.sum for histogram in stats.inference.values()),
         "rows": stats.batch_rows.sum,
         "runs": stats.batch_rows.count,
         "tokens": stats.counts.get(("generated_tokens", None), 0),
-        "buckets": {str(at): count for at, count in enumerate(total.counts) if count},
+        "buckets": {str(at): count for at, count in stats.fine_total.items()},
     }
 
 
-def _described(model: str, servable: Servable) -> Document:
-    description = servable.description
-    diagram = description.diagram
-    return {
-        "platform": description.platform,
-        "route": None if TENSORS in description.tasks else description.tasks[0].url_path(quote(model, "")),
-        "stateful": description.stateful,
-        "streams": description.streams or description.sessions,
-        "notes": {topic: _text(note) for topic, note in servable.notes().items()},
-        "signatures": {
-            key: {
-                "inputs": [_tensor(name, spec, signature.typed) for name, spec in signature.inputs.items()],
-                "outputs": [_tensor(name, spec, signature.typed) for name, spec in signature.outputs.items()],
-            }
-            for key, signature in description.signatures.items()
-        },
-        "diagram": diagram
-        and {
-            "boxes": [box._asdict() for box in diagram.boxes],
-            "arrows": [arrow._asdict() for arrow in diagram.arrows],
-        },
-    }
+def _with_exact_versions(value: Any, key: str = "") -> Any:
+    """A rollout's state with its versions as text, since JavaScript would round a long one."""
+    if isinstance(value, dict):
+        return {
+            name: _with_exact_versions(each, key if key == "labels" else name) for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [_with_exact_versions(each, key) for each in value]
+    return str(value) if key in _VERSION_KEYS and value is not None else value
 
 
-def _tensor(name: str, spec: TensorSpec, typed: bool) -> Document:
-    return {
-        "name": name,
-        "datatype": DTYPE_NAMES.get(spec.dtype) if typed else None,
-        "shape": format_shape(spec.shape) if typed else None,
-        "example": _example_shape(spec) if typed and spec.shape is not None else [1],
-        "optional": spec.default is not None,
-    }
-
-
-def _example_shape(spec: TensorSpec) -> list[int]:
-    """A picture of one pixel would fit the signature, and then not the model's filters."""
-    dims = spec.shape or ()
-    shape = []
-    for axis, dim in enumerate(dims):
-        if isinstance(dim, int):
-            shape.append(dim)
-            continue
-        is_side = len(dims) == 4 and axis > 0 and (axis > 1 or dims[3] in (1, 3, 4))
-        is_colour = len(dims) == 4 and axis == 1 and not is_side
-        wanted = PICTURE_SIDE if is_side else 3 if is_colour else 1
-        shape.append(max(dim.low, min(wanted, dim.high or wanted)))
-    return shape
-
-
-def _text(value: object) -> str:
+def as_text(value: object) -> str:
     """A file's name in an error may not be Unicode."""
     return str(value or "").encode(errors="replace").decode()

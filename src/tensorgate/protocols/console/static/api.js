@@ -16,12 +16,14 @@ export const key = {
   forget: () => sessionStorage.removeItem(STORED),
 };
 
-/** A POST if there is a `body`, which is JSON text. */
-export async function call(path, { body, signal, secret = key.get() } = {}) {
-  const headers = body ? { "content-type": "application/json" } : {};
+export const addressOf = (path) => new URL(`../${path}`, location).href;
+
+/** A POST if there is a `body`: text, a file, or a form, which names its own type. */
+export async function call(path, { body, type = "application/json", signal, secret = key.get() } = {}) {
+  const headers = body === undefined || body instanceof FormData ? {} : { "content-type": type };
   // A header holds bytes, and the server compares them with the key's UTF-8.
   if (secret) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(secret))}`;
-  const response = await fetch(`../${path}`, { method: body ? "POST" : "GET", headers, body, signal });
+  const response = await fetch(addressOf(path), { method: body === undefined ? "GET" : "POST", headers, body, signal });
   if (response.ok) return response;
   const reply = await response.json().catch(() => ({}));
   throw new Refusal(response.status, errorIn(reply) ?? `the server answered with status ${response.status}`);
@@ -35,12 +37,19 @@ export const errorIn = (reply) => reply.error?.message ?? reply.error;
 /** The data of each server-sent event, as it comes. */
 export async function* events(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
-    const lines = piece.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data:")) yield line.slice(5).trim();
+  let [rest, data] = ["", []];
+  try {
+    for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
+      const lines = piece.value.split("\n");
+      lines[0] = rest + lines[0];
+      rest = lines.pop();
+      for (const line of lines) {
+        if (line.startsWith("data:")) data.push(line.replace(/^data: ?|\r$/g, ""));
+        else if (!line.trim() && data.length) yield data.splice(0).join("\n");
+      }
+    }
+  } finally {
+    reader.cancel().catch(() => {}); // a reader that leaves early ends the call
   }
 }
 
@@ -68,10 +77,10 @@ export function askForKey(title, hint, error) {
 }
 
 /** Asks for the admin key if the server wants it, and does not keep it. */
-export async function administer(path, request) {
+export async function administer(path, body) {
   for (let secret; ; ) {
     try {
-      return await read(path, { body: JSON.stringify(request), secret });
+      return await read(path, { body, secret });
     } catch (error) {
       const wantsKey = [401, 403].includes(error.status) && !error.message.includes("--admin-key-file");
       if (!wantsKey) throw error;

@@ -16,7 +16,7 @@ const RATE = {
   ],
 };
 const LATENCY = {
-  title: "Latency, estimated",
+  title: "Latency",
   format: duration,
   series: [
     ["p50", "blue", (t) => t.quantile(0.5)],
@@ -37,18 +37,22 @@ const BATCH = { title: "Batch size", format: number, series: [["rows a run", "vi
 const TOKENS = { title: "Tokens a second", format: number, series: [["generated", "violet", (t) => t.tokens / t.span]] };
 
 // Only a model has a queue and runs of its own.
-const BY_KIND = { pipeline: [], graph: [], text_generation: [TOKENS], speech2text: [] };
+const BY_KIND = { pipeline: [], graph: [], text_generation: [TOKENS], speech2text: [], text2speech: [], image_generation: [] };
 
 export function plots(kind) {
   const all = [RATE, LATENCY, ...(BY_KIND[kind] ?? [PHASES, BATCH])].map(plot);
+  const period = h("p", { class: "period" });
   return {
-    element: h("div", { class: "plots" }, all.map(({ element }) => element)),
-    update: (history, recent) => all.forEach(({ update }) => update(history, recent)),
+    element: h("div", {}, h("div", { class: "plots" }, all.map(({ element }) => element)), period),
+    update(history, recent) {
+      show(period, recent.span ? `Rates and times are over the last ${Math.max(1, Math.round(recent.span))} s.` : "Measuring…");
+      for (const { update } of all) update(history, recent);
+    },
   };
 }
 
 export function sparkline(history) {
-  const rates = history.map((tally) => tally.ok / tally.span);
+  const rates = history.slice(history.findLastIndex(({ span }) => !span) + 1).map((tally) => tally.ok / tally.span);
   const top = Math.max(...rates);
   if (!(top > 0) || rates.length < 2) return null;
   const points = rates.map((rate, at) => [(at / (rates.length - 1)) * 96, 21 - (rate / top) * 19]);

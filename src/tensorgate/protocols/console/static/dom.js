@@ -41,7 +41,7 @@ export const card = (title, ...children) => h("section", { class: "card" }, h("h
 
 export const field = (label, control) => h("label", {}, label, control);
 
-export const pill = (state) => h("span", { class: "pill", "data-state": state }, state);
+export const pill = (state, text = state) => h("span", { class: "pill", "data-state": state }, text);
 
 export const problem = (text) => text && h("p", { class: "problem" }, text);
 

@@ -16,6 +16,9 @@ export function duration(seconds) {
   return seconds >= 1e-3 ? `${number(seconds * 1e3)} ms` : `${number(seconds * 1e6)} µs`;
 }
 
-export const bytes = (size) => (size >= 2 ** 30 ? `${number(size / 2 ** 30)} GiB` : `${number(size / 2 ** 20)} MiB`);
+export function bytes(size) {
+  const power = [3, 2, 1].find((each) => size >= 1024 ** each) ?? 0;
+  return `${number(size / 1024 ** power)} ${["B", "KiB", "MiB", "GiB"][power]}`;
+}
 
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;

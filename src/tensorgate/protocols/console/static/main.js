@@ -13,12 +13,18 @@ const [version, health, outage, forget] = ["version", "health", "outage", "forge
   document.getElementById(id),
 );
 const traffic = new Traffic();
+/** Every page that has been opened, by its servable's name, so that coming back finds it as it was left. */
+const pages = new Map();
 let [server, page] = [null, null];
 
+// A reading costs the server something for each servable, so one with very many is asked less often.
+const periodMs = () => Math.max(1000, 4 * (server?.servables.length ?? 0));
+
 function open() {
-  page?.close?.();
+  if (page) page.scrolled = scrollY;
   const name = new URLSearchParams(`name=${location.hash.slice(1)}`).get("name");
-  page = name ? servablePage(name) : overviewPage();
+  if (!pages.has(name)) pages.set(name, name ? servablePage(name) : overviewPage());
+  page = pages.get(name);
   document.title = name ? `${name} · Tensorgate` : "Tensorgate";
   main.replaceChildren(page.element);
   page.update(server, traffic);
@@ -29,11 +35,13 @@ async function refresh() {
     server = await read("ui/api/servables", { signal: AbortSignal.timeout(PATIENCE_MS) });
   } catch (error) {
     if (error.status === 401) return unlock().then(refresh);
+    main.classList.add("stale");
     show(health, pill("unreachable"));
     show(outage, problem(`Cannot read the server: ${error.message}. What is shown may be out of date. Trying again…`));
     return;
   }
-  traffic.record(server);
+  traffic.record(server, periodMs() / 1000);
+  main.classList.remove("stale");
   show(version, server.version);
   show(health, pill(server.ready ? "ready" : "not ready"));
   show(outage);
@@ -43,7 +51,6 @@ async function refresh() {
 }
 
 async function unlock() {
-  page?.close?.();
   server = page = null;
   show(health, pill("locked"));
   show(outage);
@@ -60,11 +67,12 @@ async function unlock() {
   }
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", () => {
   if (!server) return;
   open();
-  main.focus();
-  scrollTo(0, 0);
+  main.focus({ preventScroll: true });
+  scrollTo(0, page.scrolled ?? 0);
 });
 addEventListener("resize", () => page?.update(server, traffic));
 forget.onclick = () => {
@@ -74,7 +82,9 @@ forget.onclick = () => {
 
 for (;;) {
   if (!document.hidden || !server) await refresh().catch(reportError);
-  // A reading costs the server something for each servable, so one with very many is asked less often.
-  const pause = Math.max(1000, 4 * (server?.servables.length ?? 0));
-  await new Promise((resolve) => setTimeout(resolve, pause));
+  else main.classList.add("stale");
+  await new Promise((resolve) => {
+    setTimeout(resolve, periodMs());
+    document.onvisibilitychange = resolve;
+  });
 }

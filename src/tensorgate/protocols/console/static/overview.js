@@ -1,9 +1,10 @@
 // The first page: all traffic, and a row for each servable.
 
 import { plots, sparkline } from "./charts.js";
-import { h, pageOf, pill, problem, show, table } from "./dom.js";
+import { h, pageOf, problem, show, table } from "./dom.js";
 import { bytes, counted, duration, number } from "./format.js";
 import { rolloutBadge } from "./rollout.js";
+import { statePills, troublesOf } from "./troubles.js";
 
 const ROWS = 50;
 const SPARKLINE_S = 60;
@@ -22,8 +23,6 @@ export const trafficCells = (tally) => [
   duration(tally.quantile(0.99)),
 ];
 
-const troubleOf = (servable) => servable.problem || servable.versions.findLast(({ error }) => error)?.error;
-
 export function overviewPage() {
   const [summary, list, charts] = [h("p", { class: "summary" }), h("div"), plots()];
   const filter = h("input", { type: "search", placeholder: "Name, kind or state", "aria-label": "Filter" });
@@ -31,11 +30,11 @@ export function overviewPage() {
   let [server, traffic, limit] = [null, null, ROWS];
 
   function row(servable) {
-    const { name, kind, state, versions, rollout } = servable;
+    const { name, kind, versions, rollout } = servable;
     const serving = versions.filter((each) => ["ready", "dormant"].includes(each.state));
     return [
-      [h("a", { href: pageOf(name), class: "name" }, name), problem(troubleOf(servable))],
-      [pill(state), rolloutBadge(rollout)],
+      [h("a", { href: pageOf(name), class: "name" }, name), troublesOf(servable, traffic).map(problem)],
+      [statePills(servable, traffic), rolloutBadge(rollout)],
       kind,
       serving.map(({ version }) => version).join(", ") || "–",
       ...trafficCells(traffic.recent(name)),
@@ -43,13 +42,22 @@ export function overviewPage() {
     ];
   }
 
+  /** All that the filter looks in. */
+  function wordsOf(servable) {
+    const badges = [...statePills(servable, traffic), rolloutBadge(servable.rollout)].filter(Boolean);
+    const troubles = troublesOf(servable, traffic);
+    const { name, kind, rollout } = servable;
+    const shown = [name, kind, ...badges.map((badge) => badge.textContent), ...troubles];
+    return [...shown, troubles.length ? "problem" : "", rollout.held.length ? "held" : ""].join(" ").toLowerCase();
+  }
+
   function drawList() {
-    const words = filter.value.toLowerCase().split(/\s+/);
+    const words = filter.value.toLowerCase().match(/\S+/g) ?? [];
     const found = server.servables
-      .filter(({ name, kind, state }) => words.every((word) => `${name} ${kind} ${state}`.toLowerCase().includes(word)))
+      .filter((servable) => words.every((word) => wordsOf(servable).includes(word)))
       .map((servable) => ({
         servable,
-        troubled: Boolean(troubleOf(servable)),
+        troubled: troublesOf(servable, traffic).length > 0,
         calls: order.selectedIndex && traffic.recent(servable.name).ok,
       }))
       .sort((a, b) => b.troubled - a.troubled || b.calls - a.calls);
@@ -84,7 +92,7 @@ export function overviewPage() {
     update(...latest) {
       [server, traffic] = latest;
       const { servables, memory } = server;
-      const troubled = servables.filter(troubleOf).length;
+      const troubled = servables.filter((each) => troublesOf(each, traffic).length).length;
       const dormant = servables.filter(({ state }) => state === "dormant").length;
       show(
         summary,

@@ -2,61 +2,58 @@
 
 import { read } from "./api.js";
 import { plots } from "./charts.js";
-import { chat } from "./chat.js";
 import { diagram } from "./diagram.js";
 import { card, h, pill, problem, show, table } from "./dom.js";
 import { duration } from "./format.js";
+import { tryPanel } from "./forms/panel.js";
 import { TRAFFIC_COLUMNS, trafficCells } from "./overview.js";
 import { rolloutBadge, rolloutPanel } from "./rollout.js";
-import { taskForm, tensorForm } from "./try.js";
+import { failingCalls, statePills } from "./troubles.js";
 
 export function servablePage(name) {
-  const [title, notice, versions] = [h("div", { class: "heading" }), h("div"), h("div")];
-  const [chartPlace, trying] = [h("div"), h("div")];
-  const [about, beside] = [h("div", { class: "stack" }), h("div", { class: "stack" })];
-  const rollout = rolloutPanel(name);
+  const [title, notice, versions] = [h("div", { class: "heading" }), h("div", { class: "stack" }), h("div")];
+  const [chartPlace, about, unread] = [h("div"), h("div", { class: "stack" }), h("div")];
+  const [rollout, trying] = [rolloutPanel(name), tryPanel(name, drawAbout)];
   const body = h(
     "div",
     { class: "page" },
     chartPlace,
     card("Versions", versions, rollout.element),
-    h("div", { class: "halves" }, h("div", { class: "stack" }, trying, about), beside),
+    unread,
+    h("div", { class: "halves" }, trying.element, about),
   );
-  const leaving = new AbortController();
-  let [charts, chartKind, described, formFor] = [];
+  let [charts, chartKind, described] = [];
+
+  function drawAbout() {
+    about.replaceChildren(...(trying.description() ? aboutCards(trying.description()) : []));
+  }
 
   async function describe(servable) {
-    const loads = JSON.stringify([servable.loads, servable.state, servable.rollout.default]);
+    const loads = JSON.stringify([servable.loads, servable.state, servable.rollout.default, servable.rollout.serving]);
     if (described === loads) return;
     described = loads;
     try {
-      const details = await read(`ui/api/servables/${encodeURIComponent(name)}`, { signal: leaving.signal });
+      const details = await read(`ui/api/servables/${encodeURIComponent(name)}`);
       if (described !== loads) return;
-      const numbers = Object.keys(details.versions);
-      const usual = details.versions[servable.rollout.default] ?? details.versions[numbers.at(-1)];
-      const cards = usual ? aboutCards(usual) : [];
-      about.replaceChildren(...(usual?.diagram ? cards : []));
-      beside.replaceChildren(...(usual?.diagram ? [card("Nodes", diagram(usual.diagram))] : cards));
-      // What has been typed stays, unless the form no longer fits the model.
-      const shape = JSON.stringify([numbers, usual?.platform, usual?.signatures]);
-      if (formFor !== shape) trying.replaceChildren(usual ? form(name, usual, numbers, leaving.signal) : "");
-      formFor = shape;
+      trying.update(details.versions, servable.rollout.default);
+      drawAbout();
+      show(unread);
     } catch (error) {
       described = null;
-      about.replaceChildren(problem(`Cannot read its description: ${error.message}`));
+      show(unread, problem(`Cannot read its description: ${error.message}`));
     }
   }
 
+  const reference = () => h("a", { href: `../docs/?model=${encodeURIComponent(name)}`, class: "aside" }, "Its API");
   return {
     element: h("div", { class: "page" }, h("div", {}, h("a", { href: "#", class: "back" }, "← Overview"), title), notice, body),
-    close: () => leaving.abort(),
     update(server, traffic) {
       const servable = server.servables.find((each) => each.name === name);
-      const tags = servable && [pill(servable.state), rolloutBadge(servable.rollout), h("span", { class: "quiet" }, servable.kind)];
-      show(title, h("h1", { class: "name" }, name), tags);
-      show(notice, servable ? problem(servable.problem) : h("p", { class: "empty" }, "The server has nothing by this name."));
+      const tags = servable && [statePills(servable, traffic), rolloutBadge(servable.rollout), h("span", { class: "quiet" }, servable.kind)];
+      show(title, h("h1", { class: "name" }, name), tags, servable && reference());
       body.hidden = !servable;
-      if (!servable) return;
+      if (!servable) return show(notice, h("p", { class: "empty" }, "The server has nothing by this name."));
+      show(notice, problem(servable.problem), problem(failingCalls(servable, traffic)));
       if (chartKind !== servable.kind) {
         chartKind = servable.kind;
         charts = plots(chartKind);
@@ -76,7 +73,7 @@ function versionTable({ name, versions, rollout }, traffic) {
   const rows = versions.toReversed().map(({ version, state, error, load_s: loadS }) => [
     [
       h("b", {}, version),
-      labels.map(([label, number]) => String(number) === version && h("span", { class: "tag" }, label)),
+      labels.map(([label, labelled]) => labelled === version && h("span", { class: "tag" }, label)),
       problem(error),
     ],
     pill(state),
@@ -86,39 +83,16 @@ function versionTable({ name, versions, rollout }, traffic) {
   return table([["Version"], ["State"], ["Loaded in", "figure wide"], ...TRAFFIC_COLUMNS], rows);
 }
 
-function form(name, description, versions, signal) {
-  if (!Object.keys(description.signatures).length) return card("Try it", waker(name));
-  if (description.platform === "text_generation") return card("Chat", chat(name, signal));
-  const controls = description.route
-    ? taskForm(name, description, signal)
-    : tensorForm(name, description, versions, signal);
-  return card("Try it", controls);
-}
-
-/** Under a memory budget, a model that has never been loaded has no signature yet. Asking for it loads the model. */
-function waker(name) {
-  const failure = h("div", { role: "alert" });
-  async function onclick({ target }) {
-    target.disabled = true;
-    await read(`v2/models/${encodeURIComponent(name)}`).catch((error) => show(failure, problem(error.message)));
-    target.disabled = false;
-  }
-  const words = "Its inputs are not known until it has been loaded. Loading it may evict another model.";
-  return h("div", { class: "empty" }, h("p", {}, words), h("button", { onclick }, "Load it"), failure);
-}
-
-function aboutCards({ signatures, notes, route }) {
-  const cards = [];
-  for (const [name, { inputs, outputs }] of route ? [] : Object.entries(signatures)) {
+function aboutCards({ signatures, notes, tasks, diagram: nodes }) {
+  const cards = nodes ? [card("Nodes", diagram(nodes))] : [];
+  for (const [name, { inputs, outputs }] of Object.entries(signatures)) {
     const rows = Object.entries({ input: inputs, output: outputs }).flatMap(([role, tensors]) =>
       tensors.map((tensor) => [role, tensor.name, tensor.datatype ?? "any", tensor.shape ?? "any"]),
     );
     const columns = [["Role", "quiet"], ["Name", "code name"], ["Type", "code"], ["Shape", "code"]];
-    cards.push(card(Object.keys(signatures).length > 1 ? `Signature ${name}` : "Signature", table(columns, rows)));
+    if (rows.length) cards.push(card(Object.keys(signatures).length > 1 ? `Signature ${name}` : "Signature", table(columns, rows)));
   }
-  const facts = Object.entries(route ? { route: `POST ${route}`, ...notes } : notes);
-  if (facts.length) {
-    cards.push(card("Notes", h("dl", { class: "facts" }, facts.map(([topic, note]) => [h("dt", {}, topic), h("dd", {}, note)]))));
-  }
-  return cards;
+  const routes = tasks.filter(({ name }) => name !== "tensors").map(({ name, route }) => [name, `POST ${route}`]);
+  const facts = [...routes, ...Object.entries(notes)].map(([topic, note]) => [h("dt", {}, topic), h("dd", {}, note)]);
+  return facts.length ? [...cards, card("Notes", h("dl", { class: "facts" }, facts))] : cards;
 }

@@ -189,6 +189,39 @@ def test_a_problem_names_its_version_and_cause_and_goes_with_it(visit, server, f
         expect(page.locator("tbody a")).to_have_text(["broken"])
 
 
+def test_slow_and_failed_calls_are_listed_and_a_failing_model_is_a_problem(visit, server):
+    def call(seconds, request_id):
+        headers = {"x-request-id": request_id}
+        return server.http.post("/v2/models/moody/predict", json={"seconds": seconds}, headers=headers)
+
+    assert call(0, "<b>fails").status_code == 500
+    with visit(server) as page:
+        expect(row(page, "moody")).to_contain_text(re.compile("Its last call failed.*failing"))
+        call(0.25, "dawdles").raise_for_status()
+        expect(row(page, "moody").locator(".pill, .problem")).to_have_text(["ready"])
+
+        calls = page.get_by_role("region", name="Slow and failed calls").get_by_role("group")
+        page.get_by_label("Request id").fill("dawd")
+        expect(calls).to_have_text([re.compile("slow.*moody.* in run")])
+        calls.locator("summary").click()
+        page.get_by_label("Request id").fill("")
+        next_reading(page)
+        expect(calls.first.locator(".legend")).to_be_visible()
+        go(page, "moody")
+        page.get_by_label("Outcome").select_option("Failed")
+        expect(calls).to_have_text([re.compile("<b>fails.*INTERNAL")])
+
+
+def test_a_pipelines_call_is_shown_node_by_node(visit, server):
+    with visit(server, "fanned") as page:
+        page.set_extra_http_headers({"x-server-timing": "1"})
+        expect(run(page, values="1 2")).to_contain_text("sum")
+        calls = page.get_by_role("region", name="Slow and failed calls")
+        calls.locator("summary").first.click()
+        expect(calls.locator("details[open] tbody tr")).to_contain_text(["split", "3 runs", "<i>join"])
+        assert faint_texts(page) == []
+
+
 def test_every_state_is_readable_in_light_and_dark(visit, server):
     add_pills = """async (states) => {
         const { h, pill, problem } = await import("./dom.js");

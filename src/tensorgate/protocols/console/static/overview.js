@@ -1,5 +1,6 @@
 // The first page: all traffic, and a row for each servable.
 
+import { callList } from "./calls.js";
 import { plots, sparkline } from "./charts.js";
 import { h, pageOf, problem, show, table } from "./dom.js";
 import { bytes, counted, duration, number } from "./format.js";
@@ -24,7 +25,7 @@ export const trafficCells = (tally) => [
 ];
 
 export function overviewPage() {
-  const [summary, list, charts] = [h("p", { class: "summary" }), h("div"), plots()];
+  const [summary, list, charts, calls] = [h("p", { class: "summary" }), h("div"), plots(), callList()];
   const filter = h("input", { type: "search", placeholder: "Name, kind or state", "aria-label": "Filter" });
   const order = h("select", { "aria-label": "Order" }, ["By name", "Busiest first"].map((text) => h("option", {}, text)));
   let [server, traffic, limit] = [null, null, ROWS];
@@ -88,6 +89,7 @@ export function overviewPage() {
       h("div", { class: "heading" }, h("h1", {}, "Overview"), summary),
       charts.element,
       h("section", { class: "card" }, heading, list),
+      calls.element,
     ),
     update(...latest) {
       [server, traffic] = latest;
@@ -104,6 +106,7 @@ export function overviewPage() {
       );
       charts.update(traffic.history(), traffic.recent());
       drawList();
+      calls.update();
     },
   };
 }

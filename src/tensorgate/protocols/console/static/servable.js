@@ -1,6 +1,7 @@
 // One servable's page: its traffic, versions and rollout, what it takes, and a way to call it.
 
 import { read } from "./api.js";
+import { callList } from "./calls.js";
 import { plots } from "./charts.js";
 import { diagram } from "./diagram.js";
 import { card, h, pill, problem, show, table } from "./dom.js";
@@ -13,7 +14,7 @@ import { failingCalls, statePills } from "./troubles.js";
 export function servablePage(name) {
   const [title, notice, versions] = [h("div", { class: "heading" }), h("div", { class: "stack" }), h("div")];
   const [chartPlace, about, unread] = [h("div"), h("div", { class: "stack" }), h("div")];
-  const [rollout, trying] = [rolloutPanel(name), tryPanel(name, drawAbout)];
+  const [rollout, trying, calls] = [rolloutPanel(name), tryPanel(name, drawAbout), callList(name)];
   const body = h(
     "div",
     { class: "page" },
@@ -21,6 +22,7 @@ export function servablePage(name) {
     card("Versions", versions, rollout.element),
     unread,
     h("div", { class: "halves" }, trying.element, about),
+    calls.element,
   );
   let [charts, chartKind, described] = [];
 
@@ -63,6 +65,7 @@ export function servablePage(name) {
       show(versions, versionTable(servable, traffic));
       rollout.update(servable);
       describe(servable);
+      calls.update();
     },
   };
 }

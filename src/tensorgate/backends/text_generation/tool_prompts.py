@@ -49,13 +49,12 @@ class Places(NamedTuple):
 def writes_otherwise(template: ChatTemplate, tools: ToolFormat) -> bool:
     """Whether the template begins a call with this format's marker, and goes on in some other format."""
     answer = _probe(template, _exchange(1), True).rpartition("probe_question")[2]
-    starts = [found.start() for found in re.finditer(re.escape(tools.marker), answer)]
-    call, schemas = (
-        ToolCall("probe", '{"text":"probe_call0"}'),
-        {"probe": {"properties": {"text": _ARGUMENT}}},
-    )
+    before = answer.rpartition("probe_call0")[0]
+    starts = [found.start() for found in re.finditer(re.escape(tools.marker), before)]
+    call = ToolCall("probe", '{"text":"probe_call0"}')
+    schemas = {"probe": {"properties": {"text": _ARGUMENT}}}
     read = (Parser("never", tools, schemas).feed(answer[start:], last=True) for start in starts)
-    return "probe_call0" in answer and bool(starts) and not any(call in parts for parts in read)
+    return bool(starts) and not any(call in parts for parts in read)
 
 
 def _exchange(count: int) -> list[Json]:

@@ -4,6 +4,16 @@ const STORED = "tensorgate-key"; // as in the console, so that one entry serves 
 const form = document.getElementById("key");
 const problem = document.getElementById("problem");
 
+// A form shows an unset field as empty or as null, and the viewer would send that as the field's text.
+function withoutUnsetFields(request) {
+  if (request.body instanceof FormData) {
+    const set = [...request.body].filter(([, value]) => value !== "" && value !== "null");
+    request.body = new FormData();
+    for (const [name, value] of set) request.body.append(name, value);
+  }
+  return request;
+}
+
 async function show(key) {
   // A header holds bytes, and the server compares them with the key's UTF-8.
   const token = key && String.fromCharCode(...new TextEncoder().encode(key));
@@ -18,6 +28,7 @@ async function show(key) {
     spec: { ...spec, servers: [{ url: new URL("..", location).href.slice(0, -1) }] },
     dom_id: "#viewer",
     validatorUrl: null,
+    requestInterceptor: withoutUnsetFields,
     tryItOutEnabled: true,
     displayRequestDuration: true,
     defaultModelsExpandDepth: 0,

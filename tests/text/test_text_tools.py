@@ -22,12 +22,10 @@ MULTIPLY = function("multiply", "Multiply two numbers.", a={"type": "integer"}, 
 TOOLS = [{"type": "function", "function": each} for each in (WEATHER, MULTIPLY)]
 PRODUCT, PARIS = "Multiply 6 by 7.", "What is the weather in Paris?"
 
-on_both_engines = pytest.mark.parametrize("model", ["chat", "gguf"])
 
-
-@pytest.fixture
-def model():
-    return "chat"
+@pytest.fixture(params=["chat", pytest.param("gguf", marks=pytest.mark.exhaustive)])
+def model(request):
+    return request.param
 
 
 @pytest.fixture
@@ -49,7 +47,6 @@ def calls(choice):
     return [(c.function.name, json.loads(c.function.arguments)) for c in choice.message.tool_calls or ()]
 
 
-@on_both_engines
 def test_under_auto_the_model_calls_a_tool_or_answers_plainly(ask):
     called, plain = ask(PRODUCT, tools=TOOLS), ask("What is the capital of France?", tools=TOOLS)
     assert (calls(called), called.finish_reason) == ([("multiply", {"a": 6, "b": 7})], "tool_calls")
@@ -66,14 +63,13 @@ def test_a_demanded_call_is_made_and_its_result_is_read(ask, choice):
     assert ("23" in answer.content, answer.tool_calls) == (True, None)
 
 
-@on_both_engines
 def test_a_strict_tool_gets_only_what_its_schema_allows(ask):
     limited = function("multiply", "Multiply two numbers.", a={"enum": [2]}, b={"enum": [3]})
     tools = [TOOLS[0], {"type": "function", "function": limited | {"strict": True}}]
     assert calls(ask(PRODUCT, tools=tools)) == [("multiply", {"a": 2, "b": 3})]
 
 
-@on_both_engines
+@pytest.mark.parametrize("model", ["chat", "gguf"])
 def test_a_tool_without_parameters_gets_no_arguments(ask):
     clock = {"type": "function", "function": {"name": "get_time"}}
     assert calls(ask(PARIS, tools=[clock], tool_choice=clock)) == [("get_time", {})]
@@ -120,7 +116,6 @@ def test_the_older_functions_have_their_own_spelling(ask):
     assert "23" in answer.message.content
 
 
-@on_both_engines
 def test_a_response_calls_a_tool_and_is_continued_with_its_result(api, model):
     tools = [{"type": "function", **each} for each in (WEATHER, MULTIPLY)]
     options = {"model": model, "tools": tools, "temperature": 0, "max_output_tokens": 32}

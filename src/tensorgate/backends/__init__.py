@@ -88,6 +88,8 @@ class Context:
     """How to call the server's other models, wherever this one is loaded. None outside a server."""
     process: int = 0
     """Which of the spec's `processes` this copy is."""
+    wrap_network: Callable[[Runner], Runner] | None = None
+    """Goes around the tensor model inside an encoder or a predictor. `tune` records its inputs that way."""
 
     @property
     def threads(self) -> int:

@@ -141,6 +141,7 @@ _ROWS = {
     # Static quantisation
     "QuantizeLinear DequantizeLinear ms.QuantizeLinear ms.DequantizeLinear": Operator(compute.quantize),
     "MatMulInteger": Operator(_quantized(compute.matmul, 0, 1)),
+    "ms.MatMulIntegerToFloat": Operator(_quantized(compute.matmul, 0, 1)),
     "QLinearMatMul": Operator(_quantized(compute.matmul, 0, 3)),
     "ms.QGemm": Operator(_quantized(compute.matmul, 0, 3, 6)),
     "ms.QLinearAdd ms.QLinearMul": Operator(_quantized(compute.elementwise, 0, 3)),

@@ -44,6 +44,8 @@ def opening(context: Context, *folders: Path) -> Iterator[Runner]:
     settings = {key: str(value) for key, value in spec.openvino.plugin_config.items()}
     spec = replace(spec, task=None, options={}, openvino=replace(spec.openvino, plugin_config=settings))
     runner = registry.load_runner(file, spec, context.threads)
+    if context.wrap_network:
+        runner = context.wrap_network(runner)
     stats.slots, stats.streams = runner.slots, runner.streams or runner.slots
     with ExitStack() as on_failure:
         on_failure.callback(runner.close)
@@ -108,6 +110,7 @@ class TextNetwork:
             batches = all(np.allclose(merged, solo[0], *runner.tolerance) for merged, solo in pairs)
         except Exception:  # a fixed batch size
             batches = False
+        batches = batches and spec.batching != "off"
         max_tokens = (CPU_BATCH_TOKENS if runner.threads else DEVICE_BATCH_TOKENS) if batches else 0
         batcher = LengthBatcher(runner, encode, alone[0].shape[1] if alone[0].ndim > 1 else None, max_tokens)
         return Model(runner, batcher, context.pool, spec.queue, context.stats, spec.hang_s), alone[0][0]

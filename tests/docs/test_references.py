@@ -44,6 +44,7 @@ NOT_RUN = {
     "docs/ray.md sh": "needs a cluster; tests/cluster starts one",
     "docs/storage.md sh": "needs cloud accounts; tests/repository uses emulators",
     "docs/storage.md#hugging-face-hub sh": "downloads models; tests/test_hub.py uses a stand-in",
+    "docs/tuning.md#lower-precision sh": "needs a real model; tests/measuring does the same with a small one",
     "examples/digits/README.md#training sh": "installs scikit-learn, and rewrites the example",
     "examples/embedded/README.md sh 2": "the build is slow, and tests/capi runs this program on its own",
     "examples/graph-detection/README.md sh": "tests/graphs/test_examples.py runs this server and client",

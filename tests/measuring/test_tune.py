@@ -3,12 +3,14 @@
 import json
 
 import numpy as np
+import openvino
 import pytest
 from onnx import TensorProto, helper
 
 from tensorgate.cli import main
 from tensorgate.cli.measuring.samples import InputOptions
 from tensorgate.cli.measuring.tuning import tune
+from tensorgate.cli.measuring.tuning.accuracy import Bound
 from tensorgate.cli.measuring.tuning.candidates import Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal
 from tensorgate.cli.measuring.tuning.subject import DEFAULT, Overrides, find_subject
@@ -24,9 +26,9 @@ def one_node(kind, **attributes):
     return models.onnx_model([helper.make_node(kind, ["x"], ["y"], **attributes)], {"x": ROWS}, {"y": ROWS})
 
 
-def candidates_for(file, content, lower_precision=None):
+def candidates_for(file, content, bound=None):
     models.write(file, content)
-    return Candidates(find_subject(str(file), None), InputOptions(), Goal(8), 1, lower_precision)
+    return Candidates(find_subject(str(file), None), InputOptions(), Goal(8), 1, bound)
 
 
 def test_the_command_writes_a_config_that_serve_takes(tmp_path):
@@ -137,8 +139,9 @@ def test_a_runtime_that_would_answer_differently_is_refused(tmp_path):
 @pytest.mark.parametrize(("allowed", "passes"), [(0.002, False), (0.5, True)])
 def test_only_lower_precision_gets_the_error_that_the_user_allows(tmp_path, allowed, passes):
     file, lower = tmp_path / "add.onnx", Overrides("openvino", 1, 1, lower_precision=True)
-    with candidates_for(file, models.add(), allowed) as candidates:
-        assert lower in candidates.layouts()
+    with candidates_for(file, models.add(), Bound(allowed)) as candidates:
+        has_bf16 = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != openvino.Type.f32
+        assert (lower in candidates.layouts()) == has_bf16
         models.write(file, models.add(1.01))  # stands in for rounding, which not every processor does
         assert candidates.admit(lower) == passes
         assert not candidates.admit(OPENVINO)

@@ -3,9 +3,13 @@
 import argparse
 import logging
 import math
+import os
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from tensorgate.cli.flags import between
 from tensorgate.cli.measuring.command import (
@@ -16,12 +20,13 @@ from tensorgate.cli.measuring.command import (
     progress_bar,
     read_input_options,
 )
-from tensorgate.cli.measuring.samples import describe
 from tensorgate.cli.measuring.sweep import figure
 from tensorgate.cli.measuring.tuning import TuningResult, tune
+from tensorgate.cli.measuring.tuning.accuracy import MEASURES, Bound, Measure
 from tensorgate.cli.measuring.tuning.candidates import Candidate, Candidates
 from tensorgate.cli.measuring.tuning.measurement import Goal, typical
-from tensorgate.cli.measuring.tuning.subject import DEFAULT, TunedModel, find_subject
+from tensorgate.cli.measuring.tuning.quantization import quantize, versions
+from tensorgate.cli.measuring.tuning.subject import DEFAULT, Overrides, TunedModel, find_subject
 from tensorgate.cli.output import start_logging
 from tensorgate.core.scheduling.threads import core_budget
 from tensorgate.errors import ConfigError
@@ -34,44 +39,67 @@ def main(arguments: list[str]) -> int:
     input_options = read_input_options(parser, flags)
     if flags.lower_precision and not flags.inputs:
         parser.error("--lower-precision needs --inputs, since made-up ones say nothing about accuracy")
+    if (flags.measure or flags.to) and not flags.lower_precision:
+        parser.error("--measure and --to need --lower-precision")
+    bound = Bound(flags.lower_precision, dict(flags.measure or ())) if flags.lower_precision else None
     subject = find_subject(flags.source, flags.model)
     output = _output(subject, flags.output)
     results = ResultFiles([output, flags.json], flags.overwrite)
+    destination = _destination(subject, output, flags.to)
+    if bound:
+        versions.check_destination(destination)
     goal, cores = Goal(flags.concurrency, flags.p99_ms), flags.threads or core_budget()
     start_logging("ERROR")
     logging.getLogger("tensorgate.repository.reconciler").disabled = True  # its errors are printed below
 
-    with Candidates(subject, input_options, goal, cores, flags.lower_precision) as candidates:
-        print(f"{subject.name!r} on {cores} cores\nRequests: {describe(candidates.samples)}", flush=True)
+    with (
+        TemporaryDirectory() as scratch,
+        Candidates(subject, input_options, goal, cores, bound) as candidates,
+    ):
+        print(f"{subject.name!r} on {cores} cores\nRequests: {candidates.workload.summary}", flush=True)
         tune_process()
         with progress_bar() as progress:
-            task, began = progress.add_task("", total=flags.seconds), time.monotonic()
+            task = progress.add_task("", total=flags.seconds)
+            quantized, not_made = (
+                quantize(
+                    candidates,
+                    destination,
+                    Path(scratch),
+                    lambda step: progress.update(task, description=step),
+                )
+                if bound
+                else ([], [])
+            )
+            began = time.monotonic()
 
             def report(step: str) -> None:
                 done_s = min(time.monotonic() - began, 0.95 * flags.seconds)
                 progress.update(task, completed=done_s, description=step)
 
-            choice = tune(candidates, flags.seconds, report)
+            choice = tune(candidates, flags.seconds, report, quantized)
 
-    tried = list(candidates.tried.values())
-    _print_candidates(tried)
-    print(_verdict(choice))
-    met = _print_latency(candidates.tried[choice.settings], goal)
-    config = subject.config(choice.settings)
+        tried = list(candidates.tried.values())
+        _print_candidates(tried)
+        for reason in not_made:
+            print(f"Did not try {reason}")
+        _print_accuracy(candidates)
+        print(_verdict(choice))
+        met = _print_latency(candidates.tried[choice.settings], goal)
+        chosen = _publish(choice.settings, candidates, destination)
+
+    config = subject.config(chosen)
     try:
         results.write(output, config)
     except ConfigError:
         print(config)
         raise
-    rows = [
-        {"settings": each.settings.keys(), "readings": [reading._asdict() for reading in each.readings]}
-        | {key: getattr(each, key) for key in ("against_default", "alone_ms", "error", "refusal")}
-        for each in tried
-    ]
-    confirmation = choice.confirmation and choice.confirmation._asdict()
-    results.write_json(
-        flags.json, {"chosen": choice.settings.keys(), "confirmation": confirmation, "tried": rows}
-    )
+    figures = {
+        "chosen": subject.changes(chosen),
+        "version": str(chosen.int8.folder) if chosen.int8 else None,
+        "confirmation": choice.confirmation and choice.confirmation._asdict(),
+        "tried": [_figures(each) | {"chosen": each.settings == choice.settings} for each in tried],
+    }
+    results.write_json(flags.json, figures)
     budget = ["--threads", str(flags.threads)] if flags.threads else []
     print(f"Serve it with: {shlex.join(['tensorgate', 'serve', str(output), *budget])}")
     return 0 if met else BAD_RESULT
@@ -83,7 +111,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("source", metavar="[NAME=]SOURCE", help="whatever `tensorgate serve` takes")
     parser.add_argument("--model", metavar="NAME", help="which one, if the source has several")
-    add_input_flags(parser)
+    add_input_flags(parser, "a .json, .npy or .npz file, or texts or pictures for a task; repeatable")
     add = parser.add_argument_group("goal", "It is the highest rate, within these limits.").add_argument
     add("--p99-ms", type=between(0.001), default=math.inf, metavar="X", help="default: no limit")
     add("--concurrency", type=between(1, 1024), default=32, metavar="N", help="calls in flight (default: 32)")
@@ -92,7 +120,14 @@ def make_parser() -> argparse.ArgumentParser:
         "--lower-precision",
         type=between(0.001, 1.0),
         metavar="ERROR",
-        help="also try it, and allow this relative error on --inputs, such as 0.05",
+        help="also try INT8 and BF16, and allow this error on --inputs, such as 0.02",
+    )
+    add(
+        "--measure",
+        type=_measure,
+        action="append",
+        metavar="[OUTPUT=]KIND",
+        help=f"of that error: {', '.join(MEASURES)}; repeatable (default: by the task, or relative)",
     )
     add(
         "--seconds", type=between(0.1, 3600), default=60.0, metavar="S", help="to aim at in all (default: 60)"
@@ -101,9 +136,47 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--output", type=Path, metavar="F", help="default: config.json, or NAME.tuned.json beside a NAME.json"
     )
+    add("--to", type=Path, metavar="DIR", help="gets an INT8 version (default: NAME.int8 beside --output)")
     add("--json", type=Path, metavar="F", help="write all the figures")
     add("--overwrite", action="store_true", help="replace those files if they exist")
     return parser
+
+
+def _measure(text: str) -> tuple[str | None, Measure]:
+    output, _, kind = text.rpartition("=")
+    for measure in MEASURES:
+        if kind.strip().lower().replace("_", "-") == measure:
+            return output or None, measure
+    raise argparse.ArgumentTypeError(f"expected one of {', '.join(MEASURES)}, not {kind!r}")
+
+
+def _destination(subject: TunedModel, output: Path, given: Path | None) -> Path:
+    """The model's own folder is never the default, since a server may be watching it."""
+    folder = (given or output.with_name(subject.name.replace("/", "--") + versions.SUFFIX)).expanduser()
+    if folder.resolve() == Path(subject.location).resolve():
+        return Path(subject.location)
+    return Path(os.path.abspath(folder))  # noqa: PTH100 - links must stay unresolved
+
+
+def _publish(settings: Overrides, candidates: Candidates, destination: Path) -> Overrides:
+    """The same settings, with their INT8 version in its place."""
+    if not settings.int8:
+        return settings
+    folder = versions.publish(settings.int8.folder, destination, candidates.version)
+    print(f"Wrote {str(folder)!r}")
+    return replace(settings, int8=replace(settings.int8, folder=folder))
+
+
+def _figures(candidate: Candidate) -> dict[str, Any]:
+    int8 = candidate.settings.int8
+    return {
+        "settings": candidate.settings.keys(),
+        "int8": int8 and {"method": int8.method, "layers": int8.layers, "kept": int8.kept},
+        "readings": [reading._asdict() for reading in candidate.readings],
+    } | {
+        key: getattr(candidate, key)
+        for key in ("against_default", "alone_ms", "error", "by_measure", "refusal")
+    }
 
 
 def _output(subject: TunedModel, given: Path | None) -> Path:
@@ -123,13 +196,33 @@ def _print_candidates(tried: list[Candidate]) -> None:
         reading = typical(each.readings)
         figures = map(figure, (reading.rate, reading.p50_ms, reading.p99_ms, each.alone_ms or 0))
         ratio = f"{each.against_default:.2f}x"
-        rows.append([str(each.settings), ratio, str(reading.in_flight), *figures, f"{each.error:.1g}"])
+        rows.append([str(each.settings), ratio, str(reading.in_flight), *figures, f"{each.error:.2g}"])
     headings = ["Runs x threads", "Gain", "In flight", "Rate/s", "p50 ms", "p99 ms", "Alone ms", "Error"]
     print_table(headings, rows)
     print("Gain compares neighbouring runs. The other figures are from different moments, so they drift.")
     for each in tried:
         if each.refusal:
             print(f"Left out {each.settings}: {each.refusal}")
+
+
+def _print_accuracy(candidates: Candidates) -> None:
+    """One row for each way of lowering precision, whatever its layouts."""
+    rows = {
+        str(each.settings.int8 or "smaller floats"): [
+            f"{each.by_measure[measure]:.2g}" for measure in MEASURES
+        ]
+        for each in candidates.tried.values()
+        if each.by_measure
+    }
+    if not rows:
+        return
+    print_table(["Error by measure", *MEASURES], ([name, *row] for name, row in rows.items()))
+    print(
+        "Judged " + ", ".join(f"{name!r} by {measure}" for name, measure in candidates.measures.items()) + "."
+    )
+    if any(settings.int8 for settings in candidates.tried):
+        counts = len(candidates.calibration), len(candidates.held_out)
+        print("INT8 was calibrated on {} requests, and judged on {} others.".format(*counts))
 
 
 def _verdict(choice: TuningResult) -> str:

@@ -20,11 +20,13 @@ BAD_RESULT = 3
 """The exit code when the measuring worked, and what it found is bad."""
 
 
-def add_input_flags(parser: argparse.ArgumentParser) -> None:
+def add_input_flags(
+    parser: argparse.ArgumentParser, files: str = "a .json, .npy or .npz file; repeatable"
+) -> None:
     add = parser.add_argument_group(
         "inputs", "Without files, they are made up to suit the model."
     ).add_argument
-    add("--inputs", type=Path, action="append", metavar="F", help="a .json, .npy or .npz file; repeatable")
+    add("--inputs", type=Path, action="append", metavar="F", help=files)
     add("--split", action="store_true", help="send each row of those files as a request of its own")
     add("--shape", type=_shape, action="append", metavar="[NAME=]1,128", help="of made-up inputs; repeatable")
 

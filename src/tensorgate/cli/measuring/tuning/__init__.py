@@ -1,6 +1,6 @@
 """Chooses a model's settings by measuring: a runtime and a division of the cores, then a batch limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -33,9 +33,12 @@ class TuningResult(NamedTuple):
 
 
 def tune(
-    candidates: Candidates, seconds: float, report: Callable[[str], object] = lambda _: None
+    candidates: Candidates,
+    seconds: float,
+    report: Callable[[str], object] = lambda _: None,
+    quantized: Sequence[Overrides] = (),
 ) -> TuningResult:
-    """`report` is told of each step."""
+    """`report` is told of each step. `quantized` are settings with INT8 versions, admitted already."""
     began = monotonic()
 
     def admitted(wanted: list[Overrides]) -> list[Overrides]:
@@ -54,8 +57,8 @@ def tune(
         report(f"{verb} {settings}")
         return candidates.score(settings, run_s)
 
-    layouts = [each for each in candidates.layouts() if each != DEFAULT]
-    entrants = [DEFAULT, *admitted(layouts)]
+    layouts = [each for each in candidates.layouts(quantized) if each not in (DEFAULT, *quantized)]
+    entrants = [DEFAULT, *quantized, *admitted(layouts)]
     loading_s = (monotonic() - began) / len(layouts) * _MOST_LIMITS
     runs = measurements(len(entrants), FINALISTS) + measurements(FINALISTS + _MOST_LIMITS, 1)
     first = SuccessiveHalving(entrants, measurer("measuring", runs + _CONFIRMING_RUNS, loading_s))

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from tensorgate.cli.measuring.load import Done, Failure, with_callers
 from tensorgate.config.specs import FixedSource, ModelSpec
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.servable import Call
-from tensorgate.core.tensors import Tensors
+from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.engine import ServerCore
 from tensorgate.errors import ConfigError, code_of
 
@@ -53,6 +53,9 @@ def typical(readings: Sequence[Measurement]) -> Measurement:
 class LoadedCandidate:
     """A model with one choice of settings, in a server of its own. Raises an `Error` if it cannot load."""
 
+    task: Task[Any, Any] = TENSORS
+    """What it is called for."""
+
     def __init__(self, spec: ModelSpec, cores: int) -> None:
         self._name = spec.name
         self._engine = ServerCore(
@@ -69,7 +72,7 @@ class LoadedCandidate:
             if problems := self._engine.repository.problems():
                 raise problems[0]
             with self._engine.lease(self._name) as lease:
-                self.signature = lease.description.signature()
+                self.description, self.version = lease.description, lease.version
         except BaseException:
             self.close()
             raise
@@ -83,7 +86,7 @@ class LoadedCandidate:
     def close(self) -> None:
         self._engine.close()
 
-    async def alone(self, samples: Sequence[Tensors]) -> tuple[list[Tensors], float]:
+    async def alone(self, samples: Sequence[Any]) -> tuple[list[Any], float]:
         """The answers to one call at a time, and the median milliseconds that they took."""
         answers, moments = [], [time.perf_counter()]
         for sample in samples:
@@ -91,11 +94,11 @@ class LoadedCandidate:
             moments.append(time.perf_counter())
         return answers, 1000 * median(end - start for start, end in pairwise(moments))
 
-    async def together(self, samples: Sequence[Tensors], in_flight: int) -> list[Tensors]:
+    async def together(self, samples: Sequence[Any], in_flight: int) -> list[Any]:
         """The answers to calls that overlap, and so may share runs."""
         limit = asyncio.Semaphore(in_flight)
 
-        async def infer(sample: Tensors) -> Tensors:
+        async def infer(sample: Any) -> Any:
             async with limit:
                 return await self._infer(sample)
 
@@ -103,9 +106,9 @@ class LoadedCandidate:
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
-        return cast(list[Tensors], outcomes)
+        return outcomes
 
-    async def read(self, samples: Sequence[Tensors], in_flight: int, seconds: float) -> Measurement:
+    async def read(self, samples: Sequence[Any], in_flight: int, seconds: float) -> Measurement:
         async def call(number: int, done: Done) -> None:
             try:
                 outcome: object = await self._infer(samples[number % len(samples)])
@@ -122,6 +125,6 @@ class LoadedCandidate:
             raise ConfigError(f"under load, {run.failures[kind]} calls failed with {kind}: {message}")
         return Measurement(in_flight, run.rate, run.latency_ms["p50"], run.latency_ms["p99"])
 
-    async def _infer(self, inputs: Tensors) -> Tensors:
+    async def _infer(self, request: Any) -> Any:
         with self._engine.lease(self._name, None, Call()) as lease:
-            return await lease.infer(inputs)
+            return await (lease.infer(request) if self.task is TENSORS else lease.run(self.task, request))

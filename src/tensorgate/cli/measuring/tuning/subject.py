@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tensorgate.backends import registry
+from tensorgate.cli.measuring.tuning.workload import TASKS
 from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.ovms.document import Document, suggestion
 from tensorgate.config.ovms.entries import ModelEntry
@@ -24,6 +25,21 @@ MAX_DIVISIONS = 4
 
 
 @dataclass(frozen=True, slots=True)
+class Int8Version:
+    """A quantised copy of the model."""
+
+    method: str
+    folder: Path
+    """A numbered version, whose parent can be served."""
+    kept: tuple[str, ...]
+    """The layers that stay at full precision."""
+    layers: int
+
+    def __str__(self) -> str:
+        return f"INT8 {self.method} in {self.layers - len(self.kept)} of {self.layers} layers"
+
+
+@dataclass(frozen=True, slots=True)
 class Overrides:
     """Changes to a model's entry in config.json. With none, it is the default."""
 
@@ -33,6 +49,9 @@ class Overrides:
     max_rows: int | None = None
     """1 turns batching off."""
     lower_precision: bool = False
+    """Lets OpenVINO compute in the device's smaller floats."""
+    int8: Int8Version | None = None
+    """Is served in place of the model's own files."""
 
     def keys(self) -> dict[str, Any]:
         keys = {
@@ -48,6 +67,8 @@ class Overrides:
         words = [f"{self.runtime} {self.slots} x {self.threads}" if self.runtime else "default"]
         if self.max_rows:
             words.append("unbatched" if self.max_rows == 1 else f"up to {self.max_rows} rows")
+        if self.int8:
+            words.append(str(self.int8))
         return ", ".join(words + ["lower precision"] * self.lower_precision)
 
 
@@ -80,22 +101,37 @@ class TunedModel:
     location: str
     config_file: Path | None
     """Where the entry comes from, unless it was made for a model's files."""
+    task: str | None = None
+    """As the entry states it, or as the model's files tell it."""
 
     @property
     def name(self) -> str:
         return str(self.entry["name"])
 
     def spec(self, settings: Overrides) -> ModelSpec:
-        entry = msgspec.convert(self.entry | settings.keys(), ModelEntry)
-        return model_spec(entry, self.location, _USUAL)
+        entry = msgspec.convert(self.entry | settings.keys() | {"task": self.task}, ModelEntry)
+        spec = model_spec(entry, self.location, _USUAL)
+        if settings.int8:
+            return msgspec.structs.replace(spec, location=str(settings.int8.folder.parent), labels={})
+        return spec
+
+    def changes(self, settings: Overrides) -> dict[str, Any]:
+        """To the entry. A numbered version is served for a task only if its entry states that."""
+        if not settings.int8:
+            return settings.keys()
+        folder, keys = settings.int8.folder.parent, settings.keys()
+        if str(folder) != self.location:
+            is_near = self.config_file and folder.is_relative_to(base := self.config_file.absolute().parent)
+            keys["base_path"] = str(folder.relative_to(base) if is_near else folder)
+        return keys | ({"task": self.task} if self.task else {})
 
     def config(self, settings: Overrides) -> str:
         """The whole file. The user's is read again, so that an edit made meanwhile is kept."""
         if self.config_file:
             content = _content(self.config_file)
-            _entry(content, self.name).update(settings.keys())
+            _entry(content, self.name).update(self.changes(settings))
         else:
-            content = {"model_config_list": [{"config": self.entry | settings.keys()}]}
+            content = {"model_config_list": [{"config": self.entry | self.changes(settings)}]}
         return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
@@ -105,8 +141,9 @@ def find_subject(source: str, name: str | None) -> TunedModel:
     location = spec.location or ""
     if isinstance(opened, ConfigFile):
         file = Path(source).expanduser()
-        return TunedModel(_entry(_content(file), spec.name), location, file)
-    subject = TunedModel({"name": spec.name, "base_path": location}, location, None)
+        return TunedModel(_entry(_content(file), spec.name), location, file, spec.task)
+    entry = {"name": spec.name, "base_path": location} | ({"task": spec.task} if spec.task else {})
+    subject = TunedModel(entry, location, None, spec.task)
     if subject.spec(DEFAULT) != spec:
         raise ConfigError(
             f"model {spec.name!r} has settings, as from a config.pbtxt, that the result would lose; "
@@ -140,12 +177,13 @@ def _the_model(specs: dict[str, Spec], name: str | None) -> ModelSpec:
         raise ConfigError(spec.reason)
     if (
         not isinstance(spec, ModelSpec)
-        or spec.task
+        or (spec.task and spec.task not in TASKS)
         or spec.sequence_limits
         or (spec.location or "").lower().endswith(".py")
     ):
         raise ConfigError(
-            f"{name!r} is a pipeline, a graph, or a generative, stateful or Python model, so it is not tuned"
+            f"{name!r} is a pipeline, a graph, or a generative, speech, stateful or Python model, "
+            "so it is not tuned"
         )
     return spec
 

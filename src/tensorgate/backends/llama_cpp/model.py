@@ -3,7 +3,7 @@
 import ctypes
 from pathlib import Path
 
-from tensorgate.backends.llama_cpp import files
+from tensorgate.backends.llama_cpp import files, huge_pages
 from tensorgate.backends.llama_cpp.library import llama, take_errors
 from tensorgate.errors import ConfigError
 
@@ -20,7 +20,9 @@ class Model:
         params.load_mode = params.lazy_mode = _READ_WHOLE
         params.check_tensors = True
         params.n_gpu_layers = -1 if on_gpu else 0
-        if not (handle := llama.llama_model_load_from_file(bytes(file), params)):
+        with huge_pages.for_new_memory():
+            handle = llama.llama_model_load_from_file(bytes(file), params)
+        if not handle:
             raise ConfigError(f"llama.cpp cannot load {file.name!r}: {take_errors()}")
         self.file, self.handle, self.on_gpu = file, handle, on_gpu
         self.architecture = self.metadata("general.architecture")

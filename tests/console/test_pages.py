@@ -360,9 +360,10 @@ def test_an_operator_promotes_and_rolls_back_to_where_the_server_says(visit, tmp
         expect(refusal).to_have_count(0)
 
 
-def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_path):
+@pytest.mark.parametrize("count", [260, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_many_dormant_models_are_listed_and_looking_loads_none(visit, tmp_path, count):
     content = add()
-    for number in range(1000):
+    for number in range(count):
         write(tmp_path / f"m{number:03}.onnx", content)
     with serve(tmp_path, "--memory-budget", "2GiB", "--poll-seconds", 0) as server, visit(server) as page:
 
@@ -371,12 +372,14 @@ def test_a_thousand_dormant_models_are_listed_and_looking_loads_none(visit, tmp_
                 r"^tensorgate_memory_resident_models (\d+)", server.http.get("/metrics").text, re.M
             )[1]
 
-        expect(page.locator(".summary")).to_contain_text(re.compile("1,000 dormant.*of the 2 GiB budget"))
+        expect(page.locator(".summary")).to_contain_text(
+            re.compile(f"{count:,} dormant.*of the 2 GiB budget")
+        )
         expect(page.locator("tbody tr")).to_have_count(50)
-        page.get_by_role("button", name="Show more (950 left)").click()
+        page.get_by_role("button", name=f"Show more ({count - 50} left)").click()
         expect(page.locator("tbody tr")).to_have_count(250)
-        page.get_by_label("Filter").fill("m777")
-        page.get_by_role("link", name="m777").click()
+        page.get_by_label("Filter").fill("m255")
+        page.get_by_role("link", name="m255").click()
         expect(page.get_by_role("button", name="Load it")).to_be_visible()
         assert resident() == "0"
         load_time = page.get_by_role("row").nth(1).get_by_role("cell").nth(2)

@@ -1,6 +1,7 @@
 """The console's forms on the examples that need a download, and on generative models."""
 
 import io
+import json
 import re
 import shutil
 import subprocess
@@ -13,22 +14,24 @@ from playwright.sync_api import expect
 
 from tests.console.pages import EXAMPLES, error, faint_texts, go, press, run
 from tests.images import diffusion
+from tests.oracles import test_vision_language
 from tests.support import hub_models
-from tests.support.gguf_files import SMOLVLM, converted
 from tests.support.server import serve
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(hub_models.FIRST_PULL_S)]
 
 SPANISH = Path(__file__).parents[1] / "speech/spanish.mp3"
 
+vision = test_vision_language.made
+
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(tmp_path_factory, vision):
     folder = tmp_path_factory.mktemp("real")
     subprocess.run([sys.executable, EXAMPLES / "resnet/export.py", folder], check=True)
-    pulled = {"whisper": hub_models.WHISPER, "sentiment": hub_models.SENTIMENT}
+    pulled = {"org/llm": hub_models.SMOLLM2, "whisper": hub_models.WHISPER, "sentiment": hub_models.SENTIMENT}
     sources = [f"{name}={hub_models.pulled(model)}" for name, model in pulled.items()]
-    sources += [shutil.copy(EXAMPLES / "resnet/config.json", folder), f"org/llm={converted(SMOLVLM, 'F16')}"]
+    sources += [shutil.copy(EXAMPLES / "resnet/config.json", folder), f"llava={vision}/llava"]
     sources.append(f"painter={diffusion.made()}/export")
     with serve("--poll-seconds", 0, "--threads", 1, *sources) as running:
         yield running
@@ -90,16 +93,17 @@ def test_chat_sends_what_is_on_the_screen(visit, server):
         assert say("Thanks", 1) == [*shown, "Thanks"]
 
 
-def test_a_picture_in_a_chat_is_shown_and_reaches_the_model(visit, server, tmp_path):
-    Image.new("RGB", (400, 200), "green").save(file := tmp_path / "picture.png")
-    with visit(server, "org%2Fllm") as page:
+def test_a_picture_in_a_chat_is_shown_and_gets_transformers_answer(visit, server, vision):
+    file = {"name": "first.png", "mimeType": "image/png", "buffer": (vision / "first").read_bytes()}
+    wanted = json.loads((vision / "answers.json").read_text())["llava"]["first"]["text"]
+    with visit(server, "llava") as page:
         page.get_by_label("Choose or drop pictures").set_input_files(file)
         page.get_by_label("Temperature").fill("0")
         page.get_by_label("Max tokens").fill("8")
-        page.get_by_role("textbox", name="Message").fill("What colour is it? One word.")
+        page.get_by_role("textbox", name="Message").fill("What?")
         press(page, "Send")
-        expect(page.locator(".user img")).to_have_js_property("naturalWidth", 400)
-        expect(page.locator(".assistant")).to_contain_text("green", ignore_case=True)
+        expect(page.locator(".user img")).to_have_js_property("naturalWidth", 56)
+        expect(page.locator(".assistant p").last).to_have_text(wanted)
 
 
 def test_a_picture_is_drawn_from_a_prompt_and_painted_through_a_mask(visit, server):

@@ -305,6 +305,10 @@ def test_key_is_asked_for_and_an_empty_or_lost_server_is_explained(visit, tmp_pa
         page.get_by_role("link", name="late").click()
         page.reload()
         expect(run(page).locator("pre")).to_have_text("2.0")
+        with page.expect_popup() as reference:
+            page.get_by_role("link", name="Its API").click()
+        expect(reference.value.locator('[data-path="/v2/models/late/infer"]')).to_be_visible()
+        reference.value.close()
         page.get_by_role("button", name="Forget key").click()
         expect(page.get_by_role("dialog")).to_be_visible()
         enter_key(page, "sésame-鍵")

@@ -46,7 +46,9 @@ export function servablePage(name) {
     }
   }
 
-  const reference = () => h("a", { href: `../docs/?model=${encodeURIComponent(name)}`, class: "aside" }, "Its API");
+  // In a tab of its own, so that the forms keep what was typed. With an opener, that tab gets the key.
+  const link = { href: `../docs/?model=${encodeURIComponent(name)}`, target: "_blank", rel: "opener", class: "aside" };
+  const reference = () => h("a", link, "Its API");
   return {
     element: h("div", { class: "page" }, h("div", {}, h("a", { href: "#", class: "back" }, "← Overview"), title), notice, body),
     update(server, traffic) {

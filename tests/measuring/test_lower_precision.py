@@ -219,6 +219,7 @@ def test_a_sensitive_layer_stays_at_full_precision(tmp_path, without_nncf):
     models.write(tmp_path / "m.onnx", dense(outlier=1000))
     with quantized(tmp_path / "m.onnx", rows_file(tmp_path, WIDTH)) as (candidates, made, _):
         assert made["per-row"].int8.kept == ("sensitive",)
+        assert made["per-row"].keys()["batching"] == "off"  # a float product of one row feeds an INT8 one
         assert candidates.tried[made["per-row"]].error < 0.01
         missed = [each for each in candidates.tried.values() if each.too_inexact]
         assert [each.settings.int8.kept for each in missed] == [(), ()]
@@ -239,6 +240,7 @@ def test_a_kept_convolution_runs_in_floats(tmp_path):
     quantizer = quantizer_of(tmp_path / "m.onnx", "static", normal(8, 3, 8, 8))
     assert sorted(quantizer.most_sensitive()) == ["conv0", "conv1", "conv2", "conv3"]
     assert quantizer.write(tmp_path / "int8.onnx", ["conv2"]) == {"conv1", "conv2"}
+    assert not quantizer.must_run_alone({"conv1", "conv2"})
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "run.onnx")
     onnxruntime.InferenceSession(tmp_path / "int8.onnx", options)

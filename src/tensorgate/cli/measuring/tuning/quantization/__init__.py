@@ -55,8 +55,9 @@ def quantize(
         with _library_errors():
             folder = copy_companions(candidates.path, network, version, bool(spec.task))
             kept = tuple(sorted(quantizer.write(folder / quantizer.file_name, keep)))
+            max_rows = 1 if quantizer.must_run_alone(kept) else None
         made = Int8Version(quantizer.name, version, kept, len(quantizer.layers))
-        settings = Overrides(quantizer.runtime, candidates.cores, 1, int8=made)
+        settings = Overrides(quantizer.runtime, candidates.cores, 1, max_rows, int8=made)
         if not candidates.admit(settings) and candidates.tried[settings].varies_with_batch:
             candidates.admit(settings := replace(settings, max_rows=1))
         return settings

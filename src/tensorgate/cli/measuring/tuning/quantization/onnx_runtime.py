@@ -81,6 +81,11 @@ class OnnxQuantizer(Quantizer):
         (model := onnx.ModelProto()).CopyFrom(self._model)
         return model
 
+    def _sums_by_batch_size(self, layers: Collection[str]) -> bool:
+        """A product with a single row has a kernel of its own."""
+        [inputs] = self._layer_inputs(self._feeds[:1])
+        return any(inputs[name].ndim < 3 or inputs[name].shape[1:-1] == (1,) for name in layers)
+
     def _layer_inputs(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:
         model = self._copy()
         sources = {node.name: node.input[0] for node in model.graph.node if node.name in self.layers}

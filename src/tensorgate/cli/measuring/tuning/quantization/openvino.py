@@ -54,6 +54,9 @@ class NncfQuantizer(Quantizer):
         ov.save_model(model, file, compress_to_fp16=False)
         return keep
 
+    def _sums_by_batch_size(self, layers: Collection[str]) -> bool:
+        return True  # it compiles a kernel for each shape
+
     def _layer_inputs(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:
         model = self._model.clone()
         layers = [node for node in model.get_ordered_ops() if node.friendly_name in self.layers]

@@ -19,7 +19,7 @@ RANKING_FEEDS = 8
 class Quantizer(ABC):
     """Makes INT8 copies of one model file. No scale in a copy comes from the other rows of a batch.
 
-    Its `layers` are the convolutions and matrix products, by name, each with its weights as a matrix that
+    Its `layers` are the convolutions and matrix products in order, each with its weights as a matrix that
     has a row for each output channel, or None if it multiplies two of the model's own values.
     """
 
@@ -36,6 +36,19 @@ class Quantizer(ABC):
     @abstractmethod
     def write(self, file: Path, keep: Collection[str]) -> Collection[str]:
         """Returns the layers that stay at full precision: `keep`, and any that must stay with them."""
+
+    def must_run_alone(self, kept: Collection[str]) -> bool:
+        """Whether a float layer whose last bits depend on a batch's size comes before an INT8 one.
+
+        Rounding would now and then turn such a bit into a whole step, too seldom for a test to be sure of.
+        """
+        last = max((place for place, name in enumerate(self.layers) if name not in kept), default=0)
+        early = [name for name in list(self.layers)[:last] if name in kept]
+        return bool(early) and self._sums_by_batch_size(early)
+
+    @abstractmethod
+    def _sums_by_batch_size(self, layers: Collection[str]) -> bool:
+        """Whether the runtime may add up one of these, in floats, in an order that suits the batch."""
 
     @abstractmethod
     def _layer_inputs(self, feeds: Sequence[Tensors]) -> Iterator[Tensors]:

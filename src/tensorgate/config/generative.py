@@ -66,6 +66,11 @@ class TextOptions(Struct, frozen=True, kw_only=True):
     enable_tool_guided_generation: bool = False
     """Hold every tool call to its tool's schema, and not only those that a request demands."""
 
+    @property
+    def speculates(self) -> bool:
+        """Whether tokens are proposed ahead, for the model to check."""
+        return bool(self.draft or self.prompt_lookup)
+
 
 class EmbeddingOptions(Struct, frozen=True, kw_only=True):
     normalize: bool | None = None

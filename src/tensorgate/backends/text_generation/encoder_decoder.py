@@ -29,7 +29,7 @@ class EncoderDecoderModel(ExportedModel):
 
     def __init__(self, folder: Path, context: Context) -> None:
         spec, options = context.spec, context.options
-        if options.draft or options.prompt_lookup:
+        if options.speculates:
             raise ConfigError("an encoder-decoder model takes no draft model and no prompt lookup")
         settings = read_object(folder / CONFIG) | read_object(folder / "generation_config.json")
         first = settings.get("decoder_start_token_id", settings.get("bos_token_id"))

@@ -19,7 +19,7 @@ _BANS = ("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_supp
 def workable(name: str, options: TextOptions) -> TextOptions:
     """Each of these pairs fails a check inside the engine on ordinary requests, which ends them all."""
     scheduling = options.scheduling
-    if _speculates(options) and scheduling.enable_prefix_caching:
+    if options.speculates and scheduling.enable_prefix_caching:
         log.warning(
             "model %r: prefix caching is off, as it cannot be used with a draft model or prompt lookup", name
         )
@@ -44,13 +44,13 @@ def check_options(request: GenerateRequest, beams: int, options: TextOptions) ->
         raise InvalidArgument(
             f"max_tokens is {request.max_tokens}; this model allows {options.max_tokens_limit}"
         )
-    if _speculates(options) and beams > 1:
+    if options.speculates and beams > 1:
         raise InvalidArgument("a model that uses a draft model or prompt lookup takes no best_of")
 
 
 def check_structured(decoding: Decoding, options: TextOptions) -> None:
     """A grammar follows one sequence, and cannot take back a token."""
-    if _speculates(options) or decoding.num_beams > 1 or decoding.ignore_eos:
+    if options.speculates or decoding.num_beams > 1 or decoding.ignore_eos:
         raise InvalidArgument(
             f"{ENFORCED_FORMAT} cannot be used with a beam search (best_of), ignore_eos, a draft model or "
             "prompt lookup"
@@ -79,7 +79,7 @@ def beyond_genai(
         "bad_words_ids": decoding.bad_words_ids,
         "suppress_tokens": decoding.suppress_tokens,
         "begin_suppress_tokens": decoding.begin_suppress_tokens,
-        "logprobs": scored and (request.echo or _speculates(options)),
+        "logprobs": scored and (request.echo or options.speculates),
         "top_logprobs": (request.logprobs or 0) > (greedy and not isinstance(request.prompts, Chat)),
     }
     return next((name for name, applies in reasons.items() if applies), None)
@@ -118,7 +118,3 @@ def tokens_to_generate(
             f"of {decoding.max_length}; send max_tokens"
         )
     return min(own, context - prompt_tokens, options.max_tokens_limit or context)
-
-
-def _speculates(options: TextOptions) -> bool:
-    return bool(options.draft or options.prompt_lookup)

@@ -56,7 +56,8 @@ class Prompter:
         held = bool(chat.tools and (request.grammar or _holds_calls(chat)))
         tools, described = self._format(chat, held)
         options, calls = self._options, None
-        helps = options.enable_tool_guided_generation or (described and not _speculates(options))
+        # A model that speculates follows no grammar, so its calls are only read.
+        helps = options.enable_tool_guided_generation or (described and not options.speculates)
         if tools and tools.syntax and chat.tools and (held or helps):
             # Left to go on, a small model repeats its call, or copies the next one from the description.
             many = not described if chat.many_calls is None else chat.many_calls
@@ -118,8 +119,3 @@ def _parameters(tool: Json) -> Json:
 def _holds_calls(chat: Chat) -> bool:
     """Whether it asks for something of the tool calls that only a grammar can promise."""
     return chat.must_call or chat.many_calls is False or any(tool.get("strict") for tool in chat.tools)
-
-
-def _speculates(options: TextOptions) -> bool:
-    """Such a model follows no grammar, so its calls are only read."""
-    return bool(options.draft or options.prompt_lookup)

@@ -123,3 +123,8 @@ def brief(value: object, limit: int = 80) -> str:
     """A caller's value, quoted and cut to a length that suits a message."""
     text = repr(value[: limit + 1]) if isinstance(value, str | bytes) else reprlib.repr(value)
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def encodable(value: object) -> str:
+    """As text that UTF-8 can hold. A file's name may not be Unicode, and so neither a message about it."""
+    return str(value).encode(errors="replace").decode()

@@ -19,7 +19,7 @@ from tensorgate.core.headroom import headroom
 from tensorgate.core.protos import wire
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import Buffer
-from tensorgate.errors import Error, InvalidArgument, NotFound, brief
+from tensorgate.errors import Error, InvalidArgument, NotFound, brief, encodable
 from tensorgate.protocols.failures import http_status
 
 T = TypeVar("T")
@@ -100,8 +100,7 @@ def json_reservation(values: int, text_size: int) -> int:
 
 def error_response(error: Error) -> Response:
     status = http_status(error)
-    message = str(error).encode(errors="replace").decode()  # a file's name may not be Unicode
-    return Response(status=status) if status == 204 else json_response({"error": message}, status)
+    return Response(status=status) if status == 204 else json_response({"error": encodable(error)}, status)
 
 
 def no_route(method: str, path: str, more: str = "") -> NotFound:

@@ -16,7 +16,7 @@ from tensorgate.core.tasks.encoding import EMBED, RERANK, EmbedRequest, RerankRe
 from tensorgate.core.tensors import Array
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import Lease
-from tensorgate.errors import Error, InvalidArgument, NotFound, brief
+from tensorgate.errors import Error, InvalidArgument, NotFound, brief, encodable
 from tensorgate.protocols.endpoints import (
     MODEL_NAME,
     Access,
@@ -123,5 +123,5 @@ def _only_model(engine: ServerCore, task: Task[Any, Any], path: str) -> str:
 
 
 def _refusal(error: Error) -> Response:
-    status, message = http_status(error), str(error).encode(errors="replace").decode()
+    status, message = http_status(error), encodable(error)
     return json_response({"error": message, "error_type": _ERROR_TYPES.get(status, "Validation")}, status)

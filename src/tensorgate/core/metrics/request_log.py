@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 from tensorgate.core.metrics.phases import phases
 from tensorgate.core.metrics.request_ids import as_word, request_id
 from tensorgate.core.servable import Batch, Call
-from tensorgate.errors import Code, Error
+from tensorgate.errors import Code, Error, encodable
 
 log = logging.getLogger("tensorgate.requests")
 
@@ -228,7 +228,7 @@ def _harmless_text(error: Error | None, call: Call) -> str | None:
     """A message from a decoder or from a model may quote the request, so no such message is kept."""
     if error is None or call.model or error.code not in _ABOUT_ADDRESS:
         return None
-    return str(error)[:300].encode(errors="replace").decode()
+    return encodable(str(error)[:300])
 
 
 def _line(record: Record) -> str:

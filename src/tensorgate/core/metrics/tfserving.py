@@ -7,6 +7,7 @@ from prometheus_client.core import Metric
 from tensorgate.core.metrics.prometheus import Family, Labels, Series
 from tensorgate.core.metrics.stats import Histogram, Stats
 from tensorgate.core.servable import Via
+from tensorgate.errors import encodable
 
 _EXAMPLE_BOUNDS = tuple(2**step for step in range(15))
 _EXAMPLES = ("examples", None)
@@ -59,7 +60,7 @@ def _example_total(stats: Stats) -> Series:
 
 
 def _path(stats: Stats) -> Labels:
-    return {"model_path": (stats.location or stats.name).encode(errors="replace").decode()}
+    return {"model_path": encodable(stats.location or stats.name)}
 
 
 def _warmup_latency(stats: Stats) -> Series:

@@ -18,7 +18,7 @@ from tensorgate.core.metrics.stats import CACHE_HITS, CACHE_MISSES, Stats, merge
 from tensorgate.core.servable import Call, Description, StillLoading
 from tensorgate.core.tensors import DTYPE_NAMES, TensorSpec
 from tensorgate.engine import Lease, ServerCore
-from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief
+from tensorgate.errors import Code, InvalidArgument, NotFound, Unavailable, brief, encodable
 from tensorgate.protocols.admin import AdminCalls
 from tensorgate.protocols.kserve.parameters import option, parse_version
 from tensorgate.repository.catalog import Entry, State, Status
@@ -168,7 +168,7 @@ class Management:
             "versions": [str(version) for version in sorted(entry.serving)],
             "default_version": str(latest.copy.version) if latest else None,
             "state": state,
-            "reason": reason.encode(errors="replace").decode(),
+            "reason": encodable(reason),
             "platform": description.platform if description else "",
             "routes": description.url_paths(name) if description else [],
         }

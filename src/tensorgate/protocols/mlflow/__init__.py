@@ -8,7 +8,7 @@ from tensorgate.core.tables import INVOKE
 from tensorgate.core.tasks import TENSORS
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import wrong_task
-from tensorgate.errors import Code, Error, InvalidArgument, Unavailable, brief
+from tensorgate.errors import Code, Error, InvalidArgument, Unavailable, brief, encodable
 from tensorgate.protocols.bodies import MAX_JSON_BYTES, check_size
 from tensorgate.protocols.endpoints import (
     MODEL_NAME,
@@ -71,8 +71,5 @@ async def _ping(engine: ServerCore, request: Request) -> Response:
 
 def _refusal(error: Error) -> Response:
     """With the keys that MLflow's clients read, beside the usual one."""
-    message, code = (
-        str(error).encode(errors="replace").decode(),
-        _ERROR_CODES.get(error.code, error.code.name),
-    )
+    message, code = encodable(error), _ERROR_CODES.get(error.code, error.code.name)
     return json_response({"error": message, "error_code": code, "message": message}, http_status(error))

@@ -21,7 +21,7 @@ from tensorgate.core.servable import Call, Via
 from tensorgate.core.tasks import TENSORS
 from tensorgate.engine import ServerCore
 from tensorgate.engine.lease import Lease, wrong_task
-from tensorgate.errors import Error, InvalidArgument, NotFound
+from tensorgate.errors import Error, InvalidArgument, NotFound, encodable
 from tensorgate.protocols.bodies import read_json
 from tensorgate.protocols.endpoints import Request, Response, admitted, json_response
 from tensorgate.protocols.failures import http_status
@@ -54,7 +54,7 @@ def error_object(error: Error) -> dict[str, Any]:
     status = http_status(error)
     param, label = (error.param, error.label) if isinstance(error, BadField) else (None, None)
     return {
-        "message": str(error).encode(errors="replace").decode(),
+        "message": encodable(error),
         "type": _TYPE_BY_STATUS.get(status, "server_error" if status >= 500 else "invalid_request_error"),
         "param": param,
         "code": "model_not_found"

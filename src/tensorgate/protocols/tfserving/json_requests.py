@@ -27,7 +27,7 @@ from tensorgate.core.tensors import (
     format_shape,
     from_strings,
 )
-from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief
+from tensorgate.errors import InvalidArgument, TooLarge, Unimplemented, brief, encodable
 from tensorgate.protocols import json_tables, json_tensors
 from tensorgate.protocols.json_tensors import as_bytes
 from tensorgate.protocols.tfserving import examples
@@ -65,7 +65,7 @@ def parse(text: Buffer) -> Body:
     signature = fields.get("signature_name", "")
     if not isinstance(signature, str):
         raise InvalidArgument(f"signature_name is {brief(signature)}; expected a string")
-    return Body(text, fields, signature.encode(errors="replace").decode())
+    return Body(text, fields, encodable(signature))
 
 
 def decode_inputs(body: Body, signature: Signature, stateful: bool, extras: bool) -> Tensors:

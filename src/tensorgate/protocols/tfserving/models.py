@@ -19,7 +19,16 @@ from tensorgate.core.servable import (
 )
 from tensorgate.core.tensors import DTYPES, Tensors, TensorSpec, with_text_rows
 from tensorgate.engine import Lease, ServerCore
-from tensorgate.errors import Code, Error, InvalidArgument, NotFound, Overloaded, Unavailable, brief
+from tensorgate.errors import (
+    Code,
+    Error,
+    InvalidArgument,
+    NotFound,
+    Overloaded,
+    Unavailable,
+    brief,
+    encodable,
+)
 from tensorgate.protocols.tfserving.grpc_codec import BY_DTYPE
 from tensorgate.repository.catalog import State, Status
 
@@ -117,7 +126,7 @@ class Models:
         failure = self._engine.catalog.entry(name).failures.get(version)
         if error and failure and failure.retry_at == math.inf and not self.as_ovms:
             state = State.END
-        message = code.name if self.as_ovms else str(error or "").encode(errors="replace").decode()
+        message = code.name if self.as_ovms else encodable(error or "")
         return {"version": version, "state": state, "status": {"error_code": code, "error_message": message}}
 
     def _not_found(self, name: str, version: Version, cause: Error) -> Error:

@@ -75,6 +75,11 @@ ANY = Span()
 Dim = int | Span
 
 
+def nearest_size(dim: Dim, wanted: int) -> int:
+    """Of the sizes that a dimension allows, the nearest to `wanted`."""
+    return dim if isinstance(dim, int) else max(dim.low, min(wanted, dim.high or wanted))
+
+
 @dataclass(frozen=True, slots=True)
 class TensorSpec:
     """What one input or output looks like."""

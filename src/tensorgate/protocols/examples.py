@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorgate.core.servable import Description
 from tensorgate.core.tasks import Task
-from tensorgate.core.tensors import TensorSpec
+from tensorgate.core.tensors import TensorSpec, nearest_size
 
 PICTURE_SIDE = 224
 MAX_DEPTH = 8
@@ -26,20 +26,18 @@ _BY_FORMAT = {
 }
 
 
-def example_shape(spec: TensorSpec) -> list[int]:
-    """A picture of one pixel would fit the signature, and then not the model's filters."""
+def example_shape(spec: TensorSpec, length: int = 1) -> list[int]:
+    """One row, with `length` for each size that may vary, unless it looks like a picture.
+
+    A picture of one pixel would fit the signature, and then not the model's filters.
+    """
     if (dims := spec.shape) is None:
         return [1]
-    shape = []
-    for axis, dim in enumerate(dims):
-        if isinstance(dim, int):
-            shape.append(dim)
-            continue
-        is_side = len(dims) == 4 and axis > 0 and (axis > 1 or dims[3] in (1, 3, 4))
-        is_colour = len(dims) == 4 and axis == 1 and not is_side
-        wanted = PICTURE_SIDE if is_side else 3 if is_colour else 1
-        shape.append(max(dim.low, min(wanted, dim.high or wanted)))
-    return shape
+    usual = [1, *[length] * len(dims)]
+    if len(dims) == 4:
+        sides = PICTURE_SIDE, PICTURE_SIDE
+        usual = [1, *sides, 3] if dims[3] in (1, 3, 4) else [1, 3, *sides]
+    return list(map(nearest_size, dims, usual))
 
 
 def example_request(description: Description, task: Task[Any, Any]) -> Any:

@@ -17,7 +17,6 @@ from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
     Array,
-    Dim,
     Tensors,
     TensorSpec,
     dtype_name,
@@ -28,6 +27,7 @@ from tensorgate.core.tensors import (
 )
 from tensorgate.errors import ConfigError, Error, brief
 from tensorgate.protocols import json_tensors
+from tensorgate.protocols.examples import PICTURE_SIDE, example_shape
 from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.regions import Regions
 
@@ -36,7 +36,7 @@ Shape = tuple[int, ...]
 
 SYNTHETIC_REQUESTS = 8
 LENGTH = 16
-SIDE = 224
+SIDE = PICTURE_SIDE
 MAX_BYTES = 2**30
 """Of one file's arrays, and of all made-up requests together."""
 MAX_SAMPLES = 100_000
@@ -105,15 +105,7 @@ def _shape(name: str, spec: TensorSpec, shapes: Mapping[str | None, Shape]) -> S
         return shapes[name]
     if None in shapes and _takes_rank(spec, len(shapes[None])):
         return shapes[None]
-    dims = spec.dims
-    usual = [1, *[LENGTH] * len(dims)]
-    if len(dims) == 4:  # a picture
-        usual = [1, SIDE, SIDE, 3] if dims[3] in (1, 3, 4) else [1, 3, SIDE, SIDE]
-
-    def size(dim: Dim, usual: int) -> int:
-        return dim if isinstance(dim, int) else max(dim.low, min(usual, dim.high or usual))
-
-    return (1,) if spec.shape is None else tuple(map(size, spec.shape, usual))
+    return tuple(example_shape(spec, LENGTH))
 
 
 def _values(name: str, dtype: np.dtype[Any], shape: Shape, random: np.random.Generator) -> Array:

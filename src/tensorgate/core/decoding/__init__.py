@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tensorgate.core.headroom import headroom
-from tensorgate.core.tensors import ANY, Array, Dim, TensorSpec, dtype_name, format_shape
+from tensorgate.core.tensors import ANY, Array, Dim, TensorSpec, dtype_name, format_shape, nearest_size
 from tensorgate.errors import InvalidArgument, TooLarge
 
 MAX_DECODED_BYTES = 2**30
@@ -58,14 +58,14 @@ def _pictures(
     if len(files) > MAX_PICTURES:
         raise TooLarge(f"input {name!r} has {len(files)} pictures; the limit is {MAX_PICTURES}")
     if not len(files):
-        return np.empty((0, _nearest(height, 0), _nearest(width, 0), _nearest(channels, 0)), spec.dtype)
+        return np.empty((0, *(nearest_size(dim, 0) for dim in (height, width, channels))), spec.dtype)
     pictures = [Picture(file, f"picture {index} of input {name!r}") for index, file in enumerate(files)]
     if (pixels := sum(picture.pixel_count for picture in pictures)) > MAX_TOTAL_PIXELS:
         raise TooLarge(
             f"the pictures of input {name!r} have {pixels} pixels; the limit is {MAX_TOTAL_PIXELS}"
         )
 
-    if not 1 <= _nearest(channels, 3) <= 4:
+    if not 1 <= nearest_size(channels, 3) <= 4:
         raise InvalidArgument(
             f"input {name!r} is {spec}, but a picture has 1 to 4 channels, which come last; "
             "if the model takes channels first, set its layout to NHWC:NCHW"
@@ -78,7 +78,7 @@ def _pictures(
         full_depth = as_ovms or spec.dtype == np.uint16 or (takes_deep_grey and picture.is_grey)
         own = picture.decode(upright=not as_ovms, full_depth=full_depth)
         if not index:
-            shape = (len(pictures), *map(_nearest, (height, width, channels), own.shape))
+            shape = (len(pictures), *map(nearest_size, (height, width, channels), own.shape))
             _check_size(name, shape, spec.dtype.itemsize)
             headroom.take(math.prod(shape) * spec.dtype.itemsize + _RESIZING_BYTES * math.prod(shape[1:]))
             batch = np.empty(shape, spec.dtype)
@@ -115,9 +115,5 @@ def _check_size(name: str, shape: tuple[int, ...], item_size: int) -> None:
         )
 
 
-def _nearest(dim: Dim, size: int) -> int:
-    return dim if isinstance(dim, int) else max(dim.low, min(size, dim.high or size))
-
-
 def _fits(dim: Dim, size: int) -> bool:
-    return _nearest(dim, size) == size
+    return nearest_size(dim, size) == size

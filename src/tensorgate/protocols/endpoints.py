@@ -54,6 +54,11 @@ class Request(NamedTuple):
     """Already decompressed."""
     call: Call
 
+    @property
+    def content_type(self) -> str:
+        """With its parameters, such as a form's boundary. Empty if there is none."""
+        return self.headers.get(b"content-type", b"").decode("latin-1")
+
 
 class Response(NamedTuple):
     body: bytes | AsyncGenerator[bytes] = b""

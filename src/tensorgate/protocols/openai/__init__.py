@@ -75,5 +75,5 @@ async def _names_a_graph(engine: ServerCore, request: Request) -> bool:
         return False
     from tensorgate.protocols.graphs.executor import HttpRequest
 
-    headers = {"content-type": request.headers.get(b"content-type", b"").decode("latin-1")}
+    headers = {"content-type": request.content_type}
     return await sized(len(request.body), HttpRequest("", request.body, "", headers).field, "model") in names

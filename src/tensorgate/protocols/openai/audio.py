@@ -107,7 +107,7 @@ async def _answer(engine: ServerCore, request: Request, translate: bool) -> Resp
 
 def _read(request: Request) -> tuple[AudioRequest, bytes]:
     check_size(request.body, MAX_FORM_BYTES)
-    parts = read_form(request.headers.get(b"content-type", b"").decode("latin-1"), request.body)
+    parts = read_form(request.content_type, request.body)
     if parts is None:
         raise InvalidArgument("this route takes multipart/form-data, with the fields file and model")
     if (audio := dict(parts).get("file")) is None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from tensorgate.config.generative import Count
 from tensorgate.config.server import Media
 from tensorgate.core.tasks.images import GENERATE_IMAGES, GeneratedImage, ImageFormat, ImageRequest
 from tensorgate.engine import ServerCore
@@ -31,7 +32,6 @@ MAX_FORM_BYTES = 64 * 2**20
 MAX_PROMPT_CHARACTERS = 32_000
 
 Prompt = Annotated[str, Meta(max_length=MAX_PROMPT_CHARACTERS)]
-Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seed = Annotated[int, Meta(ge=0, le=2**63 - 2**32)]
 Weight = Annotated[float, Meta(ge=-1000, le=1000)]
 
@@ -143,7 +143,7 @@ async def _events(
 def _read_form(request: Request) -> tuple[ImagesRequest, dict[str, bytes]] | None:
     """Its fields and its files. None if the body is no form."""
     check_size(request.body, MAX_FORM_BYTES)
-    parts = read_form(request.headers.get(b"content-type", b"").decode("latin-1"), request.body)
+    parts = read_form(request.content_type, request.body)
     if parts is None:
         return None
     files: dict[str, bytes] = {}

@@ -354,6 +354,7 @@ def schema(value, **more):
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"stop_token_ids": [49152]}, "outside the vocabulary"),
         ({"repetition_penalty": 2} | schema({}), "repetition_penalty cannot be used with a response format"),
+        ({"tools": TOOLS, "logit_bias": {"5": 1}}, "if the server describes the tools in the prompt"),
         (schema({"patternProperties": {"a": {}}}, strict=True), "cannot be used with patternProperties"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "x"}}, "not among the tools"),
         ({"tools": [{"type": "web_search"}]}, "only 'function'"),

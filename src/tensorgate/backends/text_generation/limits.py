@@ -11,7 +11,11 @@ from tensorgate.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
 
-ENFORCED_FORMAT = "a response format, a strict tool or a demanded tool call"
+ENFORCED_FORMAT = (
+    "a response format or tools whose calls are held to a grammar (as they are if the server describes the "
+    "tools in the prompt, or with strict, a tool_choice other than auto, parallel_tool_calls: false or "
+    "enable_tool_guided_generation)"
+)
 _BANS = ("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens")
 """Only a model's own settings can have these."""
 

@@ -60,6 +60,9 @@ def test_a_continued_response_is_the_whole_conversation_without_its_instructions
 
     with pytest.raises(openai.BadRequestError, match="referred to more than once"):
         respond(api, [{"id": first.output[0].id}] * 2)
+    gone = [{"id": f"msg_{'f' * 30}{number:02}00"} for number in range(50)]
+    with pytest.raises(openai.BadRequestError, match=f"{gone[0]['id']}.* is not stored"):
+        respond(api, [{"id": first.output[0].id}, *gone])
 
     api.responses.delete(first.id)
     items = list(api.responses.input_items.list(second.id, order="asc", limit=2))

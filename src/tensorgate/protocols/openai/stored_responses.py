@@ -77,14 +77,15 @@ async def resolved(store: Store, items: list[Item]) -> list[Item]:
     if repeated := [key for key, count in wanted.items() if count > 1]:
         raise BadField(f"the item {brief(repeated[0])} is referred to more than once", "input")
     known: dict[str | None, Item] = {}
-    for owner in {found[1] for each in wanted if (found := _OUTPUT_ID.fullmatch(each))}:
+    owners = (found[1] for each in wanted if (found := _OUTPUT_ID.fullmatch(each)))
+    for owner in dict.fromkeys(owners):  # in order, so that the first unknown item is one that was sought
         try:
             stored, size = await find(store, f"resp_{owner}")
         except NotFound:
             break
         known |= {item.id: item for item in await sized(size, stored.output) if item.id in wanted}
-    if absent := wanted.keys() - known.keys():
-        raise BadField(f"the item {brief(min(absent))} is not stored; send the item itself", "input")
+    if absent := [key for key in wanted if key not in known]:
+        raise BadField(f"the item {brief(absent[0])} is not stored; send the item itself", "input")
     return [known[item.id] if item.is_reference else item for item in items]
 
 

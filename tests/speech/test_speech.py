@@ -134,6 +134,13 @@ def test_a_bad_request_is_told_its_mistake(api, fields, message):
         transcribe(api, **fields)
 
 
+def test_a_second_file_is_refused_and_not_dropped(server):
+    files = [("file", (name, b"sound")) for name in ("a.wav", "b.wav")]
+    reply = server.http.post("/v1/audio/transcriptions", data={"model": "any"}, files=files)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "file")
+    assert "2 files" in reply.json()["error"]["message"]
+
+
 def test_a_model_that_cannot_speak_says_what_it_can_do(api):
     with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
         api.audio.speech.create(model="whisper", input="Hello", voice="alloy")

@@ -110,8 +110,10 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
     parts = read_form(request.content_type, request.body)
     if parts is None:
         raise InvalidArgument("this route takes multipart/form-data, with the fields file and model")
-    if (audio := dict(parts).get("file")) is None:
+    if not (files := [value for key, value in parts if key == "file"]):
         raise BadField("the form has no file", "file")
+    if len(files) > 1:
+        raise BadField(f"the form has {len(files)} files; send each in a request of its own", "file")
     fields: dict[str, Any] = {"timestamp_granularities": []}
     for key, value in parts:
         if (name := key.partition("[")[0]) == "timestamp_granularities":
@@ -119,7 +121,7 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
         elif value and name in AudioRequest.__struct_fields__:
             fields[name] = value.decode(errors="replace")
     try:
-        return msgspec.convert(fields, AudioRequest, strict=False), audio
+        return msgspec.convert(fields, AudioRequest, strict=False), files[0]
     except msgspec.ValidationError as error:
         raise refusal(error) from None
 

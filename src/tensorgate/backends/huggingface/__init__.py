@@ -27,6 +27,9 @@ DECODER_ONLY = "openvino_model.xml"
 VISION_LANGUAGE = "openvino_language_model.xml"
 ENCODER_DECODER = "openvino_decoder_model.xml"
 """The graph that writes the tokens, in each kind of language model."""
+ENCODER_GRAPH = "openvino_encoder_model.xml"
+"""The other half of an encoder-decoder model, such as T5 or Whisper."""
+TOKENIZER_GRAPHS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 ENCODER_FILES = ("model.onnx", "openvino_model.xml")
 """Of the models that are one graph, in order of preference."""
 TEXT_TASKS: tuple[str, ...] = get_args(TextTask)
@@ -36,7 +39,7 @@ MODEL_FILES: dict[str, tuple[str, ...]] = {
     "text_generation": (DECODER_ONLY, VISION_LANGUAGE, ENCODER_DECODER),
     "embeddings": ENCODER_FILES,
     "rerank": ENCODER_FILES,
-    "speech2text": ("openvino_encoder_model.xml",),
+    "speech2text": (ENCODER_GRAPH,),
     "text2speech": ("openvino_vocoder.xml",),
     "image_generation": (DIFFUSION_EXPORT,),
     **dict.fromkeys(PIPELINE_TASKS, ENCODER_FILES),

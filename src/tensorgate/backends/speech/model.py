@@ -10,6 +10,7 @@ from time import monotonic
 from tensorgate.backends import Context
 from tensorgate.backends.devices import openvino_properties
 from tensorgate.backends.failures import one_line
+from tensorgate.backends.huggingface import ENCODER_GRAPH
 from tensorgate.backends.speech.whisper import Whisper
 from tensorgate.core.scheduling.admission import Admission
 from tensorgate.core.servable import Call, Description, Servable
@@ -28,8 +29,8 @@ class SpeechModel(Servable):
 
     def __init__(self, path: Path, context: Context) -> None:
         spec, stats, threads = context.spec, context.stats, context.threads
-        if not (path / "openvino_encoder_model.xml").is_file():
-            raise ConfigError(f"{str(path)!r} has no openvino_encoder_model.xml; `tensorgate pull` makes one")
+        if not (path / ENCODER_GRAPH).is_file():
+            raise ConfigError(f"{str(path)!r} has no {ENCODER_GRAPH}; `tensorgate pull` makes one")
         try:
             words = context.options.enable_word_timestamps
             self._whisper = Whisper(path, spec.device, openvino_properties(spec, threads), words)

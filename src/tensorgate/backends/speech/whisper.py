@@ -15,7 +15,7 @@ import openvino as ov
 import openvino_genai as genai
 from msgspec.structs import replace
 
-from tensorgate.backends.huggingface import read_object
+from tensorgate.backends.huggingface import ENCODER_GRAPH, read_object
 from tensorgate.backends.huggingface.vocabulary import Vocabulary
 from tensorgate.backends.speech import alignment, sound
 from tensorgate.backends.text_generation import stepwise
@@ -96,7 +96,7 @@ class Whisper:
         self._language = self._own_language()
 
         core = ov.Core()
-        self._encoder = core.compile_model(path / "openvino_encoder_model.xml", device, properties)
+        self._encoder = core.compile_model(path / ENCODER_GRAPH, device, properties)
         decoder = core.read_model(path / "openvino_decoder_model.xml")
         self._times_words = times_words and alignment.expose_attention(decoder, settings.alignment_heads)
         self._decoder = core.compile_model(decoder, device, properties)

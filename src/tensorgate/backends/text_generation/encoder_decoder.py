@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from tensorgate.backends import Context
 from tensorgate.backends.failures import one_line
-from tensorgate.backends.huggingface import CONFIG, ENCODER_DECODER, read_object
+from tensorgate.backends.huggingface import CONFIG, ENCODER_DECODER, ENCODER_GRAPH, read_object
 from tensorgate.backends.text_generation import limits, pipeline, stepwise
 from tensorgate.backends.text_generation.batching import MAX_STEPWISE, StepwiseDecoding
 from tensorgate.backends.text_generation.exported import ExportedModel, Start
 from tensorgate.backends.text_generation.prompting import Prompted
-from tensorgate.backends.text_generation.settings import ENCODER, Decoding
+from tensorgate.backends.text_generation.settings import Decoding
 from tensorgate.core.tasks.generation import Chat, ContextExceeded, GenerateRequest
 from tensorgate.errors import ConfigError, InvalidArgument
 
@@ -41,7 +41,7 @@ class EncoderDecoderModel(ExportedModel):
             with pipeline.as_genai_reads(folder) as readable:
                 tokenizer = genai.Tokenizer(readable)
             super().__init__(folder, context, options, tokenizer, MAX_STEPWISE)
-            self._encoder = core.compile_model(folder / ENCODER, spec.device, properties)
+            self._encoder = core.compile_model(folder / ENCODER_GRAPH, spec.device, properties)
             self._decoder = core.compile_model(folder / ENCODER_DECODER, spec.device, properties)
             decoder, tokens = self._open([self._first])
             decoder.read(tokens)

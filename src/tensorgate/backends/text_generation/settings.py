@@ -12,7 +12,14 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from tensorgate.backends.huggingface import ENCODER_DECODER, MODEL_FILES, VISION_LANGUAGE, read_object
+from tensorgate.backends.huggingface import (
+    ENCODER_DECODER,
+    ENCODER_GRAPH,
+    MODEL_FILES,
+    TOKENIZER_GRAPHS,
+    VISION_LANGUAGE,
+    read_object,
+)
 from tensorgate.core.tasks.generation import Json, Lookahead, Natural, Penalty, Sampling
 from tensorgate.errors import ConfigError
 
@@ -20,9 +27,7 @@ DEFAULT_CONTEXT = 32_768
 LOWEST_TEMPERATURE = 1e-4
 """Dividing by less would overflow, and the likeliest token wins anyway."""
 
-ENCODER = "openvino_encoder_model.xml"
-
-_OTHER_GRAPHS = {VISION_LANGUAGE: ["openvino_text_embeddings_model.xml"], ENCODER_DECODER: [ENCODER]}
+_OTHER_GRAPHS = {VISION_LANGUAGE: ["openvino_text_embeddings_model.xml"], ENCODER_DECODER: [ENCODER_GRAPH]}
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_len", "seq_length", "n_ctx")
 _UNSUPPORTED: Json = {
     **dict.fromkeys(("typical_p", "guidance_scale", "encoder_repetition_penalty", "num_beam_groups"), 1),
@@ -114,7 +119,7 @@ def graph_in(folder: Path) -> Path:
     """The graph that writes the tokens, in a folder that optimum-intel exported. Its name tells the kind."""
     names = MODEL_FILES["text_generation"]
     graph = next((name for name in names if (folder / name).is_file()), names[0])
-    needed = [graph, *_OTHER_GRAPHS.get(graph, ()), "openvino_tokenizer.xml", "openvino_detokenizer.xml"]
+    needed = [graph, *_OTHER_GRAPHS.get(graph, ()), *TOKENIZER_GRAPHS]
     if missing := [name for name in needed if not (folder / name).is_file()]:
         raise ConfigError(
             f"{str(folder)!r} has no {' or '.join(missing)}; `tensorgate pull` converts a model"

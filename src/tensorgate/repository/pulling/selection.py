@@ -14,6 +14,7 @@ from tensorgate.backends.huggingface import (
     MODEL_INDEX,
     PIPELINE_TASKS,
     TEXT_TASKS,
+    TOKENIZER_GRAPHS,
     ModelConfig,
 )
 from tensorgate.backends.huggingface.vision_families import vision_family
@@ -27,11 +28,10 @@ from tensorgate.repository.pulling.origins import Origin
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4", "mxfp4", "nf4", "cb4")
 
-TOKENIZERS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 ALSO_NEEDED: dict[str, tuple[str, ...]] = {
-    "text_generation": TOKENIZERS,
+    "text_generation": TOKENIZER_GRAPHS,
     **dict.fromkeys(("embeddings", "rerank", *TEXT_TASKS), ("tokenizer.json",)),
-    "speech2text": (*TOKENIZERS, "openvino_decoder_model.xml", "generation_config.json"),
+    "speech2text": (*TOKENIZER_GRAPHS, tasks.ENCODER_DECODER, "generation_config.json"),
     "text2speech": (
         "openvino_tokenizer.xml",
         *(f"openvino_{part}.xml" for part in ("encoder_model", "decoder_model", "postnet")),
@@ -41,7 +41,7 @@ ALSO_NEEDED: dict[str, tuple[str, ...]] = {
 """By task, the files that its runtime opens beside one of `MODEL_FILES`."""
 
 _TRACED_FORMATS = (None, "fp32", "fp16", "int8")
-_OPTIONAL_GRAPHS = (*TOKENIZERS, "openvino_decoder_with_past_model.xml")
+_OPTIONAL_GRAPHS = (*TOKENIZER_GRAPHS, "openvino_decoder_with_past_model.xml")
 _PART = re.compile(r"openvino_\w+_model\.xml")
 """Each family of vision-language models has graphs of its own."""
 _SETTINGS = re.compile(

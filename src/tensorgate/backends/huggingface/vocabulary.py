@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 from tensorgate.backends.huggingface import read_object
 from tensorgate.backends.huggingface.tokenizer import Tokenizer
 from tensorgate.core.tasks.generation import ContextExceeded
+from tensorgate.errors import InvalidArgument
+
+MAX_TOKENIZED_CHARACTERS = 2**20
 
 _CHUNK = 2**15
 _BYTE_TOKEN = re.compile(rb"<0x([0-9A-F]{2})>")
@@ -21,7 +24,28 @@ class Spelling(NamedTuple):
     special: bool
 
 
-class Vocabulary:
+class BaseVocabulary:
+    """What the vocabulary of every engine can do, once it knows its size and how to spell a token."""
+
+    size: int
+    spell: Callable[[int, bool], Spelling]
+    """Given a token, and whether that is the first of a text."""
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
+        return b"".join(spelled).decode(errors="replace")
+
+    def check(self, tokens: Iterable[int], owner: str) -> None:
+        if not all(0 <= token < self.size for token in tokens):
+            raise InvalidArgument(f"{owner} has a token outside the vocabulary, 0 to {self.size - 1}")
+
+    def check_size(self, texts: Iterable[str]) -> None:
+        """Of a request to tokenize them."""
+        if (size := sum(map(len, texts))) > MAX_TOKENIZED_CHARACTERS:
+            raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
+
+
+class Vocabulary(BaseVocabulary):
     """A model's tokens. Its tokenizer.json encodes text as Transformers does, or else GenAI's tokenizer."""
 
     def __init__(self, tokenizer: Any, folder: Path) -> None:
@@ -57,10 +81,6 @@ class Vocabulary:
             rest = tokens[1:] if tokens[: len(own) + 1] == first + own else tokens
             return first + rest if self._config["add_bos_token"] else rest
         return tokens
-
-    def decode(self, tokens: Iterable[int]) -> str:
-        spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
-        return b"".join(spelled).decode(errors="replace")
 
     async def encode_prompt(self, text: str, add_special_tokens: bool, context: int) -> list[int]:
         """A huge text is turned away by its start alone."""

@@ -2,20 +2,19 @@
 
 import ctypes
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 
-from tensorgate.backends.huggingface.vocabulary import Spelling
+from tensorgate.backends.huggingface.vocabulary import BaseVocabulary, Spelling
 from tensorgate.backends.llama_cpp.library import llama
 from tensorgate.backends.llama_cpp.model import Model
 from tensorgate.core.tasks.encoding import TokenizeRequest, Tokens
 from tensorgate.core.tasks.generation import ContextExceeded
 from tensorgate.errors import ConfigError, InvalidArgument
 
-MAX_TOKENIZED_CHARACTERS = 2**20
 MAX_RUN = 2**13
 """Characters of one kind in a row. Many BPE tokenizers split text with std::regex, which recurses for each
 character of a match, and overflows a stack of `STACK_BYTES` at about 20,000."""
@@ -30,7 +29,7 @@ _CHUNK = 2**13
 _SENTENCEPIECE, _BPE = 1, 2
 
 
-class Vocabulary:
+class Vocabulary(BaseVocabulary):
     """A model's tokens. Any thread may use it."""
 
     def __init__(self, model: Model) -> None:
@@ -41,6 +40,7 @@ class Vocabulary:
         self._adds_space = stated == "true" if stated else kind == _SENTENCEPIECE
         self._is_bpe = kind == _BPE
         self.size: int = llama.llama_vocab_n_tokens(handle)
+        self.spell = self._spell
         self.pieces = [self._piece(token) for token in range(self.size)]
         self.special = {token for token in range(self.size) if llama.llama_vocab_is_control(handle, token)}
         self._added = {
@@ -106,24 +106,15 @@ class Vocabulary:
         return [] if chat[:1] == self._start else self._start
 
     def tokenize(self, request: TokenizeRequest) -> Tokens:
-        if (size := sum(map(len, request.texts))) > MAX_TOKENIZED_CHARACTERS:
-            raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
+        self.check_size(request.texts)
         return Tokens([self.encode(text, request.add_special_tokens) for text in request.texts], self._pad)
 
-    def check(self, tokens: Iterable[int], owner: str) -> None:
-        if not all(0 <= token < self.size for token in tokens):
-            raise InvalidArgument(f"{owner} has a token outside the vocabulary, 0 to {self.size - 1}")
-
-    def spell(self, token: int, first: bool) -> Spelling:
+    def _spell(self, token: int, first: bool) -> Spelling:
         """The `first` token of a text loses the space that the tokenizer puts before every text."""
         data = self.pieces[token]
         return Spelling(
             data.removeprefix(b" ") if first and self._adds_space else data, token in self.special
         )
-
-    def decode(self, tokens: Iterable[int]) -> str:
-        spelled = (self.spell(token, not place).data for place, token in enumerate(tokens))
-        return b"".join(spelled).decode(errors="replace")
 
     def _in_chunks(self, text: str) -> Iterator[list[int]]:
         """Nearly the text's tokens, for a caller that may stop early."""

@@ -25,8 +25,6 @@ from tensorgate.core.tasks.encoding import TOKENIZE, TokenizeRequest, Tokens
 from tensorgate.core.tasks.generation import GENERATE, Chat, GenerateRequest, Prompt
 from tensorgate.errors import InvalidArgument
 
-MAX_TOKENIZED_CHARACTERS = 2**20
-
 Start = Callable[[Generation, Prompt], AbstractContextManager[None]]
 """Gives the block in which one of a request's generations runs."""
 
@@ -69,8 +67,7 @@ class ExportedModel(TextGenerator):
         return {"context": f"{self._context} tokens"} | self._prompter.notes()
 
     async def infer(self, request: TokenizeRequest, call: Call) -> Tokens:
-        if (size := sum(map(len, request.texts))) > MAX_TOKENIZED_CHARACTERS:
-            raise InvalidArgument(f"the text has {size} characters; the limit is {MAX_TOKENIZED_CHARACTERS}")
+        self._vocabulary.check_size(request.texts)
         with self._admission.admit(request, call) as ticket:
             ticket.running()
             rows = [await self._vocabulary.encode(text, request.add_special_tokens) for text in request.texts]
@@ -88,8 +85,8 @@ class ExportedModel(TextGenerator):
                 "this model reads only text, and the messages have a picture; send it to a vision-language "
                 "model, exported for OpenVINO or as a GGUF file with its projector"
             )
-        self._check_tokens(decoding.stop_token_ids, "stop_token_ids")
-        self._check_tokens(list(decoding.logit_bias), "logit_bias")
+        vocabulary.check(decoding.stop_token_ids, "stop_token_ids")
+        vocabulary.check(decoding.logit_bias, "logit_bias")
         if decoding.stop_strings and not request.stop:  # Transformers leaves them in the text
             request = replace(request, stop=tuple(decoding.stop_strings), keep_stop=True)
         prompted = await self._prompter.prompt(request)
@@ -133,11 +130,5 @@ class ExportedModel(TextGenerator):
     async def _encode(self, prompt: Prompt, add_special_tokens: bool) -> list[int]:
         if isinstance(prompt, str):
             return await self._vocabulary.encode_prompt(prompt, add_special_tokens, self._context)
-        self._check_tokens(prompt, "the prompt")
+        self._vocabulary.check(prompt, "the prompt")
         return prompt
-
-    def _check_tokens(self, tokens: list[int], owner: str) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary.size:
-            raise InvalidArgument(
-                f"{owner} has a token outside the vocabulary, 0 to {self._vocabulary.size - 1}"
-            )

@@ -220,7 +220,7 @@ LLAMA_CPP = Backend(
 )
 EMBEDDINGS = _exported("encoders.embeddings:Embedder", EmbeddingOptions, EMBED, TOKENIZE)
 RERANKING = _exported("encoders.rerank:Reranker", RerankOptions, RERANK, TOKENIZE)
-SPEECH = _exported("speech.model:SpeechModel", SpeechOptions, TRANSCRIBE, own_process=True)
+SPEECH = _exported("speech.transcriber:Transcriber", SpeechOptions, TRANSCRIBE, own_process=True)
 SPEECHT5 = _exported("speech.speecht5:SpeechT5Synthesizer", SpeechT5Options, SPEAK, own_process=True)
 PIPER = Backend(
     "piper",

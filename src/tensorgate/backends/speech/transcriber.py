@@ -1,4 +1,4 @@
-"""A speech model in its own process."""
+"""A model that writes speech down, in its own process."""
 
 import asyncio
 import codecs
@@ -18,7 +18,7 @@ from tensorgate.core.tasks.speech import TRANSCRIBE, Recording, Transcript
 from tensorgate.errors import ConfigError
 
 
-class SpeechModel(Servable):
+class Transcriber(Servable):
     """A Whisper model with a queue. It takes one recording at a time, in the order of arrival.
 
     It must be called on one event loop. A stream has the pieces of the text, and then the whole transcript.

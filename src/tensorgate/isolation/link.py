@@ -1,9 +1,10 @@
-"""The channel between two processes of one host."""
+"""Calls and streams as frames on one connection, and the channel that does so within a host."""
 
 import asyncio
 import itertools
 import socket
 import threading
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from functools import partial
@@ -42,21 +43,30 @@ class _Handler:
             self.task.cancel()
 
 
-class Link(Channel, Dispatcher):
-    """A channel over a Unix socket, in both directions: each end may call the objects that the other serves.
+class FramedChannel(Channel, Dispatcher):
+    """A channel in both directions: each end may call the objects that the other serves.
 
-    The methods of this end's objects run on `loop`. One thread must be in `listen` for anything to arrive.
+    The methods of this end's objects run on `loop`. Each call has frames of its own, so none waits for
+    another's answer, or shares its fate. A subclass carries the frames, and gives `_receive` what arrives.
     """
 
-    def __init__(self, connection: socket.socket, side: int, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, side: int, loop: asyncio.AbstractEventLoop) -> None:
         """`side` is 0 at one end and 1 at the other, so that they number their calls differently."""
         super().__init__()
         self.loop = loop
-        self.frames = FrameSocket(connection)
         self._numbers = itertools.count(side, 2)
         self._lock = threading.Lock()
         self._callers: dict[int, Callable[[_Reply], object]] = {}
         self._handlers: dict[int, _Handler] = {}
+
+    @property
+    @abstractmethod
+    def backlog(self) -> int:
+        """The bytes that wait to be sent."""
+
+    @abstractmethod
+    def _write(self, frame: Frame) -> None:
+        """Send it in order, from any thread, without blocking."""
 
     @property
     def open_calls(self) -> int:
@@ -69,14 +79,8 @@ class Link(Channel, Dispatcher):
 
     def note(self, value: Any) -> None:
         """Pass a value to the other end's `on_note`. It is dropped if that end has long stopped reading."""
-        if self.frames.backlog < MAX_BACKLOG_BYTES:
+        if self.backlog < MAX_BACKLOG_BYTES:
             self._send(_NOTE, 0, value)
-
-    def listen(self, on_note: Callable[[Any], None]) -> None:
-        """Receive, on this thread, until the connection ends. `on_note` must not wait for this link."""
-        for frame in self.frames:
-            self._receive(frame, on_note)
-            del frame  # an idle link must not keep the last tensors mapped
 
     def fail(self, reason: str) -> None:
         """Fail every open call, and every later one, and stop working for the other end."""
@@ -120,10 +124,10 @@ class Link(Channel, Dispatcher):
                 await asyncio.wait([feeder.task])  # the feed's owner may close it as soon as this returns
 
     def _send(self, kind: int, number: int, value: Any = None) -> None:
-        self.frames.send(Frame(kind, number, _NOTHING if value is None else dump(value)))
+        self._write(Frame(kind, number, _NOTHING if value is None else dump(value)))
 
     def _open(self, number: int, method: str, arguments: tuple[Any, ...], feed: int | None = None) -> None:
-        if self.frames.backlog > MAX_BACKLOG_BYTES:
+        if self.backlog > MAX_BACKLOG_BYTES:
             raise Overloaded(f"over {MAX_BACKLOG_BYTES} bytes are waiting for a model's process; retry later")
         self._send(_CALL, number, (method, arguments, feed))
 
@@ -200,6 +204,27 @@ class Link(Channel, Dispatcher):
             return await outcome
         async with aclosing(outcome):
             return await self._produce(number, handler, outcome)
+
+
+class Link(FramedChannel):
+    """A channel over a Unix socket. One thread must be in `listen` for anything to arrive."""
+
+    def __init__(self, connection: socket.socket, side: int, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(side, loop)
+        self.frames = FrameSocket(connection)
+
+    @property
+    def backlog(self) -> int:
+        return self.frames.backlog
+
+    def listen(self, on_note: Callable[[Any], None]) -> None:
+        """Receive, on this thread, until the connection ends. `on_note` must not wait for this link."""
+        for frame in self.frames:
+            self._receive(frame, on_note)
+            del frame  # an idle link must not keep the last tensors mapped
+
+    def _write(self, frame: Frame) -> None:
+        self.frames.send(frame)
 
 
 def _value(kind: int, value: Any) -> Any:

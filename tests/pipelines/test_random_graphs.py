@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import msgspec
@@ -149,7 +148,7 @@ def build(vertices, ends, dynamic, chance):
     entry = msgspec.convert(pipeline("p", entries, outputs, "ab", split(vertices[0])), PipelineEntry)
     nodes = {vertex.name: Computed(vertex, dynamic, chance) for vertex in vertices[1:]}
     topology = wire(entry, {name: each.description.signature() for name, each in nodes.items()})
-    return Pipeline(PipelineSpec(name="p", entry=entry), topology, nodes, ExitStack())
+    return Pipeline(PipelineSpec(name="p", entry=entry), topology, nodes, code=None)
 
 
 @settings(max_examples=300)

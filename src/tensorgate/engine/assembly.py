@@ -49,7 +49,7 @@ def load(
         case PipelineSpec():
             from tensorgate import pipelines
 
-            return pipelines.build(spec, stats, pool, lease)
+            return pipelines.build(spec, pool, lease)
         case GraphSpec():
             from tensorgate import graphs
 

@@ -4,27 +4,28 @@ import logging
 from contextlib import ExitStack
 
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
-from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Leaser, Servable, Signature
 from tensorgate.errors import ConfigError
+from tensorgate.pipelines.code import PipelineCode
 from tensorgate.pipelines.nodes import open_node
 from tensorgate.pipelines.pipeline import Pipeline
-from tensorgate.pipelines.wiring import check_names, node_error, wire
+from tensorgate.pipelines.wiring import node_error, wire
 
 log = logging.getLogger(__name__)
 
 
-def build(spec: PipelineSpec, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
-    check_names(spec.entry)
-    with ExitStack() as resources:
+def build(spec: PipelineSpec, pool: ThreadPool, lease: Leaser, code: Servable | None = None) -> Servable:
+    """`code` stands for a `PipelineCode` in another process, and is taken over."""
+    code = code or PipelineCode(spec, pool)
+    with ExitStack() as on_failure:
+        on_failure.callback(code.close)
         nodes = {}
         for entry in spec.entry.nodes:
             try:
-                nodes[entry.name] = node = open_node(entry, spec, pool, lease)
+                nodes[entry.name] = open_node(entry, spec, code, lease)
             except ConfigError as error:
                 raise node_error(spec.name, entry.name, str(error)) from None
-            resources.callback(node.close)
         signatures = {name: node.description.signature() for name, node in nodes.items()}
         if spec.is_ensemble:
             from tensorgate.pipelines.ensembles import wire_ensemble
@@ -34,7 +35,9 @@ def build(spec: PipelineSpec, stats: Stats, pool: ThreadPool, lease: Leaser) -> 
             topology = wire(spec.entry, signatures)
         for entry in spec.entry.nodes:
             _warn_of_idle_aliases(spec.name, entry, signatures[entry.name])
-        return Pipeline(spec, topology, nodes, resources.pop_all())
+        pipeline = Pipeline(spec, topology, nodes, code)
+        on_failure.pop_all()
+    return pipeline
 
 
 def _warn_of_idle_aliases(pipeline: str, node: NodeEntry, signature: Signature) -> None:

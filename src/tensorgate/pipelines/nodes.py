@@ -1,27 +1,16 @@
 """What a node runs: a model that the server already serves, or code that belongs to the pipeline."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
-from contextlib import ExitStack, aclosing, suppress
-from dataclasses import replace
+from contextlib import aclosing, suppress
 from pathlib import Path
 
-import numpy as np
-
-from tensorgate.backends import python
 from tensorgate.config.files import prefixed
 from tensorgate.config.pipelines import NodeEntry, PipelineSpec
-from tensorgate.config.specs import ModelSpec
-from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.batching import Batcher
-from tensorgate.core.scheduling.model import Model
-from tensorgate.core.scheduling.settings import QueueLimits
-from tensorgate.core.scheduling.threads import ThreadPool
-from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Runner, Signature
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Leaser, Servable
 from tensorgate.core.tasks import TENSORS
-from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, from_strings, narrow
-from tensorgate.errors import ConfigError, Error, InvalidArgument, brief
+from tensorgate.core.tensors import Tensors, TensorSpec
+from tensorgate.errors import ConfigError, Error, InvalidArgument
 
 PLATFORM = "pipeline"
 
@@ -42,13 +31,6 @@ class PipelineNode(ABC):
 
     async def stream(self, inputs: Tensors, call: Call) -> AsyncGenerator[Tensors]:
         yield await self.run(inputs, call)
-
-    def outage(self) -> str | None:
-        """Of the pipeline's own code. The engine looks at the models that it calls."""
-        return None
-
-    def close(self) -> None:  # noqa: B027 - a model belongs to the repository
-        """Called once, when no request is in the pipeline."""
 
 
 class ModelNode(PipelineNode):
@@ -78,14 +60,14 @@ class ModelNode(PipelineNode):
 
 
 class CodeNode(PipelineNode):
-    """Runs a library or a Python function on the server's threads, behind a queue of its own."""
+    """Calls a library or a Python function, which is one signature of the pipeline's `code`."""
 
-    def __init__(self, name: str, label: str, runner: Runner, pool: ThreadPool, hang_s: float) -> None:
+    def __init__(self, name: str, label: str, code: Servable) -> None:
         self.label = label
-        self.description = runner.description
-        self._signature = self.description.signature()
-        stats = Stats(name, 1, "node")
-        self._model = Model(runner, Batcher(runner, "off"), pool, QueueLimits(), stats, hang_s)
+        self._name = name
+        self._code = code
+        self._signature = code.description.signature(name)
+        self.description = Description({DEFAULT_SIGNATURE: self._signature}, PLATFORM)
 
     async def run(self, inputs: Tensors, call: Call) -> Tensors:
         for name, spec in self._signature.inputs.items():
@@ -96,67 +78,17 @@ class CodeNode(PipelineNode):
             elif array.dtype != spec.dtype or (self._signature.strict and not spec.fits(array.shape)):
                 found = TensorSpec(array.dtype, array.shape)
                 raise InvalidArgument(f"input {name!r} is {found}; expected {spec}")
-        outputs: Tensors = await self._model.infer(inputs, call)
+        call.signature = self._name
+        outputs: Tensors = await self._code.infer(inputs, call)
         return outputs
 
-    def outage(self) -> str | None:
-        return self._model.outage()
 
-    def close(self) -> None:
-        self._model.close()
-
-
-def open_node(node: NodeEntry, spec: PipelineSpec, pool: ThreadPool, lease: Leaser) -> PipelineNode:
+def open_node(node: NodeEntry, spec: PipelineSpec, code: Servable, lease: Leaser) -> PipelineNode:
     if node.model_name is not None:
         return ModelNode(node.model_name, node.version, lease, spec)
-    if node.name not in spec.code:
-        raise ConfigError(f"there is no library {node.library_name!r} in custom_node_library_config_list")
-    name, file = f"{spec.name}/{node.name}", Path(spec.code[node.name])
     if node.type == "custom":
-        from tensorgate.pipelines.native import NativeRunner
-
-        runner: Runner = NativeRunner(file, node.params, pool.budget)
-        return CodeNode(name, f"library {node.library_name}", runner, pool, spec.hang_s)
-
-    runner = _load_function(name, file, node)
-    return CodeNode(name, f"python {node.function or file.name}", runner, pool, spec.hang_s)
-
-
-def _load_function(name: str, file: Path, node: NodeEntry) -> Runner:
-    """A Python model that belongs to the pipeline, with some of its arguments fixed by `params`."""
-    runner = python.load_function(file, ModelSpec(name=name), node.function)
-    with ExitStack() as on_failure:
-        on_failure.callback(runner.close)
-        if runner.description.streams:
-            raise ConfigError("a node gives one answer, so its function cannot be a generator")
-        signature = runner.description.signature()
-        if not signature.typed:
-            raise ConfigError("a node's tensors need declared types, such as NDArray[np.float32]")
-        inputs = dict(signature.inputs)
-        for key, text in node.params.items():
-            if key not in inputs:
-                raise ConfigError(f"param {key!r} is not one of the function's arguments, {list(inputs)}")
-            if any(key in link for link in node.inputs):
-                raise ConfigError(f"{key!r} is fed twice, by a link and by params")
-            inputs[key] = replace(inputs[key], default=_constant(key, text, inputs[key]))
-        on_failure.pop_all()
-    signatures = {DEFAULT_SIGNATURE: Signature(inputs, signature.outputs)}
-    runner.description = replace(runner.description, signatures=signatures)
-    return runner
-
-
-def _constant(key: str, text: str, spec: TensorSpec) -> Array:
-    """Params are always strings, so a number, a truth value or a list of them is written as JSON."""
-    with suppress(ValueError, InvalidArgument):
-        if spec.dtype == BYTES:
-            array = from_strings([text.encode()], (1,))
-        elif (array := np.array(json.loads(text), ndmin=1)).dtype.kind in "biuf":
-            array = narrow(key, array, spec.dtype)
-        else:
-            raise ValueError(text)
-        if spec.fits(array.shape):
-            return array
-    raise ConfigError(f"param {key!r} is {brief(text)}; expected a value for {spec}")
+        return CodeNode(node.name, f"library {node.library_name}", code)
+    return CodeNode(node.name, f"python {node.function or Path(spec.code[node.name]).name}", code)
 
 
 def _unfit(description: Description, spec: PipelineSpec) -> str | None:

@@ -16,7 +16,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import cache, lru_cache, partial
 from time import monotonic
 from typing import Any
@@ -63,17 +63,17 @@ class Pipeline(Servable):
     """A servable that answers a request by running its nodes in the order of their links.
 
     Only the nodes behind the requested outputs run, and independent ones overlap. The first failure cancels
-    the rest, and its message names the node. The pipeline owns `resources`, and closes them with itself.
+    the rest, and its message names the node. The pipeline owns `code`, and closes it with itself.
     """
 
     def __init__(
-        self, spec: PipelineSpec, topology: Topology, nodes: Mapping[str, PipelineNode], resources: ExitStack
+        self, spec: PipelineSpec, topology: Topology, nodes: Mapping[str, PipelineNode], code: Servable
     ) -> None:
         self.spec = spec
         self.topology = topology
         self.nodes = nodes
         self.throttle = ShardThrottle()
-        self._resources = resources
+        self._code = code
         self._order = SequenceOrder(spec.name)
         self._schedule = lru_cache(64)(partial(schedule, topology))
         self._all_outputs = tuple(topology.signature.outputs)
@@ -134,10 +134,14 @@ class Pipeline(Servable):
         return await run.response(wanted)
 
     def outage(self) -> str | None:
-        return next(filter(None, (node.outage() for node in self.nodes.values())), None)
+        """Of its own code. The engine looks at the models that it calls."""
+        return self._code.outage()
+
+    def notes(self) -> Mapping[str, str]:
+        return self._code.notes()
 
     def close(self) -> None:
-        self._resources.close()
+        self._code.close()
 
 
 class _Execution:

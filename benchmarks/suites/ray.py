@@ -136,5 +136,5 @@ def cases() -> Iterator[Case]:
             on_cluster(_with_cpu(under_load(ours, grpc, 32, "tensorgate-grpc"), *our_parts)),
             on_cluster(_with_cpu(under_load(plain, call(ADD_ONE.name), 32), *plain_parts)),
         ],
-        [Target("ray-serve", at_least=0.85)],
+        [Target("ray-serve", at_least=10)],
     )

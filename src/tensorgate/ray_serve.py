@@ -49,7 +49,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         "logging_config": {"enable_access_log": False},
     }
     flags = _parse(arguments)
-    if flags.grpc_port:
+    if flags.grpc_port or flags.ray_port:
         options["max_replicas_per_node"] = 1
     deployment: Any = serve.deployment(
         serve.ingress()(Ingress), graceful_shutdown_timeout_s=2 * flags.drain_seconds, **options
@@ -72,7 +72,7 @@ class Ingress:
         settings = command.make_settings(flags, sources)
         # Nothing here says who can reach the proxy.
         settings = replace(settings, http=None, keys=replace(settings.keys, open_admin=False))
-        front = Front(command.placement(flags, on_ray=True))
+        front = Front(command.placement(flags, on_ray=True), flags.ray_port)
         engine = ServerCore(*sources, stores=stores, elsewhere=front.build, **command.core_options(flags))
         engine.responses = ClusterStore()
         resources.push_async_callback(asyncio.to_thread, engine.close, CLOSE_WAIT_S)

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,6 +24,7 @@ from tests.support.handlers import handler, ints, streamed
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, SMOLLM2, pulled
 from tests.support.language import openai_client
 from tests.support.pipelines import floats, node, pipeline
+from tests.support.ray_cluster import eventually, metric
 from tests.support.server import free_port, infer, serve
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray"), pytest.mark.timeout(FIRST_PULL_S)]
@@ -55,6 +55,16 @@ PLACEMENTS = {
     "count": ELASTIC | {"resources": {"head": 1}},
     "tally": {"resources": {"head": 1}},
 }
+SCALE = """
+def predict(x: Floats, by: Floats) -> TypedDict("Scaled", {"y": Floats, "pid": Floats}):
+    if (x < 0).any():
+        raise InvalidArgument("it is negative")
+    return {"y": x * by, "pid": np.array([os.getpid()], np.float32)}
+"""
+SCALED = [
+    node("far", "plus", {"x": "request.v"}),
+    node("own", "scale.py:predict", {"x": "far.y"}, "y pid", params={"by": "3"}),
+]
 CHAIN = [node("far", "plus", {"x": "request.v"}), node("near", "rolled", {"x": "far.y"})]
 
 
@@ -77,6 +87,7 @@ def config(tmp_path_factory):
     models.write(folder / "rolled/1/model.onnx", models.add(100))
     ir_models.save(folder / "horner/1", ir_models.horner())
     handler(folder / "count/1/model.py", COUNT)
+    handler(folder / "scale.py", SCALE)
     graphs.python_graph(folder / "tally", TALLY)
     entries = [{"name": name, "base_path": name, "ray": ray} for name, ray in PLACEMENTS.items()]
     entries[0]["batching"] = {"max_size": 8, "max_wait_s": 0.02}
@@ -84,7 +95,11 @@ def config(tmp_path_factory):
     entries[2]["stateful"] = True
     content = {
         "model_config_list": [{"config": entry} for entry in entries],
-        "pipeline_config_list": [pipeline("chain", CHAIN, {"sum": "near.y"})],
+        "pipeline_config_list": [
+            pipeline("chain", CHAIN, {"sum": "near.y"}),
+            pipeline("scaled", SCALED, {"y": "own.y", "pid": "own.pid"})
+            | {"ray": {"resources": {"head": 1}}},
+        ],
     }
     return models.write(folder / "config.json", json.dumps(content))
 
@@ -94,18 +109,6 @@ def server(cluster, config):
     with serve(config, "--ray", cluster.address, "--poll-seconds", 0.5, env=cluster.environment) as running:
         yield running
         print(running.output)
-
-
-def eventually(condition):
-    """Asks seldom, since asking takes the CPU from replicas that are starting."""
-    return support.eventually(lambda: condition() or time.sleep(0.2))
-
-
-def metric(server, name, model):
-    found = re.findall(
-        rf'^tensorgate_{name}{{model="{model}".*}} (.+)$', server.http.get("/metrics").text, re.M
-    )
-    return sum(map(float, found))
 
 
 def step(client, sequence, x, **flags):
@@ -145,7 +148,7 @@ def under_load(server, model, added):
 
 
 def test_tritonclient_works_unchanged(client):
-    large = np.arange(400_000, dtype=np.float32).reshape(2, -1)  # through the object store
+    large = np.arange(400_000, dtype=np.float32).reshape(2, -1)  # of several chunks
     for x in (floats([[1, 2]]), large):
         np.testing.assert_array_equal(infer(client, "plus", {"x": x}).as_numpy("y"), x + 1)
     assert client.is_model_ready("plus")
@@ -179,6 +182,15 @@ def test_a_pipeline_spans_nodes(server, cluster):
     with server.client() as client:
         amount = infer(client, "rolled", {"x": floats([[0]])}).as_numpy("y").item()
         assert infer(client, "chain", {"v": floats([[5]])}).as_numpy("sum").tolist() == [[6 + amount]]
+
+
+def test_a_pipelines_code_runs_in_a_replica(server, cluster, client):
+    [(_, pid)] = cluster.replicas("scaled")
+    result = infer(client, "scaled", {"v": floats([[5]])})
+    assert (result.as_numpy("y").tolist(), result.as_numpy("pid").item()) == ([[18]], pid)
+    with pytest.raises(InferenceServerException, match=r"node 'own'.*it is negative"):
+        infer(client, "scaled", {"v": floats([[-5]])})
+    eventually(lambda: metric(server, "replicas", "scaled") == 1)
 
 
 def test_a_graph_session_keeps_its_order_and_outlives_a_refused_message(server):

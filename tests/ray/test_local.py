@@ -30,32 +30,6 @@ for config in (plain, yaml.safe_load(service["spec"]["serveConfigV2"])):
 build({"arguments": "models --port 80"})
 """
 
-TWO_READERS = """
-import asyncio
-from types import SimpleNamespace
-import pytest
-from tensorgate.scaling.ray import relay
-from tensorgate.errors import Unavailable
-
-async def numbers():
-    for number in range(3):
-        yield number
-
-async def main():
-    actor = relay.Relay()
-    def method(name):
-        return SimpleNamespace(remote=lambda *given: asyncio.create_task(getattr(actor, name)(*given)))
-    handle = SimpleNamespace(**{name: method(name) for name in ("open", "close", "put", "take")})
-    async with relay.opened(handle, numbers()) as stream:
-        first = stream.receive()
-        assert await anext(first) == 0
-        with pytest.raises(Unavailable, match="open it again"):
-            await anext(stream.receive())
-        assert [number async for number in first] == [1, 2]
-
-asyncio.run(main())
-"""
-
 ONE_BAD_APPLICATION = """
 import time
 from unittest import mock
@@ -80,10 +54,6 @@ def run_apart(script):
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | LOOPBACK_VARIABLES, check=True, timeout=120
     )
-
-
-def test_a_session_that_is_resent_cannot_take_the_first_replicas_messages():
-    run_apart(TWO_READERS)
 
 
 def test_an_application_that_cannot_be_deployed_fails_alone_and_is_tried_again():

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -7,16 +8,25 @@ from msgspec.structs import replace
 
 from tensorgate.config.cluster import Placement
 from tensorgate.config.graphs import GraphSpec
+from tensorgate.config.pipelines import PipelineEntry, PipelineSpec
 from tensorgate.config.specs import ModelSpec, VersionPolicy
 from tensorgate.core.scheduling.settings import SequenceLimits
 from tensorgate.errors import ConfigError
-from tensorgate.scaling.ray.placement import application_name, placement_for, replica_spec, serve_options
+from tensorgate.scaling.ray.placement import (
+    LOAD,
+    application_name,
+    placement_for,
+    replica_spec,
+    replicas_for_load,
+    serve_options,
+)
 from tests.support.models import write
 from tests.support.server import run
 
 MODEL = ModelSpec(name="org/model")
 STATEFUL = replace(MODEL, sequences=SequenceLimits())
 CALLER = GraphSpec(name="g", folder=".", file="graph.pbtxt", text=b'servable_name: "m"')
+CHAIN = PipelineSpec(name="p", entry=PipelineEntry(name="p", inputs=(), nodes=(), outputs=()))
 counts = st.none() | st.integers(1, 9)
 
 
@@ -45,12 +55,35 @@ def test_a_graph_that_calls_models_stays_in_the_front():
     assert placement_for(CALLER, Placement(replicas=3)) is None
 
 
+def test_a_pipelines_code_moves_to_replicas_when_it_asks_and_an_edit_replaces_them(tmp_path):
+    coded = replace(CHAIN, code={"node": str(file := write(tmp_path / "node.py", "one"))})
+    assert placement_for(coded, Placement(replicas=3)) is None
+    name = name_of(asking := replace(coded, ray=Placement(replicas=2)), None)
+    file.write_text("two")
+    assert name_of(asking, None) != name
+
+
+@pytest.mark.parametrize(
+    ("running", "loads", "wanted"), [(2, [20, 4], 3), (2, [0, 0], 0), (2, [0], 2), (2, [40], 5), (0, [], 2)]
+)
+def test_autoscaling_follows_the_calls_and_removes_no_replica_before_all_have_said(running, loads, wanted):
+    context = SimpleNamespace(
+        aggregated_metrics={LOAD: dict(enumerate(loads))},
+        total_num_requests=0,
+        current_num_replicas=running,
+        target_num_replicas=2,
+        config=SimpleNamespace(target_ongoing_requests=8),
+    )
+    assert replicas_for_load(context)[0] == wanted
+
+
 @pytest.mark.parametrize(
     ("spec", "keys", "message"),
     [
         (STATEFUL, {"max_replicas": 2}, "fixed number of replicas"),
         (STATEFUL, {"in_front": True}, "each front would have its own state"),
         (CALLER, {"replicas": 2}, "key on those models"),
+        (CHAIN, {"replicas": 2}, "key on those models"),
         (MODEL, {"replicas": 0}, "needs max_replicas"),
         (MODEL, {"replicas": 3, "max_replicas": 2}, "less than replicas"),
     ],
@@ -82,7 +115,7 @@ def test_fronts_share_replicas_only_for_the_same_files_and_settings(tmp_path):
         ("--replicas 2", "replicas need a cluster"),
         ("--ray local --workers 2", "--workers cannot be used on Ray"),
         ("--ray local --memory-budget 1GB", "--memory-budget cannot be used on Ray"),
-        ("--ray ray://127.0.0.1:1", "Ray Client cannot carry streams"),
+        ("--ray ray://127.0.0.1:1", "replicas cannot reach a Ray Client"),
     ],
 )
 def test_flags_that_cannot_be_right_stop_the_start(tmp_path, flags, message):

@@ -1,20 +1,23 @@
-"""A real Ray cluster of several nodes on loopback.
+"""A real Ray cluster of several nodes, on loopback or each on one of `tests.support.hosts`.
 
 Ray reads its settings when it is imported, so a process of its own does that, and owns the nodes.
 """
 
 import multiprocessing
 import os
+import re
 import secrets
 import tempfile
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import psutil
 
 from tensorgate.scaling.ray import connection
+from tests.support import server as support
 from tests.support.server import free_port
 
 PATIENT = {
@@ -43,15 +46,15 @@ _cluster = None
 
 
 class Cluster:
-    def __init__(self, owner, environment):
+    def __init__(self, owner, environment, head):
         self._owner = owner
         self.environment = environment
         """For the processes that join it."""
         self.proxy_port = free_port()
-        self.address = self._ask(_start, environment, self.proxy_port)
+        self.address = self._ask(_start, environment, self.proxy_port, head)
 
-    def add_node(self, name, **resources):
-        self._ask(_add_node, name, resources)
+    def add_node(self, name, host=None, **resources):
+        self._ask(_add_node, name, resources, host)
 
     def kill_node(self, name):
         self._ask(_kill_node, name)
@@ -72,6 +75,18 @@ class Cluster:
         return self._owner.submit(function, *arguments).result()
 
 
+def eventually(condition):
+    """Asks seldom, since asking takes the CPU from replicas that are starting."""
+    return support.eventually(lambda: condition() or time.sleep(0.2))
+
+
+def metric(server, name, model):
+    found = re.findall(
+        rf'^tensorgate_{name}{{model="{model}".*}} (.+)$', server.http.get("/metrics").text, re.M
+    )
+    return sum(map(float, found))
+
+
 def listening_hosts(pid):
     """Of a process and all under it."""
     root = psutil.Process(pid)
@@ -81,19 +96,20 @@ def listening_hosts(pid):
 
 
 @contextmanager
-def running(**variables):
+def running(head=None, **variables):
+    """With a host for the head, call it from there."""
     with (
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder,  # short, for its sockets' paths
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as owner,
     ):
         own = {"RAY_TMPDIR": folder, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         try:
-            yield Cluster(owner, os.environ | connection.LOOPBACK_VARIABLES | PATIENT | own | variables)
+            yield Cluster(owner, os.environ | connection.LOOPBACK_VARIABLES | PATIENT | own | variables, head)
         finally:
             owner.submit(_stop).result()
 
 
-def _start(environment, proxy_port):
+def _start(environment, proxy_port, head):
     global _cluster
     os.environ.update(environment)
     threading.Thread(
@@ -105,13 +121,14 @@ def _start(environment, proxy_port):
 
     _cluster = cluster_utils.Cluster()
     with connection.without_api_server():
-        _add_node("head", {"head": 100})
+        _add_node("head", {"head": 100}, head)
     ray.init(_cluster.address, log_to_driver=False)
-    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": proxy_port})
+    if not head:
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": proxy_port})
     return _cluster.address
 
 
-def _add_node(name, resources):
+def _add_node(name, resources, host):
     from ray._private.node import Node
     from ray._raylet import persist_port
 
@@ -121,10 +138,12 @@ def _add_node(name, resources):
         """A raylet gives its agents 15 s to write these down, with no setting, and then crashes."""
         for kind, port in ports.items():
             persist_port(node.get_session_dir_path(), node.node_id, kind, port)
-        start(node)
+        with host.entered() if host else nullcontext():
+            start(node)
 
     with mock.patch.object(Node, "start_ray_processes", without_waiting_for_agents):
         _nodes[name] = _cluster.add_node(
+            node_ip_address=host.address if host else "127.0.0.1",
             num_cpus=0,
             resources=connection.NO_TPUS | resources,
             object_store_memory=80 * 2**20,

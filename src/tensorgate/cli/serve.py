@@ -70,7 +70,7 @@ def main(arguments: list[str]) -> int:
         workers.serve(sources, stores, shared)
         return 0
     with ExitStack() as cluster:
-        elsewhere = None if flags.ray is None else on_cluster(flags.ray, replicas, cluster)
+        elsewhere = None if flags.ray is None else on_cluster(flags.ray, flags.ray_port, replicas, cluster)
         engine = ServerCore(*sources, stores=stores, elsewhere=elsewhere, **core_options(flags))
         if elsewhere:
             from tensorgate.scaling.ray.store import ClusterStore
@@ -220,7 +220,14 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
         "--replica-retries",
         type=between(0, MAX_RETRIES),
         metavar="N",
-        help="of a call whose replica dies (default: 2, but 0 for Python models and graphs)",
+        help="of a call whose replica dies (default: 2, but 0 for Python models, graphs and pipelines)",
+    )
+    add(
+        "--ray-port",
+        type=between(0, 65535),
+        default=0,
+        metavar="PORT",
+        help="that replicas connect to, on this node's address in the cluster (default: any free one)",
     )
 
 
@@ -234,7 +241,7 @@ def placement(flags: argparse.Namespace, on_ray: bool) -> Placement:
         retries=flags.replica_retries,
     )
     if not on_ray:
-        if usual != Placement():
+        if usual != Placement() or flags.ray_port:
             raise ConfigError("replicas need a cluster; add --ray local, or --ray ADDRESS")
         return usual
     for name, advice in _NOT_ON_RAY.items():
@@ -247,11 +254,11 @@ def placement(flags: argparse.Namespace, on_ray: bool) -> Placement:
     return usual
 
 
-def on_cluster(address: str, usual: Placement, until: ExitStack) -> Elsewhere:
+def on_cluster(address: str, port: int, usual: Placement, until: ExitStack) -> Elsewhere:
     """Connect to a cluster, and return what builds servables there."""
     from tensorgate.scaling.ray.connection import connected
 
     until.enter_context(connected(address))
     from tensorgate.scaling.ray.front import Front
 
-    return until.enter_context(closing(Front(usual))).build
+    return until.enter_context(closing(Front(usual, port))).build

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from tensorgate.config.cluster import Placement
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
 
 MAX_SHARDS = 10_000
@@ -56,6 +57,8 @@ class PipelineEntry(Struct, frozen=True, kw_only=True):
     demultiply_count: SplitCount | None = None
     isolation: Literal["auto", "none", "process"] | None = None
     hang_seconds: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    ray: Placement = Placement()
+    """Runs its Python and custom nodes in replicas."""
 
 
 class LibraryEntry(Struct, frozen=True, kw_only=True):
@@ -108,6 +111,7 @@ def pipeline_spec(
         ovms=usual.ovms,
         isolation=entry.isolation or (usual.isolation if code else "none"),  # its models are contained anyway
         hang_s=entry.hang_seconds or usual.hang_s,
+        ray=entry.ray,
     )
 
 

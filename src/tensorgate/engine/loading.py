@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.threads import ThreadPool
@@ -17,7 +18,8 @@ from tensorgate.repository.sources import underlying
 WarmUp = Callable[[Spec, Path | None, Servable, Stats], None]
 """Runs on a servable that has just been built, and raises to fail its load."""
 Elsewhere = Callable[[Spec, Path | None, Stats], Servable | None]
-"""Gives a remote servable for one that lives in another process, or None to have it built here."""
+"""Gives a remote servable for one that lives in another process, or None to have it built here. Of a
+pipeline, only the code lives there."""
 
 
 class Builder:
@@ -31,6 +33,8 @@ class Builder:
         warm_up: WarmUp | None = None,
     ) -> None:
         self._containment = Containment(pool, lease)
+        self._pool = pool
+        self._lease = lease
         self._elsewhere = elsewhere
         self._warm_up = warm_up
 
@@ -59,7 +63,11 @@ class Builder:
     def _assemble(self, spec: Spec, path: Path | None, stats: Stats) -> Servable:
         spec, path = underlying(spec, path)
         if self._elsewhere and (remote := self._elsewhere(spec, path, stats)):
-            return remote
+            if not isinstance(spec, PipelineSpec):
+                return remote
+            from tensorgate import pipelines
+
+            return pipelines.build(spec, self._pool, self._lease, remote)
         if isinstance(spec, ModelSpec) and path and spec.tensorflow.batching_per_version:
             from tensorgate.config.tfserving import with_version_batching
 
@@ -74,4 +82,8 @@ class Builder:
 
 def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
     """What a Ray replica runs, to build the servable that it hosts."""
+    if isinstance(spec, PipelineSpec):
+        from tensorgate.pipelines.code import PipelineCode
+
+        return PipelineCode(spec, pool)
     return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)

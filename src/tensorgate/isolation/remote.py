@@ -11,12 +11,11 @@ from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from operator import attrgetter
 from time import monotonic
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from tensorgate.core.metrics.request_ids import request_id
 from tensorgate.core.metrics.stats import OPEN_RUNS, QUEUED_ELSEWHERE, ROW_BOUNDS, Histogram, Stats
-from tensorgate.core.scheduling.threads import ThreadPool
-from tensorgate.core.servable import Call, Caller, Description, Leaser, Message, Servable, Via
+from tensorgate.core.servable import Call, Caller, Description, Message, Servable, Via
 from tensorgate.core.tasks import TENSORS, Task
 from tensorgate.errors import Error, Unavailable
 from tensorgate.isolation.channel import Channel
@@ -36,7 +35,6 @@ _VIA, _OUT, _BLOCKING, _TASK, _CALLER = map(_FIELDS.index, ("via", "out", "block
 _values_of = attrgetter(*_FIELDS)
 _plain_via, _via = lru_cache(256)(tuple), lru_cache(256)(Via._make)
 
-Build = Callable[[Stats, ThreadPool, Leaser], Servable]
 Reply = tuple[Any, float | None, Any, int | str | None, Any, Any]
 """A result, and what the servable wrote into its call: the time of its run, its reply, its sequence's id, its
 batch and its nodes."""
@@ -86,13 +84,6 @@ class ServableHost(Resident):
     def __init__(self) -> None:
         self._hosted: dict[int, _Hosted] = {}
         self._keys = itertools.count(FIRST)
-
-    @classmethod
-    def of(cls, build: Build, stats: Stats, threads: int, lease: Leaser) -> Self:
-        """A host that builds one servable, on threads that it watches for hangs."""
-        host = cls()
-        host.add(build(stats, WatchedPool(threads), lease), stats)
-        return host
 
     def add(self, servable: Servable, stats: Stats, key: int | None = None) -> int:
         key = next(self._keys) if key is None else key

@@ -33,7 +33,7 @@ def connected(address: str) -> Iterator[None]:
     """Enter it on the main thread, before anything has imported Ray."""
     if "://" in address:
         raise ConfigError(
-            f"--ray {address}: Ray Client cannot carry streams; run on a node of the cluster with --ray auto"
+            f"--ray {address}: replicas cannot reach a Ray Client; run on a cluster's node with --ray auto"
         )
     if find_spec("ray") is None:
         raise ConfigError("--ray needs Ray Serve; run: pip install 'tensorgate[ray]'")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray import serve
 
-from tensorgate.scaling.ray.placement import PREFIX
+from tensorgate.scaling.ray.placement import PREFIX, ApplicationStatus
 from tensorgate.scaling.ray.replica import Replica
 
 log = logging.getLogger("ray.serve")
@@ -30,15 +30,6 @@ class Application(NamedTuple):
 
     options: dict[str, Any]
     packed_spec: bytes
-
-
-class ApplicationStatus(NamedTuple):
-    running: int = 0
-    """Replicas."""
-    complete: bool = False
-    """As many are running as should be."""
-    failed: bool = False
-    message: str = ""
 
 
 class Deployer:

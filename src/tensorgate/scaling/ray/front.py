@@ -12,25 +12,31 @@ from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar, cast
 
 import ray
+import uvloop
 from msgspec.structs import replace
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from tensorgate.config.cluster import Placement
 from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.servable import Servable
 from tensorgate.errors import Unavailable
-from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost, is_streamed
-from tensorgate.scaling.ray import deployer, placement, relay
+from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, Report, ServableHost
+from tensorgate.scaling.ray import deployer, placement
 from tensorgate.scaling.ray.channel import RayChannel
-from tensorgate.scaling.ray.deployer import Application, ApplicationStatus
-from tensorgate.scaling.ray.replica import load_failure
+from tensorgate.scaling.ray.deployer import Application
+from tensorgate.scaling.ray.link import Invitation, Listener
+from tensorgate.scaling.ray.placement import ApplicationStatus
+from tensorgate.scaling.ray.replica import Replica, load_failure
+from tensorgate.scaling.ray.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +46,8 @@ HEARTBEAT_S = 1.0
 LOADING_HEARTBEAT_S = 0.2
 DEPLOYER_PATIENCE_S = 120.0
 LEAVING_S = 10.0
+INVITATION_S = 5.0
+"""How long the replicas' answers are waited for. One that is cut off must not hold up the next invitation."""
 STRAGGLERS_S = 30.0
 """Once one replica of a new version runs, how long the rest are waited for before it serves without them."""
 START_LIMIT_S = 900.0
@@ -59,20 +67,23 @@ class Front:
     """Builds servables on a Ray cluster, and keeps them deployed there until they close.
 
     Give `build` to a `Builder` as its `elsewhere`. The state here belongs to the loop of one thread, which
-    tells the deployer every second what this front wants, and hears how that is doing.
+    tells the deployer every second what this front wants, and hears how that is doing. That loop also
+    carries the frames of all the links.
     """
 
-    def __init__(self, flags: Placement) -> None:
+    def __init__(self, flags: Placement, port: int) -> None:
+        """`port` is for the replicas, on this node's address in the cluster."""
+        self._listener = Listener(ray.util.get_node_ip_address(), port)  # type: ignore[no-untyped-call]
         self._flags = flags
         self._name = f"{socket.gethostname()}:{os.getpid()}:{secrets.token_hex(4)}"
         self._environment = _inherited_environment()
         self._deployments: set[_Deployment] = set()
         self._loads: set[asyncio.Task[Any] | None] = set()
-        self._relay = cache(relay.start)
         self._deployer: Any = None
         self._closed = False
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="tensorgate-cluster", daemon=True).start()
+        self._listening = asyncio.run_coroutine_threadsafe(self._listener.run(), self._loop)
         self._beating = asyncio.run_coroutine_threadsafe(self._heartbeat(), self._loop)
 
     def build(self, spec: Spec, path: Path | None, stats: Stats) -> Servable | None:
@@ -102,6 +113,7 @@ class Front:
     def fall_silent(self) -> None:
         """Leave it to the deployer to notice, which keeps the replicas for a while."""
         self._beating.cancel()
+        self._listening.cancel()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -115,21 +127,26 @@ class Front:
             self._deployments.add(deployment)
             held.callback(self._deployments.remove, deployment)
             await _started(spec.name, deployment)
-            channel = await asyncio.to_thread(
-                RayChannel, spec, [*deployment.applications], stats, self._relay
-            )
+            routers = []
+            for name in deployment.applications:
+                handle = await asyncio.to_thread(_handle, name)
+                held.callback(handle.shutdown)
+                routers.append(
+                    Router(
+                        f"model {spec.name!r}",
+                        chosen.max_ongoing or 1,
+                        self._listener,
+                        partial(_invite, handle),
+                    )
+                )
+                held.callback(routers[-1].close)
+            deployment.channel = channel = RayChannel(spec, routers, stats)
             held.callback(channel.close)
-            state = RemoteState(stats, {"placement": placement.describe(chosen)})
-            try:
-                async with asyncio.timeout(START_LIMIT_S):  # a shared deployment may have scaled to zero
-                    state.update(await channel.call(ServableHost.status, FIRST, True))
-            except TimeoutError:
-                raise Unavailable(f"no replica answered in {START_LIMIT_S:g} s") from None
-            channel.retries = placement.retries_for(chosen, state.description.platform)
-            if any(is_streamed(state.description, task) for task in state.description.tasks):
-                self._relay()  # its process takes a while to start
             channel.observe(deployment.health)
-            deployment.channel = channel
+            state = RemoteState(stats, {"placement": placement.describe(chosen)})
+            state.update(await _first_report(channel, routers[0]))
+            channel.retries = placement.retries_for(chosen, state.description.platform)
+            channel.observe(deployment.health)
             held.callback(asyncio.create_task(_keep_measuring(channel, state)).cancel)
             kept = held.pop_all()
 
@@ -198,6 +215,40 @@ async def _started(model: str, deployment: _Deployment) -> None:
                 return
         elif monotonic() - began > START_LIMIT_S:
             raise Unavailable(f"no replica started in {START_LIMIT_S:g} s: {message}")
+
+
+def _handle(application: str) -> Any:
+    """It blocks. Serve keeps the handles that it makes itself for ever, and versions come and go."""
+    return DeploymentHandle(deployer.DEPLOYMENT, application).options(method_name=Replica.join.__name__)
+
+
+async def _invite(handle: Any, invitation: Invitation, waking: bool) -> str | None:
+    """Only a call that waits in Serve's own queue starts a replica of an application that has none."""
+    with suppress(RayError, RayServeException, TimeoutError):
+        if waking:
+            response = handle.remote(invitation)
+            try:
+                return cast(str | None, await asyncio.wait_for(response, INVITATION_S))
+            finally:
+                response.cancel()
+        answers = await handle.broadcast(Replica.join.__name__, invitation).results_async(
+            timeout_s=INVITATION_S, return_exceptions=True
+        )
+        return next((answer for answer in answers if isinstance(answer, str)), None)
+    return None
+
+
+async def _first_report(channel: RayChannel, router: Router) -> Report:
+    """It may take a while, since a shared deployment may have scaled to zero."""
+    asking = asyncio.create_task(channel.call(ServableHost.status, FIRST, True))
+    began = monotonic()
+    try:
+        while not (await asyncio.wait([asking], timeout=HEARTBEAT_S))[0]:
+            if monotonic() - began > (STRAGGLERS_S if router.trouble else START_LIMIT_S):
+                raise Unavailable(router.trouble or f"no replica answered in {START_LIMIT_S:g} s")
+        return asking.result()
+    finally:
+        asking.cancel()
 
 
 async def _keep_measuring(channel: RayChannel, state: RemoteState) -> None:

@@ -25,7 +25,11 @@ DRAIN_S = 120.0
 LOOK_BACK_S = 30.0
 """The longest time over which autoscaling averages the load."""
 USUAL_RETRIES = 2
-_USERS_CODE = ("python", "graph")
+LOAD = "calls"
+"""The name under which a replica tells Serve of its load."""
+MAX_INVITATIONS = 1024
+"""That a replica takes at once. They are its only calls through Serve."""
+_USERS_CODE = ("python", "graph", "pipeline")
 """Platforms whose calls may have side effects, and so are sent again only when the operator says so."""
 
 USUAL = Placement(
@@ -43,6 +47,16 @@ class ReplicaSpec(NamedTuple):
     digest: str
     """Of the files as the front saw them."""
     threads: int | None
+    max_ongoing: int
+
+
+class ApplicationStatus(NamedTuple):
+    running: int = 0
+    """Replicas."""
+    complete: bool = False
+    """As many are running as should be."""
+    failed: bool = False
+    message: str = ""
 
 
 def is_stateful(spec: Spec) -> bool:
@@ -54,13 +68,16 @@ def placement_for(spec: Spec, flags: Placement) -> Placement | None:
     own = spec.ray
     if own.in_front and is_stateful(spec):
         raise ConfigError("a stateful model cannot run in_front, since each front would have its own state")
-    # Only the front knows which version of a model a call should reach.
-    calls_models = isinstance(spec, PipelineSpec) or (
+    # Only the front knows which version of a model a call should reach, so a pipeline's replicas hold just
+    # its code. That must then be on every node, so a pipeline has none unless it asks.
+    asks = own not in (Placement(), Placement(in_front=True))
+    only_calls = (isinstance(spec, PipelineSpec) and not spec.code) or (
         isinstance(spec, GraphSpec) and b"servable_name" in spec.text
     )
-    if calls_models and own not in (Placement(), Placement(in_front=True)):
-        raise ConfigError('a graph that calls models runs in the front; put the "ray" key on those models')
-    if calls_models or own.in_front:
+    if only_calls and asks:
+        kind = "a graph that calls models" if isinstance(spec, GraphSpec) else "a pipeline of models alone"
+        raise ConfigError(f'{kind} runs in the front; put the "ray" key on those models')
+    if only_calls or own.in_front or (isinstance(spec, PipelineSpec) and not asks):
         return None
     placement = own.over(flags.over(USUAL))
     fewest, most = placement.replicas or 0, placement.max_replicas
@@ -89,7 +106,7 @@ def replica_spec(
     location = origin if origin and "://" in origin else str(path) if path else None
     threads = math.ceil(placement.cpus) if placement.cpus else None
     inner = replace(spec.for_loading(), isolation="none", ray=Placement())
-    return ReplicaSpec(inner, version, location, digest(spec, path), threads)
+    return ReplicaSpec(inner, version, location, digest(spec, path), threads, placement.max_ongoing or 1)
 
 
 def retries_for(placement: Placement, platform: str) -> int:
@@ -114,7 +131,7 @@ def serve_options(placement: Placement, environment: dict[str, Any]) -> dict[str
     }
     options: dict[str, Any] = {
         "ray_actor_options": {key: value for key, value in actor.items() if value is not None},
-        "max_ongoing_requests": placement.max_ongoing,
+        "max_ongoing_requests": MAX_INVITATIONS,
         "max_constructor_retry_count": 1,  # the repository decides when to try a failed load again
         "graceful_shutdown_wait_loop_s": 0.5,
         "graceful_shutdown_timeout_s": DRAIN_S,
@@ -134,8 +151,18 @@ def serve_options(placement: Placement, environment: dict[str, Any]) -> dict[str
         "downscale_delay_s": placement.downscale_seconds,
         "look_back_period_s": look_back_s,
         "metrics_interval_s": look_back_s / 3,
+        "policy": {"policy_function": f"{__name__}:{replicas_for_load.__name__}"},
     }
     return options
+
+
+def replicas_for_load(context: Any) -> tuple[float, dict[str, Any]]:
+    """Serve's autoscaling policy, to which it adds the bounds and delays. Its own sees only invitations."""
+    loads = (context.aggregated_metrics or {}).get(LOAD, {})
+    wanted = (sum(loads.values()) + context.total_num_requests) / context.config.target_ongoing_requests
+    if not 0 < context.current_num_replicas <= len(loads):  # some have yet to say
+        wanted = max(wanted, context.target_num_replicas)
+    return wanted, {}
 
 
 def application_name(replica: ReplicaSpec, options: dict[str, Any], shard: tuple[int, int]) -> str:
@@ -152,6 +179,8 @@ def digest(spec: Spec, path: Path | None) -> str:
     """Of the contents of the files that a servable is built from, wherever they lie."""
     if isinstance(spec, GraphSpec):
         files = {name: Path(name) for name, _, _ in spec.code}
+    elif isinstance(spec, PipelineSpec):
+        files = {name: Path(name) for name in spec.code.values()}
     elif path is None or not path.exists():
         files = {}
     else:

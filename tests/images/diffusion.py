@@ -1,4 +1,4 @@
-"""Tiny Stable Diffusions with random weights, and Diffusers' pictures from them, kept between runs."""
+"""A tiny Stable Diffusion with random weights, and Diffusers' pictures from it, kept between runs."""
 
 import base64
 import hashlib
@@ -29,10 +29,6 @@ SCHEDULERS = {
     "EulerAncestralDiscreteScheduler": {"timestep_spacing": "leading"},
     "LCMScheduler": {},
 }
-LATER_MODELS = {
-    "xl": {"prompt_2": "a fox", "negative_prompt": "a dog", "width": 96, "height": 64},
-    "3": {"prompt_3": "an owl", "negative_prompt": "a dog", "width": 96, "height": 64},
-}
 CASES = {
     "usual": {},
     "second seed": {"seed": 2},
@@ -48,33 +44,50 @@ CASES = {
     "half adapted": {"lora": 0.5},
     "adapted": {"lora": 1.0},
     **{name: {"scheduler": {"_class_name": name} | more} for name, more in SCHEDULERS.items()},
-    **{name: {"model": name} | more for name, more in LATER_MODELS.items()},
 }
 """What each changes of `USUAL`, in the words of `oracle.draw`."""
 
 
 @cache
 def made():
-    """Has Diffusers' `checkpoint`, its `export` by `tensorgate pull`, and what `oracle.py` writes.
-
-    The two folders of each of `LATER_MODELS` end in its name.
-    """
-    oracle = Path(__file__).with_name("oracle.py")
+    """Has Diffusers' `checkpoint`, its `export` by `tensorgate pull`, and what `oracle.py` writes."""
     cases = json.dumps({name: USUAL | case for name, case in CASES.items()})
-    folder = CACHE / "diffusion" / hashlib.sha256(oracle.read_bytes() + cases.encode()).hexdigest()[:12]
+    folder = CACHE / "diffusion" / digest("oracle.py", "tiny_models.py", given=cases)
     with locked("diffusion"):
         if not (folder / "export/tensorgate.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            PHOTO.save(folder / "photo.png")
-            MASK.save(folder / "mask.png")
-            variables = os.environ | converter_variables() | {"HF_HUB_OFFLINE": "1"}
-            command = [variables["TENSORGATE_EXPORT_PYTHON"], "-P", oracle, folder]
-            subprocess.run(command, input=cases, text=True, check=True, env=variables)
-            for name in (*LATER_MODELS, ""):
-                command = [*COMMAND, "pull", folder / f"checkpoint{name}", "--to", folder / f"export{name}"]
-                subprocess.run(command, check=True, env=variables)
+            run_oracle("oracle.py", folder, cases)
+            export(folder)
     return folder
+
+
+def digest(*scripts, given=""):
+    """Names the folder of what these scripts make."""
+    texts = (Path(__file__).with_name(script).read_text() for script in scripts)
+    return hashlib.sha256("".join([*texts, given]).encode()).hexdigest()[:12]
+
+
+def run_script(script, *arguments, given=""):
+    """Beside PyTorch."""
+    variables = _variables()
+    command = [variables["TENSORGATE_EXPORT_PYTHON"], Path(__file__).with_name(script), *arguments]
+    subprocess.run(command, input=given, text=True, check=True, env=variables)
+
+
+def run_oracle(script, folder, cases):
+    PHOTO.save(folder / "photo.png")
+    MASK.save(folder / "mask.png")
+    run_script(script, folder, given=cases)
+
+
+def export(folder):
+    command = [*COMMAND, "pull", folder / "checkpoint", "--to", folder / "export"]
+    subprocess.run(command, check=True, env=_variables())
+
+
+def _variables():
+    return os.environ | converter_variables() | {"HF_HUB_OFFLINE": "1"}
 
 
 def numbers():
@@ -98,8 +111,8 @@ def opened(item):
     return Image.open(io.BytesIO(base64.b64decode(item.b64_json)))
 
 
-def distance(picture, case):
+def distance(picture, case, folder=None):
     """The most by which a colour differs from Diffusers' picture, out of 255."""
-    with Image.open(made() / f"{case}.png") as expected:
+    with Image.open((folder or made()) / f"{case}.png") as expected:
         assert picture.size == expected.size
         return np.abs(np.asarray(picture, int) - np.asarray(expected)).max()

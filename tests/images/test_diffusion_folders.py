@@ -16,10 +16,10 @@ from tensorgate.backends.image_generation.safety import SafetyChecker
 from tensorgate.cli.ovms.loras import lora_options
 from tensorgate.config.generative import ImageOptions
 from tensorgate.core.tasks.images import ImageRequest
-from tensorgate.errors import ConfigError, InvalidArgument
+from tensorgate.errors import ConfigError
 from tensorgate.repository.pulling import PullOptions, pull
 from tensorgate.repository.references import files_under
-from tests.images.diffusion import LATER_MODELS, SCHEDULERS, USUAL, distance, made, numbers, variant
+from tests.images.diffusion import SCHEDULERS, distance, made, numbers, variant
 from tests.support.hub import stand_in_hub
 from tests.support.hub_models import FIRST_PULL_S
 
@@ -50,16 +50,6 @@ def test_the_noise_is_pytorchs_also_in_later_draws():
     noise = TorchNoise(2**40 + 7)
     for expected in numbers()["noise"]:
         assert noise.randn_tensor([len(expected)]).data == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize("name", LATER_MODELS)
-def test_a_later_model_reads_each_prompt_and_its_sides_as_in_diffusers(name):
-    pipelines = Pipelines(DiffusionFolder(made() / f"export{name}"), ImageOptions(), "CPU", EXACT)
-    prompts = {key: text for key, text in (USUAL | LATER_MODELS[name]).items() if "prompt" in key}
-    [result] = pipelines.draw(ImageRequest(prompts, width=96, height=64, steps=4, seed=1), lambda: False)
-    assert distance(Image.open(io.BytesIO(result.file)), name) <= 1
-    with pytest.raises(InvalidArgument, match="max_sequence_length is fixed"):
-        pipelines.check(ImageRequest(prompts, max_sequence_length=32))
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)

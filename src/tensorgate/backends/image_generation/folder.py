@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from tensorgate.backends import Listing, Match
 from tensorgate.backends.huggingface import DIFFUSION_EXPORT, MODEL_INDEX, components_of, read_object
-from tensorgate.backends.image_generation import sdxl
+from tensorgate.backends.image_generation import klein, sdxl, truncation, z_image
 from tensorgate.errors import ConfigError, Error
 
 Mode = Literal["text to image", "image to image", "inpainting"]
@@ -98,7 +98,7 @@ class DiffusionFolder:
             raise ConfigError(f"{str(path)!r} has no {DIFFUSION_EXPORT}; `tensorgate pull` makes one")
         self.family_name = name = family_of(self.pipeline)
         self.family = FAMILIES[name]
-        self.is_xl = name == "StableDiffusionXL"
+        self.is_xl, self.is_z_image = name == "StableDiffusionXL", name == "ZImage"
         self._index["_class_name"] = f"{name}Pipeline"  # GenAI takes the other endings for one mode, or none
         if others := [each for each in self.components if not _RUN.fullmatch(each) and each not in _IDLE]:
             raise ConfigError(
@@ -124,12 +124,28 @@ class DiffusionFolder:
             for entry in self.path.iterdir():
                 if self.is_xl and entry.name == "unet":
                     sdxl.link_unet(entry, folder / "unet")
+                elif self.is_z_image and entry.name == "tokenizer":
+                    z_image.link_tokenizer(entry, folder / "tokenizer")
+                elif self.family_name == "Flux2Klein" and entry.name == "text_encoder":
+                    klein.link_text_encoder(entry, folder / "text_encoder")
+                elif tokens := self._text_tokens(entry.name):
+                    truncation.copy_tokenizer(entry, folder / entry.name, tokens)
                 elif entry.is_dir() and entry.name != "scheduler":
                     (folder / entry.name).symlink_to(entry.absolute())
             (folder / "scheduler").mkdir()
             (folder / SCHEDULER_FILE).write_text(json.dumps(self.scheduler))
             (folder / MODEL_INDEX).write_text(json.dumps(self._index))
             yield folder
+
+    def _text_tokens(self, component: str) -> int | None:
+        """If it is a tokenizer that adds tokens to a text, how many of the text's own its encoder reads."""
+        kind = self.components.get(component, "")
+        if kind.startswith("CLIPTokenizer"):
+            encoder = read_object(self.path / component.replace("tokenizer", "text_encoder") / "config.json")
+            return int(encoder.get("max_position_embeddings", 77)) - 2
+        if kind.startswith("T5Tokenizer"):
+            return (256 if self.family_name == "StableDiffusion3" else 512) - 1
+        return None
 
     def _scheduler(self, chosen: str | None) -> Mapping[str, Any]:
         """Diffusers takes its class from the index, where GenAI would look in its settings."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tensorgate.backends.image_generation import sdxl
-from tensorgate.backends.image_generation.folder import DiffusionFolder
+from tensorgate.backends.image_generation import sdxl, strength, z_image
+from tensorgate.backends.image_generation.folder import DiffusionFolder, Mode
 from tensorgate.backends.image_generation.pictures import Sides
 from tensorgate.config.generative import ImageOptions
 from tensorgate.core.tasks.images import ImageRequest
@@ -20,8 +20,8 @@ def sides_of(resolution: str) -> Sides:
 class Limits:
     """The limits and defaults of one mode of a model. `usual` is that pipeline's `ImageGenerationConfig`."""
 
-    def __init__(self, folder: DiffusionFolder, options: ImageOptions, usual: Any) -> None:
-        self._folder, self._options = folder, options
+    def __init__(self, folder: DiffusionFolder, options: ImageOptions, mode: Mode, usual: Any) -> None:
+        self._folder, self._options, self._mode = folder, options, mode
         self._sizes = [sides_of(each) for each in options.resolution.split()]
         self.fixed_size = self._sizes[0] if len(self._sizes) == 1 else None
         """The one size for which the model is to be compiled."""
@@ -58,38 +58,39 @@ class Limits:
         """GenAI's arguments for it, but for the size."""
         guidance = self.guidance if request.guidance_scale is None else request.guidance_scale
         is_fixed = self.fixed_size or self._folder.family.fixed_guidance
-        if is_fixed and (guidance > 1) != (self.guidance > 1):
+        least = 0 if self._folder.is_z_image else 1
+        if is_fixed and (guidance > least) != (self.guidance > least):
             raise InvalidArgument(
                 f"the model is compiled for a guidance_scale of {self.guidance:g}; "
-                "stay on that side of 1, or serve it with another as its option"
+                f"stay on that side of {least}, or serve it with another as its option"
             )
         steps = self._steps_of(request)
         settings = self._prompts(request, guidance) | {
-            "guidance_scale": guidance,
+            "guidance_scale": z_image.guidance(guidance) if self._folder.is_z_image else guidance,
             "num_inference_steps": steps,
         }
         if request.image is not None:
-            settings["strength"] = self._strength_of(request, steps)
+            settings["num_inference_steps"], settings["strength"] = self._edit_of(request, steps)
         if (length := request.max_sequence_length) and length != self._length:
             if not (longest := None if self.fixed_size else self._folder.family.max_sequence_length):
                 raise InvalidArgument("this model's max_sequence_length is fixed; leave it out")
             if length > longest:
                 raise InvalidArgument(f"max_sequence_length is {length}; the limit is {longest}")
+            if self._folder.is_z_image and length % (multiple := z_image.CAPTION_MULTIPLE):
+                raise InvalidArgument(f"max_sequence_length is {length}; it must be a multiple of {multiple}")
             settings["max_sequence_length"] = length
         return settings
 
-    def _strength_of(self, request: ImageRequest, steps: int) -> float:
-        """What makes GenAI, which multiplies in float32, skip as many steps as Diffusers does."""
-        strength = self._strength if request.strength is None else request.strength
-        if strength < 1 and self._folder.family_name == "FluxFill":  # GenAI would still start from pure noise
+    def _edit_of(self, request: ImageRequest, steps: int) -> tuple[int, float]:
+        """The steps and the strength."""
+        share, family = (
+            self._strength if request.strength is None else request.strength,
+            self._folder.family_name,
+        )
+        if share < 1 and family == "FluxFill":  # GenAI would still start from pure noise
             raise InvalidArgument("this model takes only a strength of 1; leave it out")
-        scheduler, least = self._folder.scheduler, 1
-        if scheduler["_class_name"] == "LCMScheduler":  # it takes all steps, from a share of those it learnt
-            steps, least = scheduler.get("original_inference_steps", 50), steps
-        if (kept := int(steps * strength)) < least:
-            raise InvalidArgument(f"a strength of {strength:g} leaves {kept} of {steps} steps; raise it")
-        is_flow = scheduler["_class_name"].startswith("FlowMatch")
-        return strength if is_flow or kept == steps else (kept + 0.5) / steps
+        rescales = family == "LatentConsistencyModel" and self._mode == "image to image"
+        return strength.for_genai(self._folder.scheduler, steps, share, rescales)
 
     def _steps_of(self, request: ImageRequest) -> int:
         steps, scheduler = request.steps or self._steps, self._folder.scheduler

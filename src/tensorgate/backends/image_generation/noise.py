@@ -43,16 +43,28 @@ class PatchNoise(TorchNoise):
         return ov.Tensor(patches.transpose(0, 1, 4, 2, 5, 3).reshape(batch, channels, height, width).copy())
 
 
-class FillNoise(TorchNoise):
-    """For FLUX.1 Fill. Diffusers first draws for a sample of the whole picture, which GenAI leaves out."""
+class _SkippingNoise(TorchNoise):
+    """Passes over a draw that Diffusers makes for a sample which it never uses, and GenAI leaves out."""
 
-    _has_drawn = False
+    draws_before: int
 
     def randn_tensor(self, shape: Iterable[int]) -> ov.Tensor:
-        if not self._has_drawn:
-            self._has_drawn = True
+        if self.draws_before == 0:
             super().randn_tensor(shape)
+        self.draws_before -= 1
         return super().randn_tensor(shape)
+
+
+class FillNoise(_SkippingNoise):
+    """For FLUX.1 Fill, where that sample is of the whole picture."""
+
+    draws_before = 0
+
+
+class MaskNoise(_SkippingNoise):
+    """For a mask on a model that was not trained for one, where that sample is of the masked picture."""
+
+    draws_before = 2
 
 
 NOISES = {"Flux2Klein": PatchNoise, "FluxFill": FillNoise}

@@ -1,6 +1,7 @@
 """A diffusion model as OpenVINO GenAI runs it."""
 
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,11 +11,12 @@ import openvino_genai as genai
 from PIL import Image
 
 from tensorgate.backends.failures import run_failure
-from tensorgate.backends.image_generation import pictures
+from tensorgate.backends.image_generation import pictures, shifting
 from tensorgate.backends.image_generation.adapters import Adapters, Blend
+from tensorgate.backends.image_generation.blending import FORGETFUL, LastBlend
 from tensorgate.backends.image_generation.folder import MODES, SCHEDULER_FILE, DiffusionFolder, Mode
 from tensorgate.backends.image_generation.limits import MIN_SIDE, Limits
-from tensorgate.backends.image_generation.noise import NOISES, TorchNoise
+from tensorgate.backends.image_generation.noise import NOISES, MaskNoise, TorchNoise
 from tensorgate.backends.image_generation.safety import SafetyChecker
 from tensorgate.config.generative import ImageOptions
 from tensorgate.core.decoding.pictures import Picture
@@ -38,6 +40,7 @@ class Pipelines:
                 f"the device is {device!r}; name one, or three: for text, denoising and the VAE"
             )
         *others, widest = modes = folder.family.modes
+        self._folder = folder
         self.adapters = Adapters(folder.path, options)
         with folder.as_genai_reads() as path:
             pipeline = _KINDS[widest](path)
@@ -46,7 +49,7 @@ class Pipelines:
                 return {mode: _KINDS[mode](pipeline) for mode in others} | {widest: pipeline}
 
             self._limits = {
-                mode: Limits(folder, options, each.get_generation_config())
+                mode: Limits(folder, options, mode, each.get_generation_config())
                 for mode, each in by_mode().items()
             }
             if size := (limits := self._limits[widest]).fixed_size:
@@ -55,7 +58,12 @@ class Pipelines:
             self._by_mode = by_mode()  # again, since each has a copy of the networks as they were
             for each in self._by_mode.values():  # a copy of FLUX or Stable Diffusion 3 has none, and crashes
                 each.set_scheduler(genai.Scheduler.from_config(path / SCHEDULER_FILE))
-        self._noise = NOISES.get(folder.family_name, TorchNoise)
+        self._noises = dict.fromkeys(modes, NOISES.get(folder.family_name, TorchNoise))
+        self._last_blend = None
+        if modes == MODES:  # it was not trained for masks
+            self._noises["inpainting"] = MaskNoise
+            if folder.scheduler["_class_name"] in FORGETFUL:
+                self._last_blend = LastBlend(folder.path, devices[-1], properties)
         self._checker = None
         if options.safety_checker and (kind := folder.components.get("safety_checker")):
             self._checker = SafetyChecker(folder.path, kind, devices[-1], properties)
@@ -67,7 +75,12 @@ class Pipelines:
         # A picture without a mask may turn out to have transparent parts.
         limits = self._limits_of(MODES[0] if request.image is None else MODES[-1])
         limits.count(request)
-        limits.settings(request)
+        try:
+            limits.settings(request)
+        except InvalidArgument:
+            if request.image is None or request.mask is not None or MODES[1] not in self._limits:
+                raise
+            self._limits[MODES[1]].settings(request)
         self.adapters.blend(request.adapter, request.lora_alphas or {})
         if request.mask is not None:
             Picture(request.mask, "the mask")
@@ -84,17 +97,26 @@ class Pipelines:
         width, height = size = limits.size(request, sources[0].size if sources else None)
         settings = limits.settings(request) | {"width": width, "height": height}
         settings |= self.adapters.properties(self.adapters.blend(request.adapter, request.lora_alphas or {}))
+        if shifting.is_miscalculated(self._folder):
+            pipeline.set_scheduler(shifting.scheduler_for(self._folder, size))
         prompt = settings.pop("prompt")
         inputs = [ov.Tensor(pictures.as_batch(each, size)) for each in sources]
-        for seed, noise in _noises(request, limits.count(request), self._noise):
+        latest: deque[Array] = deque(maxlen=1)
+
+        def after_step(_step: int, _steps: int, latents: ov.Tensor) -> bool:
+            latest.append(latents.data.copy())
+            return stops()
+
+        for seed, noise in _noises(request, limits.count(request), self._noises[mode]):
             try:
-                drawn = pipeline.generate(
-                    prompt, *inputs, generator=noise, callback=lambda *_: stops(), **settings
-                )
+                drawn = pipeline.generate(prompt, *inputs, generator=noise, callback=after_step, **settings)
+                if stops():
+                    return
+                if self._last_blend and mode == "inpainting" and seed is not None:  # with none, it is OVMS's
+                    latents = self._last_blend.blended(latest[0], inputs[0].data, inputs[1].data, seed)
+                    drawn = pipeline.decode(ov.Tensor(latents))
             except (RuntimeError, MemoryError) as error:
                 raise run_failure(error) from None
-            if stops():
-                return
             picture = Image.fromarray(drawn.data[0])
             if blocked := bool(self._checker and self._checker.blocks(picture)):
                 picture = Image.new("RGB", size)

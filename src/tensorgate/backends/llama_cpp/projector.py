@@ -181,8 +181,7 @@ def _opened(files: list[bytes]) -> list[Picture]:
 def decoded(picture: Picture, file: bytes) -> Bitmap:
     """Upright, in 8 bits, and on white where it is transparent."""
     with headroom.claim(picture.pixel_count * 16):
-        # Pillow's own conversion clips a grey of 16 bits, which leaves a white picture.
-        image = Image.fromarray(picture.decode()[..., 0]) if picture.is_grey else picture.as_image()
+        image = picture.as_8_bit_image()
         with closing(image):
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -88,6 +88,10 @@ class Picture:
                 ImageOps.exif_transpose(image, in_place=True)
             return image
 
+    def as_8_bit_image(self) -> Image.Image:
+        """`as_image`, safe to convert. Pillow would clip a grey of 16 bits, which leaves a white picture."""
+        return Image.fromarray(self.decode()[..., 0]) if self.is_grey else self.as_image()
+
     def _by_pillow(self, image: Image.Image, full_depth: bool) -> Array:
         image.load()
         if self.is_grey and image.mode not in ("1", "L"):

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -30,6 +31,8 @@ pytestmark = [
 ORACLE = Path(__file__).with_name("vision_oracle.py")
 FAMILIES = ("llava", "qwen2_vl", "gemma3")
 CONTEXT = 400
+PENALISED = {"extra_body": {"repetition_penalty": 3.0}}
+"""As in the oracle."""
 SIDES = {"first": (56, 56), "second": (56, 56), "tall": (100, 150), "dot": (1, 1), "thread": (1, 201)}
 
 
@@ -133,6 +136,66 @@ def test_streams_in_one_batch_each_see_their_own_pictures(ask, expected, model):
     assert found == [(answers[chat]["text"], answers[chat]["usage"][0]) for chat in chats]
 
 
+@pytest.mark.parametrize("model", [pytest.param("llava", marks=pytest.mark.exhaustive), "qwen2_vl"])
+def test_a_repetition_penalty_counts_the_prompt_too(ask, expected, model):
+    with ThreadPoolExecutor(len(CHATS)) as pool:
+        replies = list(pool.map(lambda turns: ask(model, turns, **PENALISED), CHATS.values()))
+    found = [(reply.choices[0].message.content, reply.usage.prompt_tokens) for reply in replies]
+    assert found == [
+        (expected[model][chat]["penalised"], expected[model][chat]["usage"][0]) for chat in CHATS
+    ]
+    # Only the prompt's tokens can change the first of an answer.
+    assert any(each["penalised"][0] != each["text"][0] for each in expected[model].values())
+
+
+def test_a_penalised_answer_obeys_the_other_fields(ask, expected):
+    def penalised(turns=CHATS["first"], **options):
+        return ask("qwen2_vl", turns, **PENALISED, **options)
+
+    wanted = expected["qwen2_vl"]["first"]
+    reply = penalised(n=2, stop=wanted["penalised"][:2])
+    assert [choice.finish_reason for choice in reply.choices] == ["stop", "stop"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (wanted["usage"][0], 4)
+    one, again, other = (penalised(temperature=1, seed=seed).choices[0].message for seed in (1, 1, 2))
+    assert one == again != other
+    form = {"type": "json_schema", "json_schema": {"name": "seen", "schema": {"enum": ["cat", "dog"]}}}
+    [choice] = penalised(response_format=form, max_tokens=12).choices
+    assert (choice.message.content, choice.finish_reason) in [('"cat"', "stop"), ('"dog"', "stop")]
+    long = [("user", "first", "What?" + "." * (CONTEXT - wanted["usage"][0] - 3))]
+    assert penalised(long, max_tokens=openai.omit).usage.total_tokens == CONTEXT
+    with pytest.raises(openai.BadRequestError, match="pictures leaves no room"):
+        penalised(long, max_tokens=4, stream=True)
+
+
+def test_a_models_own_repetition_penalty_counts_the_prompt(made, expected, tmp_path):
+    file = shutil.copytree(made / "qwen2_vl", tmp_path / "own") / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | PENALISED["extra_body"]))
+    chat = {
+        "model": "own",
+        "messages": messages(CHATS["several"], image_url),
+        "max_tokens": 8,
+        "temperature": 0,
+    }
+    with serve(f"own={file.parent}") as server, openai_client(server) as client:
+        for key, more in (("penalised", {}), ("text", {"repetition_penalty": 1})):
+            reply = client.chat.completions.create(**chat, extra_body=more)
+            assert reply.choices[0].message.content == expected["qwen2_vl"]["several"][key]
+
+
+def test_a_grey_of_16_bits_is_seen_as_one_of_8(server):
+    greys = np.random.default_rng(0).integers(0, 255, (56, 56), np.uint8)
+
+    def scores(pixels):
+        Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+        url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+        chat = messages(CHATS["first"], lambda _: {"type": "image_url", "image_url": {"url": url}})
+        body = {"model": "llava", "messages": chat, "max_tokens": 2, "temperature": 0, "logprobs": True}
+        [choice] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+        return [token["logprob"] for token in choice["logprobs"]["content"]]
+
+    assert scores(greys * np.uint16(257)) == pytest.approx(scores(greys), abs=1e-4)
+
+
 def test_a_response_reads_a_picture_too(server, expected):
     picture = {"type": "input_image", "image_url": image_url("first")["image_url"]["url"], "detail": "auto"}
     turn = {"role": "user", "content": [picture, {"type": "input_text", "text": "What?"}]}
@@ -193,11 +256,22 @@ def test_an_answer_about_a_picture_keeps_to_a_schema(ask):
         ("thread", {}, "at most 200 times the other"),
         ("first", {"logit_bias": {"50": 5}}, "logit_bias cannot be used .* serve a GGUF"),
         ("first", {"logprobs": True, "top_logprobs": 2}, "top_logprobs cannot be used .* llama.cpp"),
+        (
+            "first",
+            PENALISED | {"logprobs": True},
+            "logprobs .* repetition_penalty, which is 3; set that to 1",
+        ),
+        ("first", PENALISED | {"presence_penalty": 1}, "presence_penalty cannot be used"),
     ],
 )
 def test_what_cannot_be_done_is_refused(ask, picture, options, words):
     with pytest.raises(openai.BadRequestError, match=words):
         ask("llava", [("user", picture, "What?")], **options)
+
+
+def test_gemma_refuses_a_repetition_penalty(ask):
+    with pytest.raises(openai.BadRequestError, match=r"repetition_penalty cannot be used with Gemma.* GGUF"):
+        ask("gemma3", CHATS["first"], **PENALISED)
 
 
 def test_a_family_that_genai_lacks_is_sent_to_gguf(tmp_path):

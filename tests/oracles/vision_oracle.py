@@ -18,6 +18,7 @@ from PIL import Image
 SPECIAL = ["<s>", "</s>", "<|turn|>", "<image>", "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 SPECIAL += ["<|video_pad|>", "<start_of_image>", "<image_soft_token>", "<end_of_image>"]
 PRINTABLE = 94
+PENALTY = 3.0
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}: "
     "{% for part in message.content %}{% if part.type == 'image' %}PICTURE{% else %}{{ part.text }}"
@@ -118,7 +119,11 @@ def answers(family, folder, chats):
             ids, **seen, max_new_tokens=8, output_logits=True, return_dict_in_generate=True
         )
         written = found.sequences[0, len(tokens) :]
+        penalised = model.generate(ids, **seen, max_new_tokens=8, repetition_penalty=PENALTY)[
+            0, len(tokens) :
+        ]
         return {
+            "penalised": words.decode(penalised, skip_special_tokens=True),
             "text": words.decode(written, skip_special_tokens=True),
             "usage": [len(tokens), len(written)],
             "logprobs": torch.cat(found.logits).log_softmax(-1).max(-1).values.tolist(),

@@ -48,6 +48,17 @@ class VisionPrompt(NamedTuple):
     max_tokens: int | None
     """None lets the answer have what is left of the context."""
 
+    def limit(self, config: Any) -> int:
+        """Set the lengths in `config`, and return the tokens for which the prompt must leave room.
+
+        GenAI's batch refuses a prompt that reaches `max_length`. With no `max_new_tokens`, answers end there.
+        """
+        wanted = 1 if self.max_tokens is None else self.max_tokens
+        config.max_length = self.context - wanted + 1
+        if self.max_tokens is None:
+            config.max_new_tokens = _UNLIMITED
+        return wanted
+
 
 class ContinuousBatch:
     """The generations in GenAI's pipeline. It steps them while there are any, and hands each its tokens."""
@@ -83,11 +94,7 @@ class ContinuousBatch:
             self._remove(generation)
 
     def _add_vision(self, prompt: VisionPrompt, config: Any) -> Any:
-        """GenAI refuses a prompt that reaches `max_length`, and stops there if it has no `max_new_tokens`."""
-        wanted = 1 if prompt.max_tokens is None else prompt.max_tokens
-        config.max_length = prompt.context - wanted + 1
-        if prompt.max_tokens is None:
-            config.max_new_tokens = _UNLIMITED
+        wanted = prompt.limit(config)
         try:
             return self._pipeline.add_request(next(self._numbers), prompt.text, prompt.pictures, config)
         except RuntimeError as error:

@@ -28,7 +28,7 @@ class LanguageModel(ExportedModel):
 
     def __init__(self, folder: Path, context: Context) -> None:
         self._spec, self._graph, options = context.spec, graph_in(folder), self._workable(context)
-        self._lifted = Decoding.of(folder).repetition_penalty == 1
+        self._lifted = self.reads_pictures or Decoding.of(folder).repetition_penalty == 1
         engine = pipeline.open_pipeline(self._spec, options, folder, context.threads, self._lifted)
         tokenizer = engine.get_tokenizer()
         super().__init__(folder, context, options, tokenizer, options.scheduling.max_num_seqs)
@@ -81,8 +81,6 @@ class LanguageModel(ExportedModel):
 
     def _needs_stepwise(self, request: GenerateRequest, decoding: Decoding, structured: bool) -> str | None:
         reason = limits.beyond_genai(request, decoding, self._options, self._lifted)
-        if reason and self.reads_pictures:
-            raise limits.conflict(reason, "a vision-language model", decoding)
         if reason and structured:
             raise limits.conflict(reason, limits.ENFORCED_FORMAT, decoding)
         return reason

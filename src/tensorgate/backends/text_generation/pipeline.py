@@ -59,6 +59,12 @@ def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: in
         raise ConfigError(f"OpenVINO GenAI cannot load {str(path)!r}: {one_line(error)}") from error
 
 
+def open_stateful(path: Path, spec: ModelSpec, properties: Json) -> Any:
+    """A vision-language model with no batch."""
+    with as_genai_reads(path) as folder:
+        return genai.VLMPipeline(folder, spec.device, ATTENTION_BACKEND="SDPA", **properties)
+
+
 @contextmanager
 def as_genai_reads(path: Path, lifted: bool = False) -> Iterator[Path]:
     """A folder of links to a model's graphs, with its JSON in UTF-8 and no settings for generation.

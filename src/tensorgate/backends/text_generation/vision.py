@@ -17,13 +17,14 @@ from tensorgate.backends import Context
 from tensorgate.backends.huggingface import CONFIG, read_object
 from tensorgate.backends.huggingface.chat_template import ChatTemplate
 from tensorgate.backends.huggingface.vision_families import Family, vision_family
-from tensorgate.backends.text_generation import pipeline
+from tensorgate.backends.text_generation import limits, pipeline
 from tensorgate.backends.text_generation.batching import VisionPrompt
 from tensorgate.backends.text_generation.exported import Start
 from tensorgate.backends.text_generation.model import LanguageModel
 from tensorgate.backends.text_generation.prompting import Prompted
 from tensorgate.backends.text_generation.serving import Generation
 from tensorgate.backends.text_generation.settings import Decoding
+from tensorgate.backends.text_generation.unbatched import UnbatchedVision
 from tensorgate.config.generative import TextOptions
 from tensorgate.core.decoding.pictures import Picture
 from tensorgate.core.headroom import headroom
@@ -50,10 +51,15 @@ class VisionLanguageModel(LanguageModel):
     reads_pictures = True
 
     def __init__(self, folder: Path, context: Context) -> None:
-        self._family = vision_family(read_object(folder / CONFIG).get("model_type"))
+        self._family = vision_family(kind := read_object(folder / CONFIG).get("model_type"))
+        self._needs_batch = str(kind).startswith("gemma")
+        """GenAI's stateful pipeline departs from Transformers after a Gemma's first token."""
         self._preprocessor = pipeline.preprocessor_of(folder)
         self._turns = asyncio.Lock()
         super().__init__(folder, context)
+        self._unbatched = UnbatchedVision(
+            lambda: pipeline.open_stateful(folder, self._spec, self._properties)
+        )
         if not (scheduling := self._options.scheduling).dynamic_split_fuse:  # a longer prompt breaks the step
             self._context = min(self._context, scheduling.max_num_batched_tokens)
 
@@ -80,7 +86,7 @@ class VisionLanguageModel(LanguageModel):
         return await super()._encode(re.sub(_TAG.format(r"\d+"), "", prompt) or prompt, add_special_tokens)
 
     async def _plan(self, request: GenerateRequest, decoding: Decoding, prompted: Prompted) -> Start:
-        self._needs_stepwise(request, decoding, bool(prompted.grammar))  # which refuses it
+        beside_batch = self._needs_stepwise(request, decoding, bool(prompted.grammar))
         structure = await self._structure(decoding, prompted)
         chat = request.prompts if isinstance(request.prompts, Chat) else None
         pictures = await asyncio.to_thread(self._decode, chat) if chat and chat.pictures else []
@@ -92,15 +98,42 @@ class VisionLanguageModel(LanguageModel):
             config = self._config(request, generation, structure)
             config.apply_chat_template = not prompted.add_special_tokens  # see `pipeline.as_genai_reads`
             text = str(prompt) if chat else _as_text(str(prompt), self._family)
-            run = self._batch.running(
-                generation, config, VisionPrompt(text, pictures, context, request.max_tokens)
-            )
+            vision = VisionPrompt(text, pictures, context, request.max_tokens)
+            is_later = pictures and generation.choices[0].index
+            run = self._batch.running(generation, config, vision)
+            if beside_batch:
+                if not is_later:
+                    with run:  # only the batch refuses a prompt that is too long
+                        pass
+                return self._unbatched.running(generation, config, vision)
             # The first begins at once, so that a prompt which is too long gets its 400 before a stream opens.
-            return self._in_turn(generation, run) if pictures and generation.choices[0].index else run
+            return self._in_turn(generation, run) if is_later else run
 
         if pictures:
             await self._turn()
         return start
+
+    def _needs_stepwise(self, request: GenerateRequest, decoding: Decoding, structured: bool) -> str | None:
+        """GenAI alone can read the prompt, so only a repetition penalty has a way out of the batch."""
+        plain = replace(decoding, repetition_penalty=1)
+        if reason := limits.beyond_genai(request, plain, self._options, lifted=True):
+            raise limits.conflict(reason, "a vision-language model", decoding)
+        if decoding.repetition_penalty == 1:
+            return None
+        if self._needs_batch:
+            raise limits.conflict("repetition_penalty", "Gemma's vision-language models", decoding)
+        reasons = {
+            "a beam search": decoding.num_beams > 1,
+            "frequency_penalty": decoding.frequency_penalty,
+            "presence_penalty": decoding.presence_penalty,
+            "logprobs": request.logprobs is not None,
+        }
+        if reason := next((name for name, applies in reasons.items() if applies), None):
+            raise InvalidArgument(
+                f"on OpenVINO, {reason} cannot be used with a vision-language model's repetition_penalty, "
+                f"which is {decoding.repetition_penalty:g}; set that to 1"
+            )
+        return "repetition_penalty"
 
     async def _turn(self) -> None:
         """GenAI holds the interpreter's lock while it encodes a generation's pictures.
@@ -134,7 +167,7 @@ class VisionLanguageModel(LanguageModel):
         tensors = []
         for picture in pictures:
             with headroom.claim(16 * picture.pixel_count):
-                image = picture.as_image().convert("RGB")
+                image = picture.as_8_bit_image().convert("RGB")
                 if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
                     raise InvalidArgument(
                         f"{picture.label} has {image.width} x {image.height} pixels; "

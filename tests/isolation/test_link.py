@@ -162,3 +162,9 @@ def test_writing_to_a_dead_peer_spares_a_host_that_does_not_ignore_sigpipe():
             thread.join()
     """
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+
+
+def test_a_pickle_that_lasts_until_the_exit_prints_nothing():
+    """`-X dev` shows on every Python what 3.13 always shows."""
+    command = [sys.executable, "-X", "dev", "-c", "import tensorgate.isolation.link"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

@@ -108,7 +108,8 @@ def dump(value: Any) -> list[memoryview]:
         return False
 
     _Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=stays_inside).dump(value)
-    return [stream.getbuffer(), *large]
+    # `getvalue` copies nothing. Python 3.13 prints an error if a view from `getbuffer` lasts until the exit.
+    return [memoryview(stream.getvalue()), *large]
 
 
 def load(parts: list[memoryview]) -> Any:

@@ -141,6 +141,12 @@ def test_a_second_file_is_refused_and_not_dropped(server):
     assert "2 files" in reply.json()["error"]["message"]
 
 
+def test_a_prompt_that_is_not_utf8_is_refused_and_not_altered(server):
+    files = {"file": ("a.wav", b"sound"), "prompt": (None, "café".encode("latin-1"))}
+    reply = server.http.post("/v1/audio/transcriptions", data={"model": "any"}, files=files)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "prompt")
+
+
 def test_a_model_that_cannot_speak_says_what_it_can_do(api):
     with pytest.raises(openai.BadRequestError, match="/v1/audio/transcriptions"):
         api.audio.speech.create(model="whisper", input="Hello", voice="alloy")

@@ -116,10 +116,13 @@ def _read(request: Request) -> tuple[AudioRequest, bytes]:
         raise BadField(f"the form has {len(files)} files; send each in a request of its own", "file")
     fields: dict[str, Any] = {"timestamp_granularities": []}
     for key, value in parts:
-        if (name := key.partition("[")[0]) == "timestamp_granularities":
-            fields[name].append(value.decode(errors="replace"))
-        elif value and name in AudioRequest.__struct_fields__:
-            fields[name] = value.decode(errors="replace")
+        try:
+            if (name := key.partition("[")[0]) == "timestamp_granularities":
+                fields[name].append(value.decode())
+            elif value and name in AudioRequest.__struct_fields__:
+                fields[name] = value.decode()
+        except UnicodeDecodeError:
+            raise BadField(f"{name} is not UTF-8 text; encode it as that", name) from None
     try:
         return msgspec.convert(fields, AudioRequest, strict=False), files[0]
     except msgspec.ValidationError as error:

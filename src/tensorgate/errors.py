@@ -1,6 +1,8 @@
 """The errors that callers can tell apart. Any other exception is a fault of ours."""
 
 import reprlib
+from collections.abc import Iterable
+from difflib import get_close_matches
 from enum import IntEnum
 from typing import Any
 
@@ -128,3 +130,10 @@ def brief(value: object, limit: int = 80) -> str:
 def encodable(value: object) -> str:
     """As text that UTF-8 can hold. A file's name may not be Unicode, and so neither a message about it."""
     return str(value).encode(errors="replace").decode()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a word that is not known."""
+    by_lower = {each.lower(): each for each in known}
+    close = get_close_matches(word[:100].strip().lower(), by_lower, n=1)
+    return f"; did you mean {by_lower[close[0]]!r}?" if close else ""

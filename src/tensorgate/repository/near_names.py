@@ -3,6 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Iterable
 
+from tensorgate.errors import suggestion
+
 NEIGHBOURS = 4
 MAX_NAME = 100
 
@@ -16,8 +18,6 @@ class NearNames:
 
     def suggestion(self, name: str) -> str:
         """The end of a message, or nothing."""
-        from tensorgate.config.ovms.document import suggestion
-
         key, near = name[:MAX_NAME].lower(), set[str]()
         for order, wanted in ((self._forwards, key), (self._backwards, key[::-1])):
             place = bisect_left(order, (wanted, ""))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorgate.config.ovms.document import Document, suggestion
+from tensorgate.config.ovms.document import Document
 from tensorgate.core.scheduling.rows import row_count
 from tensorgate.core.tensors import (
     BYTES,
@@ -25,9 +25,9 @@ from tensorgate.core.tensors import (
     is_float,
     narrow,
 )
-from tensorgate.errors import ConfigError, Error, brief
+from tensorgate.errors import ConfigError, Error, brief, suggestion
 from tensorgate.protocols import json_tensors
-from tensorgate.protocols.examples import PICTURE_SIDE, example_shape
+from tensorgate.protocols.examples import example_shape
 from tensorgate.protocols.kserve import json_codec
 from tensorgate.protocols.kserve.regions import Regions
 
@@ -36,7 +36,6 @@ Shape = tuple[int, ...]
 
 SYNTHETIC_REQUESTS = 8
 LENGTH = 16
-SIDE = PICTURE_SIDE
 MAX_BYTES = 2**30
 """Of one file's arrays, and of all made-up requests together."""
 MAX_SAMPLES = 100_000

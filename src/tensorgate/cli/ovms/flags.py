@@ -21,9 +21,8 @@ from tensorgate.cli.flags import (
 )
 from tensorgate.cli.output import FORMATS
 from tensorgate.cli.ovms import generative
-from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.server import ServerSettings
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, suggestion
 
 UNSUPPORTED_FLAGS = (
     "model_type",

@@ -3,7 +3,7 @@
 import json
 import re
 from bisect import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import cached_property, reduce
 from operator import getitem
@@ -14,7 +14,7 @@ import msgspec
 from msgspec import inspect
 
 from tensorgate.config.files import read_text
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import ConfigError, brief, suggestion
 
 T = TypeVar("T")
 
@@ -43,13 +43,6 @@ class TextSpan(NamedTuple):
     """Of its key, if it has one."""
     value: int
     end: int
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that is not known."""
-    by_lower = {each.lower(): each for each in known}
-    close = get_close_matches(word[:100].strip().lower(), by_lower, n=1)
-    return f"; did you mean {by_lower[close[0]]!r}?" if close else ""
 
 
 class Document:

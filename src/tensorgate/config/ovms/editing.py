@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tensorgate.config.files import decode, prefixed, read_bytes
-from tensorgate.config.ovms.document import Document, Place, suggestion
+from tensorgate.config.ovms.document import Document, Place
 from tensorgate.config.ovms.entries import Config
-from tensorgate.errors import ConfigError
+from tensorgate.errors import ConfigError, suggestion
 
 _EMPTY = b'{\n    "model_config_list": []\n}\n'
 

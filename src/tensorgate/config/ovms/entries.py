@@ -6,10 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from tensorgate.config.cluster import Placement
-from tensorgate.config.ovms.document import suggestion
 from tensorgate.config.pipelines import LibraryEntry, PipelineEntry
 from tensorgate.config.rollouts import RolloutEntry
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import ConfigError, brief, suggestion
 
 Name = Annotated[str, Meta(min_length=1)]
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]

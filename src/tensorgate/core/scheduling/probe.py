@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorgate.core.scheduling import rows
 from tensorgate.core.servable import Call, Runner, Signature
-from tensorgate.core.tensors import BYTES, Array, Dim, Tensors, TensorSpec, is_float
+from tensorgate.core.tensors import BYTES, Array, Tensors, TensorSpec, is_float, nearest_size
 from tensorgate.errors import Unavailable
 
 MAX_ROWS = 64
@@ -100,10 +100,7 @@ def made_up_requests(signature: Signature) -> Iterator[list[Tensors]]:
 
 
 def _shape(spec: TensorSpec, length: int) -> tuple[int, ...]:
-    def size(dim: Dim) -> int:
-        return dim if isinstance(dim, int) else max(dim.low, min(length, dim.high or length))
-
-    return (1, length) if spec.shape is None else (1, *map(size, spec.shape[1:]))
+    return (1, length) if spec.shape is None else (1, *(nearest_size(dim, length) for dim in spec.shape[1:]))
 
 
 def _values(spec: TensorSpec, shape: tuple[int, ...], row: int, random: np.random.Generator) -> Array:

@@ -14,7 +14,8 @@ from tensorgate.core.tasks import Task
 from tensorgate.core.tasks.prediction import PREDICT
 from tensorgate.core.tensors import BYTES, DTYPE_NAMES, TensorSpec, format_shape
 from tensorgate.engine import ServerCore
-from tensorgate.protocols.console.documents import Document, as_text
+from tensorgate.errors import encodable
+from tensorgate.protocols.console.documents import Document
 from tensorgate.protocols.examples import example_request, example_shape
 from tensorgate.repository.catalog import Loaded
 
@@ -44,7 +45,7 @@ def _described(name: str, loaded: Loaded) -> Document:
         "streams": description.streams or description.sessions,
         "prefers_json": bool(description.schemas) or not description.main_signature.typed,
         "table": table and {"csv": _example_csv(table)},
-        "notes": {topic: as_text(note) for topic, note in loaded.servable.notes().items()},
+        "notes": {topic: encodable(note) for topic, note in loaded.servable.notes().items()},
         "signatures": {
             key: _signature(signature, description, tags) for key, signature in description.signatures.items()
         },

@@ -10,7 +10,7 @@ from typing import Any
 from tensorgate import __version__
 from tensorgate.core.metrics.stats import FINE_BOUNDS, Stats, merged
 from tensorgate.engine import ServerCore
-from tensorgate.errors import Code
+from tensorgate.errors import Code, encodable
 from tensorgate.repository.catalog import Entry, State, Status
 from tensorgate.repository.versions import HeldBack
 
@@ -77,7 +77,7 @@ def _servable(engine: ServerCore, name: str, entry: Entry, stats: Mapping[int, S
         "name": name,
         "kind": description.platform if description and description.signatures else "",
         "state": next((state for state in _BEST_FIRST if state in states), otherwise),
-        "problem": as_text(entry.problem),
+        "problem": encodable(entry.problem or ""),
         "versions": versions,
         "loads": sum(each.loads for each in stats.values()),
         "in_flight": sum(each.in_flight for each in stats.values()),
@@ -88,10 +88,10 @@ def _servable(engine: ServerCore, name: str, entry: Entry, stats: Mapping[int, S
 
 
 def _version(engine: ServerCore, entry: Entry, status: Status, stats: Stats | None) -> Document:
-    state, error = _STATES[status.state], as_text(status.error)
+    state, error = _STATES[status.state], encodable(status.error or "")
     if loaded := entry.serving.get(status.version):
         if outage := engine.health.outage(loaded.servable):
-            state, error = "down", as_text(outage)
+            state, error = "down", encodable(outage)
         elif loaded.servable.dormant:
             state = "dormant"
     elif error:
@@ -125,8 +125,3 @@ def _with_exact_versions(value: Any, key: str = "") -> Any:
     if isinstance(value, list):
         return [_with_exact_versions(each, key) for each in value]
     return str(value) if key in _VERSION_KEYS and value is not None else value
-
-
-def as_text(value: object) -> str:
-    """A file's name in an error may not be Unicode."""
-    return str(value or "").encode(errors="replace").decode()

@@ -11,11 +11,11 @@ import msgspec
 from tensorgate.backends import registry
 from tensorgate.cli.measuring.tuning.workload import TASKS
 from tensorgate.config.ovms import ConfigFile
-from tensorgate.config.ovms.document import Document, suggestion
+from tensorgate.config.ovms.document import Document
 from tensorgate.config.ovms.entries import ModelEntry
 from tensorgate.config.ovms.models import model_spec
 from tensorgate.config.specs import Invalid, ModelSpec, Spec
-from tensorgate.errors import ConfigError, brief
+from tensorgate.errors import ConfigError, brief, suggestion
 from tensorgate.repository.sources import open_source
 from tensorgate.repository.stores import Stores
 

@@ -14,7 +14,7 @@ import orjson
 from PIL import Image
 
 from tensorgate.backends.huggingface import CONFIG, TEXT_TASKS, read_object
-from tensorgate.cli.measuring.samples import MAX_BYTES, MAX_SAMPLES, SIDE, InputOptions, describe, samples_for
+from tensorgate.cli.measuring.samples import MAX_BYTES, MAX_SAMPLES, InputOptions, describe, samples_for
 from tensorgate.cli.measuring.tuning.accuracy import Bound, Measure, Measures
 from tensorgate.config.files import OR_WINDOWS_1252, prefixed, read_bytes, read_text
 from tensorgate.config.ovms.document import Document
@@ -24,6 +24,7 @@ from tensorgate.core.tasks.encoding import EMBED, RERANK, EmbedRequest, RerankRe
 from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.core.tensors import Tensors, from_strings
 from tensorgate.errors import ConfigError, brief
+from tensorgate.protocols.examples import PICTURE_SIDE
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 _EVERY_CLASS = 2**20
@@ -175,7 +176,7 @@ def _predicting(
 
 
 def _noise() -> list[str]:
-    pixels = np.random.default_rng(0).integers(256, size=(SIDE, SIDE, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(PICTURE_SIDE, PICTURE_SIDE, 3), dtype=np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
     return [base64.b64encode(file.getvalue()).decode()]
 

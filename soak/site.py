@@ -29,7 +29,7 @@ class Site:
             self.publish(make.__name__, 1, make())
         _write(folder / "crashing/1/model.py", models.crashing())
         if language_model:  # at a precision at which an answer does not depend on the load
-            write_llm_graph(folder / "writer", language_model, "cache_size: 1")
+            write_llm_graph(folder / "writer", language_model)
         store.objects[self.key(1)] = models.adder("remote", 1, PADDING)
         _write(folder / "sum/1/model.xml", models.accumulator())
         _write(folder / "graph/graph.pbtxt", models.calling_graph(*models.MEMBERS["graph"]).encode())

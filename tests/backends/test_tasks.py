@@ -171,9 +171,8 @@ def test_it_is_no_openai_model_and_the_console_knows_its_route(server):
     assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["renamed"]
     assert server.http.get("/v3/models/m").status_code == 404
     assert "model_version_status" in server.http.get("/v1/models/m").json()
-    assert (
-        server.http.get("/ui/api/servables/m").json()["versions"]["1"]["route"] == "/v2/models/m/tasks/count"
-    )
+    tasks = server.http.get("/ui/api/servables/m").json()["versions"]["1"]["tasks"]
+    assert tasks[0]["route"] == "/v2/models/m/tasks/count"
 
 
 def test_a_backend_may_ask_for_one_process_of_its_own(server):

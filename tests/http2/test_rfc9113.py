@@ -404,7 +404,7 @@ def test_8_1_an_interim_response_does_not_end_the_stream(peer):
 def test_8_3_2_a_response_has_its_status_first_and_a_true_length(peer, method, body):
     peer.send(headers(1, request(method)))
     fields, got = peer.response(1)
-    assert list(fields) == [":status", "content-type", "date", "content-length"]
+    assert list(fields) == [":status", "content-type", "date", "x-request-id", "content-length"]
     assert (fields["content-length"], got) == ("12", body)
 
 

@@ -44,7 +44,7 @@ def _plain_environment(monkeypatch):
         ("--port 9 --cpu_extension absent.so", "does not exist"),
         ("--port 9 --log_level LOUD", "invalid choice"),
         ("--port 9 --stateful=maybe", "expected true or false"),
-        ("--port 9 --source_loras=style", "not supported: --source_loras"),
+        ("--port 9 --vocoder=other", "not supported: --vocoder"),
         ("--list_models --add_to_config", "give only one of"),
     ],
 )

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from tensorgate.cli.flags import suggest_hub
-from tensorgate.config.ovms import ConfigFile, document
+from tensorgate.config.ovms import ConfigFile
 from tensorgate.config.specs import ModelSpec
 from tensorgate.errors import ConfigError
+from tensorgate.repository import near_names
 from tensorgate.repository.near_names import NearNames
 from tests.support import models
 from tests.support.server import run, serve
@@ -67,9 +68,9 @@ def test_a_mistyped_name_gets_the_nearest(server, path, body, says):
 
 
 def test_the_nearest_of_a_thousand_names_takes_few_comparisons(monkeypatch):
-    compared, suggestion = [], document.suggestion
+    compared, suggestion = [], near_names.suggestion
     monkeypatch.setattr(
-        document, "suggestion", lambda word, known: compared.append(known) or suggestion(word, known)
+        near_names, "suggestion", lambda word, known: compared.append(known) or suggestion(word, known)
     )
     names = NearNames([*(f"model-{number:03}" for number in range(1000)), "sentiment"])
     for typed, meant in {

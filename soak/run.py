@@ -50,7 +50,7 @@ class Record:
     """How often each was seen through to its end."""
     mishaps: list[str] = field(default_factory=list)
     """Faults that the server did not show or did not recover from."""
-    usage: list[Usage] = field(default_factory=list)
+    usage: list[Usage | None] = field(default_factory=list)
     """Once a second, under mixed load."""
     overload: Overload | None = None
     mixed_s: float = 0.0

@@ -66,10 +66,13 @@ class Server:
     def children(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
 
-    def usage(self) -> Usage:
+    def usage(self) -> Usage | None:
+        """None while a quarantine lives. Those come and go, and would hide or feign a process's growth."""
         each = []
         for process in [psutil.Process(self.process.pid), *self.children()]:
             with suppress(psutil.Error):  # a child that has just ended
+                if "a quarantine" in process.cmdline():
+                    return None
                 each.append((process.memory_info().rss / 2**20, process.num_fds(), process.num_threads()))
         return Usage(*map(sum, zip(*each, strict=True)))
 

@@ -50,14 +50,15 @@ def _correctness(plan: Plan, record: Record) -> Iterator[Verdict]:
     yield Verdict("A clean exit on SIGTERM", f"code {record.exit_code}", record.exit_code == 0)
 
 
-def _flatness(samples: list[Usage]) -> Iterator[Verdict]:
+def _flatness(samples: list[Usage | None]) -> Iterator[Verdict]:
     quarter = len(samples) // 4
-    if not quarter:
-        yield Verdict("Flat resources", "too few samples", False)
+    second, last = (list(filter(None, part)) for part in (samples[quarter : 2 * quarter], samples[-quarter:]))
+    if not (second and last):
+        yield Verdict("Flat resources", "too few samples without a quarantine", False)
         return
     labels = ("memory (MiB)", "descriptors", "threads")
-    for label, series, limit in zip(labels, zip(*samples, strict=True), MAX_GROWTH, strict=True):
-        early, late = median(series[quarter : 2 * quarter]), median(series[-quarter:])
+    for place, (label, limit) in enumerate(zip(labels, MAX_GROWTH, strict=True)):
+        early, late = (median(usage[place] for usage in part) for part in (second, last))
         yield Verdict(
             f"Flat {label}: up by at most {limit}", f"{early:.0f} to {late:.0f}", late - early <= limit
         )

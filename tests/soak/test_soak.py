@@ -102,6 +102,7 @@ FLAWS = {
     "and passed": {"mishaps": ["swap: TimeoutError()"]},
     "traceback": {"log": ["    Traceback (most recent call last):\n"]},
     "clean exit": {"exit_code": -11},
+    "Flat resources": {"usage": [Usage(200, 100, 30)] * 6 + [None] * 2},
     "Flat memory": {"usage": [Usage(200 + 5 * step, 100, 30) for step in range(8)]},
     "Flat descriptors": {"usage": [Usage(200, 100 + 3 * step, 30) for step in range(8)]},
     "Flat threads": {"usage": [Usage(200, 100, 30 + 2 * step) for step in range(8)]},

@@ -48,3 +48,5 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.relative_to(config.rootpath).parts[1]))
+    # These budget this process's own memory, and the heap that other tests leave behind would be extra room.
+    items.sort(key=lambda item: item.path.parent.name != "memory")

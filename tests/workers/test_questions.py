@@ -32,7 +32,7 @@ def root(tmp_path):
 def test_the_console_shows_a_start_that_is_slow(root):
     def is_shown():
         with suppress(httpx.ConnectError):
-            return shown(client) == {"add": ("ready", 1), "gated": ("loading", None)}
+            return shown(client) == {"add": ("ready", "1"), "gated": ("loading", None)}
 
     handler(root / "gated/1/model.py", GATED)
     server = with_workers(root, "--port", port := free_port(), cwd=root.parent)
@@ -49,5 +49,5 @@ def test_a_worker_answers_for_a_frozen_one(root):
     with with_workers(root, "--hang-seconds", 1000) as server, to_each(server) as clients:
         for frozen, client in zip(workers(server), reversed(clients), strict=True):
             freeze(frozen)
-            assert shown(client) == {"add": ("ready", 1)}
+            assert shown(client) == {"add": ("ready", "1")}
             os.kill(frozen, signal.SIGCONT)

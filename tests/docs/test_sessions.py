@@ -26,6 +26,7 @@ from tests.support.hub_models import (
 )
 from tests.support.ovms import write_config
 from tests.support.server import eventually, infer, serve, triton_inputs
+from tests.support.voices import LJSPEECH, write_noiseless
 
 pytestmark = pytest.mark.system  # they start servers, and type commands that need bash, curl or a compiler
 
@@ -345,9 +346,10 @@ def test_embeddings_and_rerank_answer(blocks, terminal):
 
 @pytest.mark.timeout(FIRST_PULL_S)
 @runs("docs/speech.md sh", "docs/speech.md python")
-def test_speech_is_spoken_and_written_down(blocks, terminal):
+def test_speech_is_spoken_and_written_down(blocks, terminal, tmp_path):
     commands, code = blocks
-    terminal.type(commands, {f"hf://{WHISPER}": pulled(WHISPER)})
+    write_noiseless(voice := tmp_path / "voice.onnx")
+    terminal.type(commands, {f"hf://{WHISPER}": pulled(WHISPER), LJSPEECH: voice})
     assert "morning" in terminal.python(code)["text"].lower()
 
 

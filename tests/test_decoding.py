@@ -99,6 +99,18 @@ def test_pictures_of_any_size_are_cast_and_then_resized_to_a_fixed_input(layout)
     np.testing.assert_allclose(decode([CAT, saved()], (ANY, 24, 32, 3), layout=layout), expected, atol=0.01)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@given(source=st.tuples(*[st.integers(36, 90)] * 2), target=st.tuples(*[st.integers(1, 9)] * 2))
+def test_a_photograph_that_shrinks_far_is_turned_and_resized_as_in_opencv(orientation, source, target):
+    (exif := Image.Exif())[0x0112] = orientation
+    file = saved(kind="JPEG", size=source, exif=exif)
+    upright = cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR)
+    pixels, whole = Picture(file).decode_for(*target, upright=True, full_depth=False)
+    assert pixels.shape[0] < whole[0] == len(upright)
+    [got] = decode([file], (ANY, *target, 3), np.uint8)
+    np.testing.assert_array_equal(got, cv2.resize(upright, target[::-1]))
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.float16, BF16, np.int64])
 def test_a_cast_saturates_and_never_wraps(dtype):
     expected = by_opencv(saved()).clip(0, 127 if dtype is np.int8 else 255)

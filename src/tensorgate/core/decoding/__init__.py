@@ -76,7 +76,7 @@ def _pictures(
     takes_deep_grey = _fits(channels, 1) and np.can_cast(np.uint16, spec.dtype)
     for index, picture in enumerate(pictures):
         full_depth = as_ovms or spec.dtype == np.uint16 or (takes_deep_grey and picture.is_grey)
-        own = picture.decode(upright=not as_ovms, full_depth=full_depth)
+        own, whole = picture.decode_for(height, width, upright=not as_ovms, full_depth=full_depth)
         if not index:
             shape = (len(pictures), *map(nearest_size, (height, width, channels), own.shape))
             _check_size(name, shape, spec.dtype.itemsize)
@@ -92,7 +92,7 @@ def _pictures(
                 f"{picture.label} is {own.shape[0]} high and {own.shape[1]} wide; expected {rows} and "
                 f"{columns}, since pictures are not resized for an input whose height or width is -1"
             )
-        batch[index] = resize(with_channels(own, depth), rows, columns, spec.dtype)
+        batch[index] = resize(with_channels(own, depth), rows, columns, spec.dtype, whole)
     return batch
 
 

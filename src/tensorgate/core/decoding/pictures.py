@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from tensorgate.core.headroom import headroom
-from tensorgate.core.tensors import Array, from_base64
+from tensorgate.core.tensors import Array, Dim, from_base64
 from tensorgate.errors import Error, InvalidArgument, TooLarge, Unimplemented, brief
 
 MAX_PIXELS = 2**26
@@ -28,6 +28,7 @@ _ONLY_OPENCV = re.compile(
 )
 """The headers of colour PFM, PAM and Radiance HDR, with the two sides of the picture."""
 _BASE64 = re.compile(rb"(data:[^,]{0,100};base64,)?(?=[\w+/-]{16})")
+_AS_STORED = False, 1, 1
 _TURNS = {  # by EXIF orientation: whether to swap the axes, then the steps of the rows and of the columns
     2: (False, 1, -1),
     3: (False, -1, -1),
@@ -77,6 +78,33 @@ class Picture:
                 else:
                     pixels = self._by_pillow(image, full_depth)
                 return _upright(pixels, image) if upright else pixels
+
+    def decode_for(
+        self, height: Dim, width: Dim, *, upright: bool, full_depth: bool
+    ) -> tuple[Array, tuple[int, int]]:
+        """Like `decode`, for a picture that is about to be resized. It also returns its height and width.
+
+        Copying a photograph out of Pillow takes nearly as long as decoding it. So a JPEG that is far larger
+        than a fixed size gives only the rows and columns that `resize` will read.
+        """
+        image = self._image
+        if not (
+            isinstance(height, int)
+            and isinstance(width, int)
+            and image
+            and (image.format, image.mode) in (("JPEG", "RGB"), ("MPO", "RGB"))
+            and 0 < 4 * min(height, width) <= 4 * max(height, width) <= min(image.size)
+        ):
+            pixels = self.decode(upright=upright, full_depth=full_depth)
+            return pixels, (pixels.shape[0], pixels.shape[1])
+        with self._reading(), headroom.claim(self.pixel_count * 16), image:
+            image.load()
+            swap, down, across = _turn(image) if upright else _AS_STORED
+            tall, wide = image.size if swap else image.size[::-1]
+            rows = np.arange(tall)[::down][_read_places(tall, height)]
+            columns = np.arange(wide)[::across][_read_places(wide, width)]
+            pixels = _gather(image, columns, rows).swapaxes(0, 1) if swap else _gather(image, rows, columns)
+            return pixels, (tall, wide)
 
     def as_image(self) -> Image.Image:
         """Pillow's own picture, upright and in the file's mode. Call it in place of `decode`."""
@@ -152,14 +180,34 @@ def with_channels(pixels: Array, count: int) -> Array:
 
 
 def _upright(pixels: Array, image: Image.Image) -> Array:
+    swap, rows, columns = _turn(image)
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
+
+
+def _turn(image: Image.Image) -> tuple[bool, int, int]:
     with suppress(Exception):  # viewers show a picture as stored if its EXIF is damaged or has no orientation
-        swap, rows, columns = _TURNS[image.getexif()[ExifTags.Base.Orientation]]
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
-    return pixels
+        return _TURNS[image.getexif()[ExifTags.Base.Orientation]]
+    return _AS_STORED
 
 
-def resize(pixels: Array, height: int, width: int, dtype: np.dtype[Any] | None = None) -> Array:
+def _gather(image: Image.Image, rows: Array, columns: Array) -> Array:
+    """These rows and columns of an RGB picture, as BGR."""
+    strips = Image.new("RGB", (image.width, len(rows)))
+    for place, row in enumerate(rows.tolist()):
+        strips.paste(image.crop((0, row, image.width, row + 1)), (0, place))
+    return np.asarray(strips).take(columns, 1)[..., ::-1]
+
+
+def resize(
+    pixels: Array,
+    height: int,
+    width: int,
+    dtype: np.dtype[Any] | None = None,
+    whole: tuple[int, int] | None = None,
+) -> Array:
     """Resize `[height, width, channels]` as if it had first been cast to `dtype`.
+
+    `whole` is the size that `Picture.decode_for` returned with these pixels.
 
     This is the arithmetic of OpenCV's `INTER_LINEAR`, which models were tuned against. Each result pixel
     blends the four nearest source pixels, however much the picture shrinks. Pillow's bilinear filter averages
@@ -169,12 +217,16 @@ def resize(pixels: Array, height: int, width: int, dtype: np.dtype[Any] | None =
     if dtype.kind in "iu" and not np.can_cast(pixels.dtype, dtype):
         limits = np.iinfo(dtype)
         pixels = pixels.clip(limits.min, limits.max)
-    if pixels.shape[:2] == (height, width):
+    tall, wide = whole or pixels.shape[:2]
+    if (tall, wide) == (height, width):
         return pixels.astype(dtype, copy=False)
 
     channels = pixels.shape[2]
-    top, bottom, down = _neighbours(pixels.shape[0], height)
-    left, right, across = _neighbours(pixels.shape[1], width)
+    top, bottom, down = _neighbours(tall, height)
+    left, right, across = _neighbours(wide, width)
+    if (tall, wide) != pixels.shape[:2]:
+        top, bottom = _read_places(tall, height).searchsorted([top, bottom])
+        left, right = _read_places(wide, width).searchsorted([left, right])
     across[left == right] = 0
     # Rows are handled flat, so that NumPy's inner loops are long.
     left, right = ((side[:, None] * channels + np.arange(channels)).ravel() for side in (left, right))
@@ -196,6 +248,11 @@ def resize(pixels: Array, height: int, width: int, dtype: np.dtype[Any] | None =
             blend = np.rint(blend)
     result: Array = blend.astype(dtype, copy=False).reshape(height, width, channels)
     return result
+
+
+def _read_places(source: int, target: int) -> Array:
+    """The source pixels along one axis that have a share in the result, in order."""
+    return np.union1d(*_neighbours(source, target)[:2])
 
 
 def _neighbours(source: int, target: int) -> tuple[Array, Array, Array]:

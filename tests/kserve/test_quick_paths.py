@@ -10,14 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from tensorgate.core.servable import Call
 from tensorgate.core.tensors import DTYPE_NAMES, opaque
 from tensorgate.protocols import json_tensors
 from tensorgate.protocols.json_tensors import mostly_native
 from tensorgate.protocols.kserve import grpc_codec, json_codec
 from tensorgate.protocols.kserve.grpc_layouts import LayoutCache
 from tensorgate.protocols.kserve.regions import Regions
+from tensorgate.protocols.kserve.rest_layouts import find_layout
 
 NO_REGIONS = Regions(False, 0)
+ALL_BINARY = {"parameters": {"binary_data_output": True}}
 numbers = arrays.arrays(
     st.sampled_from(["u1", "i2", "i8", "f2", "f4", "f8"]),
     arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4),
@@ -111,6 +114,57 @@ def test_plain_replies_equal_general_ones(outputs):
     assert b"".join(grpc_codec.plain_response("m", 2, outputs)) == b"".join(general)
     general = json_codec.encode_response("m", 2, json_codec.InferRequest([]), outputs, {}, NO_REGIONS)
     assert json.loads(json_codec.plain_response("m", 2, outputs).body) == json.loads(general.body)
+
+
+def binary_request(inputs, tensor=None, **fields):
+    entries = [
+        {"name": name, "datatype": DTYPE_NAMES[x.dtype], "shape": x.shape}
+        | {"parameters": {"binary_data_size": x.nbytes}}
+        | (tensor or {})
+        for name, x in inputs.items()
+    ]
+    header = json.dumps({"inputs": entries} | (fields or ALL_BINARY)).encode()
+    return header + b"".join(x.tobytes() for x in inputs.values()), b"%d" % len(header)
+
+
+@given(
+    tensors, st.sampled_from([ALL_BINARY, {"outputs": [{"name": "y", "parameters": {"binary_data": True}}]}])
+)
+def test_a_binary_request_and_its_reply_equal_general_ones(inputs, fields):
+    body, length = binary_request(inputs, **fields)
+    if (layout := find_layout(body, length)) is None:
+        assert any(not x.size for x in inputs.values())
+        return
+    request, general = json_codec.decode_request(body, length, NO_REGIONS)
+    wanted = request.apply(expected := Call(began=0, parameters={"header": "a"}))
+    assert contents(layout.read(body, call := Call(began=0, parameters={"header": "a"}))) == contents(general)
+    assert call == expected
+    outputs = {"y": next(iter(inputs.values()))} if wanted else inputs
+    reply = json_codec.encode_response("m", 2, request, outputs, wanted, NO_REGIONS)
+    assert json_codec.binary_response("m", 2, outputs) == reply
+    assert find_layout(body + b"\0", length) is find_layout(body[:-1], length) is None
+
+
+@pytest.mark.parametrize(
+    ("tensor", "fields"),
+    [
+        ({}, ALL_BINARY | {"id": "1"}),
+        ({}, {"parameters": {"binary_data_output": True, "priority": 1}}),
+        ({}, {"parameters": {"binary_data_output": 1}}),
+        ({}, {"parameters": {}}),
+        ({}, {"outputs": [{"name": "y", "parameters": {"binary_data": True, "classification": 1}}]}),
+        ({}, ALL_BINARY | {"outputs": [{"name": "y", "parameters": {"binary_data": False}}]}),
+        ({"data": [1] * 3}, {}),
+        ({"datatype": "BOOL"}, {}),
+        ({"shape": [-3, -1]}, {}),
+        ({"parameters": {"binary_data_size": 3.0}}, {}),
+        ({"parameters": {"binary_data_size": 3, "content_type": "base64"}}, {}),
+    ],
+)
+def test_a_binary_request_with_more_than_numbers_is_always_parsed(tensor, fields):
+    inputs = {"x": np.zeros(3, "u1")}
+    assert find_layout(*binary_request(inputs))
+    assert find_layout(*binary_request(inputs, tensor, **fields)) is None
 
 
 @pytest.mark.parametrize("codec", [grpc_codec, json_codec])

@@ -20,7 +20,10 @@ MAX_TEXT_BYTES = 2048
 MAX_PLACINGS = 16
 """Ways to place the tensors that are remembered for messages of one length. Each is tried in turn."""
 
-_VIEWABLE = {name for name, dtype in DTYPES.items() if dtype.kind not in "bO"}
+VIEWABLE = {name for name, dtype in DTYPES.items() if dtype.kind not in "bO"}
+
+Placing = Sequence[tuple[str, tuple[int, ...], np.dtype[Any], int]]
+"""The name, shape, type and offset of each tensor of a message."""
 
 
 class Layout(NamedTuple):
@@ -29,15 +32,18 @@ class Layout(NamedTuple):
     model: str
     version: int | str | None
     outputs: tuple[str, ...] | None
-    tensors: Sequence[tuple[str, tuple[int, ...], np.dtype[Any], int]]
-    """The name, shape, type and offset of each."""
+    tensors: Placing
 
     def inputs(self, message: Buffer) -> Tensors:
-        inputs: Tensors = {}
-        for name, shape, dtype, offset in self.tensors:
-            array = np.ndarray(shape, dtype, message, offset)
-            inputs[name] = array if array.flags.aligned else array.copy()
-        return inputs
+        return views(self.tensors, message)
+
+
+def views(tensors: Placing, message: Buffer) -> Tensors:
+    inputs: Tensors = {}
+    for name, shape, dtype, offset in tensors:
+        array = np.ndarray(shape, dtype, message, offset)
+        inputs[name] = array if array.flags.aligned else array.copy()
+    return inputs
 
 
 class LayoutCache:
@@ -61,7 +67,7 @@ class LayoutCache:
             return
         if len(message) - sum(array.nbytes for array in inputs.values()) > MAX_TEXT_BYTES:
             return
-        if any(tensor.datatype not in _VIEWABLE for tensor in request.inputs):
+        if any(tensor.datatype not in VIEWABLE for tensor in request.inputs):
             return
         spans = wire.field_spans(message, RAW_INPUT_FIELD)
         if len(spans) != len(inputs):

@@ -1,5 +1,6 @@
 """KServe's JSON inference request and response, with Triton's binary tensor and generate extensions."""
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -24,7 +25,7 @@ from tensorgate.core.tensors import (
 )
 from tensorgate.errors import InvalidArgument, TooLarge, brief
 from tensorgate.protocols import json_tables, json_tensors
-from tensorgate.protocols.endpoints import Response, admitted, joined
+from tensorgate.protocols.endpoints import Parts, Response, admitted, joined
 from tensorgate.protocols.json_arrays import dump_numbers, dump_objects
 from tensorgate.protocols.kserve.parameters import (
     REGION,
@@ -39,7 +40,8 @@ from tensorgate.protocols.kserve.raw import decode_raw, encode_raw, input_dtype,
 from tensorgate.protocols.kserve.regions import Regions
 
 HEADER_LENGTH = b"inference-header-content-length"
-_BINARY_SIZE = "binary_data_size"
+BINARY_SIZE = "binary_data_size"
+_OCTET_STREAM = b"content-type", b"application/octet-stream"
 MAX_ROWS = 2**22
 """Inner lists in one input of `generate_stream`. Each becomes a Python object."""
 
@@ -97,7 +99,7 @@ def decode_request(
             raise InvalidArgument(f"input {brief(name)} is given twice")
         if tensor.data is not None:
             dtype = input_dtype(name, tensor.datatype)
-            if parameters and (_BINARY_SIZE in parameters or REGION in parameters):
+            if parameters and (BINARY_SIZE in parameters or REGION in parameters):
                 raise InvalidArgument(
                     f"input {brief(name)} has data, and parameters that point to more; send one"
                 )
@@ -139,7 +141,7 @@ def encode_response(
             entry["parameters"] = regions.write(output, options, encode_raw(array))
         elif option(options, "binary_data", all_binary) if options else all_binary:
             buffers.append(encode_raw(array))
-            entry["parameters"] = {_BINARY_SIZE: len(buffers[-1])}
+            entry["parameters"] = {BINARY_SIZE: len(buffers[-1])}
         else:
             parts += (orjson.dumps(entry)[:-1], b',"data":', _json_data(output, array), b"}", b",")
             continue
@@ -154,10 +156,7 @@ def encode_response(
         parts.append(b"]," + orjson.dumps(admitted(rest))[1:] if rest else b"]}")
     except TypeError:
         raise InvalidArgument("the request's id is not valid Unicode") from None
-    if not buffers:
-        return Response(joined(parts))
-    headers = ((b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % sum(map(len, parts))))
-    return Response(joined([*parts, *buffers]), 200, headers)
+    return _with_binary(parts, buffers) if buffers else Response(joined(parts))
 
 
 def plain_response(name: str, version: int, outputs: Tensors) -> Response | None:
@@ -170,6 +169,24 @@ def plain_response(name: str, version: int, outputs: Tensors) -> Response | None
         parts += (start, dump_numbers(array.ravel()), b"},")
     parts[-1] = b"}]}"
     return Response(joined(parts)) if outputs else None
+
+
+def binary_response(name: str, version: int, outputs: Tensors) -> Response | None:
+    """Likewise, for numbers that are all wanted in binary."""
+    entries, buffers = [], []
+    for output, array in outputs.items():
+        dtype = array.dtype
+        if dtype.metadata or (entry := _binary_entry(output, dtype, array.shape)) is None:
+            return None
+        entries.append(entry)
+        buffers.append(to_buffer(array))
+    header = b"%b%b]}" % (_response_start(name, version), b",".join(entries))
+    return _with_binary([header], buffers) if outputs else None
+
+
+def _with_binary(header: Parts, buffers: Parts) -> Response:
+    length = HEADER_LENGTH, b"%d" % sum(map(len, header))
+    return Response(joined([*header, *buffers]), 200, (_OCTET_STREAM, length))
 
 
 def _parse(body: Buffer) -> InferRequest:
@@ -196,11 +213,19 @@ def _plain_start(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> byt
     return orjson.dumps({"name": name, "datatype": DTYPE_NAMES[dtype], "shape": shape})[:-1] + b',"data":'
 
 
+@lru_cache(4096)
+def _binary_entry(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes | None:
+    if not is_plain(name, dtype, shape):
+        return None
+    size = {BINARY_SIZE: math.prod(shape) * dtype.itemsize}
+    return orjson.dumps({"name": name, "datatype": DTYPE_NAMES[dtype], "shape": shape, "parameters": size})
+
+
 def _binary_size(tensor: Input, input_count: int, available: int) -> int:
     name, dtype = tensor.name, DTYPES.get(tensor.datatype, BYTES)
     count = element_count(name, tensor.shape)
-    if tensor.parameters and _BINARY_SIZE in tensor.parameters:
-        size = option(tensor.parameters, _BINARY_SIZE, 0)
+    if tensor.parameters and BINARY_SIZE in tensor.parameters:
+        size = option(tensor.parameters, BINARY_SIZE, 0)
     elif count and not available:
         raise InvalidArgument(f"input {brief(name)} has no data, and no binary data follows the JSON")
     elif dtype is not BYTES or not count:
@@ -209,7 +234,7 @@ def _binary_size(tensor: Input, input_count: int, available: int) -> int:
         size = available
     else:
         raise InvalidArgument(
-            f"{brief(tensor.datatype)} input {brief(name)} needs the parameter {_BINARY_SIZE!r}"
+            f"{brief(tensor.datatype)} input {brief(name)} needs the parameter {BINARY_SIZE!r}"
         )
     if size > available:
         raise InvalidArgument(f"input {brief(name)} needs {size} bytes of binary data; {available} are left")

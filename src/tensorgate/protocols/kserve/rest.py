@@ -36,6 +36,7 @@ from tensorgate.protocols.kserve.parameters import (
     reply_size,
 )
 from tensorgate.protocols.kserve.regions import NO_CUDA, Regions
+from tensorgate.protocols.kserve.rest_layouts import find_layout
 from tensorgate.protocols.kserve.settings import Settings
 from tensorgate.protocols.server_events import event, event_response
 
@@ -127,6 +128,13 @@ class KServeRest:
         with await self._engine.lease_when_loaded(name, version, call) as model:
             header_length = headers.get(json_codec.HEADER_LENGTH)
             description = model.description
+            if header_length and not description.sessions and (layout := find_layout(body, header_length)):
+                outputs = await model.infer(layout.read(body, call))
+                size, parsed = reply_size(outputs), layout.request
+                is_plain = size <= LARGE_BYTES and not call.reply
+                if is_plain and (reply := json_codec.binary_response(name, model.version, outputs)):
+                    return reply
+                return await sized(size, self._reply, name, model, parsed, parsed.apply(call), outputs, call)
             parts = (body, header_length, self._regions, not description.sessions, description.takes_table)
             if len(body) <= LARGE_BYTES:
                 parsed, inputs = json_codec.decode_request(*parts)

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -289,6 +290,44 @@ def test_a_bound_that_nothing_keeps_gives_no_version(tmp_path, tune, capsys):
     assert found["version"] is None
     assert not (tmp_path / "m.int8").exists()
     assert "has a relative error of" in capsys.readouterr().out
+
+
+def test_a_second_run_leaves_the_version_of_the_first_as_the_newest_in_its_folder(tmp_path, tune):
+    models.write(tmp_path / "m.onnx", dense())
+    rows_file(tmp_path, WIDTH)
+    flags = "--inputs=rows.npy", "--split", "--lower-precision=0.01", "--measure=cosine", "--overwrite"
+    written = [tune("m.onnx", *flags, f"--output={name}.json")["version"] for name in ("first", "second")]
+    assert written == [str(tmp_path / "m.int8/2"), str(tmp_path / "m-2.int8/2")]
+
+
+def test_of_several_served_versions_the_default_is_quantised(tmp_path):
+    for version in (1, 2):
+        models.write(tmp_path / f"m/{version}/model.onnx", dense())
+    entry = {"name": "m", "base_path": "m", "model_version_policy": {"all": {}}}
+    models.write(tmp_path / "c.json", json.dumps({"model_config_list": [{"config": entry}]}))
+    with candidates_for(tmp_path / "c.json", InputOptions()) as candidates:
+        assert (candidates.version, candidates.path) == (2, tmp_path / "m/2")
+
+
+@pytest.mark.parametrize(
+    ("keys", "lacking", "max_rows"),
+    [
+        ({}, ["batching"], [None]),  # with more layers at full precision, it can be batched
+        ({"batching": "off", "runtime": "openvino"}, ["runtime"], []),
+        ({"batching": "off"}, [], [1]),
+    ],
+)
+def test_a_watched_folder_gets_only_a_version_that_its_entry_serves_as_it_was_checked(
+    tmp_path, without_nncf, keys, lacking, max_rows
+):
+    models.write(tmp_path / "m/1/model.onnx", dense(outlier=1000))
+    entry = {"name": "m", "base_path": "m"} | keys
+    models.write(tmp_path / "c.json", json.dumps({"model_config_list": [{"config": entry}]}))
+    with candidates_for(tmp_path / "c.json", rows_file(tmp_path, WIDTH)) as candidates:
+        admitted, _ = quantize(candidates, tmp_path / "m", tmp_path)
+        assert [each.max_rows for each in admitted] == max_rows
+        refusals = "".join(each.refusal or "" for each in candidates.tried.values())
+        assert re.findall(r'first set "(\w+)"', refusals)[:1] == lacking
 
 
 def test_precision_is_not_lowered_unasked(tmp_path, tune):

@@ -136,7 +136,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--output", type=Path, metavar="F", help="default: config.json, or NAME.tuned.json beside a NAME.json"
     )
-    add("--to", type=Path, metavar="DIR", help="gets an INT8 version (default: NAME.int8 beside --output)")
+    add("--to", type=Path, metavar="DIR", help="gets an INT8 version (default: a new NAME.int8 by --output)")
     add("--json", type=Path, metavar="F", help="write all the figures")
     add("--overwrite", action="store_true", help="replace those files if they exist")
     return parser
@@ -152,7 +152,7 @@ def _measure(text: str) -> tuple[str | None, Measure]:
 
 def _destination(subject: TunedModel, output: Path, given: Path | None) -> Path:
     """The model's own folder is never the default, since a server may be watching it."""
-    folder = (given or output.with_name(subject.name.replace("/", "--") + versions.SUFFIX)).expanduser()
+    folder = (given or versions.new_folder(output, subject.name)).expanduser()
     if folder.resolve() == Path(subject.location).resolve():
         return Path(subject.location)
     return Path(os.path.abspath(folder))  # noqa: PTH100 - links must stay unresolved

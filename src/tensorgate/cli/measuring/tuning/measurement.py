@@ -58,21 +58,22 @@ class LoadedCandidate:
 
     def __init__(self, spec: ModelSpec, cores: int) -> None:
         self._name = spec.name
+        paths: dict[int, Path] = {}
         self._engine = ServerCore(
             FixedSource(spec),
             poll_seconds=0,
             threads=cores,
-            warm_up=lambda _, path, *__: setattr(self, "path", path),
+            warm_up=lambda _, path, __, stats: paths.update({stats.version: path or Path()}),
         )
         self._tasks: set[asyncio.Task[None]] = set()
-        self.path = Path()
-        """The local copy of the model's file or folder."""
         try:
             self._engine.start()
             if problems := self._engine.repository.problems():
                 raise problems[0]
             with self._engine.lease(self._name) as lease:
                 self.description, self.version = lease.description, lease.version
+            self.path = paths[self.version]
+            """The local copy of that version's file or folder."""
         except BaseException:
             self.close()
             raise

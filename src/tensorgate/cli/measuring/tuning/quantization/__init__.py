@@ -60,6 +60,10 @@ def quantize(
         settings = Overrides(quantizer.runtime, candidates.cores, 1, max_rows, int8=made)
         if not candidates.admit(settings) and candidates.tried[settings].varies_with_batch:
             candidates.admit(settings := replace(settings, max_rows=1))
+        tried = candidates.tried[settings]
+        if str(destination) == spec.location and not tried.refusal and (key := _lacking(spec, settings)):
+            tried.refusal = f"a server that watches that folder would serve it unchecked; first set {key}"
+            candidates.drop(settings)
         return settings
 
     admitted, reasons = [], []
@@ -108,6 +112,13 @@ def _check_settings(spec: ModelSpec, destination: Path) -> None:
         raise ConfigError("the model's version policy would not serve a new version")
     if (spec.policy.latest != 1 or spec.labels) and str(destination) != spec.location:
         raise ConfigError("the model's other versions must stay served; name its own folder with --to")
+
+
+def _lacking(spec: ModelSpec, settings: Overrides) -> str | None:
+    """A key that a version was checked under, and that the model's entry needs before it can take it up."""
+    if settings.max_rows == 1 and spec.batching != "off":
+        return '"batching": "off"'
+    return None if spec.runtime in (None, settings.runtime) else f'"runtime": "{settings.runtime}"'
 
 
 def _network(spec: ModelSpec, path: Path) -> Path:

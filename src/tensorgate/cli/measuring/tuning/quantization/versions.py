@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from itertools import chain, count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -35,6 +36,13 @@ def copy_companions(original: Path, network: Path, version: Path, has_task: bool
     for folder in (version, *filter(Path.is_dir, version.rglob("*"))):
         folder.chmod(folder.stat().st_mode | 0o700)  # the original may be read-only
     return version / network.parent.relative_to(original)
+
+
+def new_folder(beside: Path, model: str) -> Path:
+    """An earlier one is never added to, since its config would then serve the new version."""
+    stem = model.replace("/", "--")
+    names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+    return next(folder for name in names if not os.path.lexists(folder := beside.with_name(name + SUFFIX)))
 
 
 def check_destination(folder: Path) -> None:

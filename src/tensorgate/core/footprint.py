@@ -24,7 +24,9 @@ KEPT_BYTES = 128 * 2**20
 SHARE_OF_FREE_MEMORY = 3 / 4
 LEAST_ROOM_BYTES = 256 * 2**20
 """What an `AllocationLimit` leaves a process: that share, and never less than this."""
-_MAX_MMAP_THRESHOLD, _LEAST_KEPT = 32 * 2**20, 128 * 1024
+_MAX_MMAP_THRESHOLD = 32 * 2**20
+_LEAST_KEPT = 2**20
+"""With less, ordinary calls would grow and shrink the heap each time while a model loads."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 children: "WeakSet[Popen[bytes]]" = WeakSet()

@@ -3,9 +3,9 @@
 import json
 import re
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -34,6 +34,8 @@ _MEMBERS_BY_KIND: dict[type, tuple[type, ...]] = {
     list: (inspect.CollectionType,),
     str: (inspect.LiteralType,),
 }
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
+"""It takes longer than all the rest of reading a small file."""
 
 
 class TextSpan(NamedTuple):
@@ -74,7 +76,7 @@ class Document:
 
     def convert(self, kind: type[T]) -> T:
         """The value as `kind`. Keys that `kind` does not have are left out, and added to `warnings`."""
-        nodes = {place: node for place, *node in _walk(self.value, inspect.type_info(kind), ())}
+        nodes = {place: node for place, *node in _walk(self.value, _type_info(kind), ())}
         try:
             result = msgspec.convert(self.value, kind)
         except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
 """Steps the scheduler on the model's thread, and brings each step's tokens to their requests."""
 
 import asyncio
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ from tensorgate.backends.text_generation.serving import Generation
 from tensorgate.core.metrics.stats import Stats
 
 log = logging.getLogger(__name__)
+
+DELIVERY_S = 0.025
+"""The tokens of steps that fit in this time are delivered together. Each delivery takes a core from the
+next step, which costs a small model a tenth of its speed."""
 
 
 class _Run(NamedTuple):
@@ -51,7 +56,7 @@ class ContinuousBatch:
             while self._arrivals or scheduler.running or scheduler.waiting:
                 arrivals, self._arrivals = self._arrivals, []
                 self.busy_since = began = monotonic()
-                await loop.run_in_executor(self._thread, scheduler.step, arrivals)
+                await loop.run_in_executor(self._thread, self._step, arrivals)
                 for sequence, run in list(self._runs.items()):
                     if sequence.cached is not None or sequence.error:  # else it has yet to start
                         run.generation.started = run.generation.started or began
@@ -62,9 +67,21 @@ class ContinuousBatch:
             os._exit(1)
         self._stepping = self.busy_since = None
 
+    def _step(self, arrivals: list[Sequence]) -> None:
+        """On the model's thread. A first token, a last one and a new request never wait."""
+        scheduler, began = self._scheduler, monotonic()
+        for steps in itertools.count(1):
+            scheduler.step(arrivals if steps == 1 else ())
+            are_midway = [
+                not each.ended and len(each.tokens) > each.prompt_length + 1 for each in scheduler.running
+            ]
+            has_time = (monotonic() - began) / steps * (steps + 1) < DELIVERY_S
+            if self._arrivals or not (has_time and are_midway and all(are_midway)):
+                return
+
     def _deliver(self, sequence: Sequence, run: _Run) -> None:
         generation, [choice] = run.generation, run.generation.choices
-        generation.error, generation.cached_tokens = sequence.error, sequence.cached or 0
+        generation.cached_tokens = sequence.cached or 0
         if run.echo is not None and (sequence.fresh or sequence.finish):
             first = [(sequence.tokens[0], None, ())] if sequence.scores_prompt else []
             choice.echo(run.echo, [*first, *sequence.prompt_scores])
@@ -72,6 +89,7 @@ class ContinuousBatch:
         for scored in sequence.fresh:
             choice.add(*scored)
         sequence.fresh.clear()
+        generation.error = None if choice.finish else sequence.error  # it may have run past a stop string
         if sequence.finish:
             choice.end(sequence.finish)
         if choice.finish or sequence.error:

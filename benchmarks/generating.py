@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from statistics import median
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from benchmarks import BenchmarkError
@@ -26,8 +27,13 @@ CHAT_TOKENS = 1000
 
 TOKENS = "tokens per second"
 FIRST = "first token ms"
+FIRST_OF_NEW = "first token ms of new prompts"
 
 _chat_numbers = itertools.count(1000)
+_labels = (
+    "".join(letters)[::-1] for letters in itertools.cycle(itertools.product(ascii_uppercase, repeat=3))
+)
+"""Each differs from those before it in its first letters."""
 
 
 class Answer(NamedTuple):
@@ -71,14 +77,27 @@ def _over_http(port: int, prompts: list[str], max_tokens: int) -> list[Answer]:
 
 
 def timed(wave: Wave, streams: int, seconds: float) -> Sample:
-    starts, length = range(20, 20 + streams), max(4, round(TOKENS_PER_SECOND_ASKED * seconds))
+    """The rate is of prompts that were just sent. llama.cpp has those cached, and OpenVINO none so short.
+
+    So the first token is also timed for prompts that no contender has seen.
+    """
+    length = max(4, round(TOKENS_PER_SECOND_ASKED * seconds))
+    _count_on(wave, [""] * streams, 3)
     began = time.perf_counter()
-    answers = wave([f"{start}, {start + 1}, {start + 2}," for start in starts], length)
-    elapsed = time.perf_counter() - began
-    for start, answer in zip(starts, answers, strict=True):
+    first_ms = _count_on(wave, [""] * streams, length)
+    rate = streams * length / (time.perf_counter() - began)
+    labels = [f"{next(_labels)}: " for _ in range(streams)]
+    return {TOKENS: rate, FIRST: first_ms, FIRST_OF_NEW: _count_on(wave, labels, 3)}
+
+
+def _count_on(wave: Wave, labels: list[str], length: int) -> float:
+    """The median milliseconds to a first token."""
+    prompts = {start: f"{label}{start}, {start + 1}, {start + 2}," for start, label in enumerate(labels, 20)}
+    answers = wave(list(prompts.values()), length)
+    for start, answer in zip(prompts, answers, strict=True):
         if answer.tokens != length or not answer.text.startswith(f" {start + 3}"):
-            raise BenchmarkError(f"counting on from {start + 2} for {length} tokens gave {answer}")
-    return {TOKENS: streams * length / elapsed, FIRST: 1000 * median(answer.first_s for answer in answers)}
+            raise BenchmarkError(f"going on from {prompts[start]!r} for {length} tokens gave {answer}")
+    return 1000 * median(answer.first_s for answer in answers)
 
 
 def served(server: Server, streams: int) -> Contender:

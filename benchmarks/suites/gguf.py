@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.cases import Case, Target
-from benchmarks.generating import FIRST, MODEL, TOKENS, second_turn, served
+from benchmarks.generating import FIRST, FIRST_OF_NEW, MODEL, TOKENS, second_turn, served
 from benchmarks.servers import llama_cpp, tensorgate
 
 STREAMS = (1, 8)
@@ -19,7 +19,11 @@ def cases() -> Iterator[Case]:
             [served(server, streams) for server in (ours, *peers)],
             [
                 *(Target(peer.name, at_least=0.95, metric=TOKENS) for peer in peers),
-                *(Target(peer.name, at_most=1.2, metric=FIRST) for peer in peers),
+                *(
+                    Target(peer.name, at_most=1.2, metric=metric)
+                    for metric in (FIRST_OF_NEW, FIRST)
+                    for peer in peers
+                ),
             ],
         )
     yield second_turn(ours)

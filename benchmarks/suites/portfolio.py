@@ -40,11 +40,15 @@ def all_at_once(server: Server, calls: Sequence[Call]) -> Contender:
 
 def cases() -> Iterator[Case]:
     call = infer("grpc", DIGITS, digit())
+    workers = tensorgate.server(lambda _: [DIGITS.path, "--workers", str(CORES)], "tensorgate-workers")
     yield Case(
         "digits",
         "The digits example, gRPC, 32 in flight",
-        [under_load(tensorgate.serve(DIGITS), call, 32), *native.at_its_best(DIGITS, digit(), batches=(32,))],
-        [native.AHEAD],
+        [
+            *(under_load(server, call, 32) for server in (tensorgate.serve(DIGITS), workers)),
+            *native.at_its_best(DIGITS, digit(), batches=(32,)),
+        ],
+        [native.AHEAD, Target(*native.AHEAD.rivals, subject=workers.name)],
     )
 
     inputs = {

@@ -14,7 +14,17 @@ import numpy as np
 
 from benchmarks import CORES, BenchmarkError
 from benchmarks.cases import Case, Contender, Sample, Target
-from benchmarks.generating import FIRST, MODEL, TOKENS, Answer, complete, second_turn, served, timed
+from benchmarks.generating import (
+    FIRST,
+    FIRST_OF_NEW,
+    MODEL,
+    TOKENS,
+    Answer,
+    complete,
+    second_turn,
+    served,
+    timed,
+)
 from benchmarks.process import HOST, Server
 from benchmarks.servers import llama_cpp, tensorgate
 
@@ -95,7 +105,11 @@ def cases() -> Iterator[Case]:
             [*(served(server, streams) for server in (ours, *peers)), engine],
             [
                 *(Target(peer.name, at_least=1 if alone else 2.3, metric=TOKENS) for peer in peers),
-                *(Target(peer.name, at_most=None if alone else 1.2, metric=FIRST) for peer in peers),
+                *(
+                    Target(peer.name, at_most=None if alone else 1.2, metric=metric)
+                    for metric in (FIRST_OF_NEW, FIRST)
+                    for peer in peers
+                ),
                 Target("bare-engine", at_least=None if alone else 0.9, metric=TOKENS),
             ],
         )

@@ -52,31 +52,40 @@ class FrameSocket:
         self._socket = connection
         self._changed = threading.Condition()
         self._waiting: deque[Frame | bytes] = deque()
+        self._held = bytearray()
         self._closed = False
         self.backlog = 0
         """The bytes that wait to be sent."""
         self._writer = threading.Thread(target=self._write, name="tensorgate-writer", daemon=True)
         self._writer.start()
 
-    def send(self, frame: Frame) -> None:
-        """Does nothing once the connection has ended."""
-        item: Frame | bytes = frame
-        if (size := frame.size) < LARGE_BYTES:
-            item = _HEADER.pack(frame.kind, frame.number, size, 0) + frame.parts[0]
+    def send(self, frame: Frame, hold: bool = False) -> None:
+        """With `hold`, a small frame may wait for the next, or for `release`.
+
+        It does nothing once the connection has ended.
+        """
         with self._changed:
-            if self._closed:
+            if (size := frame.size) >= LARGE_BYTES:
+                self.release()
+                self._queue(frame)
                 return
-            if isinstance(item, bytes) and not self._waiting:
+            self._held += _HEADER.pack(frame.kind, frame.number, size, 0)
+            self._held += frame.parts[0]
+            if not hold or len(self._held) >= LARGE_BYTES:
+                self.release()
+
+    def release(self) -> None:
+        with self._changed:
+            data, self._held = bytes(self._held), bytearray()
+            if data and not (self._waiting or self._closed):
                 with suppress(OSError):
-                    item = item[self._socket.send(item, socket.MSG_DONTWAIT | QUIETLY) :]
-                if not item:
-                    return
-            self._waiting.append(item)
-            self.backlog += _size(item)
-            self._changed.notify_all()
+                    data = data[self._socket.send(data, socket.MSG_DONTWAIT | QUIETLY) :]
+            if data:
+                self._queue(data)
 
     def flush(self, wait_s: float) -> None:
         with self._changed:
+            self.release()
             self._changed.wait_for(lambda: self._closed or not self._waiting, wait_s)
 
     def __iter__(self) -> Iterator[Frame]:
@@ -108,6 +117,12 @@ class FrameSocket:
                 with suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
             self._closed = True
+            self._changed.notify_all()
+
+    def _queue(self, item: Frame | bytes) -> None:
+        if not self._closed:
+            self._waiting.append(item)
+            self.backlog += _size(item)
             self._changed.notify_all()
 
     def _write(self) -> None:

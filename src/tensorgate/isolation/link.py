@@ -17,10 +17,13 @@ from tensorgate.isolation.frames import Frame, FrameSocket
 
 WINDOW = 8
 """How many items a stream's producer may be ahead of its reader."""
+SMALL_ITEM_BYTES = 4096
+SMALL_ITEMS_AS_ONE = 8
+"""In a two-way stream, whose messages would otherwise spend most of their time waiting for the window."""
 MAX_BACKLOG_BYTES = 2**30
 """New calls are refused while this much waits to be sent."""
 
-_CALL, _ITEM, _RESULT, _FAILURE, _CREDIT, _CANCEL, _NOTE = range(7)
+_CALL, _ITEM, _RESULT, _FAILURE, _CREDIT, _CANCEL, _NOTE, _UNCOUNTED_ITEM = range(8)
 _NOTHING = dump(None)
 
 _Reply = tuple[int, Any]
@@ -68,6 +71,10 @@ class FramedChannel(Channel, Dispatcher):
     def _write(self, frame: Frame) -> None:
         """Send it in order, from any thread, without blocking."""
 
+    def _write_soon(self, frame: Frame) -> None:
+        """Likewise from an event loop that is about to get a turn, so it may wait for others of this one."""
+        self._write(frame)
+
     @property
     def open_calls(self) -> int:
         """The calls and streams of this end that the other has yet to finish."""
@@ -96,7 +103,7 @@ class FramedChannel(Channel, Dispatcher):
         loop = asyncio.get_running_loop()
         reply: asyncio.Future[_Reply] = loop.create_future()
         with self._expecting(number := next(self._numbers), partial(_soon, loop, _settle, reply)):
-            self._open(number, method, arguments)
+            self._open(number, method, arguments, soon=True)
             return _value(*await reply)
 
     def _call_blocking(self, method: str, arguments: tuple[Any, ...], wait_s: float | None) -> Any:
@@ -112,7 +119,7 @@ class FramedChannel(Channel, Dispatcher):
         number, feed_number, feeder = next(self._numbers), None, None
         if feed is not None:
             self._handlers[feed_number := next(self._numbers)] = feeder = _Handler(asyncio.get_running_loop())
-            self._start(feed_number, feeder, partial(self._produce, feed_number, feeder, feed))
+            self._start(feed_number, feeder, partial(self._produce, feed_number, feeder, feed, True))
         try:
             begin = partial(self._open, number, method, arguments, feed_number)
             async with aclosing(self._consume(number, begin)) as items:
@@ -123,13 +130,21 @@ class FramedChannel(Channel, Dispatcher):
                 feeder.cancel()
                 await asyncio.wait([feeder.task])  # the feed's owner may close it as soon as this returns
 
-    def _send(self, kind: int, number: int, value: Any = None) -> None:
-        self._write(Frame(kind, number, _NOTHING if value is None else dump(value)))
+    def _send(self, kind: int, number: int, value: Any = None, soon: bool = False) -> None:
+        frame = Frame(kind, number, _NOTHING if value is None else dump(value))
+        (self._write_soon if soon else self._write)(frame)
 
-    def _open(self, number: int, method: str, arguments: tuple[Any, ...], feed: int | None = None) -> None:
+    def _open(
+        self,
+        number: int,
+        method: str,
+        arguments: tuple[Any, ...],
+        feed: int | None = None,
+        soon: bool = False,
+    ) -> None:
         if self.backlog > MAX_BACKLOG_BYTES:
             raise Overloaded(f"over {MAX_BACKLOG_BYTES} bytes are waiting for a model's process; retry later")
-        self._send(_CALL, number, (method, arguments, feed))
+        self._send(_CALL, number, (method, arguments, feed), soon)
 
     @contextmanager
     def _expecting(self, number: int, deliver: Callable[[_Reply], object]) -> Iterator[None]:
@@ -149,19 +164,32 @@ class FramedChannel(Channel, Dispatcher):
         replies: asyncio.Queue[_Reply] = asyncio.Queue()
         with self._expecting(number, partial(_soon, asyncio.get_running_loop(), replies.put_nowait)):
             begin()
-            self._send(_CREDIT, number)
+            self._send(_CREDIT, number, soon=True)
             for taken in itertools.count():
                 if taken % (WINDOW // 2) == 0:
-                    self._send(_CREDIT, number)
-                kind, item = await replies.get()
-                if kind == _RESULT:
+                    self._send(_CREDIT, number, soon=True)
+                while (reply := await replies.get())[0] == _UNCOUNTED_ITEM:
+                    yield reply[1]
+                if reply[0] == _RESULT:
                     return
-                yield _value(kind, item)
+                yield _value(*reply)
 
-    async def _produce(self, number: int, handler: _Handler, items: AsyncIterator[Any]) -> None:
+    async def _produce(
+        self, number: int, handler: _Handler, items: AsyncIterator[Any], two_way: bool
+    ) -> None:
+        """A one-way stream's items leave at once, since users' code may block the loop between them."""
         await handler.credit.acquire()
+        uncounted = 0
         async for item in items:
-            self._send(_ITEM, number, item)
+            frame = Frame(_UNCOUNTED_ITEM, number, dump(item))
+            if (
+                two_way
+                and frame.size < SMALL_ITEM_BYTES
+                and (uncounted := uncounted + 1) % SMALL_ITEMS_AS_ONE
+            ):
+                self._write_soon(frame)
+                continue
+            (self._write_soon if two_way else self._write)(frame._replace(kind=_ITEM))
             await handler.credit.acquire()
 
     def _receive(self, frame: Frame, on_note: Callable[[Any], None]) -> None:
@@ -176,7 +204,8 @@ class FramedChannel(Channel, Dispatcher):
             on_note(load(parts))
         else:
             with self._lock:
-                deliver = self._callers.get(number) if kind == _ITEM else self._callers.pop(number, None)
+                is_last = kind in (_RESULT, _FAILURE)
+                deliver = self._callers.pop(number, None) if is_last else self._callers.get(number)
             if deliver:
                 try:
                     reply = kind, load(parts)
@@ -187,7 +216,7 @@ class FramedChannel(Channel, Dispatcher):
     def _start(self, number: int, handler: _Handler, run: Callable[[], Awaitable[Any]]) -> None:
         async def finish() -> None:
             try:
-                self._send(_RESULT, number, await run())
+                self._send(_RESULT, number, await run(), soon=True)
             except asyncio.CancelledError:
                 self._send(_FAILURE, number, Unavailable("the call was cancelled"))
                 raise
@@ -203,7 +232,7 @@ class FramedChannel(Channel, Dispatcher):
         if not isinstance(outcome, AsyncGenerator):
             return await outcome
         async with aclosing(outcome):
-            return await self._produce(number, handler, outcome)
+            return await self._produce(number, handler, outcome, feed is not None)
 
 
 class Link(FramedChannel):
@@ -212,6 +241,7 @@ class Link(FramedChannel):
     def __init__(self, connection: socket.socket, side: int, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(side, loop)
         self.frames = FrameSocket(connection)
+        self._releasing: asyncio.AbstractEventLoop | None = None
 
     @property
     def backlog(self) -> int:
@@ -225,6 +255,17 @@ class Link(FramedChannel):
 
     def _write(self, frame: Frame) -> None:
         self.frames.send(frame)
+
+    def _write_soon(self, frame: Frame) -> None:
+        """Each write wakes a thread at the other end, which costs as much as a small call."""
+        self.frames.send(frame, hold=True)
+        if self._releasing is not (loop := asyncio.get_running_loop()):
+            self._releasing = loop
+            loop.call_soon(self._release)
+
+    def _release(self) -> None:
+        self._releasing = None
+        self.frames.release()
 
 
 def _value(kind: int, value: Any) -> Any:

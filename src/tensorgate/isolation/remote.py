@@ -50,6 +50,15 @@ class RemoteCall(NamedTuple):
     sent: float
     """The caller's clock as it left, since another host's clock differs."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        call = self.call
+        return _remote_call, (self.key, self.content, pack_call(call), call.request_id, self.sent)
+
+
+def _remote_call(key: int, content: Any, packed: list[Any], own_id: bytes, sent: float) -> RemoteCall:
+    (call := unpack_call(packed)).request_id = own_id
+    return RemoteCall(key, content, call, sent)
+
 
 class Report(NamedTuple):
     """The state of a hosted servable. Counts and histograms hold what was added since the last report."""

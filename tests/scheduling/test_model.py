@@ -85,7 +85,8 @@ def test_a_free_worker_merges_what_is_queued_and_alike(model_of):
     assert runner.runs == [[1, 3, 4, 6], [2, 5], [7]]
 
 
-def test_heavy_load_is_shared_among_lanes_and_a_lone_request_gets_all_the_threads(model_of):
+def test_heavy_load_is_shared_among_lanes_and_a_lone_request_gets_all_the_threads(model_of, monkeypatch):
+    monkeypatch.setattr("tensorgate.core.scheduling.model.SPLIT_S", 0)
     runner = Spy(lambda x: np.full_like(x, runner.in_lanes))
     runner.lanes = 2
     model = model_of(runner, Batching(max_size=64))
@@ -94,6 +95,16 @@ def test_heavy_load_is_shared_among_lanes_and_a_lone_request_gets_all_the_thread
     assert sorted(n for run in runner.runs for n in run) == list(range(16))
     assert max(map(len, runner.runs)) <= 9
     assert asyncio.run(model.infer({"x": np.zeros((1, 1))}, Call()))["y"].item() == 0
+
+
+def test_heavy_load_is_shared_among_slots_too(model_of, monkeypatch):
+    monkeypatch.setattr("tensorgate.core.scheduling.model.SPLIT_S", 0)
+    runner = Spy()
+    runner.slots = 2
+    model = model_of(runner, Batching(max_size=64))
+    pile_up(model, runner, [[[n]] for n in range(16)])
+    assert sorted(n for run in runner.runs for n in run) == list(range(16))
+    assert max(map(len, runner.runs)) <= 9
 
 
 def test_priority_goes_first_and_an_expired_request_never_runs(model_of):

@@ -51,6 +51,16 @@ def test_a_long_run_loses_its_claim_on_the_cores(monkeypatch):
     assert pool.close(PATIENCE_S)
 
 
+def test_a_run_on_one_core_waits_for_brief_runs_but_not_for_slow_ones():
+    pool = ThreadPool(2)
+    with pool.cores(2, expected_s=1):
+        assert (pool.has_cores(1), pool.has_cores(2)) == (True, False)
+        with pool.cores(1), pool.cores(1):
+            assert not pool.has_cores(1)
+    with pool.cores(2):
+        assert not pool.has_cores(1)
+
+
 def simulate(load, timeout, pass_over=True, refuse=True, runs=100):
     """Each run takes 1. Returns the share of the runs that ended in time, and the longest queue."""
     queue, arrived, answered, longest = JobQueue("m", QueueLimits(requests=10**6)), 0, 0, 0

@@ -65,6 +65,8 @@ def main() -> None:
     signals.keep_handlers_from_forks()
     for number in signals.STOPPING:
         signal.signal(number, lambda *_: None)  # one sent to a whole service must leave it time to drain
+    for number in (signal.SIGTTIN, signal.SIGTTOU):  # a terminal would suspend a group in its background
+        signal.signal(number, signal.SIG_IGN)
     faulthandler.enable(all_threads=False)  # a client may be able to cause one crash after another
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(descriptor := int(sys.argv[1]), False)

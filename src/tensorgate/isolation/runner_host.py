@@ -3,6 +3,7 @@
 import gc
 import logging
 import mmap
+import os
 import socket
 import sys
 import threading
@@ -51,6 +52,8 @@ LONG_RUN_S = 0.02
 """A shorter run cannot have touched that much memory."""
 QUIET_S = 2.0
 """How long the memory of a large run is kept for another like it."""
+NICENESS = 5
+"""Every call passes through the server's one event loop, so that goes first when cores are short."""
 LINGER_S = 0.005
 MAX_LIST_S = 0.05
 """After this long, the rest of a list is left for the server to send again. That is before the server can
@@ -141,6 +144,7 @@ class RunnerHost(ServableHost):
     def __init__(self, listener: int, cores: Cores, pure: bool, grace_s: float, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
+        os.nice(NICENESS)
         self._pool = HostedPool(cores.budget)
         cores.join(self._pool)
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))

@@ -324,7 +324,7 @@ class Process:
 
 
 def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | None) -> subprocess.Popen[bytes]:
-    """In a session of its own, where a terminal's Ctrl-C does not reach it. `name` is there for `ps`."""
+    """In a process group of its own, which a terminal's Ctrl-C does not reach. `name` is there for `ps`."""
     path = [entry or os.curdir for entry in sys.path]
     program, env = (
         _PROGRAM,
@@ -340,6 +340,6 @@ def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | Non
         [python or sys.executable, "-P", "-u", "-c", program, str(descriptor), name],
         stdin=subprocess.DEVNULL,
         pass_fds=[descriptor, *others],
-        start_new_session=True,
+        process_group=0,
         env=env,
     )

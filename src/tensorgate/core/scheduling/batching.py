@@ -82,10 +82,8 @@ class Batcher:
                 return self._unmerged(jobs)
             try:
                 return list(self._together(jobs))
-            except Unavailable as error:  # its process has gone, and each request would find the same
-                return [error] * len(jobs)
             except Exception as error:
-                log.debug("a batch failed, so its requests run one by one: %r", error)
+                return self._after_failure(jobs, error)
         return [self._alone(job) for job in jobs]
 
     def abandon(self, call: Call) -> None:
@@ -97,13 +95,34 @@ class Batcher:
                 self.abandon(merged)
 
     def steps(self, jobs: list[Job]) -> Steps[list[Outcome]]:
-        """`run`, which a loop may begin if the jobs are small and go to the runner as they are."""
-        as_they_are = len(jobs) == 1 or (self.max_rows == 1 and not self.merges)
-        if not (self._runner.steps and as_they_are and sum(job.size for job in jobs) <= MAX_LIST_BYTES):
-            yield None
-            return self.run(jobs)
-        with _as_list(jobs) as requests:
-            return (yield from self._runner.steps(requests))
+        """`run`, which a loop may begin if the jobs are small and need no more than one crossing."""
+        cross = self._runner.steps
+        if cross and sum([job.size for job in jobs]) <= MAX_LIST_BYTES:
+            if len(jobs) == 1 or (self.max_rows == 1 and not self.merges):
+                with _as_list(jobs) as requests:
+                    return (yield from cross(requests))
+            if self._merges_unchecked(jobs):
+                try:
+                    with self._joined(jobs) as request:
+                        [outputs] = yield from cross([request])
+                    if isinstance(outputs, Exception):
+                        raise outputs
+                    return list(rows.part(outputs, [job.rows for job in jobs]))
+                except Exception as error:
+                    yield None
+                    return self._after_failure(jobs, error)
+        yield None
+        return self.run(jobs)
+
+    def _merges_unchecked(self, jobs: list[Job]) -> bool:
+        """Whether `run` would merge these jobs and do nothing else. If so, they count as run."""
+        return self.merges
+
+    def _after_failure(self, jobs: list[Job], error: Exception) -> list[Outcome]:
+        if isinstance(error, Unavailable):  # its process has gone, and each request would find the same
+            return [error] * len(jobs)
+        log.debug("a batch failed, so its requests run one by one: %r", error)
+        return [self._alone(job) for job in jobs]
 
     def _unmerged(self, jobs: list[Job]) -> list[Outcome]:
         with _as_list(jobs) as requests:
@@ -113,6 +132,12 @@ class Batcher:
         return frozenset([(name, array.dtype, array.shape[1:]) for name, array in inputs.items()])
 
     def _together(self, jobs: list[Job], padded_rows: int = 0) -> list[Tensors]:
+        with self._joined(jobs, padded_rows) as (inputs, call):
+            outputs = self._runner.run(inputs, call)
+        return rows.part(outputs, [job.rows for job in jobs], padded_rows)
+
+    @contextmanager
+    def _joined(self, jobs: list[Job], padded_rows: int = 0) -> Iterator[tuple[Tensors, Call]]:
         deadlines = [job.call.deadline for job in jobs if job.call.deadline is not None]
         latest = max(deadlines) if len(deadlines) == len(jobs) else None
         first = jobs[0].call
@@ -120,11 +145,9 @@ class Batcher:
         call.process, call.suspect = first.process, first.suspect
         self._merged[id(call)] = call, jobs
         try:
-            inputs = rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths)
-            outputs = self._runner.run(inputs, call)
+            yield rows.join([job.inputs for job in jobs], padded_rows, self._pad_lengths), call
         finally:
             del self._merged[id(call)]
-        return rows.part(outputs, [job.rows for job in jobs], padded_rows)
 
     def _alone(self, job: Job) -> Outcome:
         if job.call.abandoned:
@@ -240,6 +263,12 @@ class CheckedBatcher(Batcher):
             if not self._sample_due(jobs[0].key) or self._sample_agrees(jobs, outcomes):
                 return outcomes
         return [self._alone(job) for job in jobs]
+
+    def _merges_unchecked(self, jobs: list[Job]) -> bool:
+        seen = self._sampled.get(jobs[0].key, 0)
+        if unchecked := self.merges and seen % SAMPLE_EVERY > 0:
+            self._sampled[jobs[0].key] = seen + 1
+        return unchecked
 
     def _accept(self, verdict: Verdict) -> None:
         self.merges, self.proven = verdict.max_rows > 1, verdict.agrees

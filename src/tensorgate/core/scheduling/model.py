@@ -15,7 +15,7 @@ from tensorgate.core.scheduling.batching import Batcher
 from tensorgate.core.scheduling.direct import CHEAP_S, DirectRuns, shapes_of
 from tensorgate.core.scheduling.queue import Job, JobQueue, Outcome, WaitQueue
 from tensorgate.core.scheduling.settings import HANG_S, QueueLimits
-from tensorgate.core.scheduling.steps import Steps, lasting, run_on_loop
+from tensorgate.core.scheduling.steps import LOOP_WAIT_S, Steps, lasting, run_on_loop
 from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.scheduling.watchdog import ActiveRuns
 from tensorgate.core.servable import NOT_YET_RUN, Call, Description, Runner, Servable
@@ -24,7 +24,9 @@ from tensorgate.core.tensors import Tensors
 from tensorgate.errors import DeadlineExceeded, Unavailable
 
 LINGER = 0.1
-"""Under heavy load, the share of the last run's time that a lane may wait for as many requests again."""
+"""Under heavy load, the share of the last run's time that a slot may wait for as many requests again."""
+SPLIT_S = 0.005
+"""A slot whose runs are shorter takes all that waits, since a second run would cost more than it saves."""
 BEHIND_S = 1.0
 """For this long after a request with a deadline went unanswered, those with time to spare go first,
 and newcomers that would have none are refused."""
@@ -65,7 +67,9 @@ class Model(Servable):
         self._busy = 0
         self._running_jobs = self._last_batch = 0
         self._last_run_s = self._behind_until = 0.0
-        self._closing = False
+        self._under_load = self._closing = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        """The server's, if it can drive this model's runs."""
 
     @property
     def description(self) -> Description:
@@ -183,20 +187,42 @@ class Model(Servable):
         if not self._claim_slot():
             return
         if self._runner.steps and (loop := lasting.loop) and not job.call.blocking:
+            self._loop = loop
             loop.call_soon(self._use_slot)  # by when the other requests of this turn are in the queue
         else:
             self._pool.submit(self._run_batch)
 
     def _use_slot(self) -> None:
         """Begin the next run in another process from this thread's loop, if nothing must be waited for."""
-        runner, loop = self._runner, lasting.loop
-        if loop and self._batcher.optional and not runner.in_lanes and self._pool.has_cores(runner.threads):
+        if not self._suits_loop():
+            self._pool.submit(self._run_batch)
+        elif loop := lasting.loop:
             run_on_loop(self._batch_steps(), loop, self._pool, self._use_slot)
-        else:
+        elif not self._hand_to_loop():
             self._pool.submit(self._run_batch)
 
+    def _suits_loop(self) -> bool:
+        return self._batcher.optional and not self._splits() and self._pool.has_cores(self._cores())
+
+    def _splits(self) -> bool:
+        """Whether to share the load evenly among the slots, or one batch would leave the other cores idle."""
+        if not self._under_load or 0 < self._last_run_s < SPLIT_S:
+            return False
+        return self._runner.in_lanes or bool(self._runner.threads and self._batcher.merges)
+
+    def _hand_to_loop(self) -> bool:
+        """From a thread, give the loop a slot that has more to do. A thread would contend for the GIL."""
+        if self._loop and self._last_run_s < LOOP_WAIT_S and self._suits_loop():
+            with suppress(RuntimeError):  # it has closed
+                self._loop.call_soon_threadsafe(self._use_slot)
+                return True
+        return False
+
+    def _cores(self) -> int:
+        return 1 if self._runner.in_lanes else self._runner.threads
+
     def _batch_steps(self) -> Steps[bool]:
-        with self._pool.cores(self._runner.threads, wait=False):
+        with self._pool.cores(self._cores(), wait=False, expected_s=self._last_run_s):
             jobs, started = self._take_batch(), monotonic()
             try:
                 outcomes = (yield from self._batcher.steps(jobs)) if jobs else []
@@ -212,12 +238,12 @@ class Model(Servable):
         """One step of a slot's loop, on the thread pool. True if the slot has more to do."""
         if self._batcher.max_wait_s:
             self._wait_for_full_batch()
-        elif self._runner.in_lanes:
+        elif self._splits():
             with self._lock:  # those just answered tend to ask again at once; the first should not run alone
                 self._changed.wait_for(
                     lambda: len(self._queue) >= self._last_batch, self._last_run_s * LINGER
                 )
-        with self._pool.cores(1 if self._runner.in_lanes else self._runner.threads), self._runs:
+        with self._pool.cores(self._cores(), expected_s=self._last_run_s), self._runs:
             jobs = self._take_batch()
             started = monotonic()
             try:
@@ -228,7 +254,7 @@ class Model(Servable):
         more = self._finish(jobs, outcomes, started)
         if self._closing:
             self._close_if_idle()
-        return more
+        return more and not self._hand_to_loop()
 
     def _finish(self, jobs: list[Job], outcomes: list[Outcome], started: float) -> bool:
         """Answer a run's callers. True if its slot has more to do."""
@@ -275,7 +301,7 @@ class Model(Servable):
             now = monotonic()
             start = self._queue.first_in_time(now + self._last_run_s) if now < self._behind_until else 0
             share = None
-            if self._runner.in_lanes and self._batcher.optional:  # leave the other lanes their shares
+            if self._splits() and self._batcher.optional:  # leave the other slots their shares
                 share = math.ceil((len(self._queue) + self._running_jobs) / self._slots)
             jobs = self._batcher.take(self._queue, start, share)
         live = []
@@ -294,10 +320,13 @@ class Model(Servable):
 
     def _choose_lanes(self) -> None:
         """With the lock held: give each core a run of its own while there is work enough for all of them."""
-        if lanes := self._runner.lanes:
+        runner = self._runner
+        if (width := runner.lanes or runner.slots) > 1:
             demand = len(self._queue) + self._running_jobs
-            self._runner.in_lanes = demand >= (lanes if self._runner.in_lanes else 2 * lanes)
-            self._slots = lanes if self._runner.in_lanes else self._runner.slots
+            self._under_load = demand >= (width if self._under_load else 2 * width)
+            if runner.lanes:
+                runner.in_lanes = self._under_load
+                self._slots = width if self._under_load else runner.slots
 
     def _claim_slot(self) -> bool:
         with self._lock:

@@ -58,8 +58,9 @@ class ThreadPool:
         self._cores_in_use = memoryview(bytearray(2)).cast("H")
         """By process, of which this pool's is `_own`."""
         self._own = 0
-        self._claims: dict[object, tuple[int, float]] = {}
-        """The cores that each run holds, and since when."""
+        self._claims: dict[object, tuple[int, float, bool]] = {}
+        """The cores that each run holds, since when, and whether it is slow."""
+        self._slow_cores = 0
         self._cores_freed = threading.Condition(self._lock)
         self._core_queue: deque[object] = deque()
 
@@ -89,25 +90,28 @@ class ThreadPool:
             self._drop_long_claims()
 
     def has_cores(self, count: int) -> bool:
-        return not count or not (
-            self._core_queue or sum(self._cores_in_use) + min(count, self.budget) > self.budget
-        )
+        """A run on one core waits for no slow run, which would outlast its patience anyway."""
+        in_use = sum(self._cores_in_use)
+        if count == 1 and self._slow_cores:
+            return in_use - self._slow_cores < self.budget
+        return not count or not (self._core_queue or in_use + min(count, self.budget) > self.budget)
 
     @contextmanager
-    def cores(self, count: int, wait: bool = True) -> Iterator[None]:
+    def cores(self, count: int, wait: bool = True, expected_s: float = 0.0) -> Iterator[None]:
         """Hold `count` cores of the budget. Runs get them in the order in which they asked."""
-        count, claim = min(count, self.budget), object()
+        count, claim, is_slow = min(count, self.budget), object(), expected_s > PATIENCE_S
         with self._lock:
             if wait and not self.has_cores(count):
                 self._wait_for(count)
             self._cores_in_use[self._own] += count
-            self._claims[claim] = count, time.monotonic()
+            self._slow_cores += count * is_slow
+            self._claims[claim] = count, time.monotonic(), is_slow
         try:
             yield
         finally:
             with self._lock:
-                if self._claims.pop(claim, None):
-                    self._cores_in_use[self._own] -= count
+                if claim in self._claims:
+                    self._drop(claim)
                 if self._core_queue:
                     self._cores_freed.notify_all()
 
@@ -141,8 +145,13 @@ class ThreadPool:
 
     def _drop_long_claims(self) -> None:
         cutoff = time.monotonic() - LONG_RUN_S
-        for claim in [claim for claim, (_, since) in self._claims.items() if since < cutoff]:
-            self._cores_in_use[self._own] -= self._claims.pop(claim)[0]
+        for claim in [claim for claim, (_, since, _) in self._claims.items() if since < cutoff]:
+            self._drop(claim)
+
+    def _drop(self, claim: object) -> None:
+        count, _, is_slow = self._claims.pop(claim)
+        self._cores_in_use[self._own] -= count
+        self._slow_cores -= count * is_slow
 
     def _wait_for(self, count: int) -> None:
         self._drop_long_claims()

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tensorgate import errors
 from tensorgate.core.tensors import BYTES, DTYPES
-from tensorgate.isolation.link import WINDOW
+from tensorgate.isolation.link import SMALL_ITEM_BYTES, SMALL_ITEMS_AS_ONE, WINDOW
 from tensorgate.isolation.supervisor import Backoff, Supervisor
 from tests.support.residents import Echo, Parent
 from tests.support.server import eventually
@@ -120,13 +120,14 @@ def test_cancelling_a_call_cancels_it_in_the_child(link):
     asyncio.run(cancel())
 
 
-def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
-    made = []
+@pytest.mark.parametrize(("size", "window"), [(1, WINDOW * SMALL_ITEMS_AS_ONE), (SMALL_ITEM_BYTES, WINDOW)])
+def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link, size, window):
+    made, sent = [], [number.to_bytes(size) for number in range(250)]
 
     async def source():
-        for number in range(200):
+        for number, item in enumerate(sent):
             made.append(number)
-            yield errors.InvalidArgument("one bad message") if number == 5 else number
+            yield errors.InvalidArgument("one bad message") if number == 5 else item
 
     async def read():
         items = []
@@ -134,12 +135,12 @@ def test_a_slow_reader_holds_back_the_source_of_a_two_way_stream(link):
             async for item in stream:
                 items.append(item)
                 await link.call(Echo.echo, None)
-                assert len(made) <= len(items) + 2 * WINDOW
+                assert len(made) <= len(items) + 2 * window + 1
         return items
 
     items = asyncio.run(read())
     assert isinstance(items.pop(5), errors.InvalidArgument)
-    assert items == [number for number in range(200) if number != 5]
+    assert items == sent[:5] + sent[6:]
 
 
 def test_restarts_back_off_to_a_limit():
@@ -162,6 +163,17 @@ def test_writing_to_a_dead_peer_spares_a_host_that_does_not_ignore_sigpipe():
             thread.join()
     """
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+
+
+def test_a_child_cannot_prompt_on_its_parents_terminal():
+    code = (
+        "import os, sys; from functools import partial; from tests.support.residents import Echo;"
+        "from tensorgate.isolation.supervisor import Supervisor;"
+        "os.login_tty(os.openpty()[1]); open('/dev/tty').close();"
+        "child = Supervisor('echo', partial(Echo, ''), 60);"
+        "os._exit(7 + child.link.call_blocking(Echo.has_terminal))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 7
 
 
 def test_a_pickle_that_lasts_until_the_exit_prints_nothing():

@@ -169,6 +169,31 @@ def test_sampling_switches_batching_off_when_answers_begin_to_differ(model_of):
     assert "live request differed" in model.notes()["batching"]
 
 
+def test_batches_that_a_loop_drives_are_sampled_and_retried_like_any_other():
+    def cross(requests):
+        yield 0
+        return list(runner.run_each(requests))
+
+    def run(*values):
+        """The answers, and whether they needed a thread."""
+        steps = batcher.steps([batcher.job({"x": np.array([[x]], float)}, Call()) for x in values])
+        waits = [next(steps)]
+        try:
+            while True:
+                waits.append(next(steps))
+        except StopIteration as done:
+            answers = [str(each) if isinstance(each, Exception) else each["y"].item() for each in done.value]
+        return answers, None in waits
+
+    runner = Spy(picky)
+    runner.steps, batcher = cross, choose_batcher("spy", runner, "auto")
+    assert [run(1, 2), run(1, 2)] == [([1, 2], True), ([1, 2], False)]
+    assert run(1, -1, 3) == ([1, "negative", 3], True)
+    runner.function = lambda x: x[::-1]
+    assert [run(1, 2) for _ in range(SAMPLE_EVERY)][-1] == ([1, 2], False)
+    assert "live request differed" in batcher.status
+
+
 @pytest.fixture
 def cheap_spy(monkeypatch):
     """Counts as cheap however slow this machine is."""

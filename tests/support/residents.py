@@ -3,6 +3,8 @@
 import asyncio
 import os
 
+import psutil
+
 from tensorgate.isolation.resident import Resident
 
 
@@ -46,6 +48,9 @@ class Echo(Resident):
 
     async def until(self, event):
         await getattr(self, event).wait()
+
+    async def has_terminal(self):
+        return psutil.Process().terminal() is not None
 
     async def pid(self):
         return os.getpid()

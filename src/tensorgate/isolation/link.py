@@ -19,7 +19,7 @@ WINDOW = 8
 """How many items a stream's producer may be ahead of its reader."""
 SMALL_ITEM_BYTES = 4096
 SMALL_ITEMS_AS_ONE = 8
-"""In a two-way stream, whose messages would otherwise spend most of their time waiting for the window."""
+"""So many count as one item in a two-way stream, which would otherwise mostly wait for its window."""
 MAX_BACKLOG_BYTES = 2**30
 """New calls are refused while this much waits to be sent."""
 

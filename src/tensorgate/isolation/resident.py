@@ -3,14 +3,18 @@
 import asyncio
 import ctypes
 import faulthandler
+import fcntl
 import logging
 import os
 import signal
 import socket
 import sys
+import termios
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -65,8 +69,8 @@ def main() -> None:
     signals.keep_handlers_from_forks()
     for number in signals.STOPPING:
         signal.signal(number, lambda *_: None)  # one sent to a whole service must leave it time to drain
-    for number in (signal.SIGTTIN, signal.SIGTTOU):  # a terminal would suspend a group in its background
-        signal.signal(number, signal.SIG_IGN)
+    with suppress(OSError), Path("/dev/tty").open("rb", 0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)  # or code could prompt there, and be suspended for it
     faulthandler.enable(all_threads=False)  # a client may be able to cause one crash after another
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(descriptor := int(sys.argv[1]), False)

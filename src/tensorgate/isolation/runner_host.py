@@ -144,7 +144,8 @@ class RunnerHost(ServableHost):
     def __init__(self, listener: int, cores: Cores, pure: bool, grace_s: float, link: Link) -> None:
         """`pure` says that the models have no state, so that one may be loaded afresh at any time."""
         super().__init__()
-        os.nice(NICENESS)
+        with suppress(OSError):
+            os.nice(NICENESS)
         self._pool = HostedPool(cores.budget)
         cores.join(self._pool)
         self._lease = RemoteLeaser(link, pipes := socket.socket(fileno=listener))

@@ -324,7 +324,10 @@ class Process:
 
 
 def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | None) -> subprocess.Popen[bytes]:
-    """In a process group of its own, which a terminal's Ctrl-C does not reach. `name` is there for `ps`."""
+    """In a process group of its own, which a terminal's Ctrl-C does not reach. `name` is there for `ps`.
+
+    A session of its own would do too, but Linux may weigh niceness only within a session.
+    """
     path = [entry or os.curdir for entry in sys.path]
     program, env = (
         _PROGRAM,

@@ -115,8 +115,8 @@ class Batcher:
         return self.run(jobs)
 
     def _merges_unchecked(self, jobs: list[Job]) -> bool:
-        """Whether `run` would merge these jobs and do nothing else. If so, they count as run."""
-        return self.merges
+        """Whether `run` would join these jobs and do nothing else. If so, they count as run."""
+        return self.merges and not self._pad_lengths  # padding can make small requests a huge batch
 
     def _after_failure(self, jobs: list[Job], error: Exception) -> list[Outcome]:
         if isinstance(error, Unavailable):  # its process has gone, and each request would find the same

@@ -57,6 +57,7 @@ class Model(Servable):
         self._batcher = batcher
         self._pool = pool
         self._stats = stats
+        self._limits = limits
         self._queue = JobQueue(stats.name, limits)
         stats.add_queue(self._queue)
         self._direct = DirectRuns(runner, batcher, self._claim_slot, self._release_slot)
@@ -208,7 +209,8 @@ class Model(Servable):
         """Whether to share the load evenly among the slots, or one batch would leave the other cores idle."""
         if not self._under_load or 0 < self._last_run_s < SPLIT_S:
             return False
-        return self._runner.in_lanes or bool(self._runner.threads and self._batcher.merges)
+        merges_freely = self._batcher.merges and not self._limits.preferred_rows
+        return self._runner.in_lanes or (merges_freely and self._runner.threads > 0)
 
     def _hand_to_loop(self) -> bool:
         """From a thread, give the loop a slot that has more to do. A thread would contend for the GIL."""
@@ -263,7 +265,8 @@ class Model(Servable):
             if rows := [job.rows for job in jobs if job.call.via.infers]:  # a rollout's replays do not count
                 self._stats.batch_rows.add(sum(rows))
             self._running_jobs -= len(jobs)
-            self._last_batch, self._last_run_s = len(jobs), finished - started
+            if jobs:
+                self._last_batch, self._last_run_s = len(jobs), finished - started
             self._choose_lanes()
             more = self._keep_slot()
         # A pool thread's time includes waiting for the GIL, so it can show a shape cheap but not costly.

@@ -40,7 +40,7 @@ def worth_a_second_copy(file: Path, spec: ModelSpec) -> bool:
 def openvino_properties(spec: ModelSpec, threads: int) -> dict[str, Any]:
     """For a model that has a process to itself, and does one thing at a time."""
     properties = {"EXECUTION_MODE_HINT": "ACCURACY"} if spec.full_precision else {}
-    if spec.device.upper() == "CPU":
+    if set(spec.device.upper().split()) == {"CPU"}:  # a diffusion model may name one for each part
         properties |= {"ENABLE_CPU_PINNING": "NO", "INFERENCE_NUM_THREADS": str(threads)}
     return properties | spec.openvino.properties()
 

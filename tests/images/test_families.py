@@ -5,6 +5,7 @@ import json
 import shutil
 from functools import cache, lru_cache
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -12,7 +13,7 @@ from tensorgate.backends.image_generation.folder import DiffusionFolder
 from tensorgate.backends.image_generation.pipelines import Pipelines
 from tensorgate.config.generative import ImageOptions
 from tensorgate.core.tasks.images import ImageRequest
-from tensorgate.errors import InvalidArgument
+from tensorgate.errors import ConfigError, InvalidArgument
 from tests.images.diffusion import USUAL, digest, distance, export, run_oracle, run_script
 from tests.support.environments import CACHE, locked
 from tests.support.hub_models import FIRST_PULL_S
@@ -89,7 +90,24 @@ def loaded(model, scheduler=None):
     return Pipelines(DiffusionFolder(folder / "export", scheduler), ImageOptions(), "CPU", EXACT)
 
 
-@pytest.mark.parametrize(("model", "name"), [(model, name) for model in CASES for name in CASES[model]])
+def changed(tmp_path, model, file, changes, **options):
+    """A model with these changes to one of its JSON files."""
+    loaded(model)
+    path = shutil.copytree(models() / model / "export", tmp_path / model, dirs_exist_ok=True) / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return Pipelines(DiffusionFolder(tmp_path / model), ImageOptions(**options), "CPU", EXACT)
+
+
+def drawn(pipelines, prompts=None, **fields):
+    request = ImageRequest({"prompt": "a cat"} | (prompts or {}), steps=4, seed=1, **SIZE, **fields)
+    [result] = pipelines.draw(request, lambda: False)
+    return Image.open(io.BytesIO(result.file))
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [(model, name) for model in CASES for name in CASES[model] if (model, name) != ("qwen_image", "guided")],
+)
 def test_a_picture_is_what_diffusers_draws(model, name):
     case = USUAL | CASES[model][name]
     prompts = {key: case.pop(key) for key in list(case) if "prompt" in key}
@@ -98,6 +116,64 @@ def test_a_picture_is_what_diffusers_draws(model, name):
     pipelines = loaded(model, case.pop("scheduler", None))
     [result] = pipelines.draw(ImageRequest(prompts, **case), lambda: False)
     assert distance(Image.open(io.BytesIO(result.file)), f"{model} {name}", expected()) <= 1
+
+
+@pytest.mark.parametrize("model", ["stable_diffusion_xl", "stable_diffusion_3", "flux"])
+def test_a_blank_prompt_for_a_further_text_encoder_stands_for_the_first(model):
+    blanks = dict.fromkeys(("prompt_2", "prompt_3", "negative_prompt_2", "negative_prompt_3"), "")
+    assert distance(drawn(loaded(model), blanks), f"{model} usual", expected()) <= 1
+    if model != "flux":
+        negative = {"negative_prompt": "a dog"}
+        assert drawn(loaded(model), negative | blanks).tobytes() == drawn(loaded(model), negative).tobytes()
+
+
+def test_stable_diffusion_3_without_t5_refuses_its_prompt(tmp_path):
+    absent = dict.fromkeys(("text_encoder_3", "tokenizer_3"), (None, None))
+    pipelines = changed(tmp_path, "stable_diffusion_3", "model_index.json", absent)
+    assert drawn(pipelines, {"prompt_2": "a fox"}).tobytes() != drawn(pipelines).tobytes()
+    for name in ("prompt_3", "negative_prompt_3"):
+        with pytest.raises(InvalidArgument, match=f"reads no {name}"):
+            drawn(pipelines, {name: "an owl"})
+
+
+def test_qwen_image_refuses_the_guidance_that_diffusers_drops():
+    pipelines = loaded("qwen_image")
+    assert distance(drawn(pipelines), "qwen_image guided", expected()) <= 1
+    with pytest.raises(InvalidArgument, match="no effect without a negative_prompt; add one"):
+        drawn(pipelines, guidance_scale=2.5)
+    weak, strong = (drawn(pipelines, {"negative_prompt": ""}, guidance_scale=each) for each in (2, 100))
+    assert np.abs(np.asarray(weak, int) - np.asarray(strong)).max() > 1
+
+
+@pytest.mark.parametrize("resolution", ["", "96x64"])
+def test_a_distilled_klein_takes_only_a_scale_that_asks_for_no_guidance(tmp_path, resolution):
+    distilled = (tmp_path, "flux_2_klein", "model_index.json", {"is_distilled": True})
+    pipelines = changed(*distilled, resolution=resolution)
+    for scale in (None, 0, 1):
+        assert distance(drawn(pipelines, guidance_scale=scale), "flux_2_klein unguided", expected()) <= 1
+    with pytest.raises(InvalidArgument, match="without guidance; leave it out"):
+        drawn(pipelines, guidance_scale=3.5)
+    with pytest.raises(ConfigError, match="without guidance; leave it out"):
+        changed(*distilled, guidance_scale=3.5)
+
+
+@pytest.mark.parametrize("resolution", ["", "96x64"])
+def test_flux_with_no_guidance_embedding_takes_only_a_scale_that_asks_for_none(tmp_path, resolution):
+    schnell = ("transformer/config.json", {"guidance_embeds": False})
+    pipelines = changed(tmp_path, "flux", *schnell, resolution=resolution)
+    for scale in (None, 0, 1):
+        pipelines.check(ImageRequest({"prompt": "a cat"}, guidance_scale=scale))
+    with pytest.raises(InvalidArgument, match="without guidance; leave it out"):
+        pipelines.check(ImageRequest({"prompt": "a cat"}, guidance_scale=3.5))
+
+
+@pytest.mark.parametrize("model", ["flux", "latent_consistency"])
+def test_embedded_guidance_is_obeyed_on_both_sides_of_1_at_a_fixed_size(model):
+    free = np.asarray(drawn(loaded(model), guidance_scale=0), int)
+    folder = DiffusionFolder(models() / model / "export")
+    fixed = Pipelines(folder, ImageOptions(resolution="96x64"), "CPU", EXACT)
+    assert distance(drawn(fixed, guidance_scale=2.5), f"{model} guided", expected()) <= 1
+    assert np.abs(free - np.asarray(drawn(fixed, guidance_scale=0))).max() <= 1
 
 
 @pytest.mark.parametrize(

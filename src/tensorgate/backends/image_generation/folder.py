@@ -17,6 +17,9 @@ Mode = Literal["text to image", "image to image", "inpainting"]
 MODES: tuple[Mode, ...] = ("text to image", "image to image", "inpainting")
 """By the number of pictures that go in."""
 
+Guidance = Literal["contrast", "embedded", "none"]
+"""A second prediction, for the negative prompt, in the same batch; an input of the denoiser; or neither."""
+
 
 class Family(NamedTuple):
     prompts: tuple[str, ...] = ()
@@ -27,6 +30,7 @@ class Family(NamedTuple):
     modes: tuple[Mode, ...] = MODES
     fixed_guidance: bool = False
     """Whether that shape also depends on the side of 1 that `guidance_scale` is on."""
+    guidance: Guidance = "contrast"
 
 
 _TWO_PROMPTS = ("negative_prompt", "prompt_2", "negative_prompt_2")
@@ -35,8 +39,8 @@ FAMILIES = {
     "LatentConsistencyModel": Family(),
     "StableDiffusionXL": Family(_TWO_PROMPTS),
     "StableDiffusion3": Family((*_TWO_PROMPTS, "prompt_3", "negative_prompt_3"), 16, fixed_guidance=True),
-    "Flux": Family(("prompt_2",), 16),
-    "FluxFill": Family(("prompt_2",), 16, modes=("inpainting",)),
+    "Flux": Family(("prompt_2",), 16, guidance="embedded"),
+    "FluxFill": Family(("prompt_2",), 16, modes=("inpainting",), guidance="embedded"),
     "Flux2Klein": Family((), 16, 512, MODES[:1]),
     "QwenImage": Family(("negative_prompt",), 16, 1024, MODES[:1]),
     "ZImage": Family((), 16, 512, MODES[:1]),
@@ -107,9 +111,11 @@ class DiffusionFolder:
         vae, unet = (read_object(path / part / "config.json") for part in ("vae_decoder", "unet"))
         if self.is_xl and vae.get("latents_mean"):
             raise ConfigError("OpenVINO GenAI would ignore the latents_mean of the model's VAE")
-        if unet.get("time_cond_proj_dim"):  # it has learnt guidance, and reads no negative prompt
-            positive = tuple(each for each in self.family.prompts if not each.startswith("negative"))
-            self.family = self.family._replace(prompts=positive)
+        self.family = self.family._replace(guidance=self._guidance(unet))
+        unread = ["negative"] if self.family.guidance != "contrast" else []
+        unread += ["prompt_3"] if "text_encoder_3" not in self.components else []
+        prompts = tuple(each for each in self.family.prompts if not any(part in each for part in unread))
+        self.family = self.family._replace(prompts=prompts)
         if unet.get("in_channels") == 2 * vae.get("latent_channels", 4) + 1:  # it reads a mask
             self.family = self.family._replace(modes=("inpainting",))
         elif not (path / "vae_encoder").is_dir():
@@ -136,6 +142,15 @@ class DiffusionFolder:
             (folder / SCHEDULER_FILE).write_text(json.dumps(self.scheduler))
             (folder / MODEL_INDEX).write_text(json.dumps(self._index))
             yield folder
+
+    def _guidance(self, unet: Mapping[str, Any]) -> Guidance:
+        """A distilled checkpoint departs from its family."""
+        if unet.get("time_cond_proj_dim"):
+            return "embedded"
+        if self.family.guidance == "embedded":
+            transformer = read_object(self.path / "transformer/config.json")
+            return "embedded" if transformer.get("guidance_embeds") else "none"
+        return "none" if self.family_name == "Flux2Klein" and self._index.get("is_distilled") else "contrast"
 
     def _text_tokens(self, component: str) -> int | None:
         """If it is a tokenizer that adds tokens to a text, how many of the text's own its encoder reads."""

@@ -33,8 +33,11 @@ class Limits:
         self._steps = min(
             options.default_num_inference_steps or usual.num_inference_steps, options.max_num_inference_steps
         )
-        self.guidance = usual.guidance_scale if options.guidance_scale is None else options.guidance_scale
+        self.guidance = 1.0 if folder.family.guidance == "none" else usual.guidance_scale
         try:
+            if options.guidance_scale is not None:
+                self._check_guidance(options.guidance_scale)
+                self.guidance = options.guidance_scale
             for size in filter(None, [self._size, *self._sizes]):
                 self._check_size(size)
         except InvalidArgument as error:
@@ -56,14 +59,7 @@ class Limits:
 
     def settings(self, request: ImageRequest) -> dict[str, Any]:
         """GenAI's arguments for it, but for the size."""
-        guidance = self.guidance if request.guidance_scale is None else request.guidance_scale
-        is_fixed = self.fixed_size or self._folder.family.fixed_guidance
-        least = 0 if self._folder.is_z_image else 1
-        if is_fixed and (guidance > least) != (self.guidance > least):
-            raise InvalidArgument(
-                f"the model is compiled for a guidance_scale of {self.guidance:g}; "
-                f"stay on that side of {least}, or serve it with another as its option"
-            )
+        guidance = self._guidance_of(request)
         steps = self._steps_of(request)
         settings = self._prompts(request, guidance) | {
             "guidance_scale": z_image.guidance(guidance) if self._folder.is_z_image else guidance,
@@ -80,6 +76,35 @@ class Limits:
                 raise InvalidArgument(f"max_sequence_length is {length}; it must be a multiple of {multiple}")
             settings["max_sequence_length"] = length
         return settings
+
+    def _guidance_of(self, request: ImageRequest) -> float:
+        if (guidance := request.guidance_scale) is None:
+            return self.guidance
+        self._check_guidance(guidance)
+        family, least = self._folder.family, 0 if self._folder.is_z_image else 1
+        is_fixed = family.guidance == "contrast" and (self.fixed_size or family.fixed_guidance)
+        if is_fixed and (guidance > least) != (self.guidance > least):
+            raise InvalidArgument(
+                f"the model is compiled for a guidance_scale of {self.guidance:g}; "
+                f"stay on that side of {least}, or serve it with another as its option"
+            )
+        if (
+            guidance > 1
+            and self._folder.family_name == "QwenImage"
+            and "negative_prompt" not in request.prompts
+        ):
+            raise InvalidArgument(
+                "on this model, a guidance_scale above 1 has no effect without a negative_prompt; "
+                "add one, which may be empty"
+            )
+        return guidance
+
+    def _check_guidance(self, guidance: float) -> None:
+        if guidance > 1 and self._folder.family.guidance == "none":
+            raise InvalidArgument(
+                f"guidance_scale is {guidance:g}, but this model is distilled to run without guidance; "
+                "leave it out, or set it to 0 or 1"
+            )
 
     def _edit_of(self, request: ImageRequest, steps: int) -> tuple[int, float]:
         """The steps and the strength."""
@@ -116,7 +141,11 @@ class Limits:
                 raise InvalidArgument(f"this model reads no {name}, only {', '.join(known)}")
             if text and name not in usable:
                 raise InvalidArgument(f"{name} has no effect unless guidance_scale is above 1")
-        prompts = {name: text for name, text in request.prompts.items() if name in usable}
+        # As in Diffusers, a blank one for a further text encoder stands for that of the first.
+        given = {
+            name: text for name, text in request.prompts.items() if text or not name.endswith(("_2", "_3"))
+        }
+        prompts = {name: text for name, text in given.items() if name in usable}
         return sdxl.crossed(prompts) if self._folder.is_xl else prompts
 
     def _check_size(self, size: Sides) -> None:

@@ -5,16 +5,27 @@ import functools
 import socket
 import subprocess
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import uvloop
 
-from tensorgate.config.specs import ModelSpec
+from tensorgate.config.specs import ModelSpec, TritonOptions
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.servable import Call, Description, Servable
+from tensorgate.core.scheduling.sequences import is_open
+from tensorgate.core.scheduling.settings import SequenceLimits
+from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, SequenceStep, Servable, Signature
 from tensorgate.core.tasks import TENSORS
-from tensorgate.errors import ConfigError, InvalidArgument, ProcessLost, Unavailable
+from tensorgate.errors import (
+    Aborted,
+    AlreadyExists,
+    ConfigError,
+    InvalidArgument,
+    NotFound,
+    ProcessLost,
+    Unavailable,
+)
 from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost
 from tensorgate.scaling.ray import link, router
 from tensorgate.scaling.ray.channel import RayChannel
@@ -43,9 +54,26 @@ class Echo(Servable):
         return inputs
 
 
+class Decoupled(Echo):
+    """Its steps are streams. It notes each as it arrives, and takes any other call for an inquiry."""
+
+    description = replace(Description({DEFAULT_SIGNATURE: Signature({}, {})}, "python"), streams=True)
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    async def infer(self, inputs, call):
+        raise AlreadyExists("open") if call.sequence.id in dict(self.steps) else NotFound("not open")
+
+    async def stream(self, inputs, call):
+        self.steps.append((call.sequence.id, int(inputs["x"])))
+        yield await super().infer(inputs, call)
+
+
 class Replica:
-    def __init__(self, max_ongoing):
-        self.model, host = Echo(), ServableHost()
+    def __init__(self, max_ongoing, model=Echo):
+        self.model, host = model(), ServableHost()
         self.gate = Gate(self.model, max_ongoing)
         host.add(self.gate, Stats("m", 1, "ModelSpec"))
         self.fronts = Fronts(host)
@@ -86,6 +114,29 @@ async def front_of(*replicas, max_ongoing=256):
         stack.callback(front.router.close)
         await until(lambda: front.router.linked == len(replicas))
         yield front
+
+
+@asynccontextmanager
+async def sharded(*replicas, max_ongoing=256):
+    """A decoupled model with `sequence_batching`, and a function that sends it a step."""
+
+    async def answers(sequence, x, names):
+        inputs, call = (
+            dict.fromkeys(("x", *names), np.asarray(x)),
+            Call(sequence=SequenceStep(sequence, not x)),
+        )
+        return [int(answer["x"]) async for answer in servable.stream(inputs, call)]
+
+    async with AsyncExitStack() as stack:
+        fronts = [
+            await stack.enter_async_context(front_of(each, max_ongoing=max_ongoing)) for each in replicas
+        ]
+        spec = ModelSpec(name="m", triton=TritonOptions(sequences=SequenceLimits()))
+        shards = RayChannel(spec, [front.router for front in fronts], fronts[0].stats)
+        state = RemoteState(fronts[0].stats, {})
+        state.description = Decoupled.description
+        servable = RemoteServable(lambda: shards, FIRST, state, lambda: None)
+        yield servable, lambda sequence, x, *names: asyncio.create_task(answers(sequence, x, names))
 
 
 async def until(condition):
@@ -180,6 +231,40 @@ async def test_only_a_lost_replicas_calls_are_sent_again_and_only_if_allowed(ret
         assert sum(isinstance(each, Unavailable) for each in outcomes) == 5 - 5 * retries
         assert kept.model.answered - 5 == front.stats.counts["replica_retries", None] == 5 * retries
         assert lost.model.held == 0
+
+
+@on_a_loop
+async def test_streamed_sequences_are_spread_and_each_is_found_where_it_ran():
+    replicas = [Replica(256, Decoupled), Replica(256, Decoupled)]
+    async with sharded(*replicas) as (servable, step):
+        await asyncio.gather(*(step(sequence, x) for x in range(2) for sequence in range(1, 9)))
+        held = [dict(each.model.steps).keys() for each in replicas]
+        assert all(held)
+        assert sorted([*held[0], *held[1]]) == list(range(1, 9))
+        assert [await is_open(servable, each, None, False) for each in range(1, 10)] == [True] * 8 + [False]
+        await asyncio.gather(*(step(0, 0) for _ in range(64)))
+        assert all((0, 0) in each.model.steps for each in replicas), "with no id, any replica will do"
+
+
+@on_a_loop
+async def test_streamed_steps_keep_their_order_and_wait_for_no_answer():
+    async with sharded(replica := Replica(4, Decoupled), max_ongoing=4) as (_, step):
+        first = step(7, 0, "hold")
+        assert await asyncio.gather(*(step(7, x) for x in range(1, 40))) == [[x] for x in range(1, 40)]
+        assert replica.model.steps == [(7, x) for x in range(40)]
+        replica.model.go.set()
+        assert await first == [0]
+
+
+@on_a_loop
+async def test_a_streamed_step_is_aborted_with_its_replica_and_not_run_again():
+    async with sharded(replica := Replica(256, Decoupled)) as (_, step):
+        held = step(7, 0, "hold")
+        await until(lambda: replica.model.held)
+        replica.die()
+        with pytest.raises(Aborted, match="sequence 7 was lost with the replica"):
+            await held
+        assert replica.model.steps == [(7, 0)]
 
 
 @on_a_loop

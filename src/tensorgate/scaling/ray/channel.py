@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import random
 import secrets
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, contextmanager, nullcontext, suppress
 from time import monotonic
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.scheduling.queue import Job, JobQueue
 from tensorgate.core.scheduling.sequences import INQUIRY
 from tensorgate.core.scheduling.settings import QueueLimits
+from tensorgate.core.servable import SequenceStep
 from tensorgate.errors import Aborted, NotFound, ProcessLost, Unavailable, brief
 from tensorgate.isolation.channel import Channel
 from tensorgate.isolation.remote import RemoteCall, Report
@@ -27,6 +29,7 @@ OUTAGE_PATIENCE_S = 60.0
 """Calls wait for a replica to start, but new ones are refused once there has been none for this long."""
 SETTLING_ROUNDS = 3
 """Replicas are asked for their reports this often after a call, and then left in peace."""
+_NO_TURN = nullcontext()
 
 
 class RayChannel(Channel):
@@ -42,6 +45,7 @@ class RayChannel(Channel):
         """How many replicas take calls, or 0 while the version does not serve."""
         self._model = f"model {spec.name!r}"
         self._stateful = is_stateful(spec)
+        self._chooses_ids = self._stateful and not spec.triton.sequences  # Triton leaves that to the client
         self._routers = routers
         self._stats = stats
         self._queue = JobQueue(spec.name, getattr(spec, "queue", QueueLimits()))
@@ -81,34 +85,31 @@ class RayChannel(Channel):
 
     async def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         request = _request_in(arguments)
-        if not (request and self._stateful and (step := request.call.sequence)):
-            with self._admitted(request, 0):
-                return await self._send(0, method, arguments)
-        if request.call.via == INQUIRY and not step.id:  # about any sequence, so for every replica
-            for shard in range(1, len(self._routers)):
+        if (
+            request
+            and request.call.via == INQUIRY
+            and not (request.call.sequence and request.call.sequence.id)
+        ):
+            for shard in range(1, len(self._routers)):  # it is about any sequence, so for every replica
                 with suppress(NotFound):
-                    await self._send(shard, method, arguments)
-            return await self._send(0, method, arguments)
-        while step.start and not step.id:
-            step.id = secrets.randbits(53)
-        with self._admitted(request, shard := zlib.crc32(ascii(step.id).encode()) % len(self._routers)):
-            # Without turns, a step could overtake one that had to wait for room.
-            async with self._turns.setdefault(step.id, asyncio.Lock()):
-                try:
-                    return await self._send(shard, method, arguments)
-                except _ReplicaLost as error:
-                    raise Aborted(
-                        f"sequence {brief(step.id)} was lost with the replica that held it; start a new one"
-                    ) from error
+                    await self._send(shard, None, method, arguments)
+            return await self._send(0, None, method, arguments)
+        shard, step = self._place(request)
+        with self._admitted(request, shard):
+            # Until the answer, or the steps that wait behind one could take all of their replica's room.
+            async with self._turn(step):
+                return await self._send(shard, step, method, arguments)
 
-    async def _send(self, shard: int, method: str, arguments: tuple[Any, ...]) -> Any:
+    async def _send(
+        self, shard: int, step: SequenceStep | None, method: str, arguments: tuple[Any, ...]
+    ) -> Any:
         retries, router = self.retries, self._routers[shard]
         while True:
             route = await router.acquire()
             try:
                 return await route.link.call(method, *_stamped(arguments))
             except ProcessLost as error:
-                retries = self._spend(retries, route, error)
+                retries = self._spend(retries, route, step, error)
             finally:
                 router.release(route)
 
@@ -116,10 +117,13 @@ class RayChannel(Channel):
         self, method: str, arguments: tuple[Any, ...], feed: AsyncIterator[Any] | None
     ) -> AsyncGenerator[Any]:
         """It is retried only until its first item, and never if it has a feed."""
-        retries, fed, router = 0 if feed else self.retries, [feed] if feed else [], self._routers[0]
-        with self._admitted(_request_in(arguments), 0):
+        shard, step = self._place(request := _request_in(arguments))
+        retries, fed, router = 0 if feed else self.retries, [feed] if feed else [], self._routers[shard]
+        with self._admitted(request, shard):
             while True:
-                route = await router.acquire()
+                # Its answers may wait for later steps. It is sent before the next in turn gets to run.
+                async with self._turn(step):
+                    route = await router.acquire()
                 try:
                     async with aclosing(route.link.stream(method, *_stamped(arguments), *fed)) as items:
                         async for item in items:
@@ -127,9 +131,25 @@ class RayChannel(Channel):
                             yield item
                     return
                 except ProcessLost as error:
-                    retries = self._spend(retries, route, error)
+                    retries = self._spend(retries, route, step, error)
                 finally:
                     router.release(route)
+
+    def _place(self, request: RemoteCall | None) -> tuple[int, SequenceStep | None]:
+        """The shard that a request is for, and the step that ties it to that one."""
+        if not (request and self._stateful):
+            return 0, None
+        step = request.call.sequence
+        while step and step.start and not step.id and self._chooses_ids:
+            step.id = secrets.randbits(53)
+        if step and step.id:
+            return zlib.crc32(ascii(step.id).encode()) % len(self._routers), step
+        # Any replica can refuse it, or run it as an iterative sequence of one request.
+        return random.choice([shard for shard, each in enumerate(self._routers) if each.linked] or [0]), None
+
+    def _turn(self, step: SequenceStep | None) -> AbstractAsyncContextManager[None]:
+        """Without turns, a step could overtake one that had to wait for room."""
+        return self._turns.setdefault(step.id, asyncio.Lock()) if step else _NO_TURN
 
     @contextmanager
     def _admitted(self, request: RemoteCall | None, shard: int) -> Iterator[None]:
@@ -150,18 +170,19 @@ class RayChannel(Channel):
             with self._stats.lock:
                 self._queue.remove([job])
 
-    def _spend(self, retries: int, route: Route, error: ProcessLost) -> int:
+    def _spend(self, retries: int, route: Route, step: SequenceStep | None, error: ProcessLost) -> int:
+        """The retries that are left after this one, or the error for a call that may or may not have run."""
         if not route.link.broken:  # the replica lives, and this is its answer about a runner of its own
             raise error
+        if step:
+            raise Aborted(
+                f"sequence {brief(step.id)} was lost with the replica that held it; start a new one"
+            ) from error
         if not retries:
-            raise _ReplicaLost(f"{self._model} lost the replica that had this call") from error
+            raise Unavailable(f"{self._model} lost the replica that had this call") from error
         with self._stats.lock:
             self._stats.counts["replica_retries", None] += 1
         return retries - 1
-
-
-class _ReplicaLost(Unavailable):
-    """The call may or may not have run."""
 
 
 def _request_in(arguments: tuple[Any, ...]) -> RemoteCall | None:

@@ -18,6 +18,7 @@ from tensorgate.scaling.ray.placement import (
     placement_for,
     replica_spec,
     replicas_for_load,
+    retries_for,
     serve_options,
 )
 from tests.support.models import write
@@ -49,6 +50,30 @@ def test_an_entrys_count_is_kept_whatever_the_flags_say(own, fewest, more):
 def test_flags_never_autoscale_or_retry_a_stateful_model():
     placement = placement_for(STATEFUL, Placement(replicas=0, max_replicas=5, retries=3))
     assert (placement.replicas, placement.max_replicas, placement.retries) == (1, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "task", "retries"),
+    [
+        ("model.onnx", "", None, 2),
+        ("model.onnx", "", "embeddings", 2),
+        ("openvino_model.xml", "", "text_generation", 2),
+        ("model.gguf", "", None, 2),
+        ("model.py", "def predict(): ...", None, 0),
+        ("model.py", "class TritonPythonModel: ...", None, 0),
+        ("MLmodel", "flavors:\n  python_function:\n    loader_module: mlflow.pyfunc.model\n", None, 0),
+        ("saved_model.pb", "", None, 0),
+        ("model.tflite", "", None, 0),
+    ],
+)
+def test_a_call_that_may_have_side_effects_is_retried_only_on_request(tmp_path, file, content, task, retries):
+    write(tmp_path / file, content)
+    assert retries_for(spec := replace(MODEL, task=task), tmp_path, Placement()) == retries
+    assert retries_for(spec, tmp_path, Placement(retries=1)) == 1
+
+
+def test_graphs_and_pipelines_are_not_retried(tmp_path):
+    assert retries_for(CALLER, tmp_path, Placement()) == retries_for(CHAIN, None, Placement()) == 0
 
 
 def test_a_graph_that_calls_models_stays_in_the_front():

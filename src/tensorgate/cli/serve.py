@@ -220,7 +220,7 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
         "--replica-retries",
         type=between(0, MAX_RETRIES),
         metavar="N",
-        help="of a call whose replica dies (default: 2, but 0 for Python models, graphs and pipelines)",
+        help="of a call whose replica dies (default: 2, but 0 if it may have side effects)",
     )
     add(
         "--ray-port",

@@ -90,6 +90,7 @@ class Front:
         """Blocks until the servable's replicas answer."""
         if (chosen := placement.placement_for(spec, self._flags)) is None:
             return None
+        chosen = replace(chosen, retries=placement.retries_for(spec, path, chosen))
         replica = placement.replica_spec(spec, stats.version, path, stats.location, chosen)
         shards, each = 1, chosen
         if placement.is_stateful(spec):
@@ -145,7 +146,7 @@ class Front:
             channel.observe(deployment.health)
             state = RemoteState(stats, {"placement": placement.describe(chosen)})
             state.update(await _first_report(channel, routers[0]))
-            channel.retries = placement.retries_for(chosen, state.description.platform)
+            channel.retries = chosen.retries or 0
             channel.observe(deployment.health)
             held.callback(asyncio.create_task(_keep_measuring(channel, state)).cancel)
             kept = held.pop_all()

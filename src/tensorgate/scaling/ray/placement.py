@@ -15,6 +15,7 @@ from tensorgate.config.cluster import Placement
 from tensorgate.config.graphs import GraphSpec
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
+from tensorgate.engine.assembly import choose_backend
 from tensorgate.errors import ConfigError
 from tensorgate.repository.disk import Disk
 
@@ -29,8 +30,6 @@ LOAD = "calls"
 """The name under which a replica tells Serve of its load."""
 MAX_INVITATIONS = 1024
 """That a replica takes at once. They are its only calls through Serve."""
-_USERS_CODE = ("python", "graph", "pipeline")
-"""Platforms whose calls may have side effects, and so are sent again only when the operator says so."""
 
 USUAL = Placement(
     replicas=1, target_ongoing=8, upscale_seconds=10, downscale_seconds=300, max_ongoing=256, cpus=0, gpus=0
@@ -109,10 +108,15 @@ def replica_spec(
     return ReplicaSpec(inner, version, location, digest(spec, path), threads, placement.max_ongoing or 1)
 
 
-def retries_for(placement: Placement, platform: str) -> int:
+def retries_for(spec: Spec, path: Path | None, placement: Placement) -> int:
+    """Calls that may have side effects are sent again only when the operator says so."""
     if placement.retries is not None:
         return placement.retries
-    return 0 if platform in _USERS_CODE else USUAL_RETRIES
+    if (chosen := choose_backend(spec, path)) is None:
+        return 0
+    # Generative models are not marked pure, but they change nothing outside their own process.
+    generative = chosen.backend.own_process and not chosen.backend.runs_code
+    return USUAL_RETRIES if chosen.backend.pure or generative else 0
 
 
 def describe(placement: Placement) -> str:

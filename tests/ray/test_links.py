@@ -4,6 +4,7 @@ import asyncio
 import functools
 import socket
 import subprocess
+import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 
@@ -27,7 +28,7 @@ from tensorgate.errors import (
     Unavailable,
 )
 from tensorgate.isolation.remote import FIRST, RemoteServable, RemoteState, ServableHost
-from tensorgate.scaling.ray import link, router
+from tensorgate.scaling.ray import channel, link, router
 from tensorgate.scaling.ray.channel import RayChannel
 from tensorgate.scaling.ray.fronts import Fronts, Gate
 from tensorgate.scaling.ray.placement import ApplicationStatus
@@ -85,7 +86,7 @@ class Replica:
 
 class Front:
     def __init__(self, listener, replicas, max_ongoing):
-        self.replicas, self.stats = replicas, Stats("m", 1, "ModelSpec")
+        self.replicas, self.stats, self.wakings = replicas, Stats("m", 1, "ModelSpec"), 0
         self.router = router.Router("model 'm'", max_ongoing, listener, self.invite)
         self.channel = RayChannel(ModelSpec(name="m"), [self.router], self.stats)
         state = RemoteState(self.stats, {})
@@ -95,6 +96,7 @@ class Front:
 
     async def invite(self, invitation, waking):
         self.invitation = invitation
+        self.wakings += waking
         return next(filter(None, [await each.fronts.join(invitation) for each in self.replicas]), None)
 
     def observe(self):
@@ -309,6 +311,36 @@ async def test_a_front_that_no_replica_can_reach_says_what_to_open():
     front.router.close()
     assert "no running replica" in front.channel.broken
     assert "--ray-port sets: ConnectionRefusedError" in front.router.trouble
+
+
+@pytest.mark.parametrize("caller_stays", [True, False])
+@on_a_loop
+async def test_a_model_that_cannot_come_back_from_zero_is_down_until_it_does(
+    caller_stays, monkeypatch, caplog
+):
+    def after(seconds):
+        monkeypatch.setattr(channel, "monotonic", lambda: time.monotonic() + seconds)
+        front.observe()
+        return front.servable.outage()
+
+    async with front_of() as front:
+        assert (after(1000), front.wakings) == (None, 0)
+        first = front.ask(x=1)
+        await until(lambda: front.wakings)
+        if not caller_stays:
+            first.cancel()
+        assert after(50) is None
+        assert after(61) == "model 'm' has no running replica"
+        assert "has no running replica" in caplog.text
+        after(122)
+        with pytest.raises(Unavailable, match="has had no running replica for 61 s"):
+            await front.ask()
+        front.replicas.append(Replica(1))  # Serve's status does not show it, so only a waking finds it
+        await until(lambda: front.router.linked)
+        if caller_stays:
+            assert (await first)["x"] == 1
+        assert after(123) is None
+        assert (await front.ask(x=2))["x"] == 2
 
 
 @on_a_loop

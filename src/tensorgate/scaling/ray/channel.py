@@ -26,7 +26,8 @@ from tensorgate.scaling.ray.router import Route, Router
 log = logging.getLogger(__name__)
 
 OUTAGE_PATIENCE_S = 60.0
-"""Calls wait for a replica to start, but new ones are refused once there has been none for this long."""
+"""Calls wait for a replica to start, but new ones are refused once there has been none for this long.
+A version that has scaled to zero gets as long to start one before that count begins."""
 SETTLING_ROUNDS = 3
 """Replicas are asked for their reports this often after a call, and then left in peace."""
 _NO_TURN = nullcontext()
@@ -54,13 +55,15 @@ class RayChannel(Channel):
         self._rounds_due = 1
 
     def observe(self, health: Sequence[ApplicationStatus]) -> None:
-        """An application that has scaled to zero is complete, and so is not down."""
+        """An application that has scaled to zero is complete, and is down only if a call cannot wake it."""
         down = {}
         for shard, (router, state) in enumerate(zip(self._routers, health, strict=True)):
             router.expected = state.running
             if not state.running:
                 router.trouble = None
-            if not router.linked and (router.trouble or not (state.running or state.complete)):
+            since = router.wanted_since
+            overdue = since is not None and monotonic() - since > OUTAGE_PATIENCE_S
+            if not router.linked and (router.trouble or overdue or not (state.running or state.complete)):
                 down[shard] = router.trouble or f"Ray Serve says: {state.message or 'nothing'}"
         was_broken, self.broken = self.broken, f"{self._model} has no running replica" if down else None
         if down and not was_broken:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from time import monotonic
 
 from tensorgate.errors import Unavailable
 from tensorgate.isolation.remote import Report
@@ -52,6 +53,8 @@ class Router:
         """How many replicas Serve is running. They are invited until that many are linked."""
         self.trouble: str | None = None
         """Why the last replica was lost, or did not connect."""
+        self.wanted_since: float | None = None
+        """When a call found no replica. One is asked for until it comes, even if that call has left."""
         self._model = model
         self._max_ongoing = max_ongoing
         self._invite = invite
@@ -75,6 +78,7 @@ class Router:
             if self._closed:
                 raise self._unloaded()
             self._waiting.append(turn := Future[Route]())
+            self._note_want()
         try:
             return await asyncio.wrap_future(turn)
         except asyncio.CancelledError:
@@ -144,12 +148,20 @@ class Router:
             else:
                 route.ongoing -= 1
 
+    def _note_want(self) -> None:
+        """With the lock held."""
+        if self.linked:
+            self.wanted_since = None
+        elif self._waiting and self.wanted_since is None:
+            self.wanted_since = monotonic()
+
     def _add(self, link: TcpLink) -> None:
         route, self.trouble = Route(link), None
         self._tasks.add(task := asyncio.create_task(self._follow(route)))
         task.add_done_callback(self._tasks.discard)
         with self._lock:
             self._routes.append(route)
+            self._note_want()
             self._wake()
 
     async def _follow(self, route: Route) -> None:
@@ -173,6 +185,8 @@ class Router:
         host, port, *_ = self._invitation
         misses = 0
         while True:
+            with self._lock:
+                self._note_want()
             if self.linked < self.expected:
                 failure = await self._invite(self._invitation, False)
                 misses = 0 if self.linked else misses + 1
@@ -183,7 +197,7 @@ class Router:
                     )
             else:
                 misses = 0
-                if self._waiting and not self.linked:
+                if self.wanted_since is not None:
                     await self._invite(self._invitation, True)
             await asyncio.sleep(INVITING_S)
 

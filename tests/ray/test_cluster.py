@@ -14,8 +14,10 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
+from onnx import TensorProto, helper
 from tritonclient.utils import InferenceServerException
 
 from tests.support import graphs, ir_models, models, ray_cluster
@@ -54,6 +56,7 @@ PLACEMENTS = {
     "horner": {"replicas": 2, "resources": {"head": 1}},
     "count": ELASTIC | {"resources": {"head": 1}},
     "tally": {"resources": {"head": 1}},
+    "divide": {"resources": {"head": 1}},
 }
 SCALE = """
 def predict(x: Floats, by: Floats) -> TypedDict("Scaled", {"y": Floats, "pid": Floats}):
@@ -85,6 +88,10 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     models.write(folder / "plus/1/model.onnx", models.add(1))
     models.write(folder / "rolled/1/model.onnx", models.add(100))
+    rows, division = (TensorProto.INT64, ["n"]), helper.make_node("Div", ["a", "b"], ["y"])
+    models.write(
+        folder / "divide/1/model.onnx", models.onnx_model([division], {"a": rows, "b": rows}, {"y": rows})
+    )
     ir_models.save(folder / "horner/1", ir_models.horner())
     handler(folder / "count/1/model.py", COUNT)
     handler(folder / "scale.py", SCALE)
@@ -249,6 +256,33 @@ def test_a_version_that_fails_in_its_replica_says_why_and_leaves_nothing(server,
     assert "Traceback" not in line
     assert server.http.get("/v2/models/count/versions/1/ready").status_code == 200
     eventually(lambda: not any(name.startswith("tensorgate:count:2:") for name in cluster.applications()))
+
+
+def test_a_deadly_request_fails_alone_and_its_replica_lives(server, cluster):
+    def divide(client, a, b):
+        return infer(client, "divide", {"a": ints(a), "b": ints(b)}).as_numpy("y").item()
+
+    def bystander():
+        with server.client() as own:
+            while not done.is_set():
+                assert divide(own, 42, 7) == 6
+
+    before, done = cluster.replicas("divide"), threading.Event()
+    with ThreadPoolExecutor(1) as pool, server.client() as client:
+        standing_by = pool.submit(bystander)
+        try:
+            with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*crashes model 'divide'"):
+                divide(client, -(2**63), -1)
+        finally:
+            done.set()
+        standing_by.result()
+        assert divide(client, 42, -1) == -42
+    assert cluster.replicas("divide") == before
+    assert metric(server, "replica_retries_total", "divide") == 0
+
+
+def test_a_harmless_model_runs_in_its_replicas_own_process(server, cluster):
+    assert [psutil.Process(pid).children() for _, pid in cluster.replicas("plus")] == [[], []]
 
 
 def test_no_call_fails_when_a_replica_and_then_a_node_die(server, cluster):

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from msgspec import structs
-
 from tensorgate.config.pipelines import PipelineSpec
 from tensorgate.config.specs import ModelSpec, Spec
 from tensorgate.core.metrics.stats import Stats
@@ -78,12 +76,3 @@ class Builder:
 
             return triton.configure(servable, spec, stats)
         return servable
-
-
-def build_here(spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool, lease: Leaser) -> Servable:
-    """What a Ray replica runs, to build the servable that it hosts."""
-    if isinstance(spec, PipelineSpec):
-        from tensorgate.pipelines.code import PipelineCode
-
-        return PipelineCode(spec, pool)
-    return Builder(pool, lease)(structs.replace(spec, isolation="none"), path, stats)

@@ -104,7 +104,7 @@ def replica_spec(
     """`path` is the front's copy of the files at `origin`."""
     location = origin if origin and "://" in origin else str(path) if path else None
     threads = math.ceil(placement.cpus) if placement.cpus else None
-    inner = replace(spec.for_loading(), isolation="none", ray=Placement())
+    inner = replace(spec.for_loading(), ray=Placement())
     return ReplicaSpec(inner, version, location, digest(spec, path), threads, placement.max_ongoing or 1)
 
 

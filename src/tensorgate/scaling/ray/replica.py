@@ -6,10 +6,12 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
+from tensorgate.config.pipelines import PipelineSpec
+from tensorgate.config.specs import Spec
 from tensorgate.core.metrics.stats import Stats
-from tensorgate.core.scheduling.threads import core_budget
+from tensorgate.core.scheduling.threads import ThreadPool, core_budget
 from tensorgate.core.servable import Call, Leased, Servable
-from tensorgate.engine.loading import build_here
+from tensorgate.engine.loading import Builder
 from tensorgate.errors import ConfigError, Error, Unavailable
 from tensorgate.isolation.remote import ServableHost
 from tensorgate.isolation.watched_pools import WatchedPool
@@ -35,6 +37,7 @@ class Replica:
         try:
             self._gate = Gate(self._load(wanted, stats), wanted.max_ongoing)
         except Exception as error:  # only its text reaches the front, inside Serve's status
+            self._resources.close()
             passing = isinstance(error, Unavailable | OSError | MemoryError)
             reason = str(error) if isinstance(error, Error) else repr(error)
             raise RuntimeError(_CANNOT_LOAD + json.dumps([passing, reason])) from error
@@ -68,10 +71,20 @@ class Replica:
             if not path.exists():
                 raise Unavailable(f"{node} has no {location!r}; put it on every node, or in a bucket")
         check_files(path)
-        servable = build_here(spec, path, stats, WatchedPool(wanted.threads or core_budget()), _no_lease)
+        servable = self._build(spec, path, stats, WatchedPool(wanted.threads or core_budget()))
         self._resources.callback(servable.close)
         check_files(path)  # they may have changed while they were being read
         return servable
+
+    def _build(self, spec: Spec, path: Path | None, stats: Stats, pool: ThreadPool) -> Servable:
+        """Contained as in a server. Of a pipeline it holds only the code, and is itself its runner."""
+        if isinstance(spec, PipelineSpec):
+            from tensorgate.pipelines.code import PipelineCode
+
+            return PipelineCode(spec, pool)
+        builder = Builder(pool, _no_lease)
+        self._resources.callback(builder.close)
+        return builder(spec, path, stats)
 
 
 def load_failure(status: str) -> Error:

@@ -81,7 +81,9 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
             "that process asks the clouds' metadata services"
         )
         node = psutil.Process(server.process.pid).children()
+        [replicas_folder] = {each.environ()["TMPDIR"] for each in node if each.name() == "raylet"}
         assert server.stop() == 0
+    assert not Path(replicas_folder).exists()
     assert node
     assert not any(process.is_running() for process in node)
 

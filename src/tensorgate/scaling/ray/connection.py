@@ -13,6 +13,7 @@ from unittest import mock
 
 from tensorgate.config.server import is_loopback
 from tensorgate.errors import ConfigError
+from tensorgate.repository.snapshots import private_folder
 
 LOCAL = "local"
 OBJECT_STORE_BYTES = 2**29
@@ -56,6 +57,8 @@ def connected(address: str) -> Iterator[None]:
             if address == LOCAL:
                 options |= {"resources": dict(NO_TPUS), "object_store_memory": OBJECT_STORE_BYTES}
                 options["_temp_dir"] = stack.enter_context(_private_folder())
+                # Its replicas are killed with it, and would leave their copies of models behind.
+                os.environ["TMPDIR"] = str(stack.enter_context(private_folder()))
             with without_api_server():
                 ray.init(address, **options)
         except (OSError, ValueError, RuntimeError, RayError) as error:

@@ -9,6 +9,8 @@ import onnx
 import pytest
 
 from tensorgate.engine import ServerCore
+from tensorgate.errors import NotFound
+from tensorgate.repository import disk
 from tensorgate.repository.disk import Disk
 from tests.support import models
 from tests.support.server import eventually, infer, serve
@@ -189,6 +191,13 @@ def test_two_folders_of_one_number_fail_only_that_version(server, root):
     eventually(lambda: answer(server, "twins") == (2, 2))
     shutil.rmtree(root / "twins/2")
     eventually(lambda: "are both version 1" in index(server, "twins").get("1", ("", ""))[1])
+
+
+def test_a_file_that_is_deleted_while_its_version_is_listed_is_no_fault_of_ours(tmp_path, monkeypatch):
+    file, entries = models.write(tmp_path / "1/model.onnx", "model"), disk._visible
+    monkeypatch.setattr(disk, "_visible", lambda folder: (list(entries(folder)), file.unlink())[0])
+    with pytest.raises(NotFound, match="does not exist"):
+        Disk().files(str(file.parent))
 
 
 def test_a_lone_model_file_changes_with_its_mapping_but_not_with_its_neighbours(tmp_path):

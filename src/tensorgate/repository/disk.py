@@ -68,10 +68,7 @@ class Disk:
         return Listing(location, folders, files, self.read)
 
     def stamp(self, location: str) -> Hashable:
-        try:
-            files = self.files(location)
-        except OSError as error:
-            raise _unreadable(location, error) from None
+        files = self.files(location)
         return frozenset((path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode) for path, s in files.items())
 
     def settle_seconds(self, before: Hashable, after: Hashable) -> float:
@@ -91,6 +88,12 @@ class Disk:
 
     def files(self, location: str) -> dict[str, os.stat_result]:
         """The files of the model at this location, by path."""
+        try:
+            return self._files(location)
+        except OSError as error:  # as when it is deleted meanwhile
+            raise _unreadable(location, error) from None
+
+    def _files(self, location: str) -> dict[str, os.stat_result]:
         found = {}
         if not Path(location).is_dir():
             for path in self.parts(location):
@@ -121,7 +124,7 @@ class Disk:
         parts += [str(path.with_name(name)) for name in gguf_files.companions(path.name, names)]
         requirements = requirement_files(path) if path.suffix.lower() == ".py" else []
         for part in (*_referred_to(path, _stamp(file)), *requirements):
-            parts += self.files(str(part)) if part.is_dir() else [str(part)] * part.is_file()
+            parts += self._files(str(part)) if part.is_dir() else [str(part)] * part.is_file()
         return parts
 
     def _sorted_names(self, folder: Path) -> builtins.list[str]:

@@ -224,7 +224,7 @@ def test_closing_one_of_two_engines_leaves_nothing_of_it_behind(engine, sources,
     left_open = other.stream("counter", {"n": [9], "marker": [str(tmp_path / "closed")]})
     next(left_open)
     other.close(timeout=1)
-    assert state() <= before
+    eventually(lambda: state() <= before)  # a thread reports the end of its work just before its own
     assert (tmp_path / "closed").exists()
     for use in (lambda: other.infer("add", {"x": X}), lambda: next(left_open), other.reload):
         with pytest.raises(Unavailable, match="closed"):

@@ -16,8 +16,6 @@ from tensorgate.server.grpc import is_grpc
 from tensorgate.server.inbox import SMALL_BYTES, Inbox, Messages
 
 _ORDINARY_HEAD_BYTES = 4096
-_UNCOUNTED_BYTES = 2**18
-"""Large replies up to this size in all may wait for the end of their turn, and share one write."""
 _NO_HEAD = Head({})
 _CONTENT_LENGTH = b"\x0f\x0d%c%b"
 """A literal for the name that is 28th in HPACK's static table."""
@@ -36,11 +34,6 @@ class Http2(Connection):
         self.retired_s: float | None = None
         self._silence = StallTimer()
         self._pinged = False
-        self.uncounted = 0
-
-    def flush(self) -> None:
-        self.uncounted = 0
-        Connection.flush(self)
 
     def backlog_bytes(self) -> int:
         return self.protocol.backlog_bytes
@@ -144,9 +137,7 @@ class _Stream(Exchange, protocol.Stream):
             connection.flush()  # no other reply is coming to share the write
             return
         if len(parts) > 1 or (parts and len(parts[0]) > SMALL_BYTES):
-            connection.uncounted += sum(map(len, parts))
-            if connection.uncounted > _UNCOUNTED_BYTES:
-                connection.flush()  # which counts them against the limit on unread replies
+            connection.flush()  # which counts it against the limit on unread replies
         connection.wake()
 
     def send_piece(self, piece: bytes | None) -> None:

@@ -270,7 +270,7 @@ class RemoteServable(Servable):
         content = without_defaults(self.description, content, call)
         if self.description.sessions:  # a graph logs its failures where it runs, so the id is settled here
             request_id(call)
-        return RemoteCall(self._key, content, portable(call), monotonic())
+        return RemoteCall(self._key, content, call, monotonic())
 
 
 def connect(link: Link, key: int, stats: Stats) -> Servable:

@@ -30,6 +30,12 @@ FRAGILE = """
             while not Path(do).exists(): time.sleep(0.01)
         return os.getpid()
 """
+DYING = """
+    def predict(gate: str) -> Iterator[int]:
+        yield 1
+        while not Path(gate).exists(): time.sleep(0.01)
+        os._exit(1)
+"""
 
 
 def ask(server, do="", model="fragile"):
@@ -60,7 +66,7 @@ def link(node, item):
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("isolated")
     handler(root / "fragile.py", FRAGILE)
-    handler(root / "dying.py", "def predict(do: str) -> Iterator[int]: yield 1; time.sleep(0.5); os._exit(1)")
+    handler(root / "dying.py", DYING)
     models.write(root / "add/1/model.onnx", models.add())
     isolated = {"isolation": "process"}
     entries = [
@@ -121,12 +127,23 @@ def test_a_fault_fails_only_its_own_model_which_then_restarts(server, model, do,
     if "exited" not in fate:
         server.wait_for(r'fragile\.py", line \d+ in predict', lines)
     assert pid_once_back(server, model) != before
-    assert gone(before)
+    eventually(lambda: gone(before))
 
 
-def test_a_crash_ends_an_open_stream_with_an_error(server):
-    with streamed(server, "dying", {"do": text("")}) as answer:
+@pytest.mark.parametrize("do", ["segfault", "freeze"])
+def test_the_stacks_of_a_lost_process_are_one_record_of_the_log(tmp_path, do):
+    file = handler(tmp_path / "fragile.py", FRAGILE.replace('print("freezing"); ', ""))
+    hang = ["--hang-seconds", 1] if do == "freeze" else []
+    with serve(file, "--log-format", "json", *hang) as server, pytest.raises(InferenceServerException):
+        ask(server, do)
+    messages = [json.loads(line)["message"] for line in server.lines]
+    assert sum(bool(re.search(r'fragile\.py", line \d+ in predict', each)) for each in messages) == 1
+
+
+def test_a_crash_ends_an_open_stream_with_an_error(server, tmp_path):
+    with streamed(server, "dying", {"gate": text(str(tmp_path / "gate"))}) as answer:
         assert answer().as_numpy("output")[0] == 1
+        (tmp_path / "gate").touch()
         assert "exited with code 1" in str(answer())
 
 

@@ -353,7 +353,7 @@ class RunnerPool:
                     self._check(runner, run, now)
                 if runner.stuck and not runner.retired_at:
                     _log_restart(logging.WARNING, self._retire(runner), ABANDONED)
-                retired_s = now - (runner.retired_at or now)  # a tick lets it print its stacks
+                retired_s = now - (runner.retired_at or now)
                 if retired_s > (runner.kind.hang_s if runner.busy else TICK_S):
                     runner.process.end("was killed, because another run in it was stuck")
                 if now - self._idle_since.get(runner, now) > QUARANTINE_IDLE_S:
@@ -380,8 +380,7 @@ class RunnerPool:
         run.failure = Unavailable(f"the process of {model} {fate}")
         if runner.runs.pop(run.number, None):
             log.log(logging.ERROR if hung else logging.WARNING, "%s; restarting it", run.failure)
-            if hung:
-                runner.process.print_stacks()
+            runner.process.hung |= hung
             model.sharing = "never"
             self._retire(runner)
             run.pipe.abort()  # last, so that its thread finds the model moving

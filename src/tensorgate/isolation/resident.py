@@ -71,11 +71,13 @@ def main() -> None:
         signal.signal(number, lambda *_: None)  # one sent to a whole service must leave it time to drain
     with suppress(OSError), Path("/dev/tty").open("rb", 0) as terminal:
         fcntl.ioctl(terminal, termios.TIOCNOTTY)  # or code could prompt there, and be suspended for it
-    faulthandler.enable(all_threads=False)  # a client may be able to cause one crash after another
-    faulthandler.register(signal.SIGUSR1)
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)
+    connection, stacks = descriptors = list(map(int, sys.argv[1:3]))
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(stacks, all_threads=False)  # a client may be able to cause one crash after another
+    faulthandler.register(signal.SIGUSR1, stacks, chain=True)  # the default action follows, and ends it
 
-    link = Link(socket.socket(fileno=descriptor), 1, uvloop.new_event_loop())
+    link = Link(socket.socket(fileno=connection), 1, uvloop.new_event_loop())
     notes: SimpleQueue[Any] = SimpleQueue()
 
     def on_note(note: Any) -> None:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
+from io import FileIO
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -31,6 +32,8 @@ RELOAD_PATIENCE = 10
 """A restart may take this many times as long as the first start, or `hang_s` if that is more."""
 STOP_WAIT_S = 10.0
 """How long a child has to close its resident."""
+STACKS_WAIT_S = 2.0
+"""How long a hung child has to write its stacks."""
 _STEP_S = 0.01
 _PROGRAM = "from tensorgate.isolation.resident import main; main()"
 _BORROWING = (
@@ -198,10 +201,14 @@ class Process:
         self._stopping = False
         self._fate: str | None = None
         self._silent_s = 0.0
+        self.hung = False
+        """Whether `kill` first asks for its threads' stacks."""
 
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._popen = _spawn(name, theirs.fileno(), descriptors, python)
+        # Python writes stacks a word at a time. On the standard error, they would mix with the log's lines.
+        self._stacks, their_stacks = _pipe()
+        with theirs, their_stacks:
+            self._popen = _spawn(name, theirs.fileno(), their_stacks.fileno(), descriptors, python)
         self.pid = self._popen.pid
         footprint.children.add(self._popen)
         self.link = Link(ours, 0, self._loop)
@@ -231,9 +238,9 @@ class Process:
             if not self._alive():
                 return await self._exit_reason()
             if self._silent_s > self._hang_s:
-                return await self._hung(f"gave no sign of life for {self._hang_s:g} s")
+                return self._hung(f"gave no sign of life for {self._hang_s:g} s")
             if self._heartbeat and self._heartbeat.busy_s > self._hang_s:
-                return await self._hung(f"spent over {self._hang_s:g} s on one run")
+                return self._hung(f"spent over {self._hang_s:g} s on one run")
             await self._tick()
         self.link.note(None)
         await self._exit(self._stop_wait_s)
@@ -254,14 +261,15 @@ class Process:
         self._fate = self._fate or fate
         self._changed.set()
 
-    def print_stacks(self) -> None:
-        self._popen.send_signal(signal.SIGUSR1)
-
     async def kill(self, reason: str) -> None:
         """Kill whatever is left, with any processes that it started, and fail its calls."""
         _started.discard(self)
+        if self.hung:
+            self._popen.send_signal(signal.SIGUSR1)
+            await self._exit(STACKS_WAIT_S)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
+        self._log_stacks()
         await self._read_to_end()
         self.link.fail(reason)
         await self._exit(STOP_WAIT_S)
@@ -299,10 +307,15 @@ class Process:
             return f"exited with code {code}"
         return f"died of signal {-code} ({signal.strsignal(-code)})"
 
-    async def _hung(self, how: str) -> str:
-        self.print_stacks()
-        await self._exit(0.1)
+    def _hung(self, how: str) -> str:
+        self.hung = True
         return f"{how} and was killed"
+
+    def _log_stacks(self) -> None:
+        with self._stacks:
+            stacks = self._stacks.read()
+        if stacks:
+            log.warning("process %d ended here:\n%s", self.pid, stacks.decode(errors="replace").rstrip())
 
     def _listen(self) -> None:
         try:
@@ -323,7 +336,17 @@ class Process:
         self._loop.call_soon_threadsafe(self._changed.set)
 
 
-def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | None) -> subprocess.Popen[bytes]:
+def _pipe() -> tuple[FileIO, FileIO]:
+    """Its reader and its writer, neither of which ever waits."""
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    os.set_blocking(writer, False)
+    return FileIO(reader), FileIO(writer, "w")
+
+
+def _spawn(
+    name: str, connection: int, stacks: int, others: Sequence[int], python: Path | None
+) -> subprocess.Popen[bytes]:
     """In a process group of its own, which a terminal's Ctrl-C does not reach. `name` is there for `ps`.
 
     A session of its own would do too, but Linux may weigh niceness only within a session.
@@ -340,9 +363,9 @@ def _spawn(name: str, descriptor: int, others: Sequence[int], python: Path | Non
         env |= {"TENSORGATE_SERVER_PATH": os.pathsep.join(packages), "PYTHONPATH": "", "PYTHONHOME": ""}
         env["PATH"] = os.pathsep.join([str(python.parent), *os.get_exec_path()])
     return subprocess.Popen(
-        [python or sys.executable, "-P", "-u", "-c", program, str(descriptor), name],
+        [python or sys.executable, "-P", "-u", "-c", program, str(connection), str(stacks), name],
         stdin=subprocess.DEVNULL,
-        pass_fds=[descriptor, *others],
+        pass_fds=[connection, stacks, *others],
         process_group=0,
         env=env,
     )

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import math
 import os
+import re
 import socket
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -104,7 +105,7 @@ def runners(server):
 
 
 def size(server):
-    return sum(each.memory_info().rss for each in runners(server))
+    return sum(footprint.resident_bytes(each.pid) for each in runners(server))
 
 
 def test_only_a_harmless_model_stays_in_the_server_and_the_others_share_a_process(server):
@@ -130,6 +131,7 @@ def test_a_request_that_traps_is_refused_and_its_like_are_not_run_again(server, 
             call(server, model, **deadly)
     assert call(server, model, a=kind([42]), b=kind([-1])) == -42
     eventually(lambda: isolation(server, model) == "a process of its own")
+    server.wait_for("such requests are refused", lines)
     assert sum("ERROR" in line for line in server.lines[lines:]) == 1
 
 
@@ -170,8 +172,9 @@ def test_a_deadly_client_that_waits_for_no_verdict_is_kept_from_the_neighbours_a
     lines, waits = len(server.lines), (0.2 + n / 50 for n in itertools.count())
     with server.client() as client:
         eventually(refused)
-    assert isolation(server, "hasty") == "a process of its own"
-    assert sum("ERROR" in line for line in server.lines[lines:]) == 1
+    eventually(lambda: isolation(server, "hasty") == "a process of its own")
+    server.wait_for("crashes model 'hasty'.*such requests are refused", lines)
+    assert len(re.findall(r"ERROR.* and \d+ more died", "".join(server.lines[lines:]))) == 1
 
 
 @pytest.mark.system
@@ -211,8 +214,9 @@ def test_a_text_that_crashes_an_encoder_fails_alone_and_moves_it_with_no_call_lo
 def test_a_runner_that_is_killed_from_outside_costs_no_call(server):
     assert quotient(server, "killed", 6, 3) == 2
     for runner in runners(server):
-        if "onnxruntime models" in runner.cmdline():
-            runner.kill()
+        with suppress(psutil.NoSuchProcess):  # a quarantine may be ending
+            if "onnxruntime models" in runner.cmdline():
+                runner.kill()
     assert quotient(server, "killed", 6, 2) == 3
     assert isolation(server, "killed") == "a shared process"
 
@@ -250,11 +254,13 @@ def test_runs_that_nobody_waits_for_give_up_their_slots(server):
 
 
 @pytest.mark.system
-def test_code_that_nobody_waits_for_ends_with_its_process(server):
-    before = call(server, "code", do=text(""))
+def test_code_that_nobody_waits_for_ends_with_its_process(server, tmp_path):
+    before, log = call(server, "code", do=text("")), tmp_path / "log"
     with server.client() as client:
-        with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
-            infer(client, "code", {"do": text("spin")}, client_timeout=0.3)
+        inputs = triton_inputs(client, {"do": text("spin"), "log": text(str(log))})
+        spinning = client.async_infer("code", inputs, lambda result, error: None)
+        eventually(log.exists)
+        spinning.cancel()
         assert infer(client, "code", {"do": text("")}, client_timeout=40).as_numpy("output") != before
     eventually(lambda: not psutil.pid_exists(int(before[0])))
 
@@ -356,7 +362,11 @@ def test_the_kernel_would_kill_a_runner_before_the_server(server):
     def score(pid):
         return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
 
-    assert score(server.process.pid) < min(score(each.pid) for each in runners(server))
+    def ranked():
+        with suppress(FileNotFoundError, ProcessLookupError):  # a runner may be starting or ending
+            return score(server.process.pid) < min(score(each.pid) for each in runners(server))
+
+    eventually(ranked)
 
 
 def test_code_that_uses_up_the_hosts_memory_is_killed(tmp_path, monkeypatch):

@@ -84,9 +84,8 @@ def test_an_outage_in_the_child_shows_until_it_ends(remote):
 
 def test_a_servable_that_says_it_hangs_is_replaced(remote):
     before = ask(remote, "pid")
-    ask(remote, "hang")
     with pytest.raises(Unavailable, match="spent over 60 s on one run"):
-        ask(remote, "closed stream")
+        ask(remote, "hang")
     assert ask(remote, "pid") != before
 
 

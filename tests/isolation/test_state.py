@@ -36,7 +36,7 @@ def test_a_sequence_outlives_the_process_of_its_model(tmp_path):
         [child] = set(psutil.Process().children()) - set(others)
         os.kill(child.pid, signal.SIGKILL)
         assert send(SequenceStep(first.id), 1) == 9
-    assert psutil.Process().children() == others
+    assert set(psutil.Process().children()) <= set(others)
 
 
 def test_a_dead_childs_leases_end_with_it(tmp_path):

@@ -45,7 +45,10 @@ class Counting(Servable):
                 now = monotonic()
                 call.ran, call.reply = (now - 3, now - 2, now), {"unit": "s"}
                 return call.deadline - now
-            case "outage" | "hang" | "mend":
+            case "hang":
+                self.fault = question
+                return await asyncio.Event().wait()
+            case "outage" | "mend":
                 self.fault = question
                 return question
             case _:

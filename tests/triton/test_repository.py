@@ -329,8 +329,9 @@ def test_the_backlog_gets_the_slot_of_an_idle_sequence(client):
 def test_a_timeout_ends_the_wait_for_a_slot(client):
     for each in (1, 2, 3, 4):
         step(client, "sums", each, 1, start=True)
-    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*waited for a slot"):
-        step(client, "sums", 5, 1, start=True, timeout=1000)
+    for microseconds in range(100, 3000, 100):  # the event loop rounds some of them down
+        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*waited for a slot"):
+            step(client, "sums", 5, 1, start=True, timeout=microseconds)
     for each in (1, 2, 3, 4):
         assert step(client, "sums", each, 1, end=True, timeout=1)[0] == 102
 

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -139,7 +138,8 @@ class SequenceBatcher(Layer):
         try:
             await self._waiting.until(turn, 0 if turn.done() else call.task.size(inputs), call, give_up)
         except DeadlineExceeded:
-            if give_up is None or monotonic() < give_up:
+            # The clock cannot tell which of the two has passed, since a loop's timer may be a little early.
+            if give_up is None or (call.deadline is not None and call.deadline < give_up):
                 raise
             raise Unavailable("the timeout of the sequence expired while it waited for a slot") from None
 

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import struct
+import time
 
 import grpc
 import numpy as np
@@ -156,7 +157,8 @@ def server(root):
 
 @pytest.fixture(params=["address", "grpc_address"])
 def service(request, server):
-    with stub(getattr(server, request.param)) as connected:
+    """With its probe, gRPC may widen its window to any size, and buffer what the server should hold back."""
+    with stub(getattr(server, request.param), ("grpc.http2.bdp_probe", 0)) as connected:
         yield connected
 
 
@@ -332,9 +334,19 @@ def test_an_event_is_sent_as_soon_as_it_is_yielded(server):
 
 
 def wait_until_still(server):
-    """Until the server has used no CPU for a moment, beyond what its polling takes."""
-    process = psutil.Process(server.process.pid)
-    eventually(lambda: process.cpu_percent(0.3) < 25)
+    """Until its event loop has used little CPU for a moment. The threads that poll its files never rest."""
+
+    def seconds():
+        [main] = (each for each in psutil.Process(pid).threads() if each.id == pid)
+        return main.user_time + main.system_time
+
+    def is_still():
+        before = seconds()
+        time.sleep(0.3)
+        return seconds() - before < 0.025
+
+    pid = server.process.pid
+    eventually(is_still)
 
 
 def items_made(server, seen):
@@ -468,13 +480,14 @@ def test_infer_stream_gives_each_packet_of_a_graph(server):
     assert [json.loads(event)["outputs"][0]["data"] for event in events(reply)] == [[0], [1], [2]]
 
 
-def test_an_edited_handler_reloads_while_a_stream_finishes_on_the_old_one(server, root):
+def test_an_edited_handler_reloads_while_a_stream_finishes_on_the_old_one(server, root, tmp_path):
     def version(number):
         finalize = f"def finalize(self): note('finalized {number}')"
         return handler(f"return [Tensor('y', np.array([{number}]))]", finalize)
 
-    write(root / "edited/model.py", version(1))
-    write(root / "edited/graph.pbtxt", streams("x", "y") + python_node())
+    write(tmp_path / "edited/model.py", version(1))
+    write(tmp_path / "edited/graph.pbtxt", streams("x", "y") + python_node())
+    (tmp_path / "edited").rename(root / "edited")  # a model.py by itself would load as a Python model
     server.wait_for("'edited' version 1 loaded")
     with stub(server.address) as service, Stream(service) as stream:
         stream.send(request("edited", 1, x=[0]))
@@ -521,11 +534,11 @@ def test_the_first_messages_timeout_does_not_expire_the_stream(service):
 
 
 def test_leaving_a_unary_call_closes_its_generator(server, service):
-    word = str(id(service)).encode()
-    pending = service.ModelInfer.future(request("busy", x=("UINT8", [len(word)], word)))
-    server.wait_for(f"began {word!r}")
+    seen = len(server.lines)
+    pending = service.ModelInfer.future(request("busy", x=("UINT8", [5], b"unary")))
+    server.wait_for("began b'unary'", seen)
     pending.cancel()
-    server.wait_for(f"left {word!r}")
+    server.wait_for("left b'unary'", seen)
 
 
 def test_so_does_leaving_a_plain_post(server):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tensorgate.protocols.kserve.grpc_stream import in_order
+from tests.support.server import PATIENCE_S
 
 
 @pytest.mark.parametrize("turns", [1, 2, 3])
@@ -34,6 +35,6 @@ def test_a_cancellation_while_a_stream_closes_still_ends_its_requests(turns):
         for _ in range(turns):
             await asyncio.sleep(0)
         closing.cancel()
-        await asyncio.wait_for(ended.wait(), 5)
+        await asyncio.wait_for(ended.wait(), PATIENCE_S)
 
     asyncio.run(main())

@@ -7,10 +7,11 @@ from onnx import helper
 
 from tensorgate.core.tensors import DTYPES
 from tests.support import models
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.server import infer, serve
 from tests.support.triton import triton
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 LABELS = "cat\ndog\nfox\n\nsnowy owl\nélan: a deer\n"
 NUMBERS = ["FP32", "FP64", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64"]

@@ -17,11 +17,12 @@ from tritonclient.utils import InferenceServerException
 
 from tensorgate.cli.triton.flags import make_parser
 from tests.support import models
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.repositories import ensemble, tensor
 from tests.support.server import eventually, free_port, infer, triton_inputs
 from tests.support.triton import metrics_url, stand_in, triton, triton_help
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 TENSORS = tensor("input", "x", "FP32", [1]) + tensor("output", "y", "FP32", [1])
 PLAIN = f'backend: "python" max_batch_size: 4 {TENSORS}'
@@ -259,14 +260,16 @@ def test_traces_are_written_alike(servers):
 
 
 def test_statistics_and_metrics_count_alike(servers):
-    def counts(server):
+    def infer_twice(server):
+        """Returns a function that gives the metrics' growth since."""
         server.grpc.load_model("whole")
         before = read(server)
         for client in (server.http, server.grpc):
             infer(client, "whole", ROWS)
         eventually(lambda: statistics(server, "whole") == (4, 2, 2))
-        after = read(server)
-        return {key: after[key] - before[key] if "_us" not in key[0] else None for key in after}
+        return lambda: {
+            key: now - before[key] if "_us" not in key[0] else None for key, now in read(server).items()
+        }
 
     def read(server):
         page = httpx.get(server.metrics, trust_env=False).text
@@ -283,7 +286,9 @@ def test_statistics_and_metrics_count_alike(servers):
             found["inference_stats"][key]["count"] for key in ("success", "queue")
         )
 
-    counted = same(servers, counts)
+    theirs, ours = map(infer_twice, servers)
+    counted = ours()
+    eventually(lambda: theirs() == counted)  # Triton counts after it has answered, one metric at a time
     assert counted["nv_inference_count_total", ("model", "whole"), ("version", "1")] == 4
     # This release of Triton counts a Python model's error as a success.
     failure(infer, servers[1].grpc, "part", {"x": np.float32([[-1]])})

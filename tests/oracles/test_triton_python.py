@@ -11,11 +11,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tensorgate.core.tensors import DTYPES
 from tests.support import models
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.puppets import DECOUPLED, add_puppet, run, streaming, tensors_of, value
 from tests.support.server import free_port, infer, triton_inputs
 from tests.support.triton import metrics_url, stand_in, triton
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 TYPES = [name for name in DTYPES if name != "BF16"]
 SELF_DESCRIBED = f"""

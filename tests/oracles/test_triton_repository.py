@@ -2,20 +2,21 @@
 
 import queue
 import shutil
-import time
 from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support import models
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.puppets import tensors_of
 from tests.support.repositories import control, ensemble, tensor
-from tests.support.server import PATIENCE_S, infer, triton_inputs
+from tests.support.server import PATIENCE_S, eventually, infer, triton_inputs
 from tests.support.triton import stand_in, triton
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 HEAD = """
 import json, os, time
@@ -43,8 +44,12 @@ SHOW = """
     def answer(self, row, r):
         self.calls += 1
         x, extra = get(r, "x"), get(r, "extra")
-        time.sleep(json.loads(r.parameters()).get("sleep_ms", 0) / 1000)
-        seen = x.shape, extra is None, r.request_id(), r.correlation_id(), json.loads(r.parameters()).get("p")
+        asked = json.loads(r.parameters())
+        time.sleep(asked.get("sleep_ms", 0) / 1000)
+        open(asked.get("touch", os.devnull), "w").close()
+        while not os.path.exists(asked.get("wait_for", os.devnull)):
+            time.sleep(0.01)
+        seen = x.shape, extra is None, r.request_id(), r.correlation_id(), asked.get("p")
         return give(y=x + 1, ytext=text(*seen), ycalls=np.int32([[self.calls]]))
 """
 BY_ROW = """
@@ -259,31 +264,42 @@ def test_an_ensemble_goes_on_for_each_response_of_a_decoupled_step(servers):
     assert found == {"three": [[[31]], [[32]], [[33]]], "none": [None]}
 
 
-def test_priorities_timeouts_and_a_full_queue(servers):
-    """While one request holds the model, the others arrive in a known order."""
-    arrivals = {
-        "holder": {"parameters": {"sleep_ms": 2500}},
+def test_priorities_timeouts_and_a_full_queue(servers, tmp_path_factory):
+    """While one request holds the model, the others arrive in the order of their stream."""
+    waiting = {
         "low": {"priority": 3},
-        "expired": {"priority": 3, "timeout": 1_000_000},
-        "refused": {"priority": 3},
+        "lower": {"priority": 3},
         "default": {"priority": 9},
         "delayed": {"priority": 1, "timeout": 1000},
         "high": {"priority": 1},
     }
 
+    def refusal(client, **options):
+        with pytest.raises(InferenceServerException) as caught:
+            reply(client, "queued", [[1]], **options)
+        return caught.value.status()
+
     def outcomes(client):
+        held, queued, gate = map(tmp_path_factory.mktemp("queue").joinpath, ("held", "queued", "gate"))
         arrived = queue.SimpleQueue()
-        inputs = triton_inputs(client, {"x": np.int32([[1]])})
-        for name, options in arrivals.items():
-            done = lambda result, error, name=name: arrived.put((name, error or result))  # noqa: E731
-            client.async_infer("queued", inputs, done, **options)
-            time.sleep(0.1)  # nothing shows that a request has been queued
-        results = dict(arrived.get(timeout=PATIENCE_S) for _ in arrivals)
-        failed = {name: each.status() for name, each in results.items() if isinstance(each, Exception)}
-        return failed, sorted(
-            results.keys() - failed, key=lambda name: results[name].as_numpy("ycalls").item()
-        )
+        send = partial(client.async_stream_infer, inputs=triton_inputs(client, {"x": np.int32([[1]])}))
+        client.start_stream(lambda result, error: arrived.put(error or result))
+        try:
+            send("queued", request_id="holder", parameters={"touch": str(held), "wait_for": str(gate)})
+            eventually(held.exists)
+            for name, options in waiting.items():
+                send("queued", request_id=name, **options)
+            send("show", parameters={"touch": str(queued)})
+            eventually(queued.exists)
+            # By the time that the second has expired, so has the timeout of "delayed".
+            failed = refusal(client, priority=3), refusal(client, priority=2, timeout=2000)
+        finally:
+            gate.touch()
+            client.stop_stream()
+        results = [arrived.get_nowait() for _ in range(len(waiting) + 2)]
+        calls = {each.get_response().id: each.as_numpy("ycalls").item() for each in results}
+        return failed, sorted(["holder", *waiting], key=calls.get)
 
     failed, order = same(servers["grpc"], outcomes)
-    assert failed == dict.fromkeys(["expired", "refused"], "StatusCode.UNAVAILABLE")
-    assert order == ["holder", "high", "delayed", "default", "low"]
+    assert failed == ("StatusCode.UNAVAILABLE",) * 2
+    assert order == ["holder", "high", "delayed", "default", "low", "lower"]

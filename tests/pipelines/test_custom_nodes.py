@@ -4,6 +4,8 @@ import asyncio
 import ctypes
 import os
 import shutil
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +33,14 @@ class Ledger:
     def __init__(self, path):
         self.path = path
 
-    @property
+    @cached_property
     def library(self):
         """The server's private copy, which is named for its original."""
-        links = (link for link in Path("/proc/self/fd").iterdir() if link.exists())
-        [copy] = [link for link in links if str(self.path) in str(link.readlink())]
+        targets = {}
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):  # another thread has closed it
+                targets[link] = str(link.readlink())
+        [copy] = [link for link, target in targets.items() if target.startswith(f"/memfd:{self.path}")]
         return ctypes.CDLL(copy, os.RTLD_NOLOAD | os.RTLD_LAZY)
 
     def __getattr__(self, name):

@@ -189,6 +189,7 @@ def test_explicit_calls_touch_only_their_model_and_need_the_admin_key(root):
         for _ in range(2):
             value(client, "puppet", "pb.Logger.log_verbose('unheard')")
         client.update_log_settings({"log_verbose_level": 1, "log_warning": False}, **admin)
+        value(client, "puppet", "pb.is_model_ready('one')")  # its answer follows the new levels on the link
         value(client, "puppet", "pb.Logger.log_warn('unheard'), pb.Logger.log_verbose('at length')")
         server.wait_for("at length")
         assert "unheard" not in server.output

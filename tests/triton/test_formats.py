@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import models
 from tests.support.environments import transformers_python
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.repositories import control, parameters, tensor
 from tests.support.server import infer, serve
 
@@ -87,6 +88,7 @@ def test_fil_answers_as_its_parameters_say(tmp_path):
             )
 
 
+@pytest.mark.timeout(FIRST_PULL_S)
 def test_pytorch_takes_torchscript_with_numbered_names_and_modules_with_their_weights(tmp_path):
     (folder := tmp_path / "models/m/1").mkdir(parents=True)
     models.write(tmp_path / "export.py", SCRIPT)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.environments import transformers_python
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.puppets import DECOUPLED, PUPPET, add_puppet, run, streaming, value
 from tests.support.server import eventually, infer, serve
 
@@ -315,6 +316,7 @@ def test_under_workers_a_model_reaches_the_others_and_the_metrics(repository):
 
 
 @pytest.mark.system
+@pytest.mark.timeout(FIRST_PULL_S)
 def test_pytorch_keeps_its_settings_and_exchanges_tensors_by_dlpack(tmp_path):
     (packages,) = transformers_python().parents[1].glob("lib/*/site-packages")
     setup = "\n    def initialize(self, args):\n        torch.set_grad_enabled(False)"

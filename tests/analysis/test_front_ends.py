@@ -21,6 +21,7 @@ from tests.analysis.graphs import (
     through_onnx,
     through_openvino,
 )
+from tests.support.hub_models import FIRST_PULL_S
 
 ops = openvino.opset13
 QUALIFIES = None, True
@@ -45,11 +46,13 @@ def minilm(file):
 
 
 @both_front_ends
+@pytest.mark.timeout(FIRST_PULL_S)
 def test_minilm_qualifies(analyse):
     assert verdict(analyse(minilm("model.onnx"))) == QUALIFIES
 
 
 @both_front_ends
+@pytest.mark.timeout(FIRST_PULL_S)
 def test_dynamically_quantised_minilm_is_refused(analyse):
     traits = analyse(minilm("model_quantized.onnx"))
     assert "batch" in traits.mixes_rows

@@ -47,12 +47,13 @@ def test_an_endless_loop_stops(tmp_path, node, runtime, shape):
     def count(steps, call):
         return runner.run({"steps": np.array(steps), "x": np.ones(1, np.float32)}, call)["y"]
 
-    calls = [Call(), Call()]
+    calls, runs = [Call(), Call()], []
     with ThreadPoolExecutor(2) as threads:
-        began = time.process_time()
-        runs = [threads.submit(count, ENDLESS, call) for call in calls]
-        while time.process_time() - began < 0.1:  # by when both are well inside the loop
-            assert not wait(runs, 0.01).done
+        for call in calls:  # in turn, since OpenVINO may give both one stream, and the first must hold it
+            began = time.process_time()
+            runs.append(threads.submit(count, ENDLESS, call))
+            while time.process_time() - began < 0.1:  # by when it is well inside the loop
+                assert not wait(runs, 0.01).done
         for call, run in zip(calls, runs, strict=True):
             assert not wait([run], 0.02).done
             call.abandoned = True

@@ -45,7 +45,7 @@ class Counter(backends.Runner):
         try:
             yield from range(self.start, limit, self.step)
         finally:
-            print("closed", limit, flush=True)
+            os.write(1, b"closed %d\\n" % limit)
 
 class Repeater(backends.Runner):
     number = backends.TensorSpec(np.dtype("int64"), (1,))

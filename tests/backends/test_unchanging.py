@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -108,7 +109,8 @@ def kill_children(server):
     """Returns once they have been replaced."""
     seen = len(server.lines)
     for child in psutil.Process(server.process.pid).children():
-        child.send_signal(signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):  # that of a version which was held back may just be ending
+            child.kill()
     server.wait_for("restarting", seen)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from tensorgate.backends.encoders.batching import FREE_PADDING, PADDING_SHARE, LengthBatcher
 from tensorgate.backends.huggingface.tokenizer import Row
 from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling import watchdog
 from tensorgate.core.scheduling.model import Model
 from tensorgate.core.scheduling.queue import JobQueue
 from tensorgate.core.scheduling.settings import QueueLimits
@@ -18,6 +20,7 @@ from tensorgate.core.scheduling.threads import ThreadPool
 from tensorgate.core.servable import Call, Description, Runner
 from tensorgate.errors import DeadlineExceeded, InvalidArgument, Overloaded, Unavailable
 
+HANG_S = 60
 LENGTHS = st.lists(st.integers(1, 512) | st.integers(8, 20), min_size=1, max_size=30)
 
 
@@ -101,9 +104,9 @@ def behind_a_held_run():
     """Calls `then(model, runner)` while the first of request 0's two runs is held."""
     pool, runner = ThreadPool(1), Held()
 
-    async def main(then, requests=9, hang_s=60):
+    async def main(then, requests=9):
         batcher = LengthBatcher(runner, runner.run, 2, 100)
-        model = Model(runner, batcher, pool, QueueLimits(requests=requests), Stats("m", 1, "Spec"), hang_s)
+        model = Model(runner, batcher, pool, QueueLimits(requests=requests), Stats("m", 1, "Spec"), HANG_S)
         first = asyncio.create_task(model.infer(rows_of(0, 100, 100), Call()))
         await asyncio.to_thread(runner.entered.wait)
         await then(model, runner, first)
@@ -142,10 +145,11 @@ def test_a_full_queue_refuses_and_a_departed_caller_takes_its_rows_along(behind_
     behind_a_held_run(then, requests=1)
 
 
-def test_a_stuck_run_fails_those_that_wait(behind_a_held_run):
+def test_a_stuck_run_fails_those_that_wait(behind_a_held_run, monkeypatch):
     async def then(model, runner, first):
+        monkeypatch.setattr(watchdog, "monotonic", lambda: time.monotonic() + HANG_S)
         with pytest.raises(Unavailable, match="holds up all others"):
             await first
         assert "has lasted over" in model.outage()
 
-    behind_a_held_run(then, hang_s=0.01)
+    behind_a_held_run(then)

@@ -90,6 +90,7 @@ def test_the_least_used_shapes_are_freed_but_not_under_a_waiting_request(tmp_pat
     earlier = set(threading.enumerate())
     runner = ir.load(ir.save(tmp_path, ir.add((1,))), shape="auto")
     held = runner.prepare(ones(x=100))
+    held.result()  # or its compilation could be counted after the others
     made = [
         weakref.ref(runner.prepare(ones(x=size)).result()) for size in range(2, 4 + 2 * adapting.MAX_KEPT)
     ]

@@ -15,6 +15,7 @@ from openvino import opset15
 
 from tensorgate.backends.openvino import runner as runner_module
 from tensorgate.backends.openvino.ports import TYPES
+from tensorgate.core import footprint
 from tensorgate.core.servable import Call
 from tensorgate.core.tensors import BF16, DTYPES
 from tensorgate.errors import ConfigError, InvalidArgument, TooLarge
@@ -275,6 +276,7 @@ def test_closing_returns_the_memory(tmp_path):
         closed.append(runner := ir.load(file))
         runner.run({"x": np.ones((1, 3072), np.float32)}, Call())
         runner.close()
+        footprint.allocator.trim()  # the weights may have lain in a gap that earlier tests left in the heap
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[1] < file.with_suffix(".bin").stat().st_size
 

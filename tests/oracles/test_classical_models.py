@@ -9,9 +9,10 @@ import pytest
 import tritonclient.grpc
 
 from tests.support.environments import python_with
+from tests.support.hub_models import FIRST_PULL_S
 from tests.support.server import infer, serve
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
 EXPORTERS = ["lightgbm==4.7.0", "onnxmltools==1.16.0", "packaging", "scikit-learn==1.9.1", "skl2onnx==1.20.0"]
 SCIKIT, LIGHTGBM = ("output_label", "output_probability"), ("label", "probabilities")

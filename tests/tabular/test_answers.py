@@ -24,6 +24,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from tensorgate import Engine
+from tensorgate.core.scheduling import probe
 from tensorgate.errors import ConfigError, InvalidArgument
 from tests.support.tabular import NUMBERS, churn_pipeline, columns, customers, plain
 
@@ -37,7 +38,8 @@ LGBM = TREES | {"verbose": -1}
 
 
 @pytest.fixture
-def served(tmp_path):
+def served(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "HANDOFF_S", 60)  # merging pays, however the probe's runs are held up
     engines = []
 
     def serve(model, name="m.joblib", **settings):
@@ -257,6 +259,7 @@ def test_a_model_runs_on_one_thread_whatever_it_was_trained_with(served):
 
 
 def test_another_version_of_the_library_is_named(tmp_path, caplog):
+    caplog.set_level("WARNING", "tensorgate")
     data, ours = (
         pickle.dumps(linear_model.Ridge().fit(X, RISK), 3),
         __import__("sklearn").__version__.encode(),

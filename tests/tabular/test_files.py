@@ -127,6 +127,7 @@ def test_a_file_that_cannot_be_served_is_explained(tmp_path, name, content, mess
 
 
 def test_so_is_a_folder_that_holds_one(tmp_path, caplog):
+    caplog.set_level("WARNING", "tensorgate")
     with pytest.raises(ConfigError, match="Keras model"):
         Engine(write(tmp_path / "a", {"1/model.keras": b"PK"}), poll_seconds=0)
     Engine(write(tmp_path / "b", {"model.keras": b"PK"}), poll_seconds=0).close()

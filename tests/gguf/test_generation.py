@@ -290,12 +290,17 @@ def test_a_picture_needs_a_projector(client):
 
 
 def test_a_closed_stream_frees_its_slot(server, client):
+    def later(running):
+        """The figures come once a second, so those at hand may be from before the stream."""
+        now = metrics(server, "graph")
+        return now["generation_running"] == running and now.get("generated_tokens_total", 0) > before and now
+
     before = metrics(server, "graph").get("generated_tokens_total", 0)
     with complete(client, model="graph", max_tokens=CONTEXT - 9, stream=True) as stream:
         next(stream)
-        eventually(lambda: metrics(server, "graph")["generation_running"] == 1)
+        eventually(lambda: later(running=1))
 
     assert text(client, model="graph") == text(client)
-    idle = eventually(lambda: (now := metrics(server, "graph"))["kv_cache_use_ratio"] == 0 and now)
-    assert before < idle["generated_tokens_total"] < before + CONTEXT - 9
-    assert idle["generation_running"] == 0 < idle["kv_cache_bytes"]
+    idle = eventually(lambda: later(running=0))
+    assert idle["generated_tokens_total"] < before + CONTEXT - 9
+    assert idle["kv_cache_use_ratio"] == 0 < idle["kv_cache_bytes"]

@@ -1,8 +1,13 @@
 """Pictures through the `openai` client, against those that Diffusers draws with the same model and seed."""
 
+import asyncio
 import base64
 import io
-from concurrent.futures import ThreadPoolExecutor
+import json
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -10,6 +15,14 @@ import openvino_genai as genai
 import pytest
 from PIL import ExifTags, Image
 
+from tensorgate.backends import Call, Context, serial
+from tensorgate.backends.image_generation import model as image_model
+from tensorgate.backends.image_generation.pipelines import Pipelines
+from tensorgate.config.generative import ImageOptions
+from tensorgate.config.specs import ModelSpec
+from tensorgate.core.metrics.stats import Stats
+from tensorgate.core.scheduling.threads import ThreadPool
+from tensorgate.core.tasks.images import GENERATE_IMAGES, ImageRequest
 from tests.images.diffusion import CASES, MASK, PHOTO, USUAL, distance, made, opened, png
 from tests.support.hub_models import FIRST_PULL_S, openai_client
 from tests.support.language import metrics
@@ -18,7 +31,6 @@ from tests.support.server import eventually, serve
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
 
-HANG_S = 3
 ROUNDING = 1
 """Of a colour, out of 255."""
 
@@ -35,7 +47,7 @@ def server(tmp_path_factory):
         ],
     }
     model = {"name": "sd", "base_path": str(made() / "export"), "options": options}
-    limits = {"hang_seconds": HANG_S, "queue": {"requests": 1}}
+    limits = {"queue": {"requests": 1}}
     with serve(write_config(tmp_path_factory.mktemp("images") / "config.json", model | limits)) as running:
         yield running
 
@@ -208,18 +220,39 @@ def test_an_upload_that_cannot_be_edited_is_told_why(api, image, mask, message):
         edit(api, image, mask)
 
 
-def test_a_long_drawing_is_not_stuck_keeps_the_queue_bounded_and_ends_when_its_client_leaves(server, api):
-    impatient = api.with_options(timeout=2 * HANG_S)
+def test_a_long_drawing_keeps_the_queue_bounded_and_ends_when_its_client_leaves(server, api):
+    endless = USUAL | {"model": "sd", "size": "1024x1024", "num_inference_steps": 999, "n": 10}
     with ThreadPoolExecutor() as pool:
-        endless = pool.submit(generate, impatient, size="1024x1024", num_inference_steps=999, n=10)
-        eventually(lambda: metrics(server, "sd")["requests_in_flight"] == 1)
-        waiting = pool.submit(generate, api)
-        eventually(lambda: metrics(server, "sd")["requests_in_flight"] == 2)
-        with pytest.raises(openai.RateLimitError):
-            generate(api)
-        assert isinstance(endless.exception(), openai.APITimeoutError)
-        assert distance(first(waiting.result()), "usual") <= ROUNDING
+        with closing(HTTPConnection(server.address)) as leaving:
+            leaving.request("POST", "/v1/images/generations", json.dumps(endless))
+            eventually(lambda: metrics(server, "sd")["requests_in_flight"] == 1)
+            with pytest.raises(openai.BadRequestError):  # by the model's process, which takes calls in order
+                generate(api, size="8x8")
+            both = as_completed([pool.submit(generate, api) for _ in range(2)])
+            assert isinstance(next(both).exception(), openai.RateLimitError)
+        assert distance(first(next(both).result()), "usual") <= ROUNDING
     assert "restarting" not in server.output
+
+
+def test_a_long_drawing_is_stuck_only_while_it_neither_computes_nor_ends_a_step(monkeypatch):
+    clock, stuck_s, draw = SimpleNamespace(wall=0, cpu=0), [], Pipelines.draw
+    monkeypatch.setattr(serial, "monotonic", lambda: clock.wall)
+    monkeypatch.setattr(image_model, "process_time", lambda: clock.cpu)
+
+    def slowly(pipelines, request, stops):
+        def after_step():
+            for cpu_s in (0, 50, 0):
+                clock.wall, clock.cpu = clock.wall + 100, clock.cpu + cpu_s
+                stuck_s.append(model.busy_s())
+            return stops()
+
+        return draw(pipelines, request, after_step)
+
+    monkeypatch.setattr(Pipelines, "draw", slowly)
+    context = Context(ModelSpec(name="sd"), ThreadPool(1), Stats("sd", 1, ""), ImageOptions())
+    model = image_model.ImageModel(made() / "export", context)
+    asyncio.run(model.infer(ImageRequest({"prompt": "a cat"}, steps=2), Call(task=GENERATE_IMAGES)))
+    assert (stuck_s[:6], model.busy_s()) == ([100, 0, 100] * 2, 0)
 
 
 def test_ovms_flags_give_the_picture_that_genai_gives_for_an_rng_seed():

@@ -104,14 +104,18 @@ def test_events_carry_the_same_file_and_a_whole_file_states_its_length(api):
 
 def test_audio_comes_before_the_rest_is_made_and_the_work_ends_when_the_client_leaves(server, api):
     def runs():
-        return metrics(server, "steady")["batch_rows_count"]
+        """The voice's process reports them once a second. Other tests add only a few to this voice's."""
+        return metrics(server, "lj")["batch_rows_count"]
 
-    before = runs()
-    with api.audio.speech.with_streaming_response.create(model="steady", input=LONG, voice="ash") as reply:
+    bulky = {"response_format": "pcm", "speed": 0.25}  # so the sockets hold only a dozen sentences
+    stream = api.audio.speech.with_streaming_response.create(model="lj", input=LONG, voice="ash", **bulky)
+    with stream as reply:
         assert next(reply.iter_bytes())
-    eventually(lambda: metrics(server, "steady")["requests_in_flight"] == 0)
-    assert speak(api, "Hello.").content
-    assert 0 < runs() - before < 55
+    eventually(lambda: metrics(server, "lj")["requests_in_flight"] == 0)
+    reported = runs()
+    assert speak(api, "Hello.", model="lj").content
+    eventually(lambda: runs() > reported)
+    assert runs() < 55
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.hub_models import FIRST_PULL_S
 from tests.support.language import EXACT, metrics, openai_client, write_llm_graph
-from tests.support.server import Server, eventually, free_port, serve
+from tests.support.server import PATIENCE_S, Server, eventually, free_port, serve
 
 # The warning is the client's word on completions.
 pytestmark = [
@@ -36,15 +36,15 @@ def hello(api):
 
 def test_a_departed_stream_stops_and_frees_its_cache(api, server):
     with api.completions.create(stream=True, **ENDLESS):
-        assert eventually(lambda: metrics(server)["kv_cache_use_ratio"]) <= 1
-        assert metrics(server)["generation_running"] == 1
+        busy = eventually(lambda: (now := metrics(server))["generation_running"] and now)
+        assert 0 < busy["kv_cache_use_ratio"] <= 1 == busy["generation_running"]
     eventually(lambda: idle(server))
 
 
 def test_a_client_that_leaves_while_its_prompt_is_read_spoils_no_later_answer(api, server):
     long = {"model": "chat", "prompt": "red green blue " * 2000, "max_tokens": 1000, "ignore_eos": True}
     with pytest.raises(httpx.ReadTimeout):
-        server.http.post("/v1/completions", json=long, timeout=0.3)
+        server.http.post("/v1/completions", json=long, timeout=httpx.Timeout(PATIENCE_S, read=0.3))
     eventually(lambda: idle(server))
     prompt = "red green blue " * 40 + "red"
     assert (
@@ -103,6 +103,7 @@ def test_when_the_engine_dies_open_requests_fail_and_it_restarts(api, server):
     assert list(events)[-1].response.status == "failed"
     server.wait_for("model 'chat' is running in process", after=seen)
     del server.lines[:]  # other tests look there for restarts
+    eventually(lambda: server.http.get("/v2/models/chat/ready").is_success)  # a slow restart is an outage
     assert hello(api) == before
 
 

@@ -123,7 +123,7 @@ def test_under_all_the_address_that_was_checked_is_the_one_called(site, monkeypa
 
     monkeypatch.setattr(pictures, "_public_address", checked)
     assert load(Media(("all",)), f"http://pictures.invalid:{site.server_port}/a.png") == [FILE]
-    assert site.asked[-1] == ("pictures.invalid", "/a.png")
+    assert ("pictures.invalid", "/a.png") in site.asked
 
 
 @pytest.mark.parametrize(

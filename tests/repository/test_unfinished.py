@@ -12,7 +12,7 @@ import pytest
 
 import tensorgate
 from tensorgate.config.rollouts import Promote
-from tensorgate.repository import unfinished
+from tensorgate.repository import reconciler, unfinished
 from tests.support import ir_models, tfserving
 from tests.support.ovms import ovms
 from tests.support.rollouts import ask, command, engine_for, good, put, status
@@ -86,6 +86,15 @@ def test_a_writer_that_cannot_be_seen_counts_too(folder, monkeypatch):
         put(folder, 2, good(2))
         with held_open(folder / "2/model.onnx"):
             assert "open for writing" in refusal(engine)
+
+
+def test_a_writer_that_finishes_just_as_the_server_starts_is_waited_for(folder, monkeypatch):
+    monkeypatch.setattr(reconciler, "check_finished", lambda *_: put(folder, 1, good(7)))
+    with engine_for(folder) as engine:
+        engine.check_usable(patient=True)
+        monkeypatch.undo()
+        engine.repository.sync()
+        assert ask(engine, 0) == (1, 7)
 
 
 def test_a_program_may_serve_a_file_that_it_holds_open_itself(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import tensorgate
 from tensorgate.cli import main
 from tensorgate.config.rollouts import Label, Promote, Rollback, Steer, state_folder
+from tensorgate.repository.reconciler import Reconciler
 from tensorgate.repository.rollouts.state_file import Held, OnTrial, Promoted, StateFile
 from tests.support import tfserving
 from tests.support.ovms import ovms, write_config
@@ -163,6 +164,15 @@ def test_no_update_is_lost_when_servers_decide_at_once(folder):
         list(pool.map(label, (one, other), "ab"))
     with engine_for(folder) as engine:
         assert len(status(engine)["labels"]) == 30
+
+
+def test_a_status_shows_no_decision_that_nobody_has_tried_to_store(folder, monkeypatch):
+    with engine_for(folder) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(Reconciler, "_complete", lambda _: None)  # as if the deciding thread were held up
+            assert command(engine, Label("stable", 1))["durable"]
+        with engine_for(folder) as other:
+            assert status(other)["labels"] == {"stable": 1}
 
 
 @pytest.mark.parametrize("swap", [False, True])

@@ -175,15 +175,17 @@ class Reconciler:
                 self._leaving.append(self._serving.pop(copy.version))
 
     def status(self, samples: int) -> dict[str, Any]:
+        """Every decision that it shows has been stored, unless it gives the reason why not."""
         with self._lock:
-            status = self._rollout.status(self.routing, sorted(self._settling), samples)
-            unstored = self._state if self._state and not self._state.durable else None
-            return status | {
+            state = self._state
+            status = self._rollout.status(self.routing, sorted(self._settling), samples) | {
                 "rollback_to": self._rollout.rollback_target(self.routing, self._offered.keys()),
                 "draining": [copy.version for copy, _ in self._draining.values()],
-                "durable": not unstored,
-                "storage_error": unstored and unstored.problem,
             }
+        if state and not (state.durable or state.problem):  # the thread that decided has yet to store it
+            state.exchange()
+        problem = state.problem if state and not state.durable else None
+        return status | {"durable": not problem, "storage_error": problem}
 
     @property
     def needs_tending(self) -> bool:
@@ -333,8 +335,7 @@ class Reconciler:
         self._check_finished(recipe, forced=True)  # or a long copy would be read at every poll
         parts = [self._stores[place].identify(place) for place in recipe.files]
         identity = Identity("+".join(part.content for part in parts), parts[0].folder if parts else "")
-        if any(self._stamp(place) != stamp for place, stamp in recipe.files.items()):
-            raise Unfinished("its files changed while they were being read")
+        self._check_unchanged(recipe)
         with self._changing():
             self._rollout.identify(version, recipe, identity)
 
@@ -344,6 +345,11 @@ class Reconciler:
             if "://" not in place:
                 can_wait = self._tried and self._has_fit_copy()
                 check_finished(place, self._stores.disk.files(place), can_wait, forced)
+        self._check_unchanged(recipe)  # a writer may have finished since they were stamped
+
+    def _check_unchanged(self, recipe: Recipe) -> None:
+        if any(self._stamp(place) != stamp for place, stamp in recipe.files.items()):
+            raise Unfinished("its files changed while they were being read")
 
     def _unfinished(self) -> set[int]:
         return {n for n, each in self._failed.items() if isinstance(each.failure.error, Unfinished)}

@@ -48,6 +48,12 @@ def python(body):
     )
 
 
+def gated(folder):
+    """A model that says when its load has begun, and then waits for the file `go`."""
+    begun, go = (f"pathlib.Path({str(folder / name)!r})" for name in ("begun", "go"))
+    return f"{python('pass')}{begun}.touch()\nwhile not {go}.exists(): time.sleep(0.01)\n"
+
+
 def put(folder, version, model):
     write(folder / str(version) / ("model.py" if isinstance(model, str) else "model.onnx"), model)
 

@@ -1,15 +1,26 @@
 """HandleReloadConfigRequest, and the paths that it may name."""
 
-import pytest
+import asyncio
 
+import pytest
+from google.protobuf import text_format
+
+from tensorgate.config.server import Dialect
 from tensorgate.config.specs import ModelSpec
 from tensorgate.config.tfserving import ModelList
+from tensorgate.core.servable import Call
+from tensorgate.engine import ServerCore
+from tensorgate.protocols.tfserving.reload import Reloader, pb
+from tensorgate.repository import repository
 from tests.support.models import add, write
-from tests.support.server import serve
+from tests.support.rollouts import ask, gated, put
+from tests.support.server import eventually, serve
 from tests.support.tfserving import config_text, connected, fails, tfserving
 
 X = {"x": [[0.0]]}
 LOADS = "/tensorflow/cc/saved_model/load_attempt_count"
+NO_POLLS = "--file_system_poll_wait_seconds=0"
+"""So that only the call under test changes what is served."""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +36,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(root):
-    flags = ["--model_name=a", f"--model_base_path={root}/a"]
+    flags = ["--model_name=a", f"--model_base_path={root}/a", NO_POLLS]
     with connected(tfserving(*flags)) as connection:
         yield connection
 
@@ -43,6 +54,25 @@ def test_the_list_replaces_the_models_before_the_call_returns(api, root):
     assert api.states("a") == {1: "END"}
     with fails("NOT_FOUND", "Latest(a)"):
         api.predict("a", X)
+
+
+def test_the_call_waits_for_a_new_model_that_a_poll_began_to_load(tmp_path, monkeypatch):
+    def after_a_poll(**options):
+        engine.repository.poll()
+        eventually((tmp_path / "begun").exists)
+        sync(**options)
+        (tmp_path / "go").touch()
+
+    put(tmp_path / "m", 1, gated(tmp_path))
+    request, call = pb.ReloadConfigRequest(), Call()
+    text_format.Parse(config_text(m=tmp_path / "m"), request.config)
+    call.admin = True
+    with ServerCore(ModelList(ModelSpec(name="")), poll_seconds=0) as engine:
+        sync = engine.repository.sync
+        monkeypatch.setattr(engine.repository, "sync", after_a_poll)
+        monkeypatch.setattr(repository, "SLOW_LOAD_S", 0.01)
+        asyncio.run(Reloader(engine, Dialect.TFSERVING).reload(request.SerializeToString(), call))
+        assert ask(engine, 5) == (1, 5)
 
 
 def test_a_label_may_name_only_an_available_version(api, root):
@@ -93,7 +123,7 @@ def test_with_no_admin_key_a_path_outside_the_roots_is_refused(api, root, path):
 
 def test_once_there_is_an_admin_key_the_call_needs_it_and_may_name_any_path(root):
     flags = ["--model_name=a", f"--model_base_path={root}/a", f"--admin_key_file={root.parent}/key"]
-    with connected(tfserving(*flags)) as api:
+    with connected(tfserving(*flags, NO_POLLS)) as api:
         with fails("UNAUTHENTICATED", "admin key"):
             api.reload(config_text(b=root / "b"))
         assert api.states("a") == {1: "AVAILABLE"}
@@ -127,7 +157,7 @@ def test_a_folder_that_anyone_may_write_to_is_no_root(tmp_path):
 
 
 def test_under_serve_it_takes_over_from_the_sources(root):
-    with connected(serve(root / "a")) as api:
+    with connected(serve(root / "a", "--poll-seconds", 0)) as api:
         with fails("PERMISSION_DENIED"):
             api.reload(config_text(c=f"{root}-2/c"))
         reply = api.reload(config_text(a=root / "a", b=root / "b"), metric_names=[LOADS])

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from tensorgate.config.server import Dialect
@@ -75,6 +76,10 @@ class Reloader:
         return models
 
     def _check_loaded(self, spec: Spec) -> None:
+        entry = self._engine.catalog.entry(spec.name)
+        if entry.loading or not (entry.serving or entry.failures or entry.problem):
+            with suppress(Error):  # a poll got there first, and `sync` waits only briefly for its loads
+                self._engine.repository.load(spec.name)
         if available_versions(self._engine, spec.name):
             return
         if failures := self._engine.catalog.entry(spec.name).failures:

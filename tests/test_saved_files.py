@@ -9,7 +9,8 @@ import trustme
 
 from tensorgate.cli import main
 from tests.support import models
-from tests.support.server import Server, free_port, serve
+from tests.support.server import serve
+from tests.support.tfserving import tfserving
 
 COMMENT = "# Grüße\n"
 GRAPH = """
@@ -88,8 +89,7 @@ def test_the_files_of_tensorflow_serving_are_obeyed(save, tmp_path):
         "monitoring_config_file": 'prometheus_config { enable: true path: "/numbers" }',
     }
     flags = [f"--{flag}={save(flag, COMMENT + text)}" for flag, text in files.items()]
-    ports = ["--host=127.0.0.1", f"--port={free_port()}", f"--rest_api_port={free_port()}"]
-    with Server("tfserving", "--enable_batching", *ports, *flags) as server:
+    with tfserving("--enable_batching", *flags) as server:
         assert server.http.post("/v1/models/add:predict", json={"instances": [[2]]}).json() == {
             "predictions": [[3]]
         }

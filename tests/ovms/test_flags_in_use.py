@@ -1,7 +1,7 @@
 """Flags of `tensorgate ovms` whose effect shows only in a running server."""
 
 import socket
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -39,17 +39,24 @@ def test_the_cache_never_answers_for_other_weights_or_other_settings(tmp_path):
         assert runner.run({"x": np.float32([10])}, Call())["y"].item() == 10 - mean + amount
 
 
-def test_the_stateful_flags_limit_and_expire_sequences(tmp_path):
-    ir.save(tmp_path, ir.horner())
-    words = "--stateful --max_sequence_number 1 --sequence_cleaner_poll_wait_minutes 0.03"
-    with (
-        ovms("--model_name", "m", "--model_path", tmp_path / "model.xml", *words.split()) as server,
-        server.client("grpc-port") as client,
-    ):
+@contextmanager
+def one_open_sequence(folder, *flags):
+    """Yields a client of a server that has room for no other than sequence 7."""
+    flags = ("--model_path", ir.save(folder, ir.horner()), "--stateful", "--max_sequence_number", 1, *flags)
+    with ovms("--model_name", "m", *flags) as server, server.client("grpc-port") as client:
         assert step(client, 1, sequence_id=7, sequence_start=True) == 1
+        yield client
+
+
+def test_the_stateful_flags_limit_sequences(tmp_path):
+    with one_open_sequence(tmp_path) as client:
         assert step(client, 1, sequence_id=7) == 3
         with pytest.raises(InferenceServerException, match="limit of 1 open"):
             step(client, 1, sequence_id=8, sequence_start=True)
+
+
+def test_the_stateful_flags_expire_sequences(tmp_path):
+    with one_open_sequence(tmp_path, "--sequence_cleaner_poll_wait_minutes", 0.001) as client:
 
         def started():
             with suppress(InferenceServerException):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,15 @@ from tritonclient.utils import InferenceServerException
 from tensorgate.core.metrics import tracing
 from tests.support import models
 from tests.support.ovms import ADD_TWICE, ovms, write_config
-from tests.support.server import eventually, free_port, infer, serve
+from tests.support.server import PATIENCE_S, eventually, infer, serve
+from tests.support.settings import command_with
 from tests.support.triton import stand_in
 
 X = {"x": np.float32([[1]])}
 CALLER = "00f067aa0ba902b7"
 STATE = "vendor=a1,other=b2"
+FLUSHING = command_with("core.metrics.spans", FLUSH_WAIT_S=PATIENCE_S)
+"""Its exit waits for the last spans, however busy the host is."""
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
@@ -152,7 +156,10 @@ def test_spans_go_over_grpc_too_and_the_last_are_sent_at_exit(config):
         SERVICE_NAME="x",
     )
     trace, headers = traced()
-    with ovms("--config_path", config, env=env) as server, server.client("grpc-port") as client:
+    with (
+        ovms("--config_path", config, env=env, command=FLUSHING) as server,
+        server.client("grpc-port") as client,
+    ):
         infer(client, "m", X, headers=headers)
     receiver.stop(0)
     assert {span.trace_id.hex() for span in collector.spans} == {trace}
@@ -161,10 +168,13 @@ def test_spans_go_over_grpc_too_and_the_last_are_sent_at_exit(config):
 
 @pytest.mark.system
 def test_a_collector_that_is_down_harms_neither_calls_nor_the_exit(config):
-    env = environment(EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{free_port()}", BSP_SCHEDULE_DELAY="1")
-    with serve(config, env=env) as server, server.client() as client:
-        assert infer(client, "m", X).as_numpy("y") == 2
-        assert server.stop() == 0
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        env = environment(EXPORTER_OTLP_ENDPOINT=url, BSP_SCHEDULE_DELAY="1")
+        with serve(config, env=env) as server, server.client() as client:
+            assert infer(client, "m", X).as_numpy("y") == 2
+            assert server.stop() == 0
 
 
 def test_without_tracing_none_of_it_is_imported(config):
@@ -188,7 +198,8 @@ def test_with_json_logs_every_line_is_an_object(config):
 
 
 def test_the_console_exporter_writes_a_span_a_line(config):
-    with serve(config, env=environment(TRACES_EXPORTER="console")) as server, server.client() as client:
+    env = environment(TRACES_EXPORTER="console")
+    with serve(config, env=env, command=FLUSHING) as server, server.client() as client:
         infer(client, "m", X)
     spans = [json.loads(line) for line in server.lines if line.startswith("{")]
     assert [span["name"] for span in spans] == ["queue", "run", "ModelInfer m"]
@@ -216,7 +227,7 @@ def test_tritons_settings_choose_the_collector_and_the_calls(collector, tmp_path
     models.write(tmp_path / "sampled/1/model.onnx", models.add())
     settings = ("mode=opentelemetry", f"opentelemetry,url={collector.url}/v1/traces", "rate=3")
     flags = (f"--trace-config={each}" for each in (*settings, "opentelemetry,resource=service.name=a b"))
-    with stand_in(tmp_path, *flags, env=environment()) as server, server.client() as client:
+    with stand_in(tmp_path, *flags, env=environment(), command=FLUSHING) as server, server.client() as client:
         for level in ("OFF", "TIMESTAMPS"):
             client.update_trace_settings(settings={"trace_level": [level]})
             for _ in range(6):

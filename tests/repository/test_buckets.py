@@ -8,6 +8,7 @@ import re
 import shutil
 import ssl
 import sys
+import threading
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -31,7 +32,7 @@ from tests.support import buckets, models
 from tests.support.buckets import Relay, environment, reply
 from tests.support.ovms import ovms, write_config
 from tests.support.rollouts import ask, engine_for
-from tests.support.server import Server, eventually, run, serve
+from tests.support.server import PATIENCE_S, Server, eventually, run, serve
 from tests.support.triton import stand_in
 
 AWS_KEYS = {
@@ -124,7 +125,8 @@ def test_only_the_selected_version_is_kept_and_a_reload_sees_the_next_at_once(cl
     cloud.put("models/m/2/current.onnx", models.add(2))
     cloud.put("models/m-other/9/other.onnx", models.add(9))
     config = write_config(tmp_path / "config.json", {"name": "m", "base_path": f"{cloud.url}/models/m/"})
-    with ovms("--config_path", config, "--watch_seconds", 0, env=cloud.env) as server:
+    flags = ("--watch_seconds", 0, "--file_system_poll_wait_seconds", 0)
+    with ovms("--config_path", config, *flags, env=cloud.env) as server:
         assert added(server) == 2
         assert cloud.copies() == ["current.onnx"]
         assert not any("old" in path for path in cloud.relay.paths())
@@ -159,8 +161,9 @@ def test_local_models_change_while_a_bucket_hangs(s3, tmp_path):
     no_timeout = "from tensorgate.repository.buckets import accounts; accounts.SILENCE_TIMEOUT *= 1000"
     command = [sys.executable, "-c", f"{no_timeout}; {RUN_MAIN}"]
     with serve(f"{s3.url}/m", tmp_path / "local", env=s3.env, command=command) as server:
-        s3.relay.fault, asked = "hang", len(s3.relay.requests)
-        eventually(lambda: len(s3.relay.requests) > asked)
+        hangs = threading.Event()
+        s3.relay.before = lambda _: (setattr(s3.relay, "fault", "hang"), hangs.set())
+        assert hangs.wait(PATIENCE_S)
         models.write(tmp_path / "local/2/model.onnx", models.add(20))
         eventually(lambda: added(server, "local") == 20)
         assert added(server) == 1
@@ -508,7 +511,7 @@ def test_a_profile_never_falls_back_to_a_metadata_service(s3, opened, tmp_path):
 
         with pytest.raises(Unavailable, match="has no credentials"):
             opened(env | {"AWS_PROFILE": "empty", "AWS_EC2_METADATA_DISABLED": "false"}).list(f"{s3.url}/m")
-        assert metadata.requests
+        eventually(lambda: metadata.requests)  # the SDK waits only a second for it
 
 
 def test_a_proxy_is_used_unless_the_host_is_excluded(s3, opened):

@@ -91,7 +91,7 @@ def test_an_old_copy_does_not_live_for_ever(tmp_path, monkeypatch, limit):
             step(engine, 7)
 
 
-def test_a_step_that_is_cancelled_in_line_holds_up_no_other(tmp_path):
+def test_a_step_that_is_cancelled_in_line_holds_up_no_other(tmp_path, monkeypatch):
     async def send(x):
         with engine.lease("m", None, Call(sequence=SequenceStep(7))) as model:
             return (await model.infer({"x": np.float32([x])}))["y"].item()
@@ -102,6 +102,7 @@ def test_a_step_that_is_cancelled_in_line_holds_up_no_other(tmp_path):
         second.cancel()
         return await first, await third
 
+    monkeypatch.setattr("tensorgate.core.scheduling.model.CHEAP_S", -1)  # a cheap step would form no line
     with engine_for(tmp_path) as engine:
         step(engine, 7, start=True)
         publish(tmp_path, 2)

@@ -1,7 +1,6 @@
 """Nothing about one name waits for another, and a name that has gone is forgotten."""
 
 import shutil
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -13,17 +12,12 @@ from tensorgate.config.specs import ModelSpec
 from tensorgate.engine import ServerCore
 from tensorgate.repository import repository
 from tests.support.models import add, write
-from tests.support.rollouts import ask, command, engine_for, good, put, python, status
+from tests.support.rollouts import ask, command, engine_for, gated, good, put, status
 from tests.support.server import eventually, serve
+from tests.support.settings import command_with
 from tests.support.workers import call, to_each, workers
 
 BOTH = pytest.mark.parametrize("flags", [(), ("--workers", 2)], ids=["alone", "workers"])
-
-
-def gated(folder):
-    """A model that says when its load has begun, and then waits for the file `go`."""
-    begun, go = (f"pathlib.Path({str(folder / name)!r})" for name in ("begun", "go"))
-    return f"{python('pass')}{begun}.touch()\nwhile not {go}.exists(): time.sleep(0.01)\n"
 
 
 @pytest.mark.system
@@ -120,13 +114,7 @@ def test_a_removed_name_is_forgotten_everywhere_and_an_unloaded_one_is_not(tmp_p
 
     for name in ("fleeting", "resting"):
         write(tmp_path / f"{name}/1/model.onnx", add())
-    sooner = "from tensorgate.repository import repository; repository.FORGET_AFTER_S = 0.5"
-    program = [
-        sys.executable,
-        "-c",
-        f"{sooner}; import runpy; runpy.run_module('tensorgate', run_name='__main__')",
-    ]
-    with serve(tmp_path, *flags, command=program) as server:
+    with serve(tmp_path, *flags, command=command_with("repository.repository", FORGET_AFTER_S=0.5)) as server:
         assert [call(server.http, name, 1) for name in ("fleeting", "resting")] == [2, 2]
         assert server.http.post("/v2/repository/models/resting/unload").is_success
         shutil.rmtree(tmp_path / "fleeting")

@@ -58,7 +58,7 @@ def test_one_bad_model_stops_no_other(server):
 
 def test_new_versions_take_over_without_failing_a_request(server, root):
     publish(server, root, "rolling", 1)
-    done = threading.Event()
+    done, answered = threading.Event(), set()
 
     def keep_calling():
         seen = []
@@ -67,12 +67,14 @@ def test_new_versions_take_over_without_failing_a_request(server, root):
                 result = infer(client, "rolling", {"x": np.zeros((1, 1), np.float32)})
                 seen.append(int(result.get_response().model_version))
                 assert result.as_numpy("y").item() == seen[-1]
+                answered.add(seen[-1])
         return seen
 
     with ThreadPoolExecutor() as pool:
         callers = [pool.submit(keep_calling) for _ in range(4)]
         try:
             for version in range(2, 12):
+                eventually(lambda old=version - 1: old in answered or callers[0].done())
                 publish(server, root, "rolling", version)
         finally:
             done.set()
@@ -125,7 +127,8 @@ def test_a_source_that_vanishes_keeps_serving(tmp_path):
 def test_a_load_that_never_ends_stops_no_other_update_nor_the_exit(tmp_path):
     models.write(tmp_path / "later/1/model.onnx", models.add())
     with serve(tmp_path) as server:
-        models.write(tmp_path / "frozen/1/model.py", "import threading\nthreading.Event().wait()")
+        models.write(tmp_path / ".frozen/1/model.py", "import threading\nthreading.Event().wait()")
+        (tmp_path / ".frozen").rename(tmp_path / "frozen")  # an empty folder would be listed as a failure
         eventually(lambda: index(server, "frozen").get("1") == ("LOADING", ""))
         publish(server, tmp_path, "later", 2)
         assert server.stop() == 0

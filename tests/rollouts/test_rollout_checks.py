@@ -166,11 +166,12 @@ def test_a_slow_version_is_held_back(tmp_path):
 def test_a_version_that_hangs_is_held_back(tmp_path):
     folder, gate = tmp_path / "m", tmp_path / "gate"
     put(folder, 1, python("pass"))
-    config = write_config(tmp_path, [], {"m": None}, settings={"m": {"hang_seconds": 0.3}})
-    with engine_for(config, replay="always") as engine:
+    with engine_for(write_config(tmp_path, [], {"m": None}), replay="always") as engine:
         ask(engine, 1)
+        # Only now, so that the copy which it is compared with has all the time it needs.
+        write_config(tmp_path, [], {"m": None}, settings={"m": {"hang_seconds": 0.3}})
         put(folder, 2, python(f"while not pathlib.Path({str(gate)!r}).exists(): time.sleep(0.01)"))
-        [problem] = engine.reload()
+        [problem] = [each for each in engine.reload() if "version 2:" in str(each)]
         gate.touch()
         assert "fails with DEADLINE_EXCEEDED" in str(problem)
 

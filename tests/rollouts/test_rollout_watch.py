@@ -12,6 +12,7 @@ from tensorgate.core import footprint
 from tensorgate.core.servable import Call
 from tensorgate.core.tasks.prediction import PREDICT, PredictRequest
 from tensorgate.errors import DeadlineExceeded, Error, Internal, InvalidArgument, Overloaded
+from tensorgate.isolation import recovery
 from tensorgate.repository.rollouts.checks import Checker
 from tensorgate.repository.rollouts.verdicts import Watch
 from tensorgate.repository.versions import Finding, LoadReport, Tally
@@ -31,8 +32,11 @@ from tests.support.rollouts import (
     status,
 )
 from tests.support.server import eventually, serve
+from tests.support.settings import command_with
 from tests.support.tfserving import tfserving
 from tests.support.workers import call, replace, to_each, workers
+
+ALWAYS_WATCHING = command_with("repository.reconciler", SPARE_MEMORY=0)
 
 
 def promote(engine, folder, model, version=2):
@@ -140,7 +144,7 @@ def test_the_stand_ins_watch_a_version_unless_its_signature_is_new(folder, start
     def rollout():
         return server.http.get("/v2/rollouts/m").json()
 
-    with start("--model_name=m", f"{path_flag}={folder}") as server:
+    with start("--model_name=m", f"{path_flag}={folder}", command=ALWAYS_WATCHING) as server:
         put(folder, 2, short(2))
         eventually(lambda: rollout()["serving"] == [2])
         for _ in range(5):
@@ -189,7 +193,8 @@ def test_the_old_copy_goes_when_the_watch_ends(folder, monkeypatch, end):
 
 @pytest.mark.system
 @pytest.mark.parametrize("deadly_to_both", [False, True])
-def test_a_crash_counts_only_if_the_old_version_survives_the_request(tmp_path, deadly_to_both):
+def test_a_crash_counts_only_if_the_old_version_survives_the_request(tmp_path, monkeypatch, deadly_to_both):
+    monkeypatch.setattr(recovery, "MAX_DELAY_S", 0)  # a dozen such delays come near the test's time limit
     crashing = python("import os\n    if x[0] == 9: os._exit(1)")
     put(folder := tmp_path / "m", 1, crashing if deadly_to_both else python("pass"))
     config = write_config(tmp_path, [], {"m": None}, settings={"m": {"isolation": "process"}})
@@ -214,10 +219,11 @@ def test_workers_keep_watch_together_and_the_old_copy_keeps_no_new_worker_out(fo
     def state():
         return server.http.get("/v2/rollouts/m").json()
 
-    with serve(folder, "--workers", 2) as server:
+    with serve(folder, "--workers", 2, command=ALWAYS_WATCHING) as server:
         put(folder, 2, short(2))
         eventually(lambda: state()["watch"])
         with to_each(server) as clients:
+            eventually(lambda: [call(client, "m", 0, shape=(1,)) for client in clients] == [2, 2])
             assert [call(client, "m", 5, shape=(1,)) for client in clients * 3] == [1] * 6
         eventually(lambda: state()["serving"] == [1])
         put(folder, 1, good(7))
@@ -236,7 +242,7 @@ def test_a_request_that_kills_both_versions_rolls_nothing_back(tmp_path):
 
     divide = onnx_text(f"(int32[n] x) => (int32[n] y) <int32 k = {{{-(2**31)}}}> {{ y = Div(k, x) }}")
     put(tmp_path / "m", 1, divide)
-    with serve(tmp_path / "m") as server:
+    with serve(tmp_path / "m", command=ALWAYS_WATCHING) as server:
         put(tmp_path / "m", 2, divide)
         eventually(lambda: state()["watch"])
         for _ in range(6):

@@ -3,6 +3,7 @@
 import os
 import secrets
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -138,8 +139,11 @@ def test_a_region_that_shrank_is_an_error_and_does_not_grow_back(client, file, r
 
 def test_an_unlinked_region_works_until_it_is_unregistered(server, client, file, region):
     def held():
-        descriptors = Path(f"/proc/{server.process.pid}/fd").iterdir()
-        return any(file.name in os.path.realpath(each) for each in descriptors)
+        for descriptor in Path(f"/proc/{server.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):  # a poll had it open for a moment
+                if file.name in str(descriptor.readlink()):
+                    return True
+        return False
 
     with file.open("rb") as mine:
         file.unlink()

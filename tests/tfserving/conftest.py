@@ -36,5 +36,5 @@ def api(repository, keras_model, tmp_path_factory):
     config = models.write(folder / "models.config", config_text(**listed))
     monitoring = models.write(folder / "monitoring.config", "prometheus_config { enable: true }")
     flags = [f"--model_config_file={config}", f"--monitoring_config_file={monitoring}"]
-    with connected(tfserving(*flags, "--rest_api_timeout_in_ms=3000")) as connection:
+    with connected(tfserving(*flags)) as connection:
         yield connection

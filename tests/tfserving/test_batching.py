@@ -1,7 +1,7 @@
 """Batching as TensorFlow Serving's parameter files configure it."""
 
 import shutil
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +11,8 @@ from tensorgate.config.tfserving import with_batching
 from tensorgate.core.scheduling.settings import Batching
 from tensorgate.errors import ConfigError
 from tests.support.models import write
-from tests.support.tfserving import config_text, connected, fails, tfserving
+from tests.support.server import eventually
+from tests.support.tfserving import config_text, connected, fails, predict_request, tfserving
 
 PATIENT = "batch_timeout_micros { value: 60000000 }"
 UNTIL_FULL = f"{PATIENT} num_batch_threads {{ value: 1 }} max_batch_size {{ value: 4 }}"
@@ -76,10 +77,12 @@ def test_what_cannot_be_batched_is_refused_only_by_a_batched_model(api):
 
 
 def test_a_full_queue_is_unavailable(api):
-    with ThreadPoolExecutor(3) as pool:  # they differ in width, so none can join another and all wait
-        calls = [pool.submit(api.predict, "short", {"x": [[1.0] * n]}, "seen", timeout=2) for n in (1, 2, 3)]
-        [refused] = wait(calls, return_when=FIRST_COMPLETED).done
-    assert refused.exception().code().name == "UNAVAILABLE"
+    requests = [predict_request("short", {"x": [[1.0] * n]}, "seen") for n in (1, 2, 3)]
+    calls = list(map(api.prediction.Predict.future, requests))  # they differ in width, so none joins another
+    [refused] = eventually(lambda: [call for call in calls if call.done()])
+    for call in calls:
+        call.cancel()
+    assert refused.code().name == "UNAVAILABLE"
 
 
 def test_the_defaults_are_tensorflow_servings():

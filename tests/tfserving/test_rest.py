@@ -7,6 +7,9 @@ import math
 import numpy as np
 import pytest
 
+from tests.support import models
+from tests.support.tfserving import tfserving
+
 
 def send(api, signature, text, model="echo"):
     return api.http.post(
@@ -165,5 +168,9 @@ def test_a_wrong_path_gets_a_json_error(api, method, path, status):
     assert (response.status_code, list(response.json())) == (status, ["error"])
 
 
-def test_the_rest_timeout_ends_a_long_run(api):
-    assert send(api, "spin", f'"inputs": {2**60}', "module").status_code == 504
+def test_the_rest_timeout_ends_a_long_run(tmp_path):
+    models.write(tmp_path / "1/model.onnx", models.slow())
+    with tfserving(f"--model_base_path={tmp_path}", "--rest_api_timeout_in_ms=100") as server:
+        body = {"inputs": {"x": [1], "steps": 2**60}}
+        # The client gives up before the default of 30 s would end it.
+        assert server.http.post("/v1/models/default:predict", json=body, timeout=25).status_code == 504

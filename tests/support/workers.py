@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.server import PATIENCE_S, eventually, serve
+from tests.support.server import COMMAND, PATIENCE_S, eventually, serve
 
 WHO = """
 import os, sys, time
@@ -26,6 +26,14 @@ def predict(x: NDArray[np.int64]) -> dict[str, NDArray[np.int64]]:
             time.sleep(0.01)
     return {"y": np.array([WORKER])}
 """
+PATIENT = [
+    COMMAND[0],
+    "-c",
+    "from tensorgate.scaling.workers import monitoring, pool\n"
+    f"monitoring.PATIENCE_S = pool.PATIENCE_S = {PATIENCE_S}\n"
+    "import tensorgate.__main__",
+]
+"""A command whose parent waits for a late worker's counts, where it would go by that worker's last ones."""
 
 
 def with_workers(*arguments, **options):

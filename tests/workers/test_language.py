@@ -45,6 +45,7 @@ def test_one_llm_answers_through_every_worker_and_outlives_one(server):
             == whole.choices[0].message.content
         )
         assert whole.usage.completion_tokens == 4
+        eventually(lambda: "tensorgate_generated_tokens_total{" in clients[0].get("/metrics").text)
         eventually(lambda: metric(clients[0], "tensorgate_generated_tokens_total", "chat") == 8)
         with pytest.raises(openai.BadRequestError, match="context length") as refusal:
             api(clients[1]).chat.completions.create(**CHAT | {"max_tokens": 10_000})
@@ -63,9 +64,15 @@ def test_speech_is_transcribed(server):
 
 
 def test_every_worker_knows_when_the_llm_is_down_and_unloading_ends_its_process(server):
+    def is_down():
+        """The first restart is at once, and calls wait for it. Each later one comes after a longer wait."""
+        for pid in set(homes(server)) - killed:
+            os.kill(pid, signal.SIGKILL)
+            killed.add(pid)
+        return len(killed) > 1 and not any(each.get("/v2/models/chat/ready").is_success for each in clients)
+
+    killed = set()
     with to_each(server) as clients:
         assert clients[0].post("/v2/repository/models/whisper/unload").is_success
         eventually(lambda: len(psutil.Process(server.process.pid).children()) == 3)
-        for life in range(2):  # the first restart is at once, and calls wait for it
-            os.kill(eventually(lambda life=life: homes(server)[life:])[0], signal.SIGKILL)
-        eventually(lambda: not any(client.get("/v2/models/chat/ready").is_success for client in clients))
+        eventually(is_down)

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import httpx
 import numpy as np
@@ -18,6 +18,30 @@ from tests.support import buckets
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, eventually, infer, run
 from tests.support.workers import WHO, call, is_gone, to_each, with_workers, workers
+
+ENDS_ONCE_ANNOUNCED = """
+import builtins
+
+def print_and_end(*words, real=print, **options):
+    real(*words, **options)
+    if str(words).startswith("('Ready on") and not Path("ended").exists():
+        Path("ended").touch()
+        os._exit(3)
+
+builtins.print = print_and_end
+"""
+
+
+def wait_for_successors(server, seen):
+    """One that was quick may have joined a deadly load that was not over yet, and ended too."""
+
+    def are_alive():
+        with suppress(psutil.NoSuchProcess):
+            return not any(is_gone(psutil.Process(pid)) for pid in workers(server))
+
+    for number in (1, 2):
+        server.wait_for(f"worker {number} is serving", seen)
+    eventually(are_alive)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +77,7 @@ def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
         eventually(lambda: all(refuses() for _ in range(12)))
         (tmp_path / "go").touch()
         assert [answer.result() for answer in answers] == workers(server)
-        assert server.stop() == 0
+        assert server.process.wait(PATIENCE_S) == 0
     assert not any(map(psutil.pid_exists, workers(server)))
     assert {json.loads(line)["level"] for line in server.lines} == {"INFO"}
     assert server.output.count("stopping") == 1
@@ -79,6 +103,15 @@ def test_tls_is_served_a_silent_worker_is_replaced_and_none_outlives_a_killed_pa
         family[0].suspend()  # so that it cannot be its own code that ends it
         server.stop(signal.SIGKILL)
         eventually(lambda: all(map(is_gone, family)))
+
+
+@pytest.mark.system
+def test_a_worker_that_ends_as_it_announces_the_server_is_replaced(tmp_path):
+    model = write(tmp_path / "who.py", WHO + ENDS_ONCE_ANNOUNCED)
+    with with_workers(model, "--isolation", "none", cwd=tmp_path) as server:
+        server.wait_for("is serving", server.lines.index(server.wait_for("restarting it")))
+        with to_each(server) as clients:
+            assert [call(client, "who", 0, "INT64", [1]) for client in clients] == workers(server)
 
 
 @pytest.mark.system
@@ -108,7 +141,7 @@ def test_a_model_that_fits_in_only_one_worker_fails_the_start(tmp_path):
 @pytest.mark.system
 def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tmp_path):
     def reason(version):
-        rows = httpx.post(server.http.base_url.join("/v2/repository/index"), trust_env=False).json()
+        rows = server.http.post("/v2/repository/index", headers={"connection": "close"}).json()
         return next((row["reason"] for row in rows if row["version"] == version), "")
 
     write(tmp_path / "who/1/model.py", WHO)
@@ -117,8 +150,8 @@ def test_a_version_that_ends_every_worker_or_loads_in_only_one_serves_in_none(tm
         eventually(lambda: "loaded in another worker" in reason("2"))
         seen = len(server.lines)
         write(tmp_path / "who/3/model.py", "import os\nos._exit(3)")
-        for number in (1, 2):
-            server.wait_for(f"worker {number} is serving", seen)
+        server.wait_for("every worker ended while it was loading", seen)
+        wait_for_successors(server, seen)
         assert reason("3") == "every worker ended while it was loading"
         with to_each(server) as clients:
             assert [client.get("/v2/models/who").json()["versions"] for client in clients] == [["1"]] * 2
@@ -132,8 +165,7 @@ def test_files_overwritten_with_a_model_that_ends_every_worker_cost_only_that_mo
         seen = len(server.lines)
         write(tmp_path / "who/1/model.py", "import os\nos._exit(3)")
         server.wait_for("model 'who' version 1 was lost with the workers", seen)
-        for number in (1, 2):
-            server.wait_for(f"worker {number} is serving", seen)
+        wait_for_successors(server, seen)
         with to_each(server) as clients:
             assert [call(client, "add", 1) for client in clients] == [2, 2]
             write(tmp_path / "who/1/model.py", WHO)

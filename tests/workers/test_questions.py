@@ -9,7 +9,8 @@ import pytest
 
 from tests.support.handlers import handler
 from tests.support.models import add, write
-from tests.support.server import PATIENCE_S, eventually, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, eventually
 from tests.support.workers import freeze, to_each, with_workers, workers
 
 GATED = """
@@ -35,7 +36,7 @@ def test_the_console_shows_a_start_that_is_slow(root):
             return shown(client) == {"add": ("ready", "1"), "gated": ("loading", None)}
 
     handler(root / "gated/1/model.py", GATED)
-    server = with_workers(root, "--port", port := free_port(), cwd=root.parent)
+    server = with_workers(root, "--port", port := reserved_port(), cwd=root.parent)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, trust_env=False) as client:
             eventually(is_shown)

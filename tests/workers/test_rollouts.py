@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.models import add, write
 from tests.support.server import eventually
-from tests.support.workers import call, metric, replace, to_each, with_workers, workers
+from tests.support.workers import PATIENT, call, metric, replace, to_each, with_workers, workers
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(root):
     with with_workers(
-        root, "--canary-percent", 100, "--promote-after", 6, "--memory-budget", "4GiB"
+        root, "--canary-percent", 100, "--promote-after", 6, "--memory-budget", "4GiB", command=PATIENT
     ) as running:
         yield running
 

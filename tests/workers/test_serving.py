@@ -16,7 +16,7 @@ from tensorgate.core.protos import schema
 from tests.support import ir_models
 from tests.support.models import add, write
 from tests.support.server import PATIENCE_S, infer, run
-from tests.support.workers import WHO, call, freeze, metric, replace, to_each, with_workers, workers
+from tests.support.workers import PATIENT, WHO, call, freeze, metric, replace, to_each, with_workers, workers
 
 REQUESTS = "tensorgate_requests_total"
 
@@ -46,7 +46,7 @@ def configure(root, *more):
 @pytest.fixture(scope="module")
 def server(root):
     """It never polls, so nothing but a call can make its workers agree."""
-    with with_workers(root / "config.json", "--poll-seconds", 0) as running:
+    with with_workers(root / "config.json", "--poll-seconds", 0, command=PATIENT) as running:
         yield running
 
 

@@ -98,6 +98,8 @@ class Parent(ParentApi):
         self._claims = os.memfd_create("tensorgate-claims")
         """The memory that each worker is about to take, which the others must not count as free."""
         os.ftruncate(self._claims, SLOT_BYTES * settings.workers)
+        self._started = False
+        """Whether a worker that ends is replaced. That holds before anyone can have read the announcement."""
         self._announced = False
         self._loaded = asyncio.Event()
         self._stopping = asyncio.Event()
@@ -162,7 +164,7 @@ class Parent(ParentApi):
     async def _keep_alive(self, number: int) -> None:
         """Raises if the server cannot start. After that it only ends when the server stops."""
         run = partial(self._run_worker, number)
-        await keep_alive(f"worker {number}", run, lambda: self._announced, self._stopping)
+        await keep_alive(f"worker {number}", run, lambda: self._started, self._stopping)
 
     async def _run_worker(self, number: int) -> tuple[str, float]:
         """What ended it, and for how long it had served."""
@@ -195,7 +197,7 @@ class Parent(ParentApi):
 
     def _spawn(self, number: int) -> Process:
         settings, deposit = self._settings, ports.SpareSockets()
-        if self._announced:  # the others can answer, so it takes no connection until it can too
+        if self._started:  # the others can answer, so it takes no connection until it can too
             settings = replace(settings, server=replace(settings.server, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
@@ -222,7 +224,16 @@ class Parent(ParentApi):
         self._metrics.serving.add(process.pid)
         log.info("worker %d is serving in process %d", number, process.pid)
         if not self._announced and len(self._metrics.serving) == self._settings.workers:
-            await process.link.call(Worker.announce)
-            self._announced = True
-            tune_process()
+            await self._announce(process)
         return monotonic()
+
+    async def _announce(self, process: Process) -> None:
+        """If that worker is lost before it answers, its successor announces the server again."""
+        self._started = True
+        try:
+            await process.link.call(Worker.announce)
+        except Exception:
+            self._started = bool(process.link.broken)
+            raise
+        self._announced = True
+        tune_process()

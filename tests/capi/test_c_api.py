@@ -21,7 +21,8 @@ from tests.support import graphs, ir_models, models
 from tests.support.handlers import handler
 from tests.support.models import write
 from tests.support.ovms import ADD_TWICE, write_config
-from tests.support.server import PATIENCE_S, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S
 
 pytestmark = pytest.mark.system
 
@@ -179,8 +180,8 @@ def test_the_server_stops_and_starts_again(launch):
 
 
 def test_ports_serve_until_the_stop(launch, folder):
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        grpc_port, rest_port = squatter.getsockname()[1], free_port()
+    with socket.create_server(("127.0.0.1", reserved_port())) as squatter:
+        grpc_port, rest_port = squatter.getsockname()[1], reserved_port()
         with launch("small.json", GRPC_PORT=str(grpc_port), REST_PORT=str(rest_port)) as check:
             check("the_port_is_taken")
             squatter.close()
@@ -189,7 +190,8 @@ def test_ports_serve_until_the_stop(launch, folder):
             check("listening", "signals_and_the_locale_are_left_alone")
             x = {"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}
             url = f"http://127.0.0.1:{rest_port}/v2/models/m/infer"
-            assert httpx.post(url, json={"inputs": [x]}).json()["outputs"][0]["data"] == [11, 12]
+            reply = httpx.post(url, json={"inputs": [x]}, timeout=PATIENCE_S, trust_env=False)
+            assert reply.json()["outputs"][0]["data"] == [11, 12]
             with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{grpc_port}") as client:
                 x = tritonclient.grpc.InferInput("x", [1, 2], "FP32")
                 x.set_data_from_numpy(np.float32([[1, 2]]))

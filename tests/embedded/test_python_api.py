@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -37,6 +38,14 @@ def predict(n: int, marker: str) -> Iterator[int]:
     finally:
         Path(marker).touch()
 """
+GATED = """
+import os, time
+
+def predict(gate: str) -> int:
+    while not os.path.exists(gate):
+        time.sleep(0.01)
+    return 1
+"""
 ADDRESS = """
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +71,7 @@ def sources(tmp_path_factory):
         "bytes.onnx": models.identity(TensorProto.UINT8),
         "slow.onnx": models.slow(),
         "counter.py": COUNTER,
+        "gated.py": GATED,
         "address.py": ADDRESS,
     }
     return [
@@ -149,13 +159,17 @@ def test_a_wrong_buffer_is_refused_before_a_run_that_would_never_end(engine, buf
         engine.infer("slow", {"x": [1], "steps": 10**9}, out={"y": buffer})
 
 
-def test_a_timeout_ends_the_wait(engine):
+def test_a_timeout_ends_the_wait(engine, tmp_path):
     assert engine.infer("slow", {"x": [1], "steps": 1}, timeout=float("inf"))["y"].tolist() == [1]
-    inputs = {"x": [1], "steps": 300}
-    with pytest.raises(DeadlineExceeded):
-        engine.infer("slow", inputs, timeout=0.01)
-    with pytest.raises(DeadlineExceeded):
-        asyncio.run(engine.infer_async("slow", inputs, timeout=0.01))
+    inputs = {"gate": [str(gate := tmp_path / "go")]}
+    try:
+        with pytest.raises(DeadlineExceeded):
+            engine.infer("gated", inputs, timeout=0.01)
+        with pytest.raises(DeadlineExceeded):
+            asyncio.run(engine.infer_async("gated", inputs, timeout=0.01))
+    finally:
+        gate.touch()
+    assert engine.infer("gated", inputs)["output"].tolist() == [1]
 
 
 def test_a_stream_yields_each_answer_and_closing_it_closes_the_generator(engine, tmp_path):
@@ -201,11 +215,13 @@ def test_reload_applies_changes_and_reports_what_is_wrong(tmp_path):
 
 
 def test_closing_one_of_two_engines_leaves_nothing_of_it_behind(engine, sources, tmp_path):
+    def is_tracker(child):
+        with suppress(psutil.NoSuchProcess):  # it has just ended
+            return "resource_tracker" in str(child.cmdline())
+
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        children = [
-            child for child in psutil.Process().children() if "resource_tracker" not in str(child.cmdline())
-        ]
+        children = [child for child in psutil.Process().children() if not is_tracker(child)]
         return {
             *threading.enumerate(),
             *children,

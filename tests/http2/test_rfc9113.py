@@ -200,7 +200,7 @@ ANSWERED = {
 
 @pytest.fixture(scope="module")
 def port():
-    with toy_port(streams=STREAMS) as running:
+    with toy_port(streams=STREAMS, manual_clock=True) as running:  # each sweep forgives a flood
         yield running
 
 
@@ -335,7 +335,7 @@ def test_6_8_goaway_names_the_last_stream_that_was_processed(peer):
 
 
 def test_6_8_streams_in_transit_are_served_and_later_ones_refused():
-    with toy_port() as port, Peer(port.connect()) as peer:
+    with toy_port(manual_clock=True) as port, Peer(port.connect()) as peer:
         peer.send(HALF_CLOSED)
         peer.sync()
         stopped = port.stop()

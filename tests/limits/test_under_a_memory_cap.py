@@ -52,10 +52,7 @@ def test_a_refused_request_is_freed_at_once(server):
 
 @pytest.mark.parametrize("limit", ["message", "fields", "padded numbers"])
 def test_the_port_for_grpc_alone_has_the_same_limits(server, limit):
-    request = REQUESTS[limit]
-    if limit == "message":  # grpcio refuses it in its own words
-        request = request._replace(message=str(oversized.MAX_REQUEST_BYTES))
-    request.send(server.grpc_address, request.body())
+    REQUESTS[limit].send(server.grpc_address, REQUESTS[limit].body())
     assert_answers(server)
 
 

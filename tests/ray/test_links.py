@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ from tensorgate.scaling.ray import channel, link, router
 from tensorgate.scaling.ray.channel import RayChannel
 from tensorgate.scaling.ray.fronts import Fronts, Gate
 from tensorgate.scaling.ray.placement import ApplicationStatus
+from tests.support.server import PATIENCE_S
 
 
 class Echo(Servable):
@@ -157,6 +159,7 @@ def on_a_loop(test):
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
     monkeypatch.setattr(router, "INVITING_S", 0.01)
+    monkeypatch.setattr(router, "SLOW_S", PATIENCE_S)
 
 
 @on_a_loop
@@ -291,7 +294,10 @@ async def test_a_replica_that_falls_silent_gets_no_calls_until_it_answers():
     async with front_of(silent := Replica(256), other := Replica(256)) as front:
         [its_link] = silent.fronts._links
         its_link._writer.transport.pause_reading()
-        assert len(await front.channel.reports(True)) == 1
+        with mock.patch.object(router, "SLOW_S", 0.05):
+            while not (reports := await front.channel.reports(True)):  # the other may be late too
+                pass
+        assert len(reports) == 1
         await asyncio.gather(*(front.ask() for _ in range(10)))
         assert other.model.answered == 10
         its_link._writer.transport.resume_reading()
@@ -319,14 +325,16 @@ async def test_a_model_that_cannot_come_back_from_zero_is_down_until_it_does(
     caller_stays, monkeypatch, caplog
 ):
     def after(seconds):
-        monkeypatch.setattr(channel, "monotonic", lambda: time.monotonic() + seconds)
+        monkeypatch.setattr(channel, "monotonic", lambda: now + seconds)
         front.observe()
         return front.servable.outage()
 
     async with front_of() as front:
+        now = time.monotonic()
         assert (after(1000), front.wakings) == (None, 0)
         first = front.ask(x=1)
         await until(lambda: front.wakings)
+        now = front.router.wanted_since
         if not caller_stays:
             first.cancel()
         assert after(50) is None

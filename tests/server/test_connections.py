@@ -1,7 +1,6 @@
 """What one client can cost the others: cancellations, unread replies, slow requests and descriptors."""
 
 import json
-import resource
 import socket
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -29,7 +28,7 @@ from tests.support.frames import (
     message,
     request,
 )
-from tests.support.server import PATIENCE_S, eventually, serve
+from tests.support.server import COMMAND, PATIENCE_S, eventually, serve
 from tests.support.toy_port import toy_port
 
 MIB = 2**20
@@ -222,30 +221,49 @@ def test_a_message_that_trickles_in_is_reset_and_a_silent_stream_is_not():
 
 
 def test_silent_and_idle_connections_are_closed_and_busy_ones_are_not():
-    with toy_port(greeting_s=0.5, idle_s=0.5) as port, port.connect() as silent, port.connect() as idle:
-        busy = get(port, "/hold")
+    with (
+        toy_port(greeting_s=0.5, idle_s=0.5, manual_clock=True) as port,
+        port.connect() as silent,
+        port.connect() as idle,
+    ):
         idle.sendall(b"GET / HTTP/1.1\r\nhost: test\r\n\r\n")
+        assert idle.recv(1000).endswith(b"world")
+        busy = get(port, "/hold")
+        eventually(lambda: port.counts["begun"])
         with Peer(port.connect()) as peer:
+            peer.sync()
+            port.sweep(8)
             assert [each.kind for each in peer].count(GOAWAY) == 2
-        assert (whole(silent), whole(idle)[-5:]) == (b"", b"world")
+        assert (whole(silent), whole(idle)) == (b"", b"")
         port.release()
         assert whole(busy).endswith(b"released")
 
 
 def test_keepalive_pings_and_drops_a_client_that_stops_answering():
-    with toy_port(keepalive_s=0.05, keepalive_timeout_s=0.5) as port, Peer(port.connect()) as peer:
+    with (
+        toy_port(keepalive_s=0.05, keepalive_timeout_s=0.1, manual_clock=True) as port,
+        Peer(port.connect()) as peer,
+    ):
         peer.send(call(1, "/toy/Hold", message(b"")))
-        for _ in range(3):
+        peer.sync()
+        [connection] = port.service.connections
+        for _ in range(4):
+            port.sweep(2)
+            heard = connection.received
             peer.send(frame(PING, ACK, 0, peer.next(PING).payload))
+            eventually(lambda heard=heard: connection.received > heard)
+        port.sweep(6)
         assert [each.kind for each in peer] == [PING]
         assert eventually(lambda: port.counts["ended"]) == 1
 
 
 def test_grpcio_loses_no_call_to_connections_that_age():
-    with toy_port(age_s=0.05) as port, grpc.insecure_channel(port.address) as channel:
+    with toy_port(age_s=0.2, manual_clock=True) as port, grpc.insecure_channel(port.address) as channel:
         held, seen = channel.unary_unary("/toy/Hold").future(b"old"), set()
         while len(seen) < 6:
-            assert channel.unary_unary("/toy/Echo")(b"new", PATIENCE_S) == b"new"
+            in_transit = channel.unary_unary("/toy/Echo").future(b"new", PATIENCE_S)
+            port.sweep()
+            assert in_transit.result() == b"new"
             seen |= port.service.connections
         port.release()
         assert held.result() == b"old"
@@ -285,10 +303,8 @@ def test_a_listener_that_dies_is_a_failure(caplog):
 
 
 def test_connections_beyond_the_descriptors_are_refused_and_the_port_serves_again(tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 200))
-
-    with serve(models.write(tmp_path / "m.onnx", models.add()), preexec_fn=limit) as server:
+    limited = ["sh", "-c", 'ulimit -Sn 100 && ulimit -Hn 200 && exec "$@"', "sh", *COMMAND]
+    with serve(models.write(tmp_path / "m.onnx", models.add()), command=limited) as server:
         host, port = server.address.split(":")
         with ExitStack() as opened:
             wires = [

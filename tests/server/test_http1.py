@@ -46,7 +46,7 @@ def responses(wire, method="GET"):
 
 @pytest.fixture(scope="module")
 def port():
-    with toy_port() as running:
+    with toy_port(manual_clock=True) as running:  # or a refused upload that paused would be cut off
         yield running
 
 

@@ -20,7 +20,8 @@ from tritonclient.utils import InferenceServerException
 import tensorgate.core.protos
 from tests.console.conftest import QUIET
 from tests.support import models
-from tests.support.server import PATIENCE_S, eventually, free_port, infer, serve
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, eventually, infer, serve
 
 pytestmark = pytest.mark.system
 
@@ -198,7 +199,7 @@ def test_nginx_in_front(plain, tmp_path):
     def last(size):
         return infer(client, "add", {"x": X[:size]}).as_numpy("y")[-1]
 
-    (tmp_path / "nginx.conf").write_text(NGINX % (plain.address, port := free_port()))
+    (tmp_path / "nginx.conf").write_text(NGINX % (plain.address, port := reserved_port()))
     command = [installed("nginx"), "-p", f"{tmp_path}{os.sep}", "-c", "nginx.conf", "-e", "errors"]
     with subprocess.Popen(command) as nginx, ThreadPoolExecutor(8) as pool:
         try:

@@ -4,7 +4,9 @@ import asyncio
 import json
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import grpc
 import httpx
@@ -13,10 +15,17 @@ from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 
 from tests.support import frames, models
-from tests.support.server import eventually, serve
+from tests.support.handlers import handler
+from tests.support.server import PATIENCE_S, eventually, serve
 
 FOREVER = 10**9
-BRIEFLY = 1500
+GATED = """
+def predict(x: Floats, steps: NDArray[np.int64]) -> Floats:
+    while not Path("go").exists():
+        time.sleep(0.01)
+    time.sleep(steps / 1000)
+    return x
+"""
 
 
 def grpc_request(model, steps=None, **fields):
@@ -59,6 +68,11 @@ def start(tmp_path, *flags):
     return serve(tmp_path, "--threads", 1, *flags)
 
 
+def start_gated(tmp_path, *flags):
+    """A server whose model `slow` ends no run until the file `go` is there."""
+    return serve(handler(tmp_path / "slow.py", GATED), "--threads", 1, *flags, cwd=tmp_path)
+
+
 @pytest.fixture(scope="module")
 def stuck(tmp_path_factory):
     """A server whose model `slow` has its one slot taken for good."""
@@ -78,8 +92,11 @@ def test_health_and_other_models_answer_while_one_is_stuck(stuck):
 
 
 def test_the_timeout_parameter_fires_while_queued(stuck):
-    reply = post(stuck, rest_request(0, parameters={"timeout": 50_000}))
-    assert reply.status_code == 504
+    for microseconds in (50_000, 5_000_000):  # a busy server may take the first just to reach the queue
+        reply = post(stuck, rest_request(0, parameters={"timeout": microseconds}))
+        assert reply.status_code == 504
+        if "before the request could be queued" not in reply.text:
+            break
     assert "deadline passed before model 'slow' answered" in reply.text
 
 
@@ -152,24 +169,32 @@ def test_a_thousand_abandoned_calls_harm_no_other_on_their_channel(stuck, port, 
 
 @pytest.mark.parametrize("port", ["address", "grpc_address"])
 def test_a_stream_that_is_cancelled_or_expires_withdraws_its_requests(stuck, port):
-    with grpc.insecure_channel(getattr(stuck, port)) as channel:
+    def unfinished():
+        """A stream that had been sent whole could end well, with an error for each request."""
+        yield from [grpc_request("slow", 0)] * 200
+        done.wait()
+
+    with grpc.insecure_channel(getattr(stuck, port)) as channel, ExitStack() as at_end:
+        at_end.callback((done := threading.Event()).set)
         stream = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer
         replies = stream(iter([grpc_request("slow", 0)] * 200))
         wait_in_flight(stuck, 1 + 64)
         replies.cancel()
         wait_in_flight(stuck, 1)
         with pytest.raises(grpc.RpcError) as raised:
-            list(stream(iter([grpc_request("slow", 0)] * 200), timeout=0.3))
+            list(stream(unfinished(), timeout=0.3))
         assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     wait_in_flight(stuck, 1)
 
 
 def test_a_request_whose_client_has_left_is_not_run(tmp_path):
-    with start(tmp_path) as server, ThreadPoolExecutor() as pool:
-        first = pool.submit(post, server, rest_request(BRIEFLY))
+    with ThreadPoolExecutor() as pool, start_gated(tmp_path) as server:
+        first = pool.submit(post, server, rest_request(0))
         wait_in_flight(server, 1)
         with send_and_hold(server, rest_request(FOREVER)):
             wait_in_flight(server, 2)
+        wait_in_flight(server, 1)
+        (tmp_path / "go").touch()
         assert first.result().status_code == post(server, rest_request(0)).status_code == 200
         assert metric(server, "tensorgate_batch_rows_count") == 2
 
@@ -187,25 +212,36 @@ def test_a_run_that_never_ends_holds_up_no_later_version(tmp_path):
         server.stop(signal.SIGKILL)
 
 
-def test_sigterm_turns_unready_then_drains_and_exits_with_zero(tmp_path):
+def test_sigterm_turns_unready_while_calls_are_still_answered(tmp_path):
+    with start(tmp_path, "--unready-seconds", 1000) as server:
+        server.process.terminate()
+        server.wait_for("stopping")
+        assert server.http.get("/v2/health/ready").status_code == 503
+        assert post(server, rest_request(0)).status_code == 200
+        server.stop(signal.SIGKILL)
+
+
+def test_sigterm_then_closes_the_ports_drains_and_exits_with_zero(tmp_path):
+    def refuses():
+        try:
+            server.http.get("/v2/health/live")
+        except httpx.TransportError as error:
+            return isinstance(error, httpx.ConnectError)
+
     with (
-        start(tmp_path, "--unready-seconds", 1.5) as server,
+        start_gated(tmp_path, "--unready-seconds", 0.1) as server,
         grpc.insecure_channel(server.grpc_address) as channel,
     ):
-        over_grpc = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(
-            grpc_request("slow", BRIEFLY)
-        )
-        wait_in_flight(server, 1)
-        with send_and_hold(server, rest_request(10)) as over_rest:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        over_grpc = stub.ModelInfer.future(grpc_request("slow", 0))
+        with send_and_hold(server, rest_request(0)) as over_rest:
             wait_in_flight(server, 2)
             server.process.terminate()
-            server.wait_for("stopping")
-            assert server.http.get("/v2/health/ready").status_code == 503
+            eventually(refuses)
+            (tmp_path / "go").touch()
             assert over_rest.recv(4096).startswith(b"HTTP/1.1 200")
         assert over_grpc.result().model_name == "slow"
-        assert server.process.wait(60) == 0
-        with pytest.raises(httpx.TransportError):
-            server.http.get("/v2/health/live")
+        assert server.process.wait(PATIENCE_S) == 0
 
 
 def test_a_run_that_never_ends_does_not_keep_the_server_from_exiting(tmp_path):

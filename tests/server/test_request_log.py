@@ -40,7 +40,8 @@ def predict(x: Floats) -> Iterator[Floats]:
     yield x
     if x.max() < 0:
         raise RuntimeError("a fault")
-    time.sleep(float(x.max()))
+    while x.max() and not Path("go").exists():
+        time.sleep(0.01)
     yield x
 """
 
@@ -70,7 +71,7 @@ def server(folder):
     with serve("config.json", "nap.py", "drip.py", "faulty", *flags, cwd=folder) as running:
         running.http.headers.update(KEY)
         yield running
-    assert not re.search("key-secret|31337", running.output)
+    assert not re.search("key-secret|-31337", running.output)  # the digits alone may occur in a time
 
 
 def body(value, **more):
@@ -199,7 +200,7 @@ def test_each_node_of_a_pipeline_in_a_runner_is_timed_even_if_it_fails(server):
 
 def test_a_failure_is_recorded_without_the_values_that_it_quotes(server):
     assert "31337" in post(server, "nap", -31337, "by-model").text
-    assert "31337" in post(server, "add", "a31337", "by-decoder").text
+    assert "31337" in post(server, "add", "a-31337", "by-decoder").text
     for name, phase in (("by-model", "run"), ("by-decoder", "decode")):
         record = listed(server, name)
         assert (record["kind"], record["code"], record["error"]) == ("rejected", "INVALID_ARGUMENT", None)
@@ -215,8 +216,14 @@ def test_an_internal_error_is_logged_under_the_calls_id(server, model, route):
     assert (record["kind"], record["code"]) == ("failed", "INTERNAL")
 
 
-def test_a_stream_is_judged_by_its_first_answer(server):
-    post(server, "drip", 0.3, "dripping", "infer_stream", timed=True)
+def test_a_stream_is_judged_by_its_first_answer(server, folder):
+    headers = {"x-request-id": "dripping", "x-server-timing": "1"}
+    with server.http.stream("POST", "/v2/models/drip/infer_stream", json=body(1), headers=headers) as reply:
+        events = filter(None, reply.iter_lines())
+        next(events)
+        time.sleep(0.3)
+        (folder / "go").touch()
+        assert len(list(events)) == 1
     record = listed(server, "dripping")
     assert record["first_s"] + 0.3 <= record["total_s"]
     assert record["kind"] == ("slow" if record["first_s"] > 0.2 else "timed")

@@ -121,6 +121,17 @@ class Toy:
             yield [bytes(2**16)]
 
 
+class ManualPort(Port):
+    """Its time limits are counted in sweeps, and it sweeps only when it is told to."""
+
+    def _sweep(self):
+        super()._sweep()
+        self._sweeping.cancel()
+
+    async def sweep(self):
+        self._sweep()
+
+
 class Running:
     def __init__(self, toy, port, loop):
         self.counts, self.service, self.port = toy.counts, toy.service, port
@@ -140,13 +151,18 @@ class Running:
     def release(self):
         self._loop.call_soon_threadsafe(self._toy.released.set)
 
+    def sweep(self, times=1):
+        """Moves a manual clock on, by the limits' `sweep_s` each time."""
+        for _ in range(times):
+            asyncio.run_coroutine_threadsafe(self.port.sweep(), self._loop).result(PATIENCE_S)
+
     def stop(self, drain_s=PATIENCE_S):
         """Returns a future."""
         return asyncio.run_coroutine_threadsafe(self.port.stop(drain_s), self._loop)
 
 
 @contextmanager
-def toy_port(tls=None, received_bytes=2**31, **limits):
+def toy_port(tls=None, received_bytes=2**31, manual_clock=False, **limits):
     """At the end, no bytes may be left in either budget, and no error may have reached the loop."""
     ready, done, errors = Future(), Future(), []
 
@@ -154,7 +170,8 @@ def toy_port(tls=None, received_bytes=2**31, **limits):
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _, context: errors.append(context))
         toy = Toy(ConnectionLimits(**limits), received_bytes)
-        (port := Port(Listener(("127.0.0.1:0",), tls), toy.service, [])).start()
+        port = (ManualPort if manual_clock else Port)(Listener(("127.0.0.1:0",), tls), toy.service, [])
+        port.start()
         ready.set_result(Running(toy, port, loop))
         await asyncio.wrap_future(done)
         toy.released.set()

@@ -61,6 +61,7 @@ def _fuzz(target: ModuleType, length: dict[str, int], seed: int, folder: Path) -
     (folder / "words").write_text("".join(f'"{word}"\n' for word in escaped))
     flags = {**length, "seed": seed, "max_len": 600, "timeout": 60, "dict": folder / "words"}
     flags["artifact_prefix"] = f"{folder}/"
+    flags["reload"] = 0  # reading the corpus again each second would make a seeded run depend on the clock
 
     def check(data: bytes) -> None:
         try:

@@ -1,9 +1,9 @@
 import json
-import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
+
+import psutil
 
 DIGITS = Path(__file__).parents[1] / "examples/digits"
 
@@ -13,6 +13,8 @@ def test_the_demo_reads_the_held_out_digit_and_stops_its_server(tmp_path):
     assert demo.returncode == 0, demo.stderr
     label = json.loads((DIGITS / "request.json").read_text())["id"].removeprefix("held-out-")
     assert demo.stdout.endswith(f"The model reads it as a {label}.\n")
-    port = int(re.search(r"Ready on http://127\.0\.0\.1:(\d+)", demo.stdout)[1])
-    with socket.create_server(("127.0.0.1", port)):  # fails while the server still holds the port
-        pass
+    assert "Ready on http://127.0.0.1:" in demo.stdout
+    here = [
+        each.info for each in psutil.process_iter(["cwd", "cmdline"]) if each.info["cwd"] == str(tmp_path)
+    ]
+    assert [each for each in here if "serve" in each["cmdline"]] == []

@@ -62,7 +62,6 @@ def visit(tab, request):
                 tab.remove_listener(event, listener)
             tab.goto("about:blank")
             tab.unroute_all()
-            tab.set_extra_http_headers({})
         assert [error for error in errors if not any(str(each) in error for each in refusals)] == []
         assert [url for url in urls if not url.removeprefix("blob:").startswith(origin)] == []
 

@@ -70,5 +70,6 @@ def error(page):
 
 
 def next_reading(page):
+    page.evaluate("0")  # takes in the events that have queued up, which tell of earlier readings
     for _ in range(2):  # the second reading is asked for once the first has been drawn
         page.wait_for_event("request", lambda request: request.url.endswith("/servables"))

@@ -1,5 +1,7 @@
 """The page at /docs, in a real browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -28,6 +30,8 @@ def test_a_models_example_runs_from_the_page_with_the_key_and_no_outside_asset(v
         page.goto(f"http://{server.address}/docs?model=add")
         page.locator('[data-path="/v2/models/add/infer"]').click()
         expect(page.locator(".opblock")).to_have_count(1)
+        # The viewer offers its button before it has filled in the example.
+        expect(page.locator(".opblock textarea")).to_have_value(re.compile("inputs"))
         page.get_by_role("button", name="Execute").click()
         expect(page.locator(".live-responses-table")).to_contain_text("42")
         expect(page.locator(".live-responses-table")).to_contain_text("x-request-id")

@@ -76,7 +76,8 @@ def write_task_models(folder):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("forms")
-    folder, examples = root / "models", shutil.copytree(EXAMPLES, root / "examples")
+    folder, examples = root / "models", root / "examples"
+    shutil.copytree(EXAMPLES, examples, ignore=shutil.ignore_patterns("__pycache__"))
     write_task_models(folder)
     write(folder / "add/1/model.onnx", add())
     write(folder / "long/1/model.onnx", identity(TensorProto.INT64, ["n"]))
@@ -344,9 +345,8 @@ def test_picture_tasks_show_labels_and_draw_boxes(visit, server, red):
         go(page, "finder")
         drawn = run(page, CAT).locator(".boxed")
         expect(drawn.locator("text")).to_have_text("green 1.00")
-        picture, box = (
-            drawn.locator(part).evaluate("(e) => e.getBoundingClientRect().toJSON()")
-            for part in ("img", "rect")
+        picture, box = drawn.locator("img, rect").evaluate_all(  # at once, since a reading may move both
+            "(both) => both.map((each) => each.getBoundingClientRect().toJSON())"
         )
         for start, size in (("x", "width"), ("y", "height")):
             assert box[start] - picture[start] == pytest.approx(picture[size] / 4, abs=3)

@@ -27,10 +27,12 @@ HURRIED = True
 REQUEST = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [3, 1], "data": [1, 2, 3]}]}
 
 MOODY = """
-import time
+import os, time
 
 def predict(seconds: float) -> float:
     time.sleep(seconds)
+    while os.path.exists({hold!r}):
+        time.sleep(0.01)
     return 1 / seconds
 """
 
@@ -41,7 +43,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder, tmp_path_factory):
+def hold(tmp_path_factory):
+    """While this file exists, `moody` does not answer."""
+    return tmp_path_factory.mktemp("moody") / "hold"
+
+
+@pytest.fixture(scope="module")
+def server(folder, hold, tmp_path_factory):
     composed = tmp_path_factory.mktemp("pipelines")
     for name in ("add", "busy"):
         write(folder / name / "1/model.onnx", add())
@@ -49,7 +57,7 @@ def server(folder, tmp_path_factory):
     ports = [{name: (TensorProto.STRING, [1])} for name in (HOSTILE, "<b>out")]
     write(folder / HOSTILE / "1/model.onnx", onnx_model(copy, *ports))
     write(folder / "stale/1/model.onnx", add())
-    write(folder / "moody/1/model.py", MOODY)
+    write(folder / "moody/1/model.py", MOODY.format(hold=str(hold)))
     write(folder / "broken/1/model.py", f"raise ValueError({HOSTILE!r})")
     nodes = [pipelines.SPLIT, pipelines.WORK, pipelines.JOIN | {"name": "<i>join"}]
     fan = pipelines.pipeline("fanned", nodes, {"sum": "<i>join.sum", "same": "request.v"})
@@ -202,7 +210,10 @@ def test_slow_and_failed_calls_are_listed_and_a_failing_model_is_a_problem(visit
 
         calls = page.get_by_role("region", name="Slow and failed calls").get_by_role("group")
         page.get_by_label("Request id").fill("dawd")
-        expect(calls).to_have_text([re.compile("slow.*moody.* in run")])
+        expect(calls).to_have_count(1)
+        phases = server.http.get("/ui/api/requests/moody").json()["requests"][0]["phases"]
+        assert phases["run"] >= 0.25
+        expect(calls).to_have_text([re.compile(f"slow.*moody.* in {max(phases, key=phases.get)}")])
         calls.locator("summary").click()
         page.get_by_label("Request id").fill("")
         next_reading(page)
@@ -214,7 +225,9 @@ def test_slow_and_failed_calls_are_listed_and_a_failing_model_is_a_problem(visit
 
 def test_a_pipelines_call_is_shown_node_by_node(visit, server):
     with visit(server, "fanned") as page:
-        page.set_extra_http_headers({"x-server-timing": "1"})
+        # Not on the page's readings too, which would use up the rate at which timed calls are kept.
+        timed = {"x-server-timing": "1"}
+        page.route("**/infer", lambda route: route.continue_(headers=route.request.headers | timed))
         expect(run(page, values="1 2")).to_contain_text("sum")
         calls = page.get_by_role("region", name="Slow and failed calls")
         calls.locator("summary").first.click()
@@ -256,7 +269,7 @@ def test_work_outlasts_going_back_and_a_new_version(visit, server, folder):
         expect(run(page).locator("pre")).to_have_text("14.0, 15.0")
 
 
-def test_a_double_click_makes_one_call_and_stop_ends_it(visit, server):
+def test_a_double_click_makes_one_call_and_stop_ends_it(visit, server, hold):
     with visit(server, "moody", refusals=["net::ERR"]) as page:
         page.get_by_label("Values").fill("0.1")
         page.evaluate("performance.clearResourceTimings()")
@@ -264,9 +277,11 @@ def test_a_double_click_makes_one_call_and_stop_ends_it(visit, server):
         expect(page.locator(".results pre")).to_have_text("10.0")
         sent = page.evaluate("performance.getEntriesByType('resource').map(({ name }) => name)")
         assert sum(url.endswith("/infer") for url in sent) == 1
-        run(page, values="3")
+        hold.touch()
+        run(page)
         press(page, "Stop")
         expect(page.locator("form").get_by_role("status")).to_have_text("Stopped")
+        hold.unlink()
         expect(error(page)).to_have_count(0)
 
 
@@ -355,8 +370,7 @@ def test_an_operator_promotes_and_rolls_back_to_where_the_server_says(visit, tmp
         go(page, "m")
         press(page, f"Promote version {long}")
         shutil.rmtree(model / long)
-        eventually(lambda: long not in server.http.get("/v2/rollouts/m").text)
-        next_reading(page)
+        expect(page.locator(".rollout")).not_to_contain_text(long)
         enter_key(page, "root")
         refusal = page.get_by_text(f"has no version {long} to promote")
         expect(refusal).to_be_visible()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import pipelines
 from tests.support.models import add, write
-from tests.support.server import Server, free_port, serve
+from tests.support.server import Server, eventually, free_port, serve
 
 
 @pytest.fixture(scope="module")
@@ -64,10 +64,14 @@ def test_counters_cover_every_worker(models):
     with Server("serve", models, "--port", 0, "--workers", 2, "--threads", 2) as server:
         for _ in range(20):
             server.http.post("/v2/models/add/infer", json=request, headers=anew).raise_for_status()
-        for _ in range(5):
+
+        def counts():
             [servable] = server.http.get("/ui/api/servables", headers=anew).json()["servables"]
-            counters = servable["counters"]["1"]
-            assert counters["ok"] == sum(counters["buckets"].values()) == 20
+            counters = servable["counters"].get("1")
+            return counters and (counters["ok"], sum(counters["buckets"].values()))
+
+        eventually(lambda: counts() == (20, 20))  # a worker that is slow to report is counted as it last was
+        assert [counts() for _ in range(5)] == [(20, 20)] * 5
 
 
 def test_a_pipeline_in_a_process_of_its_own_is_drawn_too(tmp_path):

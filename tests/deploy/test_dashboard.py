@@ -3,16 +3,17 @@
 import json
 import math
 import re
-import subprocess
-from contextlib import suppress
+import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.support import hub_models
 from tests.support.models import add, write
-from tests.support.server import PATIENCE_S, eventually, free_port, serve
+from tests.support.server import PATIENCE_S, Server, eventually, serve
 
 pytestmark = pytest.mark.system
 
@@ -31,39 +32,33 @@ def queries():
             yield target["expr"], set(re.findall(r"{{(\w+)}}", target["legendFormat"]))
 
 
-@pytest.fixture
-def prometheus(program, tmp_path):
-    """A client for a Prometheus, and the port that it scrapes."""
-    port, own = free_port(), f"127.0.0.1:{free_port()}"
-    job = {"job_name": "tensorgate", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
+@contextmanager
+def prometheus(command, folder, target):
+    """A client for a Prometheus that scrapes `target`."""
+    job = {"job_name": "tensorgate", "static_configs": [{"targets": [target]}]}
     config = write(
-        tmp_path / "prometheus.json",
+        folder / "prometheus.json",
         json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}),
     )
-    command = [program("prometheus"), f"--config.file={config}", f"--web.listen-address={own}"]
-    with (
-        subprocess.Popen(command, cwd=tmp_path, env={}) as process,
-        httpx.Client(base_url=f"http://{own}", trust_env=False, timeout=PATIENCE_S) as client,
-    ):
-
-        def is_ready():
-            with suppress(httpx.ConnectError):
-                return client.get("/-/ready").is_success
-
-        try:
-            eventually(is_ready)
-            yield client, port
-        finally:
-            process.kill()
+    flags = f"--config.file={config}", "--web.listen-address=127.0.0.1:0"
+    running = Server(*flags, command=[command], cwd=folder, env={})
+    try:
+        running.wait_for("Server is ready")
+        sockets = [each for each in psutil.net_connections("tcp") if each.pid == running.process.pid]
+        [address] = (f"127.0.0.1:{each.laddr.port}" for each in sockets if each.status == psutil.CONN_LISTEN)
+        with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=PATIENCE_S) as client:
+            yield client
+    finally:
+        running.stop(signal.SIGKILL)
 
 
 @pytest.mark.timeout(hub_models.FIRST_PULL_S)
-def test_every_query_gets_numbers_with_the_labels_that_it_shows(prometheus, tmp_path):
-    client, port = prometheus
+def test_every_query_gets_numbers_with_the_labels_that_it_shows(program, tmp_path):
+    command = program("prometheus")
     models, llm = tmp_path / "models", hub_models.pulled(hub_models.SMOLLM2)
     for name in ("tried", "held"):
         write(models / name / "1/model.onnx", add())
-    flags = ["--port", port, "--memory-budget", "16GiB", "--canary-percent", 50, "--promote-after", 0]
+    flags = ["--memory-budget", "16GiB", "--canary-percent", 50, "--promote-after", 0]
 
     def is_answered(query, labels):
         expression = re.sub(r"\$\w+", lambda name: VARIABLES[name[0]], query)
@@ -74,7 +69,10 @@ def test_every_query_gets_numbers_with_the_labels_that_it_shows(prometheus, tmp_
             for series in reply["data"]["result"]
         )
 
-    with serve(models, f"llm={llm}", *flags) as server:
+    with (
+        serve(models, f"llm={llm}", *flags) as server,
+        prometheus(command, tmp_path, server.address) as client,
+    ):
 
         def call():
             for name in ("tried", "held"):

@@ -18,7 +18,8 @@ def blocks(request):
 @pytest.fixture
 def terminal(tmp_path, monkeypatch):
     """In a folder with a copy of the examples, and models that add one under the names that pages use."""
-    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("model", "*.so"))
+    made = shutil.ignore_patterns("model", "*.so", "__pycache__")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=made)
     (tmp_path / "src").symlink_to(ROOT / "src")
     models.write(tmp_path / "model.onnx", models.add())
     models.write(tmp_path / "models/half/1/model.onnx", models.add(shape=["n"]))

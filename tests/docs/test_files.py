@@ -34,12 +34,17 @@ def read_config(folder, config):
     return specs
 
 
+def complaints(caplog):
+    """Those about configs. The threads that earlier tests leave behind may log at any time."""
+    return [text for logger, _, text in caplog.record_tuples if logger.startswith("tensorgate.config")]
+
+
 @runs("docs/ray.md#replicas-resources-and-autoscaling json", "docs/rollouts.md#settings json")
 def test_a_models_entry_is_read_with_no_warning(blocks, tmp_path, caplog):
     on_ray, rolled = read_config(tmp_path, {"model_config_list": [block.json() for block in blocks]})
     assert on_ray.ray.max_replicas == 8
     assert rolled.rollout.shadow
-    assert not caplog.messages
+    assert not complaints(caplog)
 
 
 @runs("docs/tabular.md#inputs json")
@@ -53,7 +58,7 @@ def test_a_misspelt_key_gets_the_message_shown(blocks, tmp_path, caplog):
     ConfigFile(
         write_config(tmp_path / "config.json", {"name": "m", "base_path": "m", "nirq": 2}), DEFAULTS
     ).specs()
-    assert caplog.messages == [blocks[0].text.strip().replace("/srv", str(tmp_path))]
+    assert complaints(caplog) == [blocks[0].text.strip().replace("/srv", str(tmp_path))]
 
 
 @runs("docs/models.md json")

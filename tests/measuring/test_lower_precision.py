@@ -350,7 +350,7 @@ def test_the_new_version_takes_over_through_a_servers_checks(tmp_path, tune):
         assert found["version"] == str(tmp_path / "m/4")
         assert "base_path" not in found["chosen"]
         eventually(lambda: server.http.get("/v2/models/m").json()["versions"] == ["4"])
-        assert "version 4 answered 1 recent requests" in server.output
+        server.wait_for("version 4 answered 1 recent requests")
         after = infer(client, "m", request).as_numpy("y")
     assert 0 < np.abs(after - before).max() < 0.1 * np.abs(before).max()
     assert sorted(each.name for each in (tmp_path / "m").iterdir()) == ["3", "4"]

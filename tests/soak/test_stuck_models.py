@@ -91,6 +91,7 @@ def stuck(server, folder, name):
         finally:
             (folder / "pipe").write_text("go")
         assert held.result().json()["outputs"][0]["data"] == [-1]
+    server.wait_for("is stuck any more", seen)  # until then, the thread's next run would pass for this one
     eventually(lambda: opinions(server, name) == {True})
 
 

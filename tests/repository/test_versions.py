@@ -123,6 +123,17 @@ def test_a_source_that_vanishes_keeps_serving(tmp_path):
         assert answer(server, "kept") == (1, 1)
 
 
+def test_a_source_of_one_model_that_turns_empty_keeps_serving(tmp_path):
+    models.write(tmp_path / "m/1/model.onnx", models.add())
+    with ServerCore(tmp_path / "m", poll_seconds=0) as core:
+        (tmp_path / "m/1").rename(tmp_path / "away")
+        [problem] = core.reload()
+        assert "is now empty" in str(problem)
+        assert core.catalog.find("m", 1)
+        (tmp_path / "away").rename(tmp_path / "m/2")
+        assert (core.reload(), list(core.catalog.entry("m").serving)) == ([], [2])
+
+
 @pytest.mark.system
 def test_a_load_that_never_ends_stops_no_other_update_nor_the_exit(tmp_path):
     models.write(tmp_path / "later/1/model.onnx", models.add())

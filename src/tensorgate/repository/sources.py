@@ -118,7 +118,11 @@ class FileSource:
                 self._explained = listing.files
                 return []
         elif not (listing.folders or listing.files) and self._held_files:
-            raise Unavailable(f"{self._location!r} is now empty, as if unmounted; what it held keeps serving")
+            reason = f"{self._location!r} is now empty, as if unmounted; what it held keeps serving"
+            if self._is_repository or self._subconfigs:
+                raise Unavailable(reason)
+            # Its last spec would stand, and lead to a folder with no versions.
+            return [Invalid(name=self._name or path.name, reason=reason)]
         self._held_files = bool(listing.folders or listing.files)
         if not self._is_repository:
             return self._graph_or_model(self._name or path.name, self._location, listing)

@@ -13,7 +13,7 @@ import pytest
 import tensorgate
 from tensorgate.config.rollouts import Promote
 from tensorgate.repository import reconciler, unfinished
-from tests.support import ir_models, tfserving
+from tests.support import ir_models, models, tfserving
 from tests.support.ovms import ovms
 from tests.support.rollouts import ask, command, engine_for, good, put, status
 from tests.support.server import eventually, serve
@@ -78,6 +78,17 @@ def test_a_file_that_is_open_for_writing_waits_even_for_the_operator(folder, mon
                 command(engine, Promote(2))
         with held_open(folder / "2/train.log"):
             assert (engine.reload(), ask(engine, 0)) == ([], (2, SIZE))
+
+
+@pytest.mark.parametrize("location", [".data/weights.bin", "__weights"])
+def test_weights_under_a_hidden_name_are_waited_for_and_followed(folder, location):
+    with engine_for(folder, allow_signature_change=True) as engine:
+        models.add_with_external_data(folder / "2/model.onnx", location, 0)
+        with held_open(weights := folder / "2" / location):
+            assert "is open for writing" in refusal(engine)
+        for amount in (6, 7):
+            models.write(weights, np.float32(amount).tobytes())
+            assert (engine.reload(), ask(engine, np.float32([[0]]))) == ([], (2, amount))
 
 
 def test_a_writer_that_cannot_be_seen_counts_too(folder, monkeypatch):

@@ -8,7 +8,7 @@ import re
 import stat
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -37,6 +37,7 @@ MAX_PATHS = 64
 COARSE_CLOCK_S = 2.0
 """File times may move in steps this long, so a change soon after another can leave them the same."""
 _FS_IOC_GETVERSION = 0x80087601
+_HIDDEN = (".", "__")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 Stamp = tuple[int, int, int, int]
@@ -94,13 +95,9 @@ class Disk:
             raise _unreadable(location, error) from None
 
     def _files(self, location: str) -> dict[str, os.stat_result]:
-        found = {}
         if not Path(location).is_dir():
-            for path in self.parts(location):
-                with suppress(FileNotFoundError):  # a link to nothing
-                    if stat.S_ISREG((status := Path(path).stat()).st_mode):
-                        found[path] = status
-            return found
+            return _regular_files(self.parts(location))
+        found = {}
         pending = list(_visible(location))
         for seen, entry in enumerate(pending):  # grows as folders are found
             if seen > MAX_FILES:
@@ -109,7 +106,8 @@ class Disk:
                 pending.extend(_visible(entry.path))
             elif entry.is_file():
                 found[entry.path] = entry.stat()
-        return found
+        folders = [location, *(entry.path for entry in pending if entry.is_dir())]
+        return found | _regular_files(_hidden_weights(found, folders))
 
     def parts(self, file: str) -> builtins.list[str]:
         """A model's file, those beside it that belong to it, and those that it refers to."""
@@ -242,12 +240,30 @@ def _referred_to(file: Path, _stamp: Stamp | None) -> list[Path]:
     return [file.parent / name for name in names if name.partition("/")[0] not in ("", ".", "..")]
 
 
+def _regular_files(paths: Iterable[str]) -> dict[str, os.stat_result]:
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):  # a link to nothing
+            if stat.S_ISREG((status := Path(path).stat()).st_mode):
+                found[path] = status
+    return found
+
+
+def _hidden_weights(files: Iterable[str], folders: Iterable[str]) -> Iterator[str]:
+    """The external data of ONNX files that a listing skips. Files are read only if there could be any."""
+    graphs = [Path(file) for file in files if file.lower().endswith(".onnx")]
+    names = (name for folder in folders for name in os.listdir(folder))  # noqa: PTH208 - at every poll
+    if graphs and any(name.startswith(_HIDDEN) for name in names):
+        for graph in graphs:
+            for part in _referred_to(graph, _stamp(str(graph))):
+                if any(name.startswith(_HIDDEN) for name in part.relative_to(graph.parent).parts):
+                    yield str(part)
+
+
 def _visible(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         # A name that is not text cannot be called, or shown in a reply or a metric.
-        yield from (
-            e for e in entries if not e.name.startswith((".", "__")) and not _UNDECODED.search(e.name)
-        )
+        yield from (e for e in entries if not e.name.startswith(_HIDDEN) and not _UNDECODED.search(e.name))
 
 
 def _unreadable(location: str, error: OSError) -> NotFound | Unavailable:

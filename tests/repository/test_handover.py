@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import shutil
 
 import numpy as np
 import pytest
@@ -60,6 +61,20 @@ def test_a_sequence_finishes_where_it_began_and_then_the_copy_goes(tmp_path, cha
         assert (step(engine, 7, end=True), step(engine, 7, start=True)) == ((1, 15), (new, 1))
         eventually(lambda: tend(engine) or len(engine.loader.copies) == policy.latest)
         assert (status(engine)["draining"], step(engine, 7)) == ([], (new, 3))
+
+
+def test_a_sequence_outlasts_a_folder_that_goes_before_the_next_one_comes(tmp_path):
+    with engine_for(tmp_path) as engine:
+        step(engine, 7, start=True)
+        (tmp_path / "README").touch()  # an empty source would keep serving
+        shutil.rmtree(tmp_path / "1")
+        engine.reload()
+        tend(engine)
+        assert status(engine)["serving"] == []
+        publish(tmp_path, 2)
+        engine.reload()
+        assert (step(engine, 7, end=True), step(engine, 7, start=True)) == ((1, 3), (2, 1))
+        eventually(lambda: tend(engine) or len(engine.loader.copies) == 1)
 
 
 def test_a_retired_version_starts_nothing_and_outlasts_any_number_of_idle_copies(tmp_path):

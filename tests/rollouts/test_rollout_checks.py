@@ -76,7 +76,9 @@ def test_a_version_that_was_held_back_is_no_fallback(folder):
         with pytest.raises(Unavailable, match="does not serve version 2"):
             ask(engine, 0, version=2)
         put(folder, 3, good(3))
-        engine.reload()
+        assert not engine.reload()
+        reasons = {each.version: str(each.error)[:9] for each in engine.catalog.statuses("m") if each.error}
+        assert reasons == {2: "held back"}
         shutil.rmtree(folder / "3")
         engine.reload()
         assert ask(engine, 5) == (1, 1)

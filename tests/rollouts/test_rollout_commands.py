@@ -93,6 +93,11 @@ def test_the_reason_for_a_hold_is_in_the_index_the_log_and_the_metrics(server, r
         assert ask(client, "plain", 7) == (1, 1)
         assert "no earlier version" in command("rollback", "plain", code=1)
 
+        put(root / "plain", 3, good(3))
+        eventually(lambda: ask(client, "plain", 7) == (3, 3))
+        row["reason"] = "rolled back: the operator went back to version 1"
+        assert row in server.http.post("/v2/repository/index").json()
+
 
 def test_an_operator_steers_a_trial(server, root, command):
     name = "org/tried"

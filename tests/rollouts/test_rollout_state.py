@@ -95,6 +95,24 @@ def test_a_hold_waits_for_a_version_that_is_copied_in_after_the_start(folder):
         assert held(engine) == {2: "nan"}
 
 
+def test_decisions_hold_in_a_folder_that_is_filled_again_from_the_highest_version_down(folder, tmp_path):
+    with engine_for(folder) as engine:
+        hold_for_nan(engine, folder)
+        put(folder, 3, good(3))
+        engine.reload()
+        command(engine, Rollback())
+    origin = folder.rename(tmp_path / "origin")
+    shutil.copytree(origin / "3", folder / "3")
+    with engine_for(folder) as engine:
+        for version in "21":
+            assert ask(engine, 5) == (3, 3)  # for want of any other
+            shutil.copytree(origin / version, folder / version)
+            engine.reload()
+        assert (ask(engine, 5), held(engine)) == ((1, 1), {2: "nan", 3: "operator"})
+    with engine_for(folder) as engine:
+        assert (ask(engine, 5), held(engine)) == ((1, 1), {2: "nan", 3: "operator"})
+
+
 def test_the_only_files_stay_held_for_a_fault_and_not_for_a_new_signature(folder):
     with engine_for(folder) as engine:
         hold_for_nan(engine, folder, version=1)

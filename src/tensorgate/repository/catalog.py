@@ -35,7 +35,10 @@ class Status(NamedTuple):
     version: int
     state: State
     error: Error | None = None
-    """Why the latest attempt to load it failed. It stays LOADING, or AVAILABLE if an earlier copy serves."""
+    """Why the latest attempt to load it failed. It stays LOADING, or AVAILABLE if an earlier copy serves.
+
+    A held version that has been passed over is at its END, and keeps the reason for the hold.
+    """
 
 
 class Routable(Protocol):
@@ -223,7 +226,9 @@ class Catalog:
         """Every version that has been served or tried, lowest first."""
         entry, result = self.entry(name), []
         unloading = {old.copy.version for old in self.unloading.copy() if old.copy.name == name}
-        for version in sorted({*entry.stats, *entry.serving, *entry.failures, *entry.loading}):
+        for version in sorted(
+            {*entry.stats, *entry.serving, *entry.failures, *entry.loading, *entry.passed_over}
+        ):
             failure = entry.failures.get(version)
             if version in entry.serving:
                 state = State.AVAILABLE
@@ -231,7 +236,9 @@ class Catalog:
                 state = State.LOADING
             else:
                 state = State.UNLOADING if version in unloading else State.END
-            result.append(Status(version, state, failure.error if failure else None))
+            result.append(
+                Status(version, state, failure.error if failure else entry.passed_over.get(version))
+            )
         return result
 
     def stats(self) -> list[Stats]:

@@ -493,6 +493,7 @@ class Reconciler:
             labels=labels,
             loading=frozenset() if self._problem else now.load.union(self._settling),
             failures=rollout.held(now.examine) | {n: each.failure for n, each in self._failed.items()},
+            passed_over=rollout.reasons(offered - {*now.examine, *copies}),
             problem=self._problem,
             scanned=self._scanned or not self.offer,
             standby=rollout.watch.old.serial if rollout.watch else None,
@@ -519,8 +520,12 @@ class Reconciler:
             self._rollout.watch = None
 
     def _follow_sequences(self, default: int | None, labels: Mapping[str, int]) -> None:
-        """A stateful copy drains from when it retires, or the default or a label moves away from it."""
-        if default is None or not (current := self._serving[default]).stateful:
+        """A stateful copy drains from when it retires, or the default or a label moves away from it.
+
+        That holds with no default too, since a version's folder may go just before the next one comes.
+        """
+        current = None if default is None else self._serving[default]
+        if not self.offer or (current and not current.stateful):
             self._draining = {}
             return
         before = self.routing

@@ -93,6 +93,8 @@ class Routing:
     labels: Mapping[str, int] = field(default_factory=dict)
     loading: frozenset[int] = frozenset()
     failures: Mapping[int, LoadFailure] = field(default_factory=dict)
+    passed_over: Mapping[int, HeldBack] = field(default_factory=dict)
+    """Held versions that would not serve anyway, as when a higher one does. They are nobody's problem."""
     problem: Error | None = None
     """What is wrong with its settings or its location."""
     scanned: bool = False

@@ -57,6 +57,8 @@ class Rollout:
         self._terms: dict[int, OnTrial] = {}
         """Of the one trial that is decided on, even while its copies are not loaded."""
         self._promoted: dict[int, Promoted] = {}
+        self._waived: dict[int, Hold] = {}
+        """Set aside for want of any other version, and in force again once a lower one comes."""
         self._vouched_for: set[int] = set()
         """Promoted by the operator through another server, so their next load here is not checked."""
         self._to_watch: tuple[Copy, Copy] | None = None
@@ -75,10 +77,15 @@ class Rollout:
         if not offered:  # an empty folder may be a mount that has gone for a moment
             return
         known, lowest = {*offered, *now.copies}, min({*offered, *now.copies})
-        tables: tuple[dict[int, Any], ...] = self.decided.holds, self._terms, self._promoted
+        for version in self._known - known:  # one that was never seen may be on its way into an empty folder
+            self.decided.holds.pop(version, None)
+            self._waived.pop(version, None)
+        tables: tuple[dict[int, Any], ...] = self._terms, self._promoted
         for table in tables:
             for version in [n for n in table if n not in known and (n in self._known or n < lowest)]:
                 del table[version]
+        for version in [n for n in self._waived if any(new < n for new in known - self._known)]:
+            self.decided.holds.setdefault(version, self._waived.pop(version))
         self._known = known
         self._proven &= offered
         if self.watch and self.watch.old.version not in offered:
@@ -86,7 +93,7 @@ class Rollout:
 
     def forget(self) -> None:
         """Drop every decision, as when the name gets another source."""
-        self.decided = Decisions()
+        self.decided, self._waived = Decisions(), {}
         self._terms, self._promoted, self._vouched_for, self._known = {}, {}, set(), frozenset()
 
     def record(self) -> Record:
@@ -112,9 +119,10 @@ class Rollout:
         harmless = [n for n in versions if n in holds and holds[n].cause not in _FAULTS]
         if not (harmless and holds.keys() >= set(versions)):
             return False
-        reason = holds.pop(version := min(harmless)).reason
+        version = min(harmless)
+        self._waived[version] = hold = holds.pop(version)
         log.warning(
-            "model %r has no other version, so %d serves though it was %s", self._name, version, reason
+            "model %r has no other version, so %d serves though it was %s", self._name, version, hold.reason
         )
         return True
 
@@ -330,6 +338,9 @@ class Rollout:
         holds = self.decided.holds
         return {n: LoadFailure(holds[n].reason, holds[n].recheck_at) for n in versions if n in holds}
 
+    def reasons(self, versions: Set[int]) -> dict[int, HeldBack]:
+        return {n: hold.reason for n, hold in self.decided.holds.items() if n in versions}
+
     def status(self, now: Routing, settling: list[int], samples: int) -> dict[str, Any]:
         """As `GET /v2/rollouts/NAME` shows it."""
         trial = None
@@ -380,6 +391,7 @@ class Rollout:
     def _adopt(self, version: int, entry: Entry | None) -> None:
         decided = self.decided
         decided.holds.pop(version, None)
+        self._waived.pop(version, None)
         self._promoted.pop(version, None)
         self._vouched_for.discard(version)
         match entry:

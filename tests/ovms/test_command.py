@@ -16,7 +16,8 @@ from tensorgate.config.specs import VersionPolicy
 from tensorgate.core.scheduling.settings import QueueLimits, SequenceLimits
 from tests.support import models
 from tests.support.ovms import LOOPBACK, ovms, ovms_flags, write_config
-from tests.support.server import Server, free_port, infer, run
+from tests.support.ports import reserved_port
+from tests.support.server import Server, infer, run
 
 SINGLE = (*LOOPBACK, "--model_name", "m", "--model_path", "m")
 
@@ -163,7 +164,7 @@ def test_load_and_unload_are_open_only_on_loopback(addresses, is_open):
 
 
 def test_the_key_can_come_from_the_environment_and_guard_everything(folder):
-    words = f"--model_name m --model_path m --rest_port {free_port()}"
+    words = f"--model_name m --model_path m --rest_port {reserved_port()}"
     with Server("ovms", *LOOPBACK, *words.split(), cwd=folder, env=os.environ | {"API_KEY": "k"}) as server:
         assert server.grpc_address is None
         assert server.http.get("/v1/config").status_code == 401

@@ -17,7 +17,8 @@ from tensorgate.server.origins import OriginPolicy
 from tests.console.conftest import QUIET
 from tests.support import models
 from tests.support.ovms import ovms
-from tests.support.server import PATIENCE_S, eventually, free_port, serve
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, eventually, serve
 from tests.support.tfserving import tfserving
 
 UNLOAD = "/v2/repository/models/m/unload"
@@ -279,7 +280,7 @@ def https_proxy(folder, server, settings):
     nginx = shutil.which("nginx") or pytest.skip("nginx is not installed")
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ml.example -keyout -"
     (folder / "proxy.pem").write_bytes(subprocess.check_output(["openssl", *request.split()]))
-    port = free_port()
+    port = reserved_port()
     (folder / "nginx.conf").write_text(NGINX % {"port": port, "server": server, "settings": settings})
 
     def listens():

@@ -3,17 +3,15 @@
 import json
 
 from tests.support.models import write
-from tests.support.server import Server, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import Server
 
 LOOPBACK = ("--grpc_bind_address", "127.0.0.1", "--rest_bind_address", "127.0.0.1")
 
 
 def ovms_flags():
     """Two free ports on loopback."""
-    port = free_port()
-    while (rest_port := free_port()) == port:
-        pass
-    return (*LOOPBACK, "--port", port, "--rest_port", rest_port)
+    return (*LOOPBACK, "--port", reserved_port(), "--rest_port", reserved_port())
 
 
 def ovms(*arguments, **options):

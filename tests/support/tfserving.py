@@ -14,16 +14,14 @@ from tensorflow_serving.apis import (
     prediction_service_pb2_grpc,
 )
 
-from tests.support.server import PATIENCE_S, Server, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, Server
 
 LARGE_MESSAGES = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 
 
 def ports():
-    port = free_port()
-    while (rest_port := free_port()) == port:
-        pass
-    return ["--host=127.0.0.1", f"--port={port}", f"--rest_api_port={rest_port}"]
+    return ["--host=127.0.0.1", f"--port={reserved_port()}", f"--rest_api_port={reserved_port()}"]
 
 
 def tfserving(*flags, **options):

@@ -71,13 +71,13 @@ def test_loads_that_are_stuck_do_not_use_up_the_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(repository, "SLOW_LOAD_S", 0.01)
     monkeypatch.setattr(repository, "STUCK_LOAD_S", 0.2)
     put(tmp_path / "models/m", 1, good(1))
-    with ServerCore(tmp_path / "models", poll_seconds=0) as engine:
+    with ServerCore(tmp_path / "models", poll_seconds=0) as engine, ThreadPoolExecutor() as pool:
         try:
             for number in range(repository.MAX_SLOW_LOADS + 1):
                 put(tmp_path / f"models/a{number}", 1, gated(tmp_path))
             put(tmp_path / "models/z", 1, good(7))
-            engine.repository.poll()
-            eventually(lambda: engine.catalog.entry("z").latest)
+            pool.submit(engine.repository.sync)  # a poll would not wait for a listing of over 10 ms
+            eventually(lambda: engine.catalog.find("z", None))
         finally:
             (tmp_path / "go").touch()
         assert ask(engine, 0, "z") == (1, 7)

@@ -58,7 +58,7 @@ def test_the_list_replaces_the_models_before_the_call_returns(api, root):
 
 def test_the_call_waits_for_a_new_model_that_a_poll_began_to_load(tmp_path, monkeypatch):
     def after_a_poll(**options):
-        engine.repository.poll()
+        eventually(engine.repository.poll)  # until one has read the list, and so has work
         eventually((tmp_path / "begun").exists)
         sync(**options)
         (tmp_path / "go").touch()

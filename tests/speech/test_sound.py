@@ -61,6 +61,12 @@ def test_an_mp3_may_change_between_frames_and_end_in_a_tag():
     assert len(decoded) == pytest.approx(2 * len(SAMPLES), rel=0.02)
 
 
+def test_a_tag_that_is_not_utf8_changes_nothing():
+    plain = encoded(SAMPLES, "wav", "pcm_s16le", 16000)
+    assert b"Lavf" in plain
+    assert np.array_equal(sound.decode(plain.replace(b"Lavf", "café".encode("latin-1"))), sound.decode(plain))
+
+
 def test_a_playlist_opens_neither_files_nor_addresses(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("private.mp3").write_bytes(SPANISH)

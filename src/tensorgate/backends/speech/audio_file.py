@@ -69,7 +69,7 @@ class AudioFile:
             "pcm_f32le" if self._floats else codec, rate if keeps_rate else OPENAI_RATE, layout="mono"
         )
         self._stream = cast(av.AudioStream, stream)
-        self._stream.bit_rate = bit_rate
+        self._stream.codec_context.bit_rate = bit_rate
 
     def add(self, samples: Array) -> bytes:
         """`samples` are floats between -1 and 1."""

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, groupby
+from typing import Any
 
 import av
 import numpy as np
@@ -33,6 +34,10 @@ _HEADERS = [
 ]
 # FFmpeg also knows playlists, which would have it open the files and addresses that a client names.
 _OPTIONS = {"format_whitelist": "wav,mp3,flac,ogg,mov,matroska,aac", "protocol_whitelist": "none"}
+# PyAV 19 reads tags that are not UTF-8 unasked, and has no such argument. Python 3.11 cannot have it.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 
 
 def decode(audio: bytes, max_seconds: float = MAX_SECONDS) -> Array:
@@ -82,7 +87,7 @@ def _joined_files(audio: bytes) -> Iterator[bytes]:
 def _frames(file: bytes) -> Iterator[av.AudioFrame]:
     if _ID3.match(file) and len(file) <= _TAG_FRAME + sum(b << 7 * n for n, b in enumerate(file[9:5:-1])):
         return  # a tag with no sound after it
-    with av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+    with av.open(io.BytesIO(file), "r", container_options=_OPTIONS, **_LENIENT_TAGS) as container:
         yield from container.decode(audio=0)
 
 

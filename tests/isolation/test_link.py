@@ -62,7 +62,7 @@ def test_a_burst_larger_than_the_sockets_buffer_arrives_whole(link):
     assert asyncio.run(burst()) == sent
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_shared_memory_takes_no_descriptors_and_goes_with_its_arrays(link):
     def mappings(pid):
         gc.collect()

@@ -8,15 +8,15 @@ import mmap
 import os
 import socket
 import struct
-import tempfile
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
+from tensorgate.core.anonymous_file import anonymous_file
 from tensorgate.isolation.channel import LARGE_BYTES
 
 ALIGNMENT = 64
@@ -201,9 +201,3 @@ def _mapped(descriptor: int, sizes: Sequence[int]) -> list[memoryview]:
 
 def _starts(sizes: Sequence[int]) -> list[int]:
     return list(accumulate((size + -size % ALIGNMENT for size in sizes), initial=0))
-
-
-def anonymous_file() -> BinaryIO:
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("tensorgate"), "wb")
-    return tempfile.TemporaryFile()

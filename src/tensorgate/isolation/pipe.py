@@ -11,10 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from tensorgate.core.anonymous_file import anonymous_file
 from tensorgate.core.headroom import headroom
 from tensorgate.core.tensors import Array
 from tensorgate.isolation.channel import load
-from tensorgate.isolation.frames import ALIGNMENT, QUIETLY, anonymous_file
+from tensorgate.isolation.frames import ALIGNMENT, QUIETLY
 
 _FIRST_SIZE = 64 * 1024
 _SLOW_COPY_BYTES = 256 * 1024

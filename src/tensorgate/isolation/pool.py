@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import uvloop
 
 from tensorgate.core import footprint
+from tensorgate.core.anonymous_file import anonymous_file
 from tensorgate.core.scheduling.threads import ThreadPool, promise
 from tensorgate.core.servable import Leaser
 from tensorgate.errors import ConfigError, Error, ProcessLost, Unavailable
-from tensorgate.isolation.frames import anonymous_file
 from tensorgate.isolation.remote import Report
 from tensorgate.isolation.runner_host import Cores, RunnerHost
 from tensorgate.isolation.runner_process import HostedModel, Run, RunnerProcess

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorgate.core import usercode
+from tensorgate.core.anonymous_file import anonymous_file
 from tensorgate.core.servable import DEFAULT_SIGNATURE, Call, Description, Runner, Signature, Traits
 from tensorgate.core.tensors import ANY, DTYPES, MAX_RANK, Array, Tensors, TensorSpec
 from tensorgate.errors import ConfigError, Error
@@ -139,9 +140,9 @@ def _open_copy(file: Path, content: bytes) -> ctypes.CDLL:
 
     It is never closed: its threads and its static objects may still refer to its code.
     """
-    with open(os.memfd_create(os.fsencode(file)[-200:].decode(errors="ignore")), "wb", closefd=False) as copy:
+    with anonymous_file(os.fsencode(file)[-200:].decode(errors="ignore")) as copy:
         copy.write(content)
-        path = f"/proc/self/fd/{copy.fileno()}"
+        path = f"/proc/self/fd/{os.dup(copy.fileno())}"
     try:
         return ctypes.CDLL(path, os.RTLD_LAZY)
     except OSError:  # only from its own folder can it bring in the libraries that lie beside it

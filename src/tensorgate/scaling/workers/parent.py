@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import os
 import random
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from tensorgate.config.specs import Source
+from tensorgate.core.anonymous_file import anonymous_file
 from tensorgate.core.headroom import SLOT_BYTES
 from tensorgate.core.scheduling.threads import in_background, on_own_thread, promise
 from tensorgate.core.servable import Call, Leased, StillLoading
@@ -95,9 +95,9 @@ class Parent(ParentApi):
         self._log = LogMerger()
         self._alive: dict[Process, ports.SpareSockets] = {}
         self._relays: set[asyncio.Task[None]] = set()
-        self._claims = os.memfd_create("tensorgate-claims")
+        self._claims = anonymous_file("tensorgate-claims")
         """The memory that each worker is about to take, which the others must not count as free."""
-        os.ftruncate(self._claims, SLOT_BYTES * settings.workers)
+        self._claims.truncate(SLOT_BYTES * settings.workers)
         self._started = False
         """Whether a worker that ends is replaced. That holds before anyone can have read the announcement."""
         self._announced = False
@@ -201,7 +201,7 @@ class Parent(ParentApi):
             settings = replace(settings, server=replace(settings.server, listen_before_ready=False))
         formatter = next((handler.formatter for handler in logging.root.handlers), None)
         with deposit.slot as slot:
-            build = partial(Worker, settings, number, slot.fileno(), self._claims, formatter)
+            build = partial(Worker, settings, number, slot.fileno(), self._claims.fileno(), formatter)
             name, write = f"worker {number}", partial(self._log.write, number)
             process = Process(
                 name,
@@ -209,7 +209,7 @@ class Parent(ParentApi):
                 self._pool.host,
                 settings.hang_s,
                 on_log=write,
-                descriptors=[slot.fileno(), self._claims],
+                descriptors=[slot.fileno(), self._claims.fileno()],
             )
         process.link.serve(self._responses, self._metrics, self)
         self._alive[process] = deposit

@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 FLOORS := .bench/floors
+OTHER := .bench/other-python
+SERVER := '.[cloud,genai,gguf,litert,opencv,otel,piper,tensorflow]'
 PROTOS := src/tensorgate/core/protos
 
-.PHONY: demo test test-all test-floors fuzz lint bench soak protos schema
+.PHONY: demo test test-all test-floors test-python fuzz lint bench soak protos schema
 
 demo: .venv/installed
 	$(BIN)/python examples/digits/demo.py
@@ -18,9 +20,15 @@ test-all: .venv/installed-dev
 # The server gets the lowest version of each dependency that pyproject.toml allows. Clients stay in .venv.
 test-floors: .venv/installed-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(FLOORS)
-	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct \
-		--editable '.[cloud,genai,gguf,litert,opencv,otel,piper,tensorflow]'
-	TEST_SERVER_PYTHON=$(abspath $(FLOORS))/bin/python $(BIN)/pytest $(or $(ARGS),tests/test_floors.py)
+	$(BIN)/uv pip install --quiet --python $(FLOORS)/bin/python --resolution lowest-direct --editable $(SERVER)
+	TEST_SERVER_PYTHON=$(abspath $(FLOORS))/bin/python $(BIN)/pytest $(or $(ARGS),tests/test_dependencies.py)
+
+# The server runs on the interpreter SERVER_PYTHON, which may get later versions of the dependencies.
+test-python: .venv/installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(or $(SERVER_PYTHON),python3.13) $(OTHER)
+	$(BIN)/uv pip install --quiet --python $(OTHER)/bin/python --constraint constraints.txt --editable $(SERVER)
+	TEST_SERVER_PYTHON=$(abspath $(OTHER))/bin/python $(BIN)/pytest \
+		$(or $(ARGS),tests/test_dependencies.py -k "not at_its_floor")
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

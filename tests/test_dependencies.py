@@ -1,4 +1,4 @@
-"""Every dependency does its job at the lowest version that we declare. `make test-floors` runs this."""
+"""Every dependency does its job in another environment: that of `make test-floors` or `make test-python`."""
 
 import io
 import json
@@ -148,6 +148,11 @@ def test_a_voice_speaks_in_each_format(server, kind):
     body = {"model": "voice", "input": "Good morning. How are you?", "response_format": kind, "speed": 0.5}
     reply = server.http.post("/v1/audio/speech", json=body).raise_for_status()
     assert 1 < len(sound.decode(reply.content)) / sound.RATE < 2
+
+
+def test_workers_answer(tmp_path):
+    with serve(models.write(tmp_path / "m.onnx", models.add(1, ["n"])), "--workers", 2) as server:
+        assert server.http.post("/v1/models/m:predict", json={"inputs": [1]}).json() == {"outputs": [2]}
 
 
 def test_calls_are_counted_and_traced(server):

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from tensorgate.core.metrics.lifecycle import MEMORY_COUNTERS, Levels
+from tensorgate.core.metrics.process_tree import ProcessTree
 from tensorgate.core.metrics.stats import MICROSECOND_BOUNDS, SECOND_BOUNDS, Histogram, Stats, merged
 
 CONTENT_TYPE = b"text/plain; version=0.0.4; charset=utf-8"
@@ -54,8 +55,23 @@ def render(snapshots: Sequence[Stats], spellings: Sequence[Families]) -> bytes:
     return b"".join(_text(family) for families in spellings for family in families(snapshots))
 
 
-def process_families(pid: int | str = "self") -> Iterable[Metric]:
-    return ProcessCollector(pid=lambda: pid, registry=CollectorRegistry()).collect()
+def process_families(worker: int | None = None) -> Iterable[Metric]:
+    """The usual `process_*`, with time and memory for the whole tree. So a worker's have neither."""
+    for family in ProcessCollector(pid=lambda: worker or "self", registry=CollectorRegistry()).collect():
+        if not family.name.endswith(("_cpu_seconds", "_memory_bytes")):
+            yield family
+    if worker is None and (usage := _PROCESSES.usage()):
+        whose = "of the server and all its processes."
+        yield CounterMetricFamily("process_cpu_seconds", f"CPU time {whose}", usage.cpu_s)
+        yield GaugeMetricFamily(
+            "process_resident_memory_bytes", f"Resident memory {whose}", usage.resident_bytes
+        )
+        yield GaugeMetricFamily(
+            "process_virtual_memory_bytes", f"Virtual memory {whose}", usage.virtual_bytes
+        )
+        yield CounterMetricFamily(
+            f"{_PREFIX}main_cpu_seconds", "CPU time of the main process.", usage.own_cpu_s
+        )
 
 
 def level_families(levels: Levels) -> Iterable[Metric]:
@@ -127,6 +143,7 @@ def _is_budgeted(stats: Stats) -> bool:
 
 
 _PREFIX = "tensorgate_"
+_PROCESSES = ProcessTree()
 _ALWAYS = {
     "requests_total": Family("counter", "Calls that have ended.", _requests),
     "request_seconds": _of_all(

@@ -223,6 +223,18 @@ def test_slow_and_failed_calls_are_listed_and_a_failing_model_is_a_problem(visit
         expect(calls).to_have_text([re.compile("<b>fails.*INTERNAL")])
 
 
+def test_calls_that_were_not_listed_are_not_put_down_to_the_next_calls_model(visit, server):
+    def after_a_flood(route):
+        listed = server.http.get("/ui/api/requests/add").json()
+        route.fulfill(json=listed | {"requests": [each | {"skipped": 7} for each in listed["requests"]]})
+
+    server.http.post("/v2/models/add/infer", json={"inputs": []})
+    with visit(server) as page:
+        page.route("**/api/requests/add", after_a_flood, times=1)
+        go(page, "add")
+        expect(page.locator(".calls")).to_contain_text("7 other rejected calls just before it, to any model")
+
+
 def test_a_pipelines_call_is_shown_node_by_node(visit, server):
     with visit(server, "fanned") as page:
         # Not on the page's readings too, which would use up the rate at which timed calls are kept.

@@ -103,7 +103,7 @@ function particulars(call) {
     Batch: batchText(call.batch),
     "First answer": call.first_s && `after ${duration(call.first_s)}`,
     "Usual time": call.usual_s && duration(call.usual_s),
-    "Not listed": call.skipped > 0 && `${counted(call.skipped, "call")} like it, just before`,
+    "Not listed": call.skipped > 0 && `${counted(call.skipped, `other ${call.kind} call`)} just before it, to any model`,
   };
   const phase = ([name, seconds]) => h("div", { class: TINTS[name] }, h("dt", {}, name), h("dd", {}, duration(seconds)));
   return [

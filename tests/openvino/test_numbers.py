@@ -122,6 +122,8 @@ ON_INT64 = {
     "pad": lambda g, a, b: g.Pad(a, [1, 0], 5),
     "greatest": lambda g, a, b: g.ArgMax(a),
     "sorted": lambda g, a, b: g.TopK(a, [3], outputs=2)[0],
+    "places of the greatest": lambda g, a, b: g.TopK(a, [3], outputs=2)[1],
+    "places of the least": lambda g, a, b: g.TopK(square(g, a), [2], largest=0, outputs=2)[1],
     "constant quotient": lambda g, a, b: g.Add(a, g.Div(-7, 2)),
     "negative": lambda g, a, b: g.Neg(g.Abs(a)),
     "scattered sum": lambda g, a, b: g.ScatterElements(a, [0, 0, 1, 2, 3, 4], b, reduction="add"),

@@ -24,6 +24,7 @@ from tensorgate.backends.openvino.integers import (
     SUMMING,
     UNSATURATED,
     WRAPPING,
+    keep_ties_in_order,
     rebuilt,
     widen,
 )
@@ -135,6 +136,7 @@ class _GraphGuard:
         """The flags, each a tensor of one boolean, by the message that it stands for."""
         if self._target.on_cpu:
             widen(self._model)
+            keep_ties_in_order(self._model)
         nodes = self._model.get_ordered_ops()
         shaping = _only_shaping(nodes)
         for node in nodes:

@@ -1,4 +1,4 @@
-"""How OpenVINO's CPU plugin calculates with integers, and an edit that keeps narrow ones from saturating."""
+"""How OpenVINO's CPU plugin calculates with integers, and the edits that make it get more of them right."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import openvino.opset13 as op
 from openvino.utils.node_factory import NodeFactory
 
-from tensorgate.backends.openvino.ranges import MOVERS, PICKERS, Range, table, type_of
+from tensorgate.backends.openvino.ranges import INTEGERS, MOVERS, PICKERS, Range, table, type_of
 
 IN_FP32 = Range(1 - 2**24, 2**24 - 1)
 """Integers that FP32 holds exactly, and that no other rounds to."""
@@ -61,6 +61,18 @@ def widen(model: Any) -> None:
             for each in (wide, narrow):
                 each.set_friendly_name(node.get_friendly_name())
             node.output(0).replace(narrow.output(0))
+
+
+def keep_ties_in_order(model: Any) -> None:
+    """Of equal numbers, ONNX's TopK takes the first. OpenVINO does that only if asked, and it costs time.
+
+    So floats are left alone, whose ties rounding decides anyway.
+    """
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "TopK" and type_of(node.output(0)) in INTEGERS:
+            settings = node.get_attributes()
+            if settings.get("stable") is False and settings["sort"] != "none":
+                node.set_attribute("stable", True)
 
 
 def rebuilt(

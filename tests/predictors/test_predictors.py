@@ -217,6 +217,11 @@ def test_a_mistake_is_named(server, name, inputs, parameters, status, words):
     assert (reply.status_code, words in reply.json()["error"]) == (status, True), reply.text
 
 
+def test_a_context_of_blanks_has_the_empty_answer_as_in_the_pipeline(server):
+    reply = predict(server, "qa", {"question": "a", "context": " \n"})
+    assert reply.json() == {"score": 0, "start": 0, "end": 0, "answer": ""}
+
+
 def test_an_entailment_model_also_classifies_pairs(server):
     assert predict(server, "nli", {"text": "a", "text_pair": "b"}).json()["label"] == "ENTAILMENT"
 

@@ -100,7 +100,8 @@ class QuestionAnswerer(TextPredictor):
                 text = item.context[start:end]
                 new = {"score": 0.0, "start": start, "end": end, "answer": text}
                 answers.setdefault(text.lower(), new)["score"] += score
-        found = list(answers.values())
+        # A context of blanks has no tokens, and so no span.
+        found = list(answers.values()) or [{"score": 0.0, "start": 0, "end": 0, "answer": ""}]
         if parameters.handle_impossible_answer:
             found.append({"score": no_answer, "start": 0, "end": 0, "answer": ""})
         best = sorted(found, key=lambda answer: -answer["score"])[: parameters.top_k]

@@ -24,7 +24,7 @@ from tensorgate.backends.predictors.preprocessing import read_preprocessor
 from tensorgate.backends.predictors.resampling import resize_as_torchvision
 from tensorgate.core.decoding.pictures import Picture
 from tensorgate.repository import pulling
-from tests.support.environments import CACHE, locked
+from tests.support.environments import CACHE, TORCH, locked, python_with
 from tests.support.hub_models import DINOV2, FIRST_PULL_S, SENTIMENT, converter_variables, pulled
 from tests.support.server import run, serve
 from tests.support.toy_encoders import write_files
@@ -122,6 +122,8 @@ TASKS = {
     "detr": "object-detection",
     "dinov2": "image-feature-extraction",
 }
+IN_ONNX = {name: task for name, task in TASKS.items() if name != "detr"}
+"""Optimum's ONNX exporter needs Transformers 4, which cannot read a DETR that release 5 saved."""
 NEED_TORCHVISION = ("DINOv3ViT", "Segformer")
 PROCESSORS = [
     *(
@@ -275,6 +277,29 @@ def predict(server, name, inputs, parameters):
 )
 def test_the_answer_is_the_pipelines(server, expected, name, case):
     assert_same(predict(server, name, *CASES[TASKS[name]][case]), expected[name][case])
+
+
+@pytest.fixture(scope="module")
+def onnx_server(originals, tmp_path_factory):
+    """The same models, as Optimum exports them to ONNX."""
+    root = tmp_path_factory.mktemp("onnx")
+    heads = {
+        "zero-shot-classification": "text-classification",
+        "image-feature-extraction": "feature-extraction",
+    }
+    exports = [(originals[name], heads.get(task, task), root / name) for name, task in IN_ONNX.items()]
+    python = python_with("optimum-onnx", [TORCH, "optimum-onnx", "onnxruntime", "pillow"])
+    subprocess.run([python, ORACLE.with_name("export_onnx.py"), json.dumps(exports, default=str)], check=True)
+    with serve(root) as running:
+        yield running
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", IN_ONNX)
+def test_an_onnx_export_answers_as_the_pipeline_does(onnx_server, expected, name):
+    for (inputs, parameters), answer in zip(CASES[TASKS[name]], expected[name], strict=True):
+        if not parameters.get("pool"):  # Optimum leaves the pooler out
+            assert_same(predict(onnx_server, name, inputs, parameters), answer)
 
 
 def test_the_tiny_models_find_things(expected):

@@ -17,10 +17,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import cluster, decomposition, ensemble, linear_model, neighbors, svm
 from sklearn.base import BaseEstimator
 from sklearn.compose import make_column_transformer
-from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction import DictVectorizer, FeatureHasher
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import make_pipeline, make_union
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 from tensorgate import Engine
@@ -354,7 +354,20 @@ def test_a_booster_inside_another_model_gets_its_categories(served, library, wra
         assert "NA" in leased.description.signature().table.names["city"].known
 
 
-def test_a_key_that_one_record_lacks_is_absent(served):
+@pytest.mark.parametrize(
+    "first", [DictVectorizer(), FeatureHasher(8), make_union(DictVectorizer(), FeatureHasher(8))]
+)
+def test_a_key_that_one_record_lacks_is_absent(served, first):
     rows = [{"a": 1.0, "city": "Bern"}, {"b": 2.0}]
-    model = make_pipeline(DictVectorizer(), linear_model.Ridge()).fit(rows, [1, 2])
+    model = make_pipeline(first, linear_model.Ridge()).fit(rows, [1, 2])
     check(ask(served(model), columns(pd.DataFrame(rows))), model, rows, assert_allclose)
+
+
+def test_numbers_where_a_models_own_step_reads_strings_are_the_callers_mistake(served):
+    regions = FunctionTransformer(lambda frame: frame.assign(code=frame.code.str[:1]))
+    frame = pd.DataFrame({"code": ["3011", "8001"]})
+    model = make_pipeline(regions, OneHotEncoder(), linear_model.Ridge()).fit(frame, [1, 2])
+    engine = served(model, "m.pkl")
+    check(ask(engine, columns(frame)), model, frame, assert_allclose)
+    with pytest.raises(InvalidArgument, match="with string values"):
+        ask(engine, {"code": [3011]})

@@ -34,7 +34,7 @@ class Estimator(Predictor):
         self.mixes_rows = inspection.mixes_rows(model)
         self.platform = "sklearn_python" if inspection.has_own_code(model) else "sklearn"
         self._takes_texts = inspection.takes_texts(model)
-        self._takes_dicts = inspection.kind_of(steps[0]) == "DictVectorizer"
+        self._takes_dicts = inspection.takes_dicts(model)
         self._index = pd.Index(list(self.table.names)) if self.table.named else None
         names = next((step.feature_names_in_ for step in steps if hasattr(step, "feature_names_in_")), ())
         self._places = {name: place for place, name in enumerate(names)}

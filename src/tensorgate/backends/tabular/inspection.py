@@ -97,6 +97,14 @@ def takes_texts(model: Any) -> bool:
     return kind_of(first) in _VECTORIZERS or any(map(takes_texts, _inner(first)[:1]))
 
 
+def takes_dicts(model: Any) -> bool:
+    """Whether it takes a list of records, and not a table."""
+    kind = kind_of(first := steps_of(model)[0])
+    if kind == "FeatureHasher":
+        return bool(first.input_type == "dict")
+    return kind == "DictVectorizer" or any(map(takes_dicts, _inner(first)[:1]))
+
+
 class Inputs:
     """A model's columns, and how it saw them in training, which its answers depend on.
 

@@ -105,7 +105,9 @@ class TabularRunner(Runner):
             outputs = self._answer(inputs, methods)
         except Error:
             raise
-        except (ValueError, TypeError, KeyError, IndexError, OverflowError) as error:
+        except (ValueError, TypeError, KeyError, IndexError, OverflowError, AttributeError) as error:
+            if isinstance(error, AttributeError) and " accessor with " not in str(error):
+                raise  # pandas words a column of the wrong type so, and any other is the model's own fault
             what = (
                 f"it needs {error}"
                 if isinstance(error, KeyError)

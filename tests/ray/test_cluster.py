@@ -26,8 +26,9 @@ from tests.support.handlers import handler, ints, streamed
 from tests.support.hub_models import FIRST_PULL_S, MINILM_ONNX, SMOLLM2, pulled
 from tests.support.language import openai_client
 from tests.support.pipelines import floats, node, pipeline
+from tests.support.ports import reserved_port
 from tests.support.ray_cluster import eventually, metric
-from tests.support.server import free_port, infer, serve
+from tests.support.server import infer, serve
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray"), pytest.mark.timeout(FIRST_PULL_S)]
 
@@ -177,7 +178,7 @@ def test_replicas_batch_and_the_front_reports_it(server):
         eventually(
             lambda: metric(server, "batch_rows_sum", "plus") > metric(server, "batch_rows_count", "plus") + 9
         )
-    assert metric(server, "replicas", "plus") == 2
+    eventually(lambda: metric(server, "replicas", "plus") == 2)
     assert metric(server, "inference_seconds_count", "plus") == metric(
         server, "request_seconds_count", "plus"
     )
@@ -224,8 +225,7 @@ def test_replicas_follow_the_load_up_and_down_to_none(server, cluster):
             stream = streams.enter_context(graphs.Stream(service))
             stream.send(graphs.request("count", limit=ints(10**8)))
         eventually(lambda: metric(server, "replicas", "count") == 2)
-    eventually(lambda: metric(server, "replicas", "count") == 0)
-    assert cluster.replicas("count") == []
+    eventually(lambda: metric(server, "replicas", "count") == 0 and not cluster.replicas("count"))
     assert server.http.get("/v2/models/count/ready").status_code == 200
 
 
@@ -249,10 +249,9 @@ def test_a_checked_rollout_holds_back_a_version_that_answers_nan(server, cluster
 def test_a_version_that_fails_in_its_replica_says_why_and_leaves_nothing(server, cluster, config):
     seen = len(server.lines)
     broken = handler(config.parent / "count/2/model.py", "raise KeyError('the weights are gone')")
-    line = server.wait_for("model 'count' version 2 failed to load", seen)
+    line = server.wait_for("model 'count' version 2 failed to load.*the weights are gone", seen)
     broken.unlink()
     broken.parent.rmdir()
-    assert "the weights are gone" in line
     assert "Traceback" not in line
     assert server.http.get("/v2/models/count/versions/1/ready").status_code == 200
     eventually(lambda: not any(name.startswith("tensorgate:count:2:") for name in cluster.applications()))
@@ -341,7 +340,7 @@ def test_a_sequence_reaches_its_own_state_or_is_told_that_it_is_lost(server, clu
 def test_the_builder_serves_rest_and_grpc_from_the_replicas_of_another_front(
     server, cluster, config, tmp_path
 ):
-    grpc_port, before = free_port(), cluster.replicas("horner")
+    grpc_port, before = reserved_port(), cluster.replicas("horner")
     application = {
         "name": "gate",
         "route_prefix": "/gate",

@@ -12,8 +12,9 @@ import pytest
 
 from tensorgate.scaling.ray.connection import LOOPBACK_VARIABLES
 from tests.support import models
-from tests.support.ray_cluster import listening_hosts
-from tests.support.server import serve
+from tests.support.ray_cluster import PATIENT, listening_hosts
+from tests.support.server import eventually, serve
+from tests.support.workers import is_gone
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("ray")]
 
@@ -66,7 +67,7 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
     config = models.write(tmp_path / "config.json", json.dumps({"model_config_list": [{"config": entry}]}))
     with (
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder,
-        serve(config, "--ray", "local", env=os.environ | {"RAY_TMPDIR": folder}) as server,
+        serve(config, "--ray", "local", env=os.environ | PATIENT | {"RAY_TMPDIR": folder}) as server,
     ):
         assert server.http.post("/v1/models/plus:predict", json={"instances": [[1]]}).json() == {
             "predictions": [[2]]
@@ -85,7 +86,9 @@ def test_a_local_cluster_stays_on_loopback_and_ends_with_its_front(tmp_path):
         assert server.stop() == 0
     assert not Path(replicas_folder).exists()
     assert node
-    assert not any(process.is_running() for process in node)
+    eventually(
+        lambda: all(map(is_gone, node))
+    )  # Ray kills one that is slow to stop, and does not wait for it
 
 
 def test_the_samples_build_and_a_flag_that_cannot_work_is_refused():

@@ -18,7 +18,7 @@ import psutil
 
 from tensorgate.scaling.ray import connection
 from tests.support import server as support
-from tests.support.server import free_port
+from tests.support.ports import reserved_port
 
 PATIENT = {
     "RAY_worker_niceness": "0",
@@ -50,7 +50,7 @@ class Cluster:
         self._owner = owner
         self.environment = environment
         """For the processes that join it."""
-        self.proxy_port = free_port()
+        self.proxy_port = reserved_port()
         self.address = self._ask(_start, environment, self.proxy_port, head)
 
     def add_node(self, name, host=None, **resources):
@@ -132,7 +132,7 @@ def _add_node(name, resources, host):
     from ray._private.node import Node
     from ray._raylet import persist_port
 
-    ports, start = {kind: free_port() for kind in AGENT_PORTS}, Node.start_ray_processes
+    ports, start = {kind: reserved_port() for kind in AGENT_PORTS}, Node.start_ray_processes
 
     def without_waiting_for_agents(node):
         """A raylet gives its agents 15 s to write these down, with no setting, and then crashes."""

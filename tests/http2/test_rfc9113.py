@@ -1,8 +1,12 @@
 """What RFC 9113 requires of a server, by section. The TLS of section 9.2 is in `security/test_tls.py`."""
 
+import ssl
+
 import hpack
 import pytest
+import trustme
 
+from tensorgate.config.server import Tls
 from tests.support.frames import (
     ACK,
     CONTINUATION,
@@ -68,6 +72,8 @@ CONNECTION_ERRORS = {
     "4.3 a block cut short": (raw(b"\x40"), COMPRESSION),
     "4.3 index 0": (raw(b"\x80"), COMPRESSION),
     "4.3 an index beyond the table": (raw(block(GET) + b"\xc6"), COMPRESSION),
+    "4.3 a name's index beyond the table": (raw(block(GET) + b"\x7e\x00"), COMPRESSION),
+    "4.3 Huffman padding of zeros": (raw(block(GET) + b"\x00\x01a\x81\x18"), COMPRESSION),
     "4.3 Huffman padding too long": (raw(block(GET) + b"\x00\x01a\x82\x1f\xff"), COMPRESSION),
     "4.3 Huffman's end of string": (raw(block(GET) + b"\x00\x01a\x84\xff\xff\xff\xff"), COMPRESSION),
     "4.3 an endless integer": (raw(b"\xff" * 5000 + b"\x01"), COMPRESSION),
@@ -76,14 +82,17 @@ CONNECTION_ERRORS = {
     "4.3 another stream within a block": (UNFINISHED + headers(3, GET), PROTOCOL),
     "4.3.1 a table larger than allowed": (raw(b"\x3f\xe2\x1f" + block(GET)), COMPRESSION),
     "4.3.1 a table size after a field": (raw(block(GET) + b"\x20"), COMPRESSION),
+    "4.3.1 a table size after indexes": (raw(b"\x82\x86\x84\x20"), COMPRESSION),
     "5.1 idle: DATA": (END, PROTOCOL),
     "5.1 idle: RST_STREAM": (frame(RST_STREAM, 0, 1, CANCEL), PROTOCOL),
     "5.1 idle: WINDOW_UPDATE": (frame(WINDOW_UPDATE, 0, 1, 1), PROTOCOL),
     "5.1 idle: CONTINUATION": (THE_REST, PROTOCOL),
     "5.1 idle: one of the server's": (headers(3, GET) + frame(DATA, 0, 2), PROTOCOL),
     "5.1 closed: HEADERS": (RESET + headers(1, GET), STREAM_CLOSED),
+    "5.1 closed: CONTINUATION": (RESET + THE_REST, PROTOCOL),
     "5.1.1 an even identifier": (headers(2, GET), PROTOCOL),
     "5.1.1 a lower identifier": (headers(5, GET) + headers(3, GET), PROTOCOL),
+    "5.3 an idle stream depends on itself": (frame(PRIORITY, 0, 1, b"\0\0\0\1\0"), PROTOCOL),
     "5.5 an unknown frame within a block": (UNFINISHED + frame(0x16, 0, 1), PROTOCOL),
     "6.1 stream 0": (frame(DATA, 0, 0, b"a"), PROTOCOL),
     "6.1 too much padding": (OPEN + frame(DATA, PADDED, 1, b"\x05test"), PROTOCOL),
@@ -115,6 +124,7 @@ CONNECTION_ERRORS = {
     "6.10 stream 0": (UNFINISHED + frame(CONTINUATION, END_HEADERS, 0), PROTOCOL),
     "6.10 after END_HEADERS": (OPEN + THE_REST, PROTOCOL),
     "6.10 after its own END_HEADERS": (UNFINISHED + THE_REST + THE_REST, PROTOCOL),
+    "6.10 after DATA": (OPEN + frame(DATA, 0, 1, b"a") + THE_REST, PROTOCOL),
     "6.10 followed by DATA": (UNFINISHED + frame(CONTINUATION, 0, 1) + END, PROTOCOL),
     "8.4 a client pushes": (OPEN + frame(PUSH_PROMISE, END_HEADERS, 1, b"\0\0\0\2" + block(GET)), PROTOCOL),
     "10.5 PING flood": (frame(PING, 0, 0, bytes(8)) * 30_000, CALM),
@@ -176,6 +186,8 @@ ANSWERED = {
     "4.2 a frame of 16,384 bytes": (OPEN + frame(DATA, END_STREAM, 1, bytes(2**14)), bytes(2**14)),
     "4.3.1 two table sizes": (raw(b"\x20\x3f\xe1\x1f" + block(GET)), b"hello, world"),
     "5.1 PRIORITY opens nothing": (frame(PRIORITY, 0, 9, bytes(5)) + headers(1, GET), b"hello, world"),
+    "5.1 half-closed: PRIORITY": (
+        headers(1, GET) + frame(PRIORITY, 0, 1, b"\x80\0\0\3\xff"), b"hello, world"),
     "5.5 an unknown frame": (OPEN + frame(0x16, 0xFF, 1, b"?") + frame(0xFF, 0, 0) + END, b""),
     "6.1 padding": (
         OPEN + frame(DATA, PADDED, 1, b"\2ab\0\0") + frame(DATA, PADDED | END_STREAM, 1, b"\0"), b"ab"),
@@ -272,6 +284,17 @@ def test_4_2_frames_fit_the_clients_limit(port, size):
         assert max(len(each.payload) for each in peer.sync()) == size
 
 
+@pytest.mark.parametrize("value", [b"\x01a", b"\x81\x1f"], ids=["plain", "Huffman"])
+@pytest.mark.parametrize(
+    "name",
+    [b"\x53", b"\x0f\x04", b"\x1f\x04", b"\x40\x06accept", b"\x00\x06accept", b"\x10\x06accept"],
+    ids=[f"{kind}, {name}" for name in ("by index", "spelt") for kind in ("indexed", "not", "never")],
+)
+def test_4_3_every_form_of_a_literal_field_is_read(peer, name, value):
+    peer.send(raw(block(request("GET", "/headers")) + name + value))
+    assert peer.response(1)[1] == b"accept=a\nhost=test"
+
+
 def test_4_3_a_refused_block_still_changes_the_table(peer):
     encoder = hpack.Encoder()
     peer.send(raw(encoder.encode([("a", "b"), *GET])))
@@ -303,10 +326,48 @@ def test_5_1_a_closed_stream_takes_the_frames_that_may_cross_its_end(peer):
     assert peer.sync() == []
 
 
+@pytest.mark.parametrize(
+    ("sent", "kind", "code"),
+    [
+        (END, RST_STREAM, STREAM_CLOSED),
+        (headers(1, GET), GOAWAY, STREAM_CLOSED),
+        (THE_REST, GOAWAY, PROTOCOL),
+    ],
+    ids=["DATA", "HEADERS", "CONTINUATION"],
+)
+def test_5_1_a_stream_that_has_ended_takes_no_more_of_a_message(peer, sent, kind, code):
+    peer.send(headers(1, GET))
+    peer.response(1)
+    peer.send(sent)
+    assert int.from_bytes(peer.next(kind).payload[:8][-4:]) == code
+
+
+def test_5_1_2_a_reply_that_waits_for_a_window_keeps_its_stream_open(port):
+    with Peer(port.connect(), (WINDOW_SIZE, 0)) as peer:
+        peer.send(*(headers(stream, GET) for stream in range(1, 2 * STREAMS, 2)))
+        peer.sync()
+        peer.send(headers(last := 2 * STREAMS + 1, GET))
+        assert resets(peer.sync()) == [(last, REFUSED)]
+
+
 def test_5_1_2_a_stream_over_the_limit_is_refused_and_not_processed(port, peer):
     before, last = port.counts["begun"], 2 * STREAMS + 1
     peer.send(*(headers(stream, request("GET", "/hold")) for stream in range(1, last + 1, 2)))
     assert (resets(peer.sync()), port.counts["begun"] - before) == ([(last, REFUSED)], STREAMS)  # 8.7
+
+
+def test_5_4_1_a_connection_error_closes_a_tls_connection_at_once():
+    ca, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    ca.configure_trust(context)
+    context.set_alpn_protocols(["h2"])
+    issued = ca.issue_cert("test")
+    tls = Tls(issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes())
+    with (
+        toy_port(tls, manual_clock=True) as port,
+        Peer(context.wrap_socket(port.connect(), server_hostname="test")) as peer,
+    ):
+        peer.send(frame(PING, 0, 1, bytes(8)))
+        assert list(peer)[-1].kind == GOAWAY
 
 
 @pytest.mark.parametrize("code", [CANCEL, 0xFF])

@@ -41,8 +41,8 @@ class Http2(Connection):
     def receive(self, data: memoryview) -> None:
         try:
             self.protocol.receive(data)
-        except ProtocolError:
-            self.close(linger=True)
+        except ProtocolError:  # TLS cannot close one side, so lingering would hide the end for seconds
+            self.close(linger=self.transport.can_write_eof())
 
     def settle(self) -> bool:
         if self.protocol.last_accepted < LARGEST and not (self.protocol.streams or self.closing):

@@ -1,6 +1,7 @@
 """What one client can cost the others: cancellations, unread replies, slow requests and descriptors."""
 
 import json
+import signal
 import socket
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -28,10 +29,20 @@ from tests.support.frames import (
     message,
     request,
 )
+from tests.support.handlers import handler
 from tests.support.server import COMMAND, PATIENCE_S, eventually, serve
 from tests.support.toy_port import toy_port
+from tests.support.workers import freeze
 
 MIB = 2**20
+STOPS_LISTENING = """
+import psutil, socket
+
+def predict(x: int) -> int:
+    [listener] = [each for each in psutil.Process().connections() if each.laddr.port == x and not each.raddr]
+    socket.socket(fileno=os.dup(listener.fd)).shutdown(socket.SHUT_RD)
+    return x
+"""
 
 
 def get(port, path, **options):
@@ -302,17 +313,30 @@ def test_a_listener_that_dies_is_a_failure(caplog):
         assert "can no longer listen on 127.0.0.1" in caplog.text
 
 
-def test_connections_beyond_the_descriptors_are_refused_and_the_port_serves_again(tmp_path):
-    limited = ["sh", "-c", 'ulimit -Sn 100 && ulimit -Hn 200 && exec "$@"', "sh", *COMMAND]
+def test_a_server_that_loses_its_listener_finishes_its_calls_and_exits_with_one(tmp_path):
+    with serve(handler(tmp_path / "m.py", STOPS_LISTENING), "--isolation", "none") as server:
+        port = server.http.base_url.port
+        assert server.http.post("/v1/models/m:predict", json={"inputs": [port]}).json() == {"outputs": [port]}
+        assert server.process.wait(PATIENCE_S) == 1
+        server.wait_for("lost a listening socket")
+
+
+def test_only_connections_beyond_the_descriptors_are_refused_and_the_port_serves_again(tmp_path):
+    limited = ["sh", "-c", 'ulimit -Sn 100 && ulimit -Hn 600 && exec "$@"', "sh", *COMMAND]
     with serve(models.write(tmp_path / "m.onnx", models.add()), command=limited) as server:
-        host, port = server.address.split(":")
         with ExitStack() as opened:
+            freeze(server.process.pid)  # so that they come as one burst
             wires = [
-                opened.enter_context(socket.create_connection((host, port), PATIENCE_S)) for _ in range(250)
+                opened.enter_context(socket.create_connection(server.address.split(":"), PATIENCE_S))
+                for _ in range(500)
             ]
-            assert wires[-1].recv(1) == b""
-            server.wait_for("over the limit of 150")
-            for wire in wires[:150]:
+            for wire in wires[:450]:
+                wire.sendall(b"GET /v2/health/live HTTP/1.1\r\nhost: localhost\r\n\r\n")
+            server.process.send_signal(signal.SIGCONT)
+            assert {wire.recv(12) for wire in wires[:450]} == {b"HTTP/1.1 200"}
+            assert {wire.recv(1) for wire in wires[450:]} == {b""}
+            server.wait_for("over the limit of 450")
+            for wire in wires[:450]:
                 wire.shutdown(socket.SHUT_WR)
-                assert wire.recv(1) == b""
+                whole(wire)
         assert server.http.get("/v2/models/m/ready").status_code == 200

@@ -6,11 +6,13 @@ import logging
 import resource
 import socket
 import ssl
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from email.utils import formatdate
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
+from typing import Any, cast
 
 from tensorgate.config.server import Listener, Tls
 from tensorgate.errors import ConfigError
@@ -149,9 +151,10 @@ class Port:
 
     async def _open(self, accepted: socket.socket) -> None:
         patience_s = 2 * self._service.limits.greeting_s if self._tls else None
+        opened = partial(self._opening.discard, cast(asyncio.Task[Any], asyncio.current_task()))
         with suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: VersionDetector(self._service),
+                lambda: VersionDetector(self._service, opened),
                 accepted,
                 ssl=self._tls,
                 ssl_handshake_timeout=patience_s,
@@ -176,6 +179,15 @@ class VersionDetector(Connection):
 
     _start = b""
     _silent_s = 0.0
+
+    def __init__(self, service: Service, on_open: Callable[[], None] = lambda: None) -> None:
+        """`on_open` is called as it joins the service's connections, so that a port never counts it twice."""
+        super().__init__(service)
+        self._on_open = on_open
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._on_open()
 
     def buffer_updated(self, nbytes: int) -> None:
         data = self._start + self.service.buffer[:nbytes]

@@ -282,6 +282,8 @@ def test_a_deadly_request_fails_alone_and_its_replica_lives(server, cluster):
 
 def test_a_harmless_model_runs_in_its_replicas_own_process(server, cluster):
     assert [psutil.Process(pid).children() for _, pid in cluster.replicas("plus")] == [[], []]
+    parameters = server.http.get("/v2/models/plus/config").json()["parameters"]
+    assert parameters["isolation"]["string_value"].startswith("in its replica, ")
 
 
 def test_no_call_fails_when_a_replica_and_then_a_node_die(server, cluster):

@@ -1,7 +1,7 @@
 """A replica's side of its links: the fronts that it answers, and the load that they put on it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from contextvars import ContextVar
 from time import monotonic
@@ -38,6 +38,13 @@ class Gate(ModelWrapper):
 
     def busy_s(self) -> float:
         return self._model.busy_s()
+
+    def notes(self) -> Mapping[str, str]:
+        """The model was contained as in a server, but to a reader of these that word means the front."""
+        notes = dict(self._model.notes())
+        if where := notes.get("isolation"):
+            notes["isolation"] = where.replace("in the server", "in its replica")
+        return notes
 
     async def infer(self, request: Any, call: Call) -> Any:
         async with self._place():

@@ -79,7 +79,7 @@ def test_sigterm_refuses_new_connections_and_drains_every_worker(tmp_path):
         assert [answer.result() for answer in answers] == workers(server)
         assert server.process.wait(PATIENCE_S) == 0
     assert not any(map(psutil.pid_exists, workers(server)))
-    assert {json.loads(line)["level"] for line in server.lines} == {"INFO"}
+    assert {json.loads(line)["level"] for line in server.lines} == {"INFO"}, server.output
     assert server.output.count("stopping") == 1
 
 

@@ -36,7 +36,6 @@ REPEAT_S = 60.0
 MAX_LINES = 4096
 
 _DURATION = re.compile(r"\d+\.\d+ s\b")
-_CPU = "process_cpu_seconds"
 _DEAD = 0
 """In place of a process id, for all workers that have died."""
 
@@ -59,7 +58,6 @@ class MetricsCollector:
         self._workers: dict[int, Callable[[str | None], Awaitable[Levels | None]]] = {}
         self._readings: WeakKeyDictionary[Stats, dict[int, Reading]] = WeakKeyDictionary()
         self._memory: dict[int, Levels] = {}
-        self._cpu_s = {_DEAD: 0.0}
         self._deaths = 0
 
     def add(self, worker: int, send_metrics: Callable[[str | None], Awaitable[Levels | None]]) -> None:
@@ -70,7 +68,6 @@ class MetricsCollector:
         self._memory.pop(worker, None)
         self.serving.discard(worker)
         self._deaths += 1
-        self._cpu_s[_DEAD] += self._cpu_s.pop(worker, 0.0)
         for parts in self._readings.values():
             if last := parts.pop(worker, None):
                 dead = summed([parts[_DEAD], last] if _DEAD in parts else [last])
@@ -106,7 +103,7 @@ class MetricsCollector:
         return found
 
     async def process_metrics(self) -> "list[Metric]":
-        """The standard `process_*` metrics over the parent and its workers, and the number of those."""
+        """The standard `process_*` metrics with the workers' descriptors added, and the number of workers."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         from tensorgate.core.metrics.prometheus import level_families, process_families
@@ -115,11 +112,8 @@ class MetricsCollector:
         extra = dict.fromkeys((family.name for family in families), 0.0)
         for worker in self._workers:
             for family in process_families(worker):
-                if family.name == _CPU:
-                    self._cpu_s[worker] = family.samples[0].value
-                elif family.name in extra and family.name != "process_start_time_seconds":
+                if family.name in extra and family.name != "process_start_time_seconds":
                     extra[family.name] += family.samples[0].value
-        extra[_CPU] = sum(self._cpu_s.values())
         for family in families:
             family.samples = [each._replace(value=each.value + extra[family.name]) for each in family.samples]
         if self._memory:

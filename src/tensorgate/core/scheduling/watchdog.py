@@ -40,10 +40,10 @@ class ActiveRuns:
     def __exit__(self, *_: object) -> None:
         del self.began[get_ident()]
 
-    def stuck(self) -> list[int]:
-        """The threads whose runs have lasted too long."""
+    def stuck(self) -> list[tuple[int, float]]:
+        """The thread and the start of each run that has lasted too long."""
         cutoff = monotonic() - self._hang_s
-        return [thread for thread, began in self.began.copy().items() if began < cutoff]
+        return [(thread, began) for thread, began in self.began.copy().items() if began < cutoff]
 
     def outage(self) -> str | None:
         return self.reason if self.began and self.stuck() else None
@@ -56,8 +56,8 @@ class Watchdog:
         """`on_count` is told how many threads are stuck in all, whenever that changes."""
         self._on_count = on_count
         self._changed = threading.Condition()
-        self._watched: dict[ActiveRuns, list[int]] = {}
-        """With the threads that were stuck at the last tick."""
+        self._watched: dict[ActiveRuns, list[tuple[int, float]]] = {}
+        """With those that were stuck at the last tick."""
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -90,7 +90,7 @@ class Watchdog:
 
     def _inspect(self, runs: ActiveRuns) -> int:
         before, stuck = self._watched[runs], runs.stuck()
-        for thread in set(stuck).difference(before):
+        for thread, _ in set(stuck).difference(before):
             frame = sys._current_frames().get(thread)
             stack = "".join(traceback.format_stack(frame)) if frame else ""
             log.error("%s, so it is not ready; the run is at:\n%s", runs.reason, stack.rstrip())

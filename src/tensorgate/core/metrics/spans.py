@@ -71,7 +71,8 @@ class Spans:
         if call.via.interface != "in-process":  # only now has a KServe body been read
             span.set_attribute("tensorgate.request.id", request_id(call).decode())
         if call.ran:
-            offset = time.time_ns() - time.monotonic_ns()
+            now = time.monotonic_ns()  # first, so that a pause here cannot move a child out of its parent
+            offset = time.time_ns() - now
             arrived, started, finished = (offset + int(seconds * 1e9) for seconds in call.ran)
             inside = set_span_in_context(span)
             self._tracer.start_span("queue", inside, start_time=arrived).end(started)

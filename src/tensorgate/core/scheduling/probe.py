@@ -64,7 +64,7 @@ def _probe(runner: Runner, requests: Sequence[Tensors], call: Call) -> Verdict |
 def _time_merging(runner: Runner, requests: Sequence[Tensors], call: Call, count: int) -> Verdict:
     alone_s = merged_s = math.inf
     give_up = time.perf_counter() + TIMING_LIMIT_S
-    for _ in range(TIMING_ROUNDS):  # a busy machine may spoil a round, so a loss is tried again
+    for attempt in range(TIMING_ROUNDS):  # a busy machine may spoil a round, so a loss is tried again
         start = time.perf_counter()
         for request in requests:
             runner.run(request, call)
@@ -76,7 +76,7 @@ def _time_merging(runner: Runner, requests: Sequence[Tensors], call: Call, count
         if merged_s < alone_s:
             max_rows = max(count, min(MAX_ROWS, int(MAX_BATCH_S * count / merged_s)))
             return Verdict(max_rows, "merged and solo answers agree", agrees=True)
-        if end > give_up:
+        if attempt and end > give_up:
             break
     return Verdict(1, "merged answers agree with solo ones, but merging is no faster", agrees=True)
 

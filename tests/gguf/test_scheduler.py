@@ -9,6 +9,8 @@ from tensorgate.backends.llama_cpp.model import Model
 from tensorgate.backends.llama_cpp.scheduler import MAX_OUTPUTS, Scheduler
 from tensorgate.backends.llama_cpp.sequence import Sequence
 from tensorgate.backends.text_generation.settings import Decoding
+from tensorgate.core import footprint
+from tensorgate.core.headroom import headroom
 from tensorgate.errors import Overloaded
 from tests.support.gguf_files import write_tiny
 
@@ -102,9 +104,13 @@ def test_choices_share_a_long_prompt(model):
     assert [each.cached for each in choices] == [0, 96, 96]
 
 
-def test_a_sequence_that_outgrows_the_cache_fails_alone(model):
+@pytest.mark.parametrize("max_bytes", [300 * TOKEN_BYTES, 0], ids=["stated", "default"])
+def test_a_sequence_that_outgrows_the_cache_fails_alone(model, monkeypatch, max_bytes):
+    if not max_bytes:
+        monkeypatch.setattr(footprint, "addressable_bytes", lambda: 400 * TOKEN_BYTES)
+        monkeypatch.setattr(headroom, "take", lambda *_: None)  # which would refuse anything in so little
     long, short = sequence_of([7] * 200, 100), sequence_of([8] * 20, 100)
-    run(scheduler_of(model, 2, max_bytes=300 * TOKEN_BYTES), long, short)
+    run(scheduler_of(model, 2, max_bytes=max_bytes), long, short)
 
     assert isinstance(long.error, Overloaded)
     assert (short.error, short.finish) == (None, "length")

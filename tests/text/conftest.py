@@ -17,7 +17,8 @@ def smollm():
 def server(smollm, tmp_path_factory):
     """`chat` is the model as it comes, and so is `gguf`. `strict` has limits, parsers and cache eviction."""
     root = tmp_path_factory.mktemp("language")
-    write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true")
+    usual_cache = '{"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}'  # which only some CPUs need, to be exact
+    write_llm_graph(root / "chat", smollm, "enable_prefix_caching: true", usual_cache)
     thinker = linked(smollm, tmp_path_factory.mktemp("thinker") / "model", without=["chat_template.jinja"])
     template = (smollm / "chat_template.jinja").read_text() + "{{ '<think>' if enable_thinking }}"
     template = (

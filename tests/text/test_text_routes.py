@@ -73,6 +73,16 @@ def test_requests_that_share_steps_get_their_solo_answers(api, engine):
     assert [choice.text for choice in complete(api, prompts).choices] == texts
 
 
+def test_a_neighbour_that_splits_a_prompt_leaves_its_scores_alone(api):
+    prompt = "The keeper had never seen such a storm. He climbed the stairs, and from the top he saw that"
+    neighbour = "blue, " * 122  # and a step has 256 tokens
+    beside, alone = (
+        complete(api, prompts, logprobs=0).choices[-1].logprobs.token_logprobs
+        for prompts in ([neighbour, prompt], [prompt])
+    )
+    assert beside == pytest.approx(alone, abs=2e-4)
+
+
 def test_a_chat_stream_joins_to_the_whole_answer(api):
     whole = chat(api, logprobs=True)
     *chunks, last = chat(api, logprobs=True, stream=True, stream_options={"include_usage": True})

@@ -25,7 +25,7 @@ class Scheduling(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_num_seqs: Count = 256
     """Sequences in one step."""
     cache_size: Gigabytes = 0
-    """0 grows as needed."""
+    """0 grows as needed, up to three quarters of the free memory."""
     dynamic_split_fuse: bool = True
     """Read a long prompt over several steps, so that other requests keep moving."""
     enable_prefix_caching: bool = True

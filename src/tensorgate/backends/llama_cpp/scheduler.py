@@ -9,13 +9,14 @@ import numpy as np
 from tensorgate.backends.llama_cpp.context import GRAIN, LlamaContext, Span
 from tensorgate.backends.llama_cpp.prefixes import Prefix, PrefixCache, in_common
 from tensorgate.backends.llama_cpp.sequence import Sequence
+from tensorgate.backends.text_generation.cache_budget import cache_limit
 from tensorgate.core.headroom import headroom
 from tensorgate.errors import Error, Overloaded, TooLarge
 
 MAX_OUTPUTS = 128
 """Rows of logits in one step. Each is as long as the vocabulary."""
 MIN_PREFIX_BYTES = 2**29
-"""With no limit given, saved prefixes may take this much, or as much as the KV cache if that is more."""
+"""With no limit given, saved prefixes take no more than this, or than the KV cache if that is more."""
 _NO_MEMORY = (MemoryError, Overloaded, TooLarge)
 
 
@@ -29,14 +30,13 @@ class Scheduler:
     def __init__(
         self, context: LlamaContext, vocabulary: int, step_tokens: int, max_bytes: int, reuses: bool
     ) -> None:
-        """`max_bytes` is for the KV cache and the saved prefixes, in equal parts. 0 leaves it to memory."""
+        """`max_bytes` is for the KV cache and the saved prefixes, in equal parts. 0 is `cache_limit`."""
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
         self._context, self._vocabulary, self._step_tokens = context, vocabulary, step_tokens
         self._prefixes = PrefixCache() if reuses else None
-        self._share = max_bytes // (1 + reuses)
+        self._max_bytes, self._parts = max_bytes, 1 + reuses
         self._token_bytes = self._measure_token()
-        self._max_tokens = max(1, self._share // self._token_bytes // GRAIN) * GRAIN if max_bytes else 2**30
 
     @property
     def use(self) -> float:
@@ -109,7 +109,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         context, prefixes = self._context, self._prefixes
         if prefixes and sequence.read and not sequence.error:
-            limit = self._share or max(MIN_PREFIX_BYTES, context.capacity * self._token_bytes)
+            usual = self._max_bytes or max(MIN_PREFIX_BYTES, context.capacity * self._token_bytes)
+            limit = min(usual, self._share())
             if (size := context.state_bytes(sequence.slot)) <= limit:
                 prefixes.shrink(limit - size)
                 with suppress(*_NO_MEMORY), headroom.claim(size):
@@ -123,8 +124,9 @@ class Scheduler:
         held, context = self._tokens_held(), self._context
         if (needed := held + more) <= context.capacity:
             return True
+        most = self._share() // self._token_bytes // GRAIN * GRAIN
         for wanted in (1 << needed.bit_length(), (needed + needed // 8) // GRAIN * GRAIN + GRAIN):
-            if (capacity := min(wanted, self._max_tokens)) >= needed:
+            if (capacity := min(wanted, most)) >= needed:
                 with (
                     suppress(*_NO_MEMORY),
                     headroom.claim((capacity - context.capacity + held) * self._token_bytes),
@@ -132,6 +134,10 @@ class Scheduler:
                     context.resize(capacity, [each.slot for each in self.running])
                     return True
         return False
+
+    def _share(self) -> int:
+        """The bytes that the KV cache may have now, and the saved prefixes likewise."""
+        return (self._max_bytes or cache_limit(self.bytes)) // self._parts
 
     def _tokens_held(self) -> int:
         """Tokens that sequences share count for each, since saving and restoring parts them."""

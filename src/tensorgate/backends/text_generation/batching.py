@@ -19,6 +19,7 @@ from openvino_genai import GenerationFinishReason, GenerationStatus
 
 from tensorgate.backends.failures import one_line
 from tensorgate.backends.text_generation import beams, stepwise
+from tensorgate.backends.text_generation.cache_budget import CacheBudget
 from tensorgate.backends.text_generation.serving import Generation
 from tensorgate.core.metrics.stats import Stats
 from tensorgate.core.tasks.generation import ContextExceeded
@@ -60,15 +61,25 @@ class VisionPrompt(NamedTuple):
         return wanted
 
 
+class _Entry(NamedTuple):
+    add: Callable[[], Any]
+    """Puts the generation into the pipeline, and gives its handle."""
+    pictures: int
+
+
 class ContinuousBatch:
     """The generations in GenAI's pipeline. It steps them while there are any, and hands each its tokens."""
 
-    def __init__(self, pipeline: Any, stats: Stats, step_tokens: int) -> None:
+    def __init__(self, pipeline: Any, stats: Stats, step_tokens: int, budget: CacheBudget | None) -> None:
         self._pipeline = pipeline
         self._stats = stats
         self._step_tokens = step_tokens
         self._numbers = itertools.count(1)
+        self._budget, self._has_shed = budget, False
+        self._entries: dict[Generation, _Entry] = {}
+        """In the order of arrival."""
         self._handles: dict[Generation, Any] = {}
+        """Of those that are in the pipeline. The others wait for room in the cache."""
         self._uncounted: set[Generation] = set()
         """Those whose prompts have a length that only the engine knows."""
         self._new_tokens = 0
@@ -80,12 +91,16 @@ class ContinuousBatch:
     def running(
         self, generation: Generation, config: Any, vision: VisionPrompt | None = None
     ) -> Iterator[None]:
-        if vision:
-            self._handles[generation] = self._add_vision(vision, config)
-            self._uncounted.add(generation)
-        else:
+        def add() -> Any:
+            if vision:
+                return self._add_vision(vision, config)
             prompt = ov.Tensor(np.array([generation.prompt], np.int64))
-            self._handles[generation] = self._pipeline.add_request(next(self._numbers), prompt, config)
+            return self._pipeline.add_request(next(self._numbers), prompt, config)
+
+        self._handles[generation] = add()  # even if it has to wait, so that a bad one is refused now
+        self._entries[generation] = _Entry(add, len(vision.pictures) if vision else 0)
+        if vision:
+            self._uncounted.add(generation)
         self._new_tokens += len(generation.prompt)
         self._stepping = self._stepping or asyncio.create_task(self._step_until_idle())
         try:
@@ -107,14 +122,22 @@ class ContinuousBatch:
 
     def _remove(self, generation: Generation) -> None:
         self._uncounted.discard(generation)
+        self._entries.pop(generation, None)
+        self._withdraw(generation)
+
+    def _withdraw(self, generation: Generation) -> None:
         if handle := self._handles.pop(generation, None):
             handle.stop()  # the next step frees its blocks
 
     async def _step_until_idle(self) -> None:
         try:
-            while self._pipeline.has_non_finished_requests():
+            while self._pipeline.has_non_finished_requests() or len(self._entries) > len(self._handles):
                 await self._gather()
+                if self._budget:
+                    self._admit(self._budget)
                 self._step()
+                if self._budget:
+                    self._shed(self._budget)
                 # No request may see that it has ended before its prompt is counted, which takes a step more.
                 while self._pipeline.has_non_finished_requests() and any(map(_ended, self._uncounted)):
                     self._step()
@@ -137,6 +160,37 @@ class ContinuousBatch:
             await asyncio.sleep(_QUIET_S)
         self._new_tokens = 0
 
+    def _admit(self, budget: CacheBudget) -> None:
+        """Of the generations that have not begun, leave in the pipeline the oldest that fit the cache."""
+        if all(each.started for each in self._entries):
+            return
+        limit, total = budget.limit(self._pipeline.get_metrics().kv_cache_size_in_bytes), 0.0
+        for generation, entry in list(self._entries.items()):
+            is_new = not (generation.started or _ended(generation))
+            if is_new and budget.need(generation, entry.pictures, answer=0) > limit:
+                self._refuse(generation, budget)
+                continue
+            is_first, total = not total, total + budget.need(generation, entry.pictures)
+            if is_new and total > limit and not is_first:
+                self._withdraw(generation)
+            elif generation not in self._handles:
+                self._handles[generation] = entry.add()
+
+    def _shed(self, budget: CacheBudget) -> None:
+        """If answers have outgrown the limit, fail the youngest. GenAI has no way to resume one."""
+        metrics = self._pipeline.get_metrics()
+        used = (allocated := metrics.kv_cache_size_in_bytes) * metrics.cache_usage / 100
+        limit = budget.limit(allocated)
+        self._has_shed = used > limit and not self._has_shed  # their blocks count for one step more
+        if self._has_shed:
+            for generation in list(self._handles)[int(len(self._handles) * limit / used) :]:
+                self._refuse(generation, budget)
+
+    def _refuse(self, generation: Generation, budget: CacheBudget) -> None:
+        generation.error = budget.refusal()
+        generation.stepped.set()
+        self._remove(generation)
+
     def _step(self) -> None:
         began = monotonic()
         self._pipeline.step()
@@ -158,7 +212,7 @@ class ContinuousBatch:
         running = min(len(self._handles), metrics.scheduled_requests)
         self._stats.gauges = {
             "generation_running": running,
-            "generation_waiting": len(self._handles) - running,
+            "generation_waiting": len(self._entries) - running,
             "kv_cache_use_ratio": metrics.cache_usage / 100 if self._stepping else 0,
             "kv_cache_bytes": metrics.kv_cache_size_in_bytes,
         }

@@ -36,7 +36,7 @@ class EncoderDecoderModel(ExportedModel):
         if not isinstance(first, int):
             raise ConfigError("the model's generation_config.json has no decoder_start_token_id; add it")
         self._first: int = first
-        core, properties = ov.Core(), pipeline.own_properties(spec, folder, context.threads)
+        core, properties = ov.Core(), pipeline.own_properties(spec, context.threads)
         try:
             with pipeline.as_genai_reads(folder) as readable:
                 tokenizer = genai.Tokenizer(readable)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from tensorgate.backends import Context
 from tensorgate.backends.text_generation import limits, pipeline, stepwise
 from tensorgate.backends.text_generation.batching import ContinuousBatch, Opener, StepwiseDecoding
+from tensorgate.backends.text_generation.cache_budget import CacheBudget
 from tensorgate.backends.text_generation.exported import ExportedModel, Start
 from tensorgate.backends.text_generation.prompting import Prompted
 from tensorgate.backends.text_generation.serving import Generation
@@ -32,8 +33,12 @@ class LanguageModel(ExportedModel):
         engine = pipeline.open_pipeline(self._spec, options, folder, context.threads, self._lifted)
         tokenizer = engine.get_tokenizer()
         super().__init__(folder, context, options, tokenizer, options.scheduling.max_num_seqs)
-        self._properties = pipeline.own_properties(self._spec, folder, context.threads)
-        self._batch = ContinuousBatch(engine, context.stats, options.scheduling.max_num_batched_tokens)
+        self._properties = pipeline.own_properties(self._spec, context.threads)
+        is_bounded = options.scheduling.cache_size or "GPU" in self._spec.device  # by GenAI itself
+        budget = None if is_bounded else CacheBudget(self._graph, self._properties)
+        self._batch = ContinuousBatch(
+            engine, context.stats, options.scheduling.max_num_batched_tokens, budget
+        )
         self._stepwise = StepwiseDecoding(self._compile_copy)
         self._compiler = GrammarCompiler(tokenizer, self._vocabulary.size)
         try:

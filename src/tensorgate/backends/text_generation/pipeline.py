@@ -40,15 +40,15 @@ def open_pipeline(spec: ModelSpec, options: TextOptions, path: Path, threads: in
         raise ConfigError("a draft model and prompt lookup cannot be used together; choose one")
     try:
         with ExitStack() as folders:
-            given = own_properties(spec, path, threads)
+            given = own_properties(spec, threads)
             if options.prompt_lookup:
                 given["prompt_lookup"] = True
             if draft := options.draft:
-                device = draft.device or spec.device
-                own = _properties(spec, Path(draft.path), device, threads)
+                device, path_of_draft = draft.device or spec.device, graph_in(Path(draft.path)).parent
+                own = _properties(spec, device, threads)
                 if draft.scheduling:
                     own["scheduler_config"] = _scheduler(draft.scheduling)
-                folder = folders.enter_context(as_genai_reads(Path(draft.path), lifted))
+                folder = folders.enter_context(as_genai_reads(path_of_draft, lifted))
                 given["draft_model"] = genai.draft_model(folder, device, **own)
             folder = folders.enter_context(as_genai_reads(path, lifted))
             for_pictures = given if (folder / VISION_LANGUAGE).exists() else {}
@@ -178,18 +178,16 @@ def generation_config(decoding: Decoding, options: TextOptions, choices: int, lo
     return config
 
 
-def own_properties(spec: ModelSpec, folder: Path, threads: int) -> Json:
+def own_properties(spec: ModelSpec, threads: int) -> Json:
     """OpenVINO's properties for the model that `spec` serves."""
-    return _properties(spec, folder, spec.device, threads) | spec.openvino.properties()
+    return _properties(spec, spec.device, threads) | spec.openvino.properties()
 
 
-def _properties(spec: ModelSpec, path: Path, device: str, threads: int) -> Json:
-    """The KV cache has 8 bits by default, which suits only a model whose weights were quantized too."""
+def _properties(spec: ModelSpec, device: str, threads: int) -> Json:
+    """OpenVINO's own KV cache has 8 bits, whose rounding depends on the other requests in a step."""
     given: Json = {"INFERENCE_NUM_THREADS": threads} if device == "CPU" else {}
     if given and spec.full_precision and "INFERENCE_PRECISION_HINT" not in spec.openvino.properties():
-        given["INFERENCE_PRECISION_HINT"] = "f32"
-        if b"<nncf" not in graph_in(path).read_bytes():
-            given["KV_CACHE_PRECISION"] = "f32"
+        given["INFERENCE_PRECISION_HINT"] = given["KV_CACHE_PRECISION"] = "f32"
     return given
 
 

@@ -11,7 +11,8 @@ import pytest
 
 from tests.support.hub_models import FIRST_PULL_S
 from tests.support.language import EXACT, metrics, openai_client, write_llm_graph
-from tests.support.server import PATIENCE_S, Server, eventually, free_port, serve
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, Server, eventually, serve
 
 # The warning is the client's word on completions.
 pytestmark = [
@@ -131,7 +132,7 @@ def test_speculation_changes_no_greedy_answer(api, smollm, tmp_path):
 def test_ovms_serves_a_graph_folder_behind_its_key_and_counts_it_as_a_graph(smollm, tmp_path):
     folder = write_llm_graph(tmp_path / "llm", smollm, plugin_config="{}")
     flags = ["--model_name", "chat", "--model_path", folder, "--metrics_enable"]
-    flags += ["--rest_port", free_port(), "--rest_bind_address", "127.0.0.1"]
+    flags += ["--rest_port", reserved_port(), "--rest_bind_address", "127.0.0.1"]
     with Server("ovms", *flags, env=os.environ | {"API_KEY": "unused"}) as server:
         with openai_client(server, "v3") as api:
             assert hello(api)

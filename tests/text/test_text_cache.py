@@ -49,7 +49,7 @@ def answers(model, monkeypatch):
         return found
 
     def answers(tokens, *requests):
-        monkeypatch.setattr(cache_budget, "cache_limit", lambda held: tokens * TOKEN_BYTES)
+        monkeypatch.setattr(cache_budget, "cache_limit", lambda *_: tokens * TOKEN_BYTES)
         return asyncio.run(together(requests))
 
     return answers
@@ -83,10 +83,13 @@ def test_when_answers_outgrow_the_cache_only_the_youngest_is_refused(answers, mo
     assert isinstance(refused, Overloaded)
 
 
-def test_memory_that_is_allocated_and_not_yet_written_to_adds_nothing_to_the_limit(monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "free", "taken"), [("available", 400, "written"), ("addressable", 800, "allocated")]
+)
+def test_the_limit_does_not_move_as_the_cache_is_allocated_and_written_to(monkeypatch, kind, free, taken):
     budget, host = cache_budget.CacheBudget(pulled(DISTILGPT2, "fp32") / "openvino_model.xml", {}), {}
     monkeypatch.setattr(cache_budget, "_FRESH_S", -1)
     monkeypatch.setattr(footprint, "resident_bytes", lambda: 50 + host["written"])
-    monkeypatch.setattr(footprint, "available_bytes", lambda: 400 - host["written"])
-    for allocated, host["written"] in ((0, 0), (300, 0), (300, 200)):
-        assert budget.limit(allocated) == 300
+    monkeypatch.setattr(footprint, f"{kind}_bytes", lambda: free - host[taken])
+    for host["allocated"], host["written"] in ((0, 0), (300, 0), (300, 200)):
+        assert budget.limit(host["allocated"]) == 300

@@ -137,7 +137,7 @@ class Scheduler:
 
     def _share(self) -> int:
         """The bytes that the KV cache may have now, and the saved prefixes likewise."""
-        return (self._max_bytes or cache_limit(self.bytes)) // self._parts
+        return (self._max_bytes or cache_limit(self.bytes, self.bytes)) // self._parts
 
     def _tokens_held(self) -> int:
         """Tokens that sequences share count for each, since saving and restoring parts them."""

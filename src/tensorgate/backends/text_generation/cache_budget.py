@@ -22,10 +22,10 @@ _QUANTIZED_BYTES = 1.25
 """With its share of the scales."""
 
 
-def cache_limit(held: int) -> int:
-    """The bytes that a cache may have, given those that it holds already."""
-    free = min(footprint.available_bytes(), footprint.addressable_bytes())
-    return int((held + free) * footprint.SHARE_OF_FREE_MEMORY)
+def cache_limit(allocated: int, written: int) -> int:
+    """The bytes that a cache may have, given those that it has allocated and those that it has written to."""
+    addresses = (allocated + footprint.addressable_bytes()) // 2  # growing needs them twice, for a moment
+    return int(min(written + footprint.available_bytes(), addresses) * footprint.SHARE_OF_FREE_MEMORY)
 
 
 class CacheBudget:
@@ -48,7 +48,7 @@ class CacheBudget:
         if (now := monotonic()) > self._read_at + _FRESH_S:
             resident = footprint.resident_bytes()
             self._idle_bytes = self._idle_bytes or resident
-            self._limit = cache_limit(min(allocated, max(0, resident - self._idle_bytes)))
+            self._limit = cache_limit(allocated, min(allocated, max(0, resident - self._idle_bytes)))
             self._read_at = now
         return self._limit
 

@@ -21,6 +21,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fields")
     models.write(folder / "add/1/model.onnx", models.add())
     models.write(folder / "fixed/1/model.onnx", models.identity(models.FLOAT, [1, 3, 1, 1]))
+    models.write(folder / "cube/1/model.onnx", models.add(shape=["a", "b", "c"]))
     models.write(folder / "text/1/model.onnx", models.identity(TensorProto.STRING))
     graphs.python_graph(
         folder / "graph", 'return [Tensor(name, inputs[0]) for name in "yz"]', outputs=("y", "z")
@@ -93,6 +94,44 @@ def test_binary_data_that_no_input_takes_is_refused(server):
     length = {"Inference-Header-Content-Length": str(len(head))}
     reply = server.http.post("/v2/models/add/infer", content=head + bytes(12), headers=length)
     assert (reply.status_code, reply.json()["error"][:7]) == (400, "4 bytes")
+
+
+def post_bare(server, model, body):
+    headers = {"Inference-Header-Content-Length": "0"}
+    return server.http.post(f"/v2/models/{model}/infer", content=body, headers=headers)
+
+
+@pytest.mark.parametrize(
+    ("model", "body", "shape", "answer"),
+    [
+        ("add", np.float32([1, 2]).tobytes(), [1, 2], np.float32([2, 3]).tobytes()),
+        ("fixed", bytes(12), [1, 3, 1, 1], bytes(12)),
+        ("text", b"words", [1], b"\5\0\0\0words"),
+    ],
+)
+def test_a_body_with_no_json_is_the_one_input(server, model, body, shape, answer):
+    reply = post_bare(server, model, body)
+    end = int(reply.headers["Inference-Header-Content-Length"])
+    assert (json.loads(reply.content[:end])["outputs"][0]["shape"], reply.content[end:]) == (shape, answer)
+
+
+@pytest.mark.parametrize(
+    ("model", "size", "message"),
+    [
+        ("fixed", 8, "2 values, which do not fill [1, 3, 1, 1]"),
+        ("add", 7, "has 7 bytes"),
+        ("cube", 8, "is not known"),
+        ("graph", 8, "exactly 1 input"),
+    ],
+)
+def test_such_a_body_must_settle_its_shape(server, model, size, message):
+    reply = post_bare(server, model, bytes(size))
+    assert (reply.status_code, message in reply.json()["error"]) == (400, True), reply.text
+
+
+def test_generate_echoes_an_id_and_keeps_the_rows_of_a_model_with_no_triton_config(server):
+    reply = server.http.post("/v2/models/add/generate", json={"id": "7", "x": [[1, 2], [3, 4]]})
+    assert reply.json() == {"model_name": "add", "model_version": "1", "id": "7", "y": [[2, 3], [4, 5]]}
 
 
 def test_bytes_travel_in_base64_when_asked(server, stub):

@@ -108,6 +108,7 @@ def test_outputs(both, code):
         "[int(getattr(pb.TritonError, name)) for name in ('UNKNOWN', 'NOT_FOUND', 'CANCELLED')]",
         "pb.is_model_ready('second'), pb.is_model_ready('second', '1'), pb.is_model_ready('second', '2')",
         "pb.is_model_ready('absent')",
+        "pb.Logger.log('a line', pb.Logger.LogLevel.WARNING), pb.Logger.LogLevel.INFO == pb.Logger.INFO",
         "raises(r.inputs()[0].to_dlpack), raises(pb.InferenceResponse, [None]), raises(s.send)",
         "view(bls('second', 'out = [show(NAME)]').exec()), view(bls(b'second', 'out = [give()]').exec())",
         "view(bls('second', 'out = [show(1)]', ['text'], model_version=1).exec())",
@@ -135,7 +136,7 @@ def test_the_module_has_all_of_tritons_names(servers):
         "[[name for name in dir(x) if name[0] != '_'] for x in (pb, r, s, r.inputs()[0], give(), pb.Logger)]"
     )
     for theirs, ours in zip(*(value(client, "first", names) for client in servers["grpc"]), strict=True):
-        assert set(theirs) - set(ours) <= {"json", "np", "struct", "LogLevel"}
+        assert set(theirs) - set(ours) <= {"json", "np", "struct"}
 
 
 def test_a_requests_own_settings(both):

@@ -1,10 +1,12 @@
 """One repository with configs, ensembles and sequences, on the real Triton and on ours."""
 
+import json
 import queue
 import shutil
 from contextlib import ExitStack
 from functools import partial
 
+import httpx
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -137,7 +139,7 @@ REPOSITORY = {
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    """For each transport, Triton's client and ours."""
+    """For each transport, Triton's client and ours. Likewise their HTTP addresses."""
     theirs, ours = tmp_path_factory.mktemp("triton"), tmp_path_factory.mktemp("tensorgate") / "models"
     for name, (code, config) in REPOSITORY.items():
         models.write(ours / name / "config.pbtxt", config)
@@ -145,7 +147,8 @@ def servers(tmp_path_factory):
             models.write(ours / name / "1/model.py", HEAD + code)
     shutil.copytree(ours, theirs / "models")
     with triton(theirs) as clients, stand_in(ours) as server, ExitStack() as own:
-        yield {kind: (client, own.enter_context(server.client(kind))) for kind, client in clients.items()}
+        pairs = {kind: (client, own.enter_context(server.client(kind))) for kind, client in clients.items()}
+        yield pairs | {"address": (clients["http"].address, server.address)}
 
 
 def same(clients, ask):
@@ -224,6 +227,43 @@ def test_configs_and_metadata(servers, model):
 )
 def test_single_requests(clients, model, x, options):
     same(clients, lambda client: reply(client, model, x, **options))
+
+
+def post(address, path, **options):
+    return httpx.post(f"http://{address}/v2/models/{path}", timeout=PATIENCE_S, trust_env=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("show/generate", {"x": [1, 2], "id": "seven", "p": "beside the inputs"}),
+        ("show/generate", {"x": 1, "parameters": {"p": 3, "extra": 1.5}}),
+        ("shaped/generate", {"x": [1, 2, 3, 4, 5, 6, 7, 8]}),
+        ("mixed/generate", {"x": [1, 2], "p": True}),
+        ("repeat/generate", {"x": [1, 5], "id": "one"}),
+        ("repeat/generate_stream", {"x": [2, 5], "id": "two"}),
+    ],
+)
+def test_generate(servers, path, body):
+    def documents(address):
+        lines = post(address, path, json=body).raise_for_status().text.splitlines()
+        return [json.loads(line.removeprefix("data:")) for line in lines if line]
+
+    assert "y" in same(servers["address"], documents)[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "status"), [("whole", 3, 200), ("nested", 2, 200), ("shaped", 3, 400)]
+)
+def test_a_body_that_is_only_the_input(servers, model, count, status):
+    def parts(address):
+        length, body = "Inference-Header-Content-Length", np.arange(count, dtype=np.int32).tobytes()
+        answer = post(address, f"{model}/infer", content=body, headers={length: "0"})
+        assert answer.status_code == status
+        end = int(answer.headers.get(length, 0))
+        return end and (json.loads(answer.content[:end]), answer.content[end:])
+
+    same(servers["address"], parts)
 
 
 @pytest.mark.parametrize(("model", "name"), [("direct", int), ("oldest", str), ("session", int)])

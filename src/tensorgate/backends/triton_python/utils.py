@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from enum import IntEnum
 
 from tensorgate.backends.triton_python import requests
 from tensorgate.backends.triton_python.configs import (
@@ -53,11 +54,17 @@ _log = logging.getLogger("tensorgate.model")
 class Logger:
     """Writes to the server's log, after the model's name."""
 
-    VERBOSE, INFO, WARNING, ERROR = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR
+    class LogLevel(IntEnum):
+        VERBOSE = logging.DEBUG
+        INFO = logging.INFO
+        WARNING = logging.WARNING
+        ERROR = logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
 
     @staticmethod
     def log(message: object, level: int = logging.INFO) -> None:
-        _log.log(level, "model %r: %s", Host.current.name, message)
+        _log.log(int(level), "model %r: %s", Host.current.name, message)
 
     @staticmethod
     def log_verbose(message: object) -> None:

@@ -1,7 +1,7 @@
 """KServe's JSON inference request and response, with Triton's binary tensor and generate extensions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,7 +9,9 @@ import msgspec
 import numpy as np
 import orjson
 
-from tensorgate.core.servable import NOTHING, Call, Description, Parameter
+from tensorgate.config.triton.model_config import NATIVE
+from tensorgate.core.headroom import headroom
+from tensorgate.core.servable import FINAL, NOTHING, Call, Description, Parameter
 from tensorgate.core.tensors import (
     BYTES,
     DTYPE_NAMES,
@@ -20,6 +22,9 @@ from tensorgate.core.tensors import (
     Tensors,
     TensorSpec,
     element_count,
+    format_shape,
+    from_buffer,
+    from_strings,
     label_of,
     to_buffer,
 )
@@ -118,6 +123,35 @@ def decode_request(
     if len(binary):
         raise InvalidArgument(f"{len(binary)} bytes of binary data belong to no input; check the shapes")
     return request, inputs
+
+
+def decode_bare(body: Buffer, description: Description) -> tuple[InferRequest, Tensors]:
+    """A request with no JSON, whose body is the model's one input. Its reply is all in binary."""
+    signature, why = description.main_signature, "with an Inference-Header-Content-Length of 0"
+    if not signature.typed or len(signature.inputs) != 1:
+        raise InvalidArgument(f"{why}, the model must declare exactly 1 input; send a JSON header")
+    [(name, spec)] = signature.inputs.items()
+    if (dims := spec.dims)[1:].count(-1) > 1:
+        raise InvalidArgument(f"{why}, the shape of input {name!r}, {spec}, is not known; send a JSON header")
+    if spec.dtype == BYTES:
+        headroom.take(len(body))
+        array = from_strings([bytes(body)], _shape_holding(name, 1, dims))
+    else:
+        shape = _shape_holding(name, len(body) // spec.dtype.itemsize, dims)
+        array = from_buffer(name, body, spec.dtype, shape)
+    return InferRequest([], parameters={"binary_data_output": True}), {name: array}
+
+
+def _shape_holding(name: str, count: int, dims: Sequence[int]) -> list[int]:
+    """As in Triton, the last free dimension takes what the fixed ones leave, and any other is 1."""
+    shape = [1 if size < 0 else size for size in dims]
+    if free := [axis for axis, size in enumerate(dims) if size < 0]:
+        shape[free[-1]] = count // (math.prod(shape) or 1)
+    if math.prod(shape) != count:
+        raise InvalidArgument(
+            f"input {brief(name)} has {count} values, which do not fill {format_shape(dims)}"
+        )
+    return shape
 
 
 def encode_response(
@@ -265,7 +299,10 @@ def _dump_strings(array: Array) -> bytes:
 
 
 def decode_generate(body: Buffer, description: Description, call: Call) -> Tensors:
-    """Triton's shorter form of a request, which has a key for each input."""
+    """Triton's shorter form of a request, which has a key for each input.
+
+    A model that a Triton config binds also takes any input as a flat list, and parameters beside its inputs.
+    """
     document = json_tensors.parse(body)
     if not isinstance(document, dict):
         raise InvalidArgument("the body must be a JSON object with a key for each input")
@@ -278,13 +315,22 @@ def decode_generate(body: Buffer, description: Description, call: Call) -> Tenso
     if not signature.typed:
         raise InvalidArgument("a graph declares no datatypes; name them in a request to infer_stream")
     # As in Triton, an input may also stand among the parameters.
-    document = {key: parameters.pop(key) for key in list(parameters) if signature.input(key)} | document
+    among: dict[str, Any] = {key: parameters.pop(key) for key in list(parameters) if signature.input(key)}
+    document = among | document
+    if isinstance(document.get("id"), str) and not signature.input("id"):
+        call.id = document.pop("id")
+    if as_triton := NATIVE in description.native:
+        for key in list(document):
+            if isinstance(document[key], int | float | str) and not signature.input(key):
+                parameters.setdefault(key, document.pop(key))
     apply_parameters(parameters, call)
     inputs = {}
     for name, value in document.items():
         if (spec := signature.input(name)) is None:
             raise InvalidArgument(f"there is no input {brief(name)}; expected {list(signature.inputs)}")
-        inputs[name] = nested_array(name, value, spec)
+        inputs[name] = array = nested_array(name, value, spec)
+        if as_triton and _is_array(value) and len(value) and not _is_array(value[0]):
+            inputs[name] = array.reshape(_shape_holding(name, array.size, spec.dims))
     return inputs
 
 
@@ -308,14 +354,23 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__len__") and not isinstance(value, str | dict)  # a list, or simdjson's
 
 
-def generated(model: str, version: int, outputs: Tensors) -> bytes:
-    fields: dict[str, Buffer] = {"model_name": orjson.dumps(model), "model_version": b'"%d"' % version}
+def generated(model: str, version: int, description: Description, outputs: Tensors, call: Call) -> bytes:
+    """A model that a Triton config binds gives flat lists, and its response's parameters beside them."""
+    as_triton = NATIVE in description.native
+    head = {"model_name": model, "model_version": str(version)} | ({"id": call.id} if call.id else {})
+    parameters = (call.reply or NOTHING) if as_triton else NOTHING
+    try:
+        fields: dict[str, Buffer] = {
+            key: orjson.dumps(value) for key, value in {**parameters, **head}.items() if key != FINAL
+        }
+    except TypeError:
+        raise InvalidArgument("the request's id is not valid Unicode") from None
     for name, array in outputs.items():
         try:
             if array.dtype == BYTES:
                 text = _dump_strings(array)
             else:
-                text = dump_numbers(array.reshape(-1) if array.size == 1 else array)
+                text = dump_numbers(array.reshape(-1) if as_triton or array.size == 1 else array)
         except UnicodeDecodeError:
             raise InvalidArgument(f"output {name!r} is not UTF-8 text; use a gRPC stream") from None
         fields[name] = memoryview(text)[1:-1] if array.size == 1 else text

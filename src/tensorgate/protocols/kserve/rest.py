@@ -136,7 +136,9 @@ class KServeRest:
                     return reply
                 return await sized(size, self._reply, name, model, parsed, parsed.apply(call), outputs, call)
             parts = (body, header_length, self._regions, not description.sessions, description.takes_table)
-            if len(body) <= LARGE_BYTES:
+            if header_length == b"0":
+                parsed, inputs = await sized(len(body), json_codec.decode_bare, body, description)
+            elif len(body) <= LARGE_BYTES:
                 parsed, inputs = json_codec.decode_request(*parts)
             else:
                 place = mostly_native if header_length is None else sized
@@ -194,7 +196,7 @@ class KServeRest:
             inputs = await sized(len(body), json_codec.decode_generate, body, model.description, call)
             async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 async for outputs in answers:
-                    parts = (params["name"], model.version, outputs)
+                    parts = (params["name"], model.version, model.description, outputs, call)
                     yield event(await sized(reply_size(outputs), json_codec.generated, *parts))
 
     async def generate_once(self, request: Request) -> Response:
@@ -206,13 +208,14 @@ class KServeRest:
             async with aclosing(model.stream(TENSORS, inputs)) as answers:
                 filled = (outputs async for outputs in answers if outputs)
                 async with aclosing(filled):
-                    outputs, more = await anext(filled, None), await anext(filled, None)
+                    outputs, reply = await anext(filled, None), call.reply
+                    more, call.reply = await anext(filled, None), reply
             if outputs is None or more:
                 raise InvalidArgument(
                     f"generate expects the model to give exactly 1 response, and {name!r} gave "
                     f"{'more' if more else 'none'}; call generate_stream"
                 )
-            parts = (name, model.version, outputs)
+            parts = (name, model.version, model.description, outputs, call)
             return Response(await sized(reply_size(outputs), json_codec.generated, *parts))
 
     async def _lease_stream(self, request: Request) -> Lease:

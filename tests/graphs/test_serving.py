@@ -26,7 +26,8 @@ from tests.support.graphs import (
     stub,
 )
 from tests.support.models import write
-from tests.support.server import Server, eventually, free_port, infer, serve
+from tests.support.ports import reserved_port
+from tests.support.server import Server, eventually, infer, serve
 
 CALLS_A_MODEL = """
 input_stream: "x" output_stream: "OVTENSOR:y"
@@ -550,7 +551,7 @@ def test_so_does_leaving_a_plain_post(server):
 
 
 def test_ovms_flags_serve_a_graph_with_its_subconfig(root):
-    flags = ("--model_name", "g", "--model_path", root / "plus", "--port", free_port())
+    flags = ("--model_name", "g", "--model_path", root / "plus", "--port", reserved_port())
     with Server("ovms", *flags, "--grpc_bind_address", "127.0.0.1") as ovms:
         client = ovms.client("grpc-port")
         through, direct = (infer(client, name, {"x": np.float32([1, 2])}) for name in ("g", "inner"))

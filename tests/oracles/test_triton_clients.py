@@ -18,8 +18,9 @@ from tritonclient.utils import InferenceServerException
 from tensorgate.cli.triton.flags import make_parser
 from tests.support import models
 from tests.support.hub_models import FIRST_PULL_S
+from tests.support.ports import reserved_port
 from tests.support.repositories import ensemble, tensor
-from tests.support.server import eventually, free_port, infer, triton_inputs
+from tests.support.server import eventually, infer, triton_inputs
 from tests.support.triton import metrics_url, stand_in, triton, triton_help
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
@@ -71,7 +72,7 @@ def servers(tmp_path_factory):
     for name, content in REPOSITORY.items():
         models.write(ours / "models" / name, content)
     shutil.copytree(ours / "models", theirs / "models")
-    port = free_port()
+    port = reserved_port()
     with (
         triton(theirs, (*FLAGS, f"--metrics-port={port}")) as clients,
         stand_in("models", *FLAGS, cwd=ours) as server,

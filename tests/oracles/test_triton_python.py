@@ -12,8 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from tensorgate.core.tensors import DTYPES
 from tests.support import models
 from tests.support.hub_models import FIRST_PULL_S
+from tests.support.ports import reserved_port
 from tests.support.puppets import DECOUPLED, add_puppet, run, streaming, tensors_of, value
-from tests.support.server import free_port, infer, triton_inputs
+from tests.support.server import infer, triton_inputs
 from tests.support.triton import metrics_url, stand_in, triton
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(FIRST_PULL_S)]
@@ -49,7 +50,7 @@ def servers(tmp_path_factory):
         add_puppet(ours, name, more)
     models.write(ours / "described/1/model.py", SELF_DESCRIBED)
     shutil.copytree(ours, theirs / "models")
-    port = free_port()
+    port = reserved_port()
     flags = f"--metrics-port={port}", "--metrics-address=127.0.0.1", "--allow-gpu-metrics=false"
     with triton(theirs, flags) as clients, stand_in(ours) as server:
         pairs = {transport: (clients[transport], server.client(transport)) for transport in clients}

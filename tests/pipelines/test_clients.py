@@ -16,7 +16,8 @@ from tests.support.pipelines import (
     pipeline,
     write_config,
 )
-from tests.support.server import Server, free_port, infer, serve
+from tests.support.ports import reserved_port
+from tests.support.server import Server, infer, serve
 
 PIPELINES = [
     pipeline("diamond", DIAMOND, DIAMOND_OUTPUTS, inputs=["v", "unused"]),
@@ -46,7 +47,7 @@ def server(command, tmp_path_factory):
     if command == "serve":
         started = serve(config)
     else:
-        ports = ["--port", free_port(), "--rest_port", free_port()]
+        ports = ["--port", reserved_port(), "--rest_port", reserved_port()]
         local = ["--grpc_bind_address", "127.0.0.1", "--rest_bind_address", "127.0.0.1"]
         started = Server("ovms", "--config_path", config, *ports, *local)
     with started as running:

@@ -11,7 +11,8 @@ import tritonclient.grpc
 import tritonclient.http
 
 from tests.support.environments import python_with
-from tests.support.server import Server, eventually, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import Server, eventually
 
 PYTHON = sysconfig.get_python_version()
 ON_LOOPBACK = [
@@ -70,7 +71,7 @@ def triton(folder, flags=("--allow-metrics=false", "--disable-auto-complete-conf
         code = file.read_text() if (file := model / "1/model.py").exists() else ECHO
         # The backend's embedded interpreter knows no virtual environment.
         file.write_text(f"import sys; sys.path.insert(0, {str(packages)!r})\n{code}")
-    ports = {"http": free_port(), "grpc": free_port()}
+    ports = {"http": reserved_port(), "grpc": reserved_port()}
     command = [
         *(home / "bin/tritonserver", "--model-repository=models", f"--backend-directory={backend.parent}"),
         *(

@@ -131,6 +131,7 @@ MODEL_NAME = r"(?P<name>[^/]+(?:/[^/]+)??)"
 
 Parts = Sequence[Buffer]
 """A message in pieces, so that large tensors are copied only once, into the frame."""
+StreamHandler = Callable[[AsyncIterator[Buffer], Call], AsyncGenerator[Parts]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,9 +148,14 @@ class StreamMethod:
     """Any method with a stream on either side."""
 
     path: str
-    handler: Callable[[AsyncIterator[Buffer], Call], AsyncGenerator[Parts]]
+    handler: StreamHandler
     access: Access = Access.USE
     api: Api | None = None
+    variants: Sequence[tuple[bytes, StreamHandler]] = ()
+    """The name of a header, and the handler for calls in which that is `true`."""
+
+    def handler_for(self, headers: Mapping[bytes, bytes]) -> StreamHandler:
+        return next((each for name, each in self.variants if headers.get(name) == b"true"), self.handler)
 
 
 Method = UnaryMethod | StreamMethod

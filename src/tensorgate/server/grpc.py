@@ -87,7 +87,8 @@ class GrpcBinding:
                     inbox.hold(len(message))
                 parts = self._framed(await method.handler(message, call))
             else:
-                async with aclosing(method.handler(_messages(inbox, headers, limit), call)) as replies:
+                handler = method.handler_for(headers)
+                async with aclosing(handler(_messages(inbox, headers, limit), call)) as replies:
                     async for reply in replies:
                         wire.send(head and head + _id_field(call), framed := self._framed(reply), None)
                         head, size = b"", sum(map(len, framed))

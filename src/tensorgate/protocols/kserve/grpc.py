@@ -1,6 +1,7 @@
 """KServe's gRPC methods."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from google.protobuf import json_format
@@ -36,9 +37,12 @@ class KServeGrpc:
 
     def methods(self) -> list[Method]:
         inference = InferenceApi(self._engine, self._regions)
+        until_error = b"triton_grpc_error", partial(inference.stream, survives_errors=False)
         return [
             UnaryMethod(f"{SERVICE}/ModelInfer", inference.unary, api="inference"),
-            StreamMethod(f"{SERVICE}/ModelStreamInfer", inference.stream, api="inference"),
+            StreamMethod(
+                f"{SERVICE}/ModelStreamInfer", inference.stream, api="inference", variants=[until_error]
+            ),
             _method("ServerLive", self.live, "health", Access.OPEN),
             _method("ServerReady", self.ready, "health", Access.OPEN),
             _method("ServerMetadata", self.server_metadata, "metadata"),

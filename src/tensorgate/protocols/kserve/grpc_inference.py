@@ -70,8 +70,11 @@ class InferenceApi:
                 request.model_name, request.id, model, outputs, wanted, reply_parameters(call)
             )
 
-    def stream(self, messages: AsyncIterator[Buffer], call: Call) -> AsyncGenerator[Parts]:
-        call.via = STREAM_INFER
+    def stream(
+        self, messages: AsyncIterator[Buffer], call: Call, survives_errors: bool = True
+    ) -> AsyncGenerator[Parts]:
+        """A request's failure is one more response if it `survives_errors`, and else the stream's status."""
+        call.via, call.survives_errors = STREAM_INFER, survives_errors
         messages = aiter(messages)
         return in_order(messages, partial(self._answers, messages, call, itertools.count(1)))
 
@@ -79,7 +82,7 @@ class InferenceApi:
         self, rest: AsyncIterator[Buffer], stream: Call, numbers: Iterator[int], message: Buffer, turn: Turn
     ) -> AsyncGenerator[Parts]:
         """The responses to one request. One for a graph takes the rest of the stream with it."""
-        call = replace(stream, began=monotonic())
+        call = replace(stream, began=monotonic(), survives_errors=False)
         call.request_id = b"%b-%d" % (request_id(stream), next(numbers))
         try:
             request, raw = grpc_codec.parse_request(message)
@@ -87,8 +90,9 @@ class InferenceApi:
                 call.request_id = b""
             model = await self._engine.lease_when_loaded(*_target(request, call), call)
         except Exception as error:
+            reply = self._failure(error, call, stream)
             turn.admit()
-            yield _last(self._failure(error, call), call)
+            yield _last(reply, call)
             return
         if model.description.sessions:
             call.deadline = stream.deadline  # the first message's own timeout is not the whole stream's
@@ -96,7 +100,7 @@ class InferenceApi:
             first = grpc_codec.without_inputs(request)
             answers = self._session(first, model, self._messages(first, model, message, rest), stream, turn)
         else:
-            answers = self._responses(request, raw, len(message), model, call, turn)
+            answers = self._responses(request, raw, len(message), model, call, stream, turn)
         del request, raw, message  # a stream may last for days
         if _is_independent(call, model.description):
             turn.send_out_of_order(answers)
@@ -112,9 +116,9 @@ class InferenceApi:
         size: int,
         model: Lease,
         call: Call,
+        stream: Call,
         turn: Turn,
     ) -> AsyncGenerator[Parts]:
-        """A model's failure is one more response, and the stream goes on."""
         encode = partial(self._encode, request.model_name, request.id, model)
         try:
             with model:
@@ -123,7 +127,7 @@ class InferenceApi:
                 if not _must_not_be_overtaken(call, inputs, model.description):
                     turn.admit()
                 if model.description.streams:
-                    call.survives_errors, final = True, False
+                    call.survives_errors, final = stream.survives_errors, False
                     async with aclosing(model.stream(TENSORS, inputs)) as items:
                         async for outputs in items:
                             turn.admit()
@@ -138,7 +142,7 @@ class InferenceApi:
                     last = await encode(await model.infer(inputs), wanted, reply_parameters(call))
             reply = last and grpc_codec.stream_reply(last)
         except Exception as error:
-            reply = self._failure(error, call)
+            reply = self._failure(error, call, stream)
         except BaseException:
             self._engine.requests.ended(call, "gRPC", _STREAM_PATH, streamed=True)
             raise
@@ -148,7 +152,9 @@ class InferenceApi:
         if reply:
             yield _last(reply, call)
 
-    def _failure(self, error: Exception, call: Call) -> Parts:
+    def _failure(self, error: Exception, call: Call, stream: Call) -> Parts:
+        if not stream.survives_errors:
+            raise error
         shown = disclose(error, call)
         self._engine.requests.ended(call, "gRPC", _STREAM_PATH, error=shown, streamed=True)
         return grpc_codec.stream_error(str(shown), call.id)
@@ -163,6 +169,8 @@ class InferenceApi:
             async with aclosing(graph.session(messages)) as answers:
                 async for answer in answers:
                     if isinstance(answer, Error):
+                        if not stream.survives_errors:
+                            raise answer
                         yield grpc_codec.stream_error(str(disclose(answer, stream)), "")
                     elif not unwanted.issuperset(answer.tensors):
                         stamp = {TIMESTAMP: answer.timestamp or 0}

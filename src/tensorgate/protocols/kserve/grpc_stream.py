@@ -43,11 +43,17 @@ class _Request(NamedTuple):
     size: int
 
 
+_Entry = _Request | Parts | Exception | None
+"""An exception ends the stream, as does None."""
+
+
 async def in_order(messages: AsyncIterator[Buffer], answer: Answering) -> AsyncGenerator[Parts]:
     queue = _SendQueue()
     reader, entry = asyncio.create_task(queue.fill(messages, answer)), None
     try:
         while (entry := await queue.entries.get()) is not None:
+            if isinstance(entry, Exception):
+                raise entry
             if not isinstance(entry, _Request):
                 yield entry
                 queue.room.release()
@@ -68,7 +74,7 @@ class _SendQueue:
     """What a stream has yet to send: requests in their order, and single responses of decoupled models."""
 
     def __init__(self) -> None:
-        self.entries: asyncio.Queue[_Request | Parts | None] = asyncio.Queue()
+        self.entries: asyncio.Queue[_Entry] = asyncio.Queue()
         self.room = asyncio.Semaphore(AHEAD)
         self._relays: dict[asyncio.Task[None], AsyncGenerator[Parts]] = {}
         self._requests = self._bytes = 0
@@ -102,6 +108,8 @@ class _SendQueue:
                 async for response in responses:
                     await self.room.acquire()
                     self.entries.put_nowait(response)
+            except Exception as error:
+                self.entries.put_nowait(error)
             finally:
                 del self._relays[task]
                 self.count(0, -size)
@@ -110,7 +118,7 @@ class _SendQueue:
         task = asyncio.create_task(run())
         self._relays[task] = responses
 
-    async def abandon(self, current: _Request | Parts | None) -> None:
+    async def abandon(self, current: _Entry) -> None:
         left = [current, *(self.entries.get_nowait() for _ in range(self.entries.qsize()))]
         await _stop({each.first: each.responses for each in left if isinstance(each, _Request)})
         await _stop(self._relays.copy())

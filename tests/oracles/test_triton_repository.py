@@ -72,6 +72,8 @@ REPEAT = """
     def execute(self, requests):
         for request in requests:
             sender, x = request.get_response_sender(), get(request, "x")
+            if x.flat[0] == 13:
+                sender.send(pb.InferenceResponse(error=pb.TritonError("unlucky", pb.TritonError.UNAVAILABLE)))
             for number in range(int(x.flat[0])):
                 sender.send(give(y=x * 10 + number))
             sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
@@ -145,6 +147,7 @@ def servers(tmp_path_factory):
         models.write(ours / name / "config.pbtxt", config)
         if code:
             models.write(ours / name / "1/model.py", HEAD + code)
+    shutil.copytree(ours / "whole/1", ours / "whole/03")
     shutil.copytree(ours, theirs / "models")
     with triton(theirs) as clients, stand_in(ours) as server, ExitStack() as own:
         pairs = {kind: (client, own.enter_context(server.client(kind))) for kind, client in clients.items()}
@@ -302,6 +305,32 @@ def test_an_ensemble_goes_on_for_each_response_of_a_decoupled_step(servers):
     ]
     found = same(servers["grpc"], lambda client: streamed(client, requests, 4))
     assert found == {"three": [[[31]], [[32]], [[33]]], "none": [None]}
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "code"),
+    [
+        ("absent", [[1]], "NOT_FOUND"),
+        ("show", [[[1]]], "INVALID_ARGUMENT"),
+        ("repeat", [[13]], "UNAVAILABLE"),
+    ],
+)
+def test_a_header_makes_the_first_failure_the_streams_status(servers, model, x, code):
+    """Only ours is asked, since Triton crashes when a model sends to a stream that has ended this way."""
+    (_, client), arrived = servers["grpc"], queue.SimpleQueue()
+    client.start_stream(lambda result, error: arrived.put(error), headers={"triton_grpc_error": "true"})
+    try:
+        client.async_stream_infer("show", triton_inputs(client, {"x": np.int32([[1]])}))
+        assert arrived.get(timeout=PATIENCE_S) is None
+        client.async_stream_infer(model, triton_inputs(client, {"x": np.int32(x)}))
+        assert arrived.get(timeout=PATIENCE_S).status() == f"StatusCode.{code}"
+    finally:
+        client.stop_stream(cancel_requests=True)
+
+
+def test_a_version_folder_with_a_leading_zero_is_passed_over(clients):
+    assert same(clients, lambda client: client.is_model_ready("whole", "1"))
+    assert not same(clients, lambda client: client.is_model_ready("whole", "3"))
 
 
 def test_priorities_timeouts_and_a_full_queue(servers, tmp_path_factory):

@@ -62,7 +62,7 @@ class TritonOptions(Struct, frozen=True, kw_only=True):
     sequences: SequenceLimits | None = None
     """Given under `sequence_batching`."""
     strict: bool = False
-    """Hold requests to the config even where the model itself could take more."""
+    """Hold requests to the config even where the model could take more, and folders to Triton's names."""
     auto_complete: bool = True
     """False requires a config, and leaves a Python model's `auto_complete_config` uncalled."""
     config_name: str = ""

@@ -261,7 +261,11 @@ class Reconciler:
             if isinstance(spec, Invalid):
                 raise ConfigError(spec.reason)
             offered = (
-                find_versions(self._stores[spec.location], spec.location) if spec.location else {1: None}
+                find_versions(
+                    self._stores[spec.location], spec.location, leading_zeros=not spec.triton.strict
+                )
+                if spec.location
+                else {1: None}
             )
         except Exception as error:
             with self._changing():

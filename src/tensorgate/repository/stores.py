@@ -78,12 +78,19 @@ def holds_rival(child: Listing, beside: Sequence[Found]) -> bool:
     return bool(found) and (found[0].match.priority > SIDE_FILE or beside[0].match.priority <= SIDE_FILE)
 
 
-def find_versions(store: Store, location: str) -> Mapping[int, str | Error]:
-    """Each version's location, or why it has none. A file, or a folder holding a model, is version 1."""
+def find_versions(store: Store, location: str, leading_zeros: bool) -> Mapping[int, str | Error]:
+    """Each version's location, or why it has none. A file, or a folder holding a model, is version 1.
+
+    Without `leading_zeros`, a folder such as `03` is no version.
+    """
     listing = store.list(location)
     if listing is None:
         return {1: location}
-    folders = {folder: f"{location.rstrip('/')}/{folder}" for folder in version_folders(listing)}
+    folders = {
+        folder: f"{location.rstrip('/')}/{folder}"
+        for folder in version_folders(listing)
+        if leading_zeros or folder == str(int(folder))
+    }
     # Beside a model, a numbered folder that holds none is something else, such as a year's pictures.
     holds_model = (listing.files or len(listing.folders) > len(folders)) and find_models(listing)
     if holds_model and not any(

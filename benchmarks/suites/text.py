@@ -49,7 +49,11 @@ def _engine() -> Any:
 
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
-    properties = {"INFERENCE_NUM_THREADS": CORES, "INFERENCE_PRECISION_HINT": "f32"}
+    properties = {
+        "INFERENCE_NUM_THREADS": CORES,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "KV_CACHE_PRECISION": "f32",
+    }
     return genai.ContinuousBatchingPipeline(_folder(), scheduler, "CPU", properties)
 
 

@@ -300,7 +300,7 @@ class Process:
         return self._popen.returncode
 
     async def _exit_reason(self) -> str:
-        code = await self._exit(1.0)
+        code = await self._exit(3.0)
         if code is None:
             return "lost its connection"
         if code >= 0:

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import pipelines
 from tests.support.models import add, write
-from tests.support.server import Server, eventually, free_port, serve
+from tests.support.ports import reserved_port
+from tests.support.server import Server, eventually, serve
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +94,9 @@ def test_a_pipeline_in_a_process_of_its_own_is_drawn_too(tmp_path):
     ids=lambda command: command.split()[0],
 )
 def test_there_is_no_console_when_turned_off_or_in_place_of_another_server(models, command):
-    with Server(*command.format(models=models, port=free_port(), other=free_port()).split()) as server:
+    with Server(
+        *command.format(models=models, port=reserved_port(), other=reserved_port()).split()
+    ) as server:
         assert server.http.get("/v1/models/add").status_code == 200
         assert [server.http.get(path).status_code for path in ("/ui/", "/ui/api/servables")] == [404, 404]
         assert "Console" not in server.output

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.docs.pages import words
 from tests.support.ovms import ovms_flags
-from tests.support.server import PATIENCE_S, Server, free_port
+from tests.support.ports import reserved_port
+from tests.support.server import PATIENCE_S, Server
 from tests.support.triton import ON_LOOPBACK
 
 _USUAL_ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):(8000|8501)")
@@ -21,7 +22,11 @@ _ON_LOOPBACK = {
     "serve": lambda: ("--host", "127.0.0.1", "--port", 0),
     "ovms": ovms_flags,
     "triton": lambda: ON_LOOPBACK,
-    "tfserving": lambda: ("--host=127.0.0.1", f"--port={free_port()}", f"--rest_api_port={free_port()}"),
+    "tfserving": lambda: (
+        "--host=127.0.0.1",
+        f"--port={reserved_port()}",
+        f"--rest_api_port={reserved_port()}",
+    ),
 }
 
 

@@ -196,7 +196,8 @@ def test_a_text_that_crashes_an_encoder_fails_alone_and_moves_it_with_no_call_lo
 
     def bystander(model):
         while not done.is_set():
-            assert embed(model, "a b").json()["data"] == expected
+            reply = embed(model, "a b")
+            assert reply.json().get("data") == expected, f"{reply.text}\n{server.output}"
 
     with serve(tmp_path) as server, ThreadPoolExecutor(4) as pool:
         expected = embed("victim", "a b").json()["data"]

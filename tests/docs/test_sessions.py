@@ -264,7 +264,9 @@ def test_bench_sweeps_and_compares(blocks, terminal, server):
     *sweeps, comparison = blocks
     for sweep in sweeps:
         # So few calls that all fit in flight. After a pause, any beyond those would fail as unsent.
-        assert "p99" in terminal.type(sweep, replacing={"90%": "9%"}, adding="--seconds 0.05")[0]
+        (table,) = terminal.type(sweep, adding="--seconds 0.05 --rate 500,9%")
+        assert "p99" in table
+        assert "500/s offered" in table
     assert "<svg" in (terminal.folder / "sweep.svg").read_text()
     np.save("pictures.npy", np.ones((3, 4), np.float32))
     (table,) = terminal.type(comparison, replacing={"old:9000": server.address, "new:9000": server.address})
